@@ -1,0 +1,1 @@
+"""The call tree and everything that works at every depth of it."""

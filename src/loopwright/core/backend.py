@@ -1,0 +1,176 @@
+"""The few things that anyio leaves to each event loop: unowned tasks and waking across threads."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import Context, copy_context
+from threading import Lock
+from typing import Any, Generic, TypeVar
+
+import anyio
+
+T = TypeVar("T")
+
+
+def _trio() -> Any:
+    """Return the trio module when it is running this task."""
+    trio = sys.modules.get("trio")
+    return trio if trio is not None and trio.lowlevel.in_trio_task() else None
+
+
+def in_event_loop() -> bool:
+    """Say whether this thread is running asyncio or trio."""
+    return asyncio._get_running_loop() is not None or _trio() is not None
+
+
+def current_task() -> object:
+    """Return the running task, for comparison only."""
+    trio = _trio()
+    return trio.lowlevel.current_task() if trio else asyncio.current_task()
+
+
+def yield_to_loop() -> Awaitable[None]:
+    """Let other tasks run, and let a cancellation arrive."""
+    trio = _trio()
+    pause: Awaitable[None] = trio.lowlevel.checkpoint() if trio else asyncio.sleep(0)
+    return pause
+
+
+def scheduler() -> Callable[[Callable[[], object]], object]:
+    """Return a function that any thread can call to run a callback on this event loop.
+
+    It raises `RuntimeError` once the loop has closed.
+    """
+    trio = _trio()
+    if trio:
+        return trio.lowlevel.current_trio_token().run_sync_soon  # type: ignore[no-any-return]
+    return asyncio.get_running_loop().call_soon_threadsafe
+
+
+class Promise(Generic[T]):
+    """An outcome that any thread can settle, once, and tasks of any event loop can wait for."""
+
+    __slots__ = ("_error", "_lock", "_value", "_wakers", "done")
+    _value: T
+
+    def __init__(self) -> None:
+        self.done = False
+        self._error: BaseException | None = None
+        self._lock = Lock()
+        self._wakers: list[Callable[[], object]] = []
+
+    def resolve(self, value: T) -> None:
+        self._value = value
+        self._settle()
+
+    def reject(self, error: BaseException) -> None:
+        self._error = error
+        self._settle()
+
+    def _settle(self) -> None:
+        with self._lock:
+            self.done = True
+            wakers, self._wakers = self._wakers, []
+        for wake in wakers:
+            with suppress(RuntimeError):  # the waiter's loop has closed
+                wake()
+
+    @property
+    def error(self) -> BaseException | None:
+        return self._error
+
+    def value(self) -> T:
+        """Return the settled value, or raise the settled error."""
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+    async def wait(self) -> None:
+        """Wait until it is settled. Cancelling the wait changes nothing else."""
+        if self.done:
+            return
+        trio = _trio()
+        event, schedule = (trio.Event() if trio else asyncio.Event()), scheduler()
+        with self._lock:
+            if self.done:
+                return
+            self._wakers.append(wake := lambda: schedule(event.set))
+        try:
+            await event.wait()
+        except BaseException:
+            with self._lock, suppress(ValueError):
+                self._wakers.remove(wake)
+            raise
+
+    async def outlast(self) -> None:
+        """Wait until it is settled, whatever cancels this task meanwhile.
+
+        `Task.cancel()` cuts through anyio's shields, so it is caught and raised afterwards.
+        """
+        cancelled = None
+        with anyio.CancelScope(shield=True):
+            while not self.done:
+                try:
+                    await self.wait()
+                except asyncio.CancelledError as error:
+                    cancelled = error
+        if cancelled is not None:
+            raise cancelled
+
+    async def get(self) -> T:
+        await self.wait()
+        return self.value()
+
+
+class Task(Promise[T]):
+    """A task outside the caller's cancel scopes. Whoever starts it must `outlast` or `stop` it.
+
+    A task group cannot serve: one held open across a `yield` corrupts the consumer's scopes.
+    """
+
+    __slots__ = ("_cancelled", "_native", "_scope")
+
+    def __init__(self, work: Callable[[], Awaitable[T]], context: Context | None = None) -> None:
+        super().__init__()
+        self._scope: anyio.CancelScope | None = None
+        self._cancelled = False
+        context = copy_context() if context is None else context
+        if trio := _trio():
+            self._native = trio.lowlevel.spawn_system_task(self._main, work, context=context)
+        else:
+            self._native = asyncio.get_running_loop().create_task(self._main(work), context=context)
+
+    async def _main(self, work: Callable[[], Awaitable[T]]) -> None:
+        try:
+            with anyio.CancelScope() as self._scope:
+                if not self._cancelled:
+                    self.resolve(await work())
+        except BaseException as error:
+            self.reject(error)
+        if not self.done:
+            self.reject(TaskStopped())
+
+    def cancel(self) -> None:
+        """Cancel the work. Call it on the task's own event loop."""
+        self._cancelled = True
+        if self._scope is not None:
+            self._scope.cancel()
+
+    async def stop(self) -> None:
+        """Cancel the work and wait until it has cleaned up."""
+        self.cancel()
+        await self.outlast()
+
+
+class TaskStopped(BaseException):
+    """The outcome of a `Task` that was cancelled. Like a cancellation, it is no `Exception`."""
+
+
+async def uninterrupted(work: Callable[[], Awaitable[T]]) -> T:
+    """Run `work` to its end, and only then let a cancellation through."""
+    task = Task(work)
+    await task.outlast()
+    return task.value()

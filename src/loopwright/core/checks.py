@@ -1,0 +1,50 @@
+"""Checks of configuration, with errors that name the fix."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from .errors import ConfigError
+
+
+def count(name: str, value: Any, *, minimum: int = 1) -> int:
+    """Return `value` if it is a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise ConfigError(
+            f"{name} must be a whole number of {minimum} or more, such as {name}=3, not {value!r}."
+        )
+    return value
+
+
+def amount(name: str, value: Any) -> float:
+    """Return `value` if it is a finite number above zero."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ConfigError(f"{name} must be a number above 0, such as {name}=2.5, not {value!r}.")
+    return value
+
+
+def choice(name: str, value: Any, known: Iterable[str]) -> None:
+    """Refuse a `value` that is not one of `known`."""
+    known = list(known)
+    if value not in known:
+        listed = ", ".join(map(repr, known))
+        raise ConfigError(f"{name} must be one of {listed}, not {value!r}.{nearest(value, known)}")
+
+
+def function(name: str, value: Any) -> None:
+    """Refuse a `value` that cannot be called."""
+    if not callable(value):
+        raise ConfigError(
+            f"{name} must be a function, not {type(value).__name__}. "
+            "Pass the function itself, without calling it."
+        )
+
+
+def nearest(word: object, known: Iterable[str]) -> str:
+    """Return " Did you mean 'x'?" for the closest of `known`, or nothing when none is close."""
+    from difflib import get_close_matches
+
+    found = get_close_matches(str(word), list(known), n=1)
+    return f" Did you mean {found[0]!r}?" if found else ""

@@ -1,0 +1,96 @@
+"""The errors that every part of the library shares."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .question import Question
+
+
+class LoopwrightError(Exception):
+    """The base of every error that loopwright raises itself."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses take arguments of their own, so a copy must not go through __init__.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
+
+class ConfigError(LoopwrightError, ValueError):
+    """Something is set up wrongly. The message names the fix."""
+
+
+class BudgetExceeded(LoopwrightError):
+    """A budget is spent. `partial_result(error)` has the work so far.
+
+    `resource` is `"usd"`, `"tokens"`, `"requests"` or `"seconds"`, and `limit` is its amount.
+    """
+
+    def __init__(self, message: str, resource: str, limit: float, *, depth: int = 0) -> None:
+        super().__init__(message)
+        self.resource = resource
+        self.limit = limit
+        self._depth = depth  # of the call that holds the budget
+
+
+class Paused(LoopwrightError):
+    """A stored run waits for a person. Resume it with `answers={question.id: ...}`."""
+
+    def __init__(self, run_id: str, questions: Sequence[Question]) -> None:
+        shown = "; ".join(f"{question.id}: {question.text!r}" for question in questions[:3])
+        more = f"; and {len(questions) - 3} more" if len(questions) > 3 else ""
+        super().__init__(
+            f"Run {run_id!r} waits for an answer ({shown}{more}). "
+            f"Continue with flow.resume({run_id!r}, store=store, answers={{id: answer}})."
+        )
+        self.run_id = run_id
+        self.questions = tuple(questions)
+
+
+class AnswerError(LoopwrightError, ValueError):
+    """An answer has the wrong type, or belongs to no open question."""
+
+
+class StoreError(LoopwrightError):
+    """A store could not do what was asked. Nothing already recorded is lost."""
+
+
+class UnknownRunError(StoreError, LookupError):
+    """The store has no run with this id."""
+
+
+class OwnershipError(StoreError):
+    """Another owner is running this run, or has taken it over."""
+
+
+class RunAbortedError(StoreError):
+    """The run was aborted, which is final."""
+
+
+class ReplayError(LoopwrightError):
+    """The flow or its message no longer fits the run's journal."""
+
+
+class OutcomeUnknown(LoopwrightError):
+    """An `at_most_once` step was under way when its run stopped, and may have had its effect.
+
+    Find out, then resume with `answers={error.id: its_return_value}`, or with
+    `answers={error.id: RUN_AGAIN}` if it had none. `key` is the step's idempotency key.
+    """
+
+    def __init__(self, run_id: str, path: str, id: str, key: str) -> None:
+        super().__init__(
+            f"The outcome of {path!r} in run {run_id!r} is unknown: it is at_most_once, and it "
+            f"started (with idempotency key {key}) but recorded no result. If it had its effect, "
+            f"resume with answers={{{id!r}: its_return_value}}; if not, with "
+            f"answers={{{id!r}: loopwright.RUN_AGAIN}}."
+        )
+        self.run_id = run_id
+        self.path = path
+        self.id = id
+        self.key = key
+
+
+# These are about the run, not about one step: nothing retries, replaces or collects them.
+RUN_ERRORS = (Paused, StoreError, ReplayError, OutcomeUnknown, AnswerError)

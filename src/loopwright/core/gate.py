@@ -1,0 +1,54 @@
+"""Limits that hold across runs, and so across threads and event loops."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from threading import Lock
+
+from .backend import Promise
+
+
+class Gate:
+    """A first-come semaphore. Unlike anyio's, it is tied to no event loop."""
+
+    def __init__(self, places: int) -> None:
+        self._free = places
+        self._lock = Lock()
+        self._queue: OrderedDict[Promise[None], None] = OrderedDict()
+
+    def try_enter(self) -> bool:
+        with self._lock:
+            entered = self._free > 0
+            self._free -= entered
+            return entered
+
+    async def enter(self) -> None:
+        with self._lock:
+            if self._free:
+                self._free -= 1
+                return
+            turn: Promise[None] = Promise()
+            self._queue[turn] = None
+        try:
+            await turn.wait()
+        except BaseException:
+            with self._lock:
+                was_let_in = turn not in self._queue
+                self._queue.pop(turn, None)
+            if was_let_in:
+                self.leave()
+            raise
+
+    def leave(self) -> None:
+        with self._lock:
+            if not self._queue:
+                self._free += 1
+                return
+            turn, _ = self._queue.popitem(last=False)
+        turn.resolve(None)
+
+    async def __aenter__(self) -> None:
+        await self.enter()
+
+    async def __aexit__(self, *_: object) -> None:
+        self.leave()
