@@ -1,0 +1,102 @@
+"""The options that every model takes: its price, its window, and limits on its use."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from ..core import checks
+from ..core.errors import ConfigError
+from ..core.gate import Gate
+from ..core.rate import RateLimit
+from .price import Price, as_price
+from .protocol import Model, Reply, Request
+
+
+class ModelOptions(TypedDict, total=False):
+    """The keywords of `ModelBase`, for subclasses that pass them on."""
+
+    price: Price | tuple[float, float] | None
+    context_window: int | None
+    settings: Mapping[str, Any] | None
+    timeout: float | None
+    attempts: int
+    concurrency: int | None
+    requests_per_minute: float | None
+    tokens_per_minute: float | None
+
+
+class ModelBase(ABC):
+    """The base of a model that takes the usual options. A subclass writes `complete`.
+
+    `price` is a `Price` or an `(input, output)` pair, in USD per million tokens. `settings` go
+    to the provider, under those of the agent. `timeout` is the longest wait, in seconds, for a
+    reply or for its next piece. `attempts` includes the first. `concurrency` and the two rates
+    hold for this object, across all agents, runs and threads.
+    """
+
+    _first_wait = 0.5  # seconds before the second attempt; it doubles each time
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        price: Price | tuple[float, float] | None = None,
+        context_window: int | None = None,
+        settings: Mapping[str, Any] | None = None,
+        timeout: float | None = 600,
+        attempts: int = 3,
+        concurrency: int | None = None,
+        requests_per_minute: float | None = None,
+        tokens_per_minute: float | None = None,
+    ) -> None:
+        if not isinstance(name, str) or not name.strip():
+            raise ConfigError(f"A model needs a name, such as 'openai/gpt-4o', not {name!r}.")
+        if not isinstance(settings, Mapping | None):
+            raise ConfigError("settings must be a dict, such as settings={'max_tokens': 500}.")
+        self.name = name
+        self.price = as_price(price)
+        self.context_window = (
+            None if context_window is None else checks.count("context_window", context_window)
+        )
+        self.settings = dict(settings or {})
+        self.timeout = None if timeout is None else checks.amount("timeout", timeout)
+        self.attempts = checks.count("attempts", attempts)
+        self._gate = None if concurrency is None else Gate(checks.count("concurrency", concurrency))
+        self._request_rate = _per_minute("requests_per_minute", requests_per_minute)
+        self._token_rate = _per_minute("tokens_per_minute", tokens_per_minute)
+
+    async def prepare(self) -> None:  # noqa: B027
+        """Get ready, for example by looking up the price. It is awaited before every use."""
+
+    @abstractmethod
+    async def complete(self, request: Request) -> Reply:
+        """Make one attempt, raise a `ModelError` if it fails, and hang up if cancelled."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+
+class _Adopted(ModelBase):
+    """A bare `Model`, with the default options."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(
+            getattr(model, "name", type(model).__name__),
+            price=getattr(model, "price", None),
+            context_window=getattr(model, "context_window", None),
+        )
+        self._model = model
+
+    async def complete(self, request: Request) -> Reply:
+        return await self._model.complete(request)
+
+
+def adopt(model: Model) -> ModelBase:
+    """Return any `Model` as a `ModelBase`."""
+    return model if isinstance(model, ModelBase) else _Adopted(model)
+
+
+def _per_minute(name: str, value: float | None) -> RateLimit | None:
+    return None if value is None else RateLimit(checks.amount(name, value), 60)

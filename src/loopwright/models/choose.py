@@ -1,0 +1,76 @@
+"""Which models an agent talks to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from inspect import iscoroutinefunction
+from typing import TypeAlias
+
+from ..core.errors import ConfigError
+from .base import ModelBase, adopt
+from .litellm import LiteLLMModel
+from .protocol import Model
+
+ModelChoice: TypeAlias = str | Model | Sequence[str | Model]
+Models: TypeAlias = tuple[ModelBase, ...]
+Override: TypeAlias = Callable[[Models], Models]
+
+# A test's own tasks see its own override. A server that it runs in another thread has none in
+# its context, and must not reach a real provider, so that one gets the latest in the process.
+_own_override: ContextVar[Override | None] = ContextVar("loopwright_override", default=None)
+_overrides: list[Override] = []
+
+
+def as_models(choice: ModelChoice) -> Models:
+    """Understand a `model=` argument: a litellm name, a `Model`, or a list to fall back through."""
+    listed = choice if isinstance(choice, list | tuple) else [choice]
+    if not listed:
+        raise ConfigError("The list of models is empty. Name one, such as model='openai/gpt-4o'.")
+    return tuple(map(_as_model, listed))
+
+
+def _as_model(model: object) -> ModelBase:
+    if isinstance(model, str):
+        return LiteLLMModel(model)
+    if isinstance(model, type):
+        raise ConfigError(f"model is the class {model.__name__}. Pass {model.__name__}(...).")
+    if not iscoroutinefunction(getattr(model, "complete", None)):
+        raise ConfigError(
+            "model must be a name such as 'openai/gpt-4o', an object with "
+            f"`async def complete(self, request)`, or a list of those, not {type(model).__name__}."
+        )
+    return adopt(model)  # type: ignore[arg-type]
+
+
+@contextmanager
+def overridden(override: Override) -> Iterator[None]:
+    """Pass every agent's models through `override` for the length of the block."""
+    outer = _own_override.get()
+    _own_override.set(override)
+    _overrides.append(override)
+    try:
+        yield
+    finally:
+        _overrides.remove(override)
+        _own_override.set(outer)  # not reset(): a fixture may end in another context
+
+
+def in_force(models: Models) -> Models:
+    """Return `models`, or what a test has put in their place."""
+    latest = _overrides[-1:]
+    if not latest:
+        return models
+    own = _own_override.get()
+    return (own if own is not None and own in _overrides else latest[0])(models)
+
+
+async def context_window(models: Models) -> int | None:
+    """Return the context window of the first of `models` that knows its own."""
+    for model in in_force(models):
+        if model.context_window is None:
+            await model.prepare()
+        if model.context_window is not None:
+            return model.context_window
+    return None

@@ -1,0 +1,66 @@
+"""What a model is: one method from a request to a reply."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from ..core.messages import Message
+from ..core.usage import Usage
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    """A tool as the model sees it. `parameters` is the JSON Schema of an object."""
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Everything that a model is sent for one reply. Nothing in it changes afterwards.
+
+    `output_schema` is the JSON Schema that the reply's text should follow, and `settings` goes
+    to the provider. `on_text` is set only while someone listens: a model that can stream awaits
+    it with each piece of text, and any other model ignores it.
+    """
+
+    messages: Sequence[Message]
+    system: str | None = None
+    tools: Sequence[ToolSpec] = ()
+    output_schema: Mapping[str, Any] | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    on_text: Callable[[str], Awaitable[None]] | None = field(
+        default=None, repr=False, compare=False
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A model's answer to a request.
+
+    Without `usage`, tokens are estimated; without `usage.cost`, the model's price gives it.
+    A `finish` of `"length"` or `"filtered"` is paid for, and then raised as an error.
+    """
+
+    message: Message
+    usage: Usage | None = None
+    finish: Literal["stop", "length", "filtered"] = "stop"
+
+
+class Model(Protocol):
+    """Anything with a `name` that turns a `Request` into a `Reply`.
+
+    Retries, budgets, events and the counting of usage are done around it. It may also have a
+    `price` and a `context_window`; derive from `ModelBase` for those and for limits.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    async def complete(self, request: Request) -> Reply:
+        """Make one attempt, raise a `ModelError` if it fails, and hang up if cancelled."""
+        ...
