@@ -1,0 +1,31 @@
+"""Choosing a store from one piece of text, as a command line or a setting gives it."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from ..core.errors import ConfigError
+from .postgres import PostgresStore
+from .sql import SQLStore
+from .sqlite import SQLiteStore
+
+
+def open_store(location: str | os.PathLike[str], *, create: bool = True) -> SQLStore:
+    """Return the store at a file path, a `postgresql://` URL or a Postgres connection string.
+
+    With `create=False` nothing is created, and using a store that is not there raises
+    `StoreError`. Any other kind of URL is a `ConfigError`.
+    """
+    if isinstance(location, str):
+        if re.match(
+            r"postgres(ql)?://|\s*(host|hostaddr|port|dbname|user|password|service)\s*=", location
+        ):
+            return PostgresStore(location, create=create)
+        # A mistyped URL must not become a file name, which messages show, password and all.
+        if re.search(r"://|^postgres\w*:|password\s*=", location):
+            raise ConfigError(
+                "A store is the path of a SQLite file, such as runs.db, or a URL that starts with "
+                "postgresql://."
+            )
+    return SQLiteStore(location, create=create)

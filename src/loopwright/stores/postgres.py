@@ -1,0 +1,211 @@
+"""Runs and memories in a Postgres database."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from ..core import checks
+from ..core.errors import ConfigError, StoreError
+from .pool import Connection, Database
+from .sql import FORMAT, Claim, SQLStore, check_format
+
+# Ids and keys are indexed by hash, because a b-tree refuses long ones.
+_SCHEMA = f"""
+CREATE TABLE loopwright_format (version integer PRIMARY KEY);
+INSERT INTO loopwright_format VALUES ({FORMAT});
+CREATE TABLE loopwright_runs (
+    number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, id text NOT NULL, flow text NOT NULL,
+    status text NOT NULL, created float8 NOT NULL, updated float8 NOT NULL,
+    epoch bigint NOT NULL, owner text, expires float8, EXCLUDE USING hash (id WITH =)
+) WITH (fillfactor = 70);
+CREATE INDEX loopwright_runs_by_status ON loopwright_runs (status);
+CREATE TABLE loopwright_entries (
+    position bigint GENERATED ALWAYS AS IDENTITY, run bigint NOT NULL, key text NOT NULL,
+    body text NOT NULL, digest bytea NOT NULL, PRIMARY KEY (run, position), UNIQUE (run, digest));
+CREATE TABLE loopwright_memories (
+    number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, id text NOT NULL,
+    revision bigint NOT NULL, body text NOT NULL, EXCLUDE USING hash (id WITH =));
+"""
+
+# One statement: one round trip, and no lock that a frozen owner could keep from its successor.
+_APPEND = """
+WITH held AS (
+    UPDATE loopwright_runs SET updated = {now}, expires = {now} + ?
+    WHERE number = ? AND owner = ? RETURNING number, status
+), written AS (
+    INSERT INTO loopwright_entries (run, key, body, digest)
+    SELECT number, key, body, sha256(convert_to(key, 'UTF8'))
+    FROM held, unnest(%b::text[], %b::text[]) WITH ORDINALITY AS given (key, body, place)
+    ORDER BY place
+    ON CONFLICT (run, digest) DO UPDATE SET body = excluded.body
+)
+SELECT status FROM held
+"""
+
+# Other transactions do hold locks between statements, so the server ends one that goes quiet.
+_SETTINGS = """
+SET idle_in_transaction_session_timeout = '5s'; SET lock_timeout = '1s';
+SET default_transaction_isolation = 'read committed'
+"""
+
+# Without these, a server that vanishes is waited for as long as TCP cares to.
+_DEFAULTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "tcp_user_timeout": "20000",
+    "fallback_application_name": "loopwright",
+}
+_FIXES = {
+    "53100": "The server's disk is full. Free some space and resume.",
+    "25006": "The database is read-only. Connect to the primary server.",
+    "42501": "Grant this user the right to use the loopwright tables, or at first to create them.",
+    "55P03": "Another program has locked it. End its transaction, or raise timeout=.",
+    "42P07": "A table of that name is not loopwright's. Use another database or schema.",
+    "3F000": "Create the schema that search_path names.",
+}
+
+
+class PostgresStore(SQLStore):
+    """A store in Postgres, which any number of machines can share. Needs `loopwright[postgres]`.
+
+    `dsn` is a URL or a `key=value` connection string. The tables are created on first use, unless
+    `create` is false. Up to `connections` are open at once. `timeout` is how many seconds a call
+    waits for a lock or for a lost server to return. `lease` is for how many seconds a silent owner
+    on another machine keeps its run.
+    """
+
+    _SAME_KEY = "digest = sha256(convert_to(?, 'UTF8'))"
+
+    def __init__(
+        self,
+        dsn: str,
+        *,
+        create: bool = True,
+        connections: int = 4,
+        timeout: float = 30,
+        lease: float = 15,
+    ) -> None:
+        size = checks.count("connections", connections)
+        super().__init__(_Server(dsn, create), size, timeout, lease)
+
+    async def _append(self, claim: Claim, entries: dict[str, str]) -> str | None:
+        values = self._lease, claim.number, claim.holder, list(entries), list(entries.values())
+        rows = await self._select(_APPEND, *values)
+        return rows[0][0] if rows else None
+
+
+class _Connection(Connection):
+    def __init__(self, parameters: dict[str, Any]) -> None:
+        import psycopg
+
+        self._native = psycopg.connect(autocommit=True, **parameters)
+
+    def execute(self, sql: str, values: Sequence[object] = ()) -> Any:
+        return self._native.execute(_translate(sql), values or None)
+
+    def begin(self) -> None:
+        self._native.execute("BEGIN")
+
+    def close(self) -> None:
+        self._native.close()
+
+
+@cache
+def _translate(sql: str) -> bytes:
+    now = "date_part('epoch', statement_timestamp())"
+    return sql.format(now=now, lock="FOR UPDATE").replace("?", "%s").encode()
+
+
+class _Server(Database):
+    groups_writes = False  # the server groups commits itself
+
+    def __init__(self, dsn: str, create: bool) -> None:
+        given = _parse(dsn)
+        self._parameters = {**_DEFAULTS, **given, "client_encoding": "utf8"}
+        self._create = create
+        self._has_answered = False
+        user = f"{given['user']}@" if "user" in given else ""
+        port = f":{given['port']}" if "port" in given else ""
+        self.name = f"postgresql://{user}{given.get('host', '')}{port}/{given.get('dbname', '')}"
+
+    def connect(self) -> Connection:
+        db = _Connection(self._parameters)
+        try:
+            self._has_answered = True
+            db.execute(_SETTINGS)
+            if not _has_tables(db):
+                if not self._create:
+                    raise StoreError(f"There is no loopwright store in {self.name}. Check the URL.")
+                db.execute("SELECT pg_advisory_lock(?)", (int.from_bytes(b"LOOP"),))
+                if not _has_tables(db):  # another process may have been first
+                    db.execute(_SCHEMA)
+                db.execute("SELECT pg_advisory_unlock_all()")
+            [(version,)] = db.execute("SELECT max(version) FROM loopwright_format").fetchall()
+            check_format(self.name, version)
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    def is_passing(self, error: Exception) -> bool:
+        import psycopg
+
+        # A server that has never answered is more likely mistyped than restarting.
+        if not (self._has_answered and isinstance(error, psycopg.Error)):
+            return False
+        if error.sqlstate is None:
+            return isinstance(error, psycopg.OperationalError)
+        return error.sqlstate.startswith(("08", "40", "57P", "55P03", "53300", "25P03"))
+
+    def explain(self, error: Exception) -> str:
+        import psycopg
+
+        state = getattr(error, "sqlstate", None)
+        fix = _FIXES.get(state or "", "")
+        if state is None and isinstance(error, psycopg.OperationalError):
+            fix = "Check that the server is running, and the address, user and password."
+        # Later lines can quote a row, and so a conversation.
+        cause = str(error).partition("\n")[0].rstrip(".")
+        for secret in self._parameters.get("password"), os.environ.get("PGPASSWORD"):
+            if secret:
+                cause = cause.replace(secret, "***")
+        return f"The store {self.name} failed: {cause}. {fix}".rstrip()
+
+
+def _has_tables(db: Connection) -> bool:
+    sql = (
+        "SELECT 1 FROM pg_tables "
+        "WHERE tablename = 'loopwright_format' AND schemaname = current_schema()"
+    )
+    return bool(db.execute(sql).fetchall())
+
+
+def _parse(dsn: str) -> dict[str, Any]:
+    """Split a connection string, without ever repeating it."""
+    try:
+        import psycopg
+        from psycopg.conninfo import conninfo_to_dict
+    except ImportError as error:
+        raise ConfigError(
+            "PostgresStore needs psycopg. Install it with: pip install 'loopwright[postgres]'"
+        ) from error
+    try:
+        given = conninfo_to_dict(dsn) if isinstance(dsn, str) else None
+    except (psycopg.Error, UnicodeError):
+        given = None
+    # An unescaped @ or / moves part of a password into the fields that messages show.
+    if (
+        given is None
+        or any("@" in str(given.get(part, "")) for part in ("host", "dbname"))
+        or str(given.get("port", "")).strip("0123456789,")
+    ):
+        raise ConfigError(
+            "That is not a Postgres connection string (it is not shown, as it may hold a "
+            "password). Write postgresql://user:password@host:5432/database, and percent-encode "
+            "any @, /, ? or % in the password."
+        )
+    return given
