@@ -1,0 +1,165 @@
+"""The server, and what can go wrong with it."""
+
+import sys
+import traceback
+
+import anyio
+import anyio.to_thread
+import pytest
+
+from loopwright.core.errors import ConfigError, StoreError
+from loopwright.stores import PostgresStore, open_store
+from tests.support.services import Postgres, empty_database, free_port, sql
+from tests.support.stores import pairs, process, together
+
+pytestmark = [pytest.mark.anyio, pytest.mark.services]
+
+
+@pytest.fixture
+def location():
+    return empty_database()
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Postgres() as server:
+        yield server
+
+
+def everything_shown(error):
+    assert error.__cause__ is None and error.__context__ is None
+    return "".join(traceback.format_exception_only(error))
+
+
+async def test_writes_ride_out_a_crash_of_the_server(server, anyio_backend):
+    async with PostgresStore(server.url, timeout=120) as store:
+        lease = await store.claim(anyio_backend, flow="f")
+        await store.append(lease, [("before", "1")])
+        server.crash()
+        async with anyio.create_task_group() as group:
+            group.start_soon(store.append, lease, [("during", "2")])
+            await anyio.wait_all_tasks_blocked()
+            await anyio.to_thread.run_sync(server.start)
+        assert await pairs(store, anyio_backend) == [("before", "1"), ("during", "2")]
+
+
+async def test_a_server_that_stays_away_is_an_error_until_it_returns(server):
+    async with PostgresStore(server.url, timeout=0.3) as store:
+        before = await store.runs()
+        server.stop()
+        try:
+            errors = await together(*(store.runs() for _ in range(50)))
+        finally:
+            server.start()
+        assert all(isinstance(error, StoreError) for error in errors)
+        assert "Check that the server is running" in str(errors[-1])
+        assert await store.runs() == before
+
+
+async def test_a_commit_whose_reply_is_lost_counts_once(store, monkeypatch):
+    import psycopg
+
+    execute, lose = psycopg.Connection.execute, []
+
+    def lossy(self, query, *values):
+        cursor = execute(self, query, *values)
+        if lose and (query == b"COMMIT" or "WITH held" in str(query)):
+            raise lose.pop()
+        return cursor
+
+    async def despite_loss(call):
+        lose.append(psycopg.OperationalError("server closed the connection unexpectedly"))
+        value = await call
+        assert not lose
+        return value
+
+    monkeypatch.setattr(psycopg.Connection, "execute", lossy)
+    lease = await despite_loss(store.claim("job", flow="f"))
+    assert (lease.epoch, lease.before.status) == (1, "pending")
+    await despite_loss(store.append(lease, [("a", "1")]))
+    assert await pairs(store, "job") == [("a", "1")]
+    await despite_loss(store.release(lease, "failed"))
+    await despite_loss(store.delete("job"))
+    assert await despite_loss(store.write_memory("ann", 0, "hello"))
+    assert await store.read_memory("ann") == (1, "hello")
+
+
+async def test_a_process_frozen_inside_a_transaction_cannot_hold_a_run(store, location):
+    body = """
+        import psycopg, signal
+        execute = psycopg.Connection.execute
+        def freeze(self, query, *values):
+            if query == b"COMMIT":
+                print("locked")
+                signal.raise_signal(signal.SIGSTOP)
+            return execute(self, query, *values)
+        psycopg.Connection.execute = freeze
+        await store.claim("job")
+    """
+    await store.release(await store.claim("job", flow="f"), "pending")
+    with process(location, body) as frozen:
+        assert frozen.stdout.readline() == "locked\n"
+        assert (await store.claim("job")).epoch == 2
+
+
+async def test_connections_are_limited(location):
+    name = location[-12:]
+    async with PostgresStore(f"{location}&application_name={name}", connections=2) as store:
+        await together(*(store.claim(f"{n}", flow="f") for n in range(50)))
+        count = f"SELECT count(*) FROM pg_stat_activity WHERE application_name = '{name}'"
+        assert sql(location, count) == [(2,)]
+
+
+async def test_a_read_only_database_can_be_read_but_not_written(store, location):
+    await store.claim("job", flow="f")
+    async with PostgresStore(f"{location}%20-cdefault_transaction_read_only%3Don") as replica:
+        assert len(await replica.runs()) == 1
+        with pytest.raises(StoreError, match="Connect to the primary"):
+            await replica.abort("job")
+
+
+async def test_someone_elses_table_is_left_alone(store, location):
+    sql(location, "CREATE TABLE loopwright_entries (mine text)")
+    with pytest.raises(StoreError, match="not loopwright's"):
+        await store.runs()
+    tables = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
+    assert sql(location, tables) == [("loopwright_entries",)]
+
+
+@pytest.mark.parametrize(
+    "dsn",
+    [
+        "postgresql://tester:hunter2@127.0.0.1:{port}/postgres",
+        "postgres://127.0.0.1:{port}/postgres?user=tester&password=hunter2",
+        "host=127.0.0.1 port={port} user=tester password=hunter2",
+    ],
+)
+async def test_a_wrong_password_or_port_is_explained_without_the_password(server, dsn):
+    for port, cause in [(server.port, "authentication failed"), (free_port(), "refused")]:
+        store = open_store(dsn.format(port=port))
+        with pytest.raises(StoreError, match=f"127.0.0.1:{port}.*{cause}") as caught:
+            await store.runs()
+        assert "hunter2" not in repr(store) + everything_shown(caught.value)
+
+
+@pytest.mark.parametrize(
+    "dsn",
+    [
+        "postgresql://u:hunter2%zz@127.0.0.1/db",
+        "postgresql://u:p@hunter2@127.0.0.1/db",
+        "postgresql://u:12/hunter2@127.0.0.1/db",
+        "postgresql://u:hunter2/db",
+        "password=my hunter2",
+        None,
+    ],
+)
+def test_a_malformed_connection_string_is_not_repeated(dsn):
+    with pytest.raises(ConfigError, match="percent-encode") as caught:
+        PostgresStore(dsn)
+    assert "hunter2" not in everything_shown(caught.value)
+
+
+def test_a_missing_driver_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "psycopg", None)
+    with pytest.raises(ConfigError, match=r"loopwright\[postgres\]"):
+        PostgresStore("postgresql://127.0.0.1/db")
