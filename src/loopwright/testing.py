@@ -181,7 +181,7 @@ def override_model(
     """
     models = as_models(model)
 
-    def override(own: Models) -> Models:
-        return models if where is None or where(own[0]) else own
+    def override(own: Models) -> Models | None:
+        return models if where is None or where(own[0]) else None
 
     return overridden(override)

@@ -15,6 +15,7 @@ from .errors import (
     UnavailableError,
 )
 from .litellm import LiteLLMModel
+from .openai import OpenAIModel
 from .price import Price
 from .protocol import Model, Reply, Request, ToolSpec
 
@@ -31,6 +32,7 @@ __all__ = [
     "ModelBase",
     "ModelError",
     "ModelOptions",
+    "OpenAIModel",
     "Price",
     "QuotaError",
     "RateLimitError",

@@ -101,6 +101,8 @@ class _Attempt:
                 "Reword the request, or use another model.",
                 usage=usage,
             )
+        if reply.message.text and not self._streamed and self._call.wants_text:
+            await self._call.publish(TextDelta, text=reply.message.text)  # it cannot stream
         return reply if usage is reply.usage else Reply(reply.message, usage)
 
     async def _complete(self) -> Reply:

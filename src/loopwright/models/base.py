@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, TypedDict
@@ -100,3 +101,21 @@ def adopt(model: Model) -> ModelBase:
 
 def _per_minute(name: str, value: float | None) -> RateLimit | None:
     return None if value is None else RateLimit(checks.amount(name, value), 60)
+
+
+def checked_url(name: str, url: str | None) -> str | None:
+    """Return `url` if it is a web address. It may hold a password, so the error leaves it out."""
+    if url is not None and not (isinstance(url, str) and re.match(r"https?://[^/\s]", url)):
+        raise ConfigError(
+            f"{name} must start with http:// or https://, as in 'http://localhost:8000/v1'."
+        )
+    return url
+
+
+def checked_key(key: str | None) -> str | None:
+    """Return an API key without the blanks that files add, if it can go in a header."""
+    if key is None:
+        return None
+    if not isinstance(key, str) or not (key.isascii() and key.strip().isprintable()):
+        raise ConfigError("An API key must be one line of plain ASCII text. Copy it again.")
+    return key.strip() or None

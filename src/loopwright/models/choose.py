@@ -15,11 +15,11 @@ from .protocol import Model
 
 ModelChoice: TypeAlias = str | Model | Sequence[str | Model]
 Models: TypeAlias = tuple[ModelBase, ...]
-Override: TypeAlias = Callable[[Models], Models]
+Override: TypeAlias = Callable[[Models], Models | None]  # None: it does not apply
 
-# A test's own tasks see its own override. A server that it runs in another thread has none in
-# its context, and must not reach a real provider, so that one gets the latest in the process.
-_own_override: ContextVar[Override | None] = ContextVar("loopwright_override", default=None)
+# A test's own tasks see its own overrides. A server that it runs in another thread has none in
+# its context, and must not reach a real provider, so that one gets all in the process.
+_own_overrides: ContextVar[tuple[Override, ...]] = ContextVar("loopwright_overrides", default=())
 _overrides: list[Override] = []
 
 
@@ -47,23 +47,24 @@ def _as_model(model: object) -> ModelBase:
 @contextmanager
 def overridden(override: Override) -> Iterator[None]:
     """Pass every agent's models through `override` for the length of the block."""
-    outer = _own_override.get()
-    _own_override.set(override)
+    outer = _own_overrides.get()
+    _own_overrides.set((*outer, override))
     _overrides.append(override)
     try:
         yield
     finally:
         _overrides.remove(override)
-        _own_override.set(outer)  # not reset(): a fixture may end in another context
+        _own_overrides.set(outer)  # not reset(): a fixture may end in another context
 
 
 def in_force(models: Models) -> Models:
     """Return `models`, or what a test has put in their place."""
-    latest = _overrides[-1:]
-    if not latest:
-        return models
-    own = _own_override.get()
-    return (own if own is not None and own in _overrides else latest[0])(models)
+    if _overrides:
+        own = [override for override in _own_overrides.get() if override in _overrides]
+        for override in reversed(own or _overrides[:]):
+            if replaced := override(models):
+                return replaced
+    return models
 
 
 async def context_window(models: Models) -> int | None:

@@ -1,0 +1,106 @@
+"""The one event loop, in a thread of its own, on which litellm runs.
+
+There its slow first uses stall nobody, it works for callers on trio, and its connections outlive
+the callers' loops instead of leaking with each one.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import os
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from contextvars import Context, ContextVar
+from threading import Lock, Thread
+from typing import Any, TypeAlias, TypeVar
+
+from ..core.backend import Promise
+
+T = TypeVar("T")
+OnText: TypeAlias = Callable[[str], Awaitable[None]]
+# A piece of text, the reader's receipt for it, and what follows. None is the end.
+_Piece: TypeAlias = "tuple[str, Promise[None], Promise[_Piece]] | None"
+
+inside: ContextVar[bool] = ContextVar("loopwright_background", default=False)
+closers: list[Callable[[], Awaitable[None]]] = []  # awaited on the loop as the process exits
+
+_lock = Lock()
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process: a fork has no copy of the thread
+
+
+async def run(work: Callable[[OnText], Coroutine[Any, Any, T]], on_text: OnText | None = None) -> T:
+    """Run `work` on the background loop, passing the text that it emits to `on_text` here.
+
+    Cancelling cancels the work, and waits until it has cleaned up.
+    """
+    loop = _loop()
+    ended: Promise[None] = Promise()
+    incoming: Promise[_Piece] = Promise()
+    outgoing = incoming
+    tasks: list[asyncio.Task[T]] = []
+
+    async def emit(text: str) -> None:
+        nonlocal outgoing
+        receipt: Promise[None] = Promise()
+        current, outgoing = outgoing, Promise()
+        current.resolve((text, receipt, outgoing))
+        await receipt.wait()
+
+    def finish(task: asyncio.Task[T]) -> None:
+        if not task.cancelled():
+            task.exception()  # or asyncio logs it, when the caller has already left
+        ended.resolve(None)
+        outgoing.resolve(None)
+
+    def start() -> None:
+        inside.set(True)
+        tasks.append(loop.create_task(work(emit)))
+        tasks[0].add_done_callback(finish)
+
+    # An empty context: litellm's long-lived tasks must not keep the caller's conversation alive.
+    loop.call_soon_threadsafe(start, context=Context())
+    try:
+        while piece := await incoming.get():
+            text, receipt, incoming = piece
+            if on_text:
+                await on_text(text)
+            receipt.resolve(None)
+    except GeneratorExit:
+        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        raise
+    except BaseException:
+        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        await ended.outlast()
+        raise
+    return tasks[0].result()
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    with _lock:
+        if (loop := _loops.get(os.getpid())) is None:
+            loop = _loops[os.getpid()] = asyncio.new_event_loop()
+            thread = Thread(target=loop.run_forever, name="loopwright-litellm", daemon=True)
+            Context().run(thread.start)
+        return loop
+
+
+def stop_at_exit() -> None:
+    """Have the loop stopped at exit, ahead of the exit handlers that are registered so far."""
+    atexit.unregister(_stop)
+    atexit.register(_stop)
+
+
+def _stop() -> None:
+    async def wind_up() -> None:
+        inside.set(True)
+        for close in closers:
+            await close()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+
+    if loop := _loops.pop(os.getpid(), None):
+        with suppress(Exception):  # nothing may keep the process from exiting
+            asyncio.run_coroutine_threadsafe(wind_up(), loop).result(timeout=5)

@@ -1,0 +1,124 @@
+"""From an SDK's exception to a `ModelError` that says what to do and holds no key."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .errors import (
+    AuthenticationError,
+    ContextOverflowError,
+    FilteredError,
+    IncompleteReplyError,
+    ModelError,
+    QuotaError,
+    RateLimitError,
+    UnavailableError,
+)
+
+_NO_KEY = r"missing credentials|api key not valid|api_key_invalid|missing \w* ?api.key"
+_QUOTA = r"insufficient.(quota|balance|credits)|credit balance is too low|billing_hard_limit"
+_OVERFLOW = (
+    r"context.?(length|window|size|limit)|prompt is too long|input is too long"
+    r"|exceeds the maximum number of tokens"
+)
+_FILTERED = r"content.?(policy|filter|management)"
+_UNREACHED = r"connection error|cannot connect|connection refused|connection attempts failed"
+
+_SECRET_NAME = re.compile(r"key|token$|secret|password|credential|authorization", re.IGNORECASE)
+_SECRET_TEXT = re.compile(
+    r"\b(sk-|AIza|gsk_|xai-)[\w*-]{8,}|(?<=key=)[^\s&'\"]+|(?<=Bearer )[\w.~+/=-]{8,}"
+    r"|(?<=://)[^/\s@]+(?=@)"
+)
+
+
+def translate(name: str, error: Exception, given: Mapping[str, Any], *, began: bool) -> ModelError:
+    """Return our error for an SDK's. `given` holds the settings and key, to keep out of it.
+
+    `began` says that a stream had opened. Raise the result outside the `except` block: the
+    SDK's error holds the request and its key, and must not become the context.
+    """
+    error = getattr(error, "original_exception", None) or error
+    status = getattr(error, "status_code", None)
+    status = status if isinstance(status, int) else None
+    said = str(error)
+    if status is None and error.__cause__ is not None:
+        said += f" {error.__cause__!r}"
+    body = getattr(error, "body", None)
+    clues = f"{type(error).__name__} {getattr(error, 'code', '')} {body} {said}".lower()
+    kind, what, advice = _diagnose(status, clues, began)
+    if what in ("could not be reached", "broke off its reply"):
+        status = None  # litellm makes one up
+    if isinstance(body, dict) and isinstance(body.get("message"), str):
+        said = body["message"]
+    if quoted := re.search(r'"message": ?"((?:[^"\\]|\\.)+)"', said):
+        said = quoted[1]
+    said = re.sub(r"^(litellm\.\w+: |\w+(Error|Exception)(: | - ))+", "", said)
+    return kind(
+        f"{name} {what}{f' (HTTP {status})' if status else ''}. {advice} "
+        f"Details: {_harmless(said, given)}",
+        status=status,
+        retry_after=_retry_after(error),
+    )
+
+
+def _diagnose(status: int | None, clues: str, began: bool) -> tuple[type[ModelError], str, str]:
+    if status in (401, 403) or re.search(_NO_KEY, clues):
+        advice = "Pass api_key=, or set the provider's variable, such as OPENAI_API_KEY."
+        return AuthenticationError, "has no valid API key, or no access", advice
+    if status == 402 or re.search(_QUOTA, clues):
+        return QuotaError, "has no quota left", "Add credit to the account, or use another model."
+    if status == 429:
+        advice = "Give the model requests_per_minute= or tokens_per_minute=, or more attempts=."
+        return RateLimitError, "is rate limited", advice
+    if status == 413 or re.search(_OVERFLOW, clues):
+        advice = "Send less, or set context_window= so that long conversations are compacted."
+        return ContextOverflowError, "was sent more than its context window holds", advice
+    if re.search(_FILTERED, clues):
+        return FilteredError, "filtered the request", "Reword it, or use another model."
+    if status == 404:
+        return ModelError, "was not found", "Check the model's name and the server's URL."
+    if status is not None and status < 500 and status not in (200, 408, 409):
+        return ModelError, "rejected the request", "Check its settings, tools and output type."
+    if began:
+        return IncompleteReplyError, "broke off its reply", "Try again later."
+    if re.search(_UNREACHED, clues):
+        return UnavailableError, "could not be reached", "Check its URL, and that the server is up."
+    return UnavailableError, "is unavailable", "Try again later, or list a fallback model."
+
+
+def _retry_after(error: Exception) -> float | None:
+    headers = getattr(error, "litellm_response_headers", None)
+    headers = headers or getattr(getattr(error, "response", None), "headers", None) or {}
+    for header, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        if value := headers.get(header):
+            try:
+                seconds = float(value) * unit
+            except ValueError:
+                from email.utils import mktime_tz, parsedate_tz
+
+                date = parsedate_tz(value)
+                seconds = mktime_tz(date) - time.time() if date else math.nan
+            if math.isfinite(seconds):
+                return max(seconds, 0.0)
+    return None
+
+
+def _harmless(text: str, given: Mapping[str, Any]) -> str:
+    """Return a provider's words on one short line, with no secrets or control characters."""
+    for secret in sorted({*_secrets(given), *_secrets(os.environ)}, key=len, reverse=True):
+        text = text.replace(secret, "[hidden]")
+    text = " ".join(_SECRET_TEXT.sub("[hidden]", text).split())
+    return "".join(c if c.isprintable() else "?" for c in text[:500])
+
+
+def _secrets(values: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif isinstance(value, str) and len(value.strip()) >= 6 and _SECRET_NAME.search(str(name)):
+            yield value.strip().removeprefix("Bearer ")
