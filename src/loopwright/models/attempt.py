@@ -61,7 +61,9 @@ class _Attempt:
                 await model._token_rate.take(tokens)
                 expected = tokens
             # The budget comes last: it may have been spent while this request queued.
-            async with reserve(self._call, model.name, model.price is not None, self._worst_case):
+            tokens, usd = self._worst_case()
+            priced = model.price is not None
+            async with reserve(self._call, model=model.name, priced=priced, tokens=tokens, usd=usd):
                 return await self._report()
         finally:
             if model._gate:
@@ -71,14 +73,16 @@ class _Attempt:
 
     async def _report(self) -> Reply:
         call, name = self._call, self._model.name
-        await call.publish(RequestStarted, model=name)
+        await call.room()
+        call.post(RequestStarted, model=name)
+        failure = None
         try:
-            reply = await self._pay()
+            return await self._pay()
         except Exception as error:
-            await call.publish(RequestFinished, model=name, usage=self._usage, error=error)
+            failure = error
             raise
-        await call.publish(RequestFinished, model=name, usage=self._usage)
-        return reply
+        finally:
+            call.post(RequestFinished, model=name, usage=self._usage, error=failure)
 
     async def _pay(self) -> Reply:
         """Make the request, and spend its usage however it ends."""
@@ -144,15 +148,16 @@ class _Attempt:
         output = min(output, estimate.output_limit(self._request) or output)
         return Usage(estimate.request_tokens(self._request), output, estimated=True)
 
-    def _worst_case(self) -> Usage | None:
-        limit = estimate.output_limit(self._request)
-        if limit is None:
-            return None
-        tokens, price = estimate.most_request_tokens(self._request), self._model.price
+    def _worst_case(self) -> tuple[int, float]:
+        """Return the most tokens and dollars that the request can cost, if that has a bound."""
+        limit = self._call.scope.meters and estimate.output_limit(self._request)
+        if not limit:
+            return 0, 0.0
+        given, price = estimate.most_request_tokens(self._request), self._model.price
         if price is None:
-            return Usage(tokens, limit, requests=1)
-        cost = max(price.cost(tokens, limit), price.cost(tokens, limit, written_tokens=tokens))
-        return Usage(tokens, limit, requests=1, cost=cost)
+            return given + limit, 0.0
+        usd = max(price.cost(given, limit), price.cost(given, limit, written_tokens=given))
+        return given + limit, usd
 
     def _spend(self, usage: Usage) -> Usage:
         price, cost = self._model.price, usage.cost

@@ -65,8 +65,15 @@ class ModelBase(ABC):
         self.timeout = None if timeout is None else checks.amount("timeout", timeout)
         self.attempts = checks.count("attempts", attempts)
         self._gate = None if concurrency is None else Gate(checks.count("concurrency", concurrency))
-        self._request_rate = _per_minute("requests_per_minute", requests_per_minute)
-        self._token_rate = _per_minute("tokens_per_minute", tokens_per_minute)
+        self._request_rate = self._token_rate = None
+        if requests_per_minute is not None:
+            # Spread out, with a burst small enough that no minute holds more than the limit.
+            burst = max(1, checks.amount("requests_per_minute", requests_per_minute) // 60)
+            self._request_rate = RateLimit((requests_per_minute - burst + 1) / 60, burst)
+        if tokens_per_minute is not None:
+            # One request can be much of a minute's allowance, so all of that may go at once.
+            burst = checks.amount("tokens_per_minute", tokens_per_minute)
+            self._token_rate = RateLimit(burst / 60, burst)
 
     async def prepare(self) -> None:  # noqa: B027
         """Get ready, for example by looking up the price. It is awaited before every use."""
@@ -97,10 +104,6 @@ class _Adopted(ModelBase):
 def adopt(model: Model) -> ModelBase:
     """Return any `Model` as a `ModelBase`."""
     return model if isinstance(model, ModelBase) else _Adopted(model)
-
-
-def _per_minute(name: str, value: float | None) -> RateLimit | None:
-    return None if value is None else RateLimit(checks.amount(name, value), 60)
 
 
 def checked_url(name: str, url: str | None) -> str | None:

@@ -32,9 +32,9 @@ async def send(call: Call, models: Models, request: Request) -> Reply:
     caller can mend) with the others as notes, or `BudgetExceeded`. Cancelling hangs up.
     """
     failures: list[ModelError] = []
-    for number, model in enumerate(in_force(models), 1):
+    for model in in_force(models):
         if failures:
-            await _announce(call, model, number, failures[-1], 0.0)
+            await _announce(call, model, len(failures), failures[-1], 0.0)
         try:
             return await _ask(call, model, request)
         except TruncatedReplyError:
@@ -73,7 +73,7 @@ async def _ask(call: Call, model: ModelBase, request: Request) -> Reply:
         return backoff(state) if asked is None else jitter(asked, asked * 1.25)(state)
 
     async def before_sleep(state: RetryCallState) -> None:
-        await _announce(call, model, state.attempt_number + 1, _error(state), state.upcoming_sleep)
+        await _announce(call, model, state.attempt_number, _error(state), state.upcoming_sleep)
 
     return await AsyncRetrying(
         sleep=anyio.sleep,
