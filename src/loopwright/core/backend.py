@@ -7,7 +7,8 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context, copy_context
-from threading import Lock
+from threading import Lock, get_ident
+from time import perf_counter
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -32,11 +33,25 @@ def current_task() -> object:
     return trio.lowlevel.current_task() if trio else asyncio.current_task()
 
 
-def yield_to_loop() -> Awaitable[None]:
-    """Let other tasks run, and let a cancellation arrive."""
-    trio = _trio()
-    pause: Awaitable[None] = trio.lowlevel.checkpoint() if trio else asyncio.sleep(0)
-    return pause
+class _Pace:
+    """When calls that never wait must next let other tasks run, and let a cancellation arrive.
+
+    Yielding costs several steps' worth of time, so it happens about once a millisecond. The
+    clock is shared: a thousand runs that all wait anyway then pay for almost no extra yields.
+    """
+
+    __slots__ = ("due",)
+
+    def __init__(self) -> None:
+        self.due = 0.0
+
+    async def rest(self) -> None:
+        self.due = perf_counter() + 0.001
+        trio = _trio()
+        await (trio.lowlevel.checkpoint() if trio else asyncio.sleep(0))
+
+
+pace = _Pace()
 
 
 def scheduler() -> Callable[[Callable[[], object]], object]:
@@ -78,6 +93,14 @@ class Promise(Generic[T]):
             with suppress(RuntimeError):  # the waiter's loop has closed
                 wake()
 
+    def then(self, callback: Callable[[], object]) -> None:
+        """Call `callback` once it is settled, in the thread that settles it."""
+        with self._lock:
+            if not self.done:
+                self._wakers.append(callback)
+                return
+        callback()
+
     @property
     def error(self) -> BaseException | None:
         return self._error
@@ -93,11 +116,16 @@ class Promise(Generic[T]):
         if self.done:
             return
         trio = _trio()
-        event, schedule = (trio.Event() if trio else asyncio.Event()), scheduler()
+        event = trio.Event() if trio else asyncio.Event()
+        schedule, home = scheduler(), get_ident()
+
+        def wake() -> object:
+            return event.set() if get_ident() == home else schedule(event.set)
+
         with self._lock:
             if self.done:
                 return
-            self._wakers.append(wake := lambda: schedule(event.set))
+            self._wakers.append(wake)
         try:
             await event.wait()
         except BaseException:
@@ -173,4 +201,5 @@ async def uninterrupted(work: Callable[[], Awaitable[T]]) -> T:
     """Run `work` to its end, and only then let a cancellation through."""
     task = Task(work)
     await task.outlast()
+    pace.due = 0.0  # so that the next step does not start ahead of a waiting cancellation
     return task.value()

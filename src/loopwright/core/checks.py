@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from inspect import signature
 from typing import Any
 
 from .errors import ConfigError
@@ -48,3 +49,18 @@ def nearest(word: object, known: Iterable[str]) -> str:
 
     found = get_close_matches(str(word), list(known), n=1)
     return f" Did you mean {found[0]!r}?" if found else ""
+
+
+def takes_one_argument(name: str, value: Any) -> None:
+    """Refuse a function that cannot be called with just a message."""
+    try:
+        found = signature(value)
+    except (TypeError, ValueError):  # some built-ins have none
+        return
+    try:
+        found.bind(None)
+    except TypeError:
+        raise ConfigError(
+            f"{name} must take one argument, but it takes ({', '.join(found.parameters)}). "
+            "Give the others defaults, or bind them with functools.partial."
+        ) from None

@@ -35,7 +35,9 @@ class Usage:
         if not isinstance(other, Usage):
             return NotImplemented
         # Rounded, so that a total does not depend on the order in which branches finished.
-        cost = None if self.cost is None or other.cost is None else round(self.cost + other.cost, 12)
+        cost = (
+            None if self.cost is None or other.cost is None else round(self.cost + other.cost, 12)
+        )
         return Usage(
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
@@ -53,3 +55,16 @@ class Usage:
 
 
 NOTHING_SPENT = Usage()
+
+
+def spent_since(before: Usage, now: Usage) -> Usage:
+    """Return what must be added to `before` to make `now`."""
+    cost = None if now.cost is None or before.cost is None else round(now.cost - before.cost, 12)
+    return Usage(
+        now.input_tokens - before.input_tokens,
+        now.output_tokens - before.output_tokens,
+        now.cached_tokens - before.cached_tokens,
+        now.requests - before.requests,
+        cost,
+        now.estimated,
+    )

@@ -1,0 +1,250 @@
+"""The shape that everything shares, and the one method that every call passes through."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import cached_property
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, Self, Unpack, overload
+
+from typing_extensions import TypeVar
+
+from .backend import pace
+from .budget import refuse_if_spent
+from .call import CURRENT, Call
+from .effects import effect
+from .errors import ConfigError
+from .hooks import Chains, Hooks, extended
+from .journal.codec import Codec, first_parameter_hint
+from .journal.runs import STORED_MESSAGE
+from .options import CallOptions, ResumeOptions, accept, attend, begin_with_options
+from .result import Link, Result
+from .run import Run
+from .store import Store
+from .threads import run_from_sync
+
+In = TypeVar("In", contravariant=True, default=Any)
+Out = TypeVar("Out", covariant=True, default=Any)
+T = TypeVar("T")
+
+
+class Agent(Protocol[In, Out]):
+    """Anything with a `name` and an awaitable `call`."""
+
+    @property
+    def name(self) -> str: ...
+
+    async def call(self, message: In, /) -> Result[Out]: ...
+
+
+class BaseAgent(Generic[In, Out]):
+    """The base of every agent and flow. To write a reusable one, override `handle`."""
+
+    name: str = ""
+    _kind = "function"
+    _hooks: Chains | None = None
+    _hook_names: ClassVar[tuple[str, ...]] = tuple(Hooks.__annotations__)
+    _own_options: ClassVar[tuple[str, ...]] = ()  # call options that only this class takes
+    _watches_the_clock = False  # whether `_run` itself enforces a budget's seconds
+    _at_most_once = False
+    _parts: tuple[BaseAgent[Any, Any], ...] = ()
+    _held_speakers: Mapping[str, BaseAgent[Any, Any]] = {}
+    _join: ClassVar[Callable[[Any, Any], BaseAgent[Any, Any]]]  # set by the sequential flow
+
+    def __init__(self, *, name: str | None = None) -> None:
+        if name is not None:
+            if not isinstance(name, str) or not name.strip():
+                raise ConfigError(f'name must be some text, such as name="writer", not {name!r}.')
+            self.name = name
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "call" in vars(cls):
+            raise ConfigError(
+                f"{cls.__name__} overrides call(), which would bypass hooks, usage and recording. "
+                "Name the method `async def handle(self, message)`."
+            )
+        if "name" not in vars(cls) and "_kind" in vars(cls):
+            cls.name = cls._kind
+        elif not cls.name:
+            cls.name = cls.__name__
+
+    async def handle(self, message: In, /) -> Out | Result[Out]:
+        """Do this agent's work. Agents that it awaits become its children.
+
+        Override it in a subclass, but never call it: use `call`.
+        """
+        raise ConfigError(
+            f"{type(self).__name__} has no handle() of its own. Use `await agent.call(message)`; "
+            "a subclass of BaseAgent defines `async def handle(self, message)`."
+        )
+
+    async def call(self, message: In, **options: Unpack[CallOptions]) -> Result[Out]:
+        """Run the agent on a message.
+
+        Cancellation reaches every child and leaves no task behind. An exception arrives as it
+        was raised, with a note that gives its step's path.
+        """
+        call = Call.here(self, message)
+        if options:
+            accept(call, options)
+            return await begin_with_options(call)
+        try:
+            return await call.begin()
+        finally:
+            if call.session is not None:
+                await call.session.close(keep=True)
+
+    def call_sync(self, message: In, **options: Unpack[CallOptions]) -> Result[Out]:
+        """Run the agent from a script, a notebook or a plain step, and wait for it."""
+        return run_from_sync(lambda: self.call(message, **options))
+
+    def start(self, message: In, **options: Unpack[CallOptions]) -> Run[Out]:
+        """Run the agent as a task: `async with flow.start(message) as run`."""
+        return Run(self, message, options, streaming=False)
+
+    def stream(self, message: In, **options: Unpack[CallOptions]) -> Run[Out]:
+        """Like `start`, and `async for event in run` gives the run's events."""
+        return Run(self, message, options, streaming=True)
+
+    async def resume(
+        self, run_id: str, *, store: Store, **options: Unpack[ResumeOptions]
+    ) -> Result[Out]:
+        """Continue a stored run with the message that it started with.
+
+        Raises `UnknownRunError`, `OwnershipError`, `RunAbortedError` or `ReplayError` when it
+        cannot, and `Paused` while questions are open.
+        """
+        return await self.call(STORED_MESSAGE, store=store, run_id=run_id, **options)
+
+    def hook(self, **hooks: Unpack[Hooks]) -> Self:
+        """Append functions to the hook chains, and return this agent."""
+        self._hooks = extended(self._hooks, hooks, self._hook_names)
+        return self
+
+    def reset(self) -> None:
+        """Make this agent, and every agent in it, forget what it remembers across calls."""
+        for part in self._parts:
+            part.reset()
+
+    @overload
+    def __rshift__(self, other: Agent[Out, T]) -> BaseAgent[In, T]: ...
+    @overload
+    def __rshift__(self, other: Callable[[Out], Awaitable[Result[T]]]) -> BaseAgent[In, T]: ...
+    @overload
+    def __rshift__(self, other: Callable[[Out], Awaitable[T]]) -> BaseAgent[In, T]: ...
+    @overload
+    def __rshift__(self, other: Callable[[Out], Result[T]]) -> BaseAgent[In, T]: ...
+    @overload
+    def __rshift__(self, other: Callable[[Out], T]) -> BaseAgent[In, T]: ...
+    def __rshift__(self, other: Any) -> BaseAgent[In, Any]:
+        """Return a flat `SequentialFlow` of this agent and then `other`."""
+        return BaseAgent._join(self, other)
+
+    @overload
+    def __rrshift__(self, other: Callable[[T], Awaitable[In]]) -> BaseAgent[T, Out]: ...
+    @overload
+    def __rrshift__(self, other: Callable[[T], In]) -> BaseAgent[T, Out]: ...
+    def __rrshift__(self, other: Any) -> BaseAgent[Any, Out]:
+        return BaseAgent._join(other, self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(name={self.name!r})"
+
+    async def _invoke(self, call: Call) -> Result[Any]:
+        """Every call passes through here. With no feature in use, this is all that it costs."""
+        if (started := perf_counter()) > pace.due:
+            await pace.rest()
+            started = perf_counter()
+        result = call.result
+        result._started = started
+        token = CURRENT.set(call)
+        try:
+            if call.scope.plain and self._hooks is None and call.options is None:
+                output = await self._run(call, call.message)
+                result.output = call.adopt(output) if isinstance(output, Result) else output
+            else:
+                result.output = await attend(call)
+        except BaseException as error:
+            call.interrupt(error)
+            raise
+        finally:
+            CURRENT.reset(token)
+            result.duration = perf_counter() - started
+            call.done = True
+            if (parent := call.parent) is not None and not parent.done:
+                parent.result.steps.append(result)
+                parent.result._descendants += result._descendants + 1
+            if not call.scope.plain:
+                call.announce_end()
+        return result
+
+    # What follows is for the library's own agents to override.
+
+    def _run(self, call: Call, message: Any) -> Awaitable[Any]:
+        """Return the output, or a child's `Result` to end as that child did."""
+        if call.scope.meters:
+            return effect(
+                call, self._handle_within_budget, message, "", self._codec, self._at_most_once
+            )
+        return effect(call, self.handle, message, "", self._codec, self._at_most_once)
+
+    def _handle_within_budget(self, message: Any) -> Awaitable[Any]:
+        refuse_if_spent(CURRENT.get())
+        return self.handle(message)
+
+    @cached_property
+    def _codec(self) -> Codec:
+        return Codec.returned_by(self.handle)
+
+    def _hold(self, parts: Iterable[BaseAgent[Any, Any]]) -> None:
+        """Take in the agents that this one is made of."""
+        self._parts = tuple(parts)
+        speakers: dict[str, BaseAgent[Any, Any]] = {}
+        for part in self._parts:
+            for name, speaker in part._speakers().items():
+                if speakers.setdefault(name, speaker) is not speaker:
+                    raise ConfigError(
+                        f"Two different model agents in {self.name!r} are named {name!r}, and "
+                        "conversations are kept by name. Give each its own name=."
+                    )
+        self._held_speakers = speakers
+
+    def _speakers(self) -> Mapping[str, BaseAgent[Any, Any]]:
+        """Return the agents in this one that keep a conversation, by name."""
+        return self._held_speakers
+
+    def _input_hint(self) -> Any:
+        """Return the type by which a stored run's first message is decoded."""
+        return self._parts[0]._input_hint() if self._parts else first_parameter_hint(self.handle)
+
+    def _work_so_far(self, call: Call) -> Any:
+        """Return the output of an interrupted call: what it kept, or else its latest step's."""
+        if call.result.output is None:
+            for step in reversed(call.result.steps):
+                if step.output is not None or not step._interrupted:
+                    return step.output
+        return call.result.output
+
+    def _total(self, message: Any) -> int | None:
+        """Return the number of cycles or items ahead, for a progress display."""
+        return None
+
+    def _links(self) -> Iterable[Link]:
+        """Return the arrows between `_parts`, for a diagram. By default they stand side by side."""
+        for index in range(len(self._parts)):
+            yield from (Link(None, index), Link(index, None))
+
+    def _detail(self) -> str:
+        """Return a few words on its settings, for a diagram."""
+        return ""
+
+
+if TYPE_CHECKING:
+
+    class _HasCall(Protocol):
+        def call(self, message: Any, /) -> Any: ...
+
+    AgentLike = Callable[[Any], Any] | _HasCall
+else:
+    AgentLike = Any

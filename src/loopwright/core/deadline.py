@@ -1,0 +1,42 @@
+"""Deadlines whose outcome is recorded, so that a resume cannot flip it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import anyio.lowlevel
+
+from .call import Call
+from .forks import Attempt
+from .journal.decisions import Decision
+from .usage import spent_since
+
+T = TypeVar("T")
+
+
+async def within(
+    call: Call, deadline: float, work: Callable[[], Awaitable[T]], expired: Callable[[], Exception]
+) -> T:
+    """Run `work`, or cancel it at the deadline and raise `expired()`, leaving no conversation."""
+    decision = await Decision.look_up(call, "deadline")
+    if decision.made:
+        raise decision.blame(expired())
+    before = call.result.usage
+    with Attempt(call, keep_failures=True) as attempt:
+        with anyio.CancelScope(deadline=deadline):
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            return await work()
+        attempt.discard()
+    error = expired()
+    await decision.record(error, spent_since(before, call.result.usage))
+    raise error
+
+
+def within_budget(call: Call, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+    """Run `work` within the seconds of this call's own budgets, if they have any."""
+    timed = [(m.deadline, m) for m in call.scope.meters if m.deadline and m.depth == call.depth]
+    if not timed:
+        return work()
+    deadline, meter = min(timed, key=lambda pair: pair[0])
+    return within(call, deadline, work, lambda: meter.exceeded("seconds"))

@@ -1,0 +1,46 @@
+"""The one function that every effect passes through."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+import anyio.lowlevel
+
+from .backend import uninterrupted
+from .journal.codec import PLAIN, Codec
+from .journal.recording import Recording
+
+if TYPE_CHECKING:
+    from .call import Call
+
+Work = Callable[[Any], Awaitable[Any]]
+
+
+def effect(
+    call: Call,
+    work: Work,
+    given: Any,
+    tag: str = "",
+    codec: Codec = PLAIN,
+    at_most_once: bool = False,
+) -> Awaitable[Any]:
+    """Do `work(given)`. In a stored run, record its value or its failure, or replay them.
+
+    The effect with no `tag` is the call's own work; others are numbered per tag, in the order
+    in which they start. `given` is hashed, and a replay with another one is a `ReplayError`.
+    What the call spends meanwhile is recorded with it. If `work` calls an agent, it is no leaf:
+    nothing is recorded, and it runs again around its recorded children.
+    """
+    if call.trail is not None:
+        return Recording(call, work, given, tag, codec, at_most_once).run()
+    return _to_the_end(call, work, given) if at_most_once else work(given)
+
+
+async def _to_the_end(call: Call, work: Work, given: Any) -> Any:
+    async def finish() -> Any:
+        call.keep(call.unwrap(await work(given)))
+        return call.result.output
+
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    return await uninterrupted(finish)

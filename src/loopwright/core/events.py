@@ -1,0 +1,153 @@
+"""What a run tells its listeners."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from .messages import ToolCall
+from .result import Result
+from .text import to_plain
+from .usage import NOTHING_SPENT, Usage
+
+if TYPE_CHECKING:
+    from .question import Question
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Event:
+    """The base of all events. `call_id` tells apart simultaneous calls that share a `path`."""
+
+    type: ClassVar[str]
+    path: str
+    call_id: int = field(default=0, repr=False)
+
+    def to_json(self) -> str:
+        """Return one line of JSON, with the event's `type` tag and its fields."""
+        values = {each.name: _plain(getattr(self, each.name)) for each in fields(self)}
+        return json.dumps({"type": self.type, **values})
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, Result):
+        return to_plain(value)
+    stopped = value.stopped and {"type": type(value.stopped).__name__, **to_plain(value.stopped)}
+    return {"output": to_plain(value.output), "stopped": stopped, "completed": value.completed}
+
+
+@dataclass(frozen=True, slots=True)
+class CallStarted(Event):
+    """An agent was called.
+
+    `kind` is a word such as `"function"`, `"cycle"` or `"llm"`. `label` is its place in its
+    parent, such as `"cycle 3"`. `total` is its number of cycles or items, when that is known.
+    """
+
+    type = "call_started"
+    name: str
+    message: Any
+    kind: str
+    parent_id: int | None = None
+    label: str = ""
+    total: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class CallFinished(Event):
+    """A call ended with its `result` or its `error`; with neither, it was cancelled.
+
+    `replayed` is true when all its work came from the journal.
+    """
+
+    type = "call_finished"
+    name: str
+    result: Result[Any] | None
+    error: Exception | None = None
+    usage: Usage = NOTHING_SPENT
+    duration: float = 0.0
+    replayed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class CycleFinished(Event):
+    """A cycle ended, with the steps' `draft` and the observer's `feedback` and `score`."""
+
+    type = "cycle_finished"
+    number: int
+    draft: Any
+    feedback: Any = None
+    score: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RequestStarted(Event):
+    """One attempt at a request to `model` began."""
+
+    type = "request_started"
+    model: str
+
+
+@dataclass(frozen=True, slots=True)
+class RequestFinished(Event):
+    """That attempt ended, having spent `usage`. `error` is set if it failed."""
+
+    type = "request_finished"
+    model: str
+    usage: Usage
+    error: Exception | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta(Event):
+    """A model wrote some more text."""
+
+    type = "text_delta"
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCalled(Event):
+    """A model asked for a tool."""
+
+    type = "tool_called"
+    call: ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class ToolReturned(Event):
+    """A tool call has its result: the `text` that the model will see."""
+
+    type = "tool_returned"
+    call: ToolCall
+    text: str
+    is_error: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Retrying(Event):
+    """Attempt number `attempt` failed, and another follows in `wait` seconds.
+
+    Discard the text that the failed attempt streamed, at this path and beneath it.
+    """
+
+    type = "retrying"
+    attempt: int
+    error: Exception
+    wait: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class QuestionAsked(Event):
+    """The run needs a person's answer."""
+
+    type = "question_asked"
+    question: Question
+
+
+@dataclass(frozen=True, slots=True)
+class Emitted(Event):
+    """A step called `current_call().emit(data)`."""
+
+    type = "emitted"
+    data: Any

@@ -1,0 +1,223 @@
+"""Conversations while a call runs: opened from a memory, forked, merged and put back."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+from .backend import uninterrupted
+from .call import Call
+from .effects import effect
+from .gate import Gate
+from .journal.codec import Codec
+from .journal.snapshot import fingerprint
+from .memory import (
+    Memory,
+    Messages,
+    conversations_from_json,
+    conversations_to_json,
+    turns_added,
+)
+
+_CONVERSATIONS = Codec.converting(conversations_to_json, conversations_from_json)
+
+
+class Written(NamedTuple):
+    origin: Messages  # what the memory held when the call first read it
+    messages: Messages
+
+
+class Fork:
+    """The conversations that one branch or attempt has written, over those of its parent."""
+
+    def __init__(self, parent: Fork | None, *, clean: bool = False) -> None:
+        self.parent = parent
+        self.written: dict[tuple[object, str], Written] = {}
+        # The memory of agents that have none of their own. A bare object stands for an empty one.
+        self.default: object = object() if clean or parent is None else parent.default
+        # Who has spoken under each name in it, so that two agents cannot share one by accident.
+        self.speakers: dict[str, Any] = {} if clean or parent is None else parent.speakers
+
+    def chain(self) -> Iterator[Fork]:
+        fork: Fork | None = self
+        while fork is not None:
+            yield fork
+            fork = fork.parent
+
+    def read(self, key: tuple[object, str]) -> Written | None:
+        return next((fork.written[key] for fork in self.chain() if key in fork.written), None)
+
+    def outgoing(self) -> dict[tuple[object, str], Written]:
+        """Return what it wrote that means something to its parent."""
+        assert self.parent is not None
+        private = self.default is not self.parent.default and not isinstance(self.default, Memory)
+        return {k: v for k, v in self.written.items() if not (private and k[0] is self.default)}
+
+    def merge(self, forks: Iterable[Fork]) -> None:
+        """Take in what these forks wrote, except conversations that two of them wrote."""
+        writes = [item for fork in forks for item in fork.outgoing().items()]
+        writers = Counter(key for key, _ in writes)
+        self.written.update((key, written) for key, written in writes if writers[key] == 1)
+
+
+class Session(Fork):
+    """The fork of a call that opens memories, and puts their conversations back when it ends."""
+
+    def __init__(self, call: Call, parent: Fork | None) -> None:
+        super().__init__(parent)
+        self.outermost = parent is None or bool(call.nonce)
+        self.opened: list[Memory] = []
+        self._locked: list[Memory] = []
+        self._opening = Gate(1)
+        self._closed = False
+        self._receipt = f"{call.trail.journal.nonce} {call.trail.key}" if call.trail else ""
+        call.on_parked += (self._unlock,)
+
+    def sessions(self) -> Iterator[Session]:
+        return (fork for fork in self.chain() if isinstance(fork, Session))
+
+    async def open(self, memory: Memory) -> None:
+        async with self._opening:
+            if memory in self.opened:
+                return
+            # Waiting only in one order rules out deadlock. Going without a turn is safe, because
+            # what this call adds is then appended.
+            in_order = all(id(held) < id(memory) for s in self.sessions() for held in s._locked)
+            if memory._turn.try_enter():
+                self._locked.append(memory)
+            elif in_order:
+                await memory._turn.enter()
+                self._locked.append(memory)
+            if self._closed:  # by now the caller is a background task that outlived it
+                self._unlock()
+            await memory.load()
+            self.opened.append(memory)
+
+    async def close(self, *, keep: bool) -> None:
+        self._closed = True
+        try:
+            if keep and self.opened:
+                await uninterrupted(self._put_back)
+        finally:
+            self._unlock()
+            if self.parent is not None:
+                self.written = {k: v for k, v in self.written.items() if k[0] not in self.opened}
+                self.parent.merge([self])
+
+    async def _put_back(self) -> None:
+        for memory in self.opened:
+            await memory._change(partial(self._apply, memory))
+
+    def _apply(self, memory: Memory) -> None:
+        for (owner, name), (origin, messages) in self.written.items():
+            if owner is memory and messages is not origin:
+                receipt = self._receipt and fingerprint([self._receipt, name])[:16]
+                memory._continue(name, origin, messages, receipt)
+
+    def _unlock(self) -> None:
+        while self._locked:
+            self._locked.pop()._turn.leave()
+
+
+def fork_of(call: Call) -> Fork:
+    """Return the call's fork. A plain root has none until something needs it."""
+    if call.scope.fork is not None:
+        return call.scope.fork
+    *_, root = call.lineage()
+    root.session = root.session or Session(root, None)
+    return root.session
+
+
+def _is_open(fork: Fork | None, memory: Memory) -> bool:
+    chain = () if fork is None else fork.chain()
+    return any(isinstance(each, Session) and memory in each.opened for each in chain)
+
+
+async def _starting_from(call: Call, memory: Memory, name: str | None) -> dict[str, Messages]:
+    async def read(_: None) -> dict[str, Messages]:
+        return {k: v for k, v in memory._conversations.items() if name in (None, k)}
+
+    found: dict[str, Messages] = await effect(call, read, None, "memory", _CONVERSATIONS)
+    return found
+
+
+@asynccontextmanager
+async def remembering(call: Call, memory: Memory | None) -> AsyncIterator[None]:
+    """Give a call that has options the memory that it asked for."""
+    if memory is None and call.parent is not None and not call.nonce:
+        yield
+        return
+    outer = fork_of(call) if call.parent else None
+    session = Session(call, outer)
+    call.scope = call.scope.but(fork=session)
+    # A stored run that can still resume adds its turns only when it is over.
+    keep = call.trail is None
+    try:
+        if memory is not None:
+            session.default, session.speakers = memory, {}
+            if not _is_open(outer, memory):
+                await session.open(memory)
+                for name, messages in (await _starting_from(call, memory, None)).items():
+                    session.written[memory, name] = Written(messages, messages)
+        yield
+        keep = True
+    finally:
+        await session.close(keep=keep or bool(call.scope.stopper and call.scope.stopper.aborted))
+
+
+class Conversation:
+    """One agent's messages, as one call sees them."""
+
+    def __init__(self, call: Call, key: tuple[object, str], found: Written) -> None:
+        self.messages = found.messages
+        self._call = call
+        self._key = key
+        self._origin = found.origin
+
+    @classmethod
+    async def open(cls, call: Call, name: str, own: Memory | None = None) -> Conversation:
+        """Find it in the agent's `own` memory, or else in the call's."""
+        fork = fork_of(call)
+        key = (fork.default if own is None else own, name)
+        if own is not None and not _is_open(fork, own):
+            await next(f for f in fork.chain() if isinstance(f, Session) and f.outermost).open(own)
+        found = fork.read(key)
+        if found is None:
+            origin = () if own is None else (await _starting_from(call, own, name)).get(name, ())
+            found = Written(origin, origin)
+        return cls(call, key, found)
+
+    def save(self, messages: Iterable[Any]) -> None:
+        """Replace it. Turns that a simultaneous call added meanwhile stay ahead of these."""
+        fork, saved = fork_of(self._call), tuple(messages)
+        current = fork.read(self._key)
+        if current is not None and current.messages is not self.messages:
+            saved = current.messages + turns_added(self.messages, saved)
+        fork.written[self._key] = Written(self._origin, saved)
+        self.messages = saved
+
+
+class Attempt:
+    """Runs a stretch of a call on a fork, which a failure discards. A cancellation keeps it."""
+
+    def __init__(self, call: Call, *, keep_failures: bool = False) -> None:
+        self._call = call
+        self._keep_failures = keep_failures
+
+    def __enter__(self) -> Self:
+        call = self._call
+        self._scope, self._outer = call.scope, fork_of(call)
+        self._fork = Fork(self._outer)
+        call.scope = call.scope.but(fork=self._fork)
+        return self
+
+    def discard(self) -> None:
+        self._fork.written.clear()
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._call.scope = self._scope
+        if self._keep_failures or not isinstance(error, Exception):
+            self._outer.merge([self._fork])

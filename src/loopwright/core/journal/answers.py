@@ -1,0 +1,101 @@
+"""Answers that people hand to a stored run."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+from ..errors import AnswerError
+from ..store import Store
+from ..text import to_plain
+from .codec import adapter_for, complaints
+from .entries import Entry, load
+
+if TYPE_CHECKING:
+    from .journal import Journal
+
+
+class _RunAgain(Enum):
+    RUN_AGAIN = "RUN_AGAIN"
+
+    def __repr__(self) -> str:
+        return self.value
+
+
+RUN_AGAIN = _RunAgain.RUN_AGAIN
+"""The answer to an `OutcomeUnknown` that says the step had no effect, and may run again."""
+
+
+def validated(question_id: str, answer: Any, hint: Any) -> Any:
+    """Check a JSON answer strictly, so that "no" can never pass for True."""
+    try:
+        return adapter_for(hint).validate_json(json.dumps(answer), strict=True, by_name=True)
+    except ValueError as error:
+        wanted = hint.__name__ if isinstance(hint, type) else repr(hint)
+        raise AnswerError(
+            f"The answer to {question_id!r} must be of type {wanted} ({complaints(error)}). "
+            "Answer it again."
+        ) from None
+
+
+async def offers(store: Store, run_id: str, answers: Mapping[str, Any]) -> dict[str, Entry]:
+    """Check answers against a run's questions, and return the entries that hand them in."""
+    entries: dict[str, Entry] = {}
+    for question_id, answer in answers.items():
+        key = f"?{question_id}"
+        row = await store.find(run_id, key) if key.isascii() and key.isprintable() else None
+        if row is None:
+            raise AnswerError(
+                f"Run {run_id!r} has no question {question_id!r}. Use the ids in Paused.questions; "
+                "resuming with no answers raises it again."
+            )
+        offer: Entry = {"again": True} if answer is RUN_AGAIN else {"answer": to_plain(answer)}
+        known = load(run_id, key, row.body)
+        if known["state"] != "answered":
+            entries[question_id] = {"state": "offered", **offer}
+        elif known != {"state": "answered", **offer}:
+            raise AnswerError(
+                f"The question {question_id!r} of run {run_id!r} already has another answer, "
+                "which the run has acted on. Leave it out."
+            )
+    return entries
+
+
+class Answers:
+    """The answers that were handed in, and that no step has taken yet."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self.offered: dict[str, Entry] = {}
+
+    def __contains__(self, question_id: str) -> bool:
+        return question_id in self.offered
+
+    def offer(self, question_id: str, entry: Entry) -> None:
+        self.offered[question_id] = entry
+        self._journal.note(f"?{question_id}", entry)
+
+    def take(self, question_id: str, hint: Any) -> Any:
+        """Return the answer. One of the wrong type reopens the question, and raises."""
+        offer = self.offered.pop(question_id)
+        try:
+            if "again" in offer:
+                raise AnswerError(f"RUN_AGAIN does not answer {question_id!r}. Give a value.")
+            answer = validated(question_id, offer["answer"], hint)
+        except AnswerError:
+            self._journal.note(f"?{question_id}", {"state": "asked"})
+            raise
+        self._journal.note(f"?{question_id}", {**offer, "state": "answered"})
+        return answer
+
+    def take_run_again(self, question_id: str) -> bool:
+        if again := "again" in self.offered.get(question_id, {}):
+            offer = self.offered.pop(question_id)
+            self._journal.note(f"?{question_id}", {**offer, "state": "answered"})
+        return again
+
+    async def expect(self, question_id: str) -> None:
+        """Record an open question, before anybody is told of it."""
+        await self._journal.write(f"?{question_id}", {"state": "asked"})

@@ -1,0 +1,203 @@
+"""Values to JSON and back, by the annotations of the step that made them."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import cached_property, partial
+from inspect import isroutine, signature, unwrap
+from types import SimpleNamespace, UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
+from zlib import crc32
+
+from ..messages import Image, Message, ToolCall
+from ..result import Result
+from ..verdict import Verdict
+from .sharing import pack, unpack
+from .snapshot import SCALARS, same, snapshot
+
+# Our own values need no annotation. The table is fixed, so no stored name is ever imported.
+_OWN = {kind.__name__: kind for kind in (Verdict, Message, ToolCall, Image)}
+_NO_FLOATS = SCALARS - {float}
+
+
+class Unstorable(Exception):
+    """A value would not come back equal, or no longer fits its type."""
+
+
+class Codec:
+    """Stores the values of one type, which is looked up only when a store first needs it."""
+
+    def __init__(self, find_hint: Callable[[], Any]) -> None:
+        self._find_hint = find_hint
+
+    @classmethod
+    def returned_by(cls, function: Any) -> Codec:
+        return cls(partial(return_hint, function))
+
+    @staticmethod
+    def converting(to_json: Callable[[Any], Any], from_json: Callable[[Any], Any]) -> Codec:
+        """Return a codec for the library's own effects, which know their JSON form."""
+        return _Converting(to_json, from_json)
+
+    @cached_property
+    def hint(self) -> Any:
+        return self._find_hint()
+
+    @cached_property
+    def _label(self) -> int:
+        return 0 if self.hint is Any else crc32(repr(self.hint).encode())
+
+    @cached_property
+    def _adapter(self) -> Any:
+        return adapter_for(self.hint)
+
+    def encode(self, value: Any, given: Any) -> tuple[dict[str, Any], Any]:
+        """Return an entry's fields, and the value to go on with, as a replay will give it."""
+        fields: dict[str, Any] = {}
+        if is_plain(value):
+            tree = value
+            if self._label:
+                fields["hint"] = self._label
+        else:
+            own = _OWN.get(type(value).__name__) is type(value)
+            fields["form"] = type(value).__name__ if own else "typed"
+            tree, value = self._round_trip(
+                adapter_for(type(value)) if own else self._adapter, value
+            )
+        fields["value"], shared = pack(tree, given)
+        return fields | ({"shared": shared} if shared else {}), value
+
+    def _round_trip(self, adapter: Any, value: Any) -> tuple[Any, Any]:
+        try:
+            tree = adapter.dump_python(value, mode="json", round_trip=True, warnings=False)
+            back = _validate(adapter, snapshot(tree))
+            if is_plain(tree) and back == value:
+                return tree, value if same(snapshot(back), snapshot(value)) else back
+        except (ValueError, TypeError):
+            pass  # pydantic's message would quote the value, which may be a secret
+        known = (
+            "it has no annotation" if self.hint is Any else f"its type is given as {self.hint!r}"
+        )
+        raise Unstorable(
+            f"a value of type {type(value).__name__} would not come back equal from JSON, and "
+            f"{known}. Use plain JSON values, or annotate it with its exact type: one that "
+            "pydantic can validate, and that is defined at the top of a module"
+        )
+
+    def decode(self, entry: dict[str, Any], given: Any) -> Any:
+        tree = unpack(entry["value"], entry.get("shared", ()), given)
+        form = entry.get("form")
+        if form is None and (entry.get("hint", 0) == self._label or self.hint is Any):
+            return tree
+        if form == "typed" and self.hint is Any:
+            raise Unstorable("its recorded value needs the annotation that it was written with")
+        try:
+            return _validate(adapter_for(_OWN[form]) if form in _OWN else self._adapter, tree)
+        except ValueError as error:
+            raise Unstorable(
+                f"its recorded value is no longer a valid {self.hint!r} ({complaints(error)})"
+            ) from None
+
+
+class _Converting(Codec):
+    def __init__(self, to_json: Callable[[Any], Any], from_json: Callable[[Any], Any]) -> None:
+        super().__init__(lambda: Any)
+        self._to_json = to_json
+        self._from_json = from_json
+
+    def encode(self, value: Any, given: Any) -> tuple[dict[str, Any], Any]:
+        return super().encode(self._to_json(value), given)[0], value
+
+    def decode(self, entry: dict[str, Any], given: Any) -> Any:
+        return self._from_json(super().decode(entry, given))
+
+
+PLAIN = Codec(lambda: Any)
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Say whether JSON gives back exactly this."""
+    kind = type(value)
+    if kind in SCALARS:
+        return kind is not float or math.isfinite(value)
+    if depth > 100 or not (kind is list or (kind is dict and {str}.issuperset(map(type, value)))):
+        return False
+    items = value if kind is list else value.values()
+    return _NO_FLOATS.issuperset(map(type, items)) or all(is_plain(x, depth + 1) for x in items)
+
+
+_own_adapters: dict[type, Any] = {}
+
+
+def adapter_for(hint: Any) -> Any:
+    """Return pydantic's adapter for a type, or the one for `Any` if it has none."""
+    from pydantic import PydanticUserError, TypeAdapter
+
+    if any(hint is own for own in _OWN.values()):
+        return _own_adapters.get(hint) or _own_adapters.setdefault(hint, TypeAdapter(hint))
+    try:
+        return TypeAdapter(hint)
+    except PydanticUserError:
+        return TypeAdapter(Any)
+
+
+def _validate(adapter: Any, tree: Any) -> Any:
+    return adapter.validate_python(tree, strict=False, by_name=True)
+
+
+def complaints(error: ValueError) -> str:
+    """Return what pydantic objects to, without the values themselves."""
+    if not hasattr(error, "errors"):
+        return str(error)
+    found = error.errors()[:3]
+    return "; ".join(" ".join([*(f"{at}:" for at in e["loc"]), e["msg"]]) for e in found)
+
+
+def resolve(function: Any, annotation: Any) -> Any:
+    """Return the type that one of a function's annotations names, or `Any` if there is none."""
+    while isinstance(function, partial):
+        function = function.func
+    function = unwrap(function if isroutine(function) else type(function).__call__)
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    names = dict(getattr(function, "__globals__", vars(module) if module else {}))
+    try:
+        if cells := getattr(function, "__closure__", None):
+            local = zip(function.__code__.co_freevars, cells, strict=True)
+            names.update((name, cell.cell_contents) for name, cell in local)
+        holder = SimpleNamespace(__annotations__={"it": annotation})
+        return get_type_hints(holder, names, include_extras=True)["it"]
+    except (NameError, AttributeError, TypeError, ValueError, SyntaxError):
+        return Any
+
+
+def return_hint(function: Any) -> Any:
+    """Return the type of a step's output."""
+    if isinstance(function, type):
+        return function
+    try:
+        found = signature(function)
+    except (TypeError, ValueError, NameError):
+        return Any
+    if found.return_annotation is found.empty:
+        return Any
+    return _output(resolve(function, found.return_annotation))
+
+
+def _output(hint: Any) -> Any:
+    origin = get_origin(hint) or hint
+    if origin in (Result, Awaitable, Coroutine):
+        return _output(get_args(hint)[-1]) if get_args(hint) else Any
+    if origin in (Union, UnionType):
+        return Union[tuple(map(_output, get_args(hint)))]  # noqa: UP007
+    return hint
+
+
+def first_parameter_hint(function: Any) -> Any:
+    """Return the type of a step's message."""
+    try:
+        first = next(iter(signature(function).parameters.values()))
+    except (TypeError, ValueError, NameError, StopIteration):
+        return Any
+    return Any if first.annotation is first.empty else resolve(function, first.annotation)

@@ -1,0 +1,166 @@
+"""One run's journal, while this process owns it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import aclosing
+from typing import TYPE_CHECKING, NoReturn
+
+from ..errors import ReplayError, StoreError
+from ..failure import mark_of
+from ..store import Lease, Store
+from ..usage import NOTHING_SPENT, Usage
+from .answers import Answers
+from .entries import HEADER, OUTCOME, ROOT, Entry, dump, load, usage_of
+from .parking import Parking
+from .reader import Reader
+from .writer import Writer
+
+if TYPE_CHECKING:
+    from ..call import Call
+    from ..stopper import Stopper
+    from .trail import Trail
+
+FORMAT = 1
+
+
+def checked_header(run_id: str, header: Entry) -> Entry:
+    if header.get("format") != FORMAT:
+        raise StoreError(
+            f"Run {run_id!r} has journal format {header.get('format')!r}, and this release reads "
+            f"format {FORMAT}. Upgrade loopwright."
+        )
+    return header
+
+
+class Journal:
+    def __init__(self, store: Store, lease: Lease, stopper: Stopper, retry_failed: bool) -> None:
+        self.store = store
+        self.run_id = lease.run_id
+        self.header: Entry = {}
+        self.root: Trail | None = None
+        self.broken: Exception | None = None  # raised again and again, in case a step swallows it
+        self.changed = False
+        self.answers = Answers(self)
+        self.parking = Parking(self)
+        self.writer = Writer(store, lease, self.stop)
+        self._reader = Reader(store, lease.run_id)
+        self.find = self._reader.find
+        self._stopper = stopper
+        self._retry_failed = retry_failed
+        self._revised = False
+        self._spent: dict[str, Usage] = {}
+
+    @property
+    def nonce(self) -> str:
+        return str(self.header["nonce"])
+
+    async def read(self) -> None:
+        """Go through the journal once, for its header, its answers and what it has spent."""
+        async with aclosing(self._reader.scan()) as pages:
+            async for rows in pages:
+                for _, key, body in rows:
+                    if key == HEADER:
+                        self.header = checked_header(self.run_id, load(self.run_id, key, body))
+                    elif key.startswith("?"):
+                        if (entry := load(self.run_id, key, body))["state"] == "offered":
+                            self.answers.offered[key[1:]] = entry
+                    elif key != OUTCOME and '"usage":' in body:
+                        entry = load(self.run_id, key, body)
+                        for holder in {ROOT, *entry.get("budgets", ())}:
+                            self._spent[holder] = self.spent_under(holder) + usage_of(entry)
+
+    async def peek(self, key: str) -> Entry | None:
+        """Return an entry as it is stored now, and leave it for `find`."""
+        row = await self.store.find(self.run_id, key)
+        return row and load(self.run_id, key, row.body)
+
+    def spent_under(self, key: str) -> Usage:
+        """Return what earlier owners spent under the budget of the call with this key."""
+        return self._spent.get(key, NOTHING_SPENT)
+
+    def note(self, key: str, entry: Entry) -> None:
+        """Write an entry soon."""
+        if key[0] != "?" and key != HEADER and self.header.get("revision"):
+            entry["revision"] = self.header["revision"]
+        self.writer.put(key, dump(entry))
+        self.changed = True
+
+    async def write(self, key: str, entry: Entry) -> None:
+        """Write an entry, and wait until it is stored."""
+        self.note(key, entry)
+        await self.writer.flush()
+
+    def stop(self, error: Exception | None) -> None:
+        self._stopper.fire(error)
+
+    def check(self) -> None:
+        if (error := self.broken or self.writer.error) is not None:
+            raise error
+
+    def fail(self, error: Exception) -> NoReturn:
+        self.broken = self.broken or error
+        raise error from None
+
+    def misfit(self, call: Call, entry: Entry, why: str) -> None:
+        """Raise `ReplayError`, unless the entry was overtaken by a failure that was retried."""
+        if entry.get("revision", 0) >= self.header.get("revision", 0) or entry.get("once"):
+            self.fail(self.replay_error(call, why))
+
+    def replay_error(self, call: Call, why: str) -> ReplayError:
+        return ReplayError(
+            f"{call.path!r} no longer fits the journal of run {self.run_id!r}: {why}. Resume with "
+            "the flow and message that started the run, or start again under a new run_id."
+        )
+
+    def stands(self, call: Call, key: str, entry: Entry) -> bool:
+        """Say whether a recorded failure is to be replayed. If not, it is reopened for good."""
+        if entry["state"] not in ("failed", "collected"):
+            return False
+        retried = entry["state"] == "collected" and self._retry_failed
+        if not retried and not _lifted(call, entry):
+            return True
+        self.revise()
+        self.note(key, {**entry, "state": "open"})
+        return False
+
+    def revise(self) -> None:
+        """From here on the run may differ from its journal, whose later entries may be replaced."""
+        if not self._revised:
+            self._revised = True
+            self.header["revision"] = self.header.get("revision", 0) + 1
+            self.note(HEADER, self.header)
+
+    def blame(self, error: Exception, key: str, entry: Entry) -> None:
+        """Tie an entry to the exception that it records, whose fate is not yet known."""
+        mark_of(error).entries[f"{self.nonce} {key}"] = entry
+
+    def reclassify(self, error: BaseException, state: str) -> None:
+        """Mark the entries behind an exception "collected", or "open" to be tried again."""
+        for failure in behind(error):
+            for name, entry in mark_of(failure).entries.items():
+                nonce, key = name.split(" ")
+                if nonce == self.nonce and entry["state"] != state:
+                    entry["state"] = state
+                    self.note(key, entry)
+
+
+def _lifted(call: Call, entry: Entry) -> bool:
+    """Say whether the entry is the refusal of a budget that has since been raised."""
+    if "refusal" not in entry:
+        return False
+    resource, limit, height = entry["refusal"]
+    limits = (
+        getattr(m.budget, resource) for m in call.scope.meters if m.depth == call.depth - height
+    )
+    return not any(now is not None and now <= limit for now in limits)
+
+
+def behind(error: BaseException, depth: int = 0) -> Iterator[BaseException]:
+    """Yield an exception, and those that user code turned into it."""
+    yield error
+    if depth < 20 and not mark_of(error).entries:
+        causes = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for cause in (*causes, error.__cause__ or error.__context__):
+            if cause is not None:
+                yield from behind(cause, depth + 1)

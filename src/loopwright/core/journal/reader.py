@@ -1,0 +1,80 @@
+"""Finding entries by key, in memory that does not grow with the journal."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import AsyncGenerator
+
+from ..gate import Gate
+from ..store import Row, Store
+from .entries import Entry, load
+
+_PAGE = 500
+_WINDOW = 4000
+_FILTER_BITS = 1 << 24
+
+
+class Reader:
+    """Keeps a window of entries. A replay asks for them in about the order they were written."""
+
+    def __init__(self, store: Store, run_id: str) -> None:
+        self._store = store
+        self._run_id = run_id
+        self._window: OrderedDict[str, str] = OrderedDict()
+        self._beyond: bytearray | None = None  # a Bloom filter, so a new key costs no query
+        self._loading = Gate(1)
+
+    async def scan(self) -> AsyncGenerator[list[Row], None]:
+        """Yield the whole journal once, page by page, noting what it holds."""
+        async for rows in pages(self._store, self._run_id):
+            for row in rows:
+                if self._beyond is None and len(self._window) >= _WINDOW:
+                    self._beyond = bytearray(_FILTER_BITS // 8)
+                    for key in self._window:
+                        self._note(self._beyond, key)
+                if self._beyond is None:
+                    self._window[row.key] = row.body
+                else:
+                    self._note(self._beyond, row.key)
+            yield rows
+
+    async def find(self, key: str) -> Entry | None:
+        """Return the entry that was under `key`. Each key is asked for once."""
+        body = self._window.pop(key, None)
+        if (
+            body is None
+            and self._beyond
+            and all(self._beyond[b >> 3] >> (b & 7) & 1 for b in _bits(key))
+        ):
+            async with self._loading:
+                body = self._window.pop(key, None) or await self._load(key)
+        return None if body is None else load(self._run_id, key, body)
+
+    async def _load(self, key: str) -> str | None:
+        found = await self._store.find(self._run_id, key)
+        if found is None:
+            return None
+        for row in await self._store.read(self._run_id, after=found.position, limit=_PAGE):
+            self._window[row.key] = row.body
+        while len(self._window) > _WINDOW:
+            self._window.popitem(last=False)
+        return found.body
+
+    @staticmethod
+    def _note(bits: bytearray, key: str) -> None:
+        for bit in _bits(key):
+            bits[bit >> 3] |= 1 << (bit & 7)
+
+
+def _bits(key: str) -> tuple[int, int]:
+    hashed = hash(key)
+    return hashed % _FILTER_BITS, (hashed >> 24) % _FILTER_BITS
+
+
+async def pages(store: Store, run_id: str) -> AsyncGenerator[list[Row], None]:
+    after = 0
+    while rows := await store.read(run_id, after=after, limit=_PAGE):
+        yield rows
+        if len(rows) < _PAGE:
+            return
+        after = rows[-1].position

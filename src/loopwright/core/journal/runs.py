@@ -1,0 +1,210 @@
+"""The life of a stored run: claimed, started or resumed, and given up with an outcome."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from ..backend import Task, uninterrupted
+from ..budget import Budget
+from ..errors import AnswerError, ConfigError, Paused, ReplayError, StoreError, UnknownRunError
+from ..failure import mark_of
+from ..memory import Memory, StoredMemory, stored_memory
+from ..stops import StoppedByAbort
+from ..store import Lease, RunStatus, Store
+from ..text import to_plain
+from .answers import offers
+from .codec import Codec, Unstorable
+from .entries import HEADER, OUTCOME, Entry, ending_to_json, error_to_json, usage_to_json
+from .journal import FORMAT, Journal
+from .snapshot import fingerprint
+
+if TYPE_CHECKING:
+    from ..call import Call
+    from ..question import Question
+    from ..stopper import Stopper
+
+logger = logging.getLogger("loopwright")
+
+STORED_MESSAGE: Any = type("StoredMessage", (), {"__repr__": lambda _: "STORED_MESSAGE"})()
+
+
+def checked_run_id(run_id: Any) -> str:
+    if not isinstance(run_id, str) or not run_id.strip():
+        raise ConfigError(f'run_id must be some text, such as "job-42", not {run_id!r}.')
+    return run_id
+
+
+def new_header(flow: str, message: Any, hint: Any) -> tuple[Entry, Any]:
+    """Return a new run's header, and its message as a resume will see it."""
+    try:
+        fields, message = Codec(lambda: hint).encode(message, None)
+    except Unstorable as problem:
+        raise StoreError(f"The message to {flow!r} cannot be stored: {problem}.") from None
+    return {"format": FORMAT, "nonce": os.urandom(16).hex(), "message": fields}, message
+
+
+@asynccontextmanager
+async def recorded_run(call: Call, stopper: Stopper) -> AsyncIterator[None]:
+    """Own a run for the length of its outermost call."""
+    store, options = call.scope.store, call.options
+    assert store is not None and options is not None
+    run_id = checked_run_id(options.get("run_id", os.urandom(12).hex()))
+    header = None
+    if call.message is not STORED_MESSAGE:
+        header, call.message = new_header(call.agent.name, call.message, call.agent._input_hint())
+    lease = await claim(store, run_id, None if header is None else call.agent.name)
+    journal = Journal(store, lease, stopper, options.get("retry_failed", False))
+    call.result.run_id = run_id
+    try:
+        await _open(call, journal, lease, header)
+        yield
+        journal.check()
+    except BaseException as error:
+        ended = error
+        await uninterrupted(lambda: _close(call, journal, lease, ended))
+        if isinstance(error, Paused) and error.run_id != run_id:  # a run inside this one
+            raise Paused(run_id, error.questions) from error
+        raise
+    await uninterrupted(lambda: _close(call, journal, lease, None))
+
+
+async def claim(store: Store, run_id: str, flow: str | None) -> Lease:
+    """Claim a run, without leaving it claimed if a cancellation comes meanwhile."""
+    task = Task(lambda: store.claim(run_id, flow=flow))
+    try:
+        await task.outlast()
+    except BaseException:
+        if task.done and task.error is None:
+            await uninterrupted(lambda: store.release(task.value(), status_before(task.value())))
+        raise
+    return task.value()
+
+
+def status_before(lease: Lease) -> RunStatus:
+    return "cancelled" if lease.before.status == "running" else lease.before.status
+
+
+async def _open(call: Call, journal: Journal, lease: Lease, new: Entry | None) -> None:
+    assert call.options is not None
+    options, store = dict(call.options), journal.store
+    await journal.read()
+    if not journal.header and new is None:
+        raise UnknownRunError(
+            f"Run {journal.run_id!r} never started. Call the flow with a message."
+        )
+    if lease.before.flow != call.agent.name:
+        raise journal.replay_error(call, f"the run belongs to the flow {lease.before.flow!r}")
+    header = dict(journal.header or new or {})
+    if journal.header:
+        _take_message(call, journal)
+    given = await offers(store, journal.run_id, options.get("answers", {}))
+    if "budget" in options:
+        header["budget"] = asdict(options["budget"])
+    elif "budget" in header:  # a resume days later must not lose the cap
+        options["budget"] = Budget(**header["budget"])
+    memory = options.get("memory")
+    if memory is None and "memory" in header:
+        memory_id = header["memory"]
+        options["memory"] = Memory() if memory_id is None else stored_memory(store, memory_id)
+    elif memory is not None and "memory" not in header:
+        header["memory"] = (
+            memory.id if isinstance(memory, StoredMemory) and memory.store is store else None
+        )
+    if header != journal.header:
+        journal.header = header
+        journal.note(HEADER, header)
+    for question_id, offer in given.items():
+        journal.answers.offer(question_id, offer)
+    if journal.changed:
+        await journal.writer.flush()
+    # A run inside this one finds the answers to its own questions here.
+    journal.answers.offered = {**call.scope.answers, **journal.answers.offered}
+    call.options, call.nonce = options, journal.nonce
+    call.scope = call.scope.but(journal=journal, answers=dict(journal.answers.offered))
+
+
+def _take_message(call: Call, journal: Journal) -> None:
+    try:
+        stored = Codec(call.agent._input_hint).decode(journal.header["message"], None)
+    except Unstorable as problem:
+        raise journal.replay_error(call, str(problem)) from None
+    if call.message is STORED_MESSAGE:
+        call.message = stored
+    elif fingerprint(call.message) != fingerprint(stored):
+        raise journal.replay_error(call, "the run began with another message")
+
+
+async def _close(call: Call, journal: Journal, lease: Lease, error: BaseException | None) -> None:
+    await journal.parking.close()
+    status = _status(call, journal, lease, error)
+    try:
+        if call.trail is not None and not isinstance(error, ReplayError):
+            await _conclude(call, journal, lease, status, error)
+    finally:
+        await journal.writer.close()
+    try:
+        if journal.writer.error is not None and error is None:
+            raise journal.writer.error
+    finally:
+        try:
+            await journal.store.release(lease, "failed" if journal.writer.error else status)
+        except StoreError:
+            if error is None:
+                raise
+            logger.warning("Run %r could not be given up in its store", lease.run_id)
+
+
+def _status(call: Call, journal: Journal, lease: Lease, error: BaseException | None) -> RunStatus:
+    if isinstance(call.result.stopped, StoppedByAbort) and call.scope.stopper.aborted:  # type: ignore[union-attr]
+        return "aborted"
+    if error is None:
+        return "finished"
+    if isinstance(error, Paused) or (isinstance(error, AnswerError) and journal.parking.questions):
+        return "paused"
+    interrupted = not isinstance(error, Exception)
+    if (
+        call.trail is None
+        or isinstance(error, ReplayError)
+        or (interrupted and not journal.changed)
+    ):
+        return status_before(lease)
+    return "cancelled" if interrupted else "failed"
+
+
+async def _conclude(
+    call: Call, journal: Journal, lease: Lease, status: RunStatus, error: BaseException | None
+) -> None:
+    result = call.result
+    questions = error.questions if isinstance(error, Paused) else journal.parking.questions
+    if isinstance(error, Paused) and error.run_id != journal.run_id:
+        for question in questions:
+            journal.note(f"?{question.id}", {"state": "asked"})
+    if status == "failed" and error is not None:
+        journal.reclassify(error, "open")
+    if not journal.changed and status == lease.before.status:
+        return
+    outcome = {"output": to_plain(result.output), "usage": usage_to_json(result.usage)}
+    outcome |= ending_to_json(result)
+    if result.feedback is not None:
+        outcome["feedback"] = to_plain(result.feedback)
+    if status == "paused":
+        outcome["questions"] = [_question_to_json(question) for question in questions]
+    if isinstance(error, Exception) and not isinstance(error, Paused):
+        outcome |= {"error": error_to_json(error), "path": mark_of(error).path}
+    journal.note(OUTCOME, outcome)
+
+
+def _question_to_json(question: Question) -> Mapping[str, Any]:
+    return {
+        "id": question.id,
+        "text": question.text,
+        "data": to_plain(question.data),
+        "form": type(question.data).__name__,
+        "returns": getattr(question.returns, "__name__", ""),
+        "path": question.path,
+    }

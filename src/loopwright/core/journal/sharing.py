@@ -1,0 +1,74 @@
+"""Storing only what a step added to its input, so that a growing value is not stored again.
+
+A replayed step is given its input anew, so an entry refers to that and never to another entry.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from .snapshot import snapshot, starts_with
+
+Path = list[str | int]
+_SHORTEST: dict[type, int] = {list: 4, str: 256}
+_DEEPEST = 3
+_WIDEST = 8  # a longer list is data, not a structure to look into
+
+
+def pack(value: Any, given: Any) -> tuple[Any, list[Any]]:
+    """Return `value` without the lists and texts of `given` that it extends, and where they go."""
+    sources = sorted(_sequences(given, []), key=lambda source: -len(source[1]))[:_WIDEST]
+    shared: list[Any] = []
+
+    def visit(node: Any, path: Path) -> Any:
+        for source_path, source in sources:
+            if type(source) is type(node) and len(source) <= len(node):
+                extra = len(node) - len(source)
+                if _begins(node, source):
+                    shared.append([path, source_path, "start"])
+                    return node[len(source) :]
+                if _begins(node[extra:], source):
+                    shared.append([path, source_path, "end"])
+                    return node[:extra]
+        if not _is_structure(node, path):
+            return node
+        if type(node) is dict:
+            return {key: visit(item, [*path, key]) for key, item in node.items()}
+        return [visit(item, [*path, index]) for index, item in enumerate(node)]
+
+    return (visit(value, []) if sources else value), shared
+
+
+def unpack(value: Any, shared: list[Any], given: Any) -> Any:
+    """The reverse of `pack`. It changes `value`, and shares nothing with `given`."""
+    top = [value]
+    for path, source_path, side in shared:
+        keys = [0, *path]
+        holder, last, source = _at(top, keys[:-1]), keys[-1], snapshot(_at(given, source_path))
+        holder[last] = source + holder[last] if side == "start" else holder[last] + source
+    return top[0]
+
+
+def _sequences(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if type(node) in _SHORTEST and len(node) >= _SHORTEST[type(node)]:
+        yield path, node
+    if _is_structure(node, path):
+        for key, item in node.items() if type(node) is dict else enumerate(node):
+            yield from _sequences(item, [*path, key])
+
+
+def _is_structure(node: Any, path: Path) -> bool:
+    return len(path) < _DEEPEST and (
+        type(node) is dict or (type(node) is list and len(node) <= _WIDEST)
+    )
+
+
+def _begins(node: Any, start: Any) -> bool:
+    return node.startswith(start) if type(node) is str else starts_with(node, start)
+
+
+def _at(node: Any, path: Path) -> Any:
+    for key in path:
+        node = node[key]
+    return node

@@ -1,0 +1,210 @@
+"""A stored run, as a process that does not have the flow's code sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import aclosing
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..backend import uninterrupted
+from ..budget import Budget
+from ..errors import OwnershipError, ReplayError, UnknownRunError
+from ..failure import mark_of
+from ..messages import ToolCall
+from ..question import Question
+from ..result import UNPLANNED, Result
+from ..store import RunInfo, RunStatus, Store
+from ..verdict import Verdict
+from .answers import offers
+from .entries import (
+    HEADER,
+    OUTCOME,
+    ROOT,
+    Entry,
+    dump,
+    error_from_json,
+    load,
+    restore_ending,
+    usage_of,
+)
+from .journal import checked_header
+from .reader import pages
+from .runs import checked_run_id, claim, new_header, status_before
+from .snapshot import fingerprint
+
+_SIMPLE = {kind.__name__: kind for kind in (str, bool, int, float)}
+
+
+@dataclass(frozen=True, slots=True)
+class StoredRun:
+    """A run's state. Values are in their JSON form, and `result.error` is a likeness."""
+
+    info: RunInfo
+    message: Any
+    result: Result[Any]
+    questions: tuple[Question, ...]
+
+
+async def create_run(
+    store: Store,
+    run_id: str,
+    flow: str,
+    message: Any,
+    *,
+    budget: Budget | None = None,
+    memory_id: str | None = None,
+) -> None:
+    """Leave a pending run for someone else to `resume`. Doing it twice gives one run.
+
+    Raises `ReplayError` if the id belongs to another flow or message.
+    """
+    header, _ = new_header(flow, message, type(message))
+    # With no hint of its own, the message is decoded by the annotation of the flow's first step.
+    header["message"] = {"value": header["message"]["value"]} | (
+        {"form": form} if (form := header["message"].get("form", "typed")) != "typed" else {}
+    )
+    header |= {"budget": asdict(budget)} if budget else {}
+    header |= {"memory": memory_id} if memory_id else {}
+    known = await _entry(store, checked_run_id(run_id), HEADER)
+    if known is None:
+        try:
+            lease = await claim(store, run_id, flow)
+        except OwnershipError:  # someone else is creating or running it
+            return
+        try:
+            if (known := await _entry(store, run_id, HEADER)) is None:
+                await store.append(lease, [(HEADER, dump(header))])
+                return
+        finally:
+            await uninterrupted(lambda: store.release(lease, status_before(lease)))
+    same_message = fingerprint(known["message"]["value"]) == fingerprint(header["message"]["value"])
+    if not same_message or (await store.run(run_id)).flow != flow:
+        raise ReplayError(f"Run {run_id!r} began with another flow or message. Use a new run_id.")
+
+
+async def hand_in(
+    store: Store,
+    run_id: str,
+    *,
+    answers: Mapping[str, Any] | None = None,
+    budget: Budget | None = None,
+    status: RunStatus | None = None,
+) -> None:
+    """Leave answers or a new budget for the run's next resume. Nobody may be running it."""
+    lease = await claim(store, run_id, None)
+    try:
+        found = await offers(store, run_id, answers or {})
+        entries = [(f"?{question_id}", dump(offer)) for question_id, offer in found.items()]
+        if budget is not None and (header := await _entry(store, run_id, HEADER)):
+            entries.append((HEADER, dump(header | {"budget": asdict(budget)})))
+        await store.append(lease, entries)
+    except BaseException:
+        status = None
+        raise
+    finally:
+        await uninterrupted(lambda: store.release(lease, status or status_before(lease)))
+
+
+async def read_run(store: Store, run_id: str, *, steps: bool = True) -> StoredRun:
+    """Read a run, finished or not. With `steps`, its whole call tree is rebuilt in memory."""
+    info = await store.run(run_id)
+    header = checked_header(run_id, found) if (found := await _entry(store, run_id, HEADER)) else {}
+    result = (await _tree(store, run_id) if steps else None) or Result(None)
+    result.name, result.run_id = info.flow, run_id
+    result._kind = result._kind or "function"
+    outcome = await _entry(store, run_id, OUTCOME) if info.status != "running" else None
+    if outcome is not None:
+        result.output, result.usage = outcome["output"], usage_of(outcome)
+        result.feedback, result.error = outcome.get("feedback"), None
+        restore_ending(result, outcome)
+        if "error" in outcome:
+            result.error = error_from_json(outcome["error"])
+            mark_of(result.error).path = outcome["path"]
+            result.error.add_note(f"in step {outcome['path']}")
+    result.completed &= info.status == "finished"
+    asked = outcome.get("questions", ()) if outcome and info.status == "paused" else ()
+    message = header.get("message", {}).get("value")
+    return StoredRun(info, message, result, tuple(map(_question, asked)))
+
+
+async def _entry(store: Store, run_id: str, key: str) -> Entry | None:
+    try:
+        row = await store.find(run_id, key)
+    except UnknownRunError:
+        return None
+    return row and load(run_id, key, row.body)
+
+
+def _question(data: Entry) -> Question:
+    attached = ToolCall(**data["data"]) if data["form"] == "ToolCall" else data["data"]
+    returns = _SIMPLE.get(data["returns"], Any)
+    return Question(data["id"], data["text"], attached, returns, data["path"])
+
+
+async def _tree(store: Store, run_id: str) -> Result[Any] | None:
+    results: dict[str, Result[Any]] = {}
+    entries: dict[str, Entry] = {}
+    texts: dict[str, str] = {}  # by hash, to complete the outputs that extend one
+    async with aclosing(pages(store, run_id)) as journal:
+        async for rows in journal:
+            for _, key, body in rows:
+                entry = load(run_id, key, body)
+                if key == HEADER:
+                    _remember(texts, entry["message"]["value"])
+                if key.partition("/")[0].partition(":")[0] != ROOT or "#" in key:
+                    continue
+                owner, _, effect = key.partition(":")
+                result = results.setdefault(owner, Result(None))
+                result.usage += usage_of(entry)
+                if "value" in entry:
+                    _remember(texts, entry.setdefault("whole", _value(entry, texts)))
+                if not effect:
+                    entries[key] = entry
+    for key in sorted(entries, key=lambda key: -key.count("/")):  # children first
+        result = results[key]
+        _fill(result, key, entries[key])
+        if (parent := results.get(key.rpartition("/")[0])) is not None:
+            parent.steps.append(result)
+            parent.usage += result.usage
+    return results.get(ROOT)
+
+
+def _remember(texts: dict[str, str], value: Any) -> None:
+    if isinstance(value, str):
+        texts[fingerprint(value)] = value
+
+
+def _value(entry: Entry, texts: Mapping[str, str]) -> Any:
+    value = entry["value"]
+    if entry.get("form") == "Verdict":
+        return Verdict(**value)
+    for path, source_path, side in entry.get("shared", ()):
+        if not path:
+            rest: Any = ["..."]
+            if isinstance(value, str):
+                rest = "..." if source_path else texts.get(entry["check"], "...")
+            return rest + value if side == "start" else value + rest
+    return value
+
+
+def _fill(result: Result[Any], key: str, entry: Entry) -> None:
+    number, dot, index = key.rpartition("/")[2].partition(".")
+    result._place = (entry.get("label", ""), int(number), int(index)) if dot else ("", 0, UNPLANNED)
+    result.name, result._kind, result._started = entry["name"], entry["kind"], entry["at"]
+    result.steps.sort(key=lambda step: step._started)
+    if result._kind in ("map", "broadcast"):
+        result.steps.sort(key=lambda step: step._place[1:])
+    last = max((step._started + step.duration for step in result.steps), default=entry["at"])
+    result.duration = entry.get("took", last - entry["at"])
+    restore_ending(result, entry)
+    if "error" in entry:
+        result.error = error_from_json(entry["error"])
+    result._interrupted = entry["state"] not in ("done", "ended")
+    result.completed &= not result._interrupted
+    preview = entry.get("preview")
+    if "output_of" in entry and len(result.steps) >= -entry["output_of"]:
+        preview = result.steps[entry["output_of"]].output
+    elif isinstance(preview, dict):
+        preview = Verdict(**preview)
+    result.output = entry.get("whole", preview)

@@ -1,0 +1,73 @@
+"""Writing entries from a task that no cancellation reaches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import Context
+
+import anyio
+
+from ..backend import Promise, Task
+from ..errors import OwnershipError, StoreError
+from ..store import Lease, Store
+
+HEARTBEAT = 1.0  # seconds
+
+
+class Writer:
+    """Writes in batches, keeps the lease alive, and reports an abort or a failure to `on_end`."""
+
+    def __init__(
+        self, store: Store, lease: Lease, on_end: Callable[[Exception | None], object]
+    ) -> None:
+        self.error: Exception | None = None
+        self._store = store
+        self._lease = lease
+        self._on_end = on_end
+        self._queue: dict[str, str] = {}
+        self._wanted: Promise[None] = Promise()  # someone waits for the queue to be written
+        self._written: Promise[None] = Promise()
+        self._closing = False
+        self._task = Task(self._work, Context())
+
+    def put(self, key: str, body: str) -> None:
+        """Queue an entry. It is written at the next flush, or within a second."""
+        self._queue[key] = body
+
+    async def flush(self) -> None:
+        """Wait until all that is queued is stored. Cancelling the wait does not stop the write."""
+        if self.error is None and not self._task.done:
+            written = self._written
+            self._wanted.resolve(None)
+            await written.wait()
+        elif self.error is None:
+            raise StoreError(
+                f"Run {self._lease.run_id!r} has ended, but one of its steps is still at work. "
+                "Await every task that a step starts before the step returns."
+            )
+        if self.error is not None:
+            raise self.error
+
+    async def close(self) -> None:
+        self._closing = True
+        self._wanted.resolve(None)
+        await self._task.outlast()
+
+    async def _work(self) -> None:
+        while self.error is None and not (self._closing and not self._queue):
+            if not (self._wanted.done or self._closing):
+                with anyio.move_on_after(HEARTBEAT):
+                    await self._wanted.wait()
+            batch, self._queue = self._queue, {}
+            written, self._written, self._wanted = self._written, Promise(), Promise()
+            try:
+                if (batch or not self._closing) and await self._store.append(
+                    self._lease, list(batch.items())
+                ):
+                    self._on_end(None)
+            except Exception as error:
+                if batch or isinstance(error, OwnershipError):  # a missed heartbeat loses nothing
+                    self.error = error
+                    self._on_end(error)
+            written.resolve(None)
+        self._written.resolve(None)

@@ -1,0 +1,87 @@
+"""How events reach an `on_event` function."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextvars import copy_context
+from inspect import isawaitable
+
+import anyio
+
+from .backend import Task
+from .call import CURRENT
+from .events import Event
+from .text import name_of
+
+logger = logging.getLogger("loopwright")
+_GRACE = 1.0  # seconds that a cancelled run gives an async listener to hear the end
+
+
+class Listener:
+    """Calls a function with each event, one at a time and in order.
+
+    An async function runs in a task of its own, so that it also hears how a cancelled run ends.
+    """
+
+    def __init__(self, function: Callable[[Event], object]) -> None:
+        self.wants_text = bool(getattr(function, "wants_text", True))
+        self._function = function
+        self._backlog: deque[Event] = deque()
+        self._task: Task[None] | None = None
+        self._closed = False
+
+    def put(self, event: Event) -> None:
+        if self._closed:
+            return
+        if self._task is not None:
+            self._backlog.append(event)
+        elif (pending := self._tell(event)) is not None:
+            context = copy_context()
+            context.run(CURRENT.set, None)  # an agent that the listener calls is no part of the run
+            self._task = Task(lambda: self._catch_up(pending), context)
+
+    async def room(self) -> None:
+        if self._task is not None:
+            await self._task.wait()
+
+    async def close(self) -> None:
+        self._closed = True
+        if (task := self._task) is None:
+            return
+        try:
+            await task.wait()
+        finally:
+            try:
+                with anyio.move_on_after(_GRACE, shield=True):
+                    await task.wait()
+            finally:
+                await task.stop()
+
+    def _tell(self, event: Event) -> Awaitable[object] | None:
+        try:
+            outcome = self._function(event)
+        except Exception:
+            self._log()
+            return None
+        return outcome if outcome is not None and isawaitable(outcome) else None
+
+    async def _catch_up(self, pending: Awaitable[object] | None) -> None:
+        try:
+            while pending is not None or self._backlog:
+                if pending is None:
+                    pending = self._tell(self._backlog.popleft())
+                    continue
+                try:
+                    await pending
+                except Exception:
+                    self._log()
+                pending = None
+        finally:
+            self._task = None
+
+    def _log(self) -> None:
+        logger.exception(
+            "The on_event listener %s failed; the run goes on", name_of(self._function)
+        )

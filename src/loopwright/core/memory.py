@@ -1,0 +1,162 @@
+"""Conversations that outlast a call."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from weakref import WeakValueDictionary
+
+from .errors import ConfigError, StoreError
+from .gate import Gate
+from .messages import Message, message_from_json, message_to_json
+from .store import Store
+
+FORMAT = 1
+Messages = tuple[Message, ...]
+
+
+class Memory:
+    """Conversations by agent name. Pass one as `memory=` to continue them in the next call.
+
+    `memory["writer"]` is that agent's messages. Simultaneous outermost calls on one memory
+    take turns.
+    """
+
+    def __init__(self) -> None:
+        self._conversations: dict[str, Messages] = {}
+        self._receipts: dict[str, int] = {}  # what stored runs have added, so a replay adds nothing
+        self._turn = Gate(1)
+
+    def __getitem__(self, name: str) -> list[Message]:
+        return list(self._conversations[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._conversations
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._conversations))
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{name!r}: {len(c)} messages" for name, c in self._conversations.items())
+        return f"Memory({sizes})"
+
+    def clear(self, name: str | None = None) -> None:
+        """Forget one agent's conversation, or all of them."""
+        self._conversations = {
+            k: v for k, v in self._conversations.items() if name not in (None, k)
+        }
+
+    def to_json(self) -> str:
+        """Return it as JSON text, which every later release can read."""
+        data = {"version": FORMAT, "conversations": conversations_to_json(self._conversations)}
+        return json.dumps(data | ({"receipts": self._receipts} if self._receipts else {}))
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Memory:
+        """Read what `to_json` wrote. Raises `ConfigError` for anything else."""
+        memory = Memory()
+        try:
+            data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+            if (version := data["version"]) == FORMAT:
+                memory._conversations = conversations_from_json(data["conversations"])
+                memory._receipts = dict(data.get("receipts", {}))
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise ConfigError(
+                f"This is not a saved Memory ({type(error).__name__}: {error}). "
+                "Pass the text that memory.to_json() returned."
+            ) from None
+        if version != FORMAT:
+            raise ConfigError(
+                f"This Memory has format {version!r}, and this release reads format {FORMAT}. "
+                "Upgrade loopwright."
+            )
+        return memory
+
+    async def load(self) -> None:
+        """Bring a `store.memory(id)` up to date, to look at it. Calls do this by themselves."""
+
+    async def save(self) -> None:
+        """Make a `clear` of a `store.memory(id)` permanent now, rather than at its next call."""
+        await self._change(lambda: None)
+
+    async def _change(self, change: Callable[[], None]) -> None:
+        change()
+
+    def _continue(self, name: str, origin: Messages, messages: Messages, receipt: str) -> None:
+        """Take in a conversation that began as `origin`, whatever has been said here since."""
+        current = self._conversations.get(name, ())
+        added = turns_added(origin, messages)
+        if receipt in self._receipts:
+            messages = current + added[self._receipts[receipt] :]
+        elif current != origin:
+            messages = current + added
+        if messages:
+            self._conversations = {**self._conversations, name: messages}
+        if receipt:
+            self._receipts[receipt] = max(len(added), self._receipts.get(receipt, 0))
+
+
+def turns_added(origin: Messages, messages: Messages) -> Messages:
+    if messages[: len(origin)] == origin:
+        return messages[len(origin) :]
+    old = set(map(id, origin))  # it was compacted meanwhile
+    return tuple(message for message in messages if id(message) not in old)
+
+
+def conversations_to_json(conversations: Mapping[str, Messages]) -> dict[str, Any]:
+    return {name: list(map(message_to_json, c)) for name, c in conversations.items()}
+
+
+def conversations_from_json(data: Mapping[str, Any]) -> dict[str, Messages]:
+    return {name: tuple(map(message_from_json, c)) for name, c in data.items()}
+
+
+class StoredMemory(Memory):
+    """A memory kept in a store. Other processes may write to it too."""
+
+    def __init__(self, store: Store, memory_id: str) -> None:
+        super().__init__()
+        self.store = store
+        self.id = memory_id
+        self._revision = 0
+        self._cleared: list[str | None] = []  # not yet saved
+        self._access = Gate(1)
+
+    def clear(self, name: str | None = None) -> None:
+        super().clear(name)
+        self._cleared.append(name)
+
+    async def load(self) -> None:
+        async with self._access:
+            await self._read()
+
+    async def _read(self) -> None:
+        self._revision, text = await self.store.read_memory(self.id)
+        try:
+            saved = Memory() if text is None else Memory.from_json(text)
+        except ConfigError as error:
+            raise StoreError(f"The stored memory {self.id!r} cannot be read. {error}") from None
+        for name in self._cleared:
+            saved.clear(name)
+        self._conversations, self._receipts = saved._conversations, saved._receipts
+
+    async def _change(self, change: Callable[[], None]) -> None:
+        async with self._access:
+            while True:
+                await self._read()
+                cleared = len(self._cleared)
+                change()
+                if await self.store.write_memory(self.id, self._revision, self.to_json()):
+                    del self._cleared[:cleared]
+                    return
+
+
+_in_use: WeakValueDictionary[tuple[int, str], StoredMemory] = WeakValueDictionary()
+
+
+def stored_memory(store: Store, memory_id: str) -> Memory:
+    """Return the memory with this id. One object stands for it, so that its calls take turns."""
+    if not isinstance(memory_id, str) or not memory_id:
+        raise ConfigError(f'A memory id must be some text, such as "user-7", not {memory_id!r}.')
+    return _in_use.setdefault((id(store), memory_id), StoredMemory(store, memory_id))

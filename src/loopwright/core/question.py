@@ -1,0 +1,90 @@
+"""Asking a person, anywhere in the call tree."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, overload
+
+from .agent import BaseAgent
+from .call import CURRENT, Call
+from .effects import effect
+from .errors import AnswerError, ConfigError
+from .events import QuestionAsked
+from .functions import awaitable
+from .journal.answers import validated
+from .journal.codec import Codec
+from .text import to_plain, to_text
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """What a person is asked. Its `id` stays the same when a stored run resumes.
+
+    `data` is whatever the asker attached (for an approval, the `ToolCall`), `returns` is the
+    type of the answer, and `path` is the step that asks.
+    """
+
+    id: str
+    text: str
+    data: Any = None
+    returns: Any = field(default=str, repr=False)
+    path: str = ""
+
+
+@overload
+async def ask(question: Any, *, data: Any = None) -> str: ...
+@overload
+async def ask(question: Any, returns: type[T], data: Any = None) -> T: ...
+@overload
+async def ask(question: Any, returns: Any, data: Any = None) -> Any: ...
+async def ask(question: Any, returns: Any = str, data: Any = None) -> Any:
+    """Get a person's answer, of the type `returns`. It also works as a step.
+
+    The answer comes from the call's `human=`. Without one, a stored run waits here, and its
+    outermost call raises `Paused` once nothing else can go on. With neither, it is a
+    `ConfigError`. An answer of the wrong type is an `AnswerError`.
+    """
+    if CURRENT.get() is None:
+        raise ConfigError("ask() works inside a step or tool, of a call with human= or store=.")
+    return (await _Ask(returns).call((to_text(question), data))).output
+
+
+class _Ask(BaseAgent[Any, Any]):
+    _kind = "ask"
+
+    def __init__(self, returns: Any) -> None:
+        self._returns = returns
+
+    def _run(self, call: Call, message: Any) -> Awaitable[Any]:
+        codec = Codec(lambda: self._returns)
+        return effect(call, lambda _: self._answer(call, *message), message, codec=codec)
+
+    async def _answer(self, call: Call, text: str, data: Any) -> Any:
+        trail, human = call.trail, call.scope.human
+        question_id = trail.question_id if trail else os.urandom(6).hex()
+        question = Question(question_id, text, data, self._returns, (call.parent or call).path)
+        if trail is not None and question.id in trail.journal.answers:
+            try:
+                return trail.journal.answers.take(question.id, self._returns)
+            except AnswerError as error:  # the question stays open, and the rest of the run goes on
+                trail.journal.parking.refusal = error
+        if human is not None:
+            await call.publish(QuestionAsked, question=question)
+            return validated(question.id, to_plain(await awaitable(human)(question)), self._returns)
+        if trail is None:
+            raise ConfigError(
+                f"{question.path!r} asks a person, but nobody can answer. Call the flow with "
+                "human=a_function, or with store= so that it can pause."
+            )
+        if any(each.agent._at_most_once for each in call.lineage()):
+            raise ConfigError(
+                f"{question.path!r} cannot pause inside an at_most_once step, which never runs "
+                "twice. Ask in the step before it."
+            )
+        await trail.journal.answers.expect(question.id)
+        await call.publish(QuestionAsked, question=question)
+        return await trail.journal.parking.wait(trail, question)

@@ -1,0 +1,192 @@
+"""A call running as a task of its own, and the stream of its events."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import AsyncIterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, Self
+from weakref import WeakSet
+
+import anyio.lowlevel
+
+from .backend import Promise, Task, TaskStopped, current_task
+from .call import Call
+from .errors import ConfigError, LoopwrightError
+from .events import Event
+from .options import accept, add_stopper, begin_with_options
+from .result import Out, Result
+
+if TYPE_CHECKING:
+    from .agent import BaseAgent
+
+logger = logging.getLogger("loopwright")
+BUFFERED_EVENTS = 32
+
+
+class Run(Generic[Out]):
+    """The handle that `start` and `stream` give. Leaving its `async with` cancels the run.
+
+    It is safe inside an async generator. Errors surface at iteration or at `result()`.
+    """
+
+    def __init__(
+        self,
+        agent: BaseAgent[Any, Out],
+        message: Any,
+        options: Mapping[str, Any],
+        *,
+        streaming: bool,
+    ) -> None:
+        self._request = agent, message, options
+        self._buffer = _Buffer() if streaming else None
+        self._readers: WeakSet[_Reader] = WeakSet()
+        self._task: Task[Result[Out]] | None = None
+        self._error_seen = False
+
+    async def __aenter__(self) -> Self:
+        if self._task is not None:
+            raise ConfigError("This run has started already. Call start() or stream() again.")
+        agent, message, options = self._request
+        call = Call.here(agent, message)
+        accept(call, options)
+        self._stopper = add_stopper(call)
+        if self._buffer is not None:
+            call.scope = call.scope.but(channels=(*call.scope.channels, self._buffer))
+        self._task = Task(lambda: begin_with_options(call))
+        if self._buffer is not None:
+            self._task.then(self._buffer.end)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        task = self._started()
+        if self._buffer is not None:
+            self._buffer.discard()
+        if self._stopper.aborted:
+            await task.outlast()  # it ends by itself, and a stored run must be marked aborted
+        else:
+            await task.stop()
+        if isinstance(task.error, Exception) and not self._error_seen:
+            logger.error("A run failed, and nothing awaited its result()", exc_info=task.error)
+
+    def __await__(self) -> Any:
+        raise self._misuse()
+
+    @property
+    def done(self) -> bool:
+        """Whether the run has ended."""
+        return self._task is not None and self._task.done
+
+    def abort(self) -> None:
+        """End the run, so that `result()` gives its work so far. A stored run ends for good."""
+        if not self._started().done:
+            self._stopper.fire()
+
+    async def result(self) -> Result[Out]:
+        """Wait for the run, and return its result or raise its error.
+
+        Events that nobody is reading are dropped, so that they cannot hold the run up.
+        """
+        task = self._started()
+        while self._buffer is not None and not task.done:
+            with anyio.move_on_after(0.02):  # a reader that was only just spawned gets to start
+                await task.wait()
+            if not task.done and all(reader.task is current_task() for reader in self._readers):
+                self._buffer.discard()
+                break
+        await task.wait()
+        return self._outcome()
+
+    def __aiter__(self) -> AsyncIterator[Event]:
+        self._started()
+        if self._buffer is None:
+            raise ConfigError("start() gives no events. Use `async with flow.stream(...) as run`.")
+        reader = _Reader(self, self._buffer)
+        self._readers.add(reader)
+        return reader
+
+    def _outcome(self) -> Result[Out]:
+        self._error_seen = True
+        try:
+            return self._started().value()
+        except TaskStopped:
+            raise LoopwrightError(
+                "The run was cancelled when its `async with` ended. Await run.result() inside "
+                "the block, after run.abort() if you want the work so far."
+            ) from None
+
+    def _started(self) -> Task[Result[Out]]:
+        if self._task is None:
+            raise self._misuse()
+        return self._task
+
+    def _misuse(self) -> ConfigError:
+        way = "start" if self._buffer is None else "stream"
+        return ConfigError(f"Write `async with flow.{way}(message) as run:` to run it.")
+
+
+class _Buffer:
+    """The events that the reader has yet to take. When it is full, the run waits."""
+
+    wants_text = True
+
+    def __init__(self) -> None:
+        self.events: deque[Event] = deque()
+        self.ended = False
+        self._discarding = False
+        self._change: Promise[None] | None = None
+
+    def put(self, event: Event) -> None:
+        if not self._discarding:
+            self.events.append(event)
+            self._wake()
+
+    async def room(self) -> None:
+        while len(self.events) >= BUFFERED_EVENTS:
+            await self.changed()
+
+    def take(self) -> Event:
+        if len(self.events) <= BUFFERED_EVENTS // 2:
+            self._wake()
+        return self.events.popleft()
+
+    def end(self) -> None:
+        self.ended = True
+        self._wake()
+
+    def discard(self) -> None:
+        self._discarding = True
+        self.events.clear()
+        self._wake()
+
+    async def changed(self) -> None:
+        self._change = self._change or Promise()
+        await self._change.wait()
+
+    def _wake(self) -> None:
+        if (change := self._change) is not None:
+            self._change = None
+            change.resolve(None)
+
+
+class _Reader:
+    """Not a generator, which a `break` would leave for the garbage collector to close."""
+
+    def __init__(self, run: Run[Any], buffer: _Buffer) -> None:
+        self._run = run
+        self._buffer = buffer
+        self.task: object = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        self.task = current_task()
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        while not self._buffer.events:
+            if self._buffer.ended:
+                if not isinstance(self._run._started().error, TaskStopped):
+                    self._run._outcome()
+                raise StopAsyncIteration
+            await self._buffer.changed()
+        return self._buffer.take()

@@ -1,0 +1,65 @@
+"""Any value as text or JSON, for people and models to read. Unlike the journal's, it is lossy."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from .messages import Message
+
+
+def to_text(value: Any) -> str:
+    """Return JSON for models, dataclasses, dicts and lists, nothing for `None`, else `str`."""
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    structured = isinstance(value, Mapping | list | tuple) or _is_record(value)
+    if structured and not isinstance(value, Message):
+        return json.dumps(to_plain(value), ensure_ascii=False)
+    return str(value)
+
+
+def to_plain(value: Any, depth: int = 0) -> Any:
+    """Return the nearest plain JSON value. It never fails: what has no JSON form becomes text."""
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if depth > 60:  # probably a value that holds itself
+        return "..."
+    if isinstance(value, Mapping):
+        return {str(to_plain(key)): to_plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [to_plain(item, depth + 1) for item in value]
+    if isinstance(value, BaseException):
+        return {"type": type(value).__name__, "message": str(value)}
+    if is_dataclass(value) and not isinstance(value, type):
+        return {f.name: to_plain(getattr(value, f.name), depth + 1) for f in fields(value)}
+    if hasattr(value, "__next__"):  # pydantic would use it up
+        return str(value)
+    from pydantic_core import to_jsonable_python
+
+    try:
+        return to_jsonable_python(value, fallback=str, by_alias=False, inf_nan_mode="strings")
+    except ValueError:
+        return str(value)
+
+
+def shorten(text: str, limit: int) -> str:
+    """Cut a text to `limit` characters, saying how many are left out."""
+    return text if len(text) <= limit else f"{text[:limit]}... ({len(text) - limit:,} more)"
+
+
+def name_of(function: Any) -> str:
+    """Return a function's name, looking through partials and at the class of a callable object."""
+    while not hasattr(function, "__name__") and hasattr(function, "func"):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+def _is_record(value: Any) -> bool:
+    return not isinstance(value, type) and (is_dataclass(value) or hasattr(value, "model_dump"))
