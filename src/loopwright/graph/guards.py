@@ -1,0 +1,82 @@
+"""When each node runs, and which nodes never run together."""
+
+from __future__ import annotations
+
+from .order import Order, members, union
+
+
+class Guards:
+    """The conditions under which the nodes of an order run.
+
+    A route's choice of a target ahead gets a bit of its own, above the nodes' bits. A node runs
+    when something in each set of its `needs` has run or been chosen, and nothing in its `unless`.
+    `leaving` has the nodes of the branches that end by sending a value round.
+    """
+
+    def __init__(self, order: Order, leaving: int = 0) -> None:
+        self._order = order
+        self._leaving = leaving
+        size = len(order.nodes)
+        self.choices: dict[tuple[int, int], int] = {}  # by route and target
+        self.needs: list[tuple[int, ...]] = [()] * size
+        self.unless = [order.sources(index, "unless") for index in range(size)]
+        self.apart = [0] * size  # what cannot happen in the same pass as each node and choice
+        self._ahead = {i: order.targets(i)[0] for i, node in enumerate(order.nodes) if node.targets}
+        self._jumped: list[list[int]] = [[] for _ in order.nodes]
+        for index in order.sequence():
+            self.needs[index] = needs = self._needs(index)
+            self._keep_apart(index, union(map(self._apart_from_all, needs)) | self.unless[index])
+            if index in self._ahead:
+                self._add_choices(index)
+
+    def _needs(self, index: int) -> tuple[int, ...]:
+        order = self._order
+        sources = order.sources(index, "read", "wait", "edge", "count")
+        links = order.links[index]
+        needs = [link.sources for link in links if link.kind in ("wait", "count")]
+        if routes := order.sources(index, "choice"):
+            chosen = union(self.choices[route, index] for route in members(routes))
+            return (chosen | self._reaching(routes, sources), *needs)
+        reaching = sources if self._leaving >> index & 1 else sources & ~self._leaving
+        for name in order.nodes[index].inputs:
+            fed = union(link.sources for link in links if link.kind == "read" and link.name == name)
+            if fed and name not in order.nodes[index].defaults:
+                # Whoever needs a branch's value is part of that branch. But a node that the other
+                # branch reaches too is due, so that the lack of the value is reported.
+                needs.append(fed | reaching & self._apart_from_all(fed))
+        needs += [sources & branch for branch in self._jumped[index]]
+        return tuple(dict.fromkeys(needs or ([sources] if sources else [])))
+
+    def _reaching(self, routes: int, sources: int) -> int:
+        """Return the sources through which another branch of `routes` reaches their target."""
+        order = self._order
+        if not sources & order.reached_from(routes) & ~routes:
+            return 0
+        # A branch that passes one of these routes again leaves the decision to that route.
+        targets = union(self._ahead[route] for route in members(routes))
+        return sources & order.reached_from(targets & ~order.leading_to(routes))
+
+    def _add_choices(self, route: int) -> None:
+        order, ahead = self._order, self._ahead[route]
+        earlier = 0
+        for target in members(ahead):
+            self.choices[route, target] = bit = 1 << len(self.apart)
+            self.apart.append(0)
+            self._keep_apart(len(self.apart) - 1, self.apart[route] | earlier)
+            earlier |= bit
+        # Choosing a later target is a short cut past the nodes between the two.
+        branches = order.reached_from(ahead)
+        for index in members(branches & order.leading_to(ahead) & ~ahead):
+            self._jumped[index].append(branches)
+
+    def _apart_from_all(self, items: int) -> int:
+        common = -1
+        for item in members(items):
+            if not (common := common & self.apart[item]):
+                break
+        return common
+
+    def _keep_apart(self, item: int, others: int) -> None:
+        self.apart[item] |= others
+        for other in members(others):
+            self.apart[other] |= 1 << item

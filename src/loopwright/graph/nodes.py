@@ -1,0 +1,135 @@
+"""A node: an agent, with names for what goes in and what comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from enum import StrEnum
+from functools import update_wrapper
+from typing import Any, Final, Generic, ParamSpec, TypeVar
+
+from ..core.agent import BaseAgent
+from ..core.checks import nearest
+from ..core.text import shorten
+from .errors import GraphConfigError, GraphError
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+
+
+class _End(StrEnum):
+    # It is text, so that a route is annotated `-> str` and its choice is stored as it is.
+    END = "END"
+
+    def __repr__(self) -> str:
+        return "END"
+
+
+END: Final = _End.END
+"""The target of a route that chooses no branch and starts no pass."""
+
+
+class Node(Generic[P, R]):
+    """A step of a `Graph`, made by `node` or `route`. Calling it calls its function directly.
+
+    Attributes:
+        name: What targets and edges call it.
+        inputs: The names that it reads.
+        defaults: The inputs that it can do without.
+        data_outputs: The names of the values that it produces.
+        outputs: Those, and the signals in `emit`.
+        emit: The signals that it gives when it has run.
+        wait_for: The signals and outputs that it waits for.
+        targets: What a route may return. Empty for any other node.
+    """
+
+    inputs: tuple[str, ...] = ()
+    defaults: frozenset[str] = frozenset()
+    _agent: BaseAgent[Any, Any]
+    _hints: Callable[[], Mapping[str, Any]]  # the types of its inputs, for a store
+    _bare_input: str | None = None  # sent by itself, and not in a dict
+    _single_output: str | None = None  # returned by itself, and not in a tuple or a mapping
+    _may_omit = False  # a graph's result lacks the outputs of its skipped nodes
+
+    def __init__(
+        self, source: Any, name: Any, output_name: Any, emit: Any, wait_for: Any, targets: Any
+    ) -> None:
+        if not isinstance(name, str) or not name.strip() or name == END:
+            raise GraphConfigError(f'A node cannot be named {name!r}. Give it a name="...".')
+        if callable(source):
+            update_wrapper(self, source, updated=())
+        self._source = source
+        self.name = name
+        self.data_outputs = names_in(f"The output_name of {name!r}", output_name)
+        self.emit = names_in(f"The emit of {name!r}", emit)
+        self.wait_for = names_in(f"The wait_for of {name!r}", wait_for)
+        self.outputs = self.data_outputs + self.emit
+        self.targets: tuple[str, ...] = targets
+        if isinstance(output_name, str):
+            self._single_output = output_name
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._source(*args, **kwargs)  # type: ignore[no-any-return]
+
+    def __repr__(self) -> str:
+        arrow, after = ("=>", self.targets) if self.targets else ("->", self.data_outputs)
+        return f"<node {self.name}({', '.join(self.inputs)}) {arrow} ({', '.join(after)})>"
+
+    def _check_signals(self) -> None:
+        for name in self.emit:
+            if name in self.data_outputs:
+                raise GraphConfigError(
+                    f"Node {self.name!r} has {name!r} as both emit and output_name. "
+                    "Give the signal a name of its own."
+                )
+        for name in self.wait_for:
+            if name in self.inputs:
+                raise GraphConfigError(
+                    f"Node {self.name!r} has {name!r} as both wait_for and a parameter. "
+                    "A node already waits for its parameters: remove it from wait_for."
+                )
+
+    def _choice(self, returned: Any) -> str:
+        """Return the name of the target that a route returned."""
+        choice = name_of(returned)
+        if isinstance(choice, str) and choice in self.targets:
+            return self.targets[self.targets.index(choice)]  # as plain text, even for an enum
+        fix = nearest(shorten(str(choice), 80), self.targets)
+        raise GraphError(
+            f"Route {self.name!r} returned {shorten(repr(returned), 80)}, but its targets are "
+            f"{', '.join(self.targets)}.{fix} Return one of them, or add it to targets."
+        )
+
+    def _unpack(self, returned: Any) -> dict[str, Any]:
+        """Return the outputs by name, for a node that has none or several."""
+        names = self.data_outputs
+        if not names:
+            return {}
+        if isinstance(returned, tuple | list) and len(returned) == len(names):
+            return dict(zip(names, returned, strict=True))
+        if isinstance(returned, Mapping) and (self._may_omit or returned.keys() >= set(names)):
+            return {name: returned[name] for name in names if name in returned}
+        size = f" of {len(returned)}" if isinstance(returned, tuple | list | Mapping) else ""
+        raise GraphError(
+            f"Node {self.name!r} returned a {type(returned).__name__}{size}, but its outputs are "
+            f"{', '.join(names)}. Return a tuple of {len(names)}, or change its output_name."
+        )
+
+
+AnyNode = Node[..., Any]
+
+
+def name_of(target: Any) -> Any:
+    """Return the name of a node, and anything else as it is."""
+    return target.name if isinstance(target, Node) else target
+
+
+def names_in(option: str, given: Any) -> tuple[str, ...]:
+    """Return the names in an option that takes none, one or several."""
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    names = tuple(given) if several else () if given is None else (given,)
+    if not all(isinstance(name, str) and name for name in names) or len(set(names)) < len(names):
+        raise GraphConfigError(
+            f'{option} must be a name or a tuple of different names, such as ("draft", "notes"), '
+            f"not {given!r}."
+        )
+    return names

@@ -1,0 +1,184 @@
+"""The order of nodes within a pass.
+
+Throughout this package a set of nodes is an integer in which bit `i` stands for node `i`, so
+that "has any of these run?" is one operation, however large the graph.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from heapq import heappop, heappush
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from .nodes import AnyNode
+
+Kind = Literal[
+    "read",  # the target reads `name` from the sources
+    "wait",  # the target waits for `name`
+    "edge",  # an edge that only orders
+    "choice",  # the target is ahead of the source, a route
+    "count",  # the target is a counter of the loop that starts at the sources
+    "unless",  # the target does not run in a pass in which a source has sent a value round
+]
+
+
+class Link(NamedTuple):
+    """One reason why `target` runs after `sources`."""
+
+    kind: Kind
+    sources: int
+    target: int
+    name: str = ""
+
+
+def members(nodes: int) -> Iterator[int]:
+    """Yield the indexes in a set of nodes, lowest first."""
+    while nodes:
+        lowest = nodes & -nodes
+        yield lowest.bit_length() - 1
+        nodes ^= lowest
+
+
+def union(sets: Iterable[int]) -> int:
+    """Return the nodes that are in any of `sets`."""
+    result = 0
+    for nodes in sets:
+        result |= nodes
+    return result
+
+
+def by_name(names: Iterable[Iterable[str]]) -> defaultdict[str, int]:
+    """Turn each node's names into each name's nodes."""
+    result: defaultdict[str, int] = defaultdict(int)
+    for index, own in enumerate(names):
+        for name in own:
+            result[name] |= 1 << index
+    return result
+
+
+class Order:
+    """Nodes and the links between them, which never form a circle."""
+
+    def __init__(self, nodes: Sequence[AnyNode], links: Iterable[Link] = ()) -> None:
+        self.nodes = nodes
+        self.index = {node.name: index for index, node in enumerate(nodes)}
+        self.producers = by_name(node.data_outputs for node in nodes)
+        self.readers = by_name(node.inputs for node in nodes)
+        self.links: list[list[Link]] = [[] for _ in nodes]  # by target
+        self.up = [0] * len(nodes)  # everything that each node comes after
+        self._linked = 0  # the nodes that something comes after
+        self._down: list[int] = []
+        for link in links:
+            self.add(link)
+
+    def add(self, link: Link) -> int:
+        """Add a link, leaving out the sources that would close a circle, and return those."""
+        bit, up = 1 << link.target, self.up
+        later = [link.target]
+        if bit & self._linked:
+            later += [index for index, earlier in enumerate(up) if earlier & bit]
+        refused = link.sources & union(1 << index for index in later)
+        if sources := link.sources & ~refused:
+            self.links[link.target].append(link._replace(sources=sources))
+            earlier = self.leading_to(sources)
+            for index in later:
+                up[index] |= earlier
+            self._linked |= sources
+            self._down = []
+        return refused
+
+    def leading_to(self, nodes: int) -> int:
+        """Return `nodes` and everything that they come after."""
+        found = 0
+        while rest := nodes & ~found:
+            last = rest.bit_length() - 1
+            found |= self.up[last] | 1 << last
+        return found
+
+    def reached_from(self, nodes: int) -> int:
+        """Return `nodes` and everything that comes after them."""
+        if not self._down:
+            self._down = [1 << index for index in range(len(self.nodes))]
+            for index in reversed(self.sequence()):
+                for source in self._nearest(index):
+                    self._down[source] |= self._down[index]
+        found = 0
+        while rest := nodes & ~found:
+            found |= self._down[(rest & -rest).bit_length() - 1]
+        return found
+
+    def depending_on(self, nodes: int) -> int:
+        """Return `nodes` and everything that cannot run without one of them."""
+        later = members(self.reached_from(nodes) & ~nodes)
+        for index in sorted(later, key=lambda index: self.up[index].bit_count()):
+            needs: defaultdict[tuple[str, str], int] = defaultdict(int)
+            for kind, sources, _, name in self.links[index]:
+                if kind != "unless":
+                    needs["any", ""] |= sources
+                if kind in ("wait", "choice") or (
+                    kind == "read" and name not in self.nodes[index].defaults
+                ):
+                    needs[kind, name] |= sources
+            if any(not sources & ~nodes for sources in needs.values()):
+                nodes |= 1 << index
+        return nodes
+
+    def sources(self, target: int, *kinds: Kind) -> int:
+        """Return the sources of a node's links of these kinds."""
+        return union(link.sources for link in self.links[target] if link.kind in kinds)
+
+    def feeders(self, reader: int, name: str) -> int:
+        """Return the nodes whose value of `name`, in the same pass, `reader` gets."""
+        links = (link for link in self.links[reader] if link.kind == "read" and link.name == name)
+        return union(link.sources for link in links) or self.producers[name] & self.up[reader]
+
+    def targets(self, route: int) -> tuple[int, int]:
+        """Return the targets that are ahead of a route, and those that are behind it."""
+        names = self.nodes[route].targets
+        targets = [self.index[name] for name in names if name in self.index]
+        ahead = union(1 << target for target in targets if self.up[target] >> route & 1)
+        return ahead, union(1 << target for target in targets) & ~ahead
+
+    def sequence(self) -> list[int]:
+        """Return every node, each after its sources and otherwise as listed."""
+        followers: list[list[int]] = [[] for _ in self.nodes]
+        unmet = [0] * len(self.nodes)
+        for index in range(len(self.nodes)):
+            for source in self._nearest(index):
+                followers[source].append(index)
+                unmet[index] += 1
+        ready = [index for index, count in enumerate(unmet) if not count]
+        result = []
+        while ready:
+            result.append(index := heappop(ready))
+            for follower in followers[index]:
+                unmet[follower] -= 1
+                if not unmet[follower]:
+                    heappush(ready, follower)
+        return result
+
+    def sorted(self) -> Order:
+        """Return this order with its nodes numbered in `sequence`."""
+        sequence = self.sequence()
+        if sequence == sorted(sequence):
+            return self
+        rank = {old: new for new, old in enumerate(sequence)}
+        links = (
+            Link(kind, union(1 << rank[source] for source in members(sources)), rank[old], name)
+            for old in sequence
+            for kind, sources, _, name in self.links[old]
+        )
+        return Order([self.nodes[old] for old in sequence], links)
+
+    def names(self, nodes: int) -> list[str]:
+        """Return the names of a set of nodes."""
+        return [self.nodes[index].name for index in members(nodes)]
+
+    def _nearest(self, index: int) -> Iterator[int]:
+        """Yield enough of a node's sources to imply the rest."""
+        rest = union(link.sources for link in self.links[index])
+        while rest:
+            yield (last := rest.bit_length() - 1)
+            rest &= ~(self.up[last] | 1 << last)

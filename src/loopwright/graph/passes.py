@@ -1,0 +1,141 @@
+"""The scheduler: which nodes may run now, and with which values. It runs nothing itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..core.result import Result
+from .errors import GraphError
+from .order import members
+from .plan import Plan, Start, Step
+
+Job = tuple[Step, dict[str, Any]]  # a node that is due, and its arguments
+
+
+class Passes:
+    """The state of one call of a graph.
+
+    A node sees what its feeders made in this pass, and otherwise what was there when the pass
+    began. So no node can tell when an unrelated one finished.
+    """
+
+    def __init__(self, plan: Plan, values: dict[str, Any]) -> None:
+        self.steps = plan._steps
+        self._values = values  # as this pass found them
+        self._made: dict[int, dict[str, Any]] = {}  # in this pass, by node
+        self._fresh = 0  # the nodes in `_made`
+        self._done = 0  # nodes that ran, and choices that were made, when they last had a turn
+        self._chosen = 0
+        self._lacking: dict[int, str] = {}  # nodes that were due, and the value that they lacked
+        self.number = 0
+        self.unfinished = 0
+        self.cut_short = 0  # the nodes whose latest result is not `completed`
+        self.starts: list[Start] = [plan._first]  # of the next pass
+
+    def begin(self) -> list[Job]:
+        """Start the next pass, and return its first jobs."""
+        self._settle(self._values)
+        self._made = {}
+        self._fresh = self._chosen = 0
+        for start in self.starts:
+            self.unfinished |= start.scope
+            self._chosen |= start.chosen
+            self._done &= ~start.forget
+        self.starts = []
+        self.number += 1
+        return self.due(self.unfinished)
+
+    def due(self, candidates: int) -> list[Job]:
+        """Return the jobs among `candidates` that can start, and skip the nodes that never will."""
+        jobs = []
+        while candidates := candidates & self.unfinished:
+            step = self.steps[(candidates & -candidates).bit_length() - 1]
+            candidates ^= step.bit
+            if not step.earlier & self.unfinished:
+                if (arguments := self._arguments(step)) is None:
+                    self.unfinished ^= step.bit
+                    continue
+                jobs.append((step, arguments))
+            candidates &= ~step.later
+        return jobs
+
+    def before_meeting(self, jobs: list[Job]) -> int:
+        """Return the nodes that come before the first one which has to run alone."""
+        common = self.unfinished
+        for step, _ in jobs:
+            common &= step.later
+        for index in members(common):
+            if not self.steps[index].beside & self.unfinished:
+                return self.steps[index].earlier & self.unfinished
+        return self.unfinished
+
+    def finish(self, step: Step, result: Result[Any]) -> None:
+        """Take in a node's result. Raises `GraphError` if it does not fit the node."""
+        node, output = step.node, result.output
+        if not node.targets:
+            name = node._single_output
+            self._made[step.index] = {name: output} if name else node._unpack(output)
+            self._fresh |= step.bit
+            for choices, start in step.rewrites:
+                if choices & self._done:
+                    self.starts.append(start)
+        elif (choice := node._choice(output)) in step.behind:
+            self.starts.append(step.behind[choice])
+        else:
+            self._done |= step.ahead.get(choice, 0)
+        self.unfinished ^= step.bit
+        self._done |= step.bit
+        if not result.completed:
+            self.cut_short |= step.bit
+        elif self.cut_short:
+            self.cut_short &= ~step.bit
+
+    def values(self) -> dict[str, Any]:
+        """Return every value so far."""
+        return self._settle(dict(self._values))
+
+    def check_nothing_is_left(self) -> None:
+        """Raise `GraphError` if a node was due at its last turn, and could not run."""
+        for index, name in sorted(self._lacking.items()):
+            step = self.steps[index]
+            feeders = members(dict(step.reads)[name])
+            names = " or ".join(repr(self.steps[feeder].node.name) for feeder in feeders)
+            raise GraphError(
+                f"Node {step.node.name!r} is due but cannot run: it needs {name!r}, and {names} "
+                f"did not produce it. Give the parameter a default, or produce {name!r} on every "
+                "branch that leads here. To skip the node along with a branch, have it wait_for "
+                "a signal that the branch emits."
+            )
+
+    def _arguments(self, step: Step) -> dict[str, Any] | None:
+        """Return a node's arguments, or None if it does not run in this pass."""
+        if self._lacking:
+            self._lacking.pop(step.index, None)
+            if any(step.earlier >> index & 1 for index in self._lacking):
+                return None
+        if not step.bit & self._chosen:
+            for need in step.needs:
+                if not need & self._done:
+                    return None
+            if step.unless & self._fresh:
+                return None
+        arguments = {}
+        for name, feeders in step.reads:
+            ran, found = feeders & self._fresh, self._values
+            while ran:  # from the last feeder back, as a nested graph may omit an output
+                last = ran.bit_length() - 1
+                if name in self._made[last]:
+                    found = self._made[last]
+                    break
+                ran ^= 1 << last
+            if name in found:
+                arguments[name] = found[name]
+            elif name not in step.node.defaults:
+                self._lacking[step.index] = name
+                return None
+        return arguments
+
+    def _settle(self, values: dict[str, Any]) -> dict[str, Any]:
+        for index in sorted(self._made):
+            values.update(self._made[index])
+        return values
