@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -35,7 +35,7 @@ class ResumeOptions(TypedDict, total=False):
     memory: Memory | None
     budget: Budget | None
     context: Any
-    on_event: Callable[[Event], object] | None
+    on_event: Callable[[Event], object] | Sequence[Callable[[Event], object]] | None
     human: Callable[[Question], Any] | None
     answers: Mapping[str, Any] | None
     retry_failed: bool
@@ -49,7 +49,7 @@ class CallOptions(ResumeOptions, total=False):
         memory: The conversations to continue.
         budget: A limit on what this call spends.
         context: Any object of the application's, for `current_call().context`.
-        on_event: A plain or async function that hears every event.
+        on_event: A plain or async function that hears every event, or a list of them.
         human: A plain or async function that answers a `Question`.
         store: Where to record the run, so that it can resume.
         run_id: The run's id in the store. A known id resumes; without one, an id is made up.
@@ -75,8 +75,12 @@ def accept(call: Call, options: Mapping[str, Any]) -> None:
                 f"{call.agent.name!r} has no call option {name!r}.{checks.nearest(name, known)} "
                 f"The message is one value, and the options are {', '.join(known)}."
             )
-    for name in given.keys() & {"on_event", "human"}:
-        checks.function(name, given[name])
+    if not isinstance(given.get("on_event", ()), list | tuple):
+        given["on_event"] = [given["on_event"]]
+    for listener in given.get("on_event", ()):
+        checks.function("on_event", listener)
+    if "human" in given:
+        checks.function("human", given["human"])
     checked_budget(given.get("budget"))
     if not isinstance(given.get("memory", Memory()), Memory):
         raise ConfigError("memory must be a Memory: pass memory=Memory() or store.memory(id).")
@@ -109,8 +113,7 @@ async def begin_with_options(call: Call) -> Result[Any]:
     options = call.options
     assert options is not None
     async with AsyncExitStack() as stack:
-        if "on_event" in options:
-            listener = Listener(options["on_event"])
+        for listener in map(Listener, options.get("on_event", ())):
             call.scope = call.scope.but(channels=(*call.scope.channels, listener))
             stack.push_async_callback(listener.close)
         if "run_id" in options or ("store" in options and call.scope.journal is None):

@@ -88,14 +88,14 @@ async def in_thread(function: Callable[[], T]) -> T:
     await _pool.enter()
     bridge = Bridge()
 
-    def run() -> T:
+    def run() -> tuple[T]:
         BRIDGE.set(bridge)
-        return function()
+        return (function(),)  # trio refuses a bare coroutine, which a lambda may return
 
     try:
         # A limiter of its own, because the application's default one may be full of our parents.
         limiter = anyio.CapacityLimiter(1)
-        return await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=limiter)
+        return (await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=limiter))[0]
     except anyio.get_cancelled_exc_class():
         bridge.abandoned = True
         raise

@@ -1,0 +1,120 @@
+import signal
+import subprocess
+import sys
+import threading
+
+import anyio
+import pytest
+
+from loopwright import BroadcastFlow, ConfigError, MapFlow, SequentialFlow, as_agent, current_call
+from tests.support.cancelling import every_cancellation, no_task_left
+
+pytestmark = pytest.mark.anyio
+
+
+@as_agent
+async def whereabouts(_):
+    await anyio.lowlevel.checkpoint()
+    return threading.get_ident(), current_call().path, current_call().context
+
+
+def test_from_a_script():
+    assert whereabouts.call_sync(0, context="c").output[1:] == ("whereabouts", "c")
+    with pytest.raises(ZeroDivisionError):
+        as_agent(lambda n: 1 / n).call_sync(0)
+
+
+async def test_from_a_running_loop_as_in_a_notebook():
+    assert whereabouts.call_sync(0).output[1] == "whereabouts"
+    with pytest.raises(ZeroDivisionError):
+        as_agent(lambda n: 1 / n).call_sync(0)
+
+
+async def test_in_a_plain_step_it_joins_the_parent():
+    result = await as_agent(lambda m: whereabouts.call_sync(m), name="plain").call(0, context="c")
+    assert result.output == (threading.get_ident(), "plain/whereabouts", "c")
+    assert result.steps[0].name == "whereabouts"
+
+
+async def test_plain_steps_that_wait_for_children_cannot_exhaust_the_pool():
+    count = 200
+    arrived, everyone = [], anyio.Event()
+
+    async def meet(n):
+        arrived.append(n)
+        if len(arrived) == count:
+            everyone.set()
+        await everyone.wait()
+        return n
+
+    inner = SequentialFlow([meet, lambda n: n + 1])
+    flow = MapFlow(lambda n: inner.call_sync(n), concurrency=None)
+    assert (await flow.call(range(count))).output == list(range(1, count + 1))
+
+
+async def test_in_an_async_step_it_is_refused():
+    async def step(m):
+        return whereabouts.call_sync(m)
+
+    with pytest.raises(ConfigError, match="await agent.call"):
+        await as_agent(step).call(0)
+
+
+@every_cancellation
+async def test_cancellation_reaches_its_child_and_the_thread_can_start_no_other(cancel):
+    ready, ended, log = anyio.Event(), threading.Event(), []
+
+    @as_agent
+    async def child(_):
+        log.append("started")
+        try:
+            ready.set()
+            await anyio.sleep_forever()
+        finally:
+            log.append("cleaned up")
+
+    def plain(message):
+        try:
+            child.call_sync(message)
+        finally:
+            try:
+                child.call_sync(message)
+            finally:
+                ended.set()
+
+    async with no_task_left():
+        await cancel(BroadcastFlow([plain, abs]), 0, ready)
+    assert log == ["started", "cleaned up"]
+    assert await anyio.to_thread.run_sync(ended.wait, 10)
+    assert log == ["started", "cleaned up"]
+
+
+INTERRUPTED = """
+import asyncio, math
+from loopwright import CycleFlow, partial_result
+
+async def step(n):
+    if n == 3:
+        print("ready", flush=True)
+        await asyncio.sleep(60)
+    return n + 1
+
+async def cell():
+    main()
+
+def main():
+    try:
+        CycleFlow([step], cycles=math.inf).call_sync(0)
+    except KeyboardInterrupt as interrupt:
+        print(partial_result(interrupt).output)
+"""
+
+
+@pytest.mark.parametrize("start", ["main()", "asyncio.new_event_loop().run_until_complete(cell())"])
+def test_ctrl_c_keeps_the_work_so_far(start):
+    restore = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    command = [sys.executable, "-c", restore + INTERRUPTED + start]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.send_signal(signal.SIGINT)
+        assert process.stdout.read() == "3\n"
