@@ -44,6 +44,11 @@ async def test_decorated_functions_stay_as_they_were():
     assert (again.inputs, again.targets) == (("n", "bar"), ("double", END))
 
 
+async def test_a_node_can_be_used_twice_under_another_name():
+    graph = Graph([double, node(double, name="redouble"), node(again, name="more")])
+    assert (await traced(graph, 1))[1] == "double redouble more double redouble more"
+
+
 async def test_plain_nodes_run_in_a_thread_unless_told_otherwise():
     graph = Graph(
         [

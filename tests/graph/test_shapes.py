@@ -78,6 +78,51 @@ async def test_an_outer_loop_can_reset_the_inner_counter():
     assert trace == " ".join(["plan write count inner write count inner outer"] * 2)
 
 
+async def test_an_accumulator_of_one_loop_keeps_out_of_the_next():
+    first, second = in_turn("write", "polish"), in_turn("polish", END)
+    graph = Graph(
+        [
+            step("write", "draft", lambda: "d"),
+            step("remember", "history", lambda history, draft: [*history, draft]),
+            gate("one", ["write", "polish"], lambda draft: first()),
+            step("polish", "text", lambda draft: draft),
+            step("grade", "score", lambda text, history: 1),
+            gate("two", ["polish", END], lambda score: second()),
+        ]
+    )
+    assert (await graph.call({"history": []}))["history"] == ["d", "d"]
+
+
+async def test_a_node_that_counts_its_own_runs_is_not_repeated_by_an_inner_loop():
+    choices = in_turn("write", "plan", END)
+    graph = Graph(
+        [
+            step("plan", ("outline", "n"), lambda n=0: ("o", n + 1)),
+            step("write", "draft", lambda outline: outline),
+            gate("again", ["plan", "write", END], lambda draft, n: choices()),
+        ]
+    )
+    assert (await traced(graph))[1] == "plan write again write again plan write again"
+
+
+async def test_a_free_counter_counts_every_pass():
+    first, second = in_turn("write", "polish"), in_turn("polish", "polish", END)
+    graph = Graph(
+        [
+            counter("n"),
+            step("write", "draft", lambda: "d"),
+            gate("one", ["write", "polish"], lambda draft: first()),
+            step("polish", "text", lambda draft: draft),
+            gate("two", ["polish", END], lambda text: second()),
+        ]
+    )
+    assert (await graph.call({}))["n"] == 4
+
+
+async def test_a_counter_counts_revisions_that_go_round():
+    assert (await Graph(judged(counter("n"))).call("t"))["n"] == 3
+
+
 async def test_several_back_edges_from_one_route():
     choices = in_turn("write", "plan", "grade", END)
     graph = Graph(

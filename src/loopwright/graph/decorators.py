@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from inspect import Parameter, isasyncgenfunction, signature
-from typing import Any, Protocol, TypedDict, Unpack, overload
+from typing import Any, Protocol, TypedDict, Unpack, cast, overload
 
 from ..core import text
 from ..core.agent import Agent, BaseAgent
@@ -17,6 +18,12 @@ from ..core.result import Result
 from .errors import GraphConfigError
 from .graph import Graph
 from .nodes import AnyNode, Node, P, R, name_of, names_in
+
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    # A parameter's annotation may name a class that is defined further down.
+    signature = partial(signature, annotation_format=Format.FORWARDREF)
 
 Names = str | Sequence[str] | None
 Targets = Iterable[str | AnyNode]
@@ -53,7 +60,8 @@ def node(source: Any = ..., /, *, output_name: Names = None, **options: Unpack[N
     A function reads the values that its parameters name. An agent is sent the value named by
     `input_name`, or a dict if that is a tuple. `output_name` names the return value, or each item
     of a returned tuple. `emit` and `wait_for` order nodes that share no data. `blocking` and
-    `at_most_once` are as for `as_agent`. Raises `GraphConfigError`.
+    `at_most_once` are as for `as_agent`. Given a node, it returns a copy with these changes.
+    Raises `GraphConfigError`.
     """
     if source is ...:
         return partial(node, output_name=output_name, **options)
@@ -95,8 +103,10 @@ def _make(source: Any, output_name: Names, targets: tuple[str, ...], options: No
             f"A {'route' if targets else 'node'} has no option {option!r}.{nearest(option, known)} "
             f"Its options are {', '.join(known)}."
         )
-    if isinstance(source, Node):
-        source = source._source
+    if isinstance(source, Node):  # a copy, with whatever is not given anew
+        if output_name is None:
+            output_name, targets = source._single_output or source.data_outputs, source.targets
+        options, source = cast(NodeOptions, {**source._options, **options}), source._source
     if not callable(source) and not hasattr(source, "call"):
         raise GraphConfigError(
             f"A node is made of a function or an agent, not {source!r}. "
@@ -116,6 +126,7 @@ def _make(source: Any, output_name: Names, targets: tuple[str, ...], options: No
             output_name = agent._output_names(output_name)
         made = Node(source, agent.name, output_name, *rest)
         _take_agent(made, agent, input_name)
+    made._options = options
     made._check_signals()
     return made
 

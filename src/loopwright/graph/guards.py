@@ -58,12 +58,11 @@ class Guards:
 
     def _add_choices(self, route: int) -> None:
         order, ahead = self._order, self._ahead[route]
-        earlier = 0
+        every = (1 << ahead.bit_count()) - 1 << len(self.apart)
         for target in members(ahead):
             self.choices[route, target] = bit = 1 << len(self.apart)
-            self.apart.append(0)
-            self._keep_apart(len(self.apart) - 1, self.apart[route] | earlier)
-            earlier |= bit
+            self.apart.append(every ^ bit)
+            self._keep_apart(len(self.apart) - 1, self.apart[route])
         # Choosing a later target is a short cut past the nodes between the two.
         branches = order.reached_from(ahead)
         for index in members(branches & order.leading_to(ahead) & ~ahead):
@@ -77,6 +76,9 @@ class Guards:
         return common
 
     def _keep_apart(self, item: int, others: int) -> None:
-        self.apart[item] |= others
-        for other in members(others):
-            self.apart[other] |= 1 << item
+        apart, bit = self.apart, 1 << item
+        apart[item] |= others
+        # Reading the digits is several times faster than `members` for a route with many targets.
+        for other, digit in enumerate(f"{others:b}"[::-1]):
+            if digit == "1":
+                apart[other] |= bit

@@ -34,7 +34,8 @@ def close_loops(order: Order) -> Order:
         heads = union(loop.heads for loop in own)
         # Following the heads keeps a counter still until its loop begins. That cannot be done
         # when it feeds a head, or the loop has another way in: then only `scope` moves it.
-        side_entry = union(1 << loop.route for loop in own) & ~order.depending_on(heads)
+        routes = union(1 << loop.route for loop in own)
+        side_entry = order.depending_on(heads, routes) != routes
         if not side_entry and not order.leading_to(heads) >> counter & 1:
             links.append(Link("count", heads, counter))
     for link in links:
@@ -54,9 +55,11 @@ def find_loops(order: Order) -> list[Loop]:
 
 
 def find_counters(order: Order, loops: Sequence[Loop]) -> dict[int, list[Loop]]:
-    """Return the nodes that read their own output, each with the loops that it counts."""
+    """Return the counters that their loops would not repeat anyway, each with those loops."""
     looping = union(1 << loop.route for loop in loops)
     routes = union(1 << index for index, node in enumerate(order.nodes) if node.targets)
+    heads = union(loop.heads for loop in loops)
+    repeated = order.reached_from(heads)
     counters = {}
     for index, node in enumerate(order.nodes if loops else ()):
         bit = 1 << index
@@ -68,12 +71,11 @@ def find_counters(order: Order, loops: Sequence[Loop]) -> dict[int, list[Loop]]:
         ]
         if not names:
             continue
-        later = order.reached_from(bit)
-        readers = union(order.readers[name] for name in names)
-        owners = later & looping & readers or later & looping
-        owners = _first(order, owners)
-        if not owners and order.up[index] & union(loop.heads for loop in loops):
-            continue  # It follows a loop's work, and runs whenever that is done again.
+        watching = looping & union(order.readers[name] for name in names)
+        only_counts = watching and len(node.data_outputs) == 1 and not bit & heads
+        if bit & repeated and not only_counts:
+            continue  # It is part of some loop's work, and runs whenever that is done again.
+        owners = _first(order, watching or looping & order.reached_from(bit))
         own = [loop for loop in loops if not owners or owners >> loop.route & 1]
         if any(not order.reached_from(loop.heads) & bit for loop in own):
             counters[index] = own
@@ -124,16 +126,14 @@ def _goes_back(
 ) -> bool:
     """Return whether a branch has a route of its own that takes the writer's value back."""
     inside = branch & ~order.reached_from(others)
-    foreign = order.depending_on(others)
     after = order.reached_from(1 << route) & ~(1 << route)
-    return any(
-        # Either it goes back past `route`, or it loops within the branch and the writer is no
-        # later than that loop.
-        (not loop.heads & after and not foreign >> loop.route & 1)
-        or (loop.heads & inside and not order.up[writer] >> loop.route & 1)
-        for loop in back
-        if branch >> loop.route & 1
-    )
+    loops = [loop for loop in back if branch >> loop.route & 1]
+    # A loop within the branch counts, unless it is over before the writer runs.
+    if any(loop.heads & inside and not order.up[writer] >> loop.route & 1 for loop in loops):
+        return True
+    # So does a route that goes back out of the branch, unless it belongs to another target.
+    leaving = union(1 << loop.route for loop in loops if not loop.heads & after)
+    return order.depending_on(others, leaving) != leaving
 
 
 def _hold_back_rewrites(order: Order) -> Order:
@@ -143,7 +143,7 @@ def _hold_back_rewrites(order: Order) -> Order:
         if writer is None:
             continue
         after = order.reached_from(1 << route)
-        for reader in members(order.readers[name] & after):
+        for reader in members(order.readers[name] & order.reached_from(1 << writer)):
             reads = [link for link in links[reader] if link.kind == "read" and link.name == name]
             rest = [link for link in links[reader] if link not in reads]
             outside = any(link.sources & ~after for link in reads)

@@ -45,6 +45,7 @@ class Node(Generic[P, R]):
     inputs: tuple[str, ...] = ()
     defaults: frozenset[str] = frozenset()
     _agent: BaseAgent[Any, Any]
+    _options: Mapping[str, Any]
     _hints: Callable[[], Mapping[str, Any]]  # the types of its inputs, for a store
     _bare_input: str | None = None  # sent by itself, and not in a dict
     _single_output: str | None = None  # returned by itself, and not in a tuple or a mapping

@@ -109,9 +109,9 @@ class Order:
             found |= self._down[(rest & -rest).bit_length() - 1]
         return found
 
-    def depending_on(self, nodes: int) -> int:
-        """Return `nodes` and everything that cannot run without one of them."""
-        later = members(self.reached_from(nodes) & ~nodes)
+    def depending_on(self, nodes: int, among: int) -> int:
+        """Return those `among` some nodes that cannot run unless one of `nodes` does."""
+        later = members(self.reached_from(nodes) & ~nodes & self.leading_to(among))
         for index in sorted(later, key=lambda index: self.up[index].bit_count()):
             needs: defaultdict[tuple[str, str], int] = defaultdict(int)
             for kind, sources, _, name in self.links[index]:
@@ -123,7 +123,7 @@ class Order:
                     needs[kind, name] |= sources
             if any(not sources & ~nodes for sources in needs.values()):
                 nodes |= 1 << index
-        return nodes
+        return nodes & among
 
     def sources(self, target: int, *kinds: Kind) -> int:
         """Return the sources of a node's links of these kinds."""

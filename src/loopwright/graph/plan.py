@@ -182,7 +182,7 @@ class Plan:
             else:
                 yield f"  {name}: {start}"
         if routes := order.sources(step.index, "choice"):
-            reached = step.needs[0] & self._first.scope
+            reached = step.needs[0] & self._first.scope & ~step.unless
             yield f"  runs if chosen by {listed(routes)}" + (
                 f", or reached through {listed(reached)}" if reached else ""
             )
@@ -195,7 +195,8 @@ class Plan:
                 yield f"  counts the passes that run {listed(sources)}"
             elif kind == "unless":
                 yield f"  does not run in a pass in which {listed(sources)} rewrites {name}"
-        if counted := self._counters.get(step.index):
+        counted = self._counters.get(step.index)
+        if counted and not order.sources(step.index, "count"):
             yield f"  counts the passes of {listed(union(1 << c.route for c in counted), 'and')}"
         for target in node.targets:
             if target in step.behind:

@@ -1,0 +1,74 @@
+"""The plan can be read, and is compiled without recursion."""
+
+from inspect import Parameter, Signature
+from random import Random
+
+import pytest
+
+from loopwright import END, Graph
+from tests.support.graphs import gate, step
+
+pytestmark = pytest.mark.anyio
+
+EDITOR = [
+    step("write", "draft", lambda topic, notes="": topic, emit="written"),
+    step("count", "tries", lambda tries=0: tries + 1),
+    gate("decide", ["revise", "review"], lambda draft: "review", wait_for="written"),
+    step("revise", "draft", lambda draft: draft),
+    step("review", "notes", lambda draft: ""),
+    gate("again", ["write", END], lambda notes, tries: END),
+]
+
+
+def test_it_prints_what_feeds_what_is_carried_and_what_goes_back():
+    assert str(Graph(EDITOR).plan).splitlines() == [
+        "write -> draft",
+        "  topic: the input",
+        "  notes: carried from review, at first the input or its default",
+        "count -> tries",
+        "  tries: carried from count, at first the input or its default",
+        "  counts the passes that run write",
+        "decide (route)",
+        "  draft: from write",
+        "  waits for written from write",
+        "  => revise: ahead",
+        "  => review: ahead",
+        "revise -> draft",
+        "  draft: from write",
+        "  runs if chosen by decide",
+        "  rewrites draft: the next pass starts at decide",
+        "review -> notes",
+        "  draft: from write or revise",
+        "  runs if chosen by decide",
+        "  does not run in a pass in which revise rewrites draft",
+        "again (route)",
+        "  notes: from review",
+        "  tries: from count",
+        "  => write: behind, the next pass starts there",
+        "  => END",
+    ]
+
+
+def reading(name, function):
+    def run(**arguments):
+        return function(arguments[name])
+
+    run.__signature__ = Signature([Parameter(name, Parameter.KEYWORD_ONLY)])
+    return run
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+async def test_a_loop_of_a_thousand_nodes(shuffled):
+    nodes = [step(f"n{i}", f"v{i + 1}", reading(f"v{i}", lambda v: v + 1)) for i in range(1000)]
+    nodes.append(step("close", "v0", lambda v1000: v1000))
+    nodes.append(gate("again", ["n0", END], lambda v0: "n0" if v0 < 2000 else END))
+    if shuffled:
+        Random(1).shuffle(nodes)
+    assert (await Graph(nodes, entrypoint="n0").call(0))["v0"] == 2000
+
+
+async def test_a_thousand_alternatives():
+    names = [f"n{i}" for i in range(1000)]
+    nodes = [step(name, "y", lambda x: x) for name in names]
+    graph = Graph([gate("pick", names, lambda x: x), *nodes, step("join", "z", lambda y: y)])
+    assert [child.name for child in (await graph.call("n7")).steps] == ["pick", "n7", "join"]
