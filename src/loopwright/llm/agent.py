@@ -1,0 +1,205 @@
+"""A model as an agent."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from inspect import signature
+from typing import Any, TypedDict, Unpack, overload
+
+from ..core import checks
+from ..core.agent import BaseAgent, Out
+from ..core.call import Call
+from ..core.errors import ConfigError
+from ..core.forks import Conversation
+from ..core.memory import Memory
+from ..core.messages import Message
+from ..core.stops import StoppedByAbort, StoppedByLimit, StoppedByPermission
+from ..models.choose import ModelChoice, as_models
+from ..models.encode import check_settings
+from .batch import use_tools
+from .content import as_message
+from .loops import Block, check_block, default_loop
+from .output import OutputType
+from .permissions import Permission
+from .speakers import conversation_name
+from .state import State
+from .thinking import think, thought_codec
+from .toolbox import by_name
+from .tools import tool
+
+SystemPrompt = str | Callable[[], str | Awaitable[str]] | None
+
+
+class _Options(TypedDict, total=False):
+    name: str | None
+    system_prompt: SystemPrompt
+    tools: Iterable[object]
+    permissions: Iterable[Permission]
+    loop: Block
+    memory: Memory | None
+    remember: bool
+    settings: Mapping[str, Any] | None
+
+
+class LLMAgent(BaseAgent[Any, Out]):
+    """A model with a prompt, tools and a turn loop.
+
+    Its message is text, a `Message`, an `Image`, a list of texts and images, or any value, which
+    is sent as JSON. A call raises `ModelError` when the model gives no usable reply. However it
+    ends, a cancellation included, it leaves a valid conversation, which is `result.state.messages`.
+
+    Args:
+        model: A litellm name, a `Model`, or a list of them to fall back through.
+        system_prompt: A text, or a plain or async function that gives one, once in each call.
+        output_type: Any type that pydantic validates. An invalid reply goes back to the model
+            twice at most, and is then an `InvalidOutputError`.
+        tools: Functions, `@tool`s, agents and `MCPTools`.
+        permissions: Functions that judge each tool call, here and in every agent beneath.
+        loop: The turn loop, made with `@loop`.
+        memory: A `Memory` of its own, in which it remembers across calls until `reset()`.
+        remember: If false, every call starts with an empty conversation.
+        settings: Passed to the provider, such as `{"max_tokens": 500}`.
+    """
+
+    _kind = "llm"
+    _warned_of_window = False
+
+    @overload
+    def __init__(
+        self: LLMAgent[str], *, model: ModelChoice, **options: Unpack[_Options]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, *, model: ModelChoice, output_type: type[Out], **options: Unpack[_Options]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: LLMAgent[Any], *, model: ModelChoice, output_type: object, **options: Unpack[_Options]
+    ) -> None: ...
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        model: ModelChoice,
+        system_prompt: SystemPrompt = None,
+        output_type: Any = str,
+        tools: Iterable[object] = (),
+        permissions: Iterable[Permission] = (),
+        loop: Block = default_loop,
+        memory: Memory | None = None,
+        remember: bool = True,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        _check_prompt(system_prompt)
+        _check_memory(memory, remember)
+        check_block("loop", loop)
+        if not isinstance(settings or {}, Mapping):
+            raise ConfigError('settings must be a dict, such as settings={"max_tokens": 500}.')
+        self._settings = dict(settings or {})
+        check_settings(self._settings)
+        self._models = as_models(model)
+        self._system_prompt = system_prompt
+        self._output = OutputType(output_type)
+        self._thought_codec = thought_codec(self._output)
+        self._loop = loop
+        self._memory = memory
+        self._remember = remember
+        self._permissions: tuple[Permission, ...] = _listed("permissions", permissions)
+        for permission in self._permissions:
+            checks.function("A permission", permission)
+            checks.takes_one_argument("A permission", permission)
+        own = [tool(each) for each in _listed("tools", tools)]
+        self._tools = by_name(self.name, own)
+        self._specs = tuple(each.spec for each in self._tools.values())
+        self._parts = tuple(each._agent for each in own if each._agent is not None)
+
+    async def think(self, state: State) -> Message:
+        """Ask the model for its next reply, add that to the conversation, and return it.
+
+        An empty or invalid reply is sent back twice at most, and an overflow of the context
+        window compacts once. Calls still pending are answered as not run. Raises `ModelError`
+        or `BudgetExceeded`. A cancellation hangs up, and half a reply is never kept.
+        """
+        return await think(self, state)
+
+    async def use_tools(self, state: State) -> list[Message]:
+        """Run the pending tool calls, add their results to the conversation, and return those.
+
+        An exception other than `ToolError` cancels the other calls and is raised. Even then, and
+        after a cancellation, every call has a result.
+        """
+        return await use_tools(self, state)
+
+    def reset(self) -> None:
+        """Forget the conversation in its own memory, and reset the agents that are its tools."""
+        if self._memory is not None:
+            self._memory.clear(self.name)
+        super().reset()
+
+    async def _run(self, call: Call, message: Any) -> Any:
+        conversation = None
+        if self._remember:
+            name = conversation_name(self, call)
+            conversation = await Conversation.open(call, name, self._memory)
+        state = State(call, conversation.messages if conversation else (), as_message(message))
+        call.local = call.result.state = state
+        try:
+            await self._loop(self, state)
+        except BaseException as error:
+            if isinstance(error, Exception) and not state._replied:
+                conversation = None  # a message that the provider refuses must not stay for ever
+            elif call.scope.stopper is not None and call.scope.stopper.aborted:
+                state.stopped = StoppedByAbort()
+            raise
+        finally:
+            toolboxes = state._toolboxes.values()
+            state._close()
+            if conversation is not None:
+                conversation.save(state.messages)
+            for toolbox in toolboxes:
+                await toolbox.close()
+        call.result.stopped = state.stopped
+        cut_short = isinstance(state.stopped, StoppedByLimit | StoppedByPermission)
+        call.result.completed = state._answered and not cut_short
+        return state.answer
+
+    def _is_sequential(self, name: str) -> bool:
+        return name in self._tools and self._tools[name].sequential
+
+    def _speakers(self) -> Mapping[str, BaseAgent[Any, Any]]:
+        return {self.name: self} if self._remember and "name" in vars(self) else {}
+
+    def _input_hint(self) -> Any:
+        return Any
+
+    def _work_so_far(self, call: Call) -> Any:
+        return call.local.answer if call.local else None
+
+    def _detail(self) -> str:
+        return self._models[0].name
+
+
+def _listed(name: str, given: Any) -> tuple[Any, ...]:
+    """One by itself counts as a list of one."""
+    if isinstance(given, str | Mapping):
+        raise ConfigError(f"{name} takes a list of functions, such as {name}=[first, second].")
+    return tuple(given) if isinstance(given, Iterable) else () if given is None else (given,)
+
+
+def _check_prompt(prompt: Any) -> None:
+    try:
+        if prompt is not None and not isinstance(prompt, str):
+            signature(prompt).bind()
+    except TypeError:
+        raise ConfigError(
+            "system_prompt must be a text, or a function of no arguments that returns one. "
+            "Inside it, current_call().context and current_cycle() tell about the call."
+        ) from None
+
+
+def _check_memory(memory: Any, remember: bool) -> None:
+    if memory is not None and not isinstance(memory, Memory):
+        raise ConfigError("memory must be a Memory: pass memory=Memory() or store.memory(id).")
+    if memory is not None and not remember:
+        raise ConfigError("An agent with remember=False would never use its memory=. Drop one.")

@@ -1,0 +1,14 @@
+"""The errors of model agents."""
+
+from __future__ import annotations
+
+from ..core.errors import LoopwrightError
+from ..models.errors import ModelError
+
+
+class ToolError(LoopwrightError):
+    """Raise it in a tool to tell the model what went wrong, and let the run go on."""
+
+
+class InvalidOutputError(ModelError):
+    """The model's reply did not fit `output_type`, even after it was shown the errors."""

@@ -1,0 +1,127 @@
+"""The turn loop: the decorator that makes one, and the default."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from functools import update_wrapper
+from inspect import isawaitable, signature
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from ..core import checks
+from ..core.backend import pace
+from ..core.errors import ConfigError
+from ..core.functions import is_async
+from ..core.stops import Stopped, StoppedByLimit, StoppedByUntil
+from ..core.text import name_of
+from .compaction import compact_if_full
+from .state import State
+
+if TYPE_CHECKING:
+    from .agent import LLMAgent
+
+Block = Callable[["LLMAgent[Any]", State], Awaitable[object]]
+Condition = Callable[[State], object]
+
+_EXAMPLE = "@loop(until=waiting_for_user, limit=50)"
+
+
+class Loop:
+    """A turn that repeats, as `@loop` makes it. `await it(agent, state)` runs it in another turn.
+
+    `turn`, `until` and `limit` are what it was made of, so the default loop with another limit
+    is `loop(until=waiting_for_user, limit=200)(default_loop.turn)`.
+    """
+
+    def __init__(self, turn: Block, until: tuple[Condition, ...], limit: float) -> None:
+        update_wrapper(self, turn, updated=())
+        self.turn = turn
+        self.until = until
+        self.limit = limit
+
+    async def __call__(self, agent: LLMAgent[Any], state: State) -> None:
+        call, outer, number = state._call, state.turn, 0
+        state.turn = 0
+        try:
+            while (stopped := await self._reason(state, number)) is None:
+                number += 1
+                # The first turn of a nested loop is still the outer loop's turn, in paths.
+                state._turns += number > 1 or not outer
+                state.turn, state.stopped = number, None
+                await self.turn(agent, state)
+                call.trim()
+                if perf_counter() > pace.due:  # a turn need not wait for anything
+                    await pace.rest()
+        finally:
+            state.turn = outer or number
+        state.stopped = stopped
+
+    async def _reason(self, state: State, turns: int) -> Stopped | None:
+        if state._ending is not None:
+            return state._ending
+        for condition in self.until:
+            met = condition(state)
+            if await met if isawaitable(met) else met:
+                return StoppedByUntil(name_of(condition))
+        return StoppedByLimit(turns) if turns >= self.limit else None
+
+    def __repr__(self) -> str:
+        until = ", ".join(map(name_of, self.until))
+        return f"Loop({name_of(self.turn)}, until=[{until}], limit={self.limit})"
+
+
+def loop(
+    *misplaced: object,
+    until: Condition | Sequence[Condition] | None = None,
+    limit: float | None = None,
+) -> Callable[[Block], Loop]:
+    """Make a loop of an `async def turn(agent, state)`, for `LLMAgent(loop=...)`.
+
+    Before each turn it checks `until`, a function of the `State` or a list of them, and then
+    `limit`, the most turns to take. Both are required. Reaching the limit does not raise: the
+    reason for stopping is in `state.stopped` and `result.stopped`.
+    """
+    if misplaced or not until or limit is None:
+        raise ConfigError(f"A loop needs both until= and limit=, by keyword: {_EXAMPLE}.")
+    conditions = tuple(until) if isinstance(until, list | tuple) else (until,)
+    for condition in conditions:
+        checks.function("until", condition)
+        checks.takes_one_argument("until", condition)
+    if limit != math.inf:
+        checks.count("limit", limit)
+
+    def decorate(turn: Block) -> Loop:
+        check_block("A loop's turn", turn)
+        return Loop(turn, conditions, limit)
+
+    return decorate
+
+
+def check_block(what: str, block: Any) -> None:
+    """Refuse anything but an async function of `(agent, state)`."""
+    checks.function(what, block)
+    try:
+        signature(block).bind(None, None)
+        fits = is_async(block)
+    except TypeError:
+        fits = False
+    if not fits:
+        raise ConfigError(
+            f"{what} must be async and take two arguments: write {_EXAMPLE} above "
+            f"`async def {name_of(block)}(agent, state)`."
+        )
+
+
+def waiting_for_user(state: State) -> bool:
+    """Say whether the last message is the model's reply, with no tool result owed."""
+    return not state.pending_calls and state.messages[-1].role == "assistant"
+
+
+@loop(until=waiting_for_user, limit=50)
+async def default_loop(agent: LLMAgent[Any], state: State) -> None:
+    """Let the model think and use tools until it answers, for at most 50 turns."""
+    await compact_if_full(agent, state)
+    await agent.think(state)
+    if state.pending_calls:
+        await agent.use_tools(state)

@@ -1,0 +1,58 @@
+"""All that came of a tool call, in the form that a stored run keeps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..core.journal.codec import Codec
+from ..core.messages import Image, message_from_json, message_to_json
+from ..core.stops import StoppedByFinish
+from .content import content_of, cut
+from .state import Changes
+
+
+@dataclass(slots=True)
+class Outcome:
+    text: str
+    is_error: bool = False
+    images: tuple[Image, ...] = ()
+    changes: Changes = field(default_factory=Changes)
+
+    @classmethod
+    def of(cls, returned: Any, limit: int) -> Outcome:
+        """Return the outcome of a tool that returned this value."""
+        if isinstance(returned, Outcome):
+            return returned
+        text, images = content_of(returned)
+        if not text.strip():  # providers refuse a blank result
+            text = "See the picture." if images else "Done." if returned is None else "(empty)"
+        return cls(cut(text, limit), images=images)
+
+
+def outcome_codec(answers: Codec, limit: int) -> Codec:
+    """`answers` stores what `finish` was given. A plain result is stored as its text."""
+
+    def to_json(value: Any) -> Any:
+        outcome = Outcome.of(value, limit)  # a person may have supplied the return value
+        ending = outcome.changes.ending
+        more = {
+            "is_error": outcome.is_error,
+            "images": [image.url for image in outcome.images],
+            "added": list(map(message_to_json, outcome.changes.added)),
+            "finish": isinstance(ending, StoppedByFinish)
+            and answers.encode(ending.answer, None)[0],
+        }
+        more = {name: value for name, value in more.items() if value}
+        return {"text": outcome.text, **more} if more else outcome.text
+
+    def from_json(data: Any) -> Outcome:
+        if isinstance(data, str):
+            return Outcome(data)
+        changes = Changes(list(map(message_from_json, data.get("added", ()))))
+        if "finish" in data:
+            changes.ending = StoppedByFinish(answers.decode(data["finish"], None))
+        images = tuple(map(Image, data.get("images", ())))
+        return Outcome(data["text"], data.get("is_error", False), images, changes)
+
+    return Codec.converting(to_json, from_json)

@@ -1,0 +1,145 @@
+"""A tool's parameters: their schema for the model, and the checking of what it sends."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
+from inspect import Parameter, getdoc, isroutine, signature
+from types import UnionType
+from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
+
+from ..core.errors import ConfigError
+from ..core.journal.codec import resolve
+from ..core.text import to_plain
+from .errors import ToolError
+from .schema import problems, schema_of
+from .state import State
+
+
+class Arguments(NamedTuple):
+    values: dict[str, Any]  # what the tool is given
+    shown: dict[str, Any]  # the same as JSON, which is what permissions judge
+
+
+class Parameters:
+    """Built from `{name: (type, default)}`, where `...` stands for no default."""
+
+    def __init__(self, tool: str, fields: Mapping[str, tuple[Any, Any]], docs: Mapping[str, str]):
+        from pydantic import PydanticUserError
+
+        self._names = list(fields)
+        try:
+            self._adapter, self.schema = _described(fields)
+        except (PydanticUserError, TypeError):
+            for name, field in fields.items():
+                try:
+                    _described({name: field})
+                except (PydanticUserError, TypeError) as error:
+                    raise ConfigError(
+                        f"The parameter {name!r} of the tool {tool!r} has the type {field[0]!r}, "
+                        "which a model cannot write as JSON. Use a type that pydantic can read, "
+                        "bind the value with functools.partial, or pass it as context=."
+                    ) from error
+            raise
+        del self.schema["title"]
+        for name, described in self.schema["properties"].items():
+            if docs.get(name):
+                described.setdefault("description", docs[name])
+
+    def check(self, args: Mapping[str, Any]) -> Arguments:
+        """Return fresh arguments, converted and with their defaults, or raise `ToolError`."""
+        from pydantic import ValidationError
+
+        try:
+            checked = self._adapter.validate_json(json.dumps(args, default=to_plain))
+        except ValidationError as error:
+            raise ToolError(f"The arguments are invalid: {problems(error)}.") from None
+        values = {name: getattr(checked, f"p{n}") for n, name in enumerate(self._names)}
+        # pydantic ignores, rather than forbids, a key that is the inner name of a field.
+        if unknown := args.keys() - values.keys():
+            raise ToolError(f"The arguments are invalid: there is no {min(unknown)!r}.")
+        return Arguments(values, to_plain(values))
+
+
+def _described(fields: Mapping[str, tuple[Any, Any]]) -> tuple[Any, dict[str, Any]]:
+    from pydantic import ConfigDict, Field, TypeAdapter, create_model
+
+    # By alias, because a parameter may be called "json", "_id" or "model_config".
+    aliased: dict[str, Any] = {
+        f"p{n}": (Annotated[hint, Field(alias=name)], default)
+        for n, (name, (hint, default)) in enumerate(fields.items())
+    }
+    config = ConfigDict(extra="forbid")
+    adapter = TypeAdapter(create_model("Arguments", __config__=config, **aliased))
+    return adapter, schema_of(adapter)
+
+
+class Signature:
+    """What a function's hints and docstring say, and how to call it with a model's arguments."""
+
+    def __init__(self, tool: str, function: Callable[..., Any]) -> None:
+        self.description, docs = documentation(function)
+        try:
+            found = signature(function).parameters
+        except (ValueError, NameError) as error:
+            raise ConfigError(
+                f"The parameters of the tool {tool!r} cannot be read ({error}). "
+                "Wrap it in a function with type hints."
+            ) from None
+        bound = function.keywords if isinstance(function, partial) else {}
+        fields: dict[str, tuple[Any, Any]] = {}
+        self._wants_state: list[str] = []
+        self._positional = [name for name, p in found.items() if p.kind is p.POSITIONAL_ONLY]
+        for name, parameter in found.items():
+            if name in bound:  # the application chose it, so the model must not
+                continue
+            hint = _hint(tool, function, parameter)
+            if _is_state(hint):
+                self._wants_state.append(name)
+            else:
+                default = parameter.default
+                fields[name] = (hint, ... if default is Parameter.empty else default)
+        self.parameters = Parameters(tool, fields, docs)
+
+    def bind(self, values: dict[str, Any], state: State) -> tuple[list[Any], dict[str, Any]]:
+        named = values | dict.fromkeys(self._wants_state, state)
+        return [named.pop(name) for name in self._positional], named
+
+
+def _hint(tool: str, function: Any, parameter: Parameter) -> Any:
+    name, written = parameter.name, parameter.annotation
+    if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
+        raise ConfigError(
+            f"The tool {tool!r} takes any number of arguments as {name!r}, which has no schema. "
+            "Name each parameter, or take one list or dict."
+        )
+    if written is Parameter.empty:
+        return Any
+    hint = resolve(function, written)
+    if hint is Any and not str(written).endswith("Any"):
+        raise ConfigError(
+            f"The type {written!r} of the parameter {name!r} of the tool {tool!r} cannot be "
+            "found. Define or import it at the top of the module, outside TYPE_CHECKING."
+        )
+    return hint
+
+
+def _is_state(hint: Any) -> bool:
+    return hint is State or (get_origin(hint) in (Union, UnionType) and State in get_args(hint))
+
+
+def documentation(source: Any) -> tuple[str, dict[str, str]]:
+    """Return a docstring's description, and what it says of each parameter."""
+    while isinstance(source, partial):
+        source = source.func
+    text = getdoc(source) if isroutine(source) else source.__doc__
+    if not text and not isroutine(source):
+        text = getattr(vars(type(source)).get("__call__"), "__doc__", None)
+    if not text:
+        return "", {}
+    from docstring_parser import parse
+
+    parsed = parse(text)
+    docs = {each.arg_name: each.description or "" for each in parsed.params}
+    return (parsed.description or "").strip(), docs

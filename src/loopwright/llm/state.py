@@ -1,0 +1,149 @@
+"""What one call of a model agent knows: its conversation, and how far it has come."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ..core.call import CURRENT, Call
+from ..core.errors import ConfigError, LoopwrightError
+from ..core.messages import Message, ToolCall
+from ..core.result import Place
+from ..core.stops import Stopped, StoppedByFinish, StoppedByPermission
+from .content import as_message
+from .transcript import History, Transcript
+
+if TYPE_CHECKING:
+    from .agent import LLMAgent
+    from .toolbox import Toolbox
+
+Ending = StoppedByFinish | StoppedByPermission
+NOT_RUN = "This call was not run."
+
+
+@dataclass(slots=True)
+class Changes:
+    """What one tool call asks of the state. Simultaneous calls take effect in the model's order."""
+
+    added: list[Message] = field(default_factory=list)
+    ending: Ending | None = None
+
+
+class State:
+    """The conversation and progress of one call of an `LLMAgent`.
+
+    A loop's turns receive it, a tool gets it by annotating a parameter as `State`, and the final
+    one is `result.state`.
+
+    Attributes:
+        turn: The number of the turn in progress, from 1. A nested loop counts its own.
+        answer: The model's latest answer in this call, or what `finish` was given.
+        stopped: Why the latest loop stopped, or `None` while it runs.
+    """
+
+    def __init__(self, call: Call, earlier: Sequence[Message], task: Message) -> None:
+        self.turn = 0
+        self.answer: Any = None
+        self.stopped: Stopped | None = None
+        self._running: Call | None = call
+        self._transcript = Transcript.continuing(earlier)
+        self._transcript.messages.append(task)
+        self._task = task
+        self._final: History | None = None
+        self._pending: tuple[ToolCall, ...] = ()
+        self._held: list[Message] = []  # nothing may come between a call and its result
+        self._ending: Ending | None = None  # a stop that ends every loop of this call
+        self._answered = self._replied = False
+        self._turns = 0  # of all its loops together
+        self._places = 0
+        self._unseen_tokens = 0  # what the provider counted beyond our guess at the messages
+        self._prompts: dict[LLMAgent[Any], str | None] = {}
+        self._toolboxes: dict[LLMAgent[Any], Toolbox] = {}
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """The conversation so far, without the system prompt. It is read-only."""
+        return self._final or History(self._transcript)
+
+    @property
+    def pending_calls(self) -> tuple[ToolCall, ...]:
+        """The tool calls that the model has asked for, and that have no result yet."""
+        return self._pending
+
+    def add_message(self, message: Message) -> None:
+        """Add a `Message.user(...)` or a `Message.notice(...)`, after any results still owed."""
+        if not isinstance(message, Message) or message.role not in ("user", "notice"):
+            raise ConfigError(
+                "add_message takes Message.user(text) or Message.notice(text). "
+                "Replies come from agent.think(state), and results from agent.use_tools(state)."
+            )
+        if (changes := self._changes_in_progress()) is not None:
+            changes.added.append(as_message(message))
+        else:
+            self._add(as_message(message))
+
+    def finish(self, answer: Any = None) -> None:
+        """End the agent's loops after this turn, with `answer` as its output."""
+        if (changes := self._changes_in_progress()) is not None:
+            changes.ending = changes.ending or StoppedByFinish(answer)
+        else:
+            self._end(StoppedByFinish(answer))
+
+    def __repr__(self) -> str:
+        return f"State(turn={self.turn}, {len(self.messages)} messages, stopped={self.stopped!r})"
+
+    @property
+    def _call(self) -> Call:
+        if self._running is None:
+            raise LoopwrightError(
+                "This State belongs to a call that has ended. To go on with its conversation, "
+                "give both calls the same memory=Memory()."
+            )
+        return self._running
+
+    def _changes_in_progress(self) -> Changes | None:
+        """Return the changes of the tool call that this code runs in, if it runs in one."""
+        own, current = self._call, CURRENT.get()
+        for call in current.lineage() if current else ():
+            if call.parent is own and isinstance(call.local, Changes):
+                return call.local
+        return None
+
+    def _add(self, message: Message) -> None:
+        (self._held if self._pending else self._transcript.messages).append(message)
+
+    def _add_reply(self, reply: Message) -> None:
+        self._transcript.messages.append(reply)
+        self._pending, self._replied = reply.tool_calls, True
+
+    def _add_results(self, results: Iterable[Message]) -> None:
+        self._transcript.messages += [*results, *self._held]
+        self._pending, self._held = (), []
+
+    def _skip_pending(self) -> None:
+        if self._pending:
+            self._add_results(
+                Message("tool", NOT_RUN, call_id=call.id, is_error=True) for call in self._pending
+            )
+
+    def _set_answer(self, answer: Any) -> None:
+        if not isinstance(self._ending, StoppedByFinish):
+            self.answer, self._answered = answer, True
+
+    def _end(self, ending: Ending) -> None:
+        if self._ending is None:
+            if isinstance(ending, StoppedByFinish):
+                self._set_answer(ending.answer)
+            self.stopped = self._ending = ending
+
+    def _next_place(self) -> Place:
+        self._places += 1
+        return ("turn", max(self._turns, 1), self._places - 1)
+
+    def _close(self) -> None:
+        """Leave a valid conversation, and let go of everything else."""
+        self._skip_pending()
+        self._final, self._running = History(self._transcript), None
+        self._prompts, self._toolboxes = {}, {}
+        self._transcript.release()

@@ -1,0 +1,148 @@
+"""Getting one usable reply: the request, its record, and the mending of a bad one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from inspect import isawaitable
+from typing import TYPE_CHECKING, Any
+
+from ..core.effects import effect
+from ..core.errors import ConfigError
+from ..core.events import Retrying
+from ..core.journal.codec import Codec, Unstorable
+from ..core.messages import Message, message_from_json, message_to_json
+from ..models.errors import ContextOverflowError, EmptyReplyError, ModelError
+from ..models.protocol import Request
+from ..models.send import send
+from .compaction import compact
+from .errors import InvalidOutputError
+from .output import OutputType, Unfit
+from .state import State
+from .toolbox import toolbox_of
+
+if TYPE_CHECKING:
+    from .agent import LLMAgent
+
+_REPAIRS = 2
+_EMPTY = "Your reply was empty. Give your answer now, or call a tool if you have one."
+
+
+@dataclass(frozen=True, slots=True)
+class _Thought:
+    """A reply and our judgement of it, which a replay must not make differently."""
+
+    message: Message
+    input_tokens: int = 0
+    problem: str = ""
+    answer: Any = None
+
+    def to_json(self) -> dict[str, Any]:
+        data = {"message": message_to_json(self.message), "input_tokens": self.input_tokens}
+        return data | ({"problem": self.problem} if self.problem else {})
+
+    @classmethod
+    def from_json(cls, output: OutputType, data: dict[str, Any]) -> _Thought:
+        message, problem = message_from_json(data["message"]), data.get("problem", "")
+        try:
+            answer = None if problem or message.tool_calls else output.read(message.text)
+        except Unfit as unfit:
+            raise Unstorable(f"its reply is no longer a valid {output.name} ({unfit})") from None
+        return cls(message, data["input_tokens"], problem, answer)
+
+
+def thought_codec(output: OutputType) -> Codec:
+    return Codec.converting(_Thought.to_json, partial(_Thought.from_json, output))
+
+
+async def think(agent: LLMAgent[Any], state: State) -> Message:
+    state._skip_pending()
+    if agent not in state._prompts:  # once a call: a changing prompt would defeat the cache
+        state._prompts[agent] = await _system_prompt(agent)
+    repairs = 0
+    while True:
+        thought = await _within_window(agent, state)
+        reply = thought.message
+        state._unseen_tokens = max(0, thought.input_tokens - state._transcript.tokens)
+        state._add_reply(reply)
+        if not thought.problem:
+            if not reply.tool_calls:
+                state._set_answer(thought.answer)
+            return reply
+        repairs += 1
+        error = _failure(agent, thought, repairs)
+        if repairs > _REPAIRS:
+            raise error
+        state._add(Message.notice(thought.problem))
+        await state._call.publish(Retrying, attempt=repairs, error=error)
+
+
+async def _system_prompt(agent: LLMAgent[Any]) -> str | None:
+    prompt: Any = agent._system_prompt
+    if callable(prompt):
+        prompt = prompt()
+        prompt = await prompt if isawaitable(prompt) else prompt
+        if not isinstance(prompt, str):
+            raise ConfigError(
+                f"The system_prompt function of {agent.name!r} must return text, "
+                f"not {type(prompt).__name__}."
+            )
+    return prompt or None
+
+
+async def _within_window(agent: LLMAgent[Any], state: State) -> _Thought:
+    call = state._call
+    # Prompts and tools stay out of the hash, so that a deploy does not strand a waiting run.
+    given = call.trail and call.trail.given_hash
+    request = partial(_request, agent, state)
+    thought: _Thought
+    try:
+        thought = await effect(call, request, given, "request", agent._thought_codec)
+    except ContextOverflowError:
+        if not await compact(agent, state):
+            raise
+    else:
+        return thought
+    thought = await effect(call, request, given, "request", agent._thought_codec)
+    return thought
+
+
+async def _request(agent: LLMAgent[Any], state: State, _: object) -> _Thought:
+    output = agent._output
+    specs = await toolbox_of(agent, state).specs()
+    request = Request(state.messages, state._prompts[agent], specs, output.schema, agent._settings)
+    reply = await send(state._call, agent._models, request)
+    message = _well_formed(reply.message, len(request.messages))
+    tokens = reply.usage.input_tokens if reply.usage else 0
+    if message.tool_calls:
+        return _Thought(message, tokens)
+    if not message.text.strip():
+        return _Thought(message, tokens, _EMPTY)
+    try:
+        return _Thought(message, tokens, answer=output.read(message.text))
+    except Unfit as unfit:
+        problem = f"Your reply does not fit the schema: {unfit}. Reply again, with the JSON alone."
+        return _Thought(message, tokens, problem)
+
+
+def _well_formed(reply: Message, position: int) -> Message:
+    """Make sure that each tool call has an id of its own, whichever model wrote the reply."""
+    calls = reply.tool_calls
+    if len({call.id for call in calls if call.id}) < len(calls):
+        calls = tuple(replace(call, id=f"call_{position}_{n}") for n, call in enumerate(calls))
+    if calls is reply.tool_calls and reply.role == "assistant":
+        return reply
+    return replace(reply, role="assistant", tool_calls=calls)
+
+
+def _failure(agent: LLMAgent[Any], thought: _Thought, tries: int) -> ModelError:
+    if not thought.message.text.strip():
+        return EmptyReplyError(
+            f"The model of {agent.name!r} replied with neither text nor a tool call, in try "
+            f"{tries} of {_REPAIRS + 1}. Reword the prompt, or use another model."
+        )
+    return InvalidOutputError(
+        f"The model of {agent.name!r} gave no valid {agent._output.name} in try {tries} of "
+        f"{_REPAIRS + 1}. Simplify output_type, or use another model. It was told: "
+        f"{thought.problem}"
+    )

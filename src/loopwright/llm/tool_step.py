@@ -1,0 +1,153 @@
+"""One tool call as a child call: admitted, perhaps approved, and then run."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ..core import checks
+from ..core.agent import BaseAgent
+from ..core.call import Call
+from ..core.effects import effect
+from ..core.events import ToolCalled, ToolReturned
+from ..core.forks import Fork, fork_of
+from ..core.journal.codec import PLAIN
+from ..core.messages import ToolCall
+from ..core.stops import StoppedByPermission
+from ..core.text import shorten
+from .content import cut
+from .errors import ToolError
+from .outcome import Outcome, outcome_codec
+from .parameters import Arguments
+from .permissions import DECLINED, Permission, approved, judge
+from .state import NOT_RUN, Changes, State
+from .toolbox import toolbox_of
+from .tools import MAX_RESULT_CHARS, Usable, legal_name
+
+if TYPE_CHECKING:
+    from .agent import LLMAgent
+
+_CANCELLED = "This call was cancelled before it finished. It may have had an effect."
+
+
+class ToolStep(BaseAgent[ToolCall, str]):
+    """Made for one call. Whenever that is interrupted, `outcome` is what to tell the model."""
+
+    _kind = "tool"
+
+    def __init__(self, agent: LLMAgent[Any], state: State, asked: ToolCall) -> None:
+        self.name = legal_name(asked.name) or "tool"
+        self.asked = asked
+        self.outcome = Outcome(f"{NOT_RUN} The run was cancelled or stopped first.", True)
+        self.sequential = agent._is_sequential(asked.name)
+        self._permissions = agent._permissions
+        self._toolbox = toolbox_of(agent, state)
+        self._answers = agent._output.codec
+        self._state = state
+        self._arguments: Arguments | None = None
+
+    async def _run(self, call: Call, message: ToolCall) -> str:
+        await call.publish(ToolCalled, call=message)
+        outer = fork_of(call)
+        if self.sequential:  # these share a branch, but each must start clean
+            call.scope = call.scope.but(fork=Fork(outer, clean=True))
+        try:
+            self.outcome = await self._settle(call)
+        except Exception as error:
+            # Not its text, which was not written for a model and may hold a secret.
+            self.outcome = Outcome(f"This call failed with {type(error).__name__}.", True)
+            raise
+        finally:
+            if self.sequential:
+                outer.merge([fork_of(call)])
+            call.keep(None)
+        outcome = self.outcome
+        await call.publish(ToolReturned, call=message, text=outcome.text, is_error=outcome.is_error)
+        return outcome.text
+
+    async def _settle(self, call: Call) -> Outcome:
+        # Recorded even when there is no permission: a deploy may add or remove one, or a tool.
+        given = call.trail and call.trail.given_hash
+        ruling = await effect(call, partial(self._admit, call), given, "admit")
+        if "refusal" in ruling:
+            refused = Outcome(ruling["refusal"], True)
+            if "stop" in ruling:
+                refused.changes.ending = StoppedByPermission(self.asked, ruling["stop"])
+            return refused
+        if "question" in ruling:
+            shown = replace(self.asked, args=ruling["args"])
+            if not await approved(ruling["question"], shown):
+                return Outcome(f"Not allowed: {DECLINED.reason}", True)
+        self._at_most_once = ruling.get("once", False)  # not before, or it could not have paused
+        limit = ruling.get("limit", MAX_RESULT_CHARS)
+        codec = outcome_codec(self._answers, limit) if call.trail else PLAIN
+        use = partial(self._use, call, ruling.get("args"), limit)
+        return Outcome.of(await effect(call, use, self.asked, "", codec, self._at_most_once), limit)
+
+    async def _admit(self, call: Call, _: object) -> dict[str, Any]:
+        try:
+            tool = await self._find()
+            self._arguments = tool._check(self.asked.args)
+        except ToolError as error:
+            return {"refusal": f"{error} The tool did not run."}
+        ruling: dict[str, Any] = {"once": True} if tool.at_most_once else {}
+        if tool.max_result_chars != MAX_RESULT_CHARS:
+            ruling["limit"] = tool.max_result_chars
+        if permissions := _in_force(call):
+            args = ruling["args"] = self._arguments.shown
+            denial, words = await judge(permissions, replace(self.asked, args=args))
+            if denial is not None:
+                stop = {"stop": words} if denial.stop else {}
+                return {"refusal": f"Not allowed: {denial.reason}", **stop}
+            if words:
+                ruling["question"] = words
+        return ruling
+
+    async def _find(self) -> Usable:
+        asked, tools = self.asked, await self._toolbox.tools()
+        if asked.name not in tools:
+            raise ToolError(
+                f"There is no tool {shorten(asked.name, 80)!r}.{checks.nearest(asked.name, tools)} "
+                f"The tools are: {', '.join(tools) or 'none'}."
+            )
+        if asked.malformed is not None:
+            raise ToolError(
+                f"The arguments are not a valid JSON object: {shorten(asked.malformed, 200)!r}."
+            )
+        return tools[asked.name]
+
+    async def _use(self, call: Call, judged: Any, limit: int, _: ToolCall) -> Outcome:
+        changes = call.local = Changes()
+        try:
+            tool, values = await self._prepare(call, judged)
+            self.outcome = Outcome(_CANCELLED, True)
+            outcome = Outcome.of(call.unwrap(await tool._use(values, self._state)), limit)
+        except ToolError as error:
+            outcome = Outcome(cut(str(error) or "The tool failed.", limit), True)
+        # Kept here, because a cancellation that waited for this tool arrives before its value.
+        outcome.changes, self.outcome = changes, outcome
+        return outcome
+
+    async def _prepare(self, call: Call, judged: Any) -> tuple[Usable, dict[str, Any]]:
+        """After a resume the tool may have changed. What runs must still be what was allowed."""
+        try:
+            tool = await self._find()
+            arguments = self._arguments or tool._check(self.asked.args)
+            if judged not in (None, arguments.shown):
+                arguments = tool._check(judged)
+            if judged not in (None, arguments.shown):
+                raise ToolError("The tool has changed since this call was allowed. Call it again.")
+        except ToolError as error:
+            if (trail := call.trail) is not None and trail.has_ended:
+                why = f"it ran before, but now: {error}"
+                trail.journal.fail(trail.journal.replay_error(call, why))
+            raise
+        return tool, arguments.values
+
+
+def _in_force(call: Call) -> list[Permission]:
+    """Return the permissions of every agent above, the outermost first."""
+    above = reversed(list(call.lineage()))
+    found = {id(p): p for each in above for p in getattr(each.agent, "_permissions", ())}
+    return list(found.values())

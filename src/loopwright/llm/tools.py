@@ -1,0 +1,181 @@
+"""Functions and agents as tools."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import cached_property, update_wrapper
+from inspect import isasyncgenfunction, isfunction, isgeneratorfunction
+from typing import Any, Generic, Protocol, TypedDict, Unpack, overload
+
+from typing_extensions import ParamSpec, TypeVar
+
+from ..core import checks
+from ..core.agent import Agent, BaseAgent
+from ..core.errors import ConfigError
+from ..core.functions import as_agent, awaitable
+from ..core.text import name_of
+from ..models.protocol import ToolSpec
+from .errors import ToolError
+from .parameters import Arguments, Parameters, Signature, documentation
+from .state import State
+
+P = ParamSpec("P", default=...)
+R = TypeVar("R", default=Any)
+
+MAX_RESULT_CHARS = 30_000
+
+
+class Usable(Protocol):
+    """What a turn needs of a tool, wherever it comes from."""
+
+    name: str
+    sequential: bool
+    at_most_once: bool
+    max_result_chars: int
+
+    @property
+    def spec(self) -> ToolSpec: ...
+
+    def _check(self, args: dict[str, Any]) -> Arguments:
+        """Raise `ToolError` for arguments that do not fit."""
+
+    async def _use(self, values: dict[str, Any], state: State) -> Any: ...
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str
+    description: str
+    sequential: bool
+    at_most_once: bool
+    blocking: bool
+    max_result_chars: int
+
+
+def legal_name(name: str) -> str:
+    """Return the nearest name that providers accept."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
+
+
+class Tool(Generic[P, R]):
+    """A function or an agent that a model can call, as `@tool` makes it.
+
+    A function stays directly callable. `spec` is what the model is shown.
+    """
+
+    def __init__(self, source: Any, options: ToolOptions) -> None:
+        for option in options.keys() - ToolOptions.__annotations__.keys():
+            known = list(ToolOptions.__annotations__)
+            raise ConfigError(f"A tool has no option {option!r}.{checks.nearest(option, known)}")
+        self._source, self._options = source, options
+        self._agent: BaseAgent[Any, Any] | None = None
+        if callable(getattr(source, "call", None)):
+            self._agent = as_agent(source)
+        else:
+            checks.function("A tool", source)
+            update_wrapper(self, source, updated=())
+            self._function = awaitable(source, blocking=options.get("blocking", True))
+        usual = self._agent.name if self._agent else name_of(source)
+        self.name = options.get("name", legal_name(usual))
+        self.sequential = options.get("sequential", False)
+        self.at_most_once = options.get("at_most_once", False)
+        self.max_result_chars = checks.count(
+            "max_result_chars", options.get("max_result_chars", MAX_RESULT_CHARS)
+        )
+        if not isinstance(self.name, str) or not self.name or self.name != legal_name(self.name):
+            raise ConfigError(
+                f"A tool's name has 1 to 64 letters, digits, _ or -, unlike {self.name!r}."
+            )
+        if isgeneratorfunction(source) or isasyncgenfunction(source):
+            raise ConfigError(
+                f"The tool {self.name!r} is a generator. Make it return its whole result."
+            )
+        # A method's parameters are known once it is bound.
+        self._is_method = isfunction(source) and source.__code__.co_varnames[
+            : source.__code__.co_argcount
+        ][:1] in (("self",), ("cls",))
+        if not self._is_method:
+            _ = self.spec  # so that a mistake shows where it was made
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self._agent is not None:
+            raise TypeError(f"{self.name!r} is an agent: use its call(), or list it in tools=.")
+        result: R = self._source(*args, **kwargs)
+        return result
+
+    def __get__(self, instance: object, owner: type | None = None) -> Tool[..., R]:
+        if instance is None or not self._is_method:
+            return self
+        return Tool(self._source.__get__(instance, owner), self._options)
+
+    def __repr__(self) -> str:
+        return f"Tool({self.name!r})"
+
+    @cached_property
+    def spec(self) -> ToolSpec:
+        if self._is_method:
+            raise ConfigError(
+                f"The tool {self.name!r} is a method. Take it from an instance of its class."
+            )
+        if self._agent is None:
+            self._signature = Signature(self.name, self._source)
+            self._parameters, usual = self._signature.parameters, self._signature.description
+        else:
+            hint = self._agent._input_hint()
+            field = (str if hint is Any else hint, ...)
+            self._parameters = Parameters(self.name, {"message": field}, {})
+            usual = _purpose(self._agent)
+        description = self._options.get("description", usual)
+        return ToolSpec(self.name, description, self._parameters.schema)
+
+    def _check(self, args: dict[str, Any]) -> Arguments:
+        return self._parameters.check(args)
+
+    async def _use(self, values: dict[str, Any], state: State) -> Any:
+        if self._agent is None:
+            args, kwargs = self._signature.bind(values, state)
+            return await self._function(*args, **kwargs)
+        result = await self._agent.call(values["message"])
+        if not result.completed:
+            why = f", because {result.stopped}" if result.stopped else ""
+            work = "" if result.output is None else f" Its work so far:\n{result.text}"
+            raise ToolError(f"{self.name} did not finish{why}.{work}")
+        return result.output
+
+
+def _purpose(agent: BaseAgent[Any, Any]) -> str:
+    """The docstrings of our own classes say nothing of what this agent is for."""
+    is_own = "__doc__" in vars(agent) or not type(agent).__module__.startswith("loopwright.")
+    written = documentation(agent)[0] if is_own else ""
+    return written or f"Send a message to the agent {agent.name!r}, and get its answer."
+
+
+class _Decorator(Protocol):
+    def __call__(self, source: Callable[P, R], /) -> Tool[P, R]: ...
+
+
+@overload
+def tool(source: Agent[Any, Any], /, **options: Unpack[ToolOptions]) -> Tool: ...
+@overload
+def tool(source: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P, R]: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> _Decorator: ...
+def tool(source: Any = ..., /, **options: Unpack[ToolOptions]) -> Any:
+    """Make a tool of a function, a method or an agent. Also a decorator, with or without options.
+
+    Its schema comes from type hints and the docstring; what can have none is a `ConfigError`.
+
+    Args:
+        name: What the model calls it. By default the function's or the agent's name.
+        description: What the model is told it does. By default the docstring.
+        sequential: Such calls in one turn run one after another, in the model's order.
+        at_most_once: A cancellation waits for it, and a stored run never repeats it unasked.
+        blocking: A plain function runs in a worker thread, where a cancellation abandons it,
+            unless this is false.
+        max_result_chars: A longer result is cut, and the model is told. By default 30,000.
+    """
+    if source is ...:
+        return lambda source: tool(source, **options)
+    if isinstance(source, Tool):
+        return Tool(source._source, source._options | options) if options else source
+    return Tool(source, options)

@@ -1,0 +1,79 @@
+"""A conversation that only grows, so that requests and results can share it without copies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from operator import is_
+from typing import Any, overload
+from weakref import WeakValueDictionary
+
+from ..core.messages import Message
+from ..models.estimate import message_tokens
+
+
+class History(Sequence[Message]):
+    """The messages that a transcript held at one moment. It reads like a list."""
+
+    __slots__ = ("_length", "_transcript")
+
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
+        self._length = len(transcript.messages)
+
+    def __len__(self) -> int:
+        return self._length
+
+    @overload
+    def __getitem__(self, index: int) -> Message: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Message]: ...
+    def __getitem__(self, index: int | slice) -> Message | list[Message]:
+        messages, found = self._transcript.messages, range(self._length)[index]
+        return messages[found] if isinstance(found, int) else [messages[at] for at in found]
+
+    def __iter__(self) -> Iterator[Message]:
+        return islice(self._transcript.messages, self._length)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, History | list | tuple) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)  # a copy must not carry what was said later
+
+
+class Transcript:
+    """An append-only list of messages, written by one call at a time."""
+
+    def __init__(self, messages: Iterable[Message]) -> None:
+        self.messages = list(messages)
+        self._counted = self._tokens = 0
+
+    @classmethod
+    def continuing(cls, messages: Sequence[Message]) -> Transcript:
+        """Take over the transcript that ended as `messages`, if a result still holds it.
+
+        Otherwise each result that a loop keeps would hold its own copy of the conversation.
+        """
+        found = _released.pop(id(messages[-1]), None) if messages else None
+        if found and len(found.messages) == len(messages):
+            return found if all(map(is_, found.messages, messages)) else cls(messages)
+        return cls(messages)
+
+    def release(self) -> None:
+        """Let the next call of this conversation write on."""
+        if self.messages:
+            _released[id(self.messages[-1])] = self
+
+    @property
+    def tokens(self) -> int:
+        """A guess at its size. Each message is measured once."""
+        self._tokens += sum(map(message_tokens, self.messages[self._counted :]))
+        self._counted = len(self.messages)
+        return self._tokens
+
+
+_released: WeakValueDictionary[int, Transcript] = WeakValueDictionary()
