@@ -142,7 +142,8 @@ class Provider:
         if self.keep:
             self.requests.append(body)
             self.headers.append(headers)
-        if problem := shape.problem(body, self._thoughts):
+        # Gemini's "contents" are not checked, and can be answered only with raw bodies.
+        if "contents" not in body and (problem := shape.problem(body, self._thoughts)):
             self.rejected.append(problem)
             return Fault(400, problem)
         try:

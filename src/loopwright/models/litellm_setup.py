@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -23,6 +24,7 @@ _WHILE_IMPORTING = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
 }
+_OWN_WARNING = ".*`ReadOnly` qualifier.*"
 _PRINT_BANNERS = ("exception_mapping_utils", "get_llm_provider_logic")
 
 _lock = Lock()
@@ -48,6 +50,19 @@ def _load() -> Any:
     background.closers.append(litellm.close_litellm_async_clients)
     background.stop_at_exit()
     return litellm
+
+
+def keep_warning_filter() -> None:
+    """Put back litellm's filter for a warning about its own types, if that no longer holds.
+
+    pytest resets the filters for each test, and where warnings are errors every stream would fail.
+    """
+    for action, message, *_ in warnings.filters:
+        if message is not None and message.pattern == _OWN_WARNING:
+            return
+        if action == "error":
+            break
+    warnings.filterwarnings("ignore", _OWN_WARNING)
 
 
 @contextmanager
