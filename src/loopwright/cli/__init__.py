@@ -1,0 +1,44 @@
+"""The `loopwright` command."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ..core.errors import LoopwrightError
+from .exits import Stop, code_for, masked
+from .looking import draw, runs, show
+from .running import resume, run
+from .serving import worker
+
+__all__ = ["main"]
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except LoopwrightError as error:
+            raise Stop(str(error), code_for(error)) from None
+        except click.UsageError as error:  # it may quote a misplaced URL
+            if (text := error.format_message()) == masked(text):
+                raise
+            raise click.UsageError(masked(text), error.ctx) from None
+
+
+@click.group(
+    cls=_Commands,
+    commands=[run, resume, runs, show, draw, worker],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="loopwright")
+def main() -> None:
+    """Run, resume and look into agent flows.
+
+    \b
+    Exit codes:
+      0    success            3  paused: it needs an answer
+      1    failure            4  incomplete: a limit or budget cut it short
+      2    misuse           130  interrupted by Ctrl-C (143 by SIGTERM)
+    """

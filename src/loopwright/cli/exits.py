@@ -1,0 +1,59 @@
+"""How the command ends: its exit codes, its messages and its signals."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import click
+
+from ..core.errors import AnswerError, ConfigError, UnknownRunError
+from ..observe.wording import Status, inert
+
+FAILURE, MISUSE, PAUSED, INCOMPLETE = 1, 2, 3, 4
+CODES: dict[Status, int] = {
+    "finished": 0,
+    "failed": FAILURE,
+    "paused": PAUSED,
+    "incomplete": INCOMPLETE,
+}
+_PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(password\s*=\s*)(?:'[^']*'|[^\s&]+)", re.I)
+
+
+class Stop(click.ClickException):
+    """Ends the command with one message."""
+
+    def __init__(self, message: str, code: int = MISUSE) -> None:
+        super().__init__(inert(masked(message)))
+        self.exit_code = code  # type: ignore[misc]
+
+
+def code_for(error: Exception) -> int:
+    return MISUSE if isinstance(error, ConfigError | AnswerError | UnknownRunError) else FAILURE
+
+
+def masked(text: str) -> str:
+    """Hide the passwords in URLs and connection strings."""
+    return _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", text)
+
+
+def say(text: str = "") -> None:
+    """Write to standard error, which takes everything but the result."""
+    click.echo(inert(text), err=True)
+
+
+@contextmanager
+def on_signals(handler: Callable[[int], None]) -> Iterator[None]:
+    """Call `handler` for Ctrl-C and SIGTERM, unless the parent process had them ignored."""
+    before = {
+        number: signal.signal(number, lambda number, _: handler(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if signal.getsignal(number) is not signal.SIG_IGN
+    }
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)

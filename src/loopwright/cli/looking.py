@@ -1,0 +1,105 @@
+"""`loopwright runs`, `show` and `draw`, which change nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from datetime import datetime
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from .. import observe
+from ..core.errors import OutcomeUnknown, Paused
+from ..core.journal.stored import read_run
+from ..core.result import Result
+from ..core.store import RunStatus
+from ..core.text import to_plain
+from ..observe.page import result_of
+from ..observe.wording import elapsed, ending, in_lines, inert, one_line, spending
+from .exits import say
+from .loading import load_flow
+from .options import consult, html_option, json_option, store_option
+from .outcome import as_json, explain, resume_command, write_report
+from .streams import emit, emit_json, user_code
+
+_CHILDREN, _LINES = 12, 60  # of the tree that `show` prints
+
+
+@click.command()
+@store_option()
+@click.option("--status", type=click.Choice(get_args(RunStatus)), help="Only these runs.")
+@json_option
+def runs(store: str, status: RunStatus | None, json_: bool) -> None:
+    """List the runs in a store, oldest first."""
+    found = consult(store, lambda opened: opened.runs(status=status))
+    if json_:
+        emit_json(to_plain(found))
+    elif not found:
+        say(f"There are no {status + ' ' if status else ''}runs.")
+    else:
+        rows = [("RUN", "FLOW", "STATUS", "UPDATED")]
+        rows += [(one_line(r.run_id), one_line(r.flow), r.status, _when(r.updated)) for r in found]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        emit("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
+@click.command()
+@click.argument("run_id")
+@store_option()
+@json_option
+@html_option
+def show(run_id: str, store: str, json_: bool, html: Path | None) -> None:
+    """Describe a stored run, or write its report."""
+    stored = consult(store, partial(read_run, run_id=run_id))
+    info, result = stored.info, result_of(stored)
+    if json_:
+        emit_json(as_json(result, info.status) | {"message": stored.message})
+    elif html is None:
+        status, reason = ending(result)
+        facts = {
+            "run": info.run_id,
+            "flow": info.flow,
+            "status": info.status + (f": {reason}" if reason and status != "unfinished" else ""),
+            "started": _when(info.created),
+            "updated": _when(info.updated),
+            "spent": str(result.usage),
+            "message": stored.message,
+        }
+        lines = [f"{name:9}{one_line(value, 500)}" for name, value in facts.items()]
+        tree = list(islice(_tree(result, 0), _LINES + 1))
+        lines += ["", *tree[:_LINES], *(["... (--html has the rest)"] if tree[_LINES:] else [])]
+        if result.output is not None:
+            lines += ["", inert(in_lines(result.output))]
+        emit("\n".join(lines))
+        if isinstance(result.error, Paused | OutcomeUnknown):
+            explain(result.error, resume_command("FLOW", run_id, store))
+    if html is not None:
+        write_report(result, html)
+
+
+@click.command()
+@click.argument("target", metavar="FLOW")
+@click.option("--vertical", is_flag=True, help="Draw it from top to bottom.")
+def draw(target: str, vertical: bool) -> None:
+    """Print a flow or graph as a Mermaid diagram."""
+    with user_code():
+        flow = load_flow(target)
+    emit(observe.draw(flow, vertical=vertical))
+
+
+def _when(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+def _tree(call: Result[Any], depth: int) -> Iterator[str]:
+    status = ending(call).status
+    notes = ["" if status == "finished" else status, elapsed(call.duration), spending(call.usage)]
+    name = one_line(f"{call._label} {call.name}")
+    yield f"{'  ' * depth}{name} ({', '.join(filter(None, notes))})"
+    if earlier := call.steps[:-_CHILDREN]:
+        yield f"{'  ' * (depth + 1)}... {len(earlier):,} earlier"
+    for step in call.steps[-_CHILDREN:]:
+        yield from _tree(step, depth + 1)

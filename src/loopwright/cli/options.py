@@ -1,0 +1,59 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from ..core.errors import StoreError
+from ..core.store import Store
+from .exits import Stop
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def store_option(*, required: bool = True) -> Callable[[F], F]:
+    return click.option(
+        "--store",
+        metavar="PATH|URL",
+        required=required,
+        envvar="LOOPWRIGHT_STORE",
+        show_envvar=True,
+        help="A SQLite file or a postgresql:// URL.",
+    )
+
+
+def _in_a_folder(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
+    if path is not None and not path.parent.is_dir():  # found out before anything is paid for
+        raise click.BadParameter(f"There is no folder {path.parent}.")
+    return path
+
+
+json_option = click.option("--json", "json_", is_flag=True, help="Print JSON.")
+html_option = click.option(
+    "--html",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    callback=_in_a_folder,
+    help="Write the run's report to this file.",
+)
+
+
+def consult(location: str, read: Callable[[Store], Awaitable[T]]) -> T:
+    """Read from a store that must already exist."""
+    from ..stores import open_store
+
+    async def work() -> T:
+        async with open_store(location, create=False) as store:
+            return await read(store)
+
+    try:
+        return asyncio.run(work())
+    except StoreError as error:
+        if "://" in location or "=" in location or Path(location).exists():
+            raise
+        raise Stop(f"There is no store at {location}.") from error

@@ -1,0 +1,84 @@
+"""Telling how a run ended, and what to do next."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import BudgetExceeded, LoopwrightError, OutcomeUnknown, Paused
+from ..core.failure import mark_of
+from ..core.result import Result
+from ..core.text import to_plain
+from ..observe.page import report
+from ..observe.prompt import expected, show_question
+from ..observe.wording import ending, problem
+from .exits import FAILURE, Stop, masked, say
+from .loading import own_frames
+
+
+def as_json(result: Result[Any], status: str) -> dict[str, Any]:
+    error, stopped = result.error, result.stopped
+    questions = [
+        {"id": each.id, "text": each.text, "data": to_plain(each.data), "path": each.path}
+        for each in (error.questions if isinstance(error, Paused) else ())
+    ]
+    failure = None
+    if error is not None and not isinstance(error, Paused):
+        failure = {**to_plain(error), "path": mark_of(error).path}
+        failure |= {"id": error.id, "key": error.key} if isinstance(error, OutcomeUnknown) else {}
+    return {
+        "run_id": result.run_id,
+        "flow": result.name,
+        "status": status,
+        "reason": ending(result).reason,
+        "output": to_plain(result.output),
+        "stopped": stopped and {"type": type(stopped).__name__, **to_plain(stopped)},
+        "usage": asdict(result.usage),
+        "duration": round(result.duration, 6),
+        "error": failure,
+        "questions": questions,
+    }
+
+
+def resume_command(target: str, run_id: str, store: str) -> str:
+    words = shlex.join(["loopwright", "resume", target, run_id])
+    if store == os.environ.get("LOOPWRIGHT_STORE"):
+        return words
+    return f"{words} --store {shlex.quote(masked(store))}"
+
+
+def explain(error: Exception | None, resume: str | None) -> None:
+    """Say what went wrong and, for a stored run, which command takes it on from there."""
+    if isinstance(error, Paused):
+        from rich.console import Console
+
+        for question in error.questions:
+            show_question(Console(stderr=True), question)
+            say(f"  {resume} --answer {question.id} <{expected(question.returns)}>")
+        return
+    if isinstance(error, OutcomeUnknown):
+        say(f"\n{error.path} began, with idempotency key {error.key}, but recorded no result.")
+        say(f"If it had its effect:  {resume} --answer {error.id} <its return value>")
+        say(f"If it had none:        {resume} --run-again {error.id}")
+        return
+    if isinstance(error, LoopwrightError):
+        say(f"Error: {masked(str(error))}")
+    elif error is not None:
+        say("".join(traceback.format_list(own_frames(error))) + masked(problem(error)))
+    if resume:
+        larger = f" --max-{error.resource} <more>" if isinstance(error, BudgetExceeded) else ""
+        say(f"To continue: {resume}{larger}")
+
+
+def write_report(result: Result[Any], path: Path) -> None:
+    try:
+        report(result, path)
+    except OSError as error:
+        raise Stop(
+            f"The report could not be written to {path}: {error.strerror}.", FAILURE
+        ) from None
+    say(f"The report is in {path}")

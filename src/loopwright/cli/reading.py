@@ -1,0 +1,93 @@
+"""The message, from an argument, a file or standard input."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..core.agent import BaseAgent
+from ..core.journal.codec import adapter_for, complaints
+from .exits import Stop
+
+_MARKS = {  # longest first: UTF-32's begins with UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_text(argument: str | None, file: Path | None, encoding: str | None) -> str:
+    if argument is not None and file is not None:
+        raise Stop("Give the message as an argument or with --file, not both.")
+    if argument not in (None, "-"):
+        return str(argument)
+    if file is not None and str(file) != "-":
+        source, data = str(file), file.read_bytes()
+    elif sys.stdin is None or (sys.stdin.isatty() and argument is None and file is None):
+        raise Stop("Give a message: as an argument, with --file, or on standard input.")
+    else:
+        source, data = "Standard input", sys.stdin.buffer.read()
+        _return_to_terminal()
+    text = _decoded(data, source, encoding).replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
+    if not text.strip():
+        raise Stop(f'{source} is empty. For an empty message, pass "" as the argument.')
+    return text
+
+
+def _return_to_terminal() -> None:
+    """After `cat draft.md | loopwright run ...` there is still a person to answer questions."""
+    if sys.stderr.isatty():
+        with suppress(OSError), open("/dev/tty", "rb") as terminal:
+            os.dup2(terminal.fileno(), sys.stdin.fileno())
+
+
+def _decoded(data: bytes, source: str, encoding: str | None) -> str:
+    marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
+    chosen = marked or encoding or "utf-8"
+    if not (marked or encoding) and b"\0" in data:
+        raise Stop(
+            f"{source} holds NUL bytes: it is not text, or it is UTF-16 with no byte order mark. "
+            "Save it as UTF-8, or pass --encoding utf-16-le or utf-16-be."
+        )
+    try:
+        return data.decode(chosen).lstrip("\ufeff")
+    except LookupError:
+        raise Stop(f"There is no text encoding {encoding!r}. Try utf-8 or cp1252.") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise Stop(
+            f"{source} is not valid {chosen.upper()} (line {line}, byte {data[error.start]:#04x}). "
+            "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
+        ) from None
+
+
+def as_message(text: str, flow: BaseAgent[Any, Any], *, is_json: bool) -> Any:
+    """Return the text, or the value that it spells when the flow takes something else."""
+    first = flow
+    while first._parts and first._kind not in ("map", "graph", "llm"):
+        first = first._parts[0]
+    try:
+        adapter = adapter_for(flow._input_hint())
+    except Exception:  # a type that pydantic does not know says nothing about the message
+        adapter = adapter_for(Any)
+    named_inputs = first._kind == "graph" and text.lstrip().startswith("{")
+    if not (is_json or named_inputs or first._kind == "map"):
+        with suppress(ValueError):
+            return adapter.validate_json(json.dumps(text))
+        if first._kind == "graph":
+            return text  # it knows best which inputs it lacks
+    try:
+        json.loads(text)
+    except ValueError as error:
+        raise Stop(f"{flow.name!r} needs its message as JSON, and this is not: {error}.") from None
+    try:
+        return adapter.validate_json(text)
+    except ValueError as error:
+        raise Stop(f"The message does not fit {flow.name!r}: {complaints(error)}.") from None

@@ -1,0 +1,219 @@
+"""`loopwright run` and `loopwright resume`."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from ..core.agent import BaseAgent
+from ..core.budget import Budget
+from ..core.errors import AnswerError, ConfigError, LoopwrightError
+from ..core.failure import partial_result
+from ..core.journal.answers import RUN_AGAIN
+from ..core.journal.runs import STORED_MESSAGE
+from ..core.journal.stored import read_run
+from ..core.question import Question
+from ..core.result import Result
+from ..observe import Progress, ask_terminal
+from ..observe.prompt import parse_answer
+from ..observe.wording import ending
+from .exits import CODES, FAILURE, Stop, code_for, on_signals, say
+from .loading import load_flow
+from .options import consult, html_option, json_option, store_option
+from .outcome import as_json, explain, resume_command, write_report
+from .reading import as_message, read_text
+from .streams import emit, emit_json, user_code
+
+_AMOUNT, _COUNT = click.FloatRange(0, min_open=True), click.IntRange(1)
+_SHARED = [
+    click.option("--max-usd", type=_AMOUNT, metavar="N", help="Budget in dollars."),
+    click.option("--max-tokens", type=_COUNT, metavar="N", help="Budget in tokens."),
+    click.option("--max-requests", type=_COUNT, metavar="N", help="Budget in model requests."),
+    click.option("--max-seconds", type=_AMOUNT, metavar="N", help="Budget in seconds."),
+    json_option,
+    html_option,
+    click.option("--no-input", is_flag=True, help="Pause at a question, even at a terminal."),
+    click.option("--quiet", "-q", is_flag=True, help="Show no progress."),
+]
+
+
+def _shared(command: Callable[..., None]) -> Callable[..., None]:
+    return reduce(lambda inner, option: option(inner), reversed(_SHARED), command)
+
+
+@click.command()
+@click.argument("target", metavar="FLOW")
+@click.argument("message", required=False)
+@click.option(
+    "--file",
+    "-f",
+    type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
+    help="Read the message from this file.",
+)
+@click.option("--encoding", metavar="NAME", help="Of the file or standard input, if not Unicode.")
+@click.option("--json-message", is_flag=True, help="Read the message as JSON.")
+@store_option(required=False)
+@click.option("--run-id", metavar="ID", help="The run's id in the store. A known id resumes.")
+@_shared
+def run(
+    target: str,
+    message: str | None,
+    file: Path | None,
+    encoding: str | None,
+    json_message: bool,
+    **settings: Any,
+) -> None:
+    """Run a flow on a message, and print its output.
+
+    FLOW is app.py:flow or package.module:flow. The message is MESSAGE, a file or standard input.
+    """
+    job = _Job(target, **settings)
+    if job.store is None and job.run_id is not None:
+        raise Stop("--run-id needs a store: add --store runs.db.")
+    if job.store is not None and job.run_id is None:
+        job = replace(job, run_id=os.urandom(6).hex())
+    with user_code():
+        flow = load_flow(target)
+        value = as_message(read_text(message, file, encoding), flow, is_json=json_message)
+        outcome = job.perform(flow, value)
+    job.conclude(*outcome)
+
+
+@click.command()
+@click.argument("target", metavar="FLOW")
+@click.argument("run_id")
+@store_option()
+@click.option(
+    "--answer",
+    nargs=2,
+    multiple=True,
+    metavar="ID VALUE",
+    help="Answer a question, or give the return value of a step whose outcome is unknown.",
+)
+@click.option(
+    "--run-again",
+    multiple=True,
+    metavar="ID",
+    help="Say that a step whose outcome is unknown had no effect.",
+)
+@click.option("--retry-failed", is_flag=True, help="Also retry the failures that were collected.")
+@_shared
+def resume(
+    target: str,
+    answer: tuple[tuple[str, str], ...],
+    run_again: tuple[str, ...],
+    retry_failed: bool,
+    **settings: Any,
+) -> None:
+    """Continue a stored run from where it stopped."""
+    job = _Job(target, **settings)
+    stored = consult(settings["store"], partial(read_run, run_id=settings["run_id"], steps=False))
+    types = {question.id: question.returns for question in stored.questions}
+    answers: dict[str, Any] = dict.fromkeys(run_again, RUN_AGAIN)
+    for key, text in answer:
+        if key in answers:
+            raise Stop(f"{key} is answered twice. Give it one --answer or one --run-again.")
+        answers[key] = parse_answer(text, types.get(key, Any))
+    with user_code():
+        flow = load_flow(target)
+        outcome = job.perform(flow, STORED_MESSAGE, answers=answers, retry_failed=retry_failed)
+    job.conclude(*outcome)
+
+
+@dataclass(frozen=True)
+class _Job:
+    target: str
+    store: str | None
+    run_id: str | None
+    max_usd: float | None
+    max_tokens: int | None
+    max_requests: int | None
+    max_seconds: float | None
+    json_: bool
+    html: Path | None
+    no_input: bool
+    quiet: bool
+
+    def perform(
+        self, flow: BaseAgent[Any, Any], message: Any, **options: Any
+    ) -> tuple[Result[Any], int | None]:
+        """Return the result or the work so far, and the signal that interrupted it."""
+        limits: dict[str, Any] = {
+            name: limit
+            for name in ("usd", "tokens", "requests", "seconds")
+            if (limit := getattr(self, f"max_{name}")) is not None
+        }
+        options["budget"] = Budget(**limits) if limits else None
+        options["on_event"] = None if self.quiet else Progress()
+        if not self.no_input and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+            options["human"] = ask_terminal
+        elif self.store is None:
+            options["human"] = _nobody
+        return asyncio.run(self._call(flow, message, options))
+
+    async def _call(
+        self, flow: BaseAgent[Any, Any], message: Any, options: dict[str, Any]
+    ) -> tuple[Result[Any], int | None]:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        signals: list[int] = []
+
+        def interrupt(number: int) -> None:
+            assert task is not None
+            if signals:  # a step is blocking the loop, or will not let go
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+            signals.append(number)
+            loop.call_soon_threadsafe(task.cancel)  # not abort(), which is final
+
+        async with AsyncExitStack() as stack:
+            if self.store is not None:
+                from ..stores import open_store
+
+                options["store"] = await stack.enter_async_context(open_store(self.store))
+            try:
+                with on_signals(interrupt):
+                    return await flow.call(message, run_id=self.run_id, **options), None
+            except (Exception, asyncio.CancelledError) as error:
+                if (result := partial_result(error)) is None:
+                    if not signals:
+                        raise  # it never started
+                    result = Result(None)
+                result.error = error if isinstance(error, Exception) else None
+                return result, signals[0] if signals and result.error is None else None
+
+    def conclude(self, result: Result[Any], interrupted_by: int | None) -> NoReturn:
+        status, error = ending(result).status, result.error
+        code = 128 + interrupted_by if interrupted_by else CODES.get(status, FAILURE)
+        if status == "failed" and isinstance(error, ConfigError | AnswerError):
+            code = code_for(error)
+        if self.json_:
+            emit_json(as_json(result, "interrupted" if interrupted_by else status))
+        elif result.output is not None and status not in ("failed", "paused"):
+            emit(result.text)
+        resume = self.store and resume_command(self.target, str(self.run_id), self.store)
+        if error is not None or interrupted_by:
+            # The last line of progress has already given a short message in full.
+            told = status == "failed" and not self.quiet and len(str(error)) < 300
+            explain(None if told and isinstance(error, LoopwrightError) else error, resume)
+        elif self.store and not self.quiet:
+            say(f"It is stored as run {self.run_id}")
+        if self.html is not None:
+            write_report(result, self.html)
+        raise click.exceptions.Exit(code)
+
+
+async def _nobody(question: Question) -> NoReturn:
+    raise ConfigError(
+        f"The flow asks {question.text!r}, and there is no terminal to answer at. "
+        "Add --store runs.db, so that the run can pause."
+    )

@@ -1,0 +1,50 @@
+"""Standard output, which takes only the result."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from ..observe.wording import inert
+
+
+def emit(text: str) -> None:
+    """Write a result: inert on a terminal, and as it is, in UTF-8, to anything else."""
+    terminal = sys.stdout.isatty()
+    text = (inert(text) if terminal else text).removesuffix("\n") + "\n"
+    sys.stdout.flush()
+    sys.stdout.buffer.write(text.encode(sys.stdout.encoding if terminal else "utf-8", "replace"))
+    sys.stdout.buffer.flush()
+
+
+def emit_json(value: Any) -> None:
+    emit(json.dumps(value, indent=2))
+
+
+@contextmanager
+def user_code() -> Iterator[None]:
+    """Send what the flow and its child processes print, and our warnings, to standard error."""
+    logger, handler = logging.getLogger("loopwright"), _Warnings(logging.WARNING)
+    logger.addHandler(handler)
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+        logger.removeHandler(handler)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers:  # or the application shows them itself
+            print(inert(f"Warning: {self.format(record)}"), file=sys.stderr)

@@ -1,0 +1,199 @@
+"""The part of a report that says whether later cycles helped, and what they cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from ..core.result import OBSERVER, Result
+from ..core.text import shorten
+from ..core.usage import NOTHING_SPENT, Usage
+from ..core.verdict import Verdict
+from .changes import changes
+from .markup import Html, tag
+from .wording import counted, dollars, elapsed, ending, in_lines, spending
+
+_FIRST, _LAST = 10, 40  # the cycles of a long loop whose drafts are shown, besides the best
+_LONGEST = 100_000  # characters of a draft
+
+
+@dataclass
+class _Cycle:
+    number: int
+    usage: Usage
+    duration: float
+    drafted: bool
+    draft: Any
+    reply: Any
+
+    @property
+    def score(self) -> float | None:
+        score = self.reply.score if isinstance(self.reply, Verdict) else None
+        return score if score is not None and math.isfinite(score) else None
+
+
+def loop_section(path: str, loop: Result[Any], *, opened: bool) -> Html | None:
+    """Describe one call of a `CycleFlow`."""
+    if not (cycles := list(_cycles(loop))):
+        return None
+    scored = [cycle for cycle in cycles if cycle.score is not None]
+    best = max(scored, key=lambda cycle: cycle.score or 0, default=None)
+    status, reason = ending(loop)
+    note = None
+    if cycles[0].number > 1:
+        note = tag("p.note", f"The cycles before {cycles[0].number:,} were not kept in memory.")
+    return tag(
+        "details.card.loop",
+        tag("summary", tag("h2", path), tag("span.note", f"{status}: {reason}" if reason else "")),
+        tag("p.finding", _finding(cycles, best)),
+        note,
+        _plot(cycles, best) if len(cycles) > 1 else None,
+        _drafts(cycles, best),
+        open=opened,
+    )
+
+
+def _cycles(loop: Result[Any]) -> Iterator[_Cycle]:
+    planned = (step for step in loop.steps if step._label)
+    for number, group in groupby(planned, key=lambda step: step._place[1]):
+        steps = list(group)
+        if steps[0]._place[2] != 0:  # the loop has let go of its first steps
+            continue
+        reply = steps[-1].output if steps[-1]._place[2] == OBSERVER else None
+        writer = next(step for step in reversed(steps) if step._place[2] != OBSERVER)
+        usage = sum((step.usage for step in steps), NOTHING_SPENT)
+        duration = sum(step.duration for step in steps)
+        yield _Cycle(number, usage, duration, not writer._interrupted, writer.output, reply)
+
+
+def _finding(cycles: Sequence[_Cycle], best: _Cycle | None) -> str:
+    first = next((cycle for cycle in cycles if cycle.score is not None), cycles[0])
+    if len(cycles) == 1:
+        return f"One cycle, which took {_price(cycles)}."
+    if best is None:
+        drafts = [cycle for cycle in cycles if cycle.drafted] or [first]
+        final = in_lines(drafts[-1].draft)
+        while len(drafts) > 1 and in_lines(drafts[-2].draft) == final:
+            drafts.pop()
+        best = drafts[-1]
+        gain, waste = f"The draft last changed in cycle {best.number:,}", "changed nothing"
+    else:
+        rise = f"from {first.score:g} to {best.score:g} in cycle {best.number:,}"
+        gain, waste = f"The score rose {rise}", "did not beat it"
+        if best is first:
+            gain = f"The best score, {best.score:g}, came in cycle {best.number:,}"
+    useful = [cycle for cycle in cycles if first.number < cycle.number <= best.number]
+    later = [cycle for cycle in cycles if cycle.number > best.number]
+    finding = f"{gain}, for a further {_price(useful)}." if useful else f"{gain}."
+    if later:
+        finding += f" {counted(len(later), 'later cycle')} {waste}, and took {_price(later)}."
+    return finding
+
+
+def _price(cycles: Sequence[_Cycle]) -> str:
+    usage = sum((cycle.usage for cycle in cycles), NOTHING_SPENT)
+    time = elapsed(sum(cycle.duration for cycle in cycles))
+    if usage.cost:
+        return f"{dollars(usage.cost)} and {time}"
+    return f"{usage.total_tokens:,} tokens and {time}" if usage.total_tokens else time
+
+
+def _plot(cycles: Sequence[_Cycle], best: _Cycle | None) -> Html:
+    """Scores as a line, above each cycle's cost as a bar."""
+    left, width = 76, 940
+    slot = width / len(cycles)
+    floor = 190 if best else 70
+    few = len(cycles) <= 14
+
+    def x(index: int) -> float:
+        return round(left + slot * (index + 0.5), 1)
+
+    def text(style: str, words: str, across: float, down: float) -> Html:
+        return tag(f"text.{style}", words, x=across, y=round(down, 1))
+
+    measure, amounts, labels = _costs(cycles)
+    marks = [text("axis", measure, 0, floor - 6)]
+    marks.append(tag("line", x1=left, x2=left + width, y1=floor, y2=floor))
+    bar, most = min(slot * 0.7, 56), max(amounts) or 1
+    for index, cycle in enumerate(cycles):
+        height = round(36 * amounts[index] / most, 1)
+        tip = tag("title", f"cycle {cycle.number:,}: {labels[index]}")
+        place = {"x": round(x(index) - bar / 2, 1), "y": floor - height}
+        marks.append(tag("rect", tip, **place, width=round(bar, 2), height=height))
+        if few:
+            marks.append(text("", labels[index], x(index), floor - height - 5))
+        if index % math.ceil(len(cycles) / 14) == 0:
+            marks.append(text("", f"cycle {cycle.number:,}", x(index), floor + 17))
+    if scores := {i: cycle.score for i, cycle in enumerate(cycles) if cycle.score is not None}:
+        low, high = min(scores.values()), max(scores.values())
+        y = {
+            i: round(112 - 88 * (score - low) / (high - low), 1) if high > low else 68
+            for i, score in scores.items()
+        }
+        marks.append(text("axis", "score", 0, 72))
+        marks.append(tag("polyline", points=" ".join(f"{x(i)},{y[i]}" for i in scores)))
+        for i, score in scores.items():
+            if few or cycles[i] is best or i in (0, len(cycles) - 1):
+                style = "best" if cycles[i] is best else ""
+                marks.append(tag(f"circle.{style}", cx=x(i), cy=y[i], r=5))
+                marks.append(text("score", f"{score:g}", x(i), y[i] - 11))
+    about = f"Score and {measure} by cycle" if best else f"{measure} by cycle"
+    size = f"0 0 {left + width + 20} {floor + 26}"
+    return tag("svg.plot", marks, viewBox=size, role="img", aria_label=about)
+
+
+def _costs(cycles: Sequence[_Cycle]) -> tuple[str, Sequence[float], list[str]]:
+    costs = [cycle.usage.cost for cycle in cycles]
+    if None not in costs and any(costs):
+        return "cost", [cost or 0 for cost in costs], list(map(dollars, costs))
+    if any(tokens := [cycle.usage.total_tokens for cycle in cycles]):
+        return "tokens", tokens, [f"{amount:,}" for amount in tokens]
+    times = [cycle.duration for cycle in cycles]
+    return "time", times, list(map(elapsed, times))
+
+
+def _drafts(cycles: Sequence[_Cycle], best: _Cycle | None) -> Iterator[Html]:
+    skipped = 0
+    for index, cycle in enumerate(cycles):
+        if _FIRST <= index < len(cycles) - _LAST and cycle is not best:
+            skipped += 1
+            continue
+        if skipped:
+            yield tag("p.note.gap", f"{counted(skipped, 'cycle')} not shown here")
+            skipped = 0
+        figures = ", ".join(filter(None, [spending(cycle.usage), elapsed(cycle.duration)]))
+        yield tag(
+            "section.cycle",
+            tag(
+                "header",
+                tag("h3", f"Cycle {cycle.number:,}"),
+                None if cycle.score is None else tag("span.pill", f"score {cycle.score:g}"),
+                tag("span.pill.finished", "best") if cycle is best else None,
+                tag("span.note", figures),
+            ),
+            _draft(cycle, cycles[index - 1] if index else None),
+            _feedback(cycle.reply),
+        )
+
+
+def _draft(cycle: _Cycle, before: _Cycle | None) -> Html:
+    if not cycle.drafted:
+        return tag("p.note", "It ended before there was a draft.")
+    whole = in_lines(cycle.draft)
+    text = shorten(whole, _LONGEST)
+    if before is None:
+        return tag("div.text.draft", text)
+    if (old := in_lines(before.draft)) == whole:
+        return tag("p.note", "The draft did not change.")
+    return tag("div.text.draft", changes(shorten(old, _LONGEST), text))
+
+
+def _feedback(reply: Any) -> Html | None:
+    if reply is None:
+        return None
+    done = isinstance(reply, Verdict) and reply.done
+    words = shorten(in_lines(reply.feedback if isinstance(reply, Verdict) else reply), _LONGEST)
+    return tag("aside", tag("h4", "Observer: done" if done else "Observer"), tag("div.text", words))

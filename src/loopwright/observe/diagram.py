@@ -1,0 +1,149 @@
+"""A flow as a Mermaid flowchart."""
+
+from __future__ import annotations
+
+import re
+from itertools import count, product
+from typing import Any, NamedTuple
+
+from ..core.agent import AgentLike, BaseAgent
+from ..core.functions import as_agent
+from ..core.result import Link
+from .wording import one_line
+
+# Mermaid reads Markdown, HTML, maths and icons in a label, and "direction LR" anywhere in a line.
+_SYNTAX = re.compile(
+    r"[^\w ,.\-]|(?<![^\W_])[_-]|_(?![^\W_])|(?<!\d)\.|\.(?!\d)|(?<=direction) ", re.IGNORECASE
+)
+_SHAPES = {"step": '["{}"]', "model": '(["{}"])', "choice": '{{{{"{}"}}}}'}
+# Translucent fills and no text colours, so that light and dark pages both suit it.
+_STYLES = {
+    "step": "fill:#8882,stroke:#888",
+    "model": "fill:#3b82f633,stroke:#3b82f6",
+    "choice": "fill:#f59e0b33,stroke:#d97706",
+    "flow": "fill:#8881,stroke:#8888",
+}
+
+
+class Diagram(str):
+    """Mermaid source, which a notebook shows as a picture."""
+
+    __slots__ = ()
+
+    def _repr_markdown_(self) -> str:
+        return f"```mermaid\n{self}\n```"
+
+
+def draw(flow: AgentLike, *, vertical: bool = False) -> str:
+    """Return a flow or graph as Mermaid source, which a notebook shows as a picture.
+
+    Nothing is run, so a function that awaits other agents is a single box. Raises `ConfigError`
+    for what is no agent.
+    """
+    chart = _Chart()
+    ends = chart.place(as_agent(flow), 1)
+    chart.connect([_Port("start")], ends.entries)
+    chart.connect(ends.exits, [_Port("finish")])
+    lines = [
+        f"flowchart {'TB' if vertical else 'LR'}",
+        '  start(("in"))',
+        *chart.boxes,
+        '  finish(("out"))',
+        *chart.arrows,
+    ]
+    for style, members in chart.members.items():
+        lines += [f"  classDef {style} {_STYLES[style]}", f"  class {','.join(members)} {style}"]
+    return Diagram("\n".join(lines))
+
+
+class _Port(NamedTuple):
+    """A box at which arrows enter or leave a flow, and what to write on them."""
+
+    box: str
+    label: str = ""
+
+
+class _Ends(NamedTuple):
+    entries: list[_Port]
+    exits: list[_Port]
+
+
+class _Chart:
+    def __init__(self) -> None:
+        self.boxes: list[str] = []
+        self.arrows: list[str] = []
+        self.members = {"step": ["start", "finish"]}
+        self._numbers = count(1)
+
+    def place(self, agent: BaseAgent[Any, Any], depth: int, *, chooses: bool = False) -> _Ends:
+        indent = "  " * depth
+        if not agent._parts:
+            style = "choice" if chooses else "model" if agent._kind == "llm" else "step"
+            box = self._new(style)
+            title = "<br>".join(_label(text) for text in (agent.name, agent._detail()) if text)
+            self.boxes.append(indent + box + _SHAPES[style].format(title))
+            return _Ends([_Port(box)], [_Port(box)])
+        if agent._kind == agent.name == "sequence":  # its arrows say it all
+            return self._fill(agent, depth)
+        title = " · ".join(_label(text) for text in (agent.name, agent._detail()) if text)
+        self.boxes.append(f'{indent}subgraph {self._new("flow")}["{title}"]')
+        ends = self._fill(agent, depth + 1)
+        self.boxes.append(f"{indent}end")
+        return ends
+
+    def _fill(self, agent: BaseAgent[Any, Any], depth: int) -> _Ends:
+        links = list(agent._links())
+        choosers = _choosers(agent, links)
+        parts = [
+            self.place(part, depth, chooses=index in choosers)
+            for index, part in enumerate(agent._parts)
+        ]
+        ends = _Ends([], [])
+        for source, target, label, back in links:
+            if source is not None and target is not None:
+                self.connect(parts[source].exits, parts[target].entries, label, back=back)
+            elif target is not None:
+                ends.entries.extend(_labelled(parts[target].entries, label))
+            elif source is not None:
+                ends.exits.extend(_labelled(parts[source].exits, label))
+        return ends
+
+    def connect(
+        self, exits: list[_Port], entries: list[_Port], label: str = "", *, back: bool = False
+    ) -> None:
+        if len(exits) > 1 and len(entries) > 1:  # n + m arrows instead of n * m
+            junction = self._new("step")
+            self.arrows.append(f'  {junction}((" "))')
+            self.connect(exits, [_Port(junction)], label, back=back)
+            self.connect([_Port(junction)], entries, back=back)
+            return
+        for source, target in product(exits, entries):
+            text = _joined(source.label, label, target.label)
+            arrow = ("-.->" if back else "-->") + (f'|"{_label(text)}"|' if text else "")
+            self.arrows.append(f"  {source.box} {arrow} {target.box}")
+
+    def _new(self, style: str) -> str:
+        box = f"n{next(self._numbers)}"
+        self.members.setdefault(style, []).append(box)
+        return box
+
+
+def _choosers(agent: BaseAgent[Any, Any], links: list[Link]) -> set[int | None]:
+    """Return the parts that decide where the flow goes: observers, selectors and routes."""
+    if agent._kind == "branch":
+        return {0}
+    if agent._kind == "cycle":
+        return {link.source for link in links if link.target is None and link.label}
+    return {index for index, part in enumerate(agent._parts) if part._kind == "route"}
+
+
+def _labelled(ports: list[_Port], label: str) -> list[_Port]:
+    return [_Port(port.box, _joined(port.label, label)) for port in ports]
+
+
+def _joined(*labels: str) -> str:
+    return ", ".join(dict.fromkeys(label for label in labels if label.strip()))
+
+
+def _label(text: str) -> str:
+    return _SYNTAX.sub(lambda found: f"#{ord(found[0])};", one_line(text, 80))

@@ -1,0 +1,105 @@
+"""Progress as plain lines, for a log or a pipe."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from time import monotonic
+
+from ..core.events import (
+    CallFinished,
+    CallStarted,
+    CycleFinished,
+    Event,
+    QuestionAsked,
+    Retrying,
+)
+from .activity import Activity
+from .wording import counted, elapsed, ending, one_line, problem, spending
+
+_BURST, _PER_SECOND = 200, 5  # lines, so that a fast endless cycle cannot fill a disk
+_MAP_INTERVAL = 2.0  # seconds
+
+
+class Lines:
+    """Chooses the events that deserve a line."""
+
+    def __init__(self) -> None:
+        self._allowance = float(_BURST)
+        self._checked = self._map_reported = monotonic()
+        self._left_out = 0
+
+    def about(self, event: Event, call: Activity) -> Iterator[str]:
+        if not isinstance(event, CallFinished | CycleFinished | Retrying | QuestionAsked):
+            if isinstance(event, CallStarted) and call.parent is None:
+                yield f"{one_line(event.path)}: started"
+            return
+        parent, now = call.parent, monotonic()
+        if isinstance(event, CallFinished) and parent is None:
+            yield from self._skipped()
+        elif call.in_map and not _is_trouble(event):
+            if parent and parent.start.kind == "map" and now > self._map_reported + _MAP_INTERVAL:
+                self._map_reported = now
+                yield _items(parent)
+        elif self._allowed(now):
+            yield from self._skipped()
+            yield f"{one_line(event.path)}: {one_line(_news(event, call), 300)}"
+
+    def _allowed(self, now: float) -> bool:
+        self._allowance = min(self._allowance + (now - self._checked) * _PER_SECOND, _BURST)
+        self._checked = now
+        if self._allowance < 1:
+            self._left_out += 1
+            return False
+        self._allowance -= 1
+        return True
+
+    def _skipped(self) -> Iterator[str]:
+        if left_out := self._left_out:
+            self._left_out = 0
+            yield f"({counted(left_out, 'line')} left out)"
+
+
+def last_line(event: CallFinished) -> str:
+    """Say why a run stopped, and what it took."""
+    status, reason = ending(event.result, event.error)
+    why = f": {one_line(reason, 500)}" if reason else ""
+    verb = {"incomplete": "is incomplete", "unfinished": "stopped"}.get(status, status)
+    return f"{one_line(event.name)} {verb}{why} ({_figures(event)})"
+
+
+def _is_trouble(event: Event) -> bool:
+    if isinstance(event, CallFinished):
+        return event.error is not None
+    return not isinstance(event, CycleFinished)
+
+
+def _figures(event: CallFinished) -> str:
+    unpriced = "cost unknown" if event.usage.cost is None else ""
+    return ", ".join(filter(None, [elapsed(event.duration), spending(event.usage), unpriced]))
+
+
+def _items(call: Activity) -> str:
+    of = f" of {call.start.total:,}" if call.start.total else ""
+    spent = f" ({spent})" if (spent := spending(call.usage)) else ""
+    return f"{one_line(call.start.path)}: {call.finished:,}{of} items{spent}"
+
+
+def _news(event: CallFinished | CycleFinished | Retrying | QuestionAsked, call: Activity) -> str:
+    match event:
+        case CallFinished(error=Exception() as error):
+            status = ending(None, error).status
+            return f"failed: {problem(error)}" if status == "failed" else status
+        case CallFinished(result=None):
+            return "cancelled"
+        case CallFinished():
+            word = "replayed" if event.replayed else ending(event.result).status
+            return f"{word} ({_figures(event)})"
+        case CycleFinished():
+            of = f" of {call.start.total:,}" if call.start.total else ""
+            score = "" if event.score is None else f", score {event.score:g}"
+            spent = f" ({spent} so far)" if (spent := spending(call.usage)) else ""
+            return f"cycle {event.number:,}{of}{score}{spent}"
+        case Retrying():
+            return f"retrying in {elapsed(event.wait)} after {problem(event.error)}"
+        case QuestionAsked():
+            return f"asks: {event.question.text}"

@@ -1,0 +1,35 @@
+"""HTML in which text cannot become markup."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from html import escape
+
+from .wording import inert
+
+
+class Html(str):
+    """Finished markup. Any other string is escaped when it goes into a tag."""
+
+    __slots__ = ()
+
+
+Content = str | Iterable["Content"] | None
+
+
+def tag(name: str, /, *content: Content, **attributes: object) -> Html:
+    """Make an element. `"p.note.wide"` has two classes, and `text_anchor` is `text-anchor`."""
+    name, *classes = name.split(".")
+    named = {"class": " ".join(filter(None, classes)) or None, **attributes}
+    shown = "".join(
+        f' {key.replace("_", "-")}="{escape(str(value))}"'
+        for key, value in named.items()
+        if value is not None and value is not False
+    )
+    return Html(f"<{name}{shown}>{_joined(content)}</{name}>")
+
+
+def _joined(content: Content) -> str:
+    if isinstance(content, str):
+        return content if isinstance(content, Html) else escape(inert(content), quote=False)
+    return "".join(map(_joined, content or ()))

@@ -1,0 +1,108 @@
+"""A run as one HTML page."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import ConfigError, Paused
+from ..core.journal.stored import StoredRun, read_run
+from ..core.result import Result
+from ..core.store import Store
+from ..core.text import shorten
+from .cycles import loop_section
+from .markup import Html, tag
+from .timeline import Timeline, cost_section, walk
+from .wording import counted, dollars, elapsed, ending, in_lines
+
+_MOST_LOOPS = 20
+_HEAD = Html(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'
+    '<meta http-equiv="Content-Security-Policy" '
+    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+
+
+def report(result: Result[Any], path: str | os.PathLike[str] | None = None) -> str:
+    """Return a run's report as one HTML page, and write it to `path` if that is given.
+
+    The page has no scripts and loads nothing. It holds the steps' outputs, so share it as you
+    would share those. Raises `ConfigError` for what is no `Result`, and `OSError` from writing.
+    """
+    if not isinstance(result, Result):
+        raise ConfigError(
+            f"report() takes a Result, not a {type(result).__name__}. Pass what call() returned, "
+            "partial_result(error), or `await read_result(run_id, store=store)`."
+        )
+    style = Html(Path(__file__).with_name("report.css").read_text(encoding="utf-8"))
+    head = tag("head", _HEAD, tag("title", f"{result.name}: run report"), tag("style", style))
+    output = shorten(in_lines(result.output), 200_000)
+    body = tag(
+        "main",
+        _summary(result),
+        _loops(result),
+        cost_section(result),
+        Timeline(result).section(),
+        tag(
+            "section.card",
+            tag("h2", "Output" if result.completed else "Work so far"),
+            tag("div.text.draft", output) if output else tag("p.note", "None."),
+        ),
+    )
+    page = "<!doctype html>\n" + tag("html", head, tag("body", body), lang="en")
+    if path is not None:
+        Path(path).write_text(page, encoding="utf-8")
+    return page
+
+
+async def read_result(run_id: str, *, store: Store) -> Result[Any]:
+    """Rebuild a stored run's `Result`, finished or not, without its flow's code.
+
+    Values are in their JSON form. `error` is a likeness of the failure, or `Paused` with the
+    open questions. A cancellation changes nothing. Raises `UnknownRunError` or `StoreError`.
+    """
+    return result_of(await read_run(store, run_id))
+
+
+def result_of(run: StoredRun) -> Result[Any]:
+    result = run.result
+    if run.questions:
+        result.error = Paused(run.info.run_id, run.questions)
+    result._interrupted = run.info.status not in ("finished", "aborted")
+    return result
+
+
+def _summary(result: Result[Any]) -> Html:
+    status, reason = ending(result)
+    usage, about = result.usage, "~" if result.usage.estimated else ""
+    figures = {
+        "time": elapsed(result.duration),
+        "cost": (about if usage.cost else "") + dollars(usage.cost),
+        "tokens": f"{about}{usage.total_tokens:,}",
+        "requests": f"{usage.requests:,}",
+        "steps": f"{sum(1 for _ in walk(result)) - 1:,}",
+    }
+    asked = result.error.questions if isinstance(result.error, Paused) else ()
+    return tag(
+        "header",
+        tag(
+            "div.title",
+            tag("h1", result.name),
+            tag(f"span.pill.{status}", status),
+            tag("span.note", f"run {result.run_id}") if result.run_id else None,
+        ),
+        tag("p.text.reason", shorten(reason, 2000)),
+        (tag("p.text.note", f"{question.id}: {question.text}") for question in asked[:20]),
+        tag("dl", (tag("div", tag("dt", k), tag("dd", v)) for k, v in figures.items())),
+    )
+
+
+def _loops(result: Result[Any]) -> Iterator[Html | None]:
+    loops = [(path, call) for path, call in walk(result) if call._kind == "cycle"]
+    loops.sort(key=lambda pair: pair[0].count("/"))  # outer loops first
+    for index, (path, loop) in enumerate(loops[:_MOST_LOOPS]):
+        yield loop_section(path, loop, opened=index == 0 or len(loops) <= 3)
+    if rest := loops[_MOST_LOOPS:]:
+        yield tag("p.note", f"And {counted(len(rest), 'more loop')}, in the timeline.")

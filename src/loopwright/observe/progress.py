@@ -1,0 +1,113 @@
+"""Live progress, as an `on_event` listener."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import cached_property
+from threading import Lock
+from typing import TYPE_CHECKING, TextIO
+
+from ..core.call import CURRENT
+from ..core.events import CallFinished, Event, QuestionAsked
+from .activity import Activity, Board
+from .lines import Lines, last_line
+from .wording import ending
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+    from rich.live import Live
+
+
+class Progress:
+    """Shows a run as it goes: `await flow.call(message, on_event=Progress())`.
+
+    A terminal gets a live tree, and anything else gets plain lines. Both end with a line that
+    says why the run stopped, also after a cancellation. `file` is standard error by default.
+    One `Progress` can show any number of runs at once.
+    """
+
+    def __init__(self, file: TextIO | None = None) -> None:
+        self._file = file or sys.stderr
+        terminal = self._file.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+        self.wants_text = terminal
+        self._lines = None if terminal else Lines()
+        self._board = Board()
+        self._live: Live | None = None
+        self._prompts: set[int] = set()  # the calls that a person is answering
+        self._ended: list[Activity] = []
+        # Two locks, because stopping the display waits for its thread, which reads the board.
+        self._turn, self._board_lock = Lock(), Lock()
+
+    def __call__(self, event: Event) -> None:
+        with self._turn:
+            with self._board_lock:
+                call = self._board.take(event)
+            if call is None:
+                return
+            if self._lines is None:
+                self._show(event, call)
+                return
+            for line in self._lines.about(event, call):
+                self._print(line)
+            if call.end is not None and call.parent is None:
+                self._print(last_line(call.end))
+
+    def _print(self, line: str) -> None:
+        encoding = self._file.encoding or "utf-8"
+        print(line.encode(encoding, "replace").decode(encoding), file=self._file, flush=True)
+
+    def _show(self, event: Event, call: Activity) -> None:
+        if isinstance(event, CallFinished):
+            self._prompts.discard(event.call_id)
+            if call.parent is None:
+                self._ended.append(call)
+            if not self._board.roots:
+                self._prompts.clear()
+        elif isinstance(event, QuestionAsked):
+            asker = CURRENT.get()
+            if asker is None or asker.scope.human is not None:  # a prompt needs the terminal
+                self._prompts.add(event.call_id)
+        wanted = bool(self._board.roots) and not self._prompts
+        if self._live is not None and not wanted:
+            live, self._live = self._live, None
+            live.stop()
+        while self._ended and not self._prompts:
+            self._conclude(self._ended.pop(0))
+        if self._live is None and wanted:
+            self._start()
+
+    @cached_property
+    def _console(self) -> Console:
+        from rich.console import Console
+
+        return Console(file=self._file, force_terminal=True, markup=False, highlight=False)
+
+    def _start(self) -> None:
+        from rich.live import Live
+
+        self._live = Live(
+            console=self._console,
+            get_renderable=self._frame,
+            refresh_per_second=10,
+            transient=True,
+            redirect_stdout=sys.stdout.isatty(),  # what goes to a pipe must stay there
+            redirect_stderr=sys.stderr.isatty(),
+        )
+        self._live.start()
+
+    def _frame(self) -> RenderableType:
+        from .screen import frame
+
+        width, height = self._console.size
+        with self._board_lock:
+            return frame(self._board.roots.values(), width, max(height - 2, 1))
+
+    def _conclude(self, root: Activity) -> None:
+        from .screen import MARKS, frame
+
+        assert root.end is not None
+        if root.recent or root.cycles or root.finished:
+            self._console.print(frame([root], self._console.width, 40))
+        _, colour = MARKS[ending(root.end.result, root.end.error).status]
+        self._console.print(last_line(root.end), style=colour, emoji=False, soft_wrap=True)

@@ -1,0 +1,127 @@
+"""The calls in progress, as a tree that fits a terminal. Importing this loads rich."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from time import perf_counter
+from typing import NamedTuple
+
+from rich.table import Table
+from rich.text import Text
+
+from ..core.errors import Paused
+from ..core.events import CycleFinished, QuestionAsked, Retrying
+from .activity import Activity
+from .wording import counted, elapsed, ending, inert, one_line, problem, spending
+
+MARKS = {
+    "finished": ("✓", "green"),
+    "incomplete": ("!", "yellow"),
+    "paused": ("?", "yellow"),
+    "failed": ("✗", "red"),
+    "unfinished": ("-", "yellow"),
+}
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_BAR = 20
+
+
+class _Row(NamedTuple):
+    text: Text
+    figures: str = ""
+
+
+def frame(roots: Iterable[Activity], width: int, height: int) -> Table:
+    """Draw the trees in as much detail as fits."""
+    width, roots = min(width, 120), list(islice(roots, height))
+    for detail in (5, 3, 1):
+        drawn = (row for root in roots for row in _rows(root, "", "", width, detail))
+        if len(rows := list(islice(drawn, height + 1))) <= height:
+            break
+    table = Table.grid(padding=(0, 0, 0, 2))
+    figures = min(max((len(row.figures) for row in rows), default=0), width // 2)
+    table.add_column(no_wrap=True, overflow="ellipsis", width=max(width - figures - 3, 1))
+    table.add_column(no_wrap=True, justify="right", style="dim")
+    for row in rows[:height]:
+        table.add_row(row.text, Text(row.figures))
+    return table
+
+
+def _rows(call: Activity, lead: str, indent: str, width: int, detail: int) -> Iterator[_Row]:
+    took = call.end.duration if call.end else perf_counter() - call.began
+    figures = "  ".join(filter(None, [spending(call.usage), elapsed(took).rjust(6)]))
+    yield _Row(Text.assemble((lead, "dim"), _headline(call)), figures)
+    if call.end is not None and call.parent is not None and not call.cycles:
+        return
+    if call.text:
+        room = max(width - len(indent) - 36, 20)
+        tail = inert(" ".join(call.text.split()))
+        tail = tail if len(tail) < room else "…" + tail[-room:]
+        yield _Row(Text.assemble((indent + "  ", "dim"), (tail, "italic")))
+    running = list(islice(call.running.values(), detail))
+    below: list[Activity | Text] = [
+        *map(_cycle, call.cycles[-detail:]),
+        *list(call.recent)[-detail:],
+        *running,
+    ]
+    if more := len(call.running) - len(running):
+        below.append(Text(f"and {more:,} more running", "dim"))
+    for number, child in enumerate(below, 1):
+        twig, stem = ("└ ", "  ") if number == len(below) else ("├ ", "│ ")
+        if isinstance(child, Text):
+            yield _Row(Text.assemble((indent + twig, "dim"), child))
+        else:
+            yield from _rows(child, indent + twig, indent + stem, width, detail)
+
+
+def _headline(call: Activity) -> Text:
+    start, end = call.start, call.end
+    if end is not None:
+        mark = MARKS[ending(end.result, end.error).status]
+    elif isinstance(call.news, QuestionAsked):
+        mark = MARKS["paused"]
+    else:
+        mark = _SPINNER[int(perf_counter() * 10) % len(_SPINNER)], "cyan"
+    label = "" if start.label.startswith("cycle") else start.label
+    line = Text.assemble(mark, " ", (one_line(start.name, 60), "" if end else "bold"))
+    for note in ((label, "dim"), _position(call), _news(call)):
+        if (text := Text.assemble(note)).plain:
+            line.append("  ").append(text)
+    return line
+
+
+def _position(call: Activity) -> Text:
+    total = call.start.total
+    if call.start.kind != "map":
+        counts = call.end is None and not call.label.startswith("branch")
+        of = f" of {total:,}" if total and call.label else ""
+        return Text(call.label + of if counts else "", "cyan")
+    failed = (f", {call.failed:,} failed" if call.failed else "", "red")
+    if not total:
+        return Text.assemble(counted(call.finished, "item"), failed)
+    full = _BAR * min(call.finished, total) // total
+    bar = ("━" * full, "cyan"), ("─" * (_BAR - full), "dim")
+    return Text.assemble(*bar, f" {call.finished:,} of {total:,}", failed)
+
+
+def _news(call: Activity) -> tuple[str, str]:
+    news, end = call.news, call.end
+    if isinstance(news, Retrying):
+        return f"retrying in {elapsed(news.wait)}: {one_line(problem(news.error))}", "yellow"
+    if isinstance(news, QuestionAsked):
+        return one_line(news.question.text), "yellow"
+    if end is None or call.parent is None or isinstance(end.error, Paused):
+        return "", ""
+    if end.error is not None:
+        return one_line(problem(end.error)), "red"
+    if end.result and end.result.stopped and (end.result.cycles or not end.result.completed):
+        return one_line(str(end.result.stopped)), "dim"
+    return "replayed" if end.replayed else "", "dim"
+
+
+def _cycle(event: CycleFinished) -> Text:
+    score = "" if event.score is None else f"  score {event.score:g}"
+    feedback = one_line(event.feedback) if isinstance(event.feedback, str) else ""
+    return Text.assemble(
+        MARKS["finished"], f" cycle {event.number:,}", (score, "magenta"), (f"  {feedback}", "dim")
+    )

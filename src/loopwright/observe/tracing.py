@@ -1,0 +1,199 @@
+"""OpenTelemetry spans, as an `on_event` listener."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from ..core.call import CURRENT
+from ..core.errors import ConfigError, Paused
+from ..core.events import (
+    CallFinished,
+    CallStarted,
+    CycleFinished,
+    Event,
+    QuestionAsked,
+    RequestFinished,
+    RequestStarted,
+    Retrying,
+    ToolCalled,
+    ToolReturned,
+)
+from ..core.text import to_text
+from ..core.usage import Usage
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span, TracerProvider
+
+# litellm's prefixes, where the conventions spell the provider another way.
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "azure_ai": "azure.ai.inference",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "vertex_ai": "gcp.vertex_ai",
+    "mistral": "mistral_ai",
+    "watsonx": "ibm.watsonx.ai",
+    "xai": "x_ai",
+}
+
+
+class _Open:
+    """The spans of one call in progress."""
+
+    def __init__(self, span: Span, kind: str) -> None:
+        self.span = span
+        self.kind = kind
+        self.token: Any = None  # set while its span is the current one
+        self.requests: list[tuple[str, Span]] = []
+
+
+class Tracing:
+    """Records a run as OpenTelemetry spans: `await flow.call(message, on_event=Tracing())`.
+
+    They follow the GenAI semantic conventions, nest under the caller's current span, and end
+    with their calls, cancelled ones too. Messages, outputs and error texts are left out unless
+    `contents=True`. `provider` is the global tracer provider by default. Raises `ConfigError`
+    without the `otel` extra.
+    """
+
+    wants_text = False
+
+    def __init__(self, provider: TracerProvider | None = None, *, contents: bool = False) -> None:
+        try:
+            from opentelemetry import context, trace
+        except ImportError:
+            raise ConfigError(
+                "Tracing needs OpenTelemetry. Install loopwright with its extra: loopwright[otel]."
+            ) from None
+        self._context, self._trace = context, trace
+        self._tracer = trace.get_tracer("loopwright", tracer_provider=provider)
+        self._contents = contents
+        self._calls: dict[int | None, _Open] = {}
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, CallStarted):
+            self._start(event)
+        elif (call := self._calls.get(event.call_id)) is not None:
+            match event:
+                case CallFinished():
+                    self._finish(self._calls.pop(event.call_id), event)
+                case RequestStarted():
+                    call.requests.append((event.model, self._request(call, event.model)))
+                case RequestFinished():
+                    self._finish_request(call, event)
+                case _:
+                    self._note(call, event)
+
+    def _start(self, event: CallStarted) -> None:
+        attributes: dict[str, Any] = {"loopwright.path": event.path, "loopwright.kind": event.kind}
+        operation = _operation(event.kind)
+        if operation == "execute_tool":
+            attributes |= {"gen_ai.tool.name": event.name, "gen_ai.tool.type": "function"}
+        elif operation:
+            attributes["gen_ai.agent.name"] = event.name
+        if operation == "invoke_workflow":  # the conventions' older name for it
+            attributes["gen_ai.workflow.name"] = event.name
+        if operation:
+            attributes["gen_ai.operation.name"] = operation
+        if self._contents:
+            attributes |= _content(event.kind, "input", event.message)
+        # Behind an async listener this runs in another task, whose context is not the call's.
+        inside = (current := CURRENT.get()) is not None and current.id == event.call_id
+        parent = None if inside else self._calls.get(event.parent_id)
+        span = self._tracer.start_span(
+            f"{operation} {event.name}".lstrip(),
+            self._trace.set_span_in_context(parent.span) if parent else None,
+            attributes=attributes,
+        )
+        call = self._calls[event.call_id] = _Open(span, event.kind)
+        if inside:  # so that the step's own spans nest under it
+            call.token = self._context.attach(self._trace.set_span_in_context(span))
+
+    def _finish(self, call: _Open, event: CallFinished) -> None:
+        span, result = call.span, event.result
+        span.set_attributes(_cost(event.usage) | {"loopwright.replayed": event.replayed})
+        if result is not None:
+            span.set_attribute("loopwright.completed", result.completed)
+            if result.stopped is not None:
+                span.set_attribute("loopwright.stopped", type(result.stopped).__name__)
+            if self._contents:
+                span.set_attributes(_content(call.kind, "output", result.output))
+        elif event.error is None or isinstance(event.error, Paused):
+            span.set_attribute("loopwright.paused" if event.error else "loopwright.cancelled", True)
+        else:
+            self._fail(span, event.error)
+        if call.token is not None:
+            self._context.detach(call.token)
+        span.end()
+
+    def _request(self, call: _Open, model: str) -> Span:
+        prefix, slash, name = model.partition("/")
+        attributes = {"gen_ai.operation.name": "chat", "gen_ai.request.model": name or model}
+        attributes["gen_ai.provider.name"] = _PROVIDERS.get(prefix, prefix) if slash else "unknown"
+        parent = self._trace.set_span_in_context(call.span)
+        kind = self._trace.SpanKind.CLIENT
+        return self._tracer.start_span(f"chat {name or model}", parent, kind, attributes)
+
+    def _finish_request(self, call: _Open, event: RequestFinished) -> None:
+        request = next(each for each in call.requests if each[0] == event.model)
+        call.requests.remove(request)
+        span, usage = request[1], event.usage
+        # Tokens stand on requests only, so that a sum over a trace counts each once.
+        span.set_attribute("gen_ai.usage.input_tokens", usage.input_tokens)
+        span.set_attribute("gen_ai.usage.output_tokens", usage.output_tokens)
+        span.set_attribute("gen_ai.usage.cache_read.input_tokens", usage.cached_tokens)
+        span.set_attributes(_cost(usage))
+        if event.error is not None:
+            self._fail(span, event.error)
+        span.end()
+
+    def _note(self, call: _Open, event: Event) -> None:
+        details: dict[str, Any]
+        match event:
+            case CycleFinished():
+                details = {"number": event.number, "score": event.score}
+            case Retrying():
+                failure = type(event.error).__qualname__
+                details = {"attempt": event.attempt, "wait": event.wait, "error.type": failure}
+            case QuestionAsked():
+                details = {"id": event.question.id}
+            case ToolCalled() | ToolReturned():
+                details = {
+                    "gen_ai.tool.name": event.call.name,
+                    "gen_ai.tool.call.id": event.call.id,
+                }
+                details["is_error"] = event.is_error if isinstance(event, ToolReturned) else None
+            case _:
+                return
+        known = {name: value for name, value in details.items() if value is not None}
+        call.span.add_event(f"loopwright.{event.type}", known)
+
+    def _fail(self, span: Span, error: Exception) -> None:
+        span.set_attribute("error.type", type(error).__qualname__)
+        text = _encodable(str(error)) if self._contents else None  # it may quote a message
+        span.set_status(self._trace.StatusCode.ERROR, text)
+
+
+def _operation(kind: str) -> str:
+    usual = {"llm": "invoke_agent", "tool": "execute_tool", "function": "", "ask": "", "route": ""}
+    return usual.get(kind, "invoke_workflow")
+
+
+def _cost(usage: Usage) -> dict[str, Any]:
+    cost = {"loopwright.cost_usd": usage.cost} if usage.cost else {}
+    return cost | ({"loopwright.estimated": True} if usage.estimated else {})
+
+
+def _content(kind: str, side: str, value: Any) -> dict[str, str]:
+    text = _encodable(to_text(value))
+    if kind == "tool":
+        return {f"gen_ai.tool.call.{'arguments' if side == 'input' else 'result'}": text}
+    role = {"role": "user"} if side == "input" else {"role": "assistant", "finish_reason": "stop"}
+    message = role | {"parts": [{"type": "text", "content": text}]}
+    return {f"gen_ai.{side}.messages": json.dumps([message], ensure_ascii=False)}
+
+
+def _encodable(text: str) -> str:
+    """An exporter drops a whole batch over one lone surrogate."""
+    return text.encode(errors="replace").decode()
