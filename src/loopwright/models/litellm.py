@@ -99,7 +99,7 @@ class LiteLLMModel(ModelBase):
         return await background.run(partial(self._complete, self._facts, request), request.on_text)
 
     async def _complete(self, facts: _Facts, request: Request, emit: background.OnText) -> Reply:
-        litellm_setup.keep_warning_filter()
+        litellm_setup.keep_warning_filters()
         arguments = self._arguments(facts, request)
         decoder, began = Decoder(self.name, facts.origin), False
         try:

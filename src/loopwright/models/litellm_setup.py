@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
+from itertools import takewhile
 from threading import Lock
 from typing import Any
 
@@ -24,7 +25,11 @@ _WHILE_IMPORTING = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
 }
-_OWN_WARNING = ".*`ReadOnly` qualifier.*"
+_OWN_WARNINGS = {
+    ".*`ReadOnly` qualifier.*",
+    ".*Accessing the.*attribute on the instance is deprecated.*",
+    ".*conflict with protected namespace.*",
+}
 _PRINT_BANNERS = ("exception_mapping_utils", "get_llm_provider_logic")
 
 _lock = Lock()
@@ -52,17 +57,14 @@ def _load() -> Any:
     return litellm
 
 
-def keep_warning_filter() -> None:
-    """Put back litellm's filter for a warning about its own types, if that no longer holds.
+def keep_warning_filters() -> None:
+    """Put back litellm's filters for warnings about its own code, if they no longer hold.
 
     pytest resets the filters for each test, and where warnings are errors every stream would fail.
     """
-    for action, message, *_ in warnings.filters:
-        if message is not None and message.pattern == _OWN_WARNING:
-            return
-        if action == "error":
-            break
-    warnings.filterwarnings("ignore", _OWN_WARNING)
+    first = takewhile(lambda entry: entry[0] != "error", warnings.filters)
+    for pattern in _OWN_WARNINGS - {getattr(entry[1], "pattern", None) for entry in first}:
+        warnings.filterwarnings("ignore", pattern)
 
 
 @contextmanager
