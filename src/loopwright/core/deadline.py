@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TypeVar
 
 import anyio.lowlevel
@@ -24,7 +26,11 @@ async def within(
         raise decision.blame(expired())
     before = call.result.usage
     with Attempt(call, keep_failures=True) as attempt:
-        with anyio.CancelScope(deadline=deadline):
+        with anyio.CancelScope(deadline=deadline) as scope:
+            if (trail := call.trail) is not None and trail.has_ended and trail.replaying:
+                # It was in time once, and a slow replay must not undo that.
+                scope.deadline = math.inf
+                trail.on_live = partial(setattr, scope, "deadline", deadline)
             await anyio.lowlevel.checkpoint_if_cancelled()
             return await work()
         attempt.discard()

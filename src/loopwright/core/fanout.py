@@ -13,6 +13,7 @@ from .call import Call
 from .errors import RUN_ERRORS
 from .forks import Fork, fork_of
 from .journal.decisions import Decision
+from .journal.failures import reclassify
 from .result import Place, Result
 from .usage import NOTHING_SPENT
 
@@ -178,7 +179,7 @@ class _Group:
             if self._collect and not isinstance(error, RUN_ERRORS):
                 self.values[branch.index] = error
                 if self.call.trail is not None:
-                    self.call.trail.journal.reclassify(error, "collected")
+                    reclassify(self.call.trail.journal, error, "collected")
                 del self.cut[branch.index]
             elif self._fail(error):
                 del self.cut[branch.index]

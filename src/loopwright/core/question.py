@@ -15,6 +15,7 @@ from .events import QuestionAsked
 from .functions import awaitable
 from .journal.answers import validated
 from .journal.codec import Codec
+from .journal.parking import can_park
 from .text import to_plain, to_text
 
 T = TypeVar("T")
@@ -65,7 +66,7 @@ class _Ask(BaseAgent[Any, Any]):
 
     async def _answer(self, call: Call, text: str, data: Any) -> Any:
         trail, human = call.trail, call.scope.human
-        question_id = trail.question_id if trail else os.urandom(6).hex()
+        question_id = trail.question_id() if trail else os.urandom(6).hex()
         question = Question(question_id, text, data, self._returns, (call.parent or call).path)
         if trail is not None and question.id in trail.journal.answers:
             try:
@@ -80,11 +81,11 @@ class _Ask(BaseAgent[Any, Any]):
                 f"{question.path!r} asks a person, but nobody can answer. Call the flow with "
                 "human=a_function, or with store= so that it can pause."
             )
-        if any(each.agent._at_most_once for each in call.lineage()):
+        if not can_park(call):
             raise ConfigError(
                 f"{question.path!r} cannot pause inside an at_most_once step, which never runs "
                 "twice. Ask in the step before it."
             )
         await trail.journal.answers.expect(question.id)
         await call.publish(QuestionAsked, question=question)
-        return await trail.journal.parking.wait(trail, question)
+        return await trail.journal.parking.wait(trail, [question])

@@ -15,7 +15,7 @@ from ..messages import Image, Message, ToolCall
 from ..result import Result
 from ..verdict import Verdict
 from .sharing import pack, unpack
-from .snapshot import SCALARS, same, snapshot
+from .snapshot import SCALARS, snapshot
 
 # Our own values need no annotation. The table is fixed, so no stored name is ever imported.
 _OWN = {kind.__name__: kind for kind in (Verdict, Message, ToolCall, Image)}
@@ -62,10 +62,10 @@ class Codec:
                 fields["hint"] = self._label
         else:
             own = _OWN.get(type(value).__name__) is type(value)
-            fields["form"] = type(value).__name__ if own else "typed"
-            tree, value = self._round_trip(
-                adapter_for(type(value)) if own else self._adapter, value
-            )
+            if own or self.hint is not Any:
+                fields["form"] = type(value).__name__ if own else "typed"
+            adapter = adapter_for(type(value)) if own else self._adapter
+            tree, value = self._round_trip(adapter, value)
         fields["value"], shared = pack(tree, given)
         return fields | ({"shared": shared} if shared else {}), value
 
@@ -74,8 +74,8 @@ class Codec:
             tree = adapter.dump_python(value, mode="json", round_trip=True, warnings=False)
             back = _validate(adapter, snapshot(tree))
             if is_plain(tree) and back == value:
-                return tree, value if same(snapshot(back), snapshot(value)) else back
-        except (ValueError, TypeError):
+                return tree, back
+        except Exception:
             pass  # pydantic's message would quote the value, which may be a secret
         known = (
             "it has no annotation" if self.hint is Any else f"its type is given as {self.hint!r}"

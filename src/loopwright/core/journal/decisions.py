@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import RUN_ERRORS, BudgetExceeded
 from ..usage import Usage
 from .entries import Entry, usage_of, usage_to_json
+from .failures import blame
 
 if TYPE_CHECKING:
     from ..call import Call
@@ -33,9 +34,14 @@ class Decision:
         if (trail := call.trail) is None:
             return cls(call)
         key = f"{trail.key}:{trail.numbered(tag)}"
+        check = trail.given_hash  # now, before a step can change the message in place
         entry = await trail.journal.find(key)
-        stands = entry is not None and trail.journal.stands(call, key, entry)
-        return cls(call, key, entry if stands else None)
+        if entry is None or not trail.journal.stands(call, key, entry):
+            return cls(call, key)
+        if entry["check"] != check:
+            trail.journal.misfit(call, entry, "it was given another message")
+            return cls(call, key)
+        return cls(call, key, entry)
 
     def __getitem__(self, name: str) -> Any:
         return self._entry[name]
@@ -43,18 +49,20 @@ class Decision:
     async def record(self, error: Exception, cut: Usage, /, **fields: Any) -> None:
         """Record it, with the usage of the work that a replay will not go through."""
         if (trail := self._call.trail) is not None and not isinstance(error, RUN_ERRORS):
-            entry = {"state": "failed", "skipped": usage_to_json(cut), **fields}
+            entry = {"state": "failed", "check": trail.given_hash, "skipped": usage_to_json(cut)}
+            entry |= fields
             if not fields:
                 entry |= refusal_fields(self._call, error)
             trail.announce()
-            trail.journal.blame(error, self._key, entry)
+            blame(trail.journal, error, self._key, entry)
             await trail.journal.write(self._key, entry)
 
     def blame(self, error: Exception) -> Exception:
         """Replay it as the cause of `error`."""
         assert self._call.trail is not None
-        self._call.spend(usage_of(self._entry, "skipped"), recorded=True)
-        self._call.trail.journal.blame(error, self._key, self._entry)
+        journal = self._call.trail.journal
+        journal.count(self._call, usage_of(self._entry, "skipped"))
+        blame(journal, error, self._key, self._entry)
         return error
 
     def withdraw(self) -> None:

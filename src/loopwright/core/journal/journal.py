@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import aclosing
 from typing import TYPE_CHECKING, NoReturn
 
 from ..errors import ReplayError, StoreError
-from ..failure import mark_of
 from ..store import Lease, Store
-from ..usage import NOTHING_SPENT, Usage
+from ..usage import NOTHING_SPENT, Usage, spent_since
 from .answers import Answers
 from .entries import HEADER, OUTCOME, ROOT, Entry, dump, load, usage_of
 from .parking import Parking
@@ -41,15 +39,17 @@ class Journal:
         self.root: Trail | None = None
         self.broken: Exception | None = None  # raised again and again, in case a step swallows it
         self.changed = False
+        self.retry_failed = retry_failed
+        self.once_finished: dict[str, Entry] = {}  # shorter entries, that do for a finished run
         self.answers = Answers(self)
         self.parking = Parking(self)
         self.writer = Writer(store, lease, self.stop)
         self._reader = Reader(store, lease.run_id)
         self.find = self._reader.find
         self._stopper = stopper
-        self._retry_failed = retry_failed
         self._revised = False
         self._spent: dict[str, Usage] = {}
+        self._of_effects = self._counted = NOTHING_SPENT
 
     @property
     def nonce(self) -> str:
@@ -69,6 +69,8 @@ class Journal:
                         entry = load(self.run_id, key, body)
                         for holder in {ROOT, *entry.get("budgets", ())}:
                             self._spent[holder] = self.spent_under(holder) + usage_of(entry)
+                        if "check" in entry:
+                            self._of_effects += usage_of(entry)
 
     async def peek(self, key: str) -> Entry | None:
         """Return an entry as it is stored now, and leave it for `find`."""
@@ -78,6 +80,22 @@ class Journal:
     def spent_under(self, key: str) -> Usage:
         """Return what earlier owners spent under the budget of the call with this key."""
         return self._spent.get(key, NOTHING_SPENT)
+
+    def count(self, call: Call, usage: Usage) -> None:
+        """Count recorded spending in a call's result. This run's budgets know of it already."""
+        call.spend(usage, recorded=True)
+        self._counted += usage
+        for meter in call.scope.meters:
+            if meter.journal not in (None, self):  # of a stored run round this one
+                meter.spent += usage
+
+    def count_the_rest(self, root: Call) -> None:
+        """Count recorded spending that the replay did not come past, such as a cut branch's."""
+        rest = spent_since(self._counted, self._of_effects)
+        amounts = (rest.requests, rest.total_tokens, rest.cost or 0)
+        if min(amounts) >= 0 and any(amounts):
+            root.result.usage += rest
+            self.count(root, rest)  # which passes over a call that has ended
 
     def note(self, key: str, entry: Entry) -> None:
         """Write an entry soon."""
@@ -104,8 +122,12 @@ class Journal:
 
     def misfit(self, call: Call, entry: Entry, why: str) -> None:
         """Raise `ReplayError`, unless the entry was overtaken by a failure that was retried."""
-        if entry.get("revision", 0) >= self.header.get("revision", 0) or entry.get("once"):
+        if self.binds(entry) or "once" in entry:
             self.fail(self.replay_error(call, why))
+
+    def binds(self, entry: Entry) -> bool:
+        """Say whether no recorded failure has been reopened since the entry was written."""
+        return bool(entry.get("revision", 0) >= self.header.get("revision", 0))
 
     def replay_error(self, call: Call, why: str) -> ReplayError:
         return ReplayError(
@@ -117,7 +139,7 @@ class Journal:
         """Say whether a recorded failure is to be replayed. If not, it is reopened for good."""
         if entry["state"] not in ("failed", "collected"):
             return False
-        retried = entry["state"] == "collected" and self._retry_failed
+        retried = entry["state"] == "collected" and self.retry_failed
         if not retried and not _lifted(call, entry):
             return True
         self.revise()
@@ -131,19 +153,6 @@ class Journal:
             self.header["revision"] = self.header.get("revision", 0) + 1
             self.note(HEADER, self.header)
 
-    def blame(self, error: Exception, key: str, entry: Entry) -> None:
-        """Tie an entry to the exception that it records, whose fate is not yet known."""
-        mark_of(error).entries[f"{self.nonce} {key}"] = entry
-
-    def reclassify(self, error: BaseException, state: str) -> None:
-        """Mark the entries behind an exception "collected", or "open" to be tried again."""
-        for failure in behind(error):
-            for name, entry in mark_of(failure).entries.items():
-                nonce, key = name.split(" ")
-                if nonce == self.nonce and entry["state"] != state:
-                    entry["state"] = state
-                    self.note(key, entry)
-
 
 def _lifted(call: Call, entry: Entry) -> bool:
     """Say whether the entry is the refusal of a budget that has since been raised."""
@@ -154,13 +163,3 @@ def _lifted(call: Call, entry: Entry) -> bool:
         getattr(m.budget, resource) for m in call.scope.meters if m.depth == call.depth - height
     )
     return not any(now is not None and now <= limit for now in limits)
-
-
-def behind(error: BaseException, depth: int = 0) -> Iterator[BaseException]:
-    """Yield an exception, and those that user code turned into it."""
-    yield error
-    if depth < 20 and not mark_of(error).entries:
-        causes = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        for cause in (*causes, error.__cause__ or error.__context__):
-            if cause is not None:
-                yield from behind(cause, depth + 1)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextvars import Context
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -11,9 +13,19 @@ from ..backend import Task
 from ..errors import AnswerError, Paused
 
 if TYPE_CHECKING:
+    from ..call import Call
     from ..question import Question
     from .journal import Journal
     from .trail import Trail
+
+
+def can_park(call: Call) -> bool:
+    """An at-most-once step cannot: it would have to run again round the answer."""
+    return not any(each.agent._at_most_once for each in call.lineage())
+
+
+def _listed_order(trail: Trail) -> list[tuple[int, int]]:
+    return [call.result._place[1:] for call in trail.call.lineage()][::-1]
 
 
 class Parking:
@@ -28,12 +40,12 @@ class Parking:
         self.questions: list[Question] = []  # as they were when the run paused
         self.refusal: AnswerError | None = None
         self._journal = journal
-        self._parked: dict[Trail, Question] = {}
+        self._parked: dict[Trail, Sequence[Question]] = {}
         self._watcher: Task[None] | None = None
 
-    async def wait(self, trail: Trail, question: Question) -> Any:
+    async def wait(self, trail: Trail, questions: Sequence[Question]) -> Any:
         """Wait until cancelled."""
-        self._parked[trail] = question
+        self._parked[trail] = questions
         if self._watcher is None or self._watcher.done:
             self._watcher = Task(self._watch, Context())
         try:
@@ -51,15 +63,16 @@ class Parking:
         before: dict[Trail, tuple[int, int]] = {}
         while self._parked:
             await anyio.sleep(delay)
+            began = perf_counter()
             now: dict[Trail, tuple[int, int]] = {}
             released: list[Trail] = []
             if self._settled(root, before, now, released) and not released:
-                in_order = sorted(self._parked, key=lambda trail: trail.order)
-                self.questions = [self._parked[trail] for trail in in_order]
+                in_order = sorted(self._parked, key=_listed_order)
+                self.questions = [each for trail in in_order for each in self._parked[trail]]
                 self._journal.stop(self.refusal or Paused(self._journal.run_id, self.questions))
                 return
             delay = 0.005 if released or now != before else min(delay * 2, 0.1)
-            before = now
+            before, delay = now, max(delay, perf_counter() - began)  # leave time for the work
 
     def _settled(
         self,
@@ -75,8 +88,10 @@ class Parking:
         now[trail] = (trail.children, len(children))
         if before.get(trail) != now[trail]:
             return False
+        if trail is self._journal.root:
+            return True
         callbacks, trail.call.on_parked = trail.call.on_parked, ()
-        for callback in callbacks if trail is not self._journal.root else ():
+        for callback in callbacks:
             callback()  # it lets go of a place that something else may be waiting for
             released.append(trail)
         return True

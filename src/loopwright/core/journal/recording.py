@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
@@ -10,25 +9,25 @@ import anyio.lowlevel
 
 from ..backend import uninterrupted
 from ..errors import RUN_ERRORS, AnswerError, OutcomeUnknown, StoreError
-from ..usage import NOTHING_SPENT, spent_since
+from ..usage import NOTHING_SPENT, Usage, spent_since
 from .codec import Codec, Unstorable
 from .decisions import refusal_fields
-from .entries import (
-    Entry,
-    ending_to_json,
-    error_from_json,
-    error_to_json,
-    restore_ending,
-    usage_of,
-    usage_to_json,
-)
-from .snapshot import digest, snapshot
+from .entries import Entry, ending_to_json, is_replaceable, restore_ending, usage_of, usage_to_json
+from .failures import blame
+from .likeness import error_from_json, error_to_json
+from .snapshot import capture
+from .trail import WORKING
 
 if TYPE_CHECKING:
     from ..call import Call
 
 
 class Recording:
+    """With no `tag` it is the call's own work, and shares the call's entry."""
+
+    children = 0  # the calls that its work has made, which make it no leaf
+    _earlier: Entry | None = None
+
     def __init__(
         self,
         call: Call,
@@ -39,69 +38,76 @@ class Recording:
         once: bool,
     ) -> None:
         assert call.trail is not None
+        self.trail = trail = call.trail
+        self.key = f"{trail.key}:{trail.numbered(tag)}" if tag else trail.key
         self._call = call
-        self._trail = trail = call.trail
         self._journal = trail.journal
         self._work = work
         self._given = given
         self._tag = tag
         self._codec = codec
         self._once = once
-        self._key = f"{trail.key}:{trail.numbered(tag)}" if tag else trail.key
-        self._base = snapshot(given)  # taken now, because the work may change what it is given
-        self._check = digest(self._base)
-        self._earlier: Entry | None = None
+        self._tries = 0  # how often an at-most-once effect has started
+        # Taken now, because the work may change what it is given.
+        self._base, self._check = capture(given)
         if not tag and given is call.message:
             trail.given_hash = self._check
 
     async def run(self) -> Any:
-        call, trail, journal = self._call, self._trail, self._journal
+        call, trail, journal = self._call, self.trail, self._journal
         journal.check()
-        entry = self._earlier = await journal.find(self._key) if self._tag else trail.entry
-        if entry is not None and "usage" in entry and "check" in entry:
-            call.spend(usage_of(entry), recorded=True)
-        if entry is not None and self._fits(entry):
-            if entry["state"] == "done":
+        entry = self._earlier = await journal.find(self.key) if self._tag else trail.entry
+        if entry is not None and "check" in entry:
+            self._count(entry, "usage")
+            self._tries = entry.get("once", 0)
+            if entry["check"] != self._check:
+                if not is_replaceable(entry):
+                    journal.misfit(call, entry, "it was given another message")
+            elif entry["state"] == "done":
                 return self._replay(entry)
-            if journal.stands(call, self._key, entry):
-                self._skip(entry)
-                error = error_from_json(entry["error"])
-                journal.blame(error, self._key, entry)
-                raise error
-            if entry.get("once") and not journal.answers.take_run_again(trail.question_id):
+            elif journal.stands(call, self.key, entry):
+                raise self._replay_failure(entry)
+            elif self._tries and not journal.answers.take_run_again(self._question_id):
                 return await self._supplied_outcome()
-        if entry is None or "check" in entry:  # otherwise it runs again around its children
+        if self._tag or not trail.calls_agents:
             trail.go_live()
         if not self._once:
             return await self._perform()
         await anyio.lowlevel.checkpoint_if_cancelled()
         return await uninterrupted(self._perform)
 
-    def _fits(self, entry: Entry) -> bool:
-        if entry.get("check") == self._check:
-            return True
-        if "check" in entry and (entry["state"] != "open" or entry.get("once")):
-            self._journal.misfit(self._call, entry, "it was given another message")
-        return False
+    @property
+    def _question_id(self) -> str:
+        """New for each try, so that one RUN_AGAIN can never start two."""
+        return self.trail.question_id(self._tries)
 
-    def _skip(self, entry: Entry) -> None:
-        self._trail.is_leaf |= not self._tag
-        if "skipped" in entry:
-            self._call.spend(usage_of(entry, "skipped"), recorded=True)
+    def _count(self, entry: Entry, field: str) -> None:
+        if field in entry:
+            self._journal.count(self._call, usage_of(entry, field))
+            for meter in () if self._tag else self._call.scope.meters:
+                meter.spenders.add(self._call.agent.name)
 
     def _replay(self, entry: Entry) -> Any:
-        self._skip(entry)
+        self._count(entry, "skipped")
         if not self._tag:
+            self.trail.is_leaf = True
             restore_ending(self._call.result, entry)
         try:
             return self._codec.decode(entry, self._base)
         except Unstorable as problem:
             self._journal.fail(self._journal.replay_error(self._call, str(problem)))
 
+    def _replay_failure(self, entry: Entry) -> Exception:
+        self._count(entry, "skipped")
+        self.trail.is_leaf |= not self._tag
+        error = error_from_json(entry["error"])
+        blame(self._journal, error, self.key, entry)
+        return error
+
     async def _supplied_outcome(self) -> Any:
         from ..current import idempotency_key  # which needs the call tree, which needs this
 
-        call, journal, question_id = self._call, self._journal, self._trail.question_id
+        call, journal, question_id = self._call, self._journal, self._question_id
         if question_id not in journal.answers:
             await journal.answers.expect(question_id)
             journal.fail(
@@ -111,66 +117,80 @@ class Recording:
             value = journal.answers.take(question_id, self._codec.hint)
         except AnswerError as error:
             journal.fail(error)
-        self._trail.go_live()
+        self.trail.go_live()
         return await self._record_value(value, {})
 
     async def _perform(self) -> Any:
-        call, trail, journal = self._call, self._trail, self._journal
+        call, trail, journal = self._call, self.trail, self._journal
         if self._tag:
             trail.announce()
         if self._once:
-            await journal.write(self._key, self._entry("started"))
-        children, before = trail.children, call.result.usage
-
-        def is_leaf() -> bool:
-            return self._once or trail.children == children
-
-        def skipped() -> Entry:
-            """What the children of an at-most-once step spent, since a replay skips them."""
-            if trail.children == children:
-                return {}
-            own = before + trail.unrecorded
-            return {"skipped": usage_to_json(spent_since(own, call.result.usage))}
-
+            self._tries += 1
+            await journal.write(self.key, self._entry("started"))
+        before, token = call.result.usage, WORKING.set(self)
         try:
             value = await self._work(self._given)
             if not self._tag:
                 value = call.unwrap(value)
         except BaseException as error:
-            if is_leaf() and isinstance(error, Exception) and not isinstance(error, RUN_ERRORS):
-                fields = {"error": error_to_json(error)} | refusal_fields(call, error) | skipped()
-                entry = self._entry("failed") | fields
-                journal.blame(error, self._key, entry)
-                await journal.write(self._key, entry)
-            elif trail.unrecorded != NOTHING_SPENT and not self._once and is_leaf():
-                journal.note(self._key, self._entry("open"))  # a cancelled request costs money too
+            if self._once or not self.children:
+                await self._record_failure(error, self._skipped(before))
             raise
-        if is_leaf():
-            return await self._record_value(value, skipped())
-        if not self._tag:
-            trail.check_children()
+        finally:
+            WORKING.reset(token)
+        if self._once or not self.children:
+            return await self._record_value(value, self._skipped(before))
+        if not self._tag and trail.order is not None:
+            trail.order.finish()
         return value
+
+    def _skipped(self, before: Usage) -> Entry:
+        """Return what the children of an at-most-once step spent, since a replay skips them."""
+        if not self.children:
+            return {}
+        own = before + self.trail.unrecorded
+        return {"skipped": usage_to_json(spent_since(own, self._call.result.usage))}
 
     async def _record_value(self, value: Any, more: Entry) -> Any:
         try:
             fields, value = self._codec.encode(value, self._base)
         except Unstorable as problem:
+            self._record_spending()
             step = f"{self._call.path!r}{self._tag and f' ({self._tag})'}"
             self._journal.fail(StoreError(f"The result of {step} cannot be stored: {problem}."))
         if not self._tag:
             fields |= ending_to_json(self._call.result)
             self._call.keep(value)
-        await self._journal.write(self._key, self._entry("done") | fields | more)
+        await self._journal.write(self.key, self._entry("done") | fields | more)
         return value
 
+    async def _record_failure(self, error: BaseException, more: Entry) -> None:
+        if not isinstance(error, Exception) or isinstance(error, RUN_ERRORS):
+            return self._record_spending()
+        refusal = refusal_fields(self._call, error)
+        if refusal and self._once and not self.children:
+            self._tries -= 1  # it was refused before it could start
+        entry = self._entry("failed") | {"error": error_to_json(error)} | refusal | more
+        blame(self._journal, error, self.key, entry)
+        try:
+            await self._journal.write(self.key, entry)
+        except anyio.get_cancelled_exc_class():  # nobody will see the failure, or act on it
+            self._journal.note(self.key, entry | {"state": "open"})
+            raise
+
+    def _record_spending(self) -> None:
+        """A request that gave nothing to record has cost money all the same."""
+        if self.trail.unrecorded != NOTHING_SPENT:
+            self._journal.note(self.key, self._entry("open"))
+
     def _entry(self, state: str) -> Entry:
-        trail = self._trail
+        trail = self.trail
         entry: Entry = {"state": state} if self._tag else trail.describe(state)
-        entry |= {"check": self._check} | trail.spending(self._earlier)
-        if self._once:
-            entry["once"] = True
+        entry["check"] = self._check
+        entry |= trail.spending(self._earlier)
+        if self._tries:
+            entry["once"] = self._tries
+        self._earlier = entry
         if not self._tag:
-            entry["took"] = round(time.perf_counter() - self._call.result._started, 6)
-            entry["at"] = round(time.time() - entry["took"], 6)
             trail.entry, trail.is_leaf = entry, True
         return entry

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -19,9 +19,13 @@ from ..store import Lease, RunStatus, Store
 from ..text import to_plain
 from .answers import offers
 from .codec import Codec, Unstorable
-from .entries import HEADER, OUTCOME, Entry, ending_to_json, error_to_json, usage_to_json
+from .entries import HEADER, OUTCOME, Entry, ending_to_json, usage_to_json
+from .failures import reclassify
 from .journal import FORMAT, Journal
+from .likeness import error_to_json
+from .parking import can_park
 from .snapshot import fingerprint
+from .trail import Trail
 
 if TYPE_CHECKING:
     from ..call import Call
@@ -50,7 +54,37 @@ def new_header(flow: str, message: Any, hint: Any) -> tuple[Entry, Any]:
 
 @asynccontextmanager
 async def recorded_run(call: Call, stopper: Stopper) -> AsyncIterator[None]:
-    """Own a run for the length of its outermost call."""
+    """Own a run for the length of its outermost call.
+
+    A stored run round it sees one child, which waits there for the answers that it needs.
+    """
+    outer = call.scope.journal
+    place = None if outer is None else Trail(call, outer)
+    try:
+        async with _owned(call, stopper):
+            yield
+    except (Paused, AnswerError) as error:
+        if place is None or not can_park(call) or not (questions := _open_questions(call, error)):
+            raise
+        if isinstance(error, AnswerError):
+            place.journal.parking.refusal = error
+        for question in questions:
+            await place.journal.answers.expect(question.id)
+        await place.journal.parking.wait(place, questions)
+    finally:
+        if place is not None:
+            place.leave()
+
+
+def _open_questions(call: Call, error: BaseException | None) -> Sequence[Question]:
+    if isinstance(error, Paused):
+        return error.questions
+    journal = call.scope.journal
+    return journal.parking.questions if journal and isinstance(error, AnswerError) else ()
+
+
+@asynccontextmanager
+async def _owned(call: Call, stopper: Stopper) -> AsyncIterator[None]:
     store, options = call.scope.store, call.options
     assert store is not None and options is not None
     run_id = checked_run_id(options.get("run_id", os.urandom(12).hex()))
@@ -67,7 +101,7 @@ async def recorded_run(call: Call, stopper: Stopper) -> AsyncIterator[None]:
     except BaseException as error:
         ended = error
         await uninterrupted(lambda: _close(call, journal, lease, ended))
-        if isinstance(error, Paused) and error.run_id != run_id:  # a run inside this one
+        if isinstance(error, Paused) and error.run_id != run_id:  # raised by one of its steps
             raise Paused(run_id, error.questions) from error
         raise
     await uninterrupted(lambda: _close(call, journal, lease, None))
@@ -77,12 +111,17 @@ async def claim(store: Store, run_id: str, flow: str | None) -> Lease:
     """Claim a run, without leaving it claimed if a cancellation comes meanwhile."""
     task = Task(lambda: store.claim(run_id, flow=flow))
     try:
-        await task.outlast()
+        await task.wait()
     except BaseException:
-        if task.done and task.error is None:
-            await uninterrupted(lambda: store.release(task.value(), status_before(task.value())))
+        await uninterrupted(lambda: _withdraw(store, task))
         raise
     return task.value()
+
+
+async def _withdraw(store: Store, claiming: Task[Lease]) -> None:
+    await claiming.stop()
+    if claiming.error is None:
+        await store.release(claiming.value(), status_before(claiming.value()))
 
 
 def status_before(lease: Lease) -> RunStatus:
@@ -160,32 +199,34 @@ async def _close(call: Call, journal: Journal, lease: Lease, error: BaseExceptio
 
 
 def _status(call: Call, journal: Journal, lease: Lease, error: BaseException | None) -> RunStatus:
-    if isinstance(call.result.stopped, StoppedByAbort) and call.scope.stopper.aborted:  # type: ignore[union-attr]
+    if lease.before.status == "finished" and not journal.changed:
+        return "finished"  # however a mere replay of it ended
+    stopper = call.scope.stopper
+    if isinstance(call.result.stopped, StoppedByAbort) and stopper and stopper.aborted:
         return "aborted"
     if error is None:
         return "finished"
-    if isinstance(error, Paused) or (isinstance(error, AnswerError) and journal.parking.questions):
-        return "paused"
-    interrupted = not isinstance(error, Exception)
-    if (
-        call.trail is None
-        or isinstance(error, ReplayError)
-        or (interrupted and not journal.changed)
-    ):
+    if call.trail is None or isinstance(error, ReplayError):
         return status_before(lease)
-    return "cancelled" if interrupted else "failed"
+    if isinstance(error, Paused) or _open_questions(call, error):
+        return "paused"
+    if isinstance(error, Exception):
+        return "failed"
+    return "cancelled" if journal.changed else status_before(lease)
 
 
 async def _conclude(
     call: Call, journal: Journal, lease: Lease, status: RunStatus, error: BaseException | None
 ) -> None:
     result = call.result
-    questions = error.questions if isinstance(error, Paused) else journal.parking.questions
+    questions = _open_questions(call, error)
     if isinstance(error, Paused) and error.run_id != journal.run_id:
         for question in questions:
             journal.note(f"?{question.id}", {"state": "asked"})
     if status == "failed" and error is not None:
-        journal.reclassify(error, "open")
+        reclassify(journal, error, "open")
+    for key, entry in journal.once_finished.items() if status == "finished" else ():
+        journal.note(key, entry)
     if not journal.changed and status == lease.before.status:
         return
     outcome = {"output": to_plain(result.output), "usage": usage_to_json(result.usage)}

@@ -8,29 +8,26 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from .snapshot import snapshot, starts_with
+from .snapshot import same, snapshot, starts_with
 
 Path = list[str | int]
-_SHORTEST: dict[type, int] = {list: 4, str: 256}
+_SHORTEST: dict[type, int] = {list: 4, dict: 16, str: 256}
 _DEEPEST = 3
 _WIDEST = 8  # a longer list is data, not a structure to look into
 
 
 def pack(value: Any, given: Any) -> tuple[Any, list[Any]]:
-    """Return `value` without the lists and texts of `given` that it extends, and where they go."""
+    """Return `value` without the parts of `given` that it extends, and where those go."""
     sources = sorted(_sequences(given, []), key=lambda source: -len(source[1]))[:_WIDEST]
     shared: list[Any] = []
 
     def visit(node: Any, path: Path) -> Any:
         for source_path, source in sources:
             if type(source) is type(node) and len(source) <= len(node):
-                extra = len(node) - len(source)
-                if _begins(node, source):
-                    shared.append([path, source_path, "start"])
-                    return node[len(source) :]
-                if _begins(node[extra:], source):
-                    shared.append([path, source_path, "end"])
-                    return node[:extra]
+                side, rest = _beside(node, source)
+                if side:
+                    shared.append([path, source_path, side])
+                    return rest
         if not _is_structure(node, path):
             return node
         if type(node) is dict:
@@ -46,7 +43,8 @@ def unpack(value: Any, shared: list[Any], given: Any) -> Any:
     for path, source_path, side in shared:
         keys = [0, *path]
         holder, last, source = _at(top, keys[:-1]), keys[-1], snapshot(_at(given, source_path))
-        holder[last] = source + holder[last] if side == "start" else holder[last] + source
+        first, second = (source, holder[last]) if side == "start" else (holder[last], source)
+        holder[last] = first | second if type(source) is dict else first + second
     return top[0]
 
 
@@ -62,6 +60,18 @@ def _is_structure(node: Any, path: Path) -> bool:
     return len(path) < _DEEPEST and (
         type(node) is dict or (type(node) is list and len(node) <= _WIDEST)
     )
+
+
+def _beside(node: Any, source: Any) -> tuple[str, Any]:
+    """Return the end of `node` that `source` makes up, if either, and the rest of `node`."""
+    if type(node) is dict:
+        items = list(node.items())
+        begins = same(dict(items[: len(source)]), source)
+        return ("start", dict(items[len(source) :])) if begins else ("", node)
+    if _begins(node, source):
+        return "start", node[len(source) :]
+    extra = len(node) - len(source)
+    return ("end", node[:extra]) if _begins(node[extra:], source) else ("", node)
 
 
 def _begins(node: Any, start: Any) -> bool:

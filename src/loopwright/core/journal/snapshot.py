@@ -7,10 +7,9 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
+from functools import cache
 from operator import is_
 from typing import Any
-
-from ..messages import Message, message_to_json
 
 SCALARS = frozenset({str, int, float, bool, type(None)})
 _LONG = 16  # items in a list whose hash is worth resuming
@@ -22,49 +21,88 @@ _dumps = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 _recent: deque[tuple[list[Any], Any]] = deque(maxlen=4)
 
 
-def snapshot(value: Any, depth: int = 0) -> Any:
+def snapshot(value: Any) -> Any:
     """Return a copy in plain JSON values that is the same in every process.
 
     An object with no such form counts by its class name alone.
     """
-    kind = type(value)
-    if kind in SCALARS:
-        return value
-    if depth > _DEEPEST:
-        return "<nested too deeply>"
-    depth += 1
-    if isinstance(value, list | tuple):
-        if SCALARS.issuperset(map(type, value)):
-            return list(value)
-        return [snapshot(item, depth) for item in value]
-    if isinstance(value, Mapping):
-        return {
-            key if type(key) is str else _dumps(snapshot(key, depth)): snapshot(item, depth)
-            for key, item in value.items()
-        }
-    if isinstance(value, set | frozenset):
-        return sorted((snapshot(item, depth) for item in value), key=_dumps)
-    return _object(value, depth)
+    return _Copier(lean=False).copy(value)
 
 
-def _object(value: Any, depth: int) -> Any:
-    if isinstance(value, BaseException):  # as a replayed one would be
-        return {"error": str(value)}
-    if isinstance(value, Enum):
-        return snapshot(value.value, depth)
-    if isinstance(value, Message):
-        return snapshot(message_to_json(value), depth)
-    if isinstance(value, bytes | bytearray):
-        return value.hex()
-    if is_dataclass(value) and not isinstance(value, type):
-        return {f.name: snapshot(getattr(value, f.name), depth) for f in fields(value)}
-    if hasattr(type(value), "model_fields"):
-        return snapshot(dict(value), depth)
+def fingerprint(value: Any) -> str:
+    """Hash a value. A record's empty fields do not count, so that a class can gain one."""
+    return _digest(value if type(value) in SCALARS else _Copier(lean=True).copy(value))
+
+
+def capture(value: Any) -> tuple[Any, str]:
+    """Return a value's snapshot and its fingerprint, in one pass if it holds no record."""
+    if type(value) in SCALARS:
+        return value, _digest(value)
+    copier = _Copier(lean=True)
+    tree = copier.copy(value)
+    return snapshot(value) if copier.left_out else tree, _digest(tree)
+
+
+class _Copier:
+    def __init__(self, *, lean: bool) -> None:
+        self.left_out = False
+        self._lean = lean
+        self._holders: set[int] = set()
+
+    def copy(self, value: Any) -> Any:
+        if type(value) in SCALARS:
+            return value
+        if id(value) in self._holders or len(self._holders) > _DEEPEST:
+            return "<nested>"
+        self._holders.add(id(value))
+        tree = self._convert(value)
+        self._holders.remove(id(value))
+        return tree
+
+    def _convert(self, value: Any) -> Any:
+        copy = self.copy
+        if isinstance(value, list | tuple):
+            return list(value if SCALARS.issuperset(map(type, value)) else map(copy, value))
+        if isinstance(value, Mapping):
+            return {_key(copy(key)): copy(item) for key, item in value.items()}
+        if isinstance(value, set | frozenset):
+            return sorted(map(copy, value), key=_dumps)
+        if isinstance(value, BaseException):  # a replayed one may differ in class and text
+            return "<error>"
+        if isinstance(value, Enum):
+            return copy(value.value)
+        if isinstance(value, bytes | bytearray):
+            return value.hex()
+        if is_dataclass(value) and not isinstance(value, type):
+            return self._record(value, [field.name for field in fields(value)])
+        if hasattr(type(value), "model_fields"):
+            return self._record(value, [*type(value).model_fields, *(value.model_extra or ())])
+        return _other(value)
+
+    def _record(self, value: Any, names: list[str]) -> dict[str, Any]:
+        whole = {name: self.copy(getattr(value, name, None)) for name in names}
+        if not self._lean or all(whole.values()):
+            return whole
+        self.left_out = True
+        return {name: item for name, item in whole.items() if item}
+
+
+def _key(tree: Any) -> str:
+    return tree if type(tree) is str else _dumps(tree)
+
+
+def _other(value: Any) -> Any:
+    def by_class(other: Any) -> str:
+        return f"<{type(other).__name__}>"
+
     if hasattr(value, "__next__"):  # pydantic would use it up
         return "<iterator>"
     from pydantic_core import to_jsonable_python
 
-    return to_jsonable_python(value, fallback=lambda other: f"<{type(other).__name__}>")
+    try:
+        return to_jsonable_python(value, fallback=by_class)
+    except ValueError:
+        return by_class(value)
 
 
 def same(a: Any, b: Any) -> bool:
@@ -77,7 +115,7 @@ def same(a: Any, b: Any) -> bool:
         return len(a) == len(b) and starts_with(a, b)
     if type(a) is dict:
         return a.keys() == b.keys() and all(map(same, a.values(), map(b.get, a)))
-    return bool(a == b)
+    return repr(a) == repr(b) if type(a) is float else bool(a == b)  # JSON tells 0.0 from -0.0
 
 
 def starts_with(items: list[Any], start: list[Any]) -> bool:
@@ -86,15 +124,16 @@ def starts_with(items: list[Any], start: list[Any]) -> bool:
     )
 
 
-def digest(tree: Any) -> str:
-    """Hash a snapshot, which must not be changed afterwards."""
-    from hashlib import sha256
+@cache
+def _sha256() -> Any:
+    from hashlib import sha256  # slow to import, and most programs never get here
 
-    return sha256(_dumps(_condensed(tree, 0)).encode()).hexdigest()[:32]
+    return sha256
 
 
-def fingerprint(value: Any) -> str:
-    return digest(snapshot(value))
+def _digest(tree: Any) -> str:
+    hasher = _sha256()(_dumps(_condensed(tree, 0)).encode())
+    return str(hasher.hexdigest()[:32])
 
 
 def _condensed(tree: Any, depth: int) -> Any:
@@ -109,9 +148,7 @@ def _condensed(tree: Any, depth: int) -> Any:
 
 
 def _list_digest(items: list[Any]) -> str:
-    from hashlib import sha256
-
-    hasher, done = sha256(), 0
+    hasher, done = _sha256()(), 0
     for earlier, state in tuple(_recent):
         if starts_with(items, earlier):
             hasher, done = state.copy(), len(earlier)
@@ -119,4 +156,4 @@ def _list_digest(items: list[Any]) -> str:
     if done < len(items):
         hasher.update(f"{_dumps(items[done:])[1:-1]},".encode())
         _recent.appendleft((items, hasher))
-    return hasher.hexdigest()
+    return str(hasher.hexdigest())

@@ -23,12 +23,12 @@ from .entries import (
     ROOT,
     Entry,
     dump,
-    error_from_json,
     load,
     restore_ending,
     usage_of,
 )
 from .journal import checked_header
+from .likeness import error_from_json
 from .reader import pages
 from .runs import checked_run_id, claim, new_header, status_before
 from .snapshot import fingerprint
@@ -164,6 +164,8 @@ async def _tree(store: Store, run_id: str) -> Result[Any] | None:
     for key in sorted(entries, key=lambda key: -key.count("/")):  # children first
         result = results[key]
         _fill(result, key, entries[key])
+        if (source := results.get(f"{key}/{entries[key].get('output_of')}")) is not None:
+            result.output = source.output
         if (parent := results.get(key.rpartition("/")[0])) is not None:
             parent.steps.append(result)
             parent.usage += result.usage
@@ -180,6 +182,8 @@ def _value(entry: Entry, texts: Mapping[str, str]) -> Any:
     if entry.get("form") == "Verdict":
         return Verdict(**value)
     for path, source_path, side in entry.get("shared", ()):
+        if not path and isinstance(value, dict):
+            return {"...": "...", **value}
         if not path:
             rest: Any = ["..."]
             if isinstance(value, str):
@@ -203,8 +207,6 @@ def _fill(result: Result[Any], key: str, entry: Entry) -> None:
     result._interrupted = entry["state"] not in ("done", "ended")
     result.completed &= not result._interrupted
     preview = entry.get("preview")
-    if "output_of" in entry and len(result.steps) >= -entry["output_of"]:
-        preview = result.steps[entry["output_of"]].output
-    elif isinstance(preview, dict):
+    if isinstance(preview, dict):
         preview = Verdict(**preview)
     result.output = entry.get("whole", preview)

@@ -1,0 +1,73 @@
+"""The ties between an exception and the entries that record it, whose fate it decides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from ..failure import mark_of
+from ..result import Result
+from .entries import Entry
+
+if TYPE_CHECKING:
+    from ..call import Call
+    from .journal import Journal
+
+
+def blame(journal: Journal, error: Exception, key: str, entry: Entry) -> None:
+    """Tie an entry to the exception that it records."""
+    mark_of(error).entries[f"{journal.nonce} {key}"] = entry
+
+
+def reclassify(journal: Journal, error: BaseException, state: str) -> None:
+    """Mark the failures behind an exception "collected", or "open" to be tried again."""
+    for cause in _behind(error):
+        for key, entry in _entries(journal, cause):
+            if entry["state"] == "failed":
+                entry["state"] = state
+                journal.note(key, entry)
+
+
+def catches(call: Call, error: BaseException, test: Callable[[Any], object]) -> bool:
+    """Return `test(error)`, as it was for the real exception if this one is a likeness."""
+    if (trail := call.trail) is None:
+        return bool(test(error))
+    entries = list(_entries(trail.journal, error))
+    for _, entry in entries:
+        if trail.key in entry.get("caught", ()):
+            return bool(entry["caught"][trail.key])
+    verdict = bool(test(error))
+    for key, entry in entries:
+        entry.setdefault("caught", {})[trail.key] = verdict
+        trail.journal.note(key, entry)
+    return verdict
+
+
+def culprits(result: Result[Any]) -> list[Result[Any]]:
+    """Return the steps whose failure or cancellation interrupted a call."""
+    causes = set(map(id, _behind(result.error))) if result.error else {id(None)}
+    return [step for step in result.steps if step._interrupted and id(step.error) in causes]
+
+
+def share_fate(result: Result[Any], error: Exception, since: float) -> None:
+    """Tie to `error` the steps that failed at or after `since`, to be tried again with it."""
+    failures = [s.error for s in result.steps if s.error and s._started + s.duration >= since]
+    for cause in [cause for failure in failures for cause in _behind(failure)]:
+        mark_of(error).entries.update(mark_of(cause).entries)
+
+
+def _entries(journal: Journal, error: BaseException) -> Iterator[tuple[str, Entry]]:
+    for name, entry in mark_of(error).entries.items():
+        nonce, _, key = name.partition(" ")
+        if nonce == journal.nonce:
+            yield key, entry
+
+
+def _behind(error: BaseException, depth: int = 0) -> Iterator[BaseException]:
+    """Yield an exception, and those that user code turned into it."""
+    yield error
+    if depth < 20 and not mark_of(error).entries:
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for cause in (*members, error.__cause__ or error.__context__):
+            if cause is not None:
+                yield from _behind(cause, depth + 1)
