@@ -1,6 +1,5 @@
 """A graph is an agent, and any agent is a node."""
 
-import asyncio
 import inspect
 import math
 import threading
@@ -21,6 +20,7 @@ from loopwright import (
     partial_result,
     route,
 )
+from tests.support.cancelling import every_cancellation, no_task_left
 from tests.support.graphs import gate, step, traced
 
 pytestmark = pytest.mark.anyio
@@ -199,24 +199,12 @@ def hanging():
     return Graph([step("first", "x", lambda: 1), *nodes, after]), both, log
 
 
+@every_cancellation
 @pytest.mark.parametrize("nested", [False, True])
-async def test_a_cancel_scope_reaches_every_node(nested):
+async def test_cancellation_reaches_every_node(cancel, nested):
     graph, both, log = hanging()
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon((Graph([node(graph)]) if nested else graph).call, {})
-        await both.wait()
-        tasks.cancel_scope.cancel()
-    assert log == ["started", "started", "cleaned", "cleaned"]
-
-
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_task_cancel_reaches_every_node(anyio_backend):
-    graph, both, log = hanging()
-    task = asyncio.create_task(graph.call({}))
-    await both.wait()
-    task.cancel()
-    with pytest.raises(asyncio.CancelledError):
-        await task
+    async with no_task_left():
+        await cancel(Graph([node(graph)]) if nested else graph, {}, both)
     assert log == ["started", "started", "cleaned", "cleaned"]
 
 

@@ -1,11 +1,12 @@
 """The plan can be read, and is compiled without recursion."""
 
+import re
 from inspect import Parameter, Signature
 from random import Random
 
 import pytest
 
-from loopwright import END, Graph
+from loopwright import END, Graph, draw
 from tests.support.graphs import gate, step
 
 pytestmark = pytest.mark.anyio
@@ -40,13 +41,25 @@ def test_it_prints_what_feeds_what_is_carried_and_what_goes_back():
         "review -> notes",
         "  draft: from write or revise",
         "  runs if chosen by decide",
-        "  does not run in a pass in which revise rewrites draft",
+        "  is not reached in a pass in which revise rewrites draft",
         "again (route)",
         "  notes: from review",
         "  tries: from count",
         "  => write: behind, the next pass starts there",
         "  => END",
     ]
+
+
+def test_a_diagram_shows_the_ways_back():
+    text = draw(Graph(EDITOR))
+    names = dict(re.findall(r'(\w+)\["(\w+)"\]', text))
+    back = {(names[a], names[b]) for a, b in re.findall(r"(\w+) -\.->\S* (\w+)", text)}
+    assert back == {
+        ("review", "write"),
+        ("count", "count"),
+        ("revise", "decide"),
+        ("again", "write"),
+    }
 
 
 def reading(name, function):

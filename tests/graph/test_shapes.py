@@ -291,6 +291,44 @@ async def test_a_reader_outside_the_branch_sees_each_revision_once():
     assert seen == ["t", "t+", "t++"]
 
 
+async def test_another_route_can_choose_a_target_that_a_rewrite_does_not_reach():
+    graph = Graph(
+        [
+            gate("decide", ["revise", "alert", END], lambda draft: END if draft else "revise"),
+            gate("watch", ["alert", END], lambda: "alert"),
+            step("revise", "draft", lambda draft: "new"),
+            step("alert", "sent", lambda draft: draft),
+        ]
+    )
+    assert (await traced(graph, ""))[1].startswith("decide watch revise alert")
+
+
+async def test_a_counter_does_not_reopen_a_decision_outside_its_loop():
+    choices = in_turn("write", END)
+    graph = Graph(
+        [
+            counter("n"),
+            gate("pick", ["plan", END], lambda n: "plan"),
+            step("plan", "outline", lambda: "o"),
+            step("write", "draft", lambda outline: outline),
+            gate("again", ["plan", "write", END], lambda draft, n: choices()),
+        ]
+    )
+    assert (await traced(graph))[1] == "count_n pick plan write again count_n write again"
+
+
+async def test_a_chosen_counter_runs_although_the_loop_never_begins():
+    graph = Graph(
+        [
+            gate("pick", ["write", "count_n"], lambda: "count_n"),
+            step("write", "draft", lambda: "d"),
+            gate("again", ["write", END], lambda draft: END),
+            counter("n"),
+        ]
+    )
+    assert (await traced(graph))[1] == "pick count_n"
+
+
 async def test_a_rewrite_loop_within_a_loop():
     turns = in_turn("write", END)
     graph = Graph(judged(gate("again", ["write", END], lambda url, draft: turns())))

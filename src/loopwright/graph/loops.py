@@ -33,9 +33,10 @@ def close_loops(order: Order) -> Order:
     for counter, own in find_counters(order, loops).items():
         heads = union(loop.heads for loop in own)
         # Following the heads keeps a counter still until its loop begins. That cannot be done
-        # when it feeds a head, or the loop has another way in: then only `scope` moves it.
+        # when it feeds a head, a route can choose it, or the loop has another way in: then only
+        # `scope` moves it.
         routes = union(1 << loop.route for loop in own)
-        side_entry = order.depending_on(heads, routes) != routes
+        side_entry = order.sources(counter, "choice") or order.depending_on(heads, routes) != routes
         if not side_entry and not order.leading_to(heads) >> counter & 1:
             links.append(Link("count", heads, counter))
     for link in links:
@@ -93,9 +94,10 @@ def scope(order: Order, loop: Loop, loops: Sequence[Loop], counters: dict[int, l
     )
     if not counting & ~again:
         return again
-    # A counter brings its readers with it, but does not start a loop further out.
+    # A counter brings its readers with it, except those that lead into a loop further out.
     outer = union(other.heads for other in loops) & order.leading_to(loop.heads) & ~again
-    return again | counting | order.reached_from(counting) & ~order.reached_from(outer)
+    held = order.leading_to(order.reached_from(outer) & ~again)
+    return again | counting | order.reached_from(counting) & ~held
 
 
 def _rewrites(order: Order, routes: int, back: Sequence[Loop]) -> Iterator[Loop]:

@@ -20,7 +20,7 @@ Kind = Literal[
     "edge",  # an edge that only orders
     "choice",  # the target is ahead of the source, a route
     "count",  # the target is a counter of the loop that starts at the sources
-    "unless",  # the target does not run in a pass in which a source has sent a value round
+    "unless",  # the target is not reached in a pass in which a source has sent a value round
 ]
 
 

@@ -25,7 +25,8 @@ class Passes:
         self._made: dict[int, dict[str, Any]] = {}  # in this pass, by node
         self._fresh = 0  # the nodes in `_made`
         self._done = 0  # nodes that ran, and choices that were made, when they last had a turn
-        self._chosen = 0
+        self._chosen = 0  # the targets at which this pass starts
+        self._choices = -1 << len(self.steps)  # the bits above those of the nodes
         self._lacking: dict[int, str] = {}  # nodes that were due, and the value that they lacked
         self.number = 0
         self.unfinished = 0
@@ -117,7 +118,8 @@ class Passes:
             for need in step.needs:
                 if not need & self._done:
                     return None
-            if step.unless & self._fresh:
+            # A branch that has gone round does not reach the node, but a route may choose it.
+            if step.unless & self._fresh and not step.needs[0] & self._done & self._choices:
                 return None
         arguments = {}
         for name, feeders in step.reads:

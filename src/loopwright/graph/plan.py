@@ -152,7 +152,7 @@ class Plan:
             if not step.earlier:
                 yield Link(None, index)
             for name, fed in step.reads:
-                for source in members(fed or order.producers[name]):
+                for source in members(fed & ~step.unless if fed else order.producers[name]):
                     yield Link(source, index, name, back=not fed)
             for kind, sources, _, name in order.links[index]:
                 if kind in ("wait", "edge", "count"):
@@ -194,7 +194,7 @@ class Plan:
             elif kind == "count":
                 yield f"  counts the passes that run {listed(sources)}"
             elif kind == "unless":
-                yield f"  does not run in a pass in which {listed(sources)} rewrites {name}"
+                yield f"  is not reached in a pass in which {listed(sources)} rewrites {name}"
         counted = self._counters.get(step.index)
         if counted and not order.sources(step.index, "count"):
             yield f"  counts the passes of {listed(union(1 << c.route for c in counted), 'and')}"
