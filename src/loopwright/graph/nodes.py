@@ -91,6 +91,8 @@ class Node(Generic[P, R]):
 
     def _choice(self, returned: Any) -> str:
         """Return the name of the target that a route returned."""
+        if type(returned) is str and returned in self.targets:
+            return returned
         choice = name_of(returned)
         if isinstance(choice, str) and choice in self.targets:
             return self.targets[self.targets.index(choice)]  # as plain text, even for an enum
