@@ -52,7 +52,7 @@ def test_it_prints_what_feeds_what_is_carried_and_what_goes_back():
 
 def test_a_diagram_shows_the_ways_back():
     text = draw(Graph(EDITOR))
-    names = dict(re.findall(r'(\w+)\["(\w+)"\]', text))
+    names = dict(re.findall(r'(\w+)[\[({]+"(\w+)"', text))
     back = {(names[a], names[b]) for a, b in re.findall(r"(\w+) -\.->\S* (\w+)", text)}
     assert back == {
         ("review", "write"),
