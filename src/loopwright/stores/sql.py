@@ -260,7 +260,9 @@ class SQLStore:
         return await self._pool.finish(self._pool.submit(work, transaction=transaction))
 
     async def _select(self, sql: str, *values: object) -> list[Any]:
-        return await self._do(lambda db: db.execute(sql, values).fetchall(), transaction=False)
+        return await self._do(
+            lambda db: list(db.execute(sql, values).fetchall()), transaction=False
+        )
 
     def _unknown(self, run_id: str) -> UnknownRunError:
         return UnknownRunError(

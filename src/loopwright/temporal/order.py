@@ -1,0 +1,31 @@
+"""All that passes through Temporal: a run's id going out, and a word coming back."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+
+# The names carry the version of these payloads.
+WORKFLOW = "loopwright.run.v1"
+ACTIVITY = "loopwright.perform.v1"
+SIGNAL = "again"
+
+# A worker replies with one of these, or with the JSON of an error that the store does not hold.
+ENDED, PAUSED, HANDED_ON = "ended", "paused", "handed on"
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """A request to resume a stored run. It travels as text, which any data converter carries."""
+
+    run_id: str
+    retry_failed: bool
+    takeover: float
+    attempts: int
+
+    @classmethod
+    def parse(cls, text: str) -> Order:
+        return cls(**json.loads(text))
+
+    def text(self) -> str:
+        return json.dumps(asdict(self))

@@ -1,0 +1,208 @@
+"""A flow that runs on workers, as an agent."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from ..core.agent import BaseAgent, Out
+from ..core.backend import uninterrupted
+from ..core.budget import Budget
+from ..core.call import Call
+from ..core.current import idempotency_key
+from ..core.effects import effect
+from ..core.errors import (
+    AnswerError,
+    BudgetExceeded,
+    ConfigError,
+    LoopwrightError,
+    OwnershipError,
+    RunAbortedError,
+    UnknownRunError,
+)
+from ..core.failure import mark_of
+from ..core.fanout import fan_out
+from ..core.journal.codec import adapter_for, complaints
+from ..core.journal.entries import Entry, ending_to_json, restore_ending
+from ..core.journal.snapshot import fingerprint
+from ..core.journal.stored import StoredRun, create_run, hand_in, read_run
+from ..core.messages import ToolCall
+from ..core.question import Question, ask
+from ..core.result import Result
+from .account import Account
+from .taking import when_free
+
+if TYPE_CHECKING:
+    from .fleet import Fleet
+
+logger = logging.getLogger("loopwright")
+_TALLY_SECONDS = 1.0
+_SIMPLE = {kind.__name__: kind for kind in (str, bool, int, float)}
+
+
+class RemoteFlow(BaseAgent[Any, Out]):
+    """A flow that a fleet's workers serve, as `fleet.flow(name)` gives it. Each call is one run.
+
+    Its usage counts here, and the budgets here bind it. Its questions are asked here, and its
+    errors are raised here with their whole path. Cancellation stops the run, and waits a few
+    seconds to learn what it spent. A stored caller that resumes finds the same run again.
+    """
+
+    _kind = "remote"
+
+    def __init__(self, fleet: Fleet, name: str, *, returns: Any = Any) -> None:
+        super().__init__(name=name)
+        self._fleet = fleet
+        self._flow = name  # kept apart, because a copy of an agent may be renamed
+        self._returns = returns
+
+    async def _run(self, call: Call, message: Any) -> Any:
+        run = _Run(self._fleet, self._flow, call, message)
+        call.result.run_id = call.result.run_id or run.id
+        given = call.trail and fingerprint(message)
+        answers: dict[str, Any] = {}
+        while "questions" in (end := await effect(call, partial(run.go, answers), given, "remote")):
+            asked = end["questions"]
+            replies = await fan_out(call, [partial(_ask, question) for question in asked])
+            answers = {q["id"]: reply for q, reply in zip(asked, replies, strict=True)}
+        restore_ending(call.result, end)
+        call.result.feedback = end["feedback"]
+        call.keep(end["output"])
+        return decoded(call.result, self._returns)
+
+    def _input_hint(self) -> Any:
+        return Any
+
+    def _work_so_far(self, call: Call) -> Any:
+        return call.result.output
+
+
+class _Run:
+    """The stored run behind one call."""
+
+    def __init__(self, fleet: Fleet, flow: str, call: Call, message: Any) -> None:
+        self._fleet, self._store = fleet, fleet._store
+        self._flow, self._call, self._message = flow, call, message
+        self._key = idempotency_key(call)
+        # Every attempt of a Retry has that key, but starts afresh, as it would in this process.
+        attempts = [
+            each.result._place
+            for each in call.lineage()
+            if each.parent is not None and each.parent.agent._kind == "retry"
+        ]
+        self.id = f"{flow}-{fingerprint([self._key, attempts])[:24]}"
+        self._account = Account(call, self._store, self.id)
+
+    async def go(self, answers: Mapping[str, Any], _: object) -> Entry:
+        """Run it until it ends or pauses, and return which, as JSON."""
+        await self._fleet._connection.check()
+        try:
+            while (run := await self._follow(answers)) is None:
+                await self._stop()  # then it goes on with nothing left, and ends in its own way
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                await uninterrupted(self._stop)
+            raise
+        self._settle(run)
+        result = run.result
+        # Only the worker can check an answer of the flow's own type. A person can try again.
+        refused = isinstance(result.error, AnswerError) and self._call.scope.human is None
+        if run.questions and (result.error is None or refused):
+            return {"questions": [_to_json(question, result.error) for question in run.questions]}
+        if result.error is not None:
+            raise self._as_own(result.error)
+        return {"output": result.output, "feedback": result.feedback} | ending_to_json(result)
+
+    async def _follow(self, answers: Mapping[str, Any]) -> StoredRun | None:
+        """Queue it and wait for it, or return nothing once others have spent its budget."""
+        if self._call.scope.meters:
+            await self._account.tally()
+        with suppress(RunAbortedError):
+            await self._queue(answers, self._account.allowance())
+        while self._call.scope.meters:
+            with anyio.move_on_after(_TALLY_SECONDS):
+                await self._fleet._connection.reply(self.id)
+                break
+            await self._account.tally()
+            if self._account.is_overtaken():
+                return None
+        return await self._fleet._outcome(self.id, steps=False)
+
+    async def _queue(self, answers: Mapping[str, Any], budget: Budget | None) -> None:
+        store = self._store
+        try:
+            status = await self._fleet._status(self.id)
+        except UnknownRunError:
+            await create_run(
+                store, self.id, self._flow, self._message, budget=budget, nonce=self._key
+            )
+        else:
+            handing_in = partial(hand_in, store, self.id, answers=answers, budget=budget)
+            if answers:
+                await when_free(handing_in)
+            elif budget:
+                with suppress(OwnershipError):  # it has run on while its caller was down
+                    await handing_in()
+            elif status == "finished":
+                return
+        await self._fleet._enqueue(self.id)
+
+    async def _stop(self) -> None:
+        try:
+            await self._fleet.cancel(self.id)
+            await self._account.tally()
+            self._settle(await read_run(self._store, self.id, steps=False))
+        except UnknownRunError:
+            pass
+        except LoopwrightError as error:
+            logger.warning("Run %r could not be stopped: %s", self.id, error)
+
+    def _settle(self, run: StoredRun) -> None:
+        self._account.charge(run.result.usage)
+        self._call.keep(run.result.output)
+
+    def _as_own(self, error: Exception) -> Exception:
+        """Make the run's error one that was raised inside this call."""
+        call, path = self._call, mark_of(error).path
+        if isinstance(error, BudgetExceeded):
+            error = self._account.refusal(error)
+        mark = mark_of(error)
+        mark.path, mark.heading_for = call.path + path.removeprefix(self._flow), call.result
+        error.__notes__ = [f"in step {mark.path}"]
+        return error
+
+
+def decoded(result: Result[Any], returns: Any) -> Any:
+    """Return a stored output as its type. Work that was cut short stays as it is."""
+    if returns is Any:
+        return result.output
+    try:
+        return adapter_for(returns).validate_python(result.output, by_name=True)
+    except ValueError as error:
+        if not result.completed:
+            return result.output
+        raise ConfigError(
+            f"The output of {result.name!r} does not fit returns={returns!r} ({complaints(error)})."
+        ) from None
+
+
+def _to_json(question: Question, refusal: Exception | None) -> Entry:
+    is_call = isinstance(question.data, ToolCall)
+    again = refusal is not None and question.id in str(refusal)
+    return {
+        "id": question.id,
+        "text": f"{question.text}\n\n{refusal}" if again else question.text,
+        "returns": getattr(question.returns, "__name__", ""),
+        **({"call": asdict(question.data)} if is_call else {"data": question.data}),
+    }
+
+
+async def _ask(question: Entry, _: object) -> Any:
+    data = ToolCall(**question["call"]) if "call" in question else question["data"]
+    return await ask(question["text"], _SIMPLE.get(question["returns"], Any), data)

@@ -1,0 +1,52 @@
+"""Getting hold of a run that someone else may have."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import anyio
+
+from ..core.errors import ConfigError, OwnershipError
+from ..core.store import Lease, Store
+
+T = TypeVar("T")
+
+
+def checked_store(store: Store) -> Store:
+    if not hasattr(store, "claim"):  # not shown: it may be a URL with a password
+        raise ConfigError("store must be a store, such as store=PostgresStore(url).")
+    return store
+
+
+async def when_free(
+    work: Callable[[], Awaitable[T]], unless: Callable[[], bool] = lambda: False
+) -> T:
+    """Do work that claims a run, once the run's owner has let go."""
+    delay = 0.02
+    while True:
+        try:
+            return await work()
+        except OwnershipError:
+            if unless():
+                raise
+        await anyio.sleep(delay)
+        delay = min(delay * 2, 1)
+
+
+class Taking:
+    """A store as one run sees it on a worker. With `force`, it takes that run from its owner."""
+
+    def __init__(self, store: Store, *, force: bool) -> None:
+        self.has_claimed = False
+        self._store = store
+        self._force = force
+
+    async def claim(self, run_id: str, *, flow: str | None = None, force: bool = False) -> Lease:
+        # Runs nested in this one were held by the same lost worker.
+        lease = await self._store.claim(run_id, flow=flow, force=force or self._force)
+        self.has_claimed = True
+        return lease
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)

@@ -1,0 +1,239 @@
+"""A process that takes runs from the queue, and resumes them from the store."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from contextvars import copy_context
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Self
+
+from ..core import checks
+from ..core.agent import AgentLike, BaseAgent
+from ..core.backend import Promise, TaskStopped, scheduler
+from ..core.call import CURRENT
+from ..core.errors import (
+    ConfigError,
+    Paused,
+    RunAbortedError,
+    StoreError,
+    UnknownRunError,
+)
+from ..core.events import Event
+from ..core.functions import as_agent
+from ..core.journal.likeness import error_to_json
+from ..core.journal.stored import read_run
+from ..core.store import Store
+from .connection import Connection, TemporalError
+from .loops import Errand, start_aside
+from .order import ACTIVITY, ENDED, HANDED_ON, PAUSED, Order
+from .taking import Taking, checked_store, when_free
+
+if TYPE_CHECKING:
+    from temporalio.client import Client
+
+logger = logging.getLogger("loopwright")
+_BEAT_SECONDS = 1.0  # a cancellation arrives as the reply to a heartbeat
+
+
+class Worker:
+    """Serves flows to a `Fleet`: `await worker.run()`, or `async with worker`.
+
+    `flows` is a list of agents, served under their names, or a mapping of names to agents. They
+    run on the event loop that runs the worker, at most `concurrency` at once, each with this
+    `context` and `on_event`. At shutdown, runs get `grace` seconds to finish before they are
+    handed on. `store`, `temporal` and `task_queue` are as for `Fleet`, and must match it.
+    """
+
+    def __init__(
+        self,
+        flows: Iterable[AgentLike] | Mapping[str, AgentLike],
+        *,
+        store: Store,
+        temporal: Client | str | None = None,
+        task_queue: str = "loopwright",
+        concurrency: int = 100,
+        grace: float = 10,
+        context: Any = None,
+        on_event: Callable[[Event], object] | None = None,
+    ) -> None:
+        if on_event is not None:
+            checks.function("on_event", on_event)
+        self._flows = _by_name(flows)
+        self._store = checked_store(store)
+        self._connection = Connection(temporal, task_queue)
+        self._concurrency = checks.count("concurrency", concurrency)
+        self._grace = 0 if grace == 0 else checks.amount("grace", grace)
+        self._options = {"context": context, "on_event": on_event}
+        self._serving: Errand[None] | None = None
+        self._stops = 0
+        self._stopping: Promise[None] = Promise()
+        self._hurrying: Promise[None] = Promise()
+
+    async def run(self) -> None:
+        """Serve until `stop` is called. Cancellation hands the runs on at once.
+
+        Raises `TemporalError` or `StoreError` if either cannot be reached at the start.
+        """
+        async with self:
+            await self.wait()
+
+    def stop(self) -> None:
+        """Take no more runs, and hand on those that outlast the grace period.
+
+        A second call ends that period. Any thread or signal handler may call it.
+        """
+        self._stops += 1
+        (self._stopping if self._stops == 1 else self._hurrying).resolve(None)
+
+    async def wait(self) -> None:
+        """Wait until the worker has stopped. Raises `TemporalError` if it stopped by a failure."""
+        if self._serving is None:
+            raise ConfigError("The worker has not started. Use `await worker.run()`.")
+        await self._serving.get()
+
+    async def __aenter__(self) -> Self:
+        if self._serving is not None:
+            raise ConfigError("A Worker serves once. Create another.")
+        await self._store.find("", "")  # a wrong address or password shows now, not in a run
+        await self._connection.check()
+        self._home, self._context = scheduler(), copy_context()
+        self._context.run(CURRENT.set, None)
+        ready: Promise[None] = Promise()
+        self._serving = start_aside(lambda: self._serve(ready))
+        self._serving.then(lambda: ready.resolve(None))
+        try:
+            await ready.wait()
+            if self._serving.done:
+                self._serving.value()
+        except BaseException as error:
+            await self.__aexit__(type(error))
+            raise
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        assert self._serving is not None
+        self._stopping.resolve(None)
+        try:
+            if kind is None or issubclass(kind, Exception):
+                await self._serving.wait()
+        finally:
+            self._hurrying.resolve(None)
+            await self._serving.outlast()
+        if kind is None:
+            self._serving.value()
+
+    async def _serve(self, ready: Promise[None]) -> None:
+        from temporalio import activity, worker
+        from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+        from temporalio.service import RPCError, RPCStatusCode
+
+        from .workflow import RunWorkflow
+
+        @activity.defn(name=ACTIVITY)
+        async def perform(order: str) -> str:
+            return await self._perform(Order.parse(order))
+
+        client = await self._connection.client()
+        try:
+            try:  # the SDK checks this too, but only after it has said that it has started
+                request = DescribeNamespaceRequest(namespace=client.namespace)
+                await client.workflow_service.describe_namespace(request)
+            except RPCError as error:
+                if error.status == RPCStatusCode.NOT_FOUND:
+                    raise
+            native = worker.Worker(
+                client,
+                task_queue=self._connection.task_queue,
+                workflows=[RunWorkflow],
+                activities=[perform],
+                workflow_runner=worker.UnsandboxedWorkflowRunner(),
+                max_cached_workflows=0,  # or a run's next step would wait for its dead worker
+                max_concurrent_activities=self._concurrency,
+                max_heartbeat_throttle_interval=timedelta(seconds=_BEAT_SECONDS),
+                graceful_shutdown_timeout=timedelta(seconds=self._grace),
+            )
+            async with native:
+                ready.resolve(None)
+                await self._stopping.wait()
+        except Exception as error:
+            raise TemporalError(
+                f"The worker cannot serve {self._connection.task_queue!r} at "
+                f"{client.service_client.config.target_host}: {error}"
+            ) from error
+
+    async def _perform(self, order: Order) -> str:
+        """Keep the activity alive, on Temporal's loop, while the run goes on at home."""
+        from temporalio import activity
+
+        # A later attempt means that Temporal has given the last one up, alive or not.
+        store = Taking(self._store, force=activity.info().attempt > 1)
+        run = Errand(self._home, lambda: self._resume(order, store), self._context.copy())
+        watch = asyncio.create_task(self._hurrying.wait())
+        watch.add_done_callback(lambda _: run.cancel())
+        while not run.done:
+            activity.heartbeat()
+            try:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(_BEAT_SECONDS, order.takeover / 3) / 2):
+                        await run.wait()
+            except asyncio.CancelledError:
+                run.cancel()
+        watch.cancel()
+        return HANDED_ON if isinstance(run.error, TaskStopped) else run.value()
+
+    async def _resume(self, order: Order, store: Taking) -> str:
+        """Run it, and raise only what another attempt might get past."""
+        run_id = order.run_id
+        options: Any = {**self._options, "store": store, "retry_failed": order.retry_failed}
+        try:
+            flow = await self._flow_of(run_id)
+            await when_free(lambda: flow.resume(run_id, **options), lambda: store.has_claimed)
+        except Paused:
+            return PAUSED
+        except RunAbortedError:
+            pass
+        except Exception as error:
+            logger.warning("Run %r stopped with an error", run_id, exc_info=True)
+            with suppress(UnknownRunError):
+                stored = await read_run(self._store, run_id, steps=False)
+                if stored.result.error is not None and str(stored.result.error) == str(error):
+                    return PAUSED if stored.questions else ENDED
+                if isinstance(error, StoreError):
+                    raise
+            return json.dumps(error_to_json(error))
+        return ENDED
+
+    async def _flow_of(self, run_id: str) -> BaseAgent[Any, Any]:
+        try:
+            name = (await self._store.run(run_id)).flow
+        except UnknownRunError:
+            raise UnknownRunError(
+                f"The worker's store, {self._store!r}, has no run {run_id!r}. Workers and their "
+                "Fleet must share one store."
+            ) from None
+        if name not in self._flows:
+            raise ConfigError(
+                f"The workers of {self._connection.task_queue!r} serve no flow {name!r}, only "
+                f"{', '.join(map(repr, self._flows))}.{checks.nearest(name, self._flows)}"
+            )
+        return self._flows[name]
+
+
+def _by_name(flows: Any) -> dict[str, BaseAgent[Any, Any]]:
+    if isinstance(flows, Mapping):
+        agents = [as_agent(flow, name=name) for name, flow in flows.items()]
+    elif isinstance(flows, Iterable) and not isinstance(flows, str):
+        agents = [as_agent(flow) for flow in flows]
+    else:
+        agents = []
+    if not agents:
+        raise ConfigError("A Worker needs a list of flows, such as Worker([refine], store=store).")
+    served: dict[str, BaseAgent[Any, Any]] = {}
+    for agent in agents:
+        if served.setdefault(agent.name, agent) is not agent:
+            raise ConfigError(f"Two flows are named {agent.name!r}. Give each its own name=.")
+    return served

@@ -1,0 +1,53 @@
+"""The workflow: one activity, which Temporal gives to another worker if its heartbeats stop."""
+
+from __future__ import annotations
+
+import asyncio
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+
+from .order import ACTIVITY, HANDED_ON, PAUSED, SIGNAL, WORKFLOW, Order
+
+
+@workflow.defn(name=WORKFLOW, sandboxed=False)
+class RunWorkflow:
+    def __init__(self) -> None:
+        self._again: str | None = None
+
+    @workflow.signal(name=SIGNAL)
+    def again(self, order: str) -> None:
+        self._again = order
+
+    @workflow.run
+    async def run(self, order: str) -> str:
+        while True:
+            self._again = None
+            reply = await _perform(order)
+            # An answer may have come between the pause and the news of it.
+            if reply != HANDED_ON and not (reply == PAUSED and self._again):
+                return reply
+            order = self._again or order
+
+
+async def _perform(text: str) -> str:
+    order = Order.parse(text)
+    activity = workflow.start_activity(
+        ACTIVITY,
+        text,
+        start_to_close_timeout=timedelta(days=3650),
+        heartbeat_timeout=timedelta(seconds=order.takeover),
+        retry_policy=RetryPolicy(
+            initial_interval=timedelta(seconds=0.1),
+            maximum_interval=timedelta(seconds=10),
+            maximum_attempts=order.attempts,
+        ),
+        cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+    )
+    try:
+        return str(await asyncio.shield(activity))
+    except asyncio.CancelledError:  # which stands, whatever the worker then replies
+        activity.cancel()
+        await asyncio.gather(activity, return_exceptions=True)
+        raise
