@@ -16,7 +16,7 @@ from .core import checks
 from .core.errors import ConfigError, LoopwrightError
 from .core.messages import Message, ToolCall
 from .core.usage import Usage
-from .models.base import ModelBase, ModelOptions
+from .models.base import ModelBase, ModelOptions, as_given
 from .models.choose import ModelChoice, Models, as_models, overridden
 from .models.estimate import message_tokens, output_limit
 from .models.protocol import Model, Reply, Request
@@ -182,6 +182,6 @@ def override_model(
     models = as_models(model)
 
     def override(own: Models) -> Models | None:
-        return models if where is None or where(own[0]) else None
+        return models if where is None or where(as_given(own[0])) else None
 
     return overridden(override)

@@ -95,15 +95,20 @@ class _Adopted(ModelBase):
             price=getattr(model, "price", None),
             context_window=getattr(model, "context_window", None),
         )
-        self._model = model
+        self.model = model
 
     async def complete(self, request: Request) -> Reply:
-        return await self._model.complete(request)
+        return await self.model.complete(request)
 
 
 def adopt(model: Model) -> ModelBase:
     """Return any `Model` as a `ModelBase`."""
     return model if isinstance(model, ModelBase) else _Adopted(model)
+
+
+def as_given(model: ModelBase) -> Model:
+    """The reverse of `adopt`."""
+    return model.model if isinstance(model, _Adopted) else model
 
 
 def checked_url(name: str, url: str | None) -> str | None:

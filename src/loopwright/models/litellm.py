@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -142,7 +143,7 @@ class LiteLLMModel(ModelBase):
         ]
         return {
             "api_base": self._api_base,
-            "api_key": self._api_key,
+            "api_key": self._api_key or self._placeholder_key(facts),
             "timeout": _A_DAY,
             **body,
             "model": self.name,
@@ -150,6 +151,12 @@ class LiteLLMModel(ModelBase):
             "max_retries": 0,
             "num_retries": 0,
         }
+
+    def _placeholder_key(self, facts: _Facts) -> str | None:
+        """The user's own server often needs no key, but the SDK beneath litellm insists on one."""
+        litellm = facts.litellm
+        found = litellm.api_key or litellm.openai_key or os.environ.get("OPENAI_API_KEY")
+        return "none" if self._api_base and facts.origin == "openai" and not found else None
 
     async def _read(self, stream: Any, decoder: Decoder, emit: background.OnText) -> float | None:
         try:
