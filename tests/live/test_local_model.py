@@ -1,0 +1,81 @@
+"""Both adapters against a real, small model. It is weak, so these check the protocol, not prose."""
+
+import os
+
+import pytest
+
+from loopwright import CycleFlow, LLMAgent, StoppedByLimit, StoppedByVerdict, Verdict
+from loopwright.models import (
+    ContextOverflowError,
+    LiteLLMModel,
+    OpenAIModel,
+    TruncatedReplyError,
+)
+
+pytestmark = [pytest.mark.live, pytest.mark.anyio]
+
+
+@pytest.fixture(params=["openai", "litellm"])
+def model(request):
+    url = os.environ.get("LOOPWRIGHT_LIVE_URL") or pytest.fail("Run these with `make test-live`.")
+    options = {"price": (1, 2), "settings": {"temperature": 0, "max_tokens": 300}}
+    if request.param == "openai":
+        return OpenAIModel("smollm2", base_url=url, **options)
+    return LiteLLMModel("openai/smollm2", api_base=url, api_key="none", **options)
+
+
+async def test_a_cycle_runs_to_a_typed_verdict(model):
+    verdicts = []
+    writer = LLMAgent(name="writer", model=model, system_prompt="Answer in one short sentence.")
+    critic = LLMAgent(
+        name="critic", model=model, system_prompt="Is this sentence true?", output_type=Verdict
+    ).hook(after_call=lambda result: verdicts.append(result.output))
+
+    result = await CycleFlow([writer], observer=critic, cycles=2).call(
+        "What is the capital of France?"
+    )
+
+    assert [type(verdict) for verdict in verdicts] == [Verdict] * result.cycles
+    assert isinstance(result.stopped, StoppedByVerdict if verdicts[-1].done else StoppedByLimit)
+    assert isinstance(result.output, str) and result.output.strip()
+    usage = result.usage
+    assert usage.requests >= 2 * result.cycles and not usage.estimated
+    assert usage.cost == pytest.approx((usage.input_tokens + 2 * usage.output_tokens) / 1e6)
+
+
+async def test_a_tool_is_called_and_its_result_is_followed_up(model):
+    sums = []
+
+    def add(a: int, b: int) -> int:
+        """Add two numbers."""
+        sums.append(a + b)
+        return a + b
+
+    result = await LLMAgent(model=model, tools=[add]).call("Add 12 and 30.")
+
+    _, asked, returned, *_, answer = result.state.messages
+    assert [call.name for call in asked.tool_calls] == ["add"]
+    assert (returned.call_id, returned.text) == (asked.tool_calls[0].id, str(sums[0]))
+    assert answer.role == "assistant" and answer.text == result.output and result.completed
+
+
+async def test_tokens_stream_and_cost_what_a_whole_reply_does(model):
+    agent, question = LLMAgent(model=model), "What is the capital of France?"
+    async with agent.stream(question) as run:
+        pieces = [event.text async for event in run if event.type == "text_delta"]
+        streamed = await run.result()
+    whole = await agent.call(question)
+
+    assert len(pieces) > 1 and "".join(pieces) == streamed.output
+    assert streamed.usage.input_tokens == whole.usage.input_tokens
+    assert streamed.usage.output_tokens >= len(pieces) and not streamed.usage.estimated
+
+
+async def test_a_reply_that_meets_the_token_limit_is_reported(model):
+    with pytest.raises(TruncatedReplyError):
+        await LLMAgent(model=model, settings={"max_tokens": 2}).call("Tell a long story.")
+
+
+async def test_a_real_overflow_is_recognised(model):
+    with pytest.raises(ContextOverflowError):
+        await LLMAgent(model=model).call("many words " * 3000)
