@@ -1,0 +1,176 @@
+"""What using a model does to the process around it. Each test needs a fresh interpreter."""
+
+import os
+import subprocess
+import sys
+from textwrap import dedent
+
+from tests.support.provider import Fault
+
+# Anything but loopback is noted and refused, before it leaves the machine.
+PRELUDE = """
+import asyncio, gc, logging, os, sys
+contacted = []
+
+def watch(event, args):
+    if event in ("socket.getaddrinfo", "socket.connect"):
+        host = args[0] if event == "socket.getaddrinfo" else args[1][0]
+        contacted.append(host.decode() if isinstance(host, bytes) else host)
+        if contacted[-1] != "127.0.0.1":
+            raise OSError("this test stays on loopback")
+
+sys.addaudithook(watch)
+url = sys.argv[1]
+"""
+
+
+def run(code, fake, folder):
+    """Run a program that must succeed in silence, with resource warnings on."""
+    prefixes = ("LITELLM_", "OPENAI_", "ANTHROPIC_")
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(prefixes) and not name.lower().endswith("_proxy")
+    }
+    done = subprocess.run(
+        [sys.executable, "-W", "always::ResourceWarning", "-c", PRELUDE + dedent(code), fake.url],
+        cwd=folder,
+        env=env,
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", ""), done.stdout + done.stderr
+
+
+def fail_on_request(body):
+    return Fault(401) if "Fail" in str(body["messages"]) else "Hello there."
+
+
+def test_a_scripted_flow_loads_no_sdk_and_contacts_nobody(fake, tmp_path):
+    code = """
+        from loopwright import CycleFlow, LLMAgent
+        from loopwright.models import OpenAIModel
+        from loopwright.testing import ScriptedModel, override_model
+
+        agent = LLMAgent(model=["openai/gpt-4o", OpenAIModel("gpt-4o")])
+        with override_model(ScriptedModel(["One", "Two"])):
+            assert CycleFlow([agent], cycles=2).call_sync("Hi").output == "Two"
+        assert not {"litellm", "openai", "tenacity"} & sys.modules.keys()
+        assert contacted == []
+    """
+    run(code, fake, tmp_path)
+
+
+def test_many_event_loops_leave_no_connection_open(fake, tmp_path):
+    code = """
+        import trio
+        from loopwright import LLMAgent
+        from loopwright.models import OpenAIModel
+
+        agent = LLMAgent(model=OpenAIModel("gpt-4o", base_url=url))
+
+        async def twice():
+            assert (await agent.call("Hi")).usage.cost > 0
+            await agent.call("Hi", on_event=lambda event: None)
+
+        gc.disable()  # connections must close without its help
+        descriptors = []
+        for _ in range(4):
+            asyncio.run(twice())
+            trio.run(twice)
+            descriptors.append(len(os.listdir("/dev/fd")))
+        gc.collect()
+        assert len(set(descriptors)) == 1, descriptors
+        assert "litellm" not in sys.modules
+    """
+    run(code, fake, tmp_path)
+    assert fake.count == 16
+
+
+def test_litellm_is_quiet_offline_and_leaves_the_process_alone(fake, tmp_path):
+    fake.script = fail_on_request
+    (tmp_path / ".env").write_text("FROM_DOT_ENV=1\n")
+    code = """
+        import threading, trio
+        from loopwright import ConfigError, LLMAgent
+        from loopwright.models import LiteLLMModel, ModelError
+
+        root, importers = logging.getLogger(), set()
+        root.setLevel("INFO")
+        root.addHandler(logging.NullHandler())
+        sys.addaudithook(
+            lambda event, args: event == "import"
+            and args[0].startswith("litellm")
+            and importers.add(threading.current_thread())
+        )
+        before = dict(os.environ)
+        gpt = LiteLLMModel("openai/gpt-4o", api_base=url, api_key="none")
+        claude = LiteLLMModel("anthropic/claude-sonnet-4-5", api_base=url[:-3], api_key="none")
+
+        async def use():
+            for model in gpt, claude, "no-such-model":
+                try:
+                    await LLMAgent(model=model).call("Hi")
+                    await LLMAgent(model=model).call("Hi", on_event=lambda event: None)
+                    await LLMAgent(model=model).call("Fail")
+                except (ModelError, ConfigError):
+                    pass
+
+        descriptors = []
+        for _ in range(3):
+            asyncio.run(use())
+            trio.run(use)
+            descriptors.append(len(os.listdir("/dev/fd")))
+        assert descriptors[-1] <= descriptors[0] + 2, descriptors
+        assert set(contacted) == {"127.0.0.1"}, contacted
+        assert importers and threading.main_thread() not in importers
+        changed = {name for name, _ in os.environ.items() ^ before.items()}
+        assert changed <= {"TIKTOKEN_CACHE_DIR"}, changed
+    """
+    run(code, fake, tmp_path)
+    assert fake.count == 36
+
+
+def test_an_application_that_uses_litellm_keeps_its_settings(fake, tmp_path):
+    fake.script = fail_on_request
+    code = """
+        import contextlib, io
+        os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+        import litellm
+        from litellm.integrations.custom_logger import CustomLogger
+        from loopwright import LLMAgent
+        from loopwright.models import LiteLLMModel, ModelError
+
+        class Note(CustomLogger):
+            async def async_log_success_event(self, kwargs, *_, **__):
+                loops[kwargs["messages"][0]["content"]] = asyncio.get_running_loop()
+
+        loops, litellm.callbacks, litellm.num_retries = {}, [Note()], 2
+        agent = LLMAgent(model=LiteLLMModel("openai/gpt-4o", api_base=url, api_key="none"))
+
+        def direct(text):
+            messages = [{"role": "user", "content": text}]
+            return litellm.acompletion(
+                "openai/gpt-4o", messages, api_base=url, api_key="none", num_retries=0
+            )
+
+        async def main():
+            for n in range(10):
+                await asyncio.gather(direct(f"own {n}"), agent.call(f"agent {n}"))
+            while len(loops) < 20:
+                await asyncio.sleep(0.01)
+            assert {loops[f"own {n}"] for n in range(10)} == {asyncio.get_running_loop()}
+            with contextlib.suppress(ModelError):
+                await agent.call("Fail")
+            with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.suppress(Exception):
+                await direct("Fail")
+            assert "Give Feedback" in out.getvalue()
+            await litellm.close_litellm_async_clients()
+
+        asyncio.run(asyncio.wait_for(main(), 120))
+        gc.collect()
+        assert litellm.num_retries == 2 and not litellm.suppress_debug_info
+        assert not litellm.disable_hf_tokenizer_download
+    """
+    run(code, fake, tmp_path)
+    assert fake.count == 22

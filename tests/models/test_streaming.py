@@ -1,0 +1,115 @@
+"""Streams that finish, break, or are left."""
+
+import asyncio
+
+import anyio
+import pytest
+
+from loopwright import LLMAgent, SequentialFlow, partial_result
+from loopwright.models import IncompleteReplyError, UnavailableError
+from tests.support.provider import HANG, Fault, Say
+
+pytestmark = pytest.mark.anyio
+
+
+def shown(events):
+    """The text that a reader ends up with, who discards an attempt when told to."""
+    text = ""
+    for event in events:
+        if event.type == "retrying":
+            text = ""
+        elif event.type == "text_delta":
+            text += event.text
+    return text
+
+
+async def test_text_arrives_before_the_reply_has_ended(fake, adapter):
+    fake.script, pieces = [Say("One two three", after=1)], []
+    flow = SequentialFlow([LLMAgent(name="writer", model=fake.model(adapter))], name="flow")
+    async with flow.stream("Hi") as run:
+        async for event in run:
+            if event.type == "text_delta":
+                pieces.append((event.path, event.text))
+                fake.release()
+        assert (await run.result()).output == "One two three"
+    assert pieces == [("flow/writer", word) for word in ("One", " two", " three")]
+
+
+@pytest.mark.parametrize("then", ["drop", "end", "done", "error"])
+@pytest.mark.parametrize("after", [0, 2])
+async def test_a_cut_stream_is_never_a_success(fake, adapter, after, then):
+    fake.script = [Say("Half of an answer", after=after, then=then)]
+    with pytest.raises(IncompleteReplyError if after else UnavailableError) as caught:
+        await LLMAgent(model=fake.model(adapter, attempts=1)).call("Hi", on_event=lambda e: None)
+    assert not after or partial_result(caught.value).usage.estimated
+
+
+@pytest.mark.parametrize("then", ["end", "done"])
+async def test_a_finish_that_litellm_makes_up_is_not_believed(fake, then):
+    fake.script = [Say("Half of an answer", after=2, then=then), "A whole answer"]
+    agent = LLMAgent(model=fake.model("litellm-openai", "hosted_vllm/local"))
+    assert (await agent.call("Hi", on_event=lambda event: None)).output == "A whole answer"
+
+
+async def test_a_stream_with_no_events_is_retried(fake, adapter):
+    fake.script = [Fault(200, raw=""), "42"]
+    result = await LLMAgent(model=fake.model(adapter)).call("Hi", on_event=lambda event: None)
+    assert result.output == "42"
+    assert fake.requests[0] == fake.requests[1]
+
+
+async def test_a_retry_replaces_the_broken_attempt(fake, adapter):
+    ran, events = [], []
+
+    def shell(command: str) -> str:
+        ran.append(command)
+        return "ok"
+
+    fake.script = [
+        Say("First try.", [("shell", {"command": "rm -r /tmp/one"})], after=3, then="drop"),
+        Say("Second try.", [("shell", {"command": "ls"})]),
+        " Done.",
+    ]
+    agent = LLMAgent(model=fake.model(adapter), tools=[shell])
+    result = await agent.call("Go.", on_event=events.append)
+    assert (ran, shown(events)) == (["ls"], "Second try. Done.")
+    assert result.usage.requests == 3 and result.usage.estimated
+
+
+async def test_leaving_after_the_first_token_closes_the_connection(fake, adapter):
+    fake.script = [Say("One two three", after=1)]
+    async with LLMAgent(model=fake.model(adapter)).stream("Hi") as run:
+        async for event in run:
+            if event.type == "text_delta":
+                break
+    await fake.until(lambda: fake.hung_up == 1)
+
+
+async def test_an_abort_hangs_up_and_counts_the_request_as_an_estimate(fake, adapter, listener):
+    fake.script = [HANG]
+    async with LLMAgent(model=fake.model(adapter)).start("Hi", on_event=listener) as run:
+        await fake.until(lambda: fake.count == 1)
+        run.abort()
+        usage = (await run.result()).usage
+    assert usage.requests == 1 and usage.estimated and usage.cost > 0
+    await fake.until(lambda: fake.hung_up == 1)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("reader_is_stuck", [False, True])
+async def test_task_cancel_hangs_up_and_leaves_no_task(fake, adapter, reader_is_stuck):
+    fake.script, reading = [Say("One two three", after=1)], anyio.Event()
+
+    async def read(event):
+        if event.type == "text_delta":
+            reading.set()
+            await fake.until(lambda: fake.hung_up or not reader_is_stuck)
+
+    before = asyncio.all_tasks()
+    task = asyncio.create_task(LLMAgent(model=fake.model(adapter)).call("Hi", on_event=read))
+    await reading.wait()
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert asyncio.all_tasks() <= before
+    await fake.until(lambda: fake.hung_up == 1)
