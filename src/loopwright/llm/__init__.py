@@ -3,8 +3,9 @@
 from ..models.errors import ModelError
 from .agent import LLMAgent
 from .compaction import CompactIfFull, compact_if_full
-from .errors import InvalidOutputError, ToolError
+from .errors import InvalidOutputError, MCPServerError, ToolError
 from .loops import Loop, default_loop, loop, waiting_for_user
+from .mcp import MCPTools
 from .permissions import Allow, Deny, Permission, ask_first
 from .state import State
 from .tools import Tool, tool
@@ -16,6 +17,8 @@ __all__ = [
     "InvalidOutputError",
     "LLMAgent",
     "Loop",
+    "MCPServerError",
+    "MCPTools",
     "ModelError",
     "Permission",
     "State",

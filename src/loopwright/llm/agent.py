@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from inspect import signature
+from itertools import count
 from typing import Any, TypedDict, Unpack, overload
 
 from ..core import checks
@@ -19,15 +20,18 @@ from ..models.encode import check_settings
 from .batch import use_tools
 from .content import as_message
 from .loops import Block, check_block, default_loop
+from .mcp import MCPTools
 from .output import OutputType
 from .permissions import Permission
 from .speakers import conversation_name
 from .state import State
 from .thinking import think, thought_codec
-from .toolbox import by_name
+from .toolbox import by_name, close_all
 from .tools import tool
 
 SystemPrompt = str | Callable[[], str | Awaitable[str]] | None
+
+_serials = count(1)
 
 
 class _Options(TypedDict, total=False):
@@ -103,13 +107,16 @@ class LLMAgent(BaseAgent[Any, Out]):
         self._output = OutputType(output_type)
         self._thought_codec = thought_codec(self._output)
         self._loop = loop
+        self._serial = next(_serials)
         self._memory = memory
         self._remember = remember
         self._permissions: tuple[Permission, ...] = _listed("permissions", permissions)
         for permission in self._permissions:
             checks.function("A permission", permission)
             checks.takes_one_argument("A permission", permission)
-        own = [tool(each) for each in _listed("tools", tools)]
+        listed = _listed("tools", tools)
+        self._servers = tuple(each for each in listed if isinstance(each, MCPTools))
+        own = [tool(each) for each in listed if not isinstance(each, MCPTools)]
         self._tools = by_name(self.name, own)
         self._specs = tuple(each.spec for each in self._tools.values())
         self._parts = tuple(each._agent for each in own if each._agent is not None)
@@ -157,15 +164,16 @@ class LLMAgent(BaseAgent[Any, Out]):
             state._close()
             if conversation is not None:
                 conversation.save(state.messages)
-            for toolbox in toolboxes:
-                await toolbox.close()
+            await close_all(toolboxes)
         call.result.stopped = state.stopped
         cut_short = isinstance(state.stopped, StoppedByLimit | StoppedByPermission)
         call.result.completed = state._answered and not cut_short
         return state.answer
 
     def _is_sequential(self, name: str) -> bool:
-        return name in self._tools and self._tools[name].sequential
+        if name in self._tools:
+            return self._tools[name].sequential
+        return any(each._sequential and name.startswith(each._prefix) for each in self._servers)
 
     def _speakers(self) -> Mapping[str, BaseAgent[Any, Any]]:
         return {self.name: self} if self._remember and "name" in vars(self) else {}

@@ -89,14 +89,16 @@ def _kept(state: State) -> tuple[list[Message], list[Message]]:
 
     The task is both the conversation's first message and this call's, which in a cycle differ.
     """
-    messages = state._transcript.messages
-    latest = next(
-        (n for n in range(len(messages) - 1, 0, -1) if messages[n].role == "assistant"), 1
-    )
-    head, tail = messages[:1], messages[latest:]
-    if not any(message is state._task for message in head + tail):
-        tail.insert(0, state._task)
-    return head, tail
+    messages, task = state._transcript.messages, state._task
+    latest = len(messages) - 1
+    while latest > 1 and messages[latest].role != "assistant":
+        latest -= 1
+    tail = messages[max(latest, 1) :]
+    at = next((n for n in range(len(tail) - 1, -1, -1) if tail[n] is task), None)
+    if at is None:
+        return messages[:1], tail if messages[0] is task else [task, *tail]
+    # An earlier call may have died of its last results. Keeping them would doom every later one.
+    return messages[:1], tail[at:] if tail[0].tool_calls else tail
 
 
 async def compact(agent: LLMAgent[Any], state: State) -> bool:
@@ -106,10 +108,10 @@ async def compact(agent: LLMAgent[Any], state: State) -> bool:
     count = len(messages) - len(head) - len(tail)
     if not count:
         return False
-    latest = len(messages) - len(tail) + (tail[0] is state._task)
-    summary = await state._call.step(
-        _Summariser(agent, messages[:latest]), f"{count} messages", state._next_place()
-    )
+    # The summariser reads the task too, to know what matters.
+    read = messages[: len(messages) - len(tail) + (tail[0] is state._task)]
+    summariser, place = _Summariser(agent, read), state._next_place()
+    summary = await state._call.step(summariser, f"{count} messages", place)
     notice = Message.notice(f"A summary of the earlier conversation:\n{summary.output}")
     state._transcript, state._unseen_tokens = Transcript([*head, notice, *tail]), 0
     return True

@@ -12,3 +12,7 @@ class ToolError(LoopwrightError):
 
 class InvalidOutputError(ModelError):
     """The model's reply did not fit `output_type`, even after it was shown the errors."""
+
+
+class MCPServerError(LoopwrightError):
+    """An MCP server could not be started or reached, or went away."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from inspect import Parameter, getdoc, isroutine, signature
 from types import UnionType
@@ -11,6 +11,7 @@ from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
 from ..core.errors import ConfigError
 from ..core.journal.codec import resolve
+from ..core.journal.snapshot import snapshot
 from ..core.text import to_plain
 from .errors import ToolError
 from .schema import problems, schema_of
@@ -59,7 +60,9 @@ class Parameters:
         # pydantic ignores, rather than forbids, a key that is the inner name of a field.
         if unknown := args.keys() - values.keys():
             raise ToolError(f"The arguments are invalid: there is no {min(unknown)!r}.")
-        return Arguments(values, to_plain(values))
+        # A lazy `Iterable` would show as nothing, and a set in another order in each process.
+        lazy = {name: args.get(name) for name, v in values.items() if isinstance(v, Iterator)}
+        return Arguments(values, to_plain(snapshot(values | lazy)))
 
 
 def _described(fields: Mapping[str, tuple[Any, Any]]) -> tuple[Any, dict[str, Any]]:

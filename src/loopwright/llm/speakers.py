@@ -19,15 +19,13 @@ def conversation_name(agent: LLMAgent[Any], call: Call) -> str:
     named = "name" in vars(agent)
     if not named and agent._memory is not None:
         return agent.name
-    speaker = fork.speakers.setdefault(agent.name, agent)
+    speaker: object = fork.speakers.setdefault(agent.name, agent)
     if speaker is agent:
         return agent.name
     if not named and not isinstance(fork.default, Memory):
         # Agents with no name are told apart within a call. A memory would outlast the label.
-        name = f"{agent.name} {id(agent)}"
-        fork.speakers[name] = agent  # while it lives, no other has its id
-        return name
-    if _likeness(speaker) != _likeness(agent):
+        return f"{agent.name} {agent._serial}"
+    if _likeness(fork.speakers[agent.name]) != _likeness(agent):
         raise ConfigError(
             f"Two different model agents in this call are named {agent.name!r}, and conversations "
             "are kept by name. Give each its own name=, or remember=False. If they are one "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from inspect import isawaitable
@@ -12,6 +13,7 @@ from ..core.errors import ConfigError
 from ..core.events import Retrying
 from ..core.journal.codec import Codec, Unstorable
 from ..core.messages import Message, message_from_json, message_to_json
+from ..core.text import shorten
 from ..models.errors import ContextOverflowError, EmptyReplyError, ModelError
 from ..models.protocol import Request
 from ..models.send import send
@@ -61,7 +63,7 @@ async def think(agent: LLMAgent[Any], state: State) -> Message:
         state._prompts[agent] = await _system_prompt(agent)
     repairs = 0
     while True:
-        thought = await _within_window(agent, state)
+        thought = await _within_window(agent, state, last=repairs == _REPAIRS)
         reply = thought.message
         state._unseen_tokens = max(0, thought.input_tokens - state._transcript.tokens)
         state._add_reply(reply)
@@ -70,11 +72,10 @@ async def think(agent: LLMAgent[Any], state: State) -> Message:
                 state._set_answer(thought.answer)
             return reply
         repairs += 1
-        error = _failure(agent, thought, repairs)
-        if repairs > _REPAIRS:
-            raise error
         state._add(Message.notice(thought.problem))
-        await state._call.publish(Retrying, attempt=repairs, error=error)
+        await state._call.publish(
+            Retrying, attempt=repairs, error=_failure(agent, thought, repairs)
+        )
 
 
 async def _system_prompt(agent: LLMAgent[Any]) -> str | None:
@@ -90,30 +91,34 @@ async def _system_prompt(agent: LLMAgent[Any]) -> str | None:
     return prompt or None
 
 
-async def _within_window(agent: LLMAgent[Any], state: State) -> _Thought:
+async def _within_window(agent: LLMAgent[Any], state: State, *, last: bool) -> _Thought:
     call = state._call
     # Prompts and tools stay out of the hash, so that a deploy does not strand a waiting run.
     given = call.trail and call.trail.given_hash
-    request = partial(_request, agent, state)
-    thought: _Thought
+    request: Callable[[], Awaitable[_Thought]] = partial(
+        effect, call, partial(_request, agent, state, last), given, "request", agent._thought_codec
+    )
     try:
-        thought = await effect(call, request, given, "request", agent._thought_codec)
+        return await request()
     except ContextOverflowError:
         if not await compact(agent, state):
             raise
-    else:
-        return thought
-    thought = await effect(call, request, given, "request", agent._thought_codec)
-    return thought
+    return await request()
 
 
-async def _request(agent: LLMAgent[Any], state: State, _: object) -> _Thought:
+async def _request(agent: LLMAgent[Any], state: State, last: bool, _: object) -> _Thought:
     output = agent._output
     specs = await toolbox_of(agent, state).specs()
     request = Request(state.messages, state._prompts[agent], specs, output.schema, agent._settings)
     reply = await send(state._call, agent._models, request)
     message = _well_formed(reply.message, len(request.messages))
-    tokens = reply.usage.input_tokens if reply.usage else 0
+    thought = _judged(message, reply.usage.input_tokens if reply.usage else 0, output)
+    if thought.problem and last:  # raised within the effect, so that a resume tries it again
+        raise _failure(agent, thought, _REPAIRS + 1)
+    return thought
+
+
+def _judged(message: Message, tokens: int, output: OutputType) -> _Thought:
     if message.tool_calls:
         return _Thought(message, tokens)
     if not message.text.strip():
@@ -143,6 +148,6 @@ def _failure(agent: LLMAgent[Any], thought: _Thought, tries: int) -> ModelError:
         )
     return InvalidOutputError(
         f"The model of {agent.name!r} gave no valid {agent._output.name} in try {tries} of "
-        f"{_REPAIRS + 1}. Simplify output_type, or use another model. It was told: "
-        f"{thought.problem}"
+        f"{_REPAIRS + 1}. Simplify output_type, or use another model. It wrote "
+        f"{shorten(thought.message.text, 200)!r}, and the verdict was: {thought.problem}"
     )

@@ -148,6 +148,5 @@ class ToolStep(BaseAgent[ToolCall, str]):
 
 def _in_force(call: Call) -> list[Permission]:
     """Return the permissions of every agent above, the outermost first."""
-    above = reversed(list(call.lineage()))
-    found = {id(p): p for each in above for p in getattr(each.agent, "_permissions", ())}
-    return list(found.values())
+    above: list[Any] = [c.agent for c in call.lineage() if c.agent._kind in ("llm", "tool")]
+    return list({id(each): each for agent in above[::-1] for each in agent._permissions}.values())

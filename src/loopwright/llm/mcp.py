@@ -1,0 +1,188 @@
+"""The tools of an MCP server."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from fnmatch import fnmatchcase
+from importlib.util import find_spec
+from typing import Any, Self
+
+from ..core import checks
+from ..core.errors import ConfigError
+from ..core.gate import Gate
+from ..core.messages import Image, Message
+from ..core.text import shorten, to_text
+from ..models.protocol import ToolSpec
+from .errors import ToolError
+from .mcp_link import Address, Link
+from .parameters import Arguments
+from .state import State
+from .tools import MAX_RESULT_CHARS, Usable, legal_name
+
+_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+
+class MCPTools:
+    """The tools of an MCP server, for `LLMAgent(tools=[...])`. It needs `loopwright[mcp]`.
+
+    Each call of the agent opens its own connection and closes it, also when cancelled. Inside
+    `async with MCPTools(...) as tools:` all calls share one. A tool's error goes back to the
+    model. A server that cannot be reached, or that dies, raises `MCPServerError`.
+
+    Args:
+        server: A streamable HTTP URL, or the command of a stdio server. No shell runs it.
+        env: For a command: variables beyond a few basic ones, such as PATH, that it inherits.
+        cwd: For a command: its working folder.
+        headers: For a URL: sent with each request.
+        only: Names or patterns, such as `"read_*"`, of the server's tools to offer.
+        prefix: Put before each name, as the model and permissions see it.
+        timeout: Seconds to wait for the server to start, and for each tool call.
+        sequential: As on `@tool`, for all its tools. So are `at_most_once` and `max_result_chars`.
+    """
+
+    def __init__(
+        self,
+        server: str | Sequence[str | os.PathLike[str]],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        only: Iterable[str] | None = None,
+        prefix: str = "",
+        timeout: float = 120,
+        sequential: bool = False,
+        at_most_once: bool = False,
+        max_result_chars: int = MAX_RESULT_CHARS,
+    ) -> None:
+        if find_spec("mcp") is None:
+            raise ConfigError("MCPTools needs the MCP SDK: pip install 'loopwright[mcp]'.")
+        if not isinstance(prefix, str) or prefix != legal_name(prefix):
+            raise ConfigError(f'prefix has letters, digits, _ or -, as in "git_", not {prefix!r}.')
+        self._address = _address(server, env, cwd, headers)
+        self._only = None if only is None else (only,) if isinstance(only, str) else tuple(only)
+        self._prefix = prefix
+        self._timeout = checks.amount("timeout", timeout)
+        self._sequential = sequential
+        self._at_most_once = at_most_once
+        self._max_result_chars = checks.count("max_result_chars", max_result_chars)
+        self._holders = 0
+        self._shared: Link | None = None
+        self._connecting = Gate(1)
+
+    async def __aenter__(self) -> Self:
+        await self._shared_link()
+        self._holders += 1
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._holders -= 1
+        if not self._holders and (link := self._shared) is not None:
+            self._shared = None
+            await link.close()
+
+    def __repr__(self) -> str:
+        return f"MCPTools({self._address.label!r})"
+
+    async def _shared_link(self) -> Link:
+        async with self._connecting:
+            if self._shared is None or not self._shared.alive:
+                if self._shared is not None:
+                    await self._shared.close()
+                self._shared = await Link.open(self._address, self._timeout)
+            return self._shared
+
+    async def _open(self, owned: list[Link]) -> list[Usable]:
+        """Return its tools. A link that the caller must close is added to `owned`."""
+        if self._holders:
+            link = await self._shared_link()
+        else:
+            owned.append(link := await Link.open(self._address, self._timeout))
+        offered = {each.name: each for each in link.tools}
+        for pattern in self._only or ():
+            if not any(fnmatchcase(name, pattern) for name in offered):
+                raise ConfigError(
+                    f"{self!r} has no tool {pattern!r}. In only=, use: {', '.join(offered)}."
+                )
+        return [
+            _RemoteTool(self, link, listed)
+            for name, listed in sorted(offered.items())  # a stable order keeps the prompt cached
+            if self._only is None or any(fnmatchcase(name, pattern) for pattern in self._only)
+        ]
+
+
+def _address(server: Any, env: Any, cwd: Any, headers: Any) -> Address:
+    is_url = isinstance(server, str) and server.lower().startswith(("http://", "https://"))
+    for name, given in {"env": env, "headers": headers}.items():
+        if given is not None and not (
+            isinstance(given, Mapping) and all(isinstance(v, str) for v in given.values())
+        ):
+            raise ConfigError(f'{name} maps names to texts, such as {name}={{"NAME": "value"}}.')
+    if (env or cwd) if is_url else headers:
+        raise ConfigError("env= and cwd= are for a command, and headers= is for a URL.")
+    try:
+        if is_url:
+            return Address(url=server, headers=dict(headers or {}))
+        words = shlex.split(server) if isinstance(server, str) else list(map(os.fspath, server))
+        if words and "://" not in words[0]:
+            return Address(command=words, env=dict(env or {}), cwd=cwd and os.fspath(cwd))
+    except (TypeError, ValueError):
+        pass
+    raise ConfigError(
+        'MCPTools takes an http or https URL, or a command such as ["python", "server.py"].'
+    )
+
+
+class _RemoteTool:
+    def __init__(self, server: MCPTools, link: Link, listed: Any) -> None:
+        self.name = legal_name(server._prefix + listed.name)
+        self.sequential = server._sequential
+        self.at_most_once = server._at_most_once
+        self.max_result_chars = server._max_result_chars
+        schema = {"type": "object", "properties": {}, **listed.input_schema}
+        self.spec = ToolSpec(self.name, listed.description or "", schema)
+        self._link = link
+        self._own_name = listed.name
+
+    def _check(self, args: dict[str, Any]) -> Arguments:
+        """Checked here too: a server that converts "yes" to true would outwit a permission."""
+        from jsonschema import validators  # type: ignore[import-untyped]
+        from referencing import Registry
+
+        schema = self.spec.parameters
+        try:
+            # With a registry of its own it fetches no $ref from the network.
+            found = list(
+                validators.validator_for(schema)(schema, registry=Registry()).iter_errors(args)
+            )
+        except Exception as error:  # a broken schema can raise nearly anything
+            raise ToolError(f"The server's schema for {self.name} is unusable.") from error
+        if found:
+            listed = "; ".join(f"{e.json_path}: {shorten(e.message, 200)}" for e in found[:10])
+            raise ToolError(f"The arguments are invalid: {listed}.")
+        defaults = {
+            name: described["default"]
+            for name, described in schema["properties"].items()
+            if isinstance(described, dict) and "default" in described
+        }
+        return Arguments(deepcopy(args), deepcopy(defaults | args))
+
+    async def _use(self, values: dict[str, Any], state: State) -> Message:
+        result = await self._link.call(self._own_name, values)
+        pieces = list(map(_piece, result.content))
+        text = "\n".join(piece for piece in pieces if isinstance(piece, str))
+        text = text or to_text(result.structured_content)
+        if result.is_error:
+            raise ToolError(text)
+        return Message.user(text, images=[piece for piece in pieces if isinstance(piece, Image)])
+
+
+def _piece(block: Any) -> str | Image:
+    if block.type == "image" and block.mime_type in _PICTURES:
+        return Image(f"data:{block.mime_type};base64,{block.data}")
+    if block.type == "resource_link":
+        return f"[a link to {block.uri}]"
+    text = getattr(getattr(block, "resource", block), "text", None)
+    return f"[{block.type} content, which cannot be shown]" if text is None else str(text)
