@@ -2,7 +2,7 @@
 
 import logging
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .core.agent import Agent, BaseAgent
 from .core.budget import Budget
@@ -36,7 +36,7 @@ from .core.events import (
 )
 from .core.failure import partial_result
 from .core.functions import as_agent
-from .core.hooks import Step
+from .core.hooks import StepInfo
 from .core.journal.answers import RUN_AGAIN
 from .core.memory import Memory
 from .core.messages import Image, Message, ToolCall
@@ -67,13 +67,154 @@ from .flows.progress import CycleInfo, current_cycle
 from .flows.recovery import Fallback, Retry
 from .flows.sequential import SequentialFlow
 
+if TYPE_CHECKING:
+    from .graph import (
+        END,
+        Graph,
+        GraphConfigError,
+        GraphError,
+        GraphInputError,
+        InfiniteLoopError,
+        Node,
+        node,
+        route,
+    )
+    from .llm import (
+        Allow,
+        CompactIfFull,
+        Deny,
+        InvalidOutputError,
+        LLMAgent,
+        Loop,
+        MCPServerError,
+        MCPTools,
+        ModelError,
+        Permission,
+        State,
+        Tool,
+        ToolError,
+        ask_first,
+        compact_if_full,
+        default_loop,
+        loop,
+        tool,
+        waiting_for_user,
+    )
+    from .observe import Progress, Tracing, ask_terminal, draw, read_result, report
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Import the larger packages at first use, so that a plain flow does not pay for them."""
+        for package in ("graph", "llm", "observe") if name in __all__ else ():
+            module = import_module(f"{__name__}.{package}")
+            if name in module.__all__:
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
 logging.getLogger("loopwright").addHandler(logging.NullHandler())
 
-
-def __getattr__(name: str) -> Any:
-    if not name.startswith("_"):
-        for package in ("graph", "llm", "models", "observe"):
-            module = import_module(f"{__name__}.{package}")
-            if name in getattr(module, "__all__", ()):
-                return getattr(module, name)
-    raise AttributeError(name)
+__all__ = [
+    "END",
+    "RUN_AGAIN",
+    "Agent",
+    "Allow",
+    "AnswerError",
+    "BaseAgent",
+    "BranchFlow",
+    "BroadcastFlow",
+    "Budget",
+    "BudgetExceeded",
+    "CallFinished",
+    "CallInfo",
+    "CallOptions",
+    "CallStarted",
+    "CompactIfFull",
+    "ConfigError",
+    "CycleFinished",
+    "CycleFlow",
+    "CycleInfo",
+    "Deny",
+    "Emitted",
+    "Event",
+    "Fallback",
+    "Graph",
+    "GraphConfigError",
+    "GraphError",
+    "GraphInputError",
+    "Image",
+    "InfiniteLoopError",
+    "InvalidOutputError",
+    "LLMAgent",
+    "Loop",
+    "LoopwrightError",
+    "MCPServerError",
+    "MCPTools",
+    "MapFlow",
+    "Memory",
+    "Message",
+    "ModelError",
+    "Node",
+    "OutcomeUnknown",
+    "OwnershipError",
+    "Paused",
+    "Permission",
+    "Progress",
+    "Question",
+    "QuestionAsked",
+    "ReplayError",
+    "RequestFinished",
+    "RequestStarted",
+    "Result",
+    "Retry",
+    "Retrying",
+    "Run",
+    "RunAbortedError",
+    "SequentialFlow",
+    "State",
+    "StepInfo",
+    "Stopped",
+    "StoppedByAbort",
+    "StoppedByBudget",
+    "StoppedByFinish",
+    "StoppedByLimit",
+    "StoppedByPermission",
+    "StoppedBySignal",
+    "StoppedByStall",
+    "StoppedByUntil",
+    "StoppedByVerdict",
+    "Store",
+    "StoreError",
+    "TextDelta",
+    "Throttle",
+    "Timeout",
+    "Tool",
+    "ToolCall",
+    "ToolCalled",
+    "ToolError",
+    "ToolReturned",
+    "Tracing",
+    "UnknownRunError",
+    "Usage",
+    "Verdict",
+    "as_agent",
+    "ask",
+    "ask_first",
+    "ask_terminal",
+    "compact_if_full",
+    "current_call",
+    "current_cycle",
+    "default_loop",
+    "draw",
+    "loop",
+    "node",
+    "partial_result",
+    "read_result",
+    "report",
+    "route",
+    "tool",
+    "waiting_for_user",
+]

@@ -47,8 +47,8 @@ class Shouter:
 
 class Twice(BaseAgent):
     def __init__(self, inner):
-        super().__init__()
         self.inner = as_agent(inner)
+        super().__init__(parts=[self.inner])
 
     async def handle(self, message):
         return await self.inner.call((await self.inner.call(message)).output)
@@ -251,7 +251,7 @@ async def test_keys_differ_by_run_and_step_but_not_by_attempt():
 
 async def test_reset_reaches_every_step_and_the_observer():
     step, observer = Shouter(), Shouter()
-    SequentialFlow([CycleFlow([BroadcastFlow([MapFlow(step)])], observer=observer)]).reset()
+    SequentialFlow([CycleFlow([BroadcastFlow([MapFlow(Twice(step))])], observer=observer)]).reset()
     assert (step.resets, observer.resets) == (1, 1)
 
 
@@ -272,6 +272,9 @@ async def generator(message):
         (lambda: SequentialFlow([double], name=" "), "name must be"),
         (lambda: as_agent(SequentialFlow([double]), at_most_once=True), "Mark that step"),
         (lambda: type("Mine", (BaseAgent,), {"call": double}), "def handle"),
+        (lambda: type("Mine", (BaseAgent,), {"handle": abs}), "not async"),
+        (lambda: type("Mine", (BaseAgent,), {"_run": double}), "uses itself"),
+        (lambda: type("Mine", (CycleFlow,), {"handle": double}), "never call"),
     ],
 )
 def test_a_wrong_configuration_names_the_fix(build, fix):

@@ -83,6 +83,7 @@ async def test_requests_are_exact_across_branches_and_collecting_keeps_the_work(
     result = await flow.call(["x"] * 50, budget=Budget(requests=7))
     assert len(served.requests) == 7
     assert sum(isinstance(item, BudgetExceeded) for item in result.output) == 43
+    assert not result.completed
 
 
 @pytest.mark.parametrize("budget", [Budget(tokens=2000), Budget(usd=2)])
@@ -151,3 +152,18 @@ async def test_dollars_refuse_a_model_with_no_price():
 def test_a_wrong_limit_is_refused(limits):
     with pytest.raises(ConfigError):
         Budget(**limits)
+
+
+async def test_collecting_does_not_hide_a_spent_budget_from_a_cycle():
+    panel = BroadcastFlow([writer(model())] * 2, separator="|", errors="collect")
+    result = await CycleFlow([panel], cycles=math.inf, budget=Budget(requests=3)).call("go")
+    assert (result.stopped, result.cycles) == (StoppedByBudget(), 1)
+    assert sorted(result.output.split("|")) == ["draft 1", "draft 2"]
+
+
+async def test_dollars_refuse_a_step_that_reports_no_cost():
+    async def own_client(n):
+        return Result(n, usage=Usage(requests=1))
+
+    with pytest.raises(ConfigError, match="cost="):
+        await CycleFlow([own_client], cycles=2).call(0, budget=Budget(usd=100))

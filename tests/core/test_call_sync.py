@@ -118,3 +118,11 @@ def test_ctrl_c_keeps_the_work_so_far(start):
         assert process.stdout.readline() == "ready\n"
         process.send_signal(signal.SIGINT)
         assert process.stdout.read() == "3\n"
+
+
+async def test_in_a_thread_that_an_async_step_started_it_is_refused():
+    async def step(m):
+        return await anyio.to_thread.run_sync(whereabouts.call_sync, m)
+
+    with pytest.raises(ConfigError, match="escape its flow's limits"):
+        await as_agent(step).call(0)

@@ -15,6 +15,7 @@ from loopwright import (
     Retry,
     SequentialFlow,
     StoppedByAbort,
+    Timeout,
     Usage,
     as_agent,
     partial_result,
@@ -204,3 +205,36 @@ async def test_misuse_of_the_handle_names_the_fix():
             aiter(run)
     with pytest.raises(LoopwrightError, match="inside the block"):
         await run.result()
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_task_cancel_during_a_timeouts_clean_up_is_not_swallowed():
+    async def slow(_):
+        try:
+            await anyio.sleep_forever()
+        finally:
+            task.cancel()
+            with anyio.CancelScope(shield=True):
+                await anyio.sleep(1)
+
+    task = asyncio.create_task(Fallback([Timeout(slow, 0.05), add]).call(0))
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_shutdown_that_cancels_every_task_does_not_hang_a_run():
+    before = asyncio.all_tasks()
+    async with as_agent(add).start(0) as run:
+        for task in asyncio.all_tasks() - before:
+            task.cancel()
+    assert run.done
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_timeout_round_a_started_run_keeps_the_work_so_far():
+    flow = CycleFlow([hang_at(2, anyio.Event())], cycles=9)
+    with pytest.raises(TimeoutError) as raised:
+        async with asyncio.timeout(0.2), flow.start(0) as run:
+            await run.result()
+    assert partial_result(raised.value).output == 2

@@ -205,3 +205,24 @@ async def test_an_async_listener_hears_a_cancelled_run_end(cancel):
         await cancel(SequentialFlow([hang]), 0, ready, on_event=listen)
     assert [event.type for event in events] == ["call_started"] * 2 + ["call_finished"] * 2
     assert (events[2].result, events[2].error) == (None, None)
+
+
+async def test_a_stalled_listener_cannot_hold_up_an_abort():
+    with anyio.fail_after(10):
+        async with as_agent(add).start(0, on_event=hang) as run:
+            await anyio.wait_all_tasks_blocked()
+            run.abort()
+            assert not (await run.result()).completed
+
+
+async def test_result_does_not_wait_for_a_reader_that_has_failed():
+    kept = []
+
+    async def read(run):
+        kept.append(events := aiter(run))  # as a traceback would keep it
+        await anext(events)
+
+    async with CycleFlow([add], cycles=200).stream(0) as run:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(read, run)
+        assert (await run.result()).output == 200

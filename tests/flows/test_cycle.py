@@ -7,6 +7,8 @@ import pytest
 from loopwright import (
     ConfigError,
     CycleFlow,
+    Deny,
+    LLMAgent,
     LoopwrightError,
     Result,
     SequentialFlow,
@@ -19,6 +21,7 @@ from loopwright import (
     Verdict,
     current_cycle,
 )
+from loopwright.testing import ScriptedModel, tool_call
 
 pytestmark = pytest.mark.anyio
 
@@ -224,3 +227,14 @@ def test_a_wrong_configuration_names_the_fix(options, fix):
 def test_a_verdict_that_would_mislead_is_refused(fields):
     with pytest.raises(ConfigError):
         Verdict(**fields)
+
+
+async def test_a_step_that_is_cut_short_with_no_output_does_not_replace_the_draft():
+    def ping() -> str:
+        """Ping."""
+        return "pong"
+
+    model = ScriptedModel(["draft 1", tool_call("ping")])
+    writer = LLMAgent(model=model, tools=[ping], permissions=[lambda _: Deny("no", stop=True)])
+    result = await CycleFlow([writer], cycles=2).call("task")
+    assert (result.output, result.completed) == ("draft 1", False)

@@ -103,7 +103,7 @@ async def test_a_map_reads_lazily_and_stops_reading_at_a_failure():
     with pytest.raises(ValueError, match="cause") as raised:
         await MapFlow(work, concurrency=2).call(items)
     assert next(items) <= 13
-    assert [step.output for step in partial_result(raised.value).steps[:10]] == list(range(10))
+    assert partial_result(raised.value).output[:10] == list(range(10))
     assert raised.value.__notes__ == ["in step map/item 11/work"]
 
 

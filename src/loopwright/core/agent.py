@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import cached_property
+from inspect import iscoroutinefunction
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, Self, Unpack, overload
 
@@ -38,7 +40,10 @@ class Agent(Protocol[In, Out]):
 
 
 class BaseAgent(Generic[In, Out]):
-    """The base of every agent and flow. To write a reusable one, override `handle`."""
+    """The base of every agent and flow. To write a reusable one, override `handle`.
+
+    `parts` are the agents that it calls, so that `reset`, diagrams and checks of names reach them.
+    """
 
     name: str = ""
     _kind = "function"
@@ -51,22 +56,26 @@ class BaseAgent(Generic[In, Out]):
     _held_speakers: Mapping[str, BaseAgent[Any, Any]] = {}
     _join: ClassVar[Callable[[Any, Any], BaseAgent[Any, Any]]]  # set by the sequential flow
 
-    def __init__(self, *, name: str | None = None) -> None:
+    def __init__(
+        self, *, name: str | None = None, parts: Iterable[BaseAgent[Any, Any]] = ()
+    ) -> None:
         if name is not None:
             if not isinstance(name, str) or not name.strip():
                 raise ConfigError(f'name must be some text, such as name="writer", not {name!r}.')
             self.name = name
+        if parts := tuple(parts):
+            if not all(isinstance(part, BaseAgent) for part in parts):
+                raise ConfigError("parts must be agents. Adapt a function with as_agent(function).")
+            self._hold(parts)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "call" in vars(cls):
-            raise ConfigError(
-                f"{cls.__name__} overrides call(), which would bypass hooks, usage and recording. "
-                "Name the method `async def handle(self, message)`."
-            )
-        if "name" not in vars(cls) and "_kind" in vars(cls):
+        own, is_ours = vars(cls), cls.__module__.startswith("loopwright.")
+        if not is_ours:
+            _check_subclass(cls)
+        if "name" not in own and "_kind" in own:
             cls.name = cls._kind
-        elif not cls.name:
+        elif "name" not in own and cls.name in ("", *(base.__name__ for base in cls.__mro__)):
             cls.name = cls.__name__
 
     async def handle(self, message: In, /) -> Out | Result[Out]:
@@ -216,7 +225,9 @@ class BaseAgent(Generic[In, Out]):
 
     def _input_hint(self) -> Any:
         """Return the type by which a stored run's first message is decoded."""
-        return self._parts[0]._input_hint() if self._parts else first_parameter_hint(self.handle)
+        if type(self)._run is BaseAgent._run or not self._parts:
+            return first_parameter_hint(self.handle)
+        return self._parts[0]._input_hint()
 
     def _work_so_far(self, call: Call) -> Any:
         """Return the output of an interrupted call: what it kept, or else its latest step's."""
@@ -238,6 +249,24 @@ class BaseAgent(Generic[In, Out]):
     def _detail(self) -> str:
         """Return a few words on its settings, for a diagram."""
         return ""
+
+
+def _check_subclass(cls: type[BaseAgent[Any, Any]]) -> None:
+    own = vars(cls)
+    if "call" in own:
+        problem = "overrides call(), which would bypass hooks, usage and recording"
+    elif clash := [name for name in own if name in vars(BaseAgent) and re.match("_[a-z]", name)]:
+        problem = f"defines {clash[0]}, a name that BaseAgent uses itself"
+    elif "handle" in own and not iscoroutinefunction(own["handle"]):
+        problem = "has a handle() that is not async"
+    elif "handle" in own and cls._run is not BaseAgent._run:
+        problem = "has a handle(), which the built-in flow that it extends would never call"
+    else:
+        return
+    raise ConfigError(
+        f"{cls.__name__} {problem}. Subclass BaseAgent, and put its work in "
+        "`async def handle(self, message)`."
+    )
 
 
 if TYPE_CHECKING:

@@ -33,6 +33,11 @@ def current_task() -> object:
     return trio.lowlevel.current_task() if trio else asyncio.current_task()
 
 
+def has_ended(task: Any) -> bool:
+    """Say whether a task that `current_task` gave has finished."""
+    return task.done() if isinstance(task, asyncio.Future) else task.coro.cr_frame is None
+
+
 class _Pace:
     """When calls that never wait must next let other tasks run, and let a cancellation arrive.
 
@@ -170,6 +175,7 @@ class Task(Promise[T]):
             self._native = trio.lowlevel.spawn_system_task(self._main, work, context=context)
         else:
             self._native = asyncio.get_running_loop().create_task(self._main(work), context=context)
+            self._native.add_done_callback(self._stopped)  # as when a shutdown cancels all tasks
 
     async def _main(self, work: Callable[[], Awaitable[T]]) -> None:
         try:
@@ -178,6 +184,9 @@ class Task(Promise[T]):
                     self.resolve(await work())
         except BaseException as error:
             self.reject(error)
+        self._stopped(None)
+
+    def _stopped(self, _: object) -> None:
         if not self.done:
             self.reject(TaskStopped())
 

@@ -64,7 +64,7 @@ class Meter:
         self.journal = call.scope.journal
         self.spent = call.trail.journal.spent_under(self.key) if call.trail else NOTHING_SPENT
         self.deadline = None if budget.seconds is None else anyio.current_time() + budget.seconds
-        self.spenders: set[str] = set()  # agents that report usage of their own, by name
+        self.spenders: dict[int, object] = {}  # agents that report usage of their own, by id
         self.held = _NONE  # reserved for requests in flight
         self.settled: Promise[None] = Promise()
 
@@ -75,7 +75,12 @@ class Meter:
             limit = getattr(self.budget, resource)
             if limit is None:
                 continue
-            if used is None or used + aside >= limit or round(used + aside + more, 12) > limit:
+            if used is None:
+                raise ConfigError(
+                    f"The budget of {self.path!r} is in dollars, but a step reported usage with "
+                    "no cost. Have it return Usage(..., cost=dollars)."
+                )
+            if used + aside >= limit or round(used + aside + more, 12) > limit:
                 return resource
         return None
 
@@ -103,7 +108,7 @@ def refuse_if_spent(call: Call | None) -> None:
     """Stop an agent that does its own spending, as a model would be stopped."""
     assert call is not None
     for meter in call.scope.meters:
-        if call.agent.name in meter.spenders and (resource := meter.shortfall(_NONE)):
+        if id(call.agent) in meter.spenders and (resource := meter.shortfall(_NONE)):
             raise meter.exceeded(resource)
 
 
@@ -119,6 +124,8 @@ async def reserve(
     meters = call.scope.meters
     wanted = (1, tokens, round(usd, 12))
     await anyio.lowlevel.checkpoint_if_cancelled()
+    if call.scope.stopper is not None and call.scope.stopper.fired:
+        await call.scope.stopper.halt()
     while True:
         for meter in meters:
             if meter.budget.usd is not None and not priced:

@@ -208,7 +208,7 @@ class Call:
             if not passed_on and not (len(result.steps) > 1 and other.usage == result.usage):
                 self.spend(other.usage)
                 for meter in self.scope.meters:
-                    meter.spenders.add(self.agent.name)
+                    meter.spenders[id(self.agent)] = self.agent
         return other.output
 
     def trim(self) -> None:

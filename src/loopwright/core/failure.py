@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
+from .backend import current_task, in_event_loop
 from .result import Result
 
 if TYPE_CHECKING:
@@ -18,6 +21,12 @@ class Mark:
     def __init__(self) -> None:
         self.path = ""
         self.result: Result[Any] | None = None
+        # Simultaneous runs that await one failed task raise the same exception object. Each task
+        # must then find its own run's work, never another user's.
+        self.shared = False
+        self.by_task: WeakKeyDictionary[object, Result[Any]] = WeakKeyDictionary()
+        self.root = 0
+        self.attached = 0.0
         self.heading_for: Result[Any] | None = None  # the result of the call it will pass next
         self.entries: dict[str, dict[str, Any]] = {}  # journal entries that record it, by key
 
@@ -40,8 +49,18 @@ def mark_failure(error: BaseException, call: Call) -> None:
         notes = [note for note in getattr(error, "__notes__", ()) if note != f"in step {mark.path}"]
         mark.path = call.path
         error.__dict__["__notes__"] = [*notes, f"in step {mark.path}"]
-    mark.result = call.result
     mark.heading_for = call.parent.result if call.parent else None
+    attach(error, call)
+
+
+def attach(error: BaseException, call: Call) -> None:
+    """Make this call's work the error's partial result."""
+    mark = mark_of(error)
+    *_, root = call.lineage()
+    mark.shared |= mark.root not in (0, root.id) and root.result._started < mark.attached
+    mark.root, mark.attached, mark.result = root.id, perf_counter(), call.result
+    if in_event_loop() and (task := current_task()) is not None:
+        mark.by_task[task] = call.result
 
 
 def partial_result(error: BaseException) -> Result[Any] | None:
@@ -55,6 +74,8 @@ def partial_result(error: BaseException) -> Result[Any] | None:
         seen.add(id(link))
         mark: Mark | None = link.__dict__.get(_ATTRIBUTE)
         if mark is not None and mark.result is not None:
+            if mark.shared:
+                return mark.by_task.get(current_task()) if in_event_loop() else None
             return mark.result
         link = link.__cause__ or link.__context__
     return None

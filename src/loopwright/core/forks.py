@@ -10,19 +10,14 @@ from typing import Any, NamedTuple, Self
 
 from .backend import uninterrupted
 from .call import Call
-from .effects import effect
 from .gate import Gate
-from .journal.codec import Codec
+from .journal.conversations import starting_from
 from .journal.snapshot import fingerprint
 from .memory import (
     Memory,
     Messages,
-    conversations_from_json,
-    conversations_to_json,
     turns_added,
 )
-
-_CONVERSATIONS = Codec.converting(conversations_to_json, conversations_from_json)
 
 
 class Written(NamedTuple):
@@ -35,6 +30,7 @@ class Fork:
 
     def __init__(self, parent: Fork | None, *, clean: bool = False) -> None:
         self.parent = parent
+        self.is_attempt = False
         self.written: dict[tuple[object, str], Written] = {}
         # The memory of agents that have none of their own. A bare object stands for an empty one.
         self.default: object = object() if clean or parent is None else parent.default
@@ -69,32 +65,36 @@ class Session(Fork):
     def __init__(self, call: Call, parent: Fork | None) -> None:
         super().__init__(parent)
         self.outermost = parent is None or bool(call.nonce)
-        self.opened: list[Memory] = []
+        self.opened: set[Memory] = set()
         self._locked: list[Memory] = []
-        self._opening = Gate(1)
-        self._closed = False
+        self._opening: dict[Memory, Gate] = {}
+        self._closed = call.done
         self._receipt = f"{call.trail.journal.nonce} {call.trail.key}" if call.trail else ""
         call.on_parked += (self._unlock,)
 
-    def sessions(self) -> Iterator[Session]:
-        return (fork for fork in self.chain() if isinstance(fork, Session))
+    async def open(self, memory: Memory, call: Call) -> None:
+        """Take the memory's turn for `call`, unless waiting for it could end in deadlock.
 
-    async def open(self, memory: Memory) -> None:
-        async with self._opening:
-            if memory in self.opened:
-                return
-            # Waiting only in one order rules out deadlock. Going without a turn is safe, because
-            # what this call adds is then appended.
-            in_order = all(id(held) < id(memory) for s in self.sessions() for held in s._locked)
+        Going without a turn is safe, because what this session adds is then appended.
+        """
+        opening = self._opening.setdefault(memory, Gate(1))  # against a parallel branch
+        if _may_wait(call, memory):
+            async with opening:
+                if memory not in self.opened and memory not in self._locked:
+                    await memory._turn.enter()
+                    self._locked.append(memory)
+                await self._load(memory)
+        else:
             if memory._turn.try_enter():
                 self._locked.append(memory)
-            elif in_order:
-                await memory._turn.enter()
-                self._locked.append(memory)
-            if self._closed:  # by now the caller is a background task that outlived it
-                self._unlock()
+            await self._load(memory)
+
+    async def _load(self, memory: Memory) -> None:
+        if self._closed:  # by now the caller is a background task that outlived it
+            self._unlock()
+        if memory not in self.opened:
             await memory.load()
-            self.opened.append(memory)
+            self.opened.add(memory)
 
     async def close(self, *, keep: bool) -> None:
         self._closed = True
@@ -108,7 +108,7 @@ class Session(Fork):
                 self.parent.merge([self])
 
     async def _put_back(self) -> None:
-        for memory in self.opened:
+        for memory in list(self.opened):
             await memory._change(partial(self._apply, memory))
 
     def _apply(self, memory: Memory) -> None:
@@ -131,17 +131,16 @@ def fork_of(call: Call) -> Fork:
     return root.session
 
 
+def _may_wait(call: Call, memory: Memory) -> bool:
+    """Turns are waited for in one order only, and never while holding a place in a `Throttle`."""
+    sessions = (fork for fork in fork_of(call).chain() if isinstance(fork, Session))
+    in_order = all(id(held) < id(memory) for session in sessions for held in session._locked)
+    return in_order and not any(isinstance(each.local, Gate) for each in call.lineage())
+
+
 def _is_open(fork: Fork | None, memory: Memory) -> bool:
     chain = () if fork is None else fork.chain()
     return any(isinstance(each, Session) and memory in each.opened for each in chain)
-
-
-async def _starting_from(call: Call, memory: Memory, name: str | None) -> dict[str, Messages]:
-    async def read(_: None) -> dict[str, Messages]:
-        return {k: v for k, v in memory._conversations.items() if name in (None, k)}
-
-    found: dict[str, Messages] = await effect(call, read, None, "memory", _CONVERSATIONS)
-    return found
 
 
 @asynccontextmanager
@@ -159,11 +158,14 @@ async def remembering(call: Call, memory: Memory | None) -> AsyncIterator[None]:
         if memory is not None:
             session.default, session.speakers = memory, {}
             if not _is_open(outer, memory):
-                await session.open(memory)
-                for name, messages in (await _starting_from(call, memory, None)).items():
+                await session.open(memory, call)
+                for name, messages in (await starting_from(call, memory, None)).items():
                     session.written[memory, name] = Written(messages, messages)
         yield
         keep = True
+    except Exception:
+        keep &= not any(fork.is_attempt for fork in session.chain())
+        raise
     finally:
         await session.close(keep=keep or bool(call.scope.stopper and call.scope.stopper.aborted))
 
@@ -183,10 +185,11 @@ class Conversation:
         fork = fork_of(call)
         key = (fork.default if own is None else own, name)
         if own is not None and not _is_open(fork, own):
-            await next(f for f in fork.chain() if isinstance(f, Session) and f.outermost).open(own)
+            session = next(f for f in fork.chain() if isinstance(f, Session) and f.outermost)
+            await session.open(own, call)
         found = fork.read(key)
         if found is None:
-            origin = () if own is None else (await _starting_from(call, own, name)).get(name, ())
+            origin = () if own is None else (await starting_from(call, own, name)).get(name, ())
             found = Written(origin, origin)
         return cls(call, key, found)
 
@@ -211,6 +214,7 @@ class Attempt:
         call = self._call
         self._scope, self._outer = call.scope, fork_of(call)
         self._fork = Fork(self._outer)
+        self._fork.is_attempt = not self._keep_failures
         call.scope = call.scope.but(fork=self._fork)
         return self
 

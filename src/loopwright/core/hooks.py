@@ -23,7 +23,7 @@ Chain = Callable[[T], object] | Sequence[Callable[[T], object]]
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class StepInfo:
     """What `before_step` and `after_step` receive. `result` is `None` before the step."""
 
     name: str
@@ -39,8 +39,8 @@ class Hooks(TypedDict, total=False):
     after_call: Chain[Result[Any]]
     alter_message_after_call: Chain[Any]
     on_error: Chain[Exception]
-    before_step: Chain[Step]
-    after_step: Chain[Step]
+    before_step: Chain[StepInfo]
+    after_step: Chain[StepInfo]
 
 
 class Hook:
@@ -120,7 +120,7 @@ async def hooked_step(child: Call) -> Result[Any]:
     assert flow is not None
     if child.result._place[2] == OBSERVER:
         return await agent._invoke(child)
-    await notify(flow, "before_step", Step(agent.name, child.message))
+    await notify(flow, "before_step", StepInfo(agent.name, child.message))
     result = await agent._invoke(child)
-    await notify(flow, "after_step", Step(agent.name, child.message, result))
+    await notify(flow, "after_step", StepInfo(agent.name, child.message, result))
     return result

@@ -40,18 +40,22 @@ class Listener:
         elif (pending := self._tell(event)) is not None:
             context = copy_context()
             context.run(CURRENT.set, None)  # an agent that the listener calls is no part of the run
-            self._task = Task(lambda: self._catch_up(pending), context)
+            task = Task(lambda: self._catch_up(pending), context)
+            self._task = None if task.done else task  # an eager task may have finished already
 
     async def room(self) -> None:
         if self._task is not None:
             await self._task.wait()
 
-    async def close(self) -> None:
+    async def close(self, in_a_hurry: Callable[[], bool]) -> None:
+        """Wait until it has heard everything, but not for long once the run was cut short."""
         self._closed = True
         if (task := self._task) is None:
             return
         try:
-            await task.wait()
+            while not (task.done or in_a_hurry()):
+                with anyio.move_on_after(0.05):
+                    await task.wait()
         finally:
             try:
                 with anyio.move_on_after(_GRACE, shield=True):

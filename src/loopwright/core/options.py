@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict
 
-import anyio.lowlevel
+import anyio
 
 from . import checks
 from .budget import Budget, checked_budget, open_meter
@@ -115,12 +115,18 @@ async def begin_with_options(call: Call) -> Result[Any]:
     async with AsyncExitStack() as stack:
         for listener in map(Listener, options.get("on_event", ())):
             call.scope = call.scope.but(channels=(*call.scope.channels, listener))
-            stack.push_async_callback(listener.close)
+            stack.push_async_callback(listener.close, partial(_is_cut_short, call))
         if "run_id" in options or ("store" in options and call.scope.journal is None):
             await stack.enter_async_context(recorded_run(call, add_stopper(call)))
         elif call.scope.journal and call.scope.store is not call.scope.journal.store:
             raise ConfigError("To record a nested call in another store, give it a run_id too.")
         return await call.begin()
+
+
+def _is_cut_short(call: Call) -> bool:
+    scope, now = call.scope, anyio.current_time()
+    late = any(meter.deadline is not None and meter.deadline <= now for meter in scope.meters)
+    return late or (scope.stopper is not None and scope.stopper.fired)
 
 
 async def attend(call: Call) -> Any:
@@ -148,7 +154,7 @@ async def _prepare(call: Call) -> Any:
     if scope.channels:
         await call.room()
     if scope.stopper is not None and scope.stopper.fired:
-        await anyio.lowlevel.checkpoint()
+        await scope.stopper.halt()
     if call.options is None:
         return await _run(call)
     async with remembering(call, call.options.get("memory")):

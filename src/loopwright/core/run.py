@@ -10,10 +10,11 @@ from weakref import WeakSet
 
 import anyio.lowlevel
 
-from .backend import Promise, Task, TaskStopped, current_task
+from .backend import Promise, Task, TaskStopped, current_task, has_ended
 from .call import Call
 from .errors import ConfigError, LoopwrightError
 from .events import Event
+from .failure import attach
 from .options import accept, add_stopper, begin_with_options
 from .result import Out, Result
 
@@ -48,7 +49,7 @@ class Run(Generic[Out]):
         if self._task is not None:
             raise ConfigError("This run has started already. Call start() or stream() again.")
         agent, message, options = self._request
-        call = Call.here(agent, message)
+        call = self._call = Call.here(agent, message)
         accept(call, options)
         self._stopper = add_stopper(call)
         if self._buffer is not None:
@@ -58,7 +59,7 @@ class Run(Generic[Out]):
             self._task.then(self._buffer.end)
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         task = self._started()
         if self._buffer is not None:
             self._buffer.discard()
@@ -66,6 +67,8 @@ class Run(Generic[Out]):
             await task.outlast()  # it ends by itself, and a stored run must be marked aborted
         else:
             await task.stop()
+        if error is not None and not isinstance(error, Exception | GeneratorExit):
+            attach(error, self._call)  # a cancellation of the block, so for `partial_result`
         if isinstance(task.error, Exception) and not self._error_seen:
             logger.error("A run failed, and nothing awaited its result()", exc_info=task.error)
 
@@ -91,7 +94,7 @@ class Run(Generic[Out]):
         while self._buffer is not None and not task.done:
             with anyio.move_on_after(0.02):  # a reader that was only just spawned gets to start
                 await task.wait()
-            if not task.done and all(reader.task is current_task() for reader in self._readers):
+            if not task.done and not any(reader.is_elsewhere() for reader in self._readers):
                 self._buffer.discard()
                 break
         await task.wait()
@@ -114,6 +117,9 @@ class Run(Generic[Out]):
                 "The run was cancelled when its `async with` ended. Await run.result() inside "
                 "the block, after run.abort() if you want the work so far."
             ) from None
+        except Exception as error:
+            attach(error, self._call)
+            raise
 
     def _started(self) -> Task[Result[Out]]:
         if self._task is None:
@@ -175,13 +181,18 @@ class _Reader:
     def __init__(self, run: Run[Any], buffer: _Buffer) -> None:
         self._run = run
         self._buffer = buffer
-        self.task: object = None
+        self._maker = self._taker = current_task()
+
+    def is_elsewhere(self) -> bool:
+        """Say whether another task may still read from it."""
+        tasks = (self._maker, self._taker)
+        return any(task is not current_task() and not has_ended(task) for task in tasks)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        self.task = current_task()
+        self._taker = current_task()
         await anyio.lowlevel.checkpoint_if_cancelled()
         while not self._buffer.events:
             if self._buffer.ended:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import anyio.lowlevel
 
 from .backend import scheduler
+from .errors import RunAbortedError
 
 if TYPE_CHECKING:
     from .call import Call
@@ -20,6 +21,7 @@ class Stopper:
     def __init__(self, outer: Stopper | None) -> None:
         self._outer = outer
         self._fired = False
+        self._over = False
         self._error: Exception | None = None
         self._scope = anyio.CancelScope()
         self._schedule, self._home = scheduler(), get_ident()
@@ -43,11 +45,22 @@ class Stopper:
         else:
             self._schedule(self._scope.cancel)
 
+    async def halt(self) -> None:
+        """Let the cancellation arrive. A task that outlived the call is beyond it, and raises."""
+        await anyio.lowlevel.checkpoint()
+        if self._fired and self._over:
+            raise RunAbortedError("The run that started this background task has been stopped.")
+        if self._outer is not None:
+            await self._outer.halt()
+
     async def guard(self, call: Call, work: Callable[[], Awaitable[Any]]) -> Any:
-        with self._scope:
-            if self.fired:
-                await anyio.lowlevel.checkpoint()
-            return await work()
+        try:
+            with self._scope:
+                if self.fired:
+                    await anyio.lowlevel.checkpoint()
+                return await work()
+        finally:
+            self._over = True
         if self._error is not None:
             raise self._error
         call.interrupt(None)

@@ -105,18 +105,17 @@ async def in_thread(function: Callable[[], T]) -> T:
 
 def run_from_sync(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Run async work from wherever synchronous code may be."""
-    if not in_event_loop():
-        bridge = BRIDGE.get()
-        if bridge is None or (bridge.closed and not bridge.abandoned):
-            return _on_new_loop(work, _fresh_context())
+    call, bridge, on_loop = CURRENT.get(), BRIDGE.get(), in_event_loop()
+    if not on_loop and bridge is not None and (bridge.abandoned or not bridge.closed):
         bridge.leave_pool()
         return bridge.run(work)
-    if (call := CURRENT.get()) is not None and not call.done:
+    if call is not None and not call.done:
+        harm = "block the event loop of its flow" if on_loop else "escape its flow's limits"
         raise ConfigError(
-            f"call_sync() in {call.path!r} would block the event loop that its flow runs on. "
-            "Make the function async and use `await agent.call(message)`."
+            f"call_sync() in {call.path!r} would {harm}. Use `await agent.call(message)` in an "
+            "async step, or make the function a plain step of its own."
         )
-    return _beside_running_loop(work)
+    return _beside_running_loop(work) if on_loop else _on_new_loop(work, _fresh_context())
 
 
 def _fresh_context() -> Context:

@@ -30,7 +30,7 @@ from ..core.stops import (
 )
 from ..core.text import name_of
 from ..core.verdict import Verdict
-from .progress import Progress
+from .progress import Progress, cycles_under
 from .sequential import in_line
 from .signals import BreakMatch, Signals
 
@@ -119,9 +119,8 @@ class CycleFlow(BaseAgent[In, Out]):
             if not result.cycles:
                 raise
             result.stopped = StoppedByBudget()
-            for outer in call.lineage():
-                if isinstance(outer.local, Progress) and outer.depth >= error._depth:
-                    outer.local.starved = True
+            for outer in cycles_under(call, error):
+                outer.starved = True
         finally:
             progress.running = False
         result.completed = self._completed(result.stopped, progress)
@@ -159,8 +158,11 @@ class CycleFlow(BaseAgent[In, Out]):
             message = await alter(call, "alter_message_before_cycle", message)
             await notify(call, "before_cycle", message)
         for index, step in self._steps:
-            message = (await call.step(step, message, ("cycle", progress.number, index))).output
-        progress.draft = call.result.output = message
+            result = await call.step(step, message, ("cycle", progress.number, index))
+            message = result.output
+        progress.whole = result.completed
+        if message is not None or progress.whole:  # else it was cut short: keep the last draft
+            progress.draft = call.result.output = message
         call.result.cycles = progress.number
 
     async def _review(self, call: Call, progress: Progress) -> tuple[Any, Stopped | None]:
@@ -209,7 +211,7 @@ class CycleFlow(BaseAgent[In, Out]):
             could_break = self._observer is not None and bool(
                 self._signals.words or progress.judged
             )
-            return self._until is None and not could_break
+            return self._until is None and not could_break and progress.whole
         return not isinstance(stopped, StoppedByStall | StoppedByBudget)
 
     def _work_so_far(self, call: Call) -> Any:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, overload
 
 import anyio
 
 from ..core import checks
-from ..core.agent import AgentLike, BaseAgent, In, Out
+from ..core.agent import Agent, AgentLike, BaseAgent, In, Out
 from ..core.call import Call
 from ..core.deadline import within
 from ..core.errors import ConfigError
@@ -27,9 +27,13 @@ class Timeout(BaseAgent[In, Out]):
 
     _kind = "timeout"
 
+    @overload
     def __init__(
-        self, agent: BaseAgent[In, Out] | AgentLike, seconds: float, *, name: str | None = None
-    ) -> None:
+        self, agent: Agent[In, Out], seconds: float, *, name: str | None = ...
+    ) -> None: ...
+    @overload
+    def __init__(self, agent: AgentLike, seconds: float, *, name: str | None = ...) -> None: ...
+    def __init__(self, agent: AgentLike, seconds: float, *, name: str | None = None) -> None:
         super().__init__(name=name)
         self._hold([as_agent(agent)])
         self._seconds = checks.amount("seconds", seconds)
@@ -55,9 +59,27 @@ class Throttle(BaseAgent[In, Out]):
 
     _kind = "throttle"
 
+    @overload
     def __init__(
         self,
-        agent: BaseAgent[In, Out] | AgentLike,
+        agent: Agent[In, Out],
+        concurrency: int | None = ...,
+        per_second: float | None = ...,
+        *,
+        name: str | None = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        agent: AgentLike,
+        concurrency: int | None = ...,
+        per_second: float | None = ...,
+        *,
+        name: str | None = ...,
+    ) -> None: ...
+    def __init__(
+        self,
+        agent: AgentLike,
         concurrency: int | None = None,
         per_second: float | None = None,
         *,

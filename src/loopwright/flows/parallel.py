@@ -11,11 +11,12 @@ from typing import Any, Literal, get_args
 from ..core import checks
 from ..core.agent import AgentLike, BaseAgent, In, Out
 from ..core.call import Call
-from ..core.errors import ConfigError
+from ..core.errors import BudgetExceeded, ConfigError
 from ..core.fanout import Job, fan_out
 from ..core.functions import as_agent, as_agents
 from ..core.result import Result
 from ..core.text import to_text
+from .progress import cycles_under
 
 Errors = Literal["raise", "collect"]
 
@@ -35,8 +36,18 @@ class _Parallel(BaseAgent[In, Out]):
         outcomes = await fan_out(
             call, jobs, concurrency=self._concurrency, collect=self._collect, clean=clean
         )
-        call.result.completed = all(x.completed for x in outcomes if isinstance(x, Result))
+        for outcome in outcomes:
+            if isinstance(outcome, BudgetExceeded):
+                if cycles_under(call, outcome):  # which must stop, not take this for a draft
+                    raise outcome
+                call.result.completed = False
+            elif isinstance(outcome, Result) and not outcome.completed:
+                call.result.completed = False
         return [x.output if isinstance(x, Result) else x for x in outcomes]
+
+    def _work_so_far(self, call: Call) -> Any:
+        done = {step._place[1]: step.output for step in call.result.steps if not step._interrupted}
+        return [done.get(number) for number in range(1, max(done) + 1)] if done else None
 
 
 class BroadcastFlow(_Parallel[In, Out]):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.call import CURRENT
-from ..core.errors import LoopwrightError
+from ..core.call import CURRENT, Call
+from ..core.errors import BudgetExceeded, LoopwrightError
 from ..core.journal.snapshot import fingerprint
 
 
@@ -36,6 +36,12 @@ def current_cycle() -> CycleInfo:
     )
 
 
+def cycles_under(call: Call, refusal: BudgetExceeded) -> list[Progress]:
+    """Return the running cycles round `call` that the budget behind this refusal binds."""
+    found = (each.local for each in call.lineage() if each.depth >= refusal._depth)
+    return [progress for progress in found if isinstance(progress, Progress) and progress.running]
+
+
 class Progress:
     def __init__(self, task: Any) -> None:
         self.task = task
@@ -45,6 +51,7 @@ class Progress:
         self.draft: Any = None
         self.score: float | None = None
         self.best: tuple[float, Any] | None = None
+        self.whole = True  # whether the step that gave the draft was completed
         self.judged = False  # whether the observer has given a Verdict
         self.starved = False  # whether its budget has stopped a cycle inside it
         self._improved = False

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any, overload
 
 import anyio
 
 from ..core import checks
-from ..core.agent import AgentLike, BaseAgent, In, Out
+from ..core.agent import Agent, AgentLike, BaseAgent, In, Out
 from ..core.call import Call
 from ..core.errors import RUN_ERRORS, BudgetExceeded, ConfigError
 from ..core.events import Retrying
 from ..core.forks import Attempt
 from ..core.functions import as_agent, as_agents
+from ..core.journal.failures import catches
 from ..core.result import Link, Result
 
-if TYPE_CHECKING:
-    from tenacity import RetryCallState
-
 On = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], bool]
+Wait = Callable[[Any], float] | float | timedelta | None
 
 
 def _catcher(on: Any) -> Callable[[BaseException], bool]:
@@ -56,12 +56,32 @@ class Retry(BaseAgent[In, Out]):
 
     _kind = "retry"
 
+    @overload
     def __init__(
         self,
-        agent: BaseAgent[In, Out] | AgentLike,
+        agent: Agent[In, Out],
+        attempts: int = ...,
+        on: On = ...,
+        wait: Wait = ...,
+        *,
+        name: str | None = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        agent: AgentLike,
+        attempts: int = ...,
+        on: On = ...,
+        wait: Wait = ...,
+        *,
+        name: str | None = ...,
+    ) -> None: ...
+    def __init__(
+        self,
+        agent: AgentLike,
         attempts: int = 3,
         on: On = Exception,
-        wait: Callable[[RetryCallState], float] | float | timedelta | None = None,
+        wait: Wait = None,
         *,
         name: str | None = None,
     ) -> None:
@@ -75,14 +95,16 @@ class Retry(BaseAgent[In, Out]):
             seconds = wait.total_seconds() if isinstance(wait, timedelta) else wait
             wait = tenacity.wait_fixed(seconds and checks.amount("wait", seconds))
         self._attempts = checks.count("attempts", attempts)
+        self._catches = _catcher(on)
         self._policy = tenacity.AsyncRetrying(
             stop=tenacity.stop_after_attempt(attempts),
-            retry=tenacity.retry_if_exception(_catcher(on)),
             wait=wait,
             reraise=True,
         )
 
     async def _run(self, call: Call, message: Any) -> Any:
+        from tenacity import retry_if_exception
+
         failures: list[Exception] = []
 
         async def attempt() -> Result[Any]:
@@ -97,7 +119,8 @@ class Retry(BaseAgent[In, Out]):
             if not call.replaying:
                 await anyio.sleep(seconds)
 
-        return await self._policy.copy(sleep=rest)(attempt)
+        retry = retry_if_exception(partial(catches, call, test=self._catches))
+        return await self._policy.copy(sleep=rest, retry=retry)(attempt)
 
     def _detail(self) -> str:
         return f"up to {self._attempts} attempts"
@@ -124,7 +147,7 @@ class Fallback(BaseAgent[In, Out]):
             try:
                 return await _attempt(call, agent, message, number)
             except Exception as error:
-                if not self._catches(error):
+                if not catches(call, error, self._catches):
                     raise
                 await call.publish(Retrying, attempt=number, error=error)
         return await _attempt(call, self._parts[-1], message, len(self._parts))

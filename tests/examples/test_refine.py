@@ -1,0 +1,42 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.provider import Provider
+
+SCRIPT = Path(__file__).parents[2] / "examples" / "refine.py"
+
+
+def refine(*arguments):
+    environment = {k: v for k, v in os.environ.items() if not k.endswith("_API_KEY")}
+    command = [sys.executable, SCRIPT, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=environment)
+
+
+@pytest.mark.parametrize(
+    ("text", "tight"),
+    [
+        ("Basically, the the café is very good!!", "The café is good!"),
+        ("In order to win, we try, really.", "To win, we try."),
+        ("Nothing to cut. \x1b[2J", r"Nothing to cut. \x1b[2J"),
+    ],
+)
+def test_it_tightens_any_text_with_no_model(text, tight):
+    printed = refine(text).stdout
+    assert f"result: {tight}\n" in printed
+    assert "the observer's verdict was done" in printed
+
+
+def test_a_model_is_sent_the_checkers_notes():
+    with Provider(["It is very good.", "It is good."]) as provider:
+        done = refine("Really very good.", "--model", "openai/own", "--api-base", provider.url)
+    assert "checker: Cut filler words (very)." in done.stdout, done.stderr
+    assert "result: It is good.\n" in done.stdout
+    assert "2 requests" in done.stdout
+
+
+def test_an_empty_text_is_refused():
+    assert "the text is empty" in refine(" ").stderr

@@ -1,0 +1,45 @@
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = [pytest.mark.release, pytest.mark.timeout(900)]
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def wheel(folder):
+    run(sys.executable, "-m", "build", "--outdir", folder / "dist", cwd=ROOT)
+    return next(folder.glob("dist/*.whl"))
+
+
+def git_url(_):
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_it_installs_outside_the_checkout_and_runs_the_first_examples(source, tmp_path):
+    python = tmp_path / "venv/bin/python"
+    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    run(python, "-m", "pip", "install", "-q", "--no-compile", source(tmp_path), cwd=tmp_path)
+
+    shutil.copy(ROOT / "examples/refine.py", tmp_path)
+    assert "result: We agree." in run(python, "refine.py", "We really agree.", cwd=tmp_path)
+
+    first = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "app.py").write_text(first)
+    assert re.search(r"# prints: (.*)", first)[1] in run(python, "app.py", cwd=tmp_path)
+
+    command = python.with_name("loopwright")
+    run(command, "run", "app.py:flow", "a b", "--store", "runs.db", "--run-id", "a", cwd=tmp_path)
+    run(command, "show", "a", "--store", "runs.db", "--html", "report.html", cwd=tmp_path)
+    assert "<html" in (tmp_path / "report.html").read_text()
+    assert list(tmp_path.glob("venv/lib/*/site-packages/loopwright/py.typed"))
