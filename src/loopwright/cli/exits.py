@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
+import os
 import re
 import signal
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 import click
 
@@ -42,6 +47,19 @@ def masked(text: str) -> str:
 def say(text: str = "") -> None:
     """Write to standard error, which takes everything but the result."""
     click.echo(inert(text), err=True)
+
+
+def leave(code: int, earlier_threads: set[threading.Thread]) -> NoReturn:
+    """Exit without waiting, as Python would, for a plain step that was abandoned in its thread."""
+    for thread in set(threading.enumerate()) - earlier_threads:
+        if thread.name == "AnyIO worker thread":
+            thread.join(0.5)
+            if thread.is_alive():
+                atexit._run_exitfuncs()
+                sys.stdout.flush()
+                sys.stderr.flush()
+                os._exit(code)
+    raise click.exceptions.Exit(code)
 
 
 @contextmanager

@@ -6,9 +6,10 @@ import asyncio
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any, NoReturn
@@ -27,7 +28,7 @@ from ..core.result import Result
 from ..observe import Progress, ask_terminal
 from ..observe.prompt import parse_answer
 from ..observe.wording import ending
-from .exits import CODES, FAILURE, Stop, code_for, on_signals, say
+from .exits import CODES, FAILURE, Stop, code_for, leave, on_signals, say
 from .loading import load_flow
 from .options import consult, html_option, json_option, store_option
 from .outcome import as_json, explain, resume_command, write_report
@@ -143,6 +144,7 @@ class _Job:
     html: Path | None
     no_input: bool
     quiet: bool
+    _threads: set[threading.Thread] = field(default_factory=lambda: set(threading.enumerate()))
 
     def perform(
         self, flow: BaseAgent[Any, Any], message: Any, **options: Any
@@ -209,7 +211,7 @@ class _Job:
             say(f"It is stored as run {self.run_id}")
         if self.html is not None:
             write_report(result, self.html)
-        raise click.exceptions.Exit(code)
+        leave(code, self._threads)
 
 
 async def _nobody(question: Question) -> NoReturn:

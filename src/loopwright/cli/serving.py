@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from typing import Any
 
 import click
 
 from ..core.agent import BaseAgent
-from .exits import on_signals, say
+from .exits import leave, on_signals, say
 from .loading import load_flow
 from .options import store_option
 from .streams import user_code
@@ -44,8 +45,10 @@ def worker(targets: tuple[str, ...], store: str, **settings: Any) -> None:
 
     Ctrl-C or SIGTERM shuts it down gracefully, and a second one skips the grace period.
     """
+    threads = set(threading.enumerate())
     with user_code():
         asyncio.run(_serve([load_flow(target) for target in targets], store, settings))
+    leave(0, threads)
 
 
 async def _serve(flows: list[BaseAgent[Any, Any]], location: str, settings: dict[str, Any]) -> None:

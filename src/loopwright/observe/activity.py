@@ -15,6 +15,7 @@ from ..core.events import (
     RequestStarted,
     Retrying,
     TextDelta,
+    ToolReturned,
 )
 from ..core.usage import NOTHING_SPENT, Usage, spent_since
 
@@ -30,6 +31,7 @@ class Activity:
     end: CallFinished | None = None
     news: Retrying | QuestionAsked | None = None
     text = ""
+    complaint = ""  # of a tool, which went back to the model
     label = ""  # of its latest child, such as "cycle 3"
     finished = 0  # children
     failed = 0
@@ -79,6 +81,8 @@ class Board:
                 call.spend(event.usage)
             case Retrying() | QuestionAsked():
                 call.text, call.news = "", event
+            case ToolReturned(is_error=True):
+                call.complaint = event.text[:_TAIL]
             case CycleFinished():
                 call.cycles = (*call.cycles[1 - _RECENT :], event)
                 call.recent.clear()

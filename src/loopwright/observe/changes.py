@@ -45,6 +45,9 @@ def _by_word(before: str, after: str) -> Iterator[str]:
 
 
 def _replaced(gone: str, come: str) -> Iterator[str]:
+    if gone[:1] == come[:1] == " ":
+        yield " "
+        gone, come = gone[1:], come[1:]
     if gone:
         yield tag("del", gone)
     if come:

@@ -41,13 +41,13 @@ def loop_section(path: str, loop: Result[Any], *, opened: bool) -> Html | None:
         return None
     scored = [cycle for cycle in cycles if cycle.score is not None]
     best = max(scored, key=lambda cycle: cycle.score or 0, default=None)
-    status, reason = ending(loop)
+    reason = ending(loop).reason if "/" in path else ""  # the page opens with the root's
     note = None
     if cycles[0].number > 1:
         note = tag("p.note", f"The cycles before {cycles[0].number:,} were not kept in memory.")
     return tag(
         "details.card.loop",
-        tag("summary", tag("h2", path), tag("span.note", f"{status}: {reason}" if reason else "")),
+        tag("summary", tag("h2", f"Cycles of {path}"), tag("span.note", reason)),
         tag("p.finding", _finding(cycles, best)),
         note,
         _plot(cycles, best) if len(cycles) > 1 else None,

@@ -13,7 +13,7 @@ from .wording import one_line
 
 # Mermaid reads Markdown, HTML, maths and icons in a label, and "direction LR" anywhere in a line.
 _SYNTAX = re.compile(
-    r"[^\w ,.\-]|(?<![^\W_])[_-]|_(?![^\W_])|(?<!\d)\.|\.(?!\d)|(?<=direction) ", re.IGNORECASE
+    r"[^\w ,./\-]|(?<![^\W_])[_-]|_(?![^\W_])|(?<!\d)\.|\.(?!\d)|(?<=direction) ", re.IGNORECASE
 )
 _SHAPES = {"step": '["{}"]', "model": '(["{}"])', "choice": '{{{{"{}"}}}}'}
 # Translucent fills and no text colours, so that light and dark pages both suit it.
@@ -77,11 +77,13 @@ class _Chart:
 
     def place(self, agent: BaseAgent[Any, Any], depth: int, *, chooses: bool = False) -> _Ends:
         indent = "  " * depth
-        if not agent._parts:
+        if not agent._parts or agent._kind == "llm":
             style = "choice" if chooses else "model" if agent._kind == "llm" else "step"
             box = self._new(style)
             title = "<br>".join(_label(text) for text in (agent.name, agent._detail()) if text)
             self.boxes.append(indent + box + _SHAPES[style].format(title))
+            for tool in agent._parts:
+                self.connect([_Port(box)], self.place(tool, depth).entries, "tool", back=True)
             return _Ends([_Port(box)], [_Port(box)])
         if agent._kind == agent.name == "sequence":  # its arrows say it all
             return self._fill(agent, depth)
@@ -99,7 +101,7 @@ class _Chart:
             for index, part in enumerate(agent._parts)
         ]
         ends = _Ends([], [])
-        for source, target, label, back in links:
+        for source, target, label, back in _merged(agent, links, choosers):
             if source is not None and target is not None:
                 self.connect(parts[source].exits, parts[target].entries, label, back=back)
             elif target is not None:
@@ -134,7 +136,20 @@ def _choosers(agent: BaseAgent[Any, Any], links: list[Link]) -> set[int | None]:
         return {0}
     if agent._kind == "cycle":
         return {link.source for link in links if link.target is None and link.label}
-    return {index for index, part in enumerate(agent._parts) if part._kind == "route"}
+    names = {None: "END", **{index: part.name for index, part in enumerate(agent._parts)}}
+    unnamed = {link.source for link in links if link.label != names[link.target]}
+    return {link.source for link in links} - unnamed  # a route's arrows bear its targets' names
+
+
+def _merged(agent: BaseAgent[Any, Any], links: list[Link], choosers: set[int | None]) -> list[Link]:
+    """Return one arrow for all the values that go the same way."""
+    labels: dict[Link, str] = {}
+    for link in links:
+        way = link._replace(label="")
+        repeats = link.target is not None and link.label == agent._parts[link.target].name
+        label = "" if repeats and link.source in choosers and agent._kind == "graph" else link.label
+        labels[way] = _joined(*labels.get(way, "").split(", "), label)
+    return [way._replace(label=label) for way, label in labels.items()]
 
 
 def _labelled(ports: list[_Port], label: str) -> list[_Port]:

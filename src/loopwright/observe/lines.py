@@ -13,6 +13,7 @@ from ..core.events import (
     QuestionAsked,
     Retrying,
 )
+from ..core.failure import mark_of
 from .activity import Activity
 from .wording import counted, elapsed, ending, one_line, problem, spending
 
@@ -88,9 +89,12 @@ def _news(event: CallFinished | CycleFinished | Retrying | QuestionAsked, call: 
     match event:
         case CallFinished(error=Exception() as error):
             status = ending(None, error).status
-            return f"failed: {problem(error)}" if status == "failed" else status
+            began_here = status == "failed" and mark_of(error).path == event.path
+            return f"failed: {problem(error)}" if began_here else status
         case CallFinished(result=None):
             return "cancelled"
+        case CallFinished() if call.complaint:
+            return f"told the model: {call.complaint}"
         case CallFinished():
             word = "replayed" if event.replayed else ending(event.result).status
             return f"{word} ({_figures(event)})"

@@ -12,9 +12,10 @@ from ..core.journal.stored import StoredRun, read_run
 from ..core.result import Result
 from ..core.store import Store
 from ..core.text import shorten
+from .costs import cost_section
 from .cycles import loop_section
 from .markup import Html, tag
-from .timeline import Timeline, cost_section, walk
+from .timeline import Timeline, walk
 from .wording import counted, dollars, elapsed, ending, in_lines
 
 _MOST_LOOPS = 20
@@ -84,6 +85,8 @@ def _summary(result: Result[Any]) -> Html:
         "requests": f"{usage.requests:,}",
         "steps": f"{sum(1 for _ in walk(result)) - 1:,}",
     }
+    if failures := sum(_failed(call) for _, call in walk(result)):
+        figures["failures"] = f"{failures:,}"
     asked = result.error.questions if isinstance(result.error, Paused) else ()
     return tag(
         "header",
@@ -97,6 +100,12 @@ def _summary(result: Result[Any]) -> Html:
         (tag("p.text.note", f"{question.id}: {question.text}") for question in asked[:20]),
         tag("dl", (tag("div", tag("dt", k), tag("dd", v)) for k, v in figures.items())),
     )
+
+
+def _failed(call: Result[Any]) -> bool:
+    """Whether an error began here, and did not just pass through."""
+    began = call.error is not None and not any(step.error for step in call.steps)
+    return began and ending(call).status == "failed"
 
 
 def _loops(result: Result[Any]) -> Iterator[Html | None]:

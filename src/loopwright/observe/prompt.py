@@ -19,7 +19,7 @@ from ..core.journal.answers import validated
 from ..core.journal.codec import adapter_for
 from ..core.messages import ToolCall
 from ..core.question import Question
-from ..core.text import to_plain
+from ..core.text import to_plain, to_text
 from ..core.threads import in_thread
 from .wording import in_lines, inert, one_line
 
@@ -77,9 +77,12 @@ def show_question(console: Console, question: Question) -> None:
             mark = mark.replace("?", "│")
 
     console.print()
-    block("? ", question.text, "bold")
+    text, data = question.text, question.data
+    if isinstance(data, ToolCall):  # its arguments follow, better laid out
+        text = text.replace(f" with {to_text(data.args)}?", "?")
+    block("? ", text, "bold")
     block("│ ", f"asked by {one_line(question.path)}", "dim")
-    if isinstance(data := question.data, ToolCall):
+    if isinstance(data, ToolCall):
         block("│ ", f"tool: {one_line(data.name)}", "cyan")
         for name, value in data.args.items():
             if isinstance(value, str) and "\n" in value.strip():
@@ -112,7 +115,7 @@ def parse_answer(text: str, returns: Any) -> Any:
     readings: list[Any] = [each for each in _choices(returns) if str(each).casefold() == word]
     readings.insert(0, text)
     with suppress(ValueError, RecursionError):
-        readings.insert(0 if returns is Any else 1, json.loads(text))
+        readings.insert(0 if returns is Any else 1, json.loads(text, parse_constant=int))  # no NaN
     if word in _YES_NO:
         readings.append(_YES_NO[word])
     for reading in readings:

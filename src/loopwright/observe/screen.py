@@ -33,7 +33,8 @@ class _Row(NamedTuple):
 
 def frame(roots: Iterable[Activity], width: int, height: int) -> Table:
     """Draw the trees in as much detail as fits."""
-    width, roots = min(width, 120), list(islice(roots, height))
+    # Short of the edge, because an echoed ^C that wrapped would leave a stale line behind.
+    width, roots = min(width - 3, 120), list(islice(roots, height))
     for detail in (5, 3, 1):
         drawn = (row for root in roots for row in _rows(root, "", "", width, detail))
         if len(rows := list(islice(drawn, height + 1))) <= height:
@@ -77,7 +78,7 @@ def _rows(call: Activity, lead: str, indent: str, width: int, detail: int) -> It
 def _headline(call: Activity) -> Text:
     start, end = call.start, call.end
     if end is not None:
-        mark = MARKS[ending(end.result, end.error).status]
+        mark = MARKS["incomplete" if call.complaint else ending(end.result, end.error).status]
     elif isinstance(call.news, QuestionAsked):
         mark = MARKS["paused"]
     else:
@@ -110,6 +111,10 @@ def _news(call: Activity) -> tuple[str, str]:
         return f"retrying in {elapsed(news.wait)}: {one_line(problem(news.error))}", "yellow"
     if isinstance(news, QuestionAsked):
         return one_line(news.question.text), "yellow"
+    if call.complaint:
+        return one_line(call.complaint), "yellow"
+    if call.start.kind == "tool" and not (end and end.error):
+        return one_line(call.start.message.args), "dim"
     if end is None or call.parent is None or isinstance(end.error, Paused):
         return "", ""
     if end.error is not None:

@@ -16,7 +16,6 @@ from ..core.events import (
     RequestFinished,
     RequestStarted,
     Retrying,
-    ToolCalled,
     ToolReturned,
 )
 from ..core.text import to_text
@@ -41,8 +40,10 @@ _PROVIDERS = {
 class _Open:
     """The spans of one call in progress."""
 
-    def __init__(self, span: Span, kind: str) -> None:
+    def __init__(self, span: Span, kind: str, run: set[int]) -> None:
         self.span = span
+        self.run = run  # the ids of all its run's calls in progress
+        self.is_root = not run
         self.kind = kind
         self.token: Any = None  # set while its span is the current one
         self.requests: list[tuple[str, Span]] = []
@@ -82,14 +83,17 @@ class Tracing:
                     call.requests.append((event.model, self._request(call, event.model)))
                 case RequestFinished():
                     self._finish_request(call, event)
+                case ToolReturned(is_error=True):
+                    self._fail(call.span, "tool_error", event.text)
                 case _:
                     self._note(call, event)
 
     def _start(self, event: CallStarted) -> None:
         attributes: dict[str, Any] = {"loopwright.path": event.path, "loopwright.kind": event.kind}
-        operation = _operation(event.kind)
+        operation, message = _operation(event.kind), event.message
         if operation == "execute_tool":
             attributes |= {"gen_ai.tool.name": event.name, "gen_ai.tool.type": "function"}
+            attributes["gen_ai.tool.call.id"], message = message.id, message.args
         elif operation:
             attributes["gen_ai.agent.name"] = event.name
         if operation == "invoke_workflow":  # the conventions' older name for it
@@ -97,16 +101,17 @@ class Tracing:
         if operation:
             attributes["gen_ai.operation.name"] = operation
         if self._contents:
-            attributes |= _content(event.kind, "input", event.message)
+            attributes |= _content(event.kind, "input", message)
         # Behind an async listener this runs in another task, whose context is not the call's.
         inside = (current := CURRENT.get()) is not None and current.id == event.call_id
-        parent = None if inside else self._calls.get(event.parent_id)
+        parent = self._calls.get(event.parent_id)
         span = self._tracer.start_span(
             f"{operation} {event.name}".lstrip(),
-            self._trace.set_span_in_context(parent.span) if parent else None,
+            self._trace.set_span_in_context(parent.span) if parent and not inside else None,
             attributes=attributes,
         )
-        call = self._calls[event.call_id] = _Open(span, event.kind)
+        call = self._calls[event.call_id] = _Open(span, event.kind, parent.run if parent else set())
+        call.run.add(event.call_id)
         if inside:  # so that the step's own spans nest under it
             call.token = self._context.attach(self._trace.set_span_in_context(span))
 
@@ -122,10 +127,15 @@ class Tracing:
         elif event.error is None or isinstance(event.error, Paused):
             span.set_attribute("loopwright.paused" if event.error else "loopwright.cancelled", True)
         else:
-            self._fail(span, event.error)
+            self._fail(span, type(event.error).__qualname__, str(event.error))
         if call.token is not None:
             self._context.detach(call.token)
         span.end()
+        call.run.discard(event.call_id)
+        for call_id in call.run if call.is_root else ():  # in background tasks, and heard no more
+            left = self._calls.pop(call_id)
+            for each in (*(request for _, request in left.requests), left.span):
+                each.end()
 
     def _request(self, call: _Open, model: str) -> Span:
         prefix, slash, name = model.partition("/")
@@ -145,7 +155,7 @@ class Tracing:
         span.set_attribute("gen_ai.usage.cache_read.input_tokens", usage.cached_tokens)
         span.set_attributes(_cost(usage))
         if event.error is not None:
-            self._fail(span, event.error)
+            self._fail(span, type(event.error).__qualname__, str(event.error))
         span.end()
 
     def _note(self, call: _Open, event: Event) -> None:
@@ -158,26 +168,21 @@ class Tracing:
                 details = {"attempt": event.attempt, "wait": event.wait, "error.type": failure}
             case QuestionAsked():
                 details = {"id": event.question.id}
-            case ToolCalled() | ToolReturned():
-                details = {
-                    "gen_ai.tool.name": event.call.name,
-                    "gen_ai.tool.call.id": event.call.id,
-                }
-                details["is_error"] = event.is_error if isinstance(event, ToolReturned) else None
             case _:
                 return
         known = {name: value for name, value in details.items() if value is not None}
         call.span.add_event(f"loopwright.{event.type}", known)
 
-    def _fail(self, span: Span, error: Exception) -> None:
-        span.set_attribute("error.type", type(error).__qualname__)
-        text = _encodable(str(error)) if self._contents else None  # it may quote a message
-        span.set_status(self._trace.StatusCode.ERROR, text)
+    def _fail(self, span: Span, kind: str, text: str) -> None:
+        span.set_attribute("error.type", kind)
+        shown = _encodable(text) if self._contents else None  # it may quote a message
+        span.set_status(self._trace.StatusCode.ERROR, shown)
 
 
 def _operation(kind: str) -> str:
-    usual = {"llm": "invoke_agent", "tool": "execute_tool", "function": "", "ask": "", "route": ""}
-    return usual.get(kind, "invoke_workflow")
+    if kind in ("function", "ask", "compact"):
+        return ""
+    return {"llm": "invoke_agent", "tool": "execute_tool"}.get(kind, "invoke_workflow")
 
 
 def _cost(usage: Usage) -> dict[str, Any]:

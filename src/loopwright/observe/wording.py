@@ -9,12 +9,13 @@ from typing import Any, Literal, NamedTuple
 from ..core.errors import BudgetExceeded, OutcomeUnknown, Paused
 from ..core.failure import mark_of
 from ..core.result import Result
-from ..core.stops import StoppedByAbort
+from ..core.stops import StoppedByAbort, StoppedByLimit, StoppedByUntil
 from ..core.text import to_plain, to_text
 from ..core.usage import Usage
 
 Status = Literal["finished", "incomplete", "paused", "failed", "unfinished"]
 
+REPLIED = StoppedByUntil("waiting_for_user")  # how a model agent usually stops, which is no news
 # Control codes, marks that reorder text, and surrogates, which cannot be encoded.
 _ACTIVE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -106,7 +107,11 @@ def _reason(result: Result[Any], *, top: bool = False) -> str:
             return ""  # one item's reason is not the map's
         alike = (step for step in reversed(result.steps) if step.completed == result.completed)
         return next(filter(None, map(_reason, alike)), "")
-    if result.completed and result.state is not None and not top:
-        return ""  # a model that has replied is no news
-    after = f" after {counted(result.cycles, 'cycle')}" if result.cycles else ""
-    return f"{result.stopped}{after}" if top else f"{result.name} stopped{after}: {result.stopped}"
+    if result.stopped == REPLIED:
+        return "the model gave its answer" if top else ""
+    why = str(result.stopped)
+    if result.cycles and isinstance(result.stopped, StoppedByLimit):
+        why = f"the limit of {counted(result.cycles, 'cycle')} was reached"
+    elif result.cycles:
+        why += f" after {counted(result.cycles, 'cycle')}"
+    return why if top else f"in {result.name}, {why}"

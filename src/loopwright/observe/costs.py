@@ -1,0 +1,78 @@
+"""The part of a report that says which steps the money went to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.result import Result
+from ..core.usage import NOTHING_SPENT, Usage, spent_since
+from .markup import Html, tag
+from .wording import counted, dollars, elapsed
+
+_ROWS = 100
+
+
+@dataclass
+class _Share:
+    calls: int = 0
+    seconds: float = 0.0
+    usage: Usage = NOTHING_SPENT
+
+
+def cost_section(root: Result[Any]) -> Html:
+    """Add up what each step spent by itself, over all its calls."""
+    shares: dict[str, _Share] = {}
+    _share_out(root, root.name, shares)
+    priced = all(share.usage.cost is not None for share in shares.values()) and root.usage.cost
+
+    def weight(share: _Share) -> float:
+        if priced:
+            return share.usage.cost or 0
+        return share.usage.total_tokens if root.usage.total_tokens else share.seconds
+
+    total = sum(map(weight, shares.values())) or 1
+    ranked = sorted(shares.items(), key=lambda pair: (-weight(pair[1]), -pair[1].seconds))
+    rows = [
+        tag(
+            "tr",
+            tag("td", name.removeprefix(f"{root.name}/")),
+            tag("td", tag("span.track", tag("b", style=f"width:{weight(share) / total:.1%}"))),
+            (tag("td.n", figure) for figure in _figures(share)),
+        )
+        for name, share in ranked[:_ROWS]
+    ]
+    measure = "cost" if priced else "tokens" if root.usage.total_tokens else "time"
+    titles = ("calls", "time", "requests", "tokens in", "tokens out", "cost")
+    head = [tag("th", "step"), tag("th", f"share of {measure}"), *(tag("th.n", t) for t in titles)]
+    rest = len(ranked) - len(rows)
+    return tag(
+        "section.card.costs",
+        tag("h2", "Cost by step"),
+        tag("table", tag("tr", head), rows),
+        tag("p.note", f"And {counted(rest, 'cheaper step')}.") if rest else None,
+    )
+
+
+def _share_out(call: Result[Any], name: str, shares: dict[str, _Share]) -> None:
+    own = spent_since(sum((step.usage for step in call.steps), NOTHING_SPENT), call.usage)
+    if not call.steps or own.requests or own.total_tokens or own.cost:
+        if call.steps and call._kind in ("cycle", "graph"):
+            key, calls, seconds = f"{name} (steps not kept)", 0, 0.0
+        else:
+            key, calls, seconds = name, 1, call.duration
+        share = shares.setdefault(key, _Share())
+        share.calls += calls
+        share.seconds += seconds
+        share.usage += own
+    for step in call.steps:
+        _share_out(step, f"{name}/{step.name}", shares)
+
+
+def _figures(share: _Share) -> list[str]:
+    usage = share.usage
+    counts = [
+        f"{n:,}" if n else "" for n in (usage.requests, usage.input_tokens, usage.output_tokens)
+    ]
+    calls = [f"{share.calls:,}", elapsed(share.seconds)] if share.calls else ["", ""]
+    return [*calls, *counts, "" if usage.cost == 0 else dollars(usage.cost)]

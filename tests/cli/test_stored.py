@@ -1,0 +1,123 @@
+import json
+import re
+import shlex
+import signal
+import socket
+
+import pytest
+
+STORE = ("--store", "runs.db")
+JOB = (*STORE, "--run-id", "job")
+
+
+def suggested(err, flag=""):
+    """Return the arguments of the resume command that a message suggests."""
+    return shlex.split(re.search(f"loopwright (resume [^<\n]*{flag}[^<\n]*)", err)[1])
+
+
+def test_a_question_pauses_the_run_and_resume_answers_it(command):
+    code, out, err = command("run", "app.py:approve", "it", *STORE)
+    assert (code, out, "Publish it?" in err) == (3, "", True)
+    assert command(*suggested(err), "perhaps")[::2] == (
+        2,
+        "Error: 'perhaps' does not fit. Expected: yes / no.\n",
+    )
+    code, _, err = command(*suggested(err), "no")
+    assert (code, "Note?" in err) == (3, True)
+    assert command(*suggested(err), "42")[:2] == (0, '[false, "42"]\n')
+
+
+def test_an_answer_to_no_question_is_misuse(command):
+    paused = json.loads(command("run", "app.py:approve", "it", *JOB, "--json").out)
+    assert (paused["status"], paused["questions"][0]["text"]) == ("paused", "Publish it?")
+    code, _, err = command("resume", "app.py:approve", "job", *STORE, "--answer", "abc", "yes")
+    assert (code, "no question 'abc'" in err) == (2, True)
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_an_interrupt_prints_the_work_so_far_and_can_resume(spawn, command, folder, number, code):
+    process = spawn("run", "app.py:slow", "hi", *JOB)
+    assert "waiting\n" in process.stderr
+    process.send_signal(number)
+    out, err = process.stdout.read(), process.stderr.read()
+    assert (process.wait(), out) == (code, "hi drafted\n")
+    (folder / "go").touch()
+    assert command(*suggested(err))[:2] == (0, "hi drafted done\n")
+    assert (folder / "first.log").read_text() == "ran\n"
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "out"), [("--answer", ["7"], "7"), ("--run-again", [], "1")]
+)
+def test_an_unknown_outcome_takes_a_value_or_runs_again(spawn, command, folder, flag, value, out):
+    assert spawn("run", "app.py:charge", "card", *JOB).wait() == 9
+    (folder / "go").touch()
+    code, _, err = command("resume", "app.py:charge", "job", *STORE)
+    assert code == 3
+    assert suggested(command("show", "job", *STORE).err, flag)[2:] == suggested(err, flag)[2:]
+    assert command(*suggested(err, flag), *value)[:2] == (0, out + "\n")
+
+
+def test_a_larger_budget_continues_the_run(command):
+    code, out, err = command("run", "app.py:two", "hi", *JOB, "--max-requests", "1")
+    assert (code, out) == (4, "more\n")
+    ended = command(*suggested(err), "2", "--json")
+    assert (ended.code, json.loads(ended.out)["usage"]["requests"]) == (0, 2)
+
+
+def test_collected_failures_can_be_retried(command, folder):
+    command("run", "app.py:batch", "[5]", *JOB)
+    (folder / "go").touch()
+    assert "ZeroDivisionError" in command("resume", "app.py:batch", "job", *STORE).out
+    assert command("resume", "app.py:batch", "job", *STORE, "--retry-failed").out == "[5]\n"
+
+
+def test_runs_lists_and_filters(command, monkeypatch):
+    monkeypatch.setenv("LOOPWRIGHT_STORE", "runs.db")
+    command("run", "app.py:shout", "hi", "--run-id", "one\x1b[2J")
+    command("run", "app.py:approve", "it", "--run-id", "two")
+    assert [row.split()[:3] for row in command("runs").out.splitlines()] == [
+        ["RUN", "FLOW", "STATUS"],
+        ["one\\x1b[2J", "shout", "finished"],
+        ["two", "approve", "paused"],
+    ]
+    paused = json.loads(command("runs", "--status", "paused", "--json").out)
+    assert [run["run_id"] for run in paused] == ["two"]
+
+
+def test_show_needs_no_code(command, folder):
+    command("run", "app.py:capped", "hi", *JOB)
+    (folder / "app.py").unlink()
+    code, out, _ = command("show", "job", *STORE)
+    assert code == 0
+    assert all(x in out for x in ("the limit of 2 cycles", "message  hi", "  cycle 2 lambda", "x!"))
+    assert json.loads(command("show", "job", *STORE, "--json").out)["output"] == "x!"
+    assert command("show", "job", *STORE, "--html", "run.html")[:2] == (0, "")
+    assert "Cycle 2" in (folder / "run.html").read_text(encoding="utf-8")
+    assert command("show", "other", *STORE).code == 2
+
+
+@pytest.mark.parametrize("arguments", ["runs", "show job", "resume app.py:shout job"])
+def test_a_wrong_store_is_named_and_not_created(command, folder, arguments):
+    assert command(*arguments.split(), *STORE) == (2, "", "Error: There is no store at runs.db.\n")
+    assert not (folder / "runs.db").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "runs --store URL",
+        "run app.py:shout hi --store URL",
+        "runs --store xURL",
+        "runs URL --store runs.db",
+        "draw URL",
+    ],
+)
+def test_a_password_never_shows(command, arguments):
+    with socket.socket() as closed:  # bound, so that nothing else can be there
+        closed.bind(("127.0.0.1", 0))
+        url = f"postgresql://ada:hunter2@127.0.0.1:{closed.getsockname()[1]}/db"
+        code, out, err = command(*arguments.replace("URL", url).split())
+    assert code in (1, 2)
+    assert "Error" in err
+    assert "hunter2" not in out + err

@@ -1,0 +1,194 @@
+import json
+import sys
+
+import anyio
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import SpanKind, StatusCode, get_current_span
+
+from loopwright import (
+    ConfigError,
+    LLMAgent,
+    MapFlow,
+    Paused,
+    Retry,
+    SequentialFlow,
+    ToolError,
+    Tracing,
+    Usage,
+    as_agent,
+    ask,
+)
+from loopwright.stores import SQLiteStore
+from loopwright.testing import ScriptedModel, ScriptedReply, tool_call
+from tests.support.cancelling import every_cancellation
+from tests.support.viewed import refine
+
+pytestmark = pytest.mark.anyio
+
+
+class Traces:
+    def __init__(self):
+        self.exporter = InMemorySpanExporter()
+        self.provider = TracerProvider(shutdown_on_exit=False)
+        self.provider.add_span_processor(SimpleSpanProcessor(self.exporter))
+        self.span = self.provider.get_tracer("test").start_as_current_span
+
+    @property
+    def spans(self):
+        return self.exporter.get_finished_spans()
+
+    def one(self, name):
+        return next(span for span in self.spans if span.name == name)
+
+    def paths(self):
+        by_id = {span.context.span_id: span for span in self.spans}
+
+        def path(span):
+            return f"{path(by_id[span.parent.span_id])} > {span.name}" if span.parent else span.name
+
+        return sorted(map(path, self.spans))
+
+
+@pytest.fixture
+def traces(caplog):
+    yield Traces()
+    assert caplog.get_records("call") == []  # neither the SDK nor the listener complained
+
+
+def assistant():
+    def look_up(word: str) -> str:
+        if word == "bad":
+            raise ToolError("secret complaint")
+        return "secret result"
+
+    last = ScriptedReply("secret reply", usage=Usage(30, 5, cached_tokens=20))
+    replies = [tool_call("look_up", word="secret word"), tool_call("look_up", word="bad"), last]
+    model = ScriptedModel(replies, name="bedrock/nova", price=(1, 1))
+    return SequentialFlow([LLMAgent(name="bot", model=model, tools=[look_up])], name="desk")
+
+
+async def test_spans_follow_the_conventions_and_nest_under_the_callers(traces):
+    with traces.span("request"):
+        await assistant().call("secret task", on_event=Tracing(traces.provider))
+    bot = "request > invoke_workflow desk > invoke_agent bot"
+    assert traces.paths()[2:] == [
+        bot,
+        *[f"{bot} > chat nova"] * 3,
+        *[f"{bot} > execute_tool look_up"] * 2,
+    ]
+    chat = [span for span in traces.spans if span.kind is SpanKind.CLIENT][-1]
+    assert {k: v for k, v in chat.attributes.items() if k.startswith("gen_ai")} == {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "aws.bedrock",
+        "gen_ai.request.model": "nova",
+        "gen_ai.usage.input_tokens": 30,
+        "gen_ai.usage.output_tokens": 5,
+        "gen_ai.usage.cache_read.input_tokens": 20,
+    }
+    good, bad = (span for span in traces.spans if span.name == "execute_tool look_up")
+    assert good.attributes["gen_ai.tool.call.id"] == "call_1"
+    assert (good.status.is_ok, bad.attributes["error.type"]) == (True, "tool_error")
+    assert traces.one("invoke_agent bot").attributes["gen_ai.agent.name"] == "bot"
+    assert not any("secret" in span.to_json() for span in traces.spans)
+
+
+async def test_contents_are_recorded_when_asked_for(traces):
+    await assistant().call("secret task \ud800", on_event=Tracing(traces.provider, contents=True))
+    bot, tool = traces.one("invoke_agent bot"), traces.one("execute_tool look_up")
+    assert json.loads(bot.attributes["gen_ai.input.messages"]) == [
+        {"role": "user", "parts": [{"type": "text", "content": "secret task ?"}]}
+    ]
+    assert "secret reply" in bot.attributes["gen_ai.output.messages"]
+    assert tool.attributes["gen_ai.tool.call.arguments"] == '{"word": "secret word"}'
+    assert tool.attributes["gen_ai.tool.call.result"] == "secret result"
+
+
+async def test_a_steps_own_spans_nest_under_it_in_tasks_and_threads(traces):
+    def fetch(number):
+        with traces.span("query"):
+            return number
+
+    async with MapFlow(fetch, concurrency=2).start(
+        range(5), on_event=Tracing(traces.provider)
+    ) as run:
+        await run.result()
+    top = "invoke_workflow map"
+    assert traces.paths() == [top, *[f"{top} > fetch"] * 5, *[f"{top} > fetch > query"] * 5]
+
+
+async def test_it_also_works_behind_an_async_listener(traces):
+    tracing = Tracing(traces.provider)
+
+    async def listener(event):
+        tracing(event)
+
+    with traces.span("request"):
+        await refine().call("go", on_event=listener)
+    assert traces.paths().count("request > invoke_workflow refine > writer") == 3
+    loop = traces.one("invoke_workflow refine")
+    assert loop.attributes["loopwright.stopped"] == "StoppedByLimit"
+    assert loop.attributes["loopwright.cost_usd"] == 0.033
+    assert [event.attributes["score"] for event in loop.events] == [0.4, 0.9, 0.7]
+
+
+async def test_a_failure_gives_its_type_but_not_its_text(traces):
+    def fail(message):
+        raise KeyError(message)
+
+    with pytest.raises(KeyError):
+        await Retry(fail, attempts=2, wait=0).call("secret", on_event=Tracing(traces.provider))
+    assert [span.attributes["error.type"] for span in traces.spans] == ["KeyError"] * 3
+    assert {span.status.status_code for span in traces.spans} == {StatusCode.ERROR}
+    assert traces.spans[-1].events[0].name == "loopwright.retrying"
+    assert not any("secret" in span.to_json() for span in traces.spans)
+
+
+async def test_a_pause_is_no_error(traces, tmp_path):
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        with pytest.raises(Paused):
+            await SequentialFlow([ask]).call("?", store=store, on_event=Tracing(traces.provider))
+    assert traces.spans[-1].attributes["loopwright.paused"]
+    assert all(span.status.is_ok for span in traces.spans)
+
+
+@every_cancellation
+async def test_a_cancellation_ends_every_span(traces, cancel):
+    ready = anyio.Event()
+
+    async def hang(_):
+        ready.set()
+        await anyio.sleep_forever()
+
+    flow = SequentialFlow([LLMAgent(name="bot", model=ScriptedModel(hang))])
+    with traces.span("request") as request:
+        await cancel(flow, "go", ready, on_event=Tracing(traces.provider))
+        assert get_current_span() is request
+    assert traces.paths()[-1].endswith("sequence > invoke_agent bot > chat scripted")
+    assert traces.one("invoke_agent bot").attributes["loopwright.cancelled"]
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "opentelemetry", None)
+    with pytest.raises(ConfigError, match=r"loopwright\[otel\]"):
+        Tracing()
+
+
+async def test_a_call_that_outlives_its_run_does_not_leave_a_span_open(traces):
+    started = anyio.Event()
+
+    async def linger(_):
+        started.set()
+        await anyio.sleep_forever()
+
+    async with anyio.create_task_group() as background:
+
+        async def spawn(message):
+            background.start_soon(as_agent(linger).call, message)
+            await started.wait()
+
+        await as_agent(spawn).call("go", on_event=Tracing(traces.provider))
+        background.cancel_scope.cancel()
+    assert traces.paths() == ["spawn", "spawn > linger"]
