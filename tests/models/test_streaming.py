@@ -1,6 +1,8 @@
 """Streams that finish, break, or are left."""
 
 import asyncio
+import gc
+import random
 
 import anyio
 import pytest
@@ -93,6 +95,18 @@ async def test_an_abort_hangs_up_and_counts_the_request_as_an_estimate(fake, ada
         usage = (await run.result()).usage
     assert usage.requests == 1 and usage.estimated and usage.cost > 0
     await fake.until(lambda: fake.hung_up == 1)
+
+
+async def test_a_cancellation_at_any_moment_leaves_no_warning_or_request(fake, adapter):
+    fake.script = lambda body: Say("One two three", pace=0.001)
+    agent, dice = LLMAgent(model=fake.model(adapter)), random.Random(1)
+    await agent.call("Warm up.", on_event=lambda event: None)
+    for _ in range(25):
+        with anyio.move_on_after(dice.uniform(0, 0.015)):
+            await agent.call("Hi", on_event=dice.choice([None, lambda event: None]))
+    assert (await agent.call("Hi")).output == "One two three"
+    await fake.until(lambda: fake.in_flight == 0)
+    gc.collect()  # which is when abandoned sockets and coroutines warn
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])

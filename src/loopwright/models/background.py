@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import inspect
 import os
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context, ContextVar
 from threading import Lock, Thread
@@ -25,6 +27,7 @@ _Piece: TypeAlias = "tuple[str, Promise[None], Promise[_Piece]] | None"
 inside: ContextVar[bool] = ContextVar("loopwright_background", default=False)
 closers: list[Callable[[], Awaitable[None]]] = []  # awaited on the loop as the process exits
 
+_handoffs: ContextVar[_Handoffs | None] = ContextVar("loopwright_handoffs", default=None)
 _lock = Lock()
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process: a fork has no copy of the thread
 
@@ -39,6 +42,7 @@ async def run(work: Callable[[OnText], Coroutine[Any, Any, T]], on_text: OnText 
     incoming: Promise[_Piece] = Promise()
     outgoing = incoming
     tasks: list[asyncio.Task[T]] = []
+    handoffs = _Handoffs()
 
     async def emit(text: str) -> None:
         nonlocal outgoing
@@ -50,11 +54,13 @@ async def run(work: Callable[[OnText], Coroutine[Any, Any, T]], on_text: OnText 
     def finish(task: asyncio.Task[T]) -> None:
         if not task.cancelled():
             task.exception()  # or asyncio logs it, when the caller has already left
+        handoffs.close()
         ended.resolve(None)
         outgoing.resolve(None)
 
     def start() -> None:
         inside.set(True)
+        _handoffs.set(handoffs)
         tasks.append(loop.create_task(work(emit)))
         tasks[0].add_done_callback(finish)
 
@@ -76,10 +82,41 @@ async def run(work: Callable[[OnText], Coroutine[Any, Any, T]], on_text: OnText 
     return tasks[0].result()
 
 
+class _Handoffs:
+    """What one request gave to worker threads.
+
+    litellm builds a request's coroutine in a thread. If the request is cancelled meanwhile, nobody
+    awaits that coroutine, and Python prints a warning unless it is closed.
+    """
+
+    def __init__(self) -> None:
+        self.futures: list[Future[Any]] | None = []
+
+    def close(self) -> None:
+        futures, self.futures = self.futures or [], None
+        for future in futures:
+            future.add_done_callback(self._close_unstarted)
+
+    @staticmethod
+    def _close_unstarted(future: Future[Any]) -> None:
+        made = None if future.cancelled() or future.exception() else future.result()
+        if inspect.iscoroutine(made) and inspect.getcoroutinestate(made) == inspect.CORO_CREATED:
+            made.close()
+
+
+class _Executor(ThreadPoolExecutor):
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future, handoffs = super().submit(fn, *args, **kwargs), _handoffs.get()
+        if handoffs is not None and handoffs.futures is not None:
+            handoffs.futures.append(future)
+        return future
+
+
 def _loop() -> asyncio.AbstractEventLoop:
     with _lock:
         if (loop := _loops.get(os.getpid())) is None:
             loop = _loops[os.getpid()] = asyncio.new_event_loop()
+            loop.set_default_executor(_Executor(thread_name_prefix="loopwright-litellm"))
             thread = Thread(target=loop.run_forever, name="loopwright-litellm", daemon=True)
             Context().run(thread.start)
         return loop
