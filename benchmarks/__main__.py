@@ -1,0 +1,96 @@
+"""Measure the overhead of loopwright and its peers on identical work, and judge the bars.
+
+Exits with 1 if a workload failed or gave a wrong result. A missed bar is only reported.
+"""
+
+import argparse
+import json
+import os
+import platform
+import re
+import sqlite3
+import sys
+import tempfile
+from contextlib import suppress
+from datetime import date
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from .bars import Results, peer_bars, scaling_bars
+from .child import ROOT, Child
+from .compare import compare
+from .page import write_docs
+from .peers import PEERS
+from .scaling import scale
+from .tables import COLUMNS, bars_table, workload_table
+
+WORKLOADS = [*COLUMNS, "scaling"]
+
+
+def machine() -> dict[str, Any]:
+    processor = platform.machine()
+    with suppress(OSError, IndexError):
+        processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    return {
+        "date": str(date.today()),
+        "processor": processor,
+        "cpus": os.cpu_count(),
+        "system": platform.system(),
+        "python": platform.python_version(),
+        "sqlite": sqlite3.sqlite_version,
+        "load": round(os.getloadavg()[0], 1),
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("--only", default=",".join(PEERS), help=f"of {', '.join(PEERS)}")
+    parser.add_argument("--workload", default=",".join(WORKLOADS), help="default: %(default)s")
+    parser.add_argument("--json", action="store_true", help="JSON on stdout, the tables on stderr")
+    parser.add_argument("--write-docs", action="store_true", help="update docs/performance.md")
+    args = parser.parse_args()
+    names, workloads = list(dict.fromkeys(args.only.split(","))), args.workload.split(",")
+    if unknown := (set(names) - set(PEERS)) | (set(workloads) - set(WORKLOADS)):
+        parser.error(f"unknown name: {', '.join(map(repr, sorted(unknown)))} (see --help)")
+    if args.write_docs and {*names, *workloads} != {*PEERS, *WORKLOADS}:
+        parser.error("--write-docs needs one whole run: leave out --only and --workload")
+    try:
+        packages = sorted({PEERS[name].package for name in names} - {""})
+        versions = {package: version(package) for package in packages}
+    except PackageNotFoundError as error:
+        parser.error(f"{error.name} is not installed. scripts/bench installs the peers")
+
+    show = partial(print, end="\n\n", file=sys.stderr if args.json else sys.stdout, flush=True)
+    results: Results = {}
+    report = {"machine": machine(), "versions": versions, "results": results}
+    # Not in the system's temporary folder, which may be in RAM, where fsync is free.
+    (ROOT / "build").mkdir(exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(dir=ROOT / "build") as scratch,
+        Child("-m", "benchmarks.echo") as provider,
+    ):
+        url = provider.ask()
+        for workload in workloads:
+            show(f"## {workload}")
+            if workload != "scaling":
+                results[workload] = compare(workload, names, url, scratch)
+            else:
+                results[workload] = scale(url, scratch) if "loopwright" in names else {}
+            show(workload_table(workload, results[workload]))
+
+    if bars := [*peer_bars(results), *scaling_bars(results)]:
+        show(f"## bars: {sum(bar.met for bar in bars)} of {len(bars)} met\n\n{bars_table(bars)}")
+    if args.json:
+        judged = [bar._asdict() | {"met": bar.met} for bar in bars]
+        print(json.dumps(report | {"bars": judged}, indent=2))
+    if any("error" in found for each in results.values() for found in each.values()):
+        sys.exit("Some measurements failed" + args.write_docs * ", so the docs are unchanged" + ".")
+    if args.write_docs:
+        write_docs(report, ROOT / "docs")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

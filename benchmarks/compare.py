@@ -1,0 +1,73 @@
+"""Measuring the peers side by side. They take turns, so that a noisy minute costs them all."""
+
+import random
+import statistics
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from .child import Child, ChildFailed, ask_once
+from .peers import PEERS
+from .sample import Sample
+
+ROUNDS = 25
+SECONDS = 5.0  # for one peer on one workload: a slow one sits out some of the rounds
+FEWEST = 3  # samples, however slow
+
+_TIMED_IMPORT = """
+from time import perf_counter, process_time
+wall, cpu = perf_counter(), process_time()
+{imports}
+wall, cpu = perf_counter() - wall, process_time() - cpu
+print('{{"wall_ms": %f, "cpu_ms": %f}}' % (wall * 1e3, cpu * 1e3), flush=True)
+"""
+
+
+def compare(workload: str, names: list[str], url: str, scratch: str) -> dict[str, dict[str, Any]]:
+    """Return each peer's medians and samples, or its error."""
+    with ExitStack() as children:
+
+        def sampler(name: str) -> Callable[[], Sample]:
+            if workload == "import":
+                code = _TIMED_IMPORT.format(imports=PEERS[name].imports)
+                return partial(ask_once, "-c", code, scratch=scratch)
+            child = Child("-m", "benchmarks.sample", name, workload, url, scratch=scratch)
+            return children.enter_context(child).ask
+
+        return take_turns({name: sampler(name) for name in names if PEERS[name].does(workload)})
+
+
+def take_turns(samplers: dict[str, Callable[[], Sample]]) -> dict[str, dict[str, Any]]:
+    """Sample in shuffled rounds, after a round of warm-ups."""
+    samples: dict[str, list[Sample]] = {name: [] for name in samplers}
+    spent = dict.fromkeys(samplers, 0.0)
+    errors: dict[str, str] = {}
+    shuffled = partial(random.Random(0).sample, list(samplers), len(samplers))
+    for number in range(ROUNDS + 1):
+        share = number / ROUNDS
+        for name in shuffled():
+            has_had_enough = spent[name] > SECONDS * share and len(samples[name]) >= FEWEST * share
+            if name in errors or has_had_enough:
+                continue
+            started = monotonic()
+            try:
+                figures = samplers[name]()
+            except ChildFailed as error:
+                errors[name] = str(error)
+                print(f"{name} failed: {error}", file=sys.stderr)
+                continue
+            if number:
+                samples[name].append(figures)
+                spent[name] += monotonic() - started
+    return {
+        name: {"error": errors[name]} if name in errors else medians(taken)
+        for name, taken in samples.items()
+    }
+
+
+def medians(samples: list[Sample]) -> dict[str, Any]:
+    middle = {key: statistics.median(each[key] for each in samples) for key in samples[0]}
+    return middle | {"samples": samples}

@@ -1,0 +1,88 @@
+"""Who is measured, and on which workloads. An adapter imports its library only when it runs."""
+
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from ..work import Flow, Work
+from . import bare, clients, graphs, ours, runtimes
+
+Adapter = Callable[[Work], AsyncIterator[Flow]]
+
+
+@dataclass(frozen=True)
+class Peer:
+    package: str = ""  # the distribution whose version is reported
+    adapters: dict[str, Adapter] = field(default_factory=dict)  # by workload
+    imports: str = ""  # what a user needs to build and run a flow
+    storage: str = ""  # journal_mode/synchronous; every peer waits for each write
+
+    def does(self, workload: str) -> bool:
+        return bool(self.imports) if workload == "import" else workload in self.adapters
+
+
+def on(workloads: str, adapter: Adapter) -> dict[str, Adapter]:
+    return dict.fromkeys(workloads.split(), adapter)
+
+
+def graph_library(package: str, adapter: Adapter, imports: str, storage: str = "") -> Peer:
+    """A library that has only graphs: its cycle is the same program as its graph."""
+    workloads = "cycle graph concurrent" + (" durable" if storage else "")
+    return Peer(package, on(workloads, adapter), imports, storage)
+
+
+PEERS = {
+    "bare-await": Peer("", on("cycle concurrent durable", bare.bare), "import asyncio", "WAL/FULL"),
+    "bare-normal": Peer(
+        "", on("durable", partial(bare.bare, synchronous="NORMAL")), storage="WAL/NORMAL"
+    ),
+    "bare-anyio": Peer(
+        "anyio", on("cycle concurrent", bare.bare_checkpoint), "import asyncio, anyio.lowlevel"
+    ),
+    "bare-pydantic": Peer(
+        "pydantic", imports="import asyncio, anyio; from pydantic import BaseModel"
+    ),
+    "bare-openai": Peer("openai", on("model", clients.openai_sdk)),
+    "bare-openai-post": Peer("openai", on("model", partial(clients.openai_sdk, raw=True))),
+    "bare-litellm": Peer("litellm", on("model", clients.litellm_sdk)),
+    "loopwright": Peer(
+        "loopwright",
+        on("cycle graph concurrent durable", ours.loopwright) | on("model", clients.loopwright),
+        "from loopwright import CycleFlow, Graph, LLMAgent",
+        "WAL/FULL",
+    ),
+    "loopwright-litellm": Peer(
+        "loopwright", on("model", partial(clients.loopwright, litellm=True))
+    ),
+    "pocketflow": graph_library("pocketflow", graphs.pocketflow, "import pocketflow"),
+    "alpineagents": Peer(
+        "alpineagents",
+        on("cycle concurrent durable", runtimes.alpineagents),
+        "import alpineagents",
+        "JSONL and fsync",
+    ),
+    "burr": graph_library("apache-burr", graphs.burr, "import burr.core", "DELETE/FULL"),
+    "pydantic-graph": graph_library(
+        "pydantic-graph", graphs.pydantic_graph, "import pydantic_graph"
+    ),
+    "llama-index": graph_library(
+        "llama-index-workflows", graphs.llama_index, "from workflows import Workflow, step"
+    ),
+    "langgraph": graph_library("langgraph", graphs.langgraph, "import langgraph.graph", "WAL/FULL"),
+    "langgraph-delta": Peer(
+        "langgraph", on("durable", partial(graphs.langgraph, delta=True)), storage="WAL/FULL"
+    ),
+    "google-adk": Peer(
+        "google-adk",
+        on("cycle graph concurrent durable", runtimes.google_adk),
+        "from google.adk import Runner; from google.adk.agents import LoopAgent",
+        "DELETE/FULL",
+    ),
+    "dbos": Peer("dbos", on("durable", runtimes.dbos), "from dbos import DBOS", "DELETE/FULL"),
+    "pydantic-ai": Peer(
+        "pydantic-ai-slim", on("model", clients.pydantic_ai), "from pydantic_ai import Agent"
+    ),
+    "openai-agents": Peer(
+        "openai-agents", on("model", clients.openai_agents), "from agents import Agent, Runner"
+    ),
+}

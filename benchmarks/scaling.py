@@ -1,0 +1,58 @@
+"""How loopwright's time and memory grow when the work is ten times larger."""
+
+import sys
+import tempfile
+from typing import Any, NamedTuple
+
+from .child import ChildFailed, ask_once
+from .compare import medians
+
+REPEATS = 3
+
+
+class Scale(NamedTuple):
+    title: str
+    unit: str
+    small: int
+    flat: bool = False  # whether memory must stay level, and not only in proportion
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"small": self.small, "large": 10 * self.small}
+
+
+SCALES = {  # by scenario
+    "cycles": Scale("endless cycle", "cycle", 100_000, flat=True),
+    "steps": Scale("sequence, built and run", "step", 1_000),
+    "nodes": Scale("graph, built and run twice round", "node", 100),
+    "items": Scale("map", "item", 10_000),
+    "turns": Scale("tool loop", "turn", 200),
+    "stored_turns": Scale("tool loop, stored", "turn", 200),
+    "stored_cycles": Scale("endless cycle, stored", "cycle", 4_000, flat=True),
+    "replay": Scale("replay of that cycle", "effect", 4_000, flat=True),
+    "kilobytes": Scale("one message, sent, echoed, stored and replayed", "kB", 1_000),
+}
+
+
+def scale(url: str, scratch: str) -> dict[str, dict[str, Any]]:
+    """Return each scenario's figures at both sizes, or its error. A sample is a new process."""
+    samples = {name: {size: [] for size in each.sizes} for name, each in SCALES.items()}
+    errors = {}
+    for _ in range(REPEATS):
+        with tempfile.TemporaryDirectory(dir=scratch) as root:
+            for name, each in SCALES.items():
+                for size, n in each.sizes.items():
+                    if name in errors:
+                        break
+                    arguments = name, str(n), f"{root}/{size}", url
+                    try:
+                        samples[name][size].append(
+                            ask_once("-m", "benchmarks.scenarios", *arguments)
+                        )
+                    except ChildFailed as error:
+                        errors[name] = {"error": str(error)}
+                        print(f"{name} failed: {error}", file=sys.stderr)
+    return {
+        name: errors.get(name) or {size: medians(taken) for size, taken in sizes.items()}
+        for name, sizes in samples.items()
+    }

@@ -1,0 +1,164 @@
+"""Work of any size `n` for loopwright alone. Each scenario checks its own result.
+
+As a program, it does one scenario at one size and prints the time and memory that it took.
+"""
+
+import asyncio
+import gc
+import json
+import math
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from loopwright import (
+    END,
+    CycleFlow,
+    Graph,
+    LLMAgent,
+    MapFlow,
+    Message,
+    SequentialFlow,
+    ToolCall,
+    Usage,
+    as_agent,
+    compact_if_full,
+    loop,
+    node,
+    route,
+    waiting_for_user,
+)
+from loopwright.models import ModelBase, OpenAIModel, Reply, Request
+from loopwright.stores import SQLiteStore
+
+from .process import memory_mb, stay_on_loopback
+
+
+@dataclass(frozen=True)
+class Place:
+    folder: Path
+    url: str  # of a provider that echoes
+
+
+def expect(found: object, wanted: object) -> None:
+    if found != wanted:
+        raise AssertionError(f"got {found!r:.200}, not {wanted!r:.200}")
+
+
+async def add_one(n: int) -> int:
+    return n + 1
+
+
+async def cycles(n: int, place: Place) -> None:
+    result = await CycleFlow([add_one], cycles=math.inf, until=lambda count: count == n).call(0)
+    expect((result.output, result.cycles), (n, n))
+
+
+async def steps(n: int, place: Place) -> None:
+    flow = SequentialFlow([as_agent(add_one, name=f"step{i}") for i in range(n)])
+    expect((await flow.call(0)).output, n)
+
+
+async def items(n: int, place: Place) -> None:
+    outputs = (await MapFlow(add_one).call(range(n))).output
+    expect((len(outputs), all(output == i for i, output in enumerate(outputs, 1))), (n, True))
+
+
+async def nodes(n: int, place: Place) -> None:
+    """Build one loop of `n` nodes, and go round it twice."""
+
+    @route(targets=["node0", END])
+    async def again(total: int):
+        return "node0" if total < 2 * n else END
+
+    names = ["total", *(f"value{i}" for i in range(1, n)), "total"]
+    chain = [
+        node(as_agent(add_one, name=f"node{i}"), input_name=names[i], output_name=names[i + 1])
+        for i in range(n)
+    ]
+    expect((await Graph([*chain, again], output="total").call(0)).output, 2 * n)
+
+
+class Counting(ModelBase):
+    """Asks for a tool until its result reaches `goal`, at the same cost in every turn."""
+
+    def __init__(self, goal: int) -> None:
+        super().__init__("counting", context_window=1_000_000)
+        self.goal = goal
+
+    async def complete(self, request: Request) -> Reply:
+        count, usage = int(request.messages[-1].text), Usage(10 * len(request.messages), 10)
+        if count == self.goal:
+            return Reply(Message("assistant", str(count)), usage)
+        call = ToolCall("add_one", {"n": count}, id=f"call_{count}")
+        return Reply(Message("assistant", "", tool_calls=(call,)), usage)
+
+
+async def turns(n: int, place: Place, **options) -> None:
+    @loop(until=waiting_for_user, limit=n)
+    async def long_loop(agent, state):  # the default loop, with a higher limit
+        await compact_if_full(agent, state)
+        await agent.think(state)
+        if state.pending_calls:
+            await agent.use_tools(state)
+
+    agent = LLMAgent(model=Counting(n - 1), tools=[add_one], loop=long_loop)
+    result = await agent.call("0", **options)
+    expect((result.output, result.usage.requests), (str(n - 1), n))
+
+
+async def stored_turns(n: int, place: Place) -> None:
+    async with SQLiteStore(place.folder / f"turns-{n}.db") as store:
+        await turns(n, place, store=store, run_id="run")
+
+
+async def stored_cycles(n: int, place: Place, replaying: bool = False) -> None:
+    done = 0
+
+    async def step(count: int) -> int:
+        nonlocal done
+        done += 1
+        return count + 1
+
+    flow = CycleFlow([step], cycles=math.inf, until=lambda count: count == n)
+    async with SQLiteStore(place.folder / f"cycles-{n}.db") as store:
+        result = await flow.call(0, store=store, run_id="run")
+    expect((result.output, done), (n, 0 if replaying else n))
+
+
+async def replay(n: int, place: Place) -> None:
+    """Replay what `stored_cycles` left in the folder."""
+    await stored_cycles(n, place, replaying=True)
+
+
+async def kilobytes(n: int, place: Place) -> None:
+    """Send one message of `n` kB to the provider and back, in a stored run, and replay it."""
+    text = "Ten bytes." * (100 * n)
+    agent = LLMAgent(model=OpenAIModel("echo", base_url=place.url))
+    async with SQLiteStore(place.folder / f"message-{n}.db") as store:
+        for _ in range(2):
+            result = await agent.call(text, store=store, run_id="run")
+            expect((result.output, result.usage.requests), (text, 1))
+
+
+SCENARIOS = {
+    each.__name__: each
+    for each in (cycles, steps, items, nodes, turns, stored_turns, stored_cycles, replay, kilobytes)
+}
+
+
+async def measure(name: str, n: int, place: Place) -> dict[str, float]:
+    await SCENARIOS[name](5, place)
+    gc.collect()
+    memory, wall, cpu = memory_mb("VmRSS"), time.perf_counter(), time.process_time()
+    await SCENARIOS[name](n, place)
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    return {"wall_s": wall, "cpu_s": cpu, "grew_mb": memory_mb() - memory}
+
+
+if __name__ == "__main__":
+    name, size, folder, url = sys.argv[1:]
+    Path(folder).mkdir(exist_ok=True)
+    stay_on_loopback()
+    print(json.dumps(asyncio.run(measure(name, int(size), Place(Path(folder), url)))), flush=True)

@@ -1,0 +1,128 @@
+"""Soak one flow object in faults and cancellations. Exits with 1 if an invariant breaks."""
+
+import argparse
+import asyncio
+import faulthandler
+import logging
+import sys
+import time
+import warnings
+from collections import Counter, defaultdict
+from logging.handlers import BufferingHandler
+
+from ..child import Child
+from ..process import check_nothing_was_refused, stay_on_loopback
+from ..tables import table
+from .audit import Holdings, disagreements, leaks
+from .ledger import Account
+from .runs import SHARES, Record, build, perform
+
+WARM_UP = 400  # runs that load the SDKs and fill their pools, before anything is counted
+
+
+class Soak:
+    def __init__(self, options: argparse.Namespace, provider: Child) -> None:
+        self.options, self.provider = options, provider
+        self.flow = build(provider.ask(), options.timeout)
+        self.problems: list[str] = []
+        self.tally: Counter[str] = Counter()
+
+    async def phase(self, numbers: range) -> Holdings:
+        """Do these runs, audit them, and return what is held while the event loop still runs."""
+        records: list[Record] = []
+        waiting, seed, adapters = iter(numbers), self.options.seed, self.options.adapters
+
+        async def work() -> None:
+            for number in waiting:
+                records.append(await perform(self.flow, number, seed, adapters))
+                if len(records) % 1000 == 0:
+                    print(f"{len(records):,} of {len(numbers):,} runs", file=sys.stderr)
+
+        tasks = asyncio.all_tasks()
+        await asyncio.gather(*(work() for _ in range(self.options.concurrency)))
+        await asyncio.sleep(0)
+        self.problems += [f"a task is left: {task}" for task in asyncio.all_tasks() - tasks]
+        self._audit(records, self.provider.ask())
+        records.clear()
+        return Holdings.now(self.provider)
+
+    def _audit(self, records: list[Record], statement: dict) -> None:
+        self.problems += [f"a request mixes runs: {each}" for each in statement["mixed"]]
+        self.problems += [f"a conversation is invalid: {each}" for each in statement["invalid"]]
+        if statement["in_flight"]:
+            self.problems.append(f"requests are left open: {statement['in_flight']}")
+        self.tally.clear()
+        for record in records:
+            account = Account(**statement["accounts"].get(record.marker, {}))
+            self.problems += [
+                f"{problem} ({record.marker}, {record.adapter}, cancelled by {record.way})"
+                for problem in (*record.problems, *disagreements(record, account))
+            ]
+            self.tally.update([f"runs {record.ending}", f"runs on {record.adapter}"])
+            self.tally.update(f"faults: {fault}" for fault in account.faults)
+            self.tally["requests"] += account.requests
+
+
+def soak(options: argparse.Namespace) -> list[str]:
+    started, last = time.monotonic(), options.warm_up + options.runs
+    with Child("-m", "benchmarks.soak.ledger", str(options.seed)) as provider:
+        test = Soak(options, provider)
+        asyncio.run(test.phase(range(options.warm_up)))
+        before = Holdings.now(provider)
+        running = asyncio.run(test.phase(range(options.warm_up, last)))
+        after = Holdings.now(provider)
+
+    counts = ([name, f"{count:,}"] for name, count in sorted(test.tally.items()))
+    print(table([f"in {time.monotonic() - started:.0f} s", "count"], counts), end="\n\n")
+    rows = zip(Holdings._fields, before, running, after, strict=True)
+    head = ["held", "after the warm-up", "after the last run", "after the event loop"]
+    print(table(head, ([name, *(f"{n:,}" for n in values)] for name, *values in rows)), end="\n\n")
+    return [*test.problems, *leaks(before, after, options.runs, options.concurrency)]
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.soak",
+        description=__doc__,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    parser.add_argument("--runs", type=positive, default=10_000, help="after the warm-up")
+    parser.add_argument("--warm-up", type=positive, default=WARM_UP, help="runs")
+    parser.add_argument("--concurrency", type=positive, default=100, help="runs at once")
+    parser.add_argument("--timeout", type=float, default=2, help="seconds that a stall lasts")
+    parser.add_argument("--limit", type=positive, default=1200, help="seconds for the whole soak")
+    parser.add_argument("--adapters", nargs="+", choices=SHARES, default=[*SHARES], help="to use")
+    parser.add_argument("--seed", type=int, default=0, help="of the faults and cancellations")
+    options = parser.parse_args()
+
+    faulthandler.dump_traceback_later(options.limit, exit=True)  # works even in a deadlock
+    stay_on_loopback()
+    # A lost exception or an unclosed socket shows only as a log record or a warning.
+    complaints = BufferingHandler(sys.maxsize)
+    complaints.setLevel(logging.WARNING)
+    logging.getLogger().addHandler(complaints)
+    logging.captureWarnings(True)
+    warnings.simplefilter("always", ResourceWarning)
+    sys.unraisablehook = lambda lost: logging.error("unraisable: %s", repr(lost.exc_value))
+
+    problems = soak(options)
+    check_nothing_was_refused()
+    problems += [f"{each.name} logged: {each.getMessage():.300}" for each in complaints.buffer]
+    kinds = defaultdict(list)
+    for problem in problems:
+        kinds[problem.partition(":")[0]].append(problem)
+    for found in kinds.values():
+        print(f"BROKEN, {len(found):,} times:", *found[:3], sep="\n  ")
+    if not problems:
+        print("Every invariant held.")
+    return int(bool(problems))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,77 @@
+"""The soak's provider, which fails a fifth of its requests and keeps an account for each run.
+
+Every text in a run carries that run's marker. As a program, it answers its first line of input
+with its URL, and each later one with the accounts.
+"""
+
+import json
+import random
+import re
+import sys
+import time
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+
+from tests.support.provider import Fault, Provider, Say
+
+MARKER = re.compile(r"run\d+x")
+FAULTS = ("429", "500", "stall", "cut")
+
+
+@dataclass
+class Account:
+    requests: int = 0
+    faults: list[str] = field(default_factory=list)
+    replies: list[tuple[int, int]] = field(default_factory=list)  # tokens in and out, of whole ones
+
+
+class Ledger:
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.accounts: dict[str, Account] = defaultdict(Account)
+        self.mixed: list[list[str]] = []  # the markers of requests that did not have exactly one
+
+    def answer(self, body: dict) -> Say | Fault:
+        markers = MARKER.findall(json.dumps(body))
+        if len(set(markers)) != 1:
+            self.mixed.append(markers)
+            return Fault(400, "This request does not belong to one run.")
+        marker, account = markers[0], self.accounts[markers[0]]
+        account.requests += 1
+        dice = random.Random(f"{self.seed} {marker} {account.requests}")
+        # Each reply of a conversation differs, so a lost or doubled turn changes the output.
+        turn = sum(message["role"] == "assistant" for message in body["messages"])
+        reply = Say(
+            f"{marker} reply {turn} ends", usage=(dice.randint(50, 999), dice.randint(5, 99))
+        )
+        if body.get("tools") and not turn:
+            reply.calls = [("look_up", {"key": marker})]
+        if dice.random() >= 0.2:
+            account.replies.append(reply.usage)
+            return reply
+        account.faults.append(fault := dice.choice(FAULTS))
+        if fault.isdigit():
+            hint = dice.choice([None, 0.05]) if fault == "429" else None
+            return Fault(int(fault), f"Trouble with {marker}.", retry_after=hint)
+        reply.after = dice.randint(0, 3)
+        reply.then = "hang" if fault == "stall" else dice.choice(["drop", "end", "done", "error"])
+        return reply
+
+    def statement(self, provider: Provider) -> dict:
+        give_up = time.monotonic() + 5  # the latest hang-ups may still be on their way
+        while provider.in_flight and time.monotonic() < give_up:
+            time.sleep(0.01)
+        return {
+            "accounts": {marker: asdict(each) for marker, each in list(self.accounts.items())},
+            "mixed": self.mixed,
+            "invalid": provider.rejected,
+            "in_flight": provider.in_flight,
+            "connections": provider.connections,
+        }
+
+
+if __name__ == "__main__":
+    ledger = Ledger(int(sys.argv[1]))
+    with Provider(ledger.answer, keep=False) as provider:
+        for number, _ in enumerate(sys.stdin):
+            print(json.dumps(ledger.statement(provider) if number else provider.url), flush=True)
