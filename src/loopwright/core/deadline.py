@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
@@ -26,17 +25,21 @@ async def within(
         raise decision.blame(expired())
     before = call.result.usage
     with Attempt(call, keep_failures=True) as attempt:
-        with anyio.CancelScope(deadline=deadline) as scope:
-            if (trail := call.trail) is not None and trail.has_ended and trail.replaying:
-                # It was in time once, and a slow replay must not undo that.
-                scope.deadline = math.inf
-                trail.on_live = partial(setattr, scope, "deadline", deadline)
+        with _scope(call, deadline):
             await anyio.lowlevel.checkpoint_if_cancelled()
             return await work()
         attempt.discard()
     error = expired()
     await decision.record(error, spent_since(before, call.result.usage))
     raise error
+
+
+def _scope(call: Call, deadline: float) -> anyio.CancelScope:
+    if (trail := call.trail) is None or not (trail.replaying and trail.has_ended):
+        return anyio.CancelScope(deadline=deadline)
+    scope = anyio.CancelScope()  # it was in time once, and a slow replay must not undo that
+    trail.on_live = partial(setattr, scope, "deadline", deadline)
+    return scope
 
 
 def within_budget(call: Call, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:

@@ -12,13 +12,12 @@ from ..result import Result
 from ..stops import Stopped
 from ..text import to_plain
 from ..usage import NOTHING_SPENT, Usage
-from .likeness import error_from_json as error_from_json
-from .likeness import error_to_json as error_to_json
 
 Entry = dict[str, Any]
 ROOT, HEADER, OUTCOME = "r", "run", "outcome"
 
 dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_parse = json.JSONDecoder().raw_decode
 _OF_AN_EFFECT = frozenset({"state"})
 _OF_A_CALL = frozenset({"state", "name", "kind", "at"})
 _STOPS = {kind.__name__: kind for kind in get_args(Stopped)}
@@ -26,7 +25,8 @@ _STOPS = {kind.__name__: kind for kind in get_args(Stopped)}
 
 def load(run_id: str, key: str, body: str) -> Entry:
     try:
-        if isinstance(entry := json.loads(body), dict) and entry.keys() >= _required(key):
+        entry, end = _parse(body)
+        if end == len(body) and isinstance(entry, dict) and entry.keys() >= _required(key):
             return entry
     except ValueError:
         pass
@@ -38,7 +38,7 @@ def load(run_id: str, key: str, body: str) -> Entry:
 
 def _required(key: str) -> frozenset[str]:
     if key in (HEADER, OUTCOME) or "#" in key:
-        return frozenset()
+        return frozenset({"format"} if key == HEADER else ())
     return _OF_AN_EFFECT if ":" in key or key[0] == "?" else _OF_A_CALL
 
 

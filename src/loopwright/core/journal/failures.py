@@ -58,7 +58,7 @@ def share_fate(result: Result[Any], error: Exception, since: float) -> None:
 
 def _entries(journal: Journal, error: BaseException) -> Iterator[tuple[str, Entry]]:
     for name, entry in mark_of(error).entries.items():
-        nonce, _, key = name.partition(" ")
+        nonce, _, key = name.rpartition(" ")
         if nonce == journal.nonce:
             yield key, entry
 

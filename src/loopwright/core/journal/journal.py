@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import aclosing
 from typing import TYPE_CHECKING, NoReturn
 
 from ..errors import ReplayError, StoreError
@@ -57,20 +56,21 @@ class Journal:
 
     async def read(self) -> None:
         """Go through the journal once, for its header, its answers and what it has spent."""
-        async with aclosing(self._reader.scan()) as pages:
-            async for rows in pages:
-                for _, key, body in rows:
-                    if key == HEADER:
-                        self.header = checked_header(self.run_id, load(self.run_id, key, body))
-                    elif key.startswith("?"):
-                        if (entry := load(self.run_id, key, body))["state"] == "offered":
-                            self.answers.offered[key[1:]] = entry
-                    elif key != OUTCOME and '"usage":' in body:
-                        entry = load(self.run_id, key, body)
-                        for holder in {ROOT, *entry.get("budgets", ())}:
-                            self._spent[holder] = self.spent_under(holder) + usage_of(entry)
-                        if "check" in entry:
-                            self._of_effects += usage_of(entry)
+        await self._reader.scan(self._take_in)
+
+    def _take_in(self, key: str, body: str) -> None:
+        if key == HEADER:
+            self.header = checked_header(self.run_id, load(self.run_id, key, body))
+        elif key[0] == "?":
+            if (entry := load(self.run_id, key, body))["state"] == "offered":
+                self.answers.offered[key[1:]] = entry
+        elif key != OUTCOME and '"usage":' in body:
+            entry = load(self.run_id, key, body)
+            usage = usage_of(entry)
+            for holder in {ROOT, *entry.get("budgets", ())}:
+                self._spent[holder] = self.spent_under(holder) + usage
+            if "check" in entry:
+                self._of_effects += usage
 
     async def peek(self, key: str) -> Entry | None:
         """Return an entry as it is stored now, and leave it for `find`."""
@@ -112,8 +112,13 @@ class Journal:
     def stop(self, error: Exception | None) -> None:
         self._stopper.fire(error)
 
+    @property
+    def fault(self) -> Exception | None:
+        """The error that ends the run, whatever its steps do with it."""
+        return self.broken or self.writer.error
+
     def check(self) -> None:
-        if (error := self.broken or self.writer.error) is not None:
+        if (error := self.fault) is not None:
             raise error
 
     def fail(self, error: Exception) -> NoReturn:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import AsyncGenerator
+from collections.abc import Callable, Iterable
 
 from ..gate import Gate
-from ..store import Row, Store
+from ..store import Store
 from .entries import Entry, load
 
 _PAGE = 500
@@ -24,19 +24,18 @@ class Reader:
         self._beyond: bytearray | None = None  # a Bloom filter, so a new key costs no query
         self._loading = Gate(1)
 
-    async def scan(self) -> AsyncGenerator[list[Row], None]:
-        """Yield the whole journal once, page by page, noting what it holds."""
-        async for rows in pages(self._store, self._run_id):
-            for row in rows:
-                if self._beyond is None and len(self._window) >= _WINDOW:
-                    self._beyond = bytearray(_FILTER_BITS // 8)
-                    for key in self._window:
-                        self._note(self._beyond, key)
-                if self._beyond is None:
-                    self._window[row.key] = row.body
-                else:
-                    self._note(self._beyond, row.key)
-            yield rows
+    async def scan(self, visit: Callable[[str, str], None]) -> None:
+        """Go through the whole journal once, noting what it holds."""
+
+        def take(key: str, body: str) -> None:
+            if len(self._window) < _WINDOW:
+                self._window[key] = body
+            else:
+                self._beyond = self._beyond or self._filter_of(self._window)
+                _add(self._beyond, key)
+            visit(key, body)
+
+        await each_entry(self._store, self._run_id, take)
 
     async def find(self, key: str) -> Entry | None:
         """Return the entry that was under `key`. Each key is asked for once."""
@@ -61,9 +60,16 @@ class Reader:
         return found.body
 
     @staticmethod
-    def _note(bits: bytearray, key: str) -> None:
-        for bit in _bits(key):
-            bits[bit >> 3] |= 1 << (bit & 7)
+    def _filter_of(keys: Iterable[str]) -> bytearray:
+        bits = bytearray(_FILTER_BITS // 8)
+        for key in keys:
+            _add(bits, key)
+        return bits
+
+
+def _add(bits: bytearray, key: str) -> None:
+    for bit in _bits(key):
+        bits[bit >> 3] |= 1 << (bit & 7)
 
 
 def _bits(key: str) -> tuple[int, int]:
@@ -71,10 +77,13 @@ def _bits(key: str) -> tuple[int, int]:
     return hashed % _FILTER_BITS, (hashed >> 24) % _FILTER_BITS
 
 
-async def pages(store: Store, run_id: str) -> AsyncGenerator[list[Row], None]:
+async def each_entry(store: Store, run_id: str, visit: Callable[[str, str], None]) -> None:
+    """Give `visit` every key and body of a run, in order, reading a page at a time."""
     after = 0
-    while rows := await store.read(run_id, after=after, limit=_PAGE):
-        yield rows
+    while True:
+        rows = await store.read(run_id, after=after, limit=_PAGE)
+        for _, key, body in rows:
+            visit(key, body)
         if len(rows) < _PAGE:
             return
         after = rows[-1].position

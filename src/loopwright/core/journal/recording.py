@@ -85,7 +85,7 @@ class Recording:
         if field in entry:
             self._journal.count(self._call, usage_of(entry, field))
             for meter in () if self._tag else self._call.scope.meters:
-                meter.spenders.add(self._call.agent.name)
+                meter.spenders[id(self._call.agent)] = self._call.agent
 
     def _replay(self, entry: Entry) -> Any:
         self._count(entry, "skipped")

@@ -99,8 +99,11 @@ async def _owned(call: Call, stopper: Stopper) -> AsyncIterator[None]:
         yield
         journal.check()
     except BaseException as error:
-        ended = error
+        # A step may have turned the run's own error into another, as its task group would.
+        ended = (journal.fault if isinstance(error, Exception) else None) or error
         await uninterrupted(lambda: _close(call, journal, lease, ended))
+        if ended is not error:
+            raise ended from None
         if isinstance(error, Paused) and error.run_id != run_id:  # raised by one of its steps
             raise Paused(run_id, error.questions) from error
         raise

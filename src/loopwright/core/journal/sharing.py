@@ -18,12 +18,14 @@ _WIDEST = 8  # a longer list is data, not a structure to look into
 
 def pack(value: Any, given: Any) -> tuple[Any, list[Any]]:
     """Return `value` without the parts of `given` that it extends, and where those go."""
-    sources = sorted(_sequences(given, []), key=lambda source: -len(source[1]))[:_WIDEST]
+    sources: dict[type, list[tuple[Path, Any]]] = {}
+    for found in sorted(_sequences(given, []), key=lambda found: -len(found[1])):
+        sources.setdefault(type(found[1]), []).append(found)
     shared: list[Any] = []
 
     def visit(node: Any, path: Path) -> Any:
-        for source_path, source in sources:
-            if type(source) is type(node) and len(source) <= len(node):
+        for source_path, source in sources.get(type(node), [])[:_WIDEST]:
+            if len(source) <= len(node):
                 side, rest = _beside(node, source)
                 if side:
                     shared.append([path, source_path, side])

@@ -132,8 +132,8 @@ def _sha256() -> Any:
 
 
 def _digest(tree: Any) -> str:
-    hasher = _sha256()(_dumps(_condensed(tree, 0)).encode())
-    return str(hasher.hexdigest()[:32])
+    text = str(tree) if type(tree) is int else _dumps(_condensed(tree, 0))  # the same, but faster
+    return str(_sha256()(text.encode()).hexdigest()[:32])
 
 
 def _condensed(tree: Any, depth: int) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import aclosing
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -29,7 +28,7 @@ from .entries import (
 )
 from .journal import checked_header
 from .likeness import error_from_json
-from .reader import pages
+from .reader import each_entry
 from .runs import checked_run_id, claim, new_header, status_before
 from .snapshot import fingerprint
 
@@ -54,9 +53,11 @@ async def create_run(
     *,
     budget: Budget | None = None,
     memory_id: str | None = None,
+    nonce: str | None = None,
 ) -> None:
     """Leave a pending run for someone else to `resume`. Doing it twice gives one run.
 
+    Runs with the same `nonce` give their steps the same idempotency keys.
     Raises `ReplayError` if the id belongs to another flow or message.
     """
     header, _ = new_header(flow, message, type(message))
@@ -66,6 +67,7 @@ async def create_run(
     )
     header |= {"budget": asdict(budget)} if budget else {}
     header |= {"memory": memory_id} if memory_id else {}
+    header |= {"nonce": nonce} if nonce else {}
     known = await _entry(store, checked_run_id(run_id), HEADER)
     if known is None:
         try:
@@ -146,21 +148,22 @@ async def _tree(store: Store, run_id: str) -> Result[Any] | None:
     results: dict[str, Result[Any]] = {}
     entries: dict[str, Entry] = {}
     texts: dict[str, str] = {}  # by hash, to complete the outputs that extend one
-    async with aclosing(pages(store, run_id)) as journal:
-        async for rows in journal:
-            for _, key, body in rows:
-                entry = load(run_id, key, body)
-                if key == HEADER:
-                    _remember(texts, entry["message"]["value"])
-                if key.partition("/")[0].partition(":")[0] != ROOT or "#" in key:
-                    continue
-                owner, _, effect = key.partition(":")
-                result = results.setdefault(owner, Result(None))
-                result.usage += usage_of(entry)
-                if "value" in entry:
-                    _remember(texts, entry.setdefault("whole", _value(entry, texts)))
-                if not effect:
-                    entries[key] = entry
+
+    def take(key: str, body: str) -> None:
+        entry = load(run_id, key, body)
+        if key == HEADER:
+            _remember(texts, entry["message"]["value"])
+        owner, _, effect = key.partition(":")
+        if owner.partition("/")[0] != ROOT or "#" in key:
+            return
+        result = results.setdefault(owner, Result(None))
+        result.usage += usage_of(entry)
+        if "value" in entry:
+            _remember(texts, entry.setdefault("whole", _value(entry, texts)))
+        if not effect:
+            entries[key] = entry
+
+    await each_entry(store, run_id, take)
     for key in sorted(entries, key=lambda key: -key.count("/")):  # children first
         result = results[key]
         _fill(result, key, entries[key])

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..backend import current_task
-from ..errors import BudgetExceeded
+from ..errors import BudgetExceeded, Paused
 from ..result import UNPLANNED
 from ..text import shorten, to_plain, to_text
 from ..usage import NOTHING_SPENT
@@ -88,7 +88,8 @@ class Trail:
         if (entry["name"], entry["kind"]) == (call.agent.name, call.agent._kind):
             if "parts" in entry and entry["parts"] != self._parts():
                 journal.misfit(call, entry, "it has finished, with other steps than it has now")
-            if journal.retry_failed and entry["state"] == "open" and "error" in entry:
+            collected = parent is not None and parent.call.agent._kind in ("map", "broadcast")
+            if journal.retry_failed and collected and "error" in entry:
                 journal.revise()  # its own code may have failed, and may now succeed
             self.entry, self.replaying, self.calls_agents = entry, True, "calls" in entry
         elif not is_replaceable(entry):
@@ -196,7 +197,7 @@ class Trail:
         if self.replaying and self.entry and self.entry["state"] in (state, "ended"):
             return
         entry = self.describe(state) | ending_to_json(result) | self.spending(self.entry)
-        if result.error is not None:
+        if result.error is not None and not isinstance(result.error, Paused):
             entry["error"] = error_to_json(result.error)
         elif not result._interrupted and result._kind in _FIXED_PARTS:
             entry["parts"] = self._parts()
