@@ -97,7 +97,8 @@ async def throughput(store, servers, workers, settings):
         raise SystemExit(f"The runs made {result.usage.requests} requests.")
     ceiling = workers * settings.concurrency / (REQUESTS * settings.latency)
     each = [f"{(b - a) / settings.runs * 1000:.1f}" for a, b in zip(before, after, strict=True)]
-    print(f"| {workers} | {settings.runs / seconds:.1f} | {ceiling:.1f} | {' | '.join(each)} |")
+    cells = [f"{n:.1f}" for n in (settings.runs / seconds, ceiling, os.getloadavg()[0])]
+    print("|", " | ".join([str(workers), *cells, *each]), "|")
 
 
 async def take_over(store, how, takeover):
@@ -120,13 +121,13 @@ async def take_over(store, how, takeover):
 async def measure(servers, settings):
     print(
         f"{settings.runs} runs of {REQUESTS} requests of {settings.latency} s, "
-        f"{settings.concurrency} at once on a worker; {os.cpu_count()} cores, "
-        f"load {os.getloadavg()[0]:.1f} at the start\n"
+        f"{settings.concurrency} at once on a worker (which sets the ceiling); "
+        f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f} at the start\n"
     )
     print(
-        "| workers | runs/s | slots allow | CPU ms a run: Temporal | Postgres | workers | caller |"
+        "| workers | runs/s | ceiling | load | CPU ms/run: Temporal | Postgres | workers | caller |"
     )
-    print("|---|---|---|---|---|---|---|")
+    print("|---" * 8 + "|")
     async with PostgresStore(os.environ["DATABASE_URL"]) as store:
         for workers in settings.workers:
             await throughput(store, servers, workers, settings)

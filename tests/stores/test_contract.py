@@ -5,14 +5,16 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from loopwright.core.errors import (
+from loopwright import (
     ConfigError,
+    LLMAgent,
     OwnershipError,
     RunAbortedError,
     StoreError,
     UnknownRunError,
 )
 from loopwright.stores import open_store
+from loopwright.testing import ScriptedModel
 from tests.support.stores import pairs, sql, together
 
 pytestmark = pytest.mark.anyio
@@ -201,3 +203,12 @@ async def test_a_newer_format_is_refused_and_left_alone(store, location):
     with pytest.raises(StoreError, match=r"format 2.*Upgrade loopwright"):
         await store.claim("new", flow="f")
     assert sql(location, "SELECT id FROM loopwright_runs") == [("job",)]
+
+
+async def test_a_conversation_continues_from_the_store(location):
+    model = ScriptedModel(["one", "two", "three"])
+    chat = LLMAgent(name="chat", model=model)
+    for memory_id, text in [("ann", "nul\0"), ("bob", "hello"), ("ann", "again")]:
+        async with open_store(location) as store:
+            await chat.call(text, memory=store.memory(memory_id))
+    assert [message.text for message in model.requests[2].messages] == ["nul\0", "one", "again"]

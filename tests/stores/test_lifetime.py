@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import pytest
 
-from loopwright.core.errors import ConfigError, StoreError
+from loopwright import ConfigError, StoreError
 from loopwright.stores import PostgresStore, SQLiteStore, open_store, pool
 from tests.support.stores import locked, pairs, process
 

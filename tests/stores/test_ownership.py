@@ -7,7 +7,7 @@ import signal
 import anyio
 import pytest
 
-from loopwright.core.errors import OwnershipError
+from loopwright import OwnershipError
 from loopwright.stores import open_store
 from tests.support.stores import pairs, process, sql, together
 

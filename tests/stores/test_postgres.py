@@ -7,7 +7,7 @@ import anyio
 import anyio.to_thread
 import pytest
 
-from loopwright.core.errors import ConfigError, StoreError
+from loopwright import ConfigError, StoreError
 from loopwright.stores import PostgresStore, open_store
 from tests.support.services import Postgres, empty_database, free_port, sql
 from tests.support.stores import pairs, process, together

@@ -8,7 +8,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from loopwright.core.errors import ConfigError, StoreError
+from loopwright import ConfigError, StoreError
 from loopwright.stores import SQLiteStore
 from tests.support.stores import locked, pairs, process, sql
 

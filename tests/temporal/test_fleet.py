@@ -1,6 +1,7 @@
 """Starting runs, and following them by id."""
 
 import json
+import signal
 import time
 from dataclasses import dataclass
 
@@ -33,7 +34,7 @@ from loopwright.stores import SQLiteStore
 from loopwright.temporal import Fleet, TemporalError, Worker
 from loopwright.temporal.loops import aside
 from loopwright.testing import ScriptedModel
-from tests.support.services import free_port
+from tests.support.services import Temporal, free_port
 from tests.support.stores import together
 
 pytestmark = [pytest.mark.anyio, pytest.mark.services]
@@ -330,3 +331,27 @@ async def test_a_worker_waits_for_an_owner_outside_the_fleet(site, fleet, store)
             await fleet.result("job")
         await store.release(lease, "pending")  # refused, had the worker taken the run
         assert (await fleet.result("job")).output == "A"
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_when_temporal_goes_away_the_caller_is_told_and_the_run_goes_on(site, anyio_backend):
+    started, go, finished = anyio.Event(), anyio.Event(), anyio.Event()
+
+    async def slow(text):
+        started.set()
+        await go.wait()
+        finished.set()
+        return text
+
+    with Temporal() as server:
+        site["temporal"] = server.address
+        fleet = Fleet(**site)
+        async with Worker([slow], **site):
+            await fleet.start("slow", "kept", run_id="job")
+            await started.wait()
+            server.stop(signal.SIGKILL)
+            with pytest.raises(TemporalError, match="'job' may still be going on"):
+                await fleet.result("job")
+            go.set()
+            await finished.wait()
+        assert (await fleet.result("job")).output == "kept"
