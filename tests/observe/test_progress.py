@@ -204,3 +204,12 @@ async def test_a_large_map_is_summed_up_in_plain_lines():
     await flow.call(range(3000), on_event=Progress(log))
     assert "map/item 1/invert: failed: ZeroDivisionError" in log.getvalue()
     assert log.getvalue().count("\n") < 30
+
+
+@pytest.mark.parametrize(("term", "encoding"), [("dumb", "utf-8"), ("xterm", "ascii")])
+async def test_a_terminal_that_cannot_draw_gets_plain_lines(monkeypatch, term, encoding):
+    monkeypatch.setenv("TERM", term)
+    screen = type("Old", (Terminal,), {"encoding": encoding})()
+    await named("café").call("go", on_event=Progress(screen))
+    assert screen.getvalue().startswith(("café: started\n", "caf?: started\n"))
+    assert screen.getvalue().isascii() == (encoding == "ascii")

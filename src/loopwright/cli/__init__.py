@@ -38,7 +38,10 @@ def main() -> None:
 
     \b
     Exit codes:
-      0    success            3  paused: it needs an answer
-      1    failure            4  incomplete: a limit or budget cut it short
-      2    misuse           130  interrupted by Ctrl-C (143 by SIGTERM)
+      0    success
+      1    failure
+      2    misuse
+      3    paused: it needs an answer
+      4    incomplete: a limit or budget cut it short
+      130  interrupted by Ctrl-C (143 by SIGTERM)
     """

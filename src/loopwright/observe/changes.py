@@ -9,7 +9,7 @@ from difflib import SequenceMatcher
 from .markup import tag
 from .wording import counted
 
-_MOST_PAIRS = 1_000_000  # difflib's time grows with the product of the two lengths
+_MOST_PAIRS = 25_000_000  # difflib's time grows with the product of the two lengths
 _CONTEXT = 3  # unchanged lines that show on each side of a change
 _WORDS = re.compile(r"\s*(?:[\u3000-\u9fff]|\w+|\S)|\s+")
 
@@ -17,8 +17,7 @@ _WORDS = re.compile(r"\s*(?:[\u3000-\u9fff]|\w+|\S)|\s+")
 def changes(before: str, after: str) -> Iterator[str]:
     """Yield `after` in pieces, with `del` and `ins` elements for what differs from `before`."""
     old, new = before.splitlines(keepends=True), after.splitlines(keepends=True)
-    quick = len(old) * len(new) > _MOST_PAIRS
-    for kind, i, j, k, m in SequenceMatcher(None, old, new, autojunk=quick).get_opcodes():
+    for kind, i, j, k, m in SequenceMatcher(None, old, new).get_opcodes():
         if kind != "equal":
             yield from _by_word("".join(old[i:j]), "".join(new[k:m]))
         elif m - k > _CONTEXT * 2 + 4:
@@ -34,9 +33,9 @@ def changes(before: str, after: str) -> Iterator[str]:
 
 def _by_word(before: str, after: str) -> Iterator[str]:
     old, new = _WORDS.findall(before), _WORDS.findall(after)
-    matcher = SequenceMatcher(None, old, new, autojunk=len(old) * len(new) > _MOST_PAIRS / 10)
+    matcher = SequenceMatcher(None, old, new)
     # A rewrite reads better whole than threaded on the few words that it happens to share.
-    if len(old) * len(new) > _MOST_PAIRS * 25 or matcher.ratio() < 0.4:
+    if len(old) * len(new) > _MOST_PAIRS or matcher.ratio() < 0.4:
         yield from _replaced(before, after)
         return
     for kind, i, j, k, m in matcher.get_opcodes():

@@ -136,8 +136,8 @@ def _choosers(agent: BaseAgent[Any, Any], links: list[Link]) -> set[int | None]:
         return {0}
     if agent._kind == "cycle":
         return {link.source for link in links if link.target is None and link.label}
-    names = {None: "END", **{index: part.name for index, part in enumerate(agent._parts)}}
-    unnamed = {link.source for link in links if link.label != names[link.target]}
+    names: dict[int | None, str] = dict(enumerate(part.name for part in agent._parts))
+    unnamed = {link.source for link in links if link.label != names.get(link.target, "END")}
     return {link.source for link in links} - unnamed  # a route's arrows bear its targets' names
 
 

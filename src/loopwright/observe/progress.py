@@ -30,6 +30,7 @@ class Progress:
     def __init__(self, file: TextIO | None = None) -> None:
         self._file = file or sys.stderr
         terminal = self._file.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+        terminal &= "utf" in (self._file.encoding or "utf-8").lower()  # the tree needs Unicode
         self.wants_text = terminal
         self._lines = None if terminal else Lines()
         self._board = Board()
