@@ -207,12 +207,16 @@ async def test_an_async_listener_hears_a_cancelled_run_end(cancel):
     assert (events[2].result, events[2].error) == (None, None)
 
 
-async def test_a_stalled_listener_cannot_hold_up_an_abort():
-    with anyio.fail_after(10):
-        async with as_agent(add).start(0, on_event=hang) as run:
-            await anyio.wait_all_tasks_blocked()
-            run.abort()
-            assert not (await run.result()).completed
+@every_cancellation
+async def test_a_stalled_listener_cannot_hold_up_a_cancellation(cancel):
+    ready = anyio.Event()
+
+    async def stall(event):
+        ready.set()
+        await anyio.sleep_forever()
+
+    async with no_task_left():
+        await cancel(as_agent(add), 0, ready, on_event=stall)
 
 
 async def test_result_does_not_wait_for_a_reader_that_has_failed():

@@ -126,7 +126,8 @@ async def begin_with_options(call: Call) -> Result[Any]:
 def _is_cut_short(call: Call) -> bool:
     scope, now = call.scope, anyio.current_time()
     late = any(meter.deadline is not None and meter.deadline <= now for meter in scope.meters)
-    return late or (scope.stopper is not None and scope.stopper.fired)
+    cancelled = call.result._interrupted and call.result.error is None
+    return late or cancelled or (scope.stopper is not None and scope.stopper.fired)
 
 
 async def attend(call: Call) -> Any:
