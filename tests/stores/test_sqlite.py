@@ -115,7 +115,8 @@ async def test_a_disk_that_refuses_a_write_loses_nothing(store, location):
 
 async def test_a_read_only_file_can_be_read_but_not_written():
     body = """
-        import encodings.unicode_escape
+        with open_store(sys.argv[1] + "2") as other:  # load modules while they can be read
+            await other.claim("job", flow="f")
         if os.geteuid() == 0:  # root may write to anything
             os.setuid(65534)
         print(len(await store.runs()))
