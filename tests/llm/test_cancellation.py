@@ -64,7 +64,7 @@ async def test_an_abort_keeps_the_finished_turns_and_not_the_half_written_one():
         if len(request.messages) < 5:
             return tool_call("ping")
         await request.on_text("Half a")
-        await anyio.sleep_forever()
+        return await anyio.sleep_forever()
 
     agent = LLMAgent(model=ScriptedModel(script), tools=[tool(lambda: "pong", name="ping")])
     async with agent.stream("Go.") as run:

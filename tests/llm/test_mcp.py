@@ -88,6 +88,13 @@ async def test_permissions_see_the_prefixed_name_and_the_defaults(url):
     assert [spec.name for spec in model.requests[0].tools] == ["x_add"]
 
 
+@one_backend
+async def test_a_call_on_another_event_loop_opens_its_own_connection(url):
+    async with MCPTools(url, timeout=20) as tools:
+        result = scripted(tool_call("add", a=1), "Done.", tools=tools).call_sync("Go.")
+    assert texts(results(result)) == ["2"]
+
+
 async def test_clashing_and_missing_names_are_refused(url):
     def add(a: int): ...
 

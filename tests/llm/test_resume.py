@@ -138,6 +138,18 @@ async def test_new_permissions_do_not_change_the_past(run, denied_first):
     assert (essence(again), len(ran)) == (essence(first), 0 if denied_first else 1)
 
 
+async def test_the_denial_of_a_permission_that_asked_outlasts_that_permission(run):
+    async def careful(call):
+        return Deny(await ask("Why not?"), stop=True)
+
+    def agent(*permissions):
+        act = tool(lambda: 1 / 0, name="act")
+        return LLMAgent(model=by_position(tool_call("act")), tools=[act], permissions=permissions)
+
+    first = await run(agent(careful), human=lambda question: "Too risky.")
+    assert essence(await run(agent())) == essence(first)
+
+
 async def test_approvals_in_one_batch_pause_together_and_hold_up_nothing(run):
     ran = []
 

@@ -163,7 +163,7 @@ class LLMAgent(BaseAgent[Any, Out]):
             toolboxes = state._toolboxes.values()
             state._close()
             if conversation is not None:
-                conversation.save(state.messages)
+                conversation.save(state._transcript.release())
             await close_all(toolboxes)
         call.result.stopped = state.stopped
         cut_short = isinstance(state.stopped, StoppedByLimit | StoppedByPermission)

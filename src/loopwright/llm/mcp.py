@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
+from threading import get_ident
 from typing import Any, Self
 
 from ..core import checks
@@ -68,13 +69,14 @@ class MCPTools:
         self._sequential = sequential
         self._at_most_once = at_most_once
         self._max_result_chars = checks.count("max_result_chars", max_result_chars)
-        self._holders = 0
+        self._holders = self._home = 0
         self._shared: Link | None = None
         self._connecting = Gate(1)
 
     async def __aenter__(self) -> Self:
         await self._shared_link()
         self._holders += 1
+        self._home = get_ident()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -96,7 +98,7 @@ class MCPTools:
 
     async def _open(self, owned: list[Link]) -> list[Usable]:
         """Return its tools. A link that the caller must close is added to `owned`."""
-        if self._holders:
+        if self._holders and self._home == get_ident():  # a link belongs to one event loop
             link = await self._shared_link()
         else:
             owned.append(link := await Link.open(self._address, self._timeout))

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.journal.codec import Codec
-from ..core.messages import Image, message_from_json, message_to_json
-from ..core.stops import StoppedByFinish
+from ..core.messages import Image, ToolCall, message_from_json, message_to_json
+from ..core.stops import StoppedByFinish, StoppedByPermission
 from .content import content_of, cut
 from .state import Changes
 
@@ -30,7 +30,7 @@ class Outcome:
         return cls(cut(text, limit), images=images)
 
 
-def outcome_codec(answers: Codec, limit: int) -> Codec:
+def outcome_codec(asked: ToolCall, answers: Codec, limit: int) -> Codec:
     """`answers` stores what `finish` was given. A plain result is stored as its text."""
 
     def to_json(value: Any) -> Any:
@@ -40,6 +40,7 @@ def outcome_codec(answers: Codec, limit: int) -> Codec:
             "is_error": outcome.is_error,
             "images": [image.url for image in outcome.images],
             "added": list(map(message_to_json, outcome.changes.added)),
+            "stop": isinstance(ending, StoppedByPermission) and ending.permission,
             "finish": isinstance(ending, StoppedByFinish)
             and answers.encode(ending.answer, None)[0],
         }
@@ -52,6 +53,8 @@ def outcome_codec(answers: Codec, limit: int) -> Codec:
         changes = Changes(list(map(message_from_json, data.get("added", ()))))
         if "finish" in data:
             changes.ending = StoppedByFinish(answers.decode(data["finish"], None))
+        elif "stop" in data:
+            changes.ending = StoppedByPermission(asked, data["stop"])
         images = tuple(map(Image, data.get("images", ())))
         return Outcome(data["text"], data.get("is_error", False), images, changes)
 

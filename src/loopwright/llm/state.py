@@ -146,4 +146,3 @@ class State:
         self._skip_pending()
         self._final, self._running = History(self._transcript), None
         self._prompts, self._toolboxes = {}, {}
-        self._transcript.release()

@@ -70,20 +70,22 @@ class ToolStep(BaseAgent[ToolCall, str]):
         # Recorded even when there is no permission: a deploy may add or remove one, or a tool.
         given = call.trail and call.trail.given_hash
         ruling = await effect(call, partial(self._admit, call), given, "admit")
-        if "refusal" in ruling:
-            refused = Outcome(ruling["refusal"], True)
-            if "stop" in ruling:
-                refused.changes.ending = StoppedByPermission(self.asked, ruling["stop"])
-            return refused
         if "question" in ruling:
             shown = replace(self.asked, args=ruling["args"])
             if not await approved(ruling["question"], shown):
-                return Outcome(f"Not allowed: {DECLINED.reason}", True)
+                ruling = {"refusal": f"Not allowed: {DECLINED.reason}"}
         self._at_most_once = ruling.get("once", False)  # not before, or it could not have paused
         limit = ruling.get("limit", MAX_RESULT_CHARS)
-        codec = outcome_codec(self._answers, limit) if call.trail else PLAIN
-        use = partial(self._use, call, ruling.get("args"), limit)
-        return Outcome.of(await effect(call, use, self.asked, "", codec, self._at_most_once), limit)
+        codec = outcome_codec(self.asked, self._answers, limit) if call.trail else PLAIN
+        # A refusal is recorded as the outcome too. A permission that called an agent runs again
+        # on a resume, and if it now rules otherwise, what happened must stand.
+        if "refusal" in ruling:
+            work = partial(_refuse, ruling)
+        else:
+            work = partial(self._use, call, ruling.get("args"), limit)
+        return Outcome.of(
+            await effect(call, work, self.asked, "", codec, self._at_most_once), limit
+        )
 
     async def _admit(self, call: Call, _: object) -> dict[str, Any]:
         try:
@@ -144,6 +146,11 @@ class ToolStep(BaseAgent[ToolCall, str]):
                 trail.journal.fail(trail.journal.replay_error(call, why))
             raise
         return tool, arguments.values
+
+
+async def _refuse(ruling: dict[str, Any], asked: ToolCall) -> Outcome:
+    ending = StoppedByPermission(asked, ruling["stop"]) if "stop" in ruling else None
+    return Outcome(ruling["refusal"], True, changes=Changes(ending=ending))
 
 
 def _in_force(call: Call) -> list[Permission]:

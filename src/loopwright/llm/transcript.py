@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from operator import is_
 from typing import Any, overload
 from weakref import WeakValueDictionary
 
@@ -51,6 +50,7 @@ class Transcript:
     def __init__(self, messages: Iterable[Message]) -> None:
         self.messages = list(messages)
         self._counted = self._tokens = 0
+        self._ended_as: tuple[Message, ...] = ()
 
     @classmethod
     def continuing(cls, messages: Sequence[Message]) -> Transcript:
@@ -58,15 +58,13 @@ class Transcript:
 
         Otherwise each result that a loop keeps would hold its own copy of the conversation.
         """
-        found = _released.pop(id(messages[-1]), None) if messages else None
-        if found and len(found.messages) == len(messages):
-            return found if all(map(is_, found.messages, messages)) else cls(messages)
-        return cls(messages)
+        return _released.pop(id(messages), None) or cls(messages)
 
-    def release(self) -> None:
-        """Let the next call of this conversation write on."""
-        if self.messages:
-            _released[id(self.messages[-1])] = self
+    def release(self) -> tuple[Message, ...]:
+        """Return its messages. The call that starts from this very tuple may write on."""
+        self._ended_as = tuple(self.messages)  # held, so that nothing else gets its id
+        _released[id(self._ended_as)] = self
+        return self._ended_as
 
     @property
     def tokens(self) -> int:
