@@ -182,8 +182,9 @@ class BaseAgent(Generic[In, Out]):
             result.duration = perf_counter() - started
             call.done = True
             if (parent := call.parent) is not None and not parent.done:
-                parent.result.steps.append(result)
-                parent.result._descendants += result._descendants + 1
+                above = parent.result
+                (above._steps or above.steps).append(result)
+                above._descendants += result._descendants + 1
             if not call.scope.plain:
                 call.announce_end()
         return result

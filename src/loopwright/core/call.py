@@ -98,10 +98,12 @@ class Call:
         self.scope = scope
         self.done = False
         self.depth: int = 0 if parent is None else parent.depth + 1
-        self.result: Result[Any] = Result(None)
-        self.result.name = agent.name
-        self.result._kind = agent._kind
-        self.result._place = place
+        result: Result[Any] = object.__new__(Result)  # its __init__ would slow every step
+        result.output = None
+        result.name = agent.name
+        result._kind = agent._kind
+        result._place = place
+        self.result = result
         if self.depth > MAX_DEPTH:
             raise LoopwrightError(
                 f"Calls are nested over {MAX_DEPTH} deep at {agent.name!r}. An agent probably "

@@ -43,7 +43,6 @@ class Result(Generic[Out]):
         stopped: Why a loop stopped, or `None` for a plain finish.
         completed: False when a loop was cut short while waiting for something else. A flow that
             is no loop itself is completed only if all its steps are.
-        steps: The children's results. A loop keeps about its latest 1,000 descendants.
         error: What a failed child raised.
         cycles: How many drafts a `CycleFlow` finished.
         feedback: The observer's last word in a `CycleFlow`.
@@ -65,13 +64,20 @@ class Result(Generic[Out]):
     _kind = ""  # empty for a result that no call made, whose usage is not yet counted
     _place = NOWHERE
     _started = 0.0
+    _steps: list[Result[Any]] | None = None  # most results are leaves, and never need one
     _descendants = 0
     _interrupted = False  # by an error or a cancellation
 
     def __init__(self, output: Out, *, usage: Usage = NOTHING_SPENT) -> None:
         self.output = output
-        self.steps: list[Result[Any]] = []
         self.usage = usage
+
+    @property
+    def steps(self) -> list[Result[Any]]:
+        """The children's results. A loop keeps about its latest 1,000 descendants."""
+        if self._steps is None:
+            self._steps = []
+        return self._steps
 
     @property
     def text(self) -> str:

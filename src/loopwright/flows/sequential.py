@@ -20,10 +20,11 @@ class SequentialFlow(BaseAgent[In, Out]):
     def __init__(self, steps: Iterable[AgentLike], *, name: str | None = None) -> None:
         super().__init__(name=name)
         self._hold(as_agents(steps, "SequentialFlow"))
+        self._placed = [(step, ("", 0, index)) for index, step in enumerate(self._parts)]
 
     async def _run(self, call: Call, message: Any) -> Any:
-        for index, step in enumerate(self._parts):
-            result = await call.step(step, message, ("", 0, index))
+        for step, place in self._placed:
+            result = await call.step(step, message, place)
             message = result.output
             if not result.completed:
                 call.result.completed = False
