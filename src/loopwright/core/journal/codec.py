@@ -56,8 +56,8 @@ class Codec:
     def encode(self, value: Any, given: Any) -> tuple[dict[str, Any], Any]:
         """Return an entry's fields, and the value to go on with, as a replay will give it."""
         fields: dict[str, Any] = {}
-        if is_plain(value):
-            tree = value
+        rest, shared = pack(value, given)
+        if is_plain(rest):
             if self._label:
                 fields["hint"] = self._label
         else:
@@ -66,7 +66,8 @@ class Codec:
                 fields["form"] = type(value).__name__ if own else "typed"
             adapter = adapter_for(type(value)) if own else self._adapter
             tree, value = self._round_trip(adapter, value)
-        fields["value"], shared = pack(tree, given)
+            rest, shared = pack(tree, given)
+        fields["value"] = rest
         return fields | ({"shared": shared} if shared else {}), value
 
     def _round_trip(self, adapter: Any, value: Any) -> tuple[Any, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from ..errors import RUN_ERRORS
 from ..failure import mark_of
 from ..result import Result
 from .entries import Entry
@@ -45,13 +46,15 @@ def catches(call: Call, error: BaseException, test: Callable[[Any], object]) -> 
 
 def culprits(result: Result[Any]) -> list[Result[Any]]:
     """Return the steps whose failure or cancellation interrupted a call."""
-    causes = set(map(id, _behind(result.error))) if result.error else {id(None)}
+    error = None if isinstance(result.error, RUN_ERRORS) else result.error  # a pause cancels
+    causes = {id(None)} if error is None else set(map(id, _behind(error)))
     return [step for step in result.steps if step._interrupted and id(step.error) in causes]
 
 
 def share_fate(result: Result[Any], error: Exception, since: float) -> None:
     """Tie to `error` the steps that failed at or after `since`, to be tried again with it."""
-    failures = [s.error for s in result.steps if s.error and s._started + s.duration >= since]
+    late = (step.error for step in result.steps if step._started + step.duration >= since)
+    failures = [failure for failure in late if failure is not None]
     for cause in [cause for failure in failures for cause in _behind(failure)]:
         mark_of(error).entries.update(mark_of(cause).entries)
 
@@ -66,7 +69,7 @@ def _entries(journal: Journal, error: BaseException) -> Iterator[tuple[str, Entr
 def _behind(error: BaseException, depth: int = 0) -> Iterator[BaseException]:
     """Yield an exception, and those that user code turned into it."""
     yield error
-    if depth < 20 and not mark_of(error).entries:
+    if depth < 20 and not mark_of(error).entries and not isinstance(error, RUN_ERRORS):
         members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
         for cause in (*members, error.__cause__ or error.__context__):
             if cause is not None:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..backend import current_task
-from ..errors import BudgetExceeded, Paused
+from ..errors import RUN_ERRORS, BudgetExceeded, Paused
 from ..result import UNPLANNED
 from ..text import shorten, to_plain, to_text
 from ..usage import NOTHING_SPENT
@@ -182,7 +182,7 @@ class Trail:
             return
         if self.order is not None:
             self.order.forget(step for step in result.steps if step._started > since)
-        if result.error is not None:
+        if result.error is not None and not isinstance(result.error, RUN_ERRORS):
             # When every attempt has failed, they all deserve another try.
             gave_up = result._kind in ("retry", "fallback") and not isinstance(
                 result.error, BudgetExceeded

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import Context
+from time import perf_counter
 
 import anyio
 
-from ..backend import Promise, Task
+from ..backend import Promise, Task, pace
 from ..errors import OwnershipError, StoreError
 from ..store import Lease, Store
 
@@ -29,6 +30,7 @@ class Writer:
         self._written: Promise[None] = Promise()
         self._closing = False
         self._task = Task(self._work, Context())
+        self._heart = Task(self._beat, Context())  # a timer on each wait would cost more
 
     def put(self, key: str, body: str) -> None:
         """Queue an entry. It is written at the next flush, or within a second."""
@@ -40,6 +42,7 @@ class Writer:
             written = self._written
             self._wanted.resolve(None)
             await written.wait()
+            pace.due = perf_counter() + 0.001  # other tasks have just had their turn
         elif self.error is None:
             raise StoreError(
                 f"Run {self._lease.run_id!r} has ended, but one of its steps is still at work. "
@@ -51,13 +54,19 @@ class Writer:
     async def close(self) -> None:
         self._closing = True
         self._wanted.resolve(None)
+        self._heart.cancel()
         await self._task.outlast()
+        await self._heart.outlast()
+
+    async def _beat(self) -> None:
+        while True:
+            await anyio.sleep(HEARTBEAT)
+            self._wanted.resolve(None)
 
     async def _work(self) -> None:
         while self.error is None and not (self._closing and not self._queue):
-            if not (self._wanted.done or self._closing):
-                with anyio.move_on_after(HEARTBEAT):
-                    await self._wanted.wait()
+            if not self._closing:
+                await self._wanted.wait()
             batch, self._queue = self._queue, {}
             written, self._written, self._wanted = self._written, Promise(), Promise()
             try:

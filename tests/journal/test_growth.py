@@ -1,0 +1,121 @@
+"""The journal grows in step with the work, and memory does not grow with the journal."""
+
+import gc
+
+import pytest
+
+from loopwright import (
+    BroadcastFlow,
+    CycleFlow,
+    LLMAgent,
+    Message,
+    Result,
+    as_agent,
+)
+from loopwright.core.journal import reader
+from loopwright.testing import ScriptedModel
+from tests.support.journals import contents
+
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+TURN = "word " * 100
+
+
+def chat():
+    return LLMAgent(name="chat", model=ScriptedModel(lambda _: TURN, context_window=10**9))
+
+
+async def append(turns):
+    return [*turns, f"{len(turns)} {TURN}"]
+
+
+async def prepend(turns):
+    return [f"{len(turns)} {TURN}", *turns]
+
+
+async def extend(text):
+    return text + TURN
+
+
+async def nested(state):
+    return {"count": state["count"] + 1, "turns": [*state["turns"], TURN]}
+
+
+async def by_key(turns):
+    return {**turns, str(len(turns)): TURN}
+
+
+async def typed(turns: list[Message]) -> list[Message]:
+    return [*turns, Message.user(TURN)]
+
+
+async def wrapped(turns):
+    return list((await as_agent(append).call(turns)).output)
+
+
+async def check_growth(store, flow_of, message, turns):
+    sizes = []
+    for number in (turns, 2 * turns):
+        flow, options = flow_of(number), {"store": store, "run_id": str(number)}
+        first = await flow.call(message, **options)
+        assert (await flow.call(message, **options)).output == first.output
+        sizes.append(len(await contents(store, str(number))))
+    assert sizes[1] <= 2.2 * sizes[0]
+
+
+async def test_a_long_conversation(store):
+    await check_growth(store, lambda n: CycleFlow([chat()], cycles=n), TURN, 500)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (append, []),
+        (prepend, []),
+        (extend, ""),
+        (nested, {"count": 0, "turns": []}),
+        (by_key, {}),
+        (typed, []),
+        (wrapped, []),
+    ],
+)
+async def test_a_value_that_grows_at_each_step(step, message, store):
+    await check_growth(store, lambda n: CycleFlow([step], cycles=n), message, 60)
+
+
+async def test_a_chat_that_makes_a_run_of_each_turn(store):
+    agent, memory, sizes = chat(), store.memory("user"), []
+    for number in range(30):
+        await agent.call(TURN, store=store, run_id=str(number), memory=memory)
+        sizes.append(len(await contents(store, str(number))))
+    assert sizes[-1] < 1.2 * sizes[0]
+    replayed = await agent.resume("20", store=store)
+    assert list(replayed.state.messages) == memory["chat"][:42]
+    memory.clear()
+    assert (await agent.resume("20", store=store)).output == TURN
+    assert "chat" not in memory
+
+
+async def test_a_journal_longer_than_the_readers_window_replays(steps, run, monkeypatch):
+    monkeypatch.setattr(reader, "_PAGE", 5)
+    monkeypatch.setattr(reader, "_WINDOW", 12)
+    flow = BroadcastFlow([CycleFlow([steps(name)], cycles=40) for name in "abc"])
+    first = await flow.call("x", **run)
+    assert (await flow.call("x", **run)).output == first.output
+    assert steps.runs == dict.fromkeys("abc", 40)
+
+
+async def test_a_long_cycle_holds_no_more_objects_later_than_earlier(run, monkeypatch):
+    monkeypatch.setattr("loopwright.core.call.KEPT_DESCENDANTS", 10)
+    counts = []
+
+    def count(number):
+        if number in (100, 600):
+            gc.collect()
+            counts.append(len(gc.get_objects()))
+
+    step = as_agent(lambda number: Result(number + 1), blocking=False)
+    flow = CycleFlow([step], cycles=600).hook(after_cycle=count)
+    for _ in range(2):
+        await flow.call(0, **run)
+    assert counts[1] - counts[0] < 200
+    assert counts[3] - counts[2] < 200

@@ -1,0 +1,190 @@
+"""Values come back as they were, or are refused when they are written."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from enum import Enum, StrEnum
+from functools import cached_property
+from typing import Any
+
+import pytest
+from pydantic import BaseModel, Field, SecretStr, create_model
+
+from loopwright import (
+    CycleFlow,
+    Message,
+    ReplayError,
+    SequentialFlow,
+    StoreError,
+    ToolCall,
+    Verdict,
+    as_agent,
+)
+from loopwright.core.journal.snapshot import fingerprint
+from tests.support.journals import contents, status
+
+pytestmark = pytest.mark.anyio
+
+
+class Colour(Enum):
+    RED = 1
+
+
+class Word(StrEnum):
+    YES = "yes"
+
+
+class Order(BaseModel):
+    number: int = Field(alias="no")
+    due: date | None = None
+    price: Decimal = Decimal("1.10")
+
+    @cached_property
+    def label(self):
+        return f"#{self.number}"
+
+
+class Rush(Order):
+    fee: int = 5
+
+
+class Login(BaseModel):
+    key: SecretStr
+
+
+@dataclass
+class Parcel:
+    orders: list[Order]
+    tags: set[str] = field(default_factory=set)
+
+
+def giving(value, hint=Any):
+    async def make(_):
+        make.runs += 1
+        return value
+
+    make.runs, make.__annotations__ = 0, {} if hint is Any else {"return": hint}
+    return make
+
+
+@pytest.mark.parametrize(
+    ("value", "hint"),
+    [
+        ({"a": [1, 1.0, True, None, "\0 \ud800 é"], "usage": {}}, Any),
+        (Verdict(False, "More.", 0.5), Any),
+        (Message("assistant", "Hi", tool_calls=(ToolCall("f", {"x": 1}, "c1"),)), Any),
+        (Order(no=1, due=date(2030, 1, 2)), Order),
+        (Parcel([Order(no=1)], {"a"}), Parcel),
+        ((1, "a"), tuple[int, str]),
+        ({1: b"x"}, dict[int, bytes]),
+        (Colour.RED, Colour),
+        (datetime(2030, 1, 2, tzinfo=UTC), datetime),
+        (None, Order | None),
+        (1, float),
+    ],
+)
+async def test_a_value_comes_back_equal_and_of_its_class(value, hint, run):
+    make = giving(value, hint)
+    flow = SequentialFlow([make, lambda got: type(got).__name__])
+    for _ in range(2):
+        result = await flow.call("x", **run)
+        assert (result.steps[0].output, type(result.steps[0].output)) == (value, type(value))
+    assert make.runs == 1
+
+
+@pytest.mark.parametrize("value", [Counter(a=1), Word.YES])
+async def test_an_equal_plain_value_stands_in_from_the_first_run_on(value, run):
+    first, again = [(await as_agent(giving(value)).call("x", **run)).output for _ in range(2)]
+    assert first == again == value
+    assert type(first) is type(again)
+
+
+def holding_itself():
+    value = []
+    value += [value, value]
+    return value
+
+
+@pytest.mark.parametrize(
+    ("value", "hint"),
+    [
+        ((1, 2), Any),
+        ({1: "a"}, Any),
+        (math.nan, float),
+        (object(), Any),
+        (Order(no=1), Any),
+        (Rush(no=1), Order),
+        (Login(key="hunter2"), Login),
+        (holding_itself(), Any),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+async def test_a_value_that_would_change_is_refused_by_name(value, hint, steps, store, run):
+    with pytest.raises(StoreError, match="'sequence/make' cannot be stored") as refusal:
+        await SequentialFlow([steps("a"), giving(value, hint)]).call("x", **run)
+    assert "hunter2" not in str(refusal.value) + await contents(store)
+    assert (await SequentialFlow([steps("a"), giving("ok")]).call("x", **run)).output == "ok"
+    assert steps.runs == {"a": 1}
+
+
+async def test_the_message_is_decoded_by_the_first_steps_annotation(store, run):
+    async def read(order: Order) -> str:
+        return order.label
+
+    seen = []
+    flow = SequentialFlow([read]).hook(before_call=seen.append)
+    await flow.call(Order(no=3), **run)
+    await flow.resume("run", store=store)
+    assert seen == [Order(no=3)] * 2
+
+
+async def test_a_message_that_cannot_be_stored_starts_no_run(steps, store, run):
+    with pytest.raises(StoreError, match="The message to 'a' cannot be stored"):
+        await steps("a").call(object(), **run)
+    assert await store.runs() == []
+
+
+async def test_a_type_that_no_longer_fits_names_the_step(store, run):
+    await SequentialFlow([giving(Order(no=1), Order)]).call("x", **run)
+    for hint in (Login, Any):
+        with pytest.raises(ReplayError, match="'sequence/make' no longer fits"):
+            await SequentialFlow([giving(None, hint)]).call("x", **run)
+    assert await status(store) == "finished"
+
+
+async def test_a_class_may_gain_a_field_whose_default_is_empty(steps, run):
+    old = create_model("Ticket", title=str)
+    new = create_model("Ticket", title=str, tags=(list[str], []), owner=(str | None, None))
+    await SequentialFlow([giving(old(title="t"), old), steps("a")]).call("x", **run)
+    result = await SequentialFlow([giving(None, new), steps("a")]).call("x", **run)
+    assert (result.steps[0].output, steps.runs) == (new(title="t"), {"a": 1})
+
+
+async def test_a_step_may_change_its_input_in_place(run):
+    async def grow(items):
+        items.append(len(items))
+        return items
+
+    flow = CycleFlow([grow], cycles=30)
+    assert [(await flow.call([], **run)).output for _ in range(2)] == [list(range(30))] * 2
+
+
+def test_the_hash_sees_content_alone():
+    looked_at = Order(no=1)
+    assert looked_at.label == "#1"
+    assert fingerprint(looked_at) == fingerprint(Order(no=1)) != fingerprint(Order(no=2))
+    assert fingerprint({"a": 1, "b": {"x", "y"}}) == fingerprint({"b": {"y", "x"}, "a": 1})
+    assert fingerprint(holding_itself()) == fingerprint(holding_itself())
+    different = [[x] * 20 for x in (0, 0.0, -0.0, False, "0", None)] + [{"a": 0}, {}]
+    assert len(set(map(fingerprint, different))) == len(different)
+
+
+def test_a_long_list_hashes_the_same_whatever_was_hashed_before():
+    items = [str(n) for n in range(40)]
+    fresh = fingerprint(items)
+    for other in range(8):
+        fingerprint([other] * 20)
+    fingerprint(items[:25])
+    assert fingerprint(items) == fresh

@@ -1,0 +1,185 @@
+"""A flow of every kind, run in forked processes that are killed at one point after another.
+
+`python -m tests.support.crashing FOLDER BACKEND` prints what came of each as JSON. It forks
+before it has any thread, so that the imports are paid for once.
+"""
+
+import json
+import os
+import signal
+import sys
+import traceback
+from itertools import count
+from pathlib import Path
+
+import anyio
+from pydantic import BaseModel
+
+from loopwright import (
+    BroadcastFlow,
+    CycleFlow,
+    Fallback,
+    Graph,
+    LLMAgent,
+    OutcomeUnknown,
+    Retry,
+    SequentialFlow,
+    Timeout,
+    Usage,
+    as_agent,
+    current_call,
+    node,
+    route,
+    tool,
+)
+from loopwright.stores import SQLiteStore
+from loopwright.testing import ScriptedModel, ScriptedReply, tool_call
+
+
+class Draft(BaseModel):
+    text: str
+
+
+def build(effect):
+    """`effect(name)` is called in every leaf, once its work is done and before it returns."""
+
+    def step(name):
+        async def work(text):
+            effect(name)
+            return f"{name}({text})"
+
+        return as_agent(work, name=name)
+
+    def reply(request):
+        effect(f"request {len(request.messages)}")
+        last, usage = request.messages[-1], Usage(10, 5)
+        if last.role == "user":
+            calls = [tool_call("look", text=last.text[:9]), tool_call("pay")]
+            return ScriptedReply(tool_calls=calls, usage=usage)
+        return ScriptedReply(f"{len(request.messages)} messages, {last.text}", usage=usage)
+
+    def look(text: str) -> str:
+        effect("look")
+        return text.upper()
+
+    @tool(at_most_once=True)
+    async def pay() -> str:
+        effect("pay")
+        return "paid"
+
+    async def flaky(text):
+        effect("flaky")
+        if "attempt 1" in current_call().path:
+            raise ConnectionError("try again")
+        return text
+
+    async def hang(_):
+        await anyio.sleep_forever()
+
+    async def custom(text) -> str:
+        first = await step("first").call(text)
+        return (await step("second").call(first.output)).output
+
+    @node(output_name=("draft", "passes"))
+    async def write(text: str, passes: int = 0) -> tuple[Draft, int]:
+        effect("write")
+        return Draft(text=f"{text[:20]} {passes}"), passes + 1
+
+    @route(targets=["write", "finish"])
+    async def again(passes: int) -> str:
+        effect("again")
+        return "write" if passes < 3 else "finish"
+
+    @node(output_name="final")
+    async def finish(draft: Draft) -> str:
+        effect("finish")
+        return draft.text
+
+    agent = LLMAgent(name="agent", model=ScriptedModel(reply, price=(1, 2)), tools=[look, pay])
+    branches = [Retry(flaky, wait=0), custom, Timeout(agent, 60)]
+    return SequentialFlow(
+        [
+            CycleFlow([BroadcastFlow(branches, separator=" ")], cycles=2),
+            Fallback([Timeout(hang, 0.005), step("backup")]),
+            Graph([write, again, finish], output="final"),
+        ]
+    )
+
+
+class Life:
+    """One process's go at the run, which logs what it does and dies at its `fatal` point."""
+
+    def __init__(self, folder, fatal):
+        self.folder, self.fatal, self.points = folder, fatal, count(1)
+        self.store = SQLiteStore(folder / "runs.db")
+
+    def log(self, *line):
+        with open(self.folder / "log", "a") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def point(self):
+        if next(self.points) == self.fatal:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def effect(self, name):
+        self.log("effect", name, current_call().path, current_call().key)
+        self.point()
+
+    def hear(self, event):
+        if event.type == "call_finished" and (event.result or event.error):
+            self.log("finished", event.path)
+        elif event.type == "tool_called":
+            self.log("answered", event.path)
+
+    def __getattr__(self, name):
+        return getattr(self.store, name)
+
+    async def append(self, lease, entries):
+        aborted = await self.store.append(lease, entries)
+        self.point()
+        return aborted
+
+    async def run(self):
+        flow, memory = build(self.effect), self.store.memory("user")
+        options = {"store": self, "run_id": "run", "memory": memory, "on_event": self.hear}
+        self.log("start")
+        try:
+            result = await flow.call("go", **options)
+        except OutcomeUnknown as unknown:
+            self.log("unknown", unknown.path)
+            result = await flow.call("go", answers={unknown.id: "paid"}, **options)
+        await memory.load()
+        said = [[m.role, m.text, [c.name for c in m.tool_calls]] for m in memory["agent"]]
+        nodes = [step.name for step in result.steps[-1].steps]
+        self.log("result", result.output, repr(result.usage), said, nodes)
+
+
+def live(folder, backend, fatal=None):
+    """Return the exit code of a forked life."""
+    if (pid := os.fork()) == 0:
+        try:
+            anyio.run(Life(folder, fatal).run, backend=backend)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def main(root, backend):
+    build(print)  # these two lines import what each life would
+    anyio.run(anyio.sleep, 0, backend=backend)
+    logs = []
+    for fatal in count(1):
+        (folder := root / str(fatal)).mkdir()
+        killed = live(folder, backend, fatal) == -signal.SIGKILL
+        if killed:
+            live(folder, backend)
+        logs.append([json.loads(line) for line in (folder / "log").read_text().splitlines()])
+        if not killed:
+            print(json.dumps(logs))
+            return
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])
