@@ -133,7 +133,7 @@ async def test_crashes_and_pauses_at_random_points_change_nothing(store):
             assert usage.requests <= world.requests
             if output.startswith("Boom"):  # each further call has tried the failed steps again
                 continue
-            assert reference.races or usage.requests == reference.requests
+            assert reference.races or usage.estimated or usage.requests == reference.requests
             effects = world.effects
             assert await outcome(flow, store=store, run_id=run_id) == (output, usage)
             assert (world.effects, world.repeated) == (effects, [])

@@ -163,6 +163,14 @@ async def test_keys_in_an_exception_are_not_stored(text, steps, store, run, monk
     assert steps.runs == {"report": 1}
 
 
+async def test_keys_in_a_collected_exception_are_not_stored_with_the_output(store, run):
+    async def fail(_):
+        raise HTTPError(SimpleNamespace(status=KEY), code=401)
+
+    await BroadcastFlow([fail], errors="collect").call("x", **run)
+    assert KEY not in await contents(store)
+
+
 async def test_a_models_key_is_not_stored_when_the_provider_echoes_it(tmp_path, store, run):
     with Provider([Fault(401, "No such key: plain-0123456789"), "Hello."]) as provider:
         agent = LLMAgent(model=provider.model(api_key="plain-0123456789"))

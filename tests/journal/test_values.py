@@ -7,6 +7,7 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 from enum import Enum, StrEnum
 from functools import cached_property
+from hashlib import sha256
 from typing import Any
 
 import pytest
@@ -181,10 +182,28 @@ def test_the_hash_sees_content_alone():
     assert len(set(map(fingerprint, different))) == len(different)
 
 
+@pytest.mark.parametrize(
+    ("value", "canonical"),
+    [
+        (-7, "-7"),
+        ({"b": ("é", 1.5), "a": {2, 1}}, '{"a":[1,2],"b":["\\u00e9",1.5]}'),
+        (Parcel([Order(no=1)]), '{"orders":[{"number":1,"price":"1.10"}]}'),
+        (
+            [Colour.RED, b"\x01", KeyError(), iter([]), object()],
+            '[1,"01","<error>","<iterator>","<object>"]',
+        ),
+        (["x"] * 16, '{"<list>":"' + sha256(b'"x",' * 16).hexdigest() + '"}'),
+    ],
+)
+def test_the_hash_is_the_documented_one(value, canonical):
+    assert fingerprint(value) == sha256(canonical.encode()).hexdigest()[:32]
+
+
 def test_a_long_list_hashes_the_same_whatever_was_hashed_before():
     items = [str(n) for n in range(40)]
     fresh = fingerprint(items)
     for other in range(8):
         fingerprint([other] * 20)
     fingerprint(items[:25])
+    fingerprint(items[:26])
     assert fingerprint(items) == fresh

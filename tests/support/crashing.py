@@ -1,13 +1,15 @@
 """A flow of every kind, run in forked processes that are killed at one point after another.
 
 `python -m tests.support.crashing FOLDER BACKEND` prints what came of each as JSON. It forks
-before it has any thread, so that the imports are paid for once.
+while it has no other thread, so that the imports are paid for once.
 """
 
+import gc
 import json
 import os
 import signal
 import sys
+import threading
 import traceback
 from itertools import count
 from pathlib import Path
@@ -167,8 +169,13 @@ def live(folder, backend, fatal=None):
 
 
 def main(root, backend):
-    build(print)  # these two lines import what each life would
+    warm_up = Life(root, None)  # it imports what each life would
+    anyio.run(warm_up.run)
+    warm_up.store.close()
     anyio.run(anyio.sleep, 0, backend=backend)
+    for thread in set(threading.enumerate()) - {threading.current_thread()}:
+        thread.join()
+    gc.freeze()
     logs = []
     for fatal in count(1):
         (folder := root / str(fatal)).mkdir()

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from ..text import to_plain
 from .codec import is_plain
 
 _SECRET_NAME = re.compile("key|token$|secret|passw|authoriz|credential|cookie", re.IGNORECASE)
@@ -34,6 +35,17 @@ def without_secrets(value: Any) -> Any:
         if len(secret) >= _SHORTEST_SECRET and secret in value and _SECRET_NAME.search(name):
             value = value.replace(secret, "[hidden]")
     return _SECRET_TEXT.sub("[hidden]", value)
+
+
+def for_reports(value: Any, depth: int = 0) -> Any:
+    """Return an output as plain values, with no keys in the failures that it collected."""
+    if isinstance(value, Exception):
+        return without_secrets(to_plain(value))
+    if depth < 10 and isinstance(value, list):
+        return [for_reports(item, depth + 1) for item in value]
+    if depth < 10 and isinstance(value, dict):
+        return {str(to_plain(key)): for_reports(item, depth + 1) for key, item in value.items()}
+    return to_plain(value)
 
 
 def _names_a_secret(name: str, value: Any) -> bool:

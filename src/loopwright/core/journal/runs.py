@@ -22,7 +22,7 @@ from .codec import Codec, Unstorable
 from .entries import HEADER, OUTCOME, Entry, ending_to_json, usage_to_json
 from .failures import reclassify
 from .journal import FORMAT, Journal
-from .likeness import error_to_json
+from .likeness import error_to_json, for_reports
 from .parking import can_park
 from .snapshot import fingerprint
 from .trail import Trail
@@ -232,7 +232,7 @@ async def _conclude(
         journal.note(key, entry)
     if not journal.changed and status == lease.before.status:
         return
-    outcome = {"output": to_plain(result.output), "usage": usage_to_json(result.usage)}
+    outcome = {"output": for_reports(result.output), "usage": usage_to_json(result.usage)}
     outcome |= ending_to_json(result)
     if result.feedback is not None:
         outcome["feedback"] = to_plain(result.feedback)

@@ -132,7 +132,13 @@ def _sha256() -> Any:
 
 
 def _digest(tree: Any) -> str:
-    text = str(tree) if type(tree) is int else _dumps(_condensed(tree, 0))  # the same, but faster
+    # The first two give what the encoder would, without the cost of setting it up.
+    if type(tree) is int:
+        text = str(tree)
+    elif type(tree) is list and len(tree) >= _LONG:
+        text = f'{{"<list>":"{_list_digest(tree)}"}}'
+    else:
+        text = _dumps(_condensed(tree, 0))
     return str(_sha256()(text.encode()).hexdigest()[:32])
 
 
@@ -154,6 +160,7 @@ def _list_digest(items: list[Any]) -> str:
             hasher, done = state.copy(), len(earlier)
             break
     if done < len(items):
-        hasher.update(f"{_dumps(items[done:])[1:-1]},".encode())
+        added = _dumps(items[done]) if done + 1 == len(items) else _dumps(items[done:])[1:-1]
+        hasher.update(f"{added},".encode())
         _recent.appendleft((items, hasher))
     return str(hasher.hexdigest())

@@ -16,7 +16,7 @@ from ..usage import NOTHING_SPENT
 from ..verdict import Verdict
 from .entries import ROOT, Entry, ending_to_json, is_replaceable, usage_of, usage_to_json
 from .failures import culprits, share_fate
-from .likeness import error_to_json
+from .likeness import error_to_json, for_reports
 from .order import Order
 from .snapshot import fingerprint
 
@@ -216,7 +216,7 @@ def _preview(output: Any) -> Any:
         return to_plain(output)
     if isinstance(output, str):
         return shorten(output, 20_000)
-    return shorten(to_text(_pruned(output)), 2000)
+    return shorten(to_text(for_reports(_pruned(output))), 2000)
 
 
 def _pruned(value: Any, depth: int = 0) -> Any:
