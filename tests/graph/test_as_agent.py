@@ -11,6 +11,7 @@ from loopwright import (
     END,
     CycleFlow,
     Graph,
+    LLMAgent,
     MapFlow,
     Result,
     StoppedByAbort,
@@ -20,6 +21,7 @@ from loopwright import (
     partial_result,
     route,
 )
+from loopwright.testing import ScriptedModel
 from tests.support.cancelling import every_cancellation, no_task_left
 from tests.support.graphs import gate, step, traced
 
@@ -238,3 +240,23 @@ async def test_a_failure_cancels_its_siblings_and_arrives_as_it_was_raised():
     assert log.count("cleaned") == 2
     assert caught.value.__notes__ == ["in step g/pass 1/fail"]
     assert partial_result(caught.value).output == {"y": 2}
+
+
+async def test_a_decorated_method_is_a_node_of_its_instance():
+    class Scaler:
+        def __init__(self, factor):
+            self.factor = factor
+
+        @node(output_name="y")
+        def scale(self, x):
+            return x * self.factor
+
+    assert Scaler(2).scale(5) == 10
+    assert (await Graph([Scaler(3).scale]).call(5)).output == {"x": 5, "y": 15}
+
+
+async def test_a_model_that_routes_may_end_its_reply_with_a_newline():
+    chooser = LLMAgent(name="chooser", model=ScriptedModel(["count\n", " END\n"]))
+    count = node(lambda n=0: n + 1, name="count", output_name="n")
+    graph = Graph([count, route(chooser, input_name="n", targets=[count, END])])
+    assert (await graph.call({}))["n"] == 2

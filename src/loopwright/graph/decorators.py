@@ -127,6 +127,7 @@ def _make(source: Any, output_name: Names, targets: tuple[str, ...], options: No
         made = Node(source, agent.name, output_name, *rest)
         _take_agent(made, agent, input_name)
     made._options = options
+    made._remake = lambda function: _make(function, output_name, targets, options)
     made._check_signals()
     return made
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
 from functools import update_wrapper
+from inspect import isfunction
+from types import MethodType
 from typing import Any, Final, Generic, ParamSpec, TypeVar
 
 from ..core.agent import BaseAgent
@@ -47,6 +49,7 @@ class Node(Generic[P, R]):
     _agent: BaseAgent[Any, Any]
     _options: Mapping[str, Any]
     _hints: Callable[[], Mapping[str, Any]]  # the types of its inputs, for a store
+    _remake: Callable[[Any], AnyNode]  # the same node, of another function
     _bare_input: str | None = None  # sent by itself, and not in a dict
     _single_output: str | None = None  # returned by itself, and not in a tuple or a mapping
     _may_omit = False  # a graph's result lacks the outputs of its skipped nodes
@@ -71,6 +74,12 @@ class Node(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._source(*args, **kwargs)  # type: ignore[no-any-return]
 
+    def __get__(self, instance: object, owner: type | None = None) -> AnyNode:
+        """Bind a decorated method, so that `self` is not taken for an input."""
+        if instance is None or not isfunction(self._source):
+            return self
+        return self._remake(MethodType(self._source, instance))
+
     def __repr__(self) -> str:
         arrow, after = ("=>", self.targets) if self.targets else ("->", self.data_outputs)
         return f"<node {self.name}({', '.join(self.inputs)}) {arrow} ({', '.join(after)})>"
@@ -94,6 +103,8 @@ class Node(Generic[P, R]):
         if type(returned) is str and returned in self.targets:
             return returned
         choice = name_of(returned)
+        if isinstance(choice, str) and choice not in self.targets:
+            choice = choice.strip()  # a model's reply often ends in a newline
         if isinstance(choice, str) and choice in self.targets:
             return self.targets[self.targets.index(choice)]  # as plain text, even for an enum
         fix = nearest(shorten(str(choice), 80), self.targets)
