@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, get_origin
 
 from ..core import checks
 from ..core.agent import BaseAgent, In, Out
 from ..core.call import Call
 from ..core.errors import ConfigError
-from ..core.fanout import Branch
 from ..core.result import Link
 from .checks import check_listing
 from .errors import GraphConfigError, GraphError, GraphInputError, InfiniteLoopError
 from .nodes import AnyNode
-from .passes import Job, Passes
+from .passes import Passes
 from .plan import GraphInputs, Plan
 from .stage import Stage
 
@@ -79,9 +77,11 @@ class Graph(BaseAgent[In, Out]):
             jobs = passes.begin()
             while jobs:
                 if len(jobs) == 1:
-                    await _perform(passes, call, jobs[0])
+                    step, given = jobs[0]
+                    place = ("pass", passes.number, step.index)
+                    passes.finish(step, await call.step(step.node._agent, given, place))
                 else:
-                    await Stage(call, passes, partial(_perform, passes)).run(jobs)
+                    await Stage(call, passes).run(jobs)
                 jobs = passes.due(passes.unfinished)
             call.trim()
         passes.check_nothing_is_left()
@@ -184,15 +184,6 @@ class Graph(BaseAgent[In, Out]):
 
     def _links(self) -> Iterable[Link]:
         return self._plan._links()
-
-
-async def _perform(passes: Passes, caller: Call | Branch, job: Job) -> None:
-    step, arguments = job
-    node = step.node
-    message = arguments if node._bare_input is None else arguments[node._bare_input]
-    passes.finish(
-        step, await caller.step(node._agent, message, ("pass", passes.number, step.index))
-    )
 
 
 def _checked_limit(limit: Any) -> float:

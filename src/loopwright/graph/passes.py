@@ -9,7 +9,7 @@ from .errors import GraphError
 from .order import members
 from .plan import Plan, Start, Step
 
-Job = tuple[Step, dict[str, Any]]  # a node that is due, and its arguments
+Job = tuple[Step, Any]  # a node that is due, and its message
 
 
 class Passes:
@@ -36,7 +36,7 @@ class Passes:
     def begin(self) -> list[Job]:
         """Start the next pass, and return its first jobs."""
         self._settle(self._values)
-        self._made = {}
+        self._made.clear()
         self._fresh = self._chosen = 0
         for start in self.starts:
             self.unfinished |= start.scope
@@ -56,7 +56,8 @@ class Passes:
                 if (arguments := self._arguments(step)) is None:
                     self.unfinished ^= step.bit
                     continue
-                jobs.append((step, arguments))
+                bare = step.node._bare_input
+                jobs.append((step, arguments if bare is None else arguments[bare]))
             candidates &= ~step.later
         return jobs
 

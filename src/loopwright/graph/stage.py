@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
 from functools import partial
 
 import anyio
@@ -23,12 +22,9 @@ class Stage:
     conversation can tell in which order unrelated nodes finished.
     """
 
-    def __init__(
-        self, call: Call, passes: Passes, perform: Callable[[Branch, Job], Awaitable[None]]
-    ) -> None:
+    def __init__(self, call: Call, passes: Passes) -> None:
         self._call = call
         self._passes = passes
-        self._perform = perform
         self._jobs: dict[int, Job] = {}
         self._waiting: dict[int, anyio.Event] = {}
         self._spoken: dict[int, Fork] = {}  # of the nodes that added to a conversation
@@ -54,7 +50,8 @@ class Stage:
         if self._spoken:
             branch.fork.parent = Fork(branch.fork.parent)
             branch.fork.parent.written = self._conversations(step.earlier)
-        await self._perform(branch, job)
+        place = ("pass", passes.number, step.index)
+        passes.finish(step, await branch.step(step.node._agent, job[1], place))
         if branch.fork.written:
             self._spoken[step.index] = branch.fork
         followers = step.later & self._nodes & passes.unfinished
