@@ -20,14 +20,18 @@ class Guards:
         self.choices: dict[tuple[int, int], int] = {}  # by route and target
         self.needs: list[tuple[int, ...]] = [()] * size
         self.unless = [order.sources(index, "unless") for index in range(size)]
-        self.apart = [0] * size  # what cannot happen in the same pass as each node and choice
-        self._ahead = {i: order.targets(i)[0] for i, node in enumerate(order.nodes) if node.targets}
+        self._apart = _Pairs()
+        self._ahead = {i: order.targets(i)[0] for i in members(order.routes)}
         self._jumped: list[list[int]] = [[] for _ in order.nodes]
         for index in order.sequence():
             self.needs[index] = needs = self._needs(index)
-            self._keep_apart(index, union(map(self._apart_from_all, needs)) | self.unless[index])
+            self._apart.add(index, union(map(self._apart_from_all, needs)) | self.unless[index])
             if index in self._ahead:
                 self._add_choices(index)
+
+    def apart(self, item: int) -> int:
+        """Return what cannot happen in the same pass as a node or a choice."""
+        return self._apart.partners(item)
 
     def _needs(self, index: int) -> tuple[int, ...]:
         order = self._order
@@ -58,11 +62,12 @@ class Guards:
 
     def _add_choices(self, route: int) -> None:
         order, ahead = self._order, self._ahead[route]
-        every = (1 << ahead.bit_count()) - 1 << len(self.apart)
+        others = self.apart(route)
         for target in members(ahead):
-            self.choices[route, target] = bit = 1 << len(self.apart)
-            self.apart.append(every ^ bit)
-            self._keep_apart(len(self.apart) - 1, self.apart[route])
+            choice = len(order.nodes) + len(self.choices)
+            self.choices[route, target] = 1 << choice
+            self._apart.add(choice, others)
+            others |= 1 << choice
         # Choosing a later target is a short cut past the nodes between the two.
         branches = order.reached_from(ahead)
         for index in members(branches & order.leading_to(ahead) & ~ahead):
@@ -71,14 +76,30 @@ class Guards:
     def _apart_from_all(self, items: int) -> int:
         common = -1
         for item in members(items):
-            if not (common := common & self.apart[item]):
+            if not (common := common & self.apart(item)):
                 break
         return common
 
-    def _keep_apart(self, item: int, others: int) -> None:
-        apart, bit = self.apart, 1 << item
-        apart[item] |= others
-        # Reading the digits is several times faster than `members` for a route with many targets.
-        for other, digit in enumerate(f"{others:b}"[::-1]):
-            if digit == "1":
-                apart[other] |= bit
+
+class _Pairs:
+    """A symmetric relation, cheap to extend by an item that is paired with few others or most.
+
+    Each target of a wide route is apart from nearly everything, so its column is kept inverted.
+    """
+
+    def __init__(self) -> None:
+        self._rows: dict[int, int] = {}
+        self._items = self._inverted = 0
+
+    def add(self, item: int, partners: int) -> None:
+        bit, marked = 1 << item, partners & self._items
+        if marked.bit_count() * 2 > len(self._rows):
+            self._inverted |= bit
+            marked ^= self._items
+        for other in members(marked):
+            self._rows[other] ^= bit
+        self._rows[item] = partners ^ self._inverted
+        self._items |= bit
+
+    def partners(self, item: int) -> int:
+        return self._rows[item] ^ self._inverted

@@ -6,36 +6,40 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .order import Link, Order, members, union
+from .wiring import Edge
 
 
 class Loop(NamedTuple):
     """One way to start another pass.
 
-    Either `route` chooses the one node in `heads`, or a branch of it runs `writer`, which
-    rewrites `name`, and `heads` are the first readers of that.
+    Either `route` chooses the one node in `heads`, or it chooses one of `targets`, whose branch
+    runs `writer`, which rewrites `name`, and `heads` are the first readers of that.
     """
 
     route: int
     heads: int
     writer: int | None = None
     name: str = ""
+    targets: int = 0
 
 
-def close_loops(order: Order) -> Order:
+def close_loops(order: Order, edges: Sequence[Edge]) -> Order:
     """Return the final order, in which rewrites end their branch and counters join their loop."""
-    order = _hold_back_rewrites(order)
-    loops = find_loops(order)
+    order = _hold_back_rewrites(order, edges)
+    loops = find_loops(order, edges)
     links = []
-    for route, _, writer, name in loops:
+    for route, _, writer, name, targets in loops:
         if writer is not None:
-            branch, others = _branch(order, route, writer)
-            links += [Link("unless", 1 << writer, i, name) for i in members(others & branch)]
+            others = order.targets(route)[0] & ~order.leading_to(1 << writer)
+            reached = others & order.reached_from(targets)
+            links += [Link("unless", 1 << writer, index, name) for index in members(reached)]
     for counter, own in find_counters(order, loops).items():
-        heads = union(loop.heads for loop in own)
+        routes = union(1 << loop.route for loop in own)
+        routes = _first(order, routes & order.reached_from(1 << counter)) or routes
+        heads = union(loop.heads for loop in own if routes >> loop.route & 1)
         # Following the heads keeps a counter still until its loop begins. That cannot be done
         # when it feeds a head, a route can choose it, or the loop has another way in: then only
         # `scope` moves it.
-        routes = union(1 << loop.route for loop in own)
         side_entry = order.sources(counter, "choice") or order.depending_on(heads, routes) != routes
         if not side_entry and not order.leading_to(heads) >> counter & 1:
             links.append(Link("count", heads, counter))
@@ -44,21 +48,19 @@ def close_loops(order: Order) -> Order:
     return order.sorted()
 
 
-def find_loops(order: Order) -> list[Loop]:
+def find_loops(order: Order, edges: Sequence[Edge]) -> list[Loop]:
     """Return every way in which a pass can start another."""
-    routes = union(1 << index for index, node in enumerate(order.nodes) if node.targets)
     back = [
         Loop(route, 1 << target)
-        for route in members(routes)
+        for route in members(order.routes)
         for target in members(order.targets(route)[1])
     ]
-    return back + list(_rewrites(order, routes, back))
+    return back + list(_rewrites(order, back, edges))
 
 
 def find_counters(order: Order, loops: Sequence[Loop]) -> dict[int, list[Loop]]:
     """Return the counters that their loops would not repeat anyway, each with those loops."""
     looping = union(1 << loop.route for loop in loops)
-    routes = union(1 << index for index, node in enumerate(order.nodes) if node.targets)
     heads = union(loop.heads for loop in loops)
     repeated = order.reached_from(heads)
     counters = {}
@@ -68,7 +70,7 @@ def find_counters(order: Order, loops: Sequence[Loop]) -> dict[int, list[Loop]]:
             name
             for name in node.inputs
             if order.producers[name] & ~order.up[index] == bit
-            and (order.producers[name] == bit or order.readers[name] & routes)
+            and (order.producers[name] == bit or order.readers[name] & order.routes)
         ]
         if not names:
             continue
@@ -77,7 +79,12 @@ def find_counters(order: Order, loops: Sequence[Loop]) -> dict[int, list[Loop]]:
         if bit & repeated and not only_counts:
             continue  # It is part of some loop's work, and runs whenever that is done again.
         owners = _first(order, watching or looping & order.reached_from(bit))
+        if len(names) == len(node.inputs):
+            owners |= watching  # It does nothing but count, so each route that reads it may.
         own = [loop for loop in loops if not owners or owners >> loop.route & 1]
+        before = any(order.leading_to(loop.heads) & bit for loop in own)
+        if before and not watching and len(node.defaults) < len(node.inputs):
+            continue  # It prepares a value for the loop, as `clean(text) -> text` does.
         if any(not order.reached_from(loop.heads) & bit for loop in own):
             counters[index] = own
     return counters
@@ -100,61 +107,75 @@ def scope(order: Order, loop: Loop, loops: Sequence[Loop], counters: dict[int, l
     return again | counting | order.reached_from(counting) & ~held
 
 
-def _rewrites(order: Order, routes: int, back: Sequence[Loop]) -> Iterator[Loop]:
+def _rewrites(order: Order, back: Sequence[Loop], edges: Sequence[Edge]) -> Iterator[Loop]:
     """Yield the branches that rewrite what their route depends on, and have no way back."""
     for writer, node in enumerate(order.nodes):
-        for name in node.data_outputs if routes & order.up[writer] else ():
+        earlier = order.up[writer]
+        for name in node.data_outputs if order.routes & earlier else ():
             readers = order.readers[name]
-            if not readers & order.up[writer]:
+            if not readers & earlier:
                 continue
-            deciding = routes & order.up[writer] & order.reached_from(readers)
-            innermost = deciding & ~union(order.up[route] for route in members(deciding))
-            for route in members(innermost):
-                branch, others = _branch(order, route, writer)
-                if branch and not _goes_back(order, route, writer, branch, others, back):
-                    after = order.reached_from(1 << route) & ~(1 << route)
-                    yield Loop(route, _first(order, readers & ~after), writer, name)
+            # An edge that carries the value back says which of its readers are meant.
+            carrying = (edge for edge in edges if edge.source == node.name and name in edge.names)
+            meant = earlier & union(1 << order.index[edge.target] for edge in carrying)
+            deciding = order.routes & earlier & order.reached_from(readers)
+            for route in members(deciding):
+                after = order.reached_from(1 << route) & ~(1 << route)
+                # A branch that passes a later one of these routes leaves the matter to that.
+                targets = order.targets(route)[0] & (earlier | 1 << writer)
+                targets &= ~order.leading_to(deciding & after)
+                heads = _first(order, meant & ~after or readers & ~after)
+                loop = Loop(route, heads, writer, name, targets)
+                if targets and not _goes_back(order, loop, writer, back):
+                    yield loop
 
 
-def _branch(order: Order, route: int, writer: int) -> tuple[int, int]:
-    """Return the branch of `route` that holds `writer`, and the route's other targets ahead."""
-    ahead = order.targets(route)[0]
-    own = ahead & order.leading_to(1 << writer)
-    return order.reached_from(own), ahead & ~own
-
-
-def _goes_back(
-    order: Order, route: int, writer: int, branch: int, others: int, back: Sequence[Loop]
-) -> bool:
+def _goes_back(order: Order, rewrite: Loop, writer: int, back: Sequence[Loop]) -> bool:
     """Return whether a branch has a route of its own that takes the writer's value back."""
-    inside = branch & ~order.reached_from(others)
-    after = order.reached_from(1 << route) & ~(1 << route)
+    branch = order.reached_from(rewrite.targets)
+    others = order.targets(rewrite.route)[0] & ~rewrite.targets
+    joined = order.reached_from(others & ~order.up[writer])
     loops = [loop for loop in back if branch >> loop.route & 1]
-    # A loop within the branch counts, unless it is over before the writer runs.
-    if any(loop.heads & inside and not order.up[writer] >> loop.route & 1 for loop in loops):
+    # A loop within the branch counts, unless it is over before the writer runs, needs a target
+    # that is skipped, or has one that would get what was worked out from the old value.
+    stale = order.reached_from(rewrite.heads) & order.up[rewrite.route]
+    misled = union(1 << i for i in members(others & branch) if order.sources(i, "read") & stale)
+    excluded = order.up[writer] | order.reached_from(misled)
+    excluded |= order.depending_on(others & ~branch, union(1 << loop.route for loop in loops))
+    if any(loop.heads & branch & ~joined and not excluded >> loop.route & 1 for loop in loops):
         return True
     # So does a route that goes back out of the branch, unless it belongs to another target.
-    leaving = union(1 << loop.route for loop in loops if not loop.heads & after)
+    leaving = union(1 << loop.route for loop in loops if not loop.heads & branch)
     return order.depending_on(others, leaving) != leaving
 
 
-def _hold_back_rewrites(order: Order) -> Order:
+def _hold_back_rewrites(order: Order, edges: Sequence[Edge]) -> Order:
     """Let a reader outside the branch see a rewritten value in the next pass, not in this one."""
     links = [list(own) for own in order.links]
-    for route, _, writer, name in find_loops(order):
+    loops = find_loops(order, edges)
+    back = [loop for loop in loops if loop.writer is None]
+    for route, _, writer, name, targets in loops:
         if writer is None:
             continue
-        after = order.reached_from(1 << route)
-        for reader in members(order.readers[name] & order.reached_from(1 << writer)):
-            reads = [link for link in links[reader] if link.kind == "read" and link.name == name]
-            rest = [link for link in links[reader] if link not in reads]
-            outside = any(link.sources & ~after for link in reads)
-            if outside and not any(link.sources & after for link in rest):
-                held = [link._replace(sources=link.sources & ~(1 << writer)) for link in reads]
-                links[reader] = rest + held
+        after, later = order.reached_from(1 << route), order.reached_from(1 << writer)
+        # A route further on that chooses the same branch comes before it too, and not after.
+        sharing = union(1 << loop.route for loop in back if loop.heads & targets) & later
+        for reader in members(later & (order.readers[name] | order.leading_to(sharing))):
+            own = links[reader]
+            reads = [link for link in own if link.kind == "read" and link.name == name]
+            if order.leading_to(sharing) >> reader & 1:
+                reads = [link for link in own if link.kind == "read"]
+            elif not any(link.sources & ~after for link in reads) or any(
+                link.sources & after for link in own if link not in reads
+            ):
+                continue
+            held = (link._replace(sources=link.sources & ~(1 << writer)) for link in reads)
+            links[reader] = [*(link for link in own if link not in reads), *held]
     if links == order.links:
         return order
-    return Order(order.nodes, (link for index in order.sequence() for link in links[index]))
+    # A target that was behind its route only through a link that has gone is now ahead.
+    choices = [Link("choice", 1 << loop.route, loop.heads.bit_length() - 1) for loop in back]
+    return Order(order.nodes, [link for i in order.sequence() for link in links[i]] + choices)
 
 
 def _first(order: Order, nodes: int) -> int:

@@ -66,6 +66,7 @@ class Order:
         self.index = {node.name: index for index, node in enumerate(nodes)}
         self.producers = by_name(node.data_outputs for node in nodes)
         self.readers = by_name(node.inputs for node in nodes)
+        self.routes = union(1 << index for index, node in enumerate(nodes) if node.targets)
         self.links: list[list[Link]] = [[] for _ in nodes]  # by target
         self.up = [0] * len(nodes)  # everything that each node comes after
         self._linked = 0  # the nodes that something comes after
@@ -76,15 +77,15 @@ class Order:
     def add(self, link: Link) -> int:
         """Add a link, leaving out the sources that would close a circle, and return those."""
         bit, up = 1 << link.target, self.up
-        later = [link.target]
-        if bit & self._linked:
-            later += [index for index, earlier in enumerate(up) if earlier & bit]
-        refused = link.sources & union(1 << index for index in later)
+        followed, refused = bit & self._linked, bit & link.sources
+        if followed and self.leading_to(link.sources) & bit:
+            refused |= union(1 << source for source in members(link.sources) if up[source] & bit)
         if sources := link.sources & ~refused:
             self.links[link.target].append(link._replace(sources=sources))
-            earlier = self.leading_to(sources)
-            for index in later:
-                up[index] |= earlier
+            earlier = self.leading_to(sources) & ~up[link.target]
+            up[link.target] |= earlier
+            if followed and earlier:
+                up[:] = [before | earlier if before & bit else before for before in up]
             self._linked |= sources
             self._down = []
         return refused

@@ -64,11 +64,11 @@ class Plan:
     """A graph's wiring, which prints as one paragraph for each node, in the order of a pass."""
 
     def __init__(self, listing: Listing) -> None:
-        self._order = order = close_loops(wire(listing))
-        self._loops = find_loops(order)
+        self._order = order = close_loops(wire(listing), listing.edges or ())
+        self._loops = find_loops(order, listing.edges or ())
         leaving = union(
-            order.reached_from(1 << route) & order.leading_to(1 << writer)
-            for route, _, writer, _ in self._loops
+            order.reached_from(targets) & order.leading_to(1 << writer)
+            for _, _, writer, _, targets in self._loops
             if writer is not None
         )
         guards = Guards(order, leaving)
@@ -103,7 +103,7 @@ class Plan:
         order = self._order
         for name, producers in order.producers.items():
             for index in members(producers):
-                rivals = producers & (1 << index) - 1 & ~order.up[index] & ~guards.apart[index]
+                rivals = producers & (1 << index) - 1 & ~order.up[index] & ~guards.apart(index)
                 if rivals:
                     first, second = order.names(rivals)[0], order.nodes[index].name
                     raise GraphConfigError(
@@ -122,12 +122,11 @@ class Plan:
             route.behind[target] = Start(nodes, loop.heads, forget, cause)
         else:
             writer = self._steps[loop.writer]
-            leading = order.names(order.targets(route.index)[0] & (writer.earlier | writer.bit))
             cause = (
                 f"route {route.node.name!r} chose the branch in which {writer.node.name!r} "
                 f"rewrites {loop.name!r}"
             )
-            choices = union(route.ahead[target] for target in leading)
+            choices = union(route.ahead[target] for target in order.names(loop.targets))
             writer.rewrites.append((choices, Start(nodes, 0, forget, cause)))
 
     def _find_inputs(self, listing: Listing) -> GraphInputs:
@@ -159,9 +158,8 @@ class Plan:
                     yield from (Link(source, index, name) for source in members(sources))
             for target in node.targets:
                 yield Link(index, order.index.get(target), target, back=target in step.behind)
-            for _, heads, writer, name in self._loops:
-                if writer == index:
-                    yield from (Link(index, head, name, back=True) for head in members(heads))
+            for name, heads in self._going_round(index):
+                yield from (Link(index, head, name, back=True) for head in members(heads))
             if not (step.later or node.targets or step.rewrites):
                 yield Link(index, None)
 
@@ -203,6 +201,9 @@ class Plan:
                 yield f"  => {target}: behind, the next pass starts there"
             else:
                 yield "  => END" if target == END else f"  => {target}: ahead"
-        for _, heads, writer, name in self._loops:
-            if writer == step.index:
-                yield f"  rewrites {name}: the next pass starts at {listed(heads, 'and')}"
+        for name, heads in self._going_round(step.index):
+            yield f"  rewrites {name}: the next pass starts at {listed(heads, 'and')}"
+
+    def _going_round(self, writer: int) -> list[tuple[str, int]]:
+        """Return each value that a node sends round, and the nodes at which the pass starts."""
+        return sorted({(loop.name, loop.heads) for loop in self._loops if loop.writer == writer})

@@ -50,7 +50,7 @@ def wire(listing: Listing) -> Order:
             for link in _wanted(listing, apart)
             if link.kind != "read" or link.name not in nodes[link.target].data_outputs
         ]
-        apart = Guards(_connect(listing, rough)).apart
+        apart = list(map(Guards(_connect(listing, rough)).apart, range(len(nodes))))
     wanted = list(_wanted(listing, apart))
     order = _connect(listing, wanted)
     _check_waits(order, wanted)
@@ -90,7 +90,8 @@ def _wanted(listing: Listing, apart: Sequence[int]) -> Iterator[Link]:
             for name in names:
                 fed[index[target], name] |= 1 << index[source]
         elif target not in nodes[index[source]].targets:
-            yield Link("edge", 1 << index[source], index[target])
+            carried = next((name for name in names if name in listing.shared), "")
+            yield Link("edge", 1 << index[source], index[target], carried)
     for (reader, name), sources in fed.items():
         yield Link("read", sources, reader, name)
 
@@ -122,12 +123,13 @@ def _connect(listing: Listing, wanted: Sequence[Link]) -> Order:
     trial = Order(nodes, waits + onward if backward else ())
     started = {link.name for link in backward if trial.add(link)}
     started.update(name for node in nodes for name in node.inputs if name in node.data_outputs)
+    started.update(listing.shared)
     fed = {(link.target, link.name) for link in onward}
     firm: list[Link] = []
     weak: list[Link] = []
     for link in backward:
         reader = nodes[link.target]
-        has_start = link.kind == "read" and (
+        has_start = bool(link.name) and (
             link.name in started or link.name in reader.defaults or (link.target, link.name) in fed
         )
         (weak if has_start or reader.name == listing.entrypoint else firm).append(link)
