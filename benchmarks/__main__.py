@@ -18,7 +18,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from .bars import Results, peer_bars, scaling_bars
+from .bars import Results, judged, peer_bars, scaling_bars
 from .child import ROOT, Child
 from .compare import compare
 from .page import write_docs
@@ -75,7 +75,7 @@ def main() -> int:
         for workload in workloads:
             show(f"## {workload}")
             if workload != "scaling":
-                results[workload] = compare(workload, names, url, scratch)
+                results[workload] = compare(workload, names, judged(workload), url, scratch)
             else:
                 results[workload] = scale(url, scratch) if "loopwright" in names else {}
             show(workload_table(workload, results[workload]))
@@ -83,8 +83,8 @@ def main() -> int:
     if bars := [*peer_bars(results), *scaling_bars(results)]:
         show(f"## bars: {sum(bar.met for bar in bars)} of {len(bars)} met\n\n{bars_table(bars)}")
     if args.json:
-        judged = [bar._asdict() | {"met": bar.met} for bar in bars]
-        print(json.dumps(report | {"bars": judged}, indent=2))
+        verdicts = [bar._asdict() | {"met": bar.met} for bar in bars]
+        print(json.dumps(report | {"bars": verdicts}, indent=2))
     if any("error" in found for each in results.values() for found in each.values()):
         sys.exit("Some measurements failed" + args.write_docs * ", so the docs are unchanged" + ".")
     if args.write_docs:

@@ -38,6 +38,11 @@ RATIOS = [
 ]
 
 
+def judged(workload: str) -> set[str]:
+    """Return the peers whose figures decide a bar."""
+    return {"loopwright", *(peer for each, _, _, peer, _ in RATIOS if each == workload)}
+
+
 def figure(results: Results, workload: str, name: str, key: str) -> Any:
     """Return a median, or None if it failed or was not measured."""
     return results.get(workload, {}).get(name, {}).get(key)

@@ -3,7 +3,7 @@
 import random
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import ExitStack
 from functools import partial
 from time import monotonic
@@ -14,7 +14,8 @@ from .peers import PEERS
 from .sample import Sample
 
 ROUNDS = 25
-SECONDS = 5.0  # for one peer on one workload: a slow one sits out some of the rounds
+SECONDS = 3.0  # for one peer on one workload: a slow one sits out some of the rounds
+SECONDS_IF_JUDGED = 12.0  # for the peers on either side of a bar
 FEWEST = 3  # samples, however slow
 
 _TIMED_IMPORT = """
@@ -26,7 +27,9 @@ print('{{"wall_ms": %f, "cpu_ms": %f}}' % (wall * 1e3, cpu * 1e3), flush=True)
 """
 
 
-def compare(workload: str, names: list[str], url: str, scratch: str) -> dict[str, dict[str, Any]]:
+def compare(
+    workload: str, names: list[str], judged: Container[str], url: str, scratch: str
+) -> dict[str, dict[str, Any]]:
     """Return each peer's medians and samples, or its error."""
     with ExitStack() as children:
 
@@ -37,10 +40,13 @@ def compare(workload: str, names: list[str], url: str, scratch: str) -> dict[str
             child = Child("-m", "benchmarks.sample", name, workload, url, scratch=scratch)
             return children.enter_context(child).ask
 
-        return take_turns({name: sampler(name) for name in names if PEERS[name].does(workload)})
+        samplers = {name: sampler(name) for name in names if PEERS[name].does(workload)}
+        return take_turns(samplers, judged)
 
 
-def take_turns(samplers: dict[str, Callable[[], Sample]]) -> dict[str, dict[str, Any]]:
+def take_turns(
+    samplers: dict[str, Callable[[], Sample]], judged: Container[str] = ()
+) -> dict[str, dict[str, Any]]:
     """Sample in shuffled rounds, after a round of warm-ups."""
     samples: dict[str, list[Sample]] = {name: [] for name in samplers}
     spent = dict.fromkeys(samplers, 0.0)
@@ -49,7 +55,8 @@ def take_turns(samplers: dict[str, Callable[[], Sample]]) -> dict[str, dict[str,
     for number in range(ROUNDS + 1):
         share = number / ROUNDS
         for name in shuffled():
-            has_had_enough = spent[name] > SECONDS * share and len(samples[name]) >= FEWEST * share
+            seconds = SECONDS_IF_JUDGED if name in judged else SECONDS
+            has_had_enough = spent[name] > seconds * share and len(samples[name]) >= FEWEST * share
             if name in errors or has_had_enough:
                 continue
             started = monotonic()

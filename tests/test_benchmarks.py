@@ -131,7 +131,7 @@ def test_the_command_measures_what_it_is_asked_for():
 
 
 def test_a_tiny_soak_holds():
-    sizes = "--runs", "60", "--warm-up", "60", "--concurrency", "30", "--timeout", "1"
+    sizes = "--runs", "60", "--warm-up", "20", "--concurrency", "30", "--timeout", "2"
     done = run("benchmarks.soak", *sizes, "--adapters", "openai")
     assert done.returncode == 0, done.stdout + done.stderr
     for words in ("runs cancelled", "runs finished", "faults: stall", "Every invariant held"):

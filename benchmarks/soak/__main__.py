@@ -8,12 +8,11 @@ import sys
 import time
 import warnings
 from collections import Counter, defaultdict
-from logging.handlers import BufferingHandler
 
 from ..child import Child
 from ..process import check_nothing_was_refused, stay_on_loopback
 from ..tables import table
-from .audit import Holdings, disagreements, leaks
+from .audit import Complaints, Holdings, disagreements, leaks
 from .ledger import Account
 from .runs import SHARES, Record, build, perform
 
@@ -61,6 +60,7 @@ class Soak:
             self.tally.update([f"runs {record.ending}", f"runs on {record.adapter}"])
             self.tally.update(f"faults: {fault}" for fault in account.faults)
             self.tally["requests"] += account.requests
+            self.tally["requests hung up on"] += record.hang_ups
 
 
 def soak(options: argparse.Namespace) -> list[str]:
@@ -77,6 +77,8 @@ def soak(options: argparse.Namespace) -> list[str]:
     rows = zip(Holdings._fields, before, running, after, strict=True)
     head = ["held", "after the warm-up", "after the last run", "after the event loop"]
     print(table(head, ([name, *(f"{n:,}" for n in values)] for name, *values in rows)), end="\n\n")
+    if test.tally["runs finished"] < options.runs / 2:  # or a broken flow would pass
+        test.problems.append("most runs did not finish: on a busy machine, raise --timeout")
     return [*test.problems, *leaks(before, after, options.runs, options.concurrency)]
 
 
@@ -95,7 +97,7 @@ def main() -> int:
     parser.add_argument("--runs", type=positive, default=10_000, help="after the warm-up")
     parser.add_argument("--warm-up", type=positive, default=WARM_UP, help="runs")
     parser.add_argument("--concurrency", type=positive, default=100, help="runs at once")
-    parser.add_argument("--timeout", type=float, default=2, help="seconds that a stall lasts")
+    parser.add_argument("--timeout", type=float, default=5, help="seconds that a stall lasts")
     parser.add_argument("--limit", type=positive, default=1200, help="seconds for the whole soak")
     parser.add_argument("--adapters", nargs="+", choices=SHARES, default=[*SHARES], help="to use")
     parser.add_argument("--seed", type=int, default=0, help="of the faults and cancellations")
@@ -103,17 +105,14 @@ def main() -> int:
 
     faulthandler.dump_traceback_later(options.limit, exit=True)  # works even in a deadlock
     stay_on_loopback()
-    # A lost exception or an unclosed socket shows only as a log record or a warning.
-    complaints = BufferingHandler(sys.maxsize)
-    complaints.setLevel(logging.WARNING)
-    logging.getLogger().addHandler(complaints)
+    logging.getLogger().addHandler(complaints := Complaints())
     logging.captureWarnings(True)
     warnings.simplefilter("always", ResourceWarning)
     sys.unraisablehook = lambda lost: logging.error("unraisable: %s", repr(lost.exc_value))
 
     problems = soak(options)
     check_nothing_was_refused()
-    problems += [f"{each.name} logged: {each.getMessage():.300}" for each in complaints.buffer]
+    problems += complaints.heard
     kinds = defaultdict(list)
     for problem in problems:
         kinds[problem.partition(":")[0]].append(problem)

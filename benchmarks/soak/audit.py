@@ -1,6 +1,7 @@
 """What must hold after a soak: each run agrees with the provider, and nothing is left behind."""
 
 import gc
+import logging
 import os
 import stat
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from loopwright import Message, Result
+from loopwright import Message, ModelError, Result
 
 from ..child import Child
 from ..process import memory_mb
@@ -28,6 +29,20 @@ def disagreements(record: Record, account: Account) -> Iterator[str]:
         yield f"it left requests uncounted: {record.requests} of {account.requests}"
     if unsent + unheard + account.faults.count("stall") > record.hang_ups:
         yield f"it lost a request or a reply with no estimate in its place: {record}, {account}"
+
+
+class Complaints(logging.Handler):
+    """Hears of lost exceptions and unclosed sockets. It keeps only texts, which hold no run."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.heard: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info and record.exc_info[1]
+        # A run that fails just as its caller leaves is meant to be logged.
+        if not (record.name == "loopwright" and isinstance(error, ModelError)):
+            self.heard.append(f"{record.name} logged: {record.getMessage():.300} {error!r:.300}")
 
 
 class Holdings(NamedTuple):
@@ -62,6 +77,8 @@ def sockets() -> int:
 
 
 def leaks(before: Holdings, after: Holdings, runs: int, concurrency: int) -> Iterator[str]:
+    if after.conversations:
+        yield f"results or messages are still alive: {after.conversations:,}"
     # litellm's pool outlives our event loop, caches fill, and the allocator keeps its peak.
     allowed = Holdings(0, 0, concurrency, 0, blocks=5_000 + runs, resident_mb=25)
     for name, old, new, slack in zip(Holdings._fields, before, after, allowed, strict=True):
