@@ -86,6 +86,17 @@ async def test_one_that_raised_may_have_had_its_effect(steps, run):
     assert steps.runs == {"send": 1}
 
 
+async def test_the_outcome_in_a_nested_run_is_supplied_to_the_outer_one(steps, run):
+    send = steps("send", at_most_once=True)
+    flow = as_agent(lambda text: send.call(text, run_id="inner"), blocking=False)
+    steps.down = {"send"}
+    with pytest.raises(ConnectionError):
+        await flow.call("x", **run)
+    with pytest.raises(OutcomeUnknown) as unknown:
+        await flow.call("x", **run)
+    assert (await flow.call("x", **run, answers={unknown.value.id: "sent"})).output == "sent"
+
+
 async def test_one_that_a_budget_refused_never_started(run):
     @as_agent(at_most_once=True)
     async def buy(count):

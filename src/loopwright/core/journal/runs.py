@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from ..backend import Task, uninterrupted
 from ..budget import Budget
-from ..errors import AnswerError, ConfigError, Paused, ReplayError, StoreError, UnknownRunError
+from ..errors import (
+    AnswerError,
+    ConfigError,
+    OutcomeUnknown,
+    Paused,
+    ReplayError,
+    StoreError,
+    UnknownRunError,
+)
 from ..failure import mark_of
 from ..memory import Memory, StoredMemory, stored_memory
 from ..stops import StoppedByAbort
@@ -63,6 +71,11 @@ async def recorded_run(call: Call, stopper: Stopper) -> AsyncIterator[None]:
     try:
         async with _owned(call, stopper):
             yield
+    except OutcomeUnknown as unknown:
+        if outer is not None:
+            await outer.answers.expect(unknown.id)
+            outer.fail(unknown)
+        raise
     except (Paused, AnswerError) as error:
         if place is None or not can_park(call) or not (questions := _open_questions(call, error)):
             raise
