@@ -8,7 +8,7 @@ from time import perf_counter
 
 import anyio
 
-from ..backend import Promise, Task, pace
+from ..backend import Task, pace
 from ..errors import OwnershipError, StoreError
 from ..store import Lease, Store
 
@@ -26,8 +26,8 @@ class Writer:
         self._lease = lease
         self._on_end = on_end
         self._queue: dict[str, str] = {}
-        self._wanted: Promise[None] = Promise()  # someone waits for the queue to be written
-        self._written: Promise[None] = Promise()
+        self._wanted = anyio.Event()  # someone waits for the queue to be written
+        self._written = anyio.Event()
         self._closing = False
         self._task = Task(self._work, Context())
         self._heart = Task(self._beat, Context())  # a timer on each wait would cost more
@@ -40,7 +40,7 @@ class Writer:
         """Wait until all that is queued is stored. Cancelling the wait does not stop the write."""
         if self.error is None and not self._task.done:
             written = self._written
-            self._wanted.resolve(None)
+            self._wanted.set()
             await written.wait()
             pace.due = perf_counter() + 0.001  # other tasks have just had their turn
         elif self.error is None:
@@ -53,7 +53,7 @@ class Writer:
 
     async def close(self) -> None:
         self._closing = True
-        self._wanted.resolve(None)
+        self._wanted.set()
         self._heart.cancel()
         await self._task.outlast()
         await self._heart.outlast()
@@ -61,14 +61,14 @@ class Writer:
     async def _beat(self) -> None:
         while True:
             await anyio.sleep(HEARTBEAT)
-            self._wanted.resolve(None)
+            self._wanted.set()
 
     async def _work(self) -> None:
         while self.error is None and not (self._closing and not self._queue):
-            if not self._closing:
+            if not (self._closing or self._wanted.is_set()):
                 await self._wanted.wait()
             batch, self._queue = self._queue, {}
-            written, self._written, self._wanted = self._written, Promise(), Promise()
+            written, self._written, self._wanted = self._written, anyio.Event(), anyio.Event()
             try:
                 if (batch or not self._closing) and await self._store.append(
                     self._lease, list(batch.items())
@@ -78,5 +78,5 @@ class Writer:
                 if batch or isinstance(error, OwnershipError):  # a missed heartbeat loses nothing
                     self.error = error
                     self._on_end(error)
-            written.resolve(None)
-        self._written.resolve(None)
+            written.set()
+        self._written.set()
