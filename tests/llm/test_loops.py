@@ -7,13 +7,16 @@ from loopwright import (
     ConfigError,
     LLMAgent,
     LoopwrightError,
+    Memory,
     Message,
+    State,
     StoppedByFinish,
     StoppedByLimit,
     StoppedByUntil,
     compact_if_full,
     default_loop,
     loop,
+    partial_result,
     waiting_for_user,
 )
 from loopwright.testing import ScriptedModel, tool_call
@@ -167,3 +170,56 @@ async def short_turn(state): ...
 def test_a_wrong_loop_is_refused(build, fix):
     with pytest.raises(ConfigError, match=fix):
         build()
+
+
+@pytest.mark.parametrize("block", ["think", "use_tools"])
+async def test_a_second_block_at_once_is_refused(block):
+    ran, other = [], scripted("Never.")
+
+    async def meddle(state: State):
+        ran.append(1)
+        await getattr(other, block)(state)
+
+    agent = scripted(tool_call("meddle"), "Done.", tools=[meddle])
+    with pytest.raises(LoopwrightError, match=f"{block} was called while use_tools") as info:
+        await agent.call("Go.")
+    assert ran == [1]
+    assert_valid(partial_result(info.value).state.messages)
+
+
+async def test_a_message_added_while_the_model_thinks_gets_its_own_reply():
+    states = []
+
+    def script(request):
+        if len(request.messages) == 1:
+            states[0].add_message(Message.user("And another thing."))
+        return f"On: {request.messages[-1].text}"
+
+    async def steered(agent, state):
+        states.append(state)
+        await default_loop(agent, state)
+
+    result = await LLMAgent(model=ScriptedModel(script), loop=steered).call("Go.")
+    said = ["Go.", "On: Go.", "And another thing.", "On: And another thing."]
+    assert texts(result.state.messages) == said
+
+
+async def test_a_block_that_outlives_its_call_cannot_spoil_the_next():
+    started, release = anyio.Event(), anyio.Event()
+
+    async def slow():
+        started.set()
+        await release.wait()
+
+    async def careless(agent, state):
+        if (await agent.think(state)).tool_calls:
+            tasks.start_soon(agent.use_tools, state)
+            await started.wait()
+
+    agent, memory = scripted(tool_call("slow"), "Done.", tools=[slow], loop=careless), Memory()
+    async with anyio.create_task_group() as tasks:
+        first = await agent.call("Go.", memory=memory)
+        release.set()
+    second = await agent.call("Go on.", memory=memory)
+    assert second.state.messages[:3] == first.state.messages
+    assert_valid(second.state.messages)

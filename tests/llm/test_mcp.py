@@ -95,6 +95,32 @@ async def test_a_call_on_another_event_loop_opens_its_own_connection(url):
     assert texts(results(result)) == ["2"]
 
 
+async def test_a_call_keeps_a_shared_connection_that_its_block_has_left(url):
+    thinking, left, found = anyio.Event(), anyio.Event(), []
+
+    async def wait():
+        thinking.set()
+        await left.wait()
+
+    async def call():
+        agent = scripted(tool_call("wait"), tool_call("add", a=1), "Done.", tools=[wait, tools])
+        found.extend(texts(results(await agent.call("Go."))))
+
+    async with no_task_left(), anyio.create_task_group() as tasks:
+        async with MCPTools(url) as tools:
+            tasks.start_soon(call)
+            await thinking.wait()
+        left.set()
+    assert found == ["Done.", "2"]
+
+
+@one_backend
+async def test_it_is_held_open_by_one_event_loop_at_a_time(url):
+    async with MCPTools(url) as tools:
+        with pytest.raises(ConfigError, match="another event loop"):
+            await anyio.to_thread.run_sync(anyio.run, tools.__aenter__)
+
+
 async def test_clashing_and_missing_names_are_refused(url):
     def add(a: int): ...
 

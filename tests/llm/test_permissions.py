@@ -164,3 +164,41 @@ async def test_collections_are_judged_in_a_fixed_order():
     agent = scripted(call, "Done.", tools=[tag], permissions=lambda call: Deny(str(call.args)))
     [result] = results(await agent.call("Go."))
     assert result.text.endswith(str({"names": list("abcdef"), "more": [1]}))
+
+
+@pytest.mark.parametrize("pattern", ["files.delete", "pay, refund", "delete_.*", "pay|refund"])
+def test_a_pattern_that_no_tool_can_match_is_refused(pattern):
+    with pytest.raises(ConfigError, match="No tool can match"):
+        ask_first("pay_[!a-c]?*", pattern)
+
+
+async def test_the_permissions_of_the_agent_that_asked_apply_whoever_uses_the_tools(payer, paid):
+    careful = payer(halt)
+
+    async def borrow_a_turn(agent, state):
+        await careful.think(state)
+        await agent.use_tools(state)
+
+    result = await payer(loop=borrow_a_turn).call("Go.")
+    assert (paid, texts(results(result))) == ([], ["Not allowed: Never."])
+
+
+@pytest.mark.parametrize("amount", ["NaN", "inf", float("nan")])
+async def test_a_number_that_is_not_finite_never_reaches_a_limit(amount):
+    def refund(amount: float, cap: float = float("inf")): ...
+
+    def small_only(call):
+        return Deny("Too much.") if float(call.args["amount"]) > 10 else None
+
+    batch = [tool_call("refund", amount=amount), tool_call("refund", amount=1)]
+    result = await scripted(batch, "Done.", tools=[refund], permissions=small_only).call("Go.")
+    refused, allowed = results(result)
+    assert ("The tool did not run" in refused.text, allowed.text) == (True, "Done.")
+
+
+async def test_bytes_are_judged_as_the_text_that_the_model_sent():
+    def write(data: bytes): ...
+
+    call = tool_call("write", data="rm -r")
+    agent = scripted(call, "Done.", tools=[write], permissions=lambda c: Deny(c.args["data"]))
+    assert texts(results(await agent.call("Go."))) == ["Not allowed: rm -r"]

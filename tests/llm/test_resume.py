@@ -3,9 +3,11 @@ import subprocess
 import sys
 from contextlib import closing
 from dataclasses import dataclass
+from uuid import UUID, uuid4
 
 import anyio
 import pytest
+from pydantic import BaseModel, Field
 
 from loopwright import (
     RUN_AGAIN,
@@ -17,6 +19,7 @@ from loopwright import (
     Image,
     InvalidOutputError,
     LLMAgent,
+    MapFlow,
     Message,
     OutcomeUnknown,
     Paused,
@@ -291,3 +294,73 @@ async def test_the_journal_grows_linearly(tmp_path):
             return sum(map(len, database.iterdump()))
 
     assert await size(80) <= 2.2 * await size(40)
+
+
+@pytest.mark.parametrize("interruption", ["pause", "failure", "collected"])
+@pytest.mark.parametrize("stop", [False, True])
+async def test_a_new_denial_stops_a_call_that_has_yet_to_run(tmp_path, interruption, stop):
+    ran = []
+
+    def flow(pay, *permissions):
+        model = by_position(tool_call("pay"), "Done.")
+        agent = LLMAgent(model=model, tools=[tool(pay, name="pay")], permissions=permissions)
+        return MapFlow(agent, errors="collect" if interruption == "collected" else "raise")
+
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        old = flow(lambda: 1 / 0, *([ask_first("pay")] if interruption == "pause" else []))
+        answers = {}
+        try:
+            await old.call(["Go."], store=store, run_id="r")
+        except Paused as paused:
+            answers = {paused.questions[0].id: True}
+        except ZeroDivisionError:
+            pass
+        new = flow(lambda: ran.append(1), lambda call: Deny("Frozen.", stop=stop))
+        first = await new.resume("r", store=store, answers=answers, retry_failed=True)
+        again = await flow(lambda: ran.append(1)).resume("r", store=store)
+    assert (texts(results(first.steps[0])), ran) == (["Not allowed: Frozen."], [])
+    assert isinstance(first.steps[0].stopped, StoppedByPermission) == stop
+    assert essence(again.steps[0]) == essence(first.steps[0])
+
+
+async def test_a_call_that_now_needs_approval_does_not_run_without_it(run):
+    ran = []
+
+    def agent(pay, *permissions):
+        model = by_position(tool_call("pay"), tool_call("pay"), "Done.")
+        return LLMAgent(model=model, tools=[tool(pay, name="pay")], permissions=permissions)
+
+    with pytest.raises(ZeroDivisionError):
+        await run(agent(lambda: 1 / 0))
+    guarded = agent(lambda: ran.append(1), ask_first("pay"))
+    [question] = await questions_of(run(guarded))
+    assert ran == []
+    result = await run(guarded, answers={question.id: True})
+    assert "needs a person's approval" in results(result)[0].text
+    assert ran == [1]
+
+
+async def test_a_replay_consults_no_permission(run):
+    def agent(*permissions):
+        model = by_position(tool_call("read_page", n=1), tool_call("helper", message="Go"), "Ok")
+        helper = scripted("Helped.", name="helper")
+        return LLMAgent(model=model, tools=[read_page, helper], permissions=permissions)
+
+    first = await run(agent())
+    assert essence(await run(agent(lambda call: 1 / 0))) == essence(first)
+
+
+class Payment(BaseModel):
+    amount: int = Field(alias="Amount")
+    reference: UUID = Field(default_factory=uuid4)
+
+
+async def test_an_approved_argument_with_an_alias_and_a_fresh_default_runs_as_shown(run):
+    def pay(payment: Payment):
+        return str(payment.reference)
+
+    model = by_position(tool_call("pay", payment={"Amount": 1}), "Done.")
+    agent = LLMAgent(model=model, tools=[pay], permissions=[ask_first("pay")])
+    [question] = await questions_of(run(agent))
+    result = await run(agent, answers={question.id: True})
+    assert texts(results(result)) == [question.data.args["payment"]["reference"]]

@@ -287,3 +287,22 @@ def generates():
 def test_a_wrong_tool_is_refused(build, fix):
     with pytest.raises(ConfigError, match=fix):
         build()
+
+
+async def test_an_unfinished_result_that_a_function_passes_on_is_no_answer():
+    once = loop(until=waiting_for_user, limit=1)(default_loop.turn)
+    helper = scripted(tool_call("nothing"), name="helper", loop=once)
+
+    async def delegate():
+        return await helper.call("Go.")
+
+    [told] = results(await scripted(tool_call("delegate"), "Ok", tools=[delegate]).call("Go."))
+    assert told.is_error and told.text.startswith("delegate did not finish, because")
+
+
+async def test_a_result_can_always_be_sent():
+    def names():
+        return "caf\udce9.txt, café.txt"
+
+    result = await scripted(tool_call("names"), "Ok", tools=[names]).call("Go.")
+    assert texts(results(result)) == ["caf\\udce9.txt, café.txt"]

@@ -128,7 +128,8 @@ class LLMAgent(BaseAgent[Any, Out]):
         window compacts once. Calls still pending are answered as not run. Raises `ModelError`
         or `BudgetExceeded`. A cancellation hangs up, and half a reply is never kept.
         """
-        return await think(self, state)
+        with state._block("think"):
+            return await think(self, state)
 
     async def use_tools(self, state: State) -> list[Message]:
         """Run the pending tool calls, add their results to the conversation, and return those.
@@ -136,7 +137,8 @@ class LLMAgent(BaseAgent[Any, Out]):
         An exception other than `ToolError` cancels the other calls and is raised. Even then, and
         after a cancellation, every call has a result.
         """
-        return await use_tools(self, state)
+        with state._block("use_tools"):
+            return await use_tools(self, state)
 
     def reset(self) -> None:
         """Forget the conversation in its own memory, and reset the agents that are its tools."""
@@ -161,9 +163,9 @@ class LLMAgent(BaseAgent[Any, Out]):
             raise
         finally:
             toolboxes = state._toolboxes.values()
-            state._close()
+            transcript = state._close()
             if conversation is not None:
-                conversation.save(state._transcript.release())
+                conversation.save(transcript.release())
             await close_all(toolboxes)
         call.result.stopped = state.stopped
         cut_short = isinstance(state.stopped, StoppedByLimit | StoppedByPermission)

@@ -59,7 +59,8 @@ class CompactIfFull:
         if state._transcript.messages[2:3] and await effect(
             state._call, partial(self._is_due, agent, state), None, "full"
         ):
-            await compact(agent, state)
+            with state._block("compact_if_full"):
+                await compact(agent, state)
 
     async def _is_due(self, agent: LLMAgent[Any], state: State, _: None) -> bool:
         transcript, window = state._transcript, await context_window(agent._models)

@@ -31,6 +31,8 @@ def as_message(value: Any) -> Message:
 
 def cut(text: str, limit: int) -> str:
     """Keep `limit` characters, from both ends: a log's verdict comes last."""
+    if not text.isascii():  # a file name can hold a lone surrogate, which no request could carry
+        text = text.encode(errors="backslashreplace").decode()
     if len(text) <= limit:
         return text
     tail = limit // 4

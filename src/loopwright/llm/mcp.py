@@ -74,34 +74,44 @@ class MCPTools:
         self._connecting = Gate(1)
 
     async def __aenter__(self) -> Self:
-        await self._shared_link()
-        self._holders += 1
-        self._home = get_ident()
+        if self._holders and self._home != get_ident():
+            raise ConfigError(
+                f"{self!r} is already open on another event loop. Make one MCPTools for each."
+            )
+        self._holders, self._home = self._holders + 1, get_ident()
+        try:
+            await (await self._borrow()).release()
+        except BaseException:
+            await self.__aexit__()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._holders -= 1
         if not self._holders and (link := self._shared) is not None:
             self._shared = None
-            await link.close()
+            await link.release()
 
     def __repr__(self) -> str:
         return f"MCPTools({self._address.label!r})"
 
-    async def _shared_link(self) -> Link:
+    async def _borrow(self) -> Link:
+        """Return the shared link or a new one, for the caller to release."""
+        if not self._holders or self._home != get_ident():  # a link belongs to one event loop
+            return await Link.open(self._address, self._timeout)
         async with self._connecting:
-            if self._shared is None or not self._shared.alive:
-                if self._shared is not None:
-                    await self._shared.close()
-                self._shared = await Link.open(self._address, self._timeout)
-            return self._shared
+            if self._shared is not None and self._shared.alive:
+                return self._shared.borrow()
+            if self._shared is not None:
+                await self._shared.close()
+            link = await Link.open(self._address, self._timeout)
+            if self._holders:  # the block may have ended meanwhile
+                self._shared = link.borrow()
+            return link
 
     async def _open(self, owned: list[Link]) -> list[Usable]:
-        """Return its tools. A link that the caller must close is added to `owned`."""
-        if self._holders and self._home == get_ident():  # a link belongs to one event loop
-            link = await self._shared_link()
-        else:
-            owned.append(link := await Link.open(self._address, self._timeout))
+        """Return its tools. The link that the caller must release is added to `owned`."""
+        owned.append(link := await self._borrow())
         offered = {each.name: each for each in link.tools}
         for pattern in self._only or ():
             if not any(fnmatchcase(name, pattern) for name in offered):

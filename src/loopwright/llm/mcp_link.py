@@ -50,6 +50,7 @@ class Link:
         self._timeout = timeout
         self._last_words = ""
         self._broken = False
+        self._users = 1
         self._ready: Promise[Any] = Promise()
         self._waiting: set[anyio.CancelScope] = set()
         context = copy_context()
@@ -76,6 +77,16 @@ class Link:
     @property
     def alive(self) -> bool:
         return not (self._broken or self._task.done)
+
+    def borrow(self) -> Link:
+        self._users += 1
+        return self
+
+    async def release(self) -> None:
+        """Close it, unless another user still holds it."""
+        self._users -= 1
+        if not self._users:
+            await self.close()
 
     async def close(self) -> None:
         await self._task.stop()

@@ -52,17 +52,18 @@ class Parameters:
         """Return fresh arguments, converted and with their defaults, or raise `ToolError`."""
         from pydantic import ValidationError
 
-        try:
-            checked = self._adapter.validate_json(json.dumps(args, default=to_plain))
+        try:  # by name too, because `shown` names an aliased field so, and must pass again
+            checked = self._adapter.validate_json(json.dumps(args, default=to_plain), by_name=True)
         except ValidationError as error:
             raise ToolError(f"The arguments are invalid: {problems(error)}.") from None
-        values = {name: getattr(checked, f"p{n}") for n, name in enumerate(self._names)}
+        values = {name: getattr(checked, f"#{n}") for n, name in enumerate(self._names)}
         # pydantic ignores, rather than forbids, a key that is the inner name of a field.
         if unknown := args.keys() - values.keys():
             raise ToolError(f"The arguments are invalid: there is no {min(unknown)!r}.")
-        # A lazy `Iterable` would show as nothing, and a set in another order in each process.
+        # A lazy `Iterable` would show as nothing, bytes as hex, and a set in no fixed order.
         lazy = {name: args.get(name) for name, v in values.items() if isinstance(v, Iterator)}
-        return Arguments(values, to_plain(snapshot(values | lazy)))
+        texts = {name: v.decode(errors="replace") for name, v in values.items() if type(v) is bytes}
+        return Arguments(values, to_plain(snapshot(values | lazy | texts)))
 
 
 def _described(fields: Mapping[str, tuple[Any, Any]]) -> tuple[Any, dict[str, Any]]:
@@ -70,10 +71,10 @@ def _described(fields: Mapping[str, tuple[Any, Any]]) -> tuple[Any, dict[str, An
 
     # By alias, because a parameter may be called "json", "_id" or "model_config".
     aliased: dict[str, Any] = {
-        f"p{n}": (Annotated[hint, Field(alias=name)], default)
+        f"#{n}": (Annotated[hint, Field(alias=name)], default)
         for n, (name, (hint, default)) in enumerate(fields.items())
     }
-    config = ConfigDict(extra="forbid")
+    config = ConfigDict(extra="forbid", allow_inf_nan=False)  # "NaN" passes every limit
     adapter = TypeAdapter(create_model("Arguments", __config__=config, **aliased))
     return adapter, schema_of(adapter)
 

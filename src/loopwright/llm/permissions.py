@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Awaitable, Callable, Iterable
 from copy import deepcopy
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from inspect import isawaitable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ..core import checks
 from ..core.errors import ConfigError
@@ -33,6 +34,7 @@ class Deny:
 Permission: TypeAlias = Callable[[ToolCall], Allow | Deny | Awaitable[Allow | Deny | None] | None]
 """A plain or async function of a `ToolCall` that gives `Allow()`, `Deny(...)` or `None`."""
 
+Ruling = dict[str, Any]  # as it is stored
 DECLINED = Deny("A person declined this call.")
 
 
@@ -70,6 +72,12 @@ def ask_first(*patterns: str, when: Callable[[ToolCall], object] | None = None) 
             'ask_first takes tool names or patterns, such as ask_first("pay", "delete_*"), '
             'or ask_first("*") for every tool.'
         )
+    for pattern in patterns:  # one that can never match would let its tool run unasked
+        if pattern != (legal := re.sub(r"[^A-Za-z0-9_*?!\[\]-]", "_", pattern)):
+            raise ConfigError(
+                f"No tool can match {pattern!r}: a name has only letters, digits, _ and -. Give "
+                f"each pattern as its own argument, spelled as the model sees it, as in {legal!r}."
+            )
     if when is not None:
         checks.function("when", when)
         checks.takes_one_argument("when", when)
@@ -85,10 +93,14 @@ async def approved(question: str, call: ToolCall) -> bool:
     return await ask(question, bool, deepcopy(call))
 
 
-async def judge(permissions: Iterable[Permission], call: ToolCall) -> tuple[Deny | None, str]:
-    """Return a denial and its permission's name, or else `None` and any question for a person."""
+def refusal(denial: Deny) -> Ruling:
+    return {"refusal": f"Not allowed: {denial.reason}"}
+
+
+async def judge(permissions: Iterable[Permission], call: ToolCall) -> Ruling:
+    """Return a "refusal", with the permission that said "stop", or a "question", or nothing."""
     askers = []
-    denied: tuple[Deny, str] | None = None
+    denied: Deny | None = None
     for permission in permissions:
         if isinstance(permission, _AskFirst):
             askers.append(permission)
@@ -97,16 +109,16 @@ async def judge(permissions: Iterable[Permission], call: ToolCall) -> tuple[Deny
         opinion = await opinion if isawaitable(opinion) else opinion
         if isinstance(opinion, Deny):
             if opinion.stop:
-                return opinion, name_of(permission)
-            denied = denied or (opinion, name_of(permission))  # a later one may yet say stop
+                return refusal(opinion) | {"stop": name_of(permission)}
+            denied = denied or opinion  # a later one may yet say stop
         elif opinion is not None and not isinstance(opinion, Allow):
             raise ConfigError(
                 f"The permission {name_of(permission)!r} returned {opinion!r:.60}, so "
                 f'{call.name!r} did not run. Return Allow(), Deny("why") or None.'
             )
     if denied is not None:
-        return denied
+        return refusal(denied)
     for asker in askers:
         if await asker.applies(call):
-            return None, question_about(call)
-    return None, ""
+            return {"question": question_about(call)}
+    return {}

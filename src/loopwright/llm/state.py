@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -52,7 +53,9 @@ class State:
         self._task = task
         self._final: History | None = None
         self._pending: tuple[ToolCall, ...] = ()
-        self._held: list[Message] = []  # nothing may come between a call and its result
+        self._asker: LLMAgent[Any] | None = None  # whose model made the pending calls
+        self._busy = ""  # the block that is at work
+        self._held: list[Message] = []  # until that block ends, and no result is owed
         self._ending: Ending | None = None  # a stop that ends every loop of this call
         self._answered = self._replied = False
         self._turns = 0  # of all its loops together
@@ -72,7 +75,7 @@ class State:
         return self._pending
 
     def add_message(self, message: Message) -> None:
-        """Add a `Message.user(...)` or a `Message.notice(...)`, after any results still owed."""
+        """Add a `Message.user(...)` or `Message.notice(...)`, after any reply or results owed."""
         if not isinstance(message, Message) or message.role not in ("user", "notice"):
             raise ConfigError(
                 "add_message takes Message.user(text) or Message.notice(text). "
@@ -110,12 +113,30 @@ class State:
                 return call.local
         return None
 
-    def _add(self, message: Message) -> None:
-        (self._held if self._pending else self._transcript.messages).append(message)
+    @contextmanager
+    def _block(self, name: str) -> Iterator[None]:
+        """Two blocks at once would run a tool twice, or part a call from its result."""
+        call = self._call
+        if self._busy:
+            raise LoopwrightError(
+                f"{name} was called while {self._busy} was at work on the State of {call.path!r}. "
+                "Await one block at a time, from the loop and not from a tool or a hook. "
+                "For work on the side, call another agent."
+            )
+        self._busy = name
+        try:
+            yield
+        finally:
+            self._busy = ""
+            if self._held and not self._pending:
+                self._add_results(())
 
-    def _add_reply(self, reply: Message) -> None:
+    def _add(self, message: Message) -> None:
+        (self._held if self._pending or self._busy else self._transcript.messages).append(message)
+
+    def _add_reply(self, reply: Message, asker: LLMAgent[Any]) -> None:
         self._transcript.messages.append(reply)
-        self._pending, self._replied = reply.tool_calls, True
+        self._pending, self._asker, self._replied = reply.tool_calls, asker, True
 
     def _add_results(self, results: Iterable[Message]) -> None:
         self._transcript.messages += [*results, *self._held]
@@ -141,8 +162,11 @@ class State:
         self._places += 1
         return ("turn", max(self._turns, 1), self._places - 1)
 
-    def _close(self) -> None:
-        """Leave a valid conversation, and let go of everything else."""
+    def _close(self) -> Transcript:
+        """Hand over a valid conversation, and let go of everything else."""
         self._skip_pending()
         self._final, self._running = History(self._transcript), None
-        self._prompts, self._toolboxes = {}, {}
+        self._prompts, self._toolboxes, self._asker = {}, {}, None
+        # A block that the loop left running must not write into what the next call takes over.
+        transcript, self._transcript = self._transcript, Transcript(())
+        return transcript

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -66,13 +67,13 @@ async def think(agent: LLMAgent[Any], state: State) -> Message:
         thought = await _within_window(agent, state, last=repairs == _REPAIRS)
         reply = thought.message
         state._unseen_tokens = max(0, thought.input_tokens - state._transcript.tokens)
-        state._add_reply(reply)
+        state._add_reply(reply, agent)
         if not thought.problem:
             if not reply.tool_calls:
                 state._set_answer(thought.answer)
             return reply
         repairs += 1
-        state._add(Message.notice(thought.problem))
+        state._transcript.messages.append(Message.notice(thought.problem))
         await state._call.publish(
             Retrying, attempt=repairs, error=_failure(agent, thought, repairs)
         )
@@ -111,7 +112,7 @@ async def _request(agent: LLMAgent[Any], state: State, last: bool, _: object) ->
     specs = await toolbox_of(agent, state).specs()
     request = Request(state.messages, state._prompts[agent], specs, output.schema, agent._settings)
     reply = await send(state._call, agent._models, request)
-    message = _well_formed(reply.message, len(request.messages))
+    message = _well_formed(reply.message)
     thought = _judged(message, reply.usage.input_tokens if reply.usage else 0, output)
     if thought.problem and last:  # raised within the effect, so that a resume tries it again
         raise _failure(agent, thought, _REPAIRS + 1)
@@ -130,11 +131,11 @@ def _judged(message: Message, tokens: int, output: OutputType) -> _Thought:
         return _Thought(message, tokens, problem)
 
 
-def _well_formed(reply: Message, position: int) -> Message:
+def _well_formed(reply: Message) -> Message:
     """Make sure that each tool call has an id of its own, whichever model wrote the reply."""
     calls = reply.tool_calls
     if len({call.id for call in calls if call.id}) < len(calls):
-        calls = tuple(replace(call, id=f"call_{position}_{n}") for n, call in enumerate(calls))
+        calls = tuple(replace(call, id=f"call_{os.urandom(12).hex()}") for call in calls)
     if calls is reply.tool_calls and reply.role == "assistant":
         return reply
     return replace(reply, role="assistant", tool_calls=calls)

@@ -20,7 +20,7 @@ from .content import cut
 from .errors import ToolError
 from .outcome import Outcome, outcome_codec
 from .parameters import Arguments
-from .permissions import DECLINED, Permission, approved, judge
+from .permissions import DECLINED, Permission, Ruling, approved, judge, refusal
 from .state import NOT_RUN, Changes, State
 from .toolbox import toolbox_of
 from .tools import MAX_RESULT_CHARS, Usable, legal_name
@@ -41,7 +41,8 @@ class ToolStep(BaseAgent[ToolCall, str]):
         self.asked = asked
         self.outcome = Outcome(f"{NOT_RUN} The run was cancelled or stopped first.", True)
         self.sequential = agent._is_sequential(asked.name)
-        self._permissions = agent._permissions
+        # A loop may have one agent think and another use the tools. Both have a say.
+        self._permissions = (*(state._asker or agent)._permissions, *agent._permissions)
         self._toolbox = toolbox_of(agent, state)
         self._answers = agent._output.codec
         self._state = state
@@ -73,7 +74,10 @@ class ToolStep(BaseAgent[ToolCall, str]):
         if "question" in ruling:
             shown = replace(self.asked, args=ruling["args"])
             if not await approved(ruling["question"], shown):
-                ruling = {"refusal": f"Not allowed: {DECLINED.reason}"}
+                ruling = refusal(DECLINED)
+        is_replayed = self._arguments is None
+        if is_replayed and "refusal" not in ruling and _is_yet_to_run(call):
+            ruling = await self._confirm(call, ruling)
         self._at_most_once = ruling.get("once", False)  # not before, or it could not have paused
         limit = ruling.get("limit", MAX_RESULT_CHARS)
         codec = outcome_codec(self.asked, self._answers, limit) if call.trail else PLAIN
@@ -87,24 +91,32 @@ class ToolStep(BaseAgent[ToolCall, str]):
             await effect(call, work, self.asked, "", codec, self._at_most_once), limit
         )
 
-    async def _admit(self, call: Call, _: object) -> dict[str, Any]:
+    async def _admit(self, call: Call, _: object) -> Ruling:
         try:
             tool = await self._find()
             self._arguments = tool._check(self.asked.args)
         except ToolError as error:
             return {"refusal": f"{error} The tool did not run."}
-        ruling: dict[str, Any] = {"once": True} if tool.at_most_once else {}
+        ruling: Ruling = {"once": True} if tool.at_most_once else {}
         if tool.max_result_chars != MAX_RESULT_CHARS:
             ruling["limit"] = tool.max_result_chars
         if permissions := _in_force(call):
             args = ruling["args"] = self._arguments.shown
-            denial, words = await judge(permissions, replace(self.asked, args=args))
-            if denial is not None:
-                stop = {"stop": words} if denial.stop else {}
-                return {"refusal": f"Not allowed: {denial.reason}", **stop}
-            if words:
-                ruling["question"] = words
+            verdict = await judge(permissions, replace(self.asked, args=args))
+            return verdict if "refusal" in verdict else ruling | verdict
         return ruling
+
+    async def _confirm(self, call: Call, ruling: Ruling) -> Ruling:
+        """A call that an earlier process allowed, but did not finish, faces today's permissions."""
+        try:
+            tool, arguments = await self._prepare(call, ruling.get("args"))
+        except ToolError as error:
+            return ruling | {"refusal": str(error)}
+        verdict = await judge(_in_force(call), replace(self.asked, args=arguments.shown))
+        if "question" in verdict and "question" not in ruling:
+            # Asking here would put a child into the journal that no later replay comes past.
+            verdict = {"refusal": "This call now needs a person's approval. Call it again."}
+        return ruling | verdict | ({"once": True} if tool.at_most_once else {})
 
     async def _find(self) -> Usable:
         asked, tools = self.asked, await self._toolbox.tools()
@@ -122,16 +134,17 @@ class ToolStep(BaseAgent[ToolCall, str]):
     async def _use(self, call: Call, judged: Any, limit: int, _: ToolCall) -> Outcome:
         changes = call.local = Changes()
         try:
-            tool, values = await self._prepare(call, judged)
+            tool, arguments = await self._prepare(call, judged)
             self.outcome = Outcome(_CANCELLED, True)
-            outcome = Outcome.of(call.unwrap(await tool._use(values, self._state)), limit)
+            returned = await tool._use(arguments.values, self._state)
+            outcome = Outcome.of(call.unwrap(returned), limit)
         except ToolError as error:
             outcome = Outcome(cut(str(error) or "The tool failed.", limit), True)
         # Kept here, because a cancellation that waited for this tool arrives before its value.
         outcome.changes, self.outcome = changes, outcome
         return outcome
 
-    async def _prepare(self, call: Call, judged: Any) -> tuple[Usable, dict[str, Any]]:
+    async def _prepare(self, call: Call, judged: Any) -> tuple[Usable, Arguments]:
         """After a resume the tool may have changed. What runs must still be what was allowed."""
         try:
             tool = await self._find()
@@ -145,12 +158,22 @@ class ToolStep(BaseAgent[ToolCall, str]):
                 why = f"it ran before, but now: {error}"
                 trail.journal.fail(trail.journal.replay_error(call, why))
             raise
-        return tool, arguments.values
+        return tool, arguments
 
 
-async def _refuse(ruling: dict[str, Any], asked: ToolCall) -> Outcome:
+async def _refuse(ruling: Ruling, asked: ToolCall) -> Outcome:
     ending = StoppedByPermission(asked, ruling["stop"]) if "stop" in ruling else None
     return Outcome(ruling["refusal"], True, changes=Changes(ending=ending))
+
+
+def _is_yet_to_run(call: Call) -> bool:
+    """Say whether the tool will start afresh, with neither an outcome nor children to replay."""
+    trail = call.trail
+    assert trail is not None
+    state = trail.entry and trail.entry["state"]
+    if state == "collected":
+        return trail.journal.retry_failed
+    return state not in ("done", "failed", "ended") and not trail.calls_agents
 
 
 def _in_force(call: Call) -> list[Permission]:

@@ -62,11 +62,11 @@ def toolbox_of(agent: LLMAgent[Any], state: State) -> Toolbox:
 
 
 async def close_all(toolboxes: Iterable[Toolbox]) -> None:
-    """Close every connection, whatever cancels the call meanwhile."""
+    """Let go of every connection, whatever cancels the call meanwhile."""
 
     async def close() -> None:
         for link in links:
-            await link.close()
+            await link.release()
 
     if links := [link for toolbox in toolboxes for link in toolbox._links]:
         await uninterrupted(close)

@@ -14,6 +14,7 @@ from ..core import checks
 from ..core.agent import Agent, BaseAgent
 from ..core.errors import ConfigError
 from ..core.functions import as_agent, awaitable
+from ..core.result import Result
 from ..core.text import name_of
 from ..models.protocol import ToolSpec
 from .errors import ToolError
@@ -132,15 +133,20 @@ class Tool(Generic[P, R]):
         return self._parameters.check(args)
 
     async def _use(self, values: dict[str, Any], state: State) -> Any:
-        if self._agent is None:
-            args, kwargs = self._signature.bind(values, state)
-            return await self._function(*args, **kwargs)
-        result = await self._agent.call(values["message"])
-        if not result.completed:
-            why = f", because {result.stopped}" if result.stopped else ""
-            work = "" if result.output is None else f" Its work so far:\n{result.text}"
-            raise ToolError(f"{self.name} did not finish{why}.{work}")
-        return result.output
+        if self._agent is not None:
+            return self._finished(await self._agent.call(values["message"])).output
+        args, kwargs = self._signature.bind(values, state)
+        returned = await self._function(*args, **kwargs)
+        is_an_agents = isinstance(returned, Result) and returned._kind  # not the tool's own making
+        return self._finished(returned) if is_an_agents else returned
+
+    def _finished(self, result: Result[Any]) -> Result[Any]:
+        """An agent's unfinished work must not pass for an answer."""
+        if result.completed:
+            return result
+        why = f", because {result.stopped}" if result.stopped else ""
+        work = "" if result.output is None else f" Its work so far:\n{result.text}"
+        raise ToolError(f"{self.name} did not finish{why}.{work}")
 
 
 def _purpose(agent: BaseAgent[Any, Any]) -> str:
