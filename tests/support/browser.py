@@ -11,12 +11,13 @@ from pathlib import Path
 
 MERMAID_VERSION = "11.17.2"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "loopwright/views"
-MERMAID = CACHE / "node_modules/mermaid/dist/mermaid.min.js"
-_QUIET = ["gpu", "quic", "background-networking", "component-update", "sync"]
+MERMAID = CACHE / f"mermaid-{MERMAID_VERSION}.min.js"
+_QUIET = ["gpu", "quic", "background-networking", "component-update", "sync", "dev-shm-usage"]
 
 
 def chromium_program():
-    return next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
+    names = ["chromium", "chromium-browser", "google-chrome", "chrome"]
+    return next(filter(None, map(shutil.which, names)), None)
 
 
 def chromium(page, *flags):
