@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from loopwright import (
     LLMAgent,
     MapFlow,
     Retry,
+    Verdict,
     draw,
     node,
     route,
@@ -93,6 +95,15 @@ def test_a_model_agent_keeps_its_box_beside_the_agents_that_are_its_tools():
 
 def test_a_notebook_gets_a_mermaid_block():
     assert draw(str.upper)._repr_markdown_() == f"```mermaid\n{draw(str.upper)}\n```"
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/observing.md"])
+def test_the_diagram_in_the_docs_is_what_draw_gives(page):
+    writer = LLMAgent(name="writer", model="openai/gpt-4o")
+    critic = LLMAgent(name="critic", model="openai/gpt-4o", output_type=Verdict)
+    diagram = draw(CycleFlow([writer], observer=critic, cycles=5, name="refine"))
+    text = (Path(__file__).parents[2] / page).read_text(encoding="utf-8")
+    assert diagram._repr_markdown_() in text
 
 
 def test_what_is_no_agent_is_refused():

@@ -8,6 +8,7 @@ import anyio
 import pytest
 
 from loopwright import (
+    BranchFlow,
     BroadcastFlow,
     CycleFlow,
     LLMAgent,
@@ -111,7 +112,7 @@ async def test_retries_and_tool_errors_get_a_line():
     agent = LLMAgent(name="bot", model=ScriptedModel([tool_call("missing"), "Sorry"]))
     flow = Retry(lambda _: 1 / next(attempts), wait=0) >> agent
     await flow.call("go", on_event=Progress(log))
-    assert "retry: retrying in 0.0 ms after ZeroDivisionError" in log.getvalue()
+    assert "retry: retrying after ZeroDivisionError" in log.getvalue()
     assert "missing: told the model: There is no tool" in log.getvalue()
 
 
@@ -158,6 +159,30 @@ async def test_the_view_goes_on_beside_a_parked_question(tmp_path):
         with pytest.raises(Paused):
             await BroadcastFlow([ask, busy]).call("Ready?", store=store, on_event=Progress(screen))
     assert "broadcast paused: waiting for 1 answer" in screen.text
+    assert "- ask" not in screen.text
+
+
+async def test_steps_that_wait_for_an_answer_are_paused_and_not_cancelled(tmp_path):
+    log = io.StringIO()
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        with pytest.raises(Paused):
+            await SequentialFlow([ask]).call("Ready?", store=store, on_event=Progress(log))
+    assert "sequence/ask: paused" in log.getvalue()
+    assert "cancelled" not in log.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (BranchFlow(lambda _: "a", {"a": Retry(refine())}), "in refine, the limit of 3 cycles"),
+        (MapFlow(lambda n: 1 / n, errors="collect"), "in map, 1 of 2 items failed"),
+        (BroadcastFlow([len, abs], errors="collect"), "in broadcast, 1 of 2 steps failed"),
+    ],
+)
+async def test_the_last_line_names_the_step_that_has_the_reason(step, reason):
+    log = io.StringIO()
+    await SequentialFlow([step]).call([0, 1], on_event=Progress(log))
+    assert reason in log.getvalue().splitlines()[-1]
 
 
 async def test_simultaneous_runs_each_get_their_own_last_line():

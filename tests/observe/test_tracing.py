@@ -95,6 +95,23 @@ async def test_spans_follow_the_conventions_and_nest_under_the_callers(traces):
     assert not any("secret" in span.to_json() for span in traces.spans)
 
 
+@pytest.mark.parametrize(
+    ("name", "provider", "model"),
+    [
+        ("openrouter/meta-llama/llama-3", "openrouter", "meta-llama/llama-3"),
+        ("meta-llama/llama-3", "unknown", "meta-llama/llama-3"),
+        ("openai", "unknown", "openai"),
+    ],
+)
+async def test_only_a_known_prefix_is_taken_for_the_provider(traces, name, provider, model):
+    agent = LLMAgent(model=ScriptedModel(["Hello"], name=name))
+    await agent.call("hi", on_event=Tracing(traces.provider))
+    keys = "gen_ai.provider.name", "gen_ai.request.model"
+    assert [tuple(map(span.attributes.get, keys)) for span in traces.spans] == [
+        (provider, model)
+    ] * 2
+
+
 async def test_contents_are_recorded_when_asked_for(traces):
     await assistant().call("secret task \ud800", on_event=Tracing(traces.provider, contents=True))
     bot, tool = traces.one("invoke_agent bot"), traces.one("execute_tool look_up")
@@ -150,7 +167,7 @@ async def test_a_pause_is_no_error(traces, tmp_path):
     async with SQLiteStore(tmp_path / "runs.db") as store:
         with pytest.raises(Paused):
             await SequentialFlow([ask]).call("?", store=store, on_event=Tracing(traces.provider))
-    assert traces.spans[-1].attributes["loopwright.paused"]
+    assert [span.attributes.get("loopwright.paused") for span in traces.spans] == [True] * 3
     assert all(span.status.is_ok for span in traces.spans)
 
 

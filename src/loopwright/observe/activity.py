@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from time import perf_counter
 
+from ..core.call import CURRENT
 from ..core.events import (
     CallFinished,
     CallStarted,
@@ -23,12 +24,19 @@ _RECENT = 5  # finished children and cycles that a call remembers
 _TAIL = 600  # characters of streamed text
 
 
+def is_pausing() -> bool:
+    """Whether the call that is ending was cancelled only so that its run can pause."""
+    call = CURRENT.get()
+    return bool(call and call.trail and call.trail.journal.parking.questions)
+
+
 class Activity:
     """One call. Once it ends, only a parent that is still running remembers it."""
 
     # Defaults on the class, because most calls are brief leaves.
     usage: Usage = NOTHING_SPENT
     end: CallFinished | None = None
+    paused = False
     news: Retrying | QuestionAsked | None = None
     text = ""
     complaint = ""  # of a tool, which went back to the model
@@ -92,6 +100,7 @@ class Board:
         if event.usage is not call.usage and event.usage != call.usage:
             call.spend(spent_since(call.usage, event.usage))  # replayed, or an agent's own report
         call.end, call.text, call.news = event, "", None
+        call.paused = event.result is None and event.error is None and is_pausing()
         self._forget(call)
         if (parent := call.parent) is None:
             del self.roots[event.call_id]

@@ -15,7 +15,7 @@ from ..core.events import (
 )
 from ..core.failure import mark_of
 from .activity import Activity
-from .wording import counted, elapsed, ending, one_line, problem, spending
+from .wording import counted, elapsed, ending, one_line, problem, retrying, spending
 
 _BURST, _PER_SECOND = 200, 5  # lines, so that a fast endless cycle cannot fill a disk
 _MAP_INTERVAL = 2.0  # seconds
@@ -92,7 +92,7 @@ def _news(event: CallFinished | CycleFinished | Retrying | QuestionAsked, call: 
             began_here = status == "failed" and mark_of(error).path == event.path
             return f"failed: {problem(error)}" if began_here else status
         case CallFinished(result=None):
-            return "cancelled"
+            return "paused" if call.paused else "cancelled"
         case CallFinished() if call.complaint:
             return f"told the model: {call.complaint}"
         case CallFinished():
@@ -104,6 +104,6 @@ def _news(event: CallFinished | CycleFinished | Retrying | QuestionAsked, call: 
             spent = f" ({spent} so far)" if (spent := spending(call.usage)) else ""
             return f"cycle {event.number:,}{of}{score}{spent}"
         case Retrying():
-            return f"retrying in {elapsed(event.wait)} after {problem(event.error)}"
+            return retrying(event)
         case QuestionAsked():
             return f"asks: {event.question.text}"

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..core.errors import ConfigError, Paused
 from ..core.journal.stored import StoredRun, read_run
-from ..core.result import Result
+from ..core.result import OBSERVER, Result
 from ..core.store import Store
 from ..core.text import shorten
 from .costs import cost_section
@@ -19,6 +19,7 @@ from .timeline import Timeline, walk
 from .wording import counted, dollars, elapsed, ending, in_lines
 
 _MOST_LOOPS = 20
+_NOT_A_STEPS_OUTPUT = ("llm", "map", "broadcast", "branch", "graph")
 _HEAD = Html(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'
     '<meta http-equiv="Content-Security-Policy" '
@@ -34,7 +35,7 @@ def report(result: Result[Any], path: str | os.PathLike[str] | None = None) -> s
     """
     if not isinstance(result, Result):
         raise ConfigError(
-            f"report() takes a Result, not a {type(result).__name__}. Pass what call() returned, "
+            f"report() takes a Result, not {type(result).__name__}. Pass what call() returned, "
             "partial_result(error), or `await read_result(run_id, store=store)`."
         )
     style = Html(Path(__file__).with_name("report.css").read_text(encoding="utf-8"))
@@ -72,7 +73,16 @@ def result_of(run: StoredRun) -> Result[Any]:
     if run.questions:
         result.error = Paused(run.info.run_id, run.questions)
     result._interrupted = run.info.status not in ("finished", "aborted")
+    result.output = _latest_work(result)
     return result
+
+
+def _latest_work(call: Result[Any]) -> Any:
+    """A process that died recorded no output of its own, only those of its steps."""
+    if call.output is not None or not call._interrupted or call._kind in _NOT_A_STEPS_OUTPUT:
+        return call.output
+    steps = (s for s in reversed(call.steps) if s._place[2] != OBSERVER and s._kind != "ask")
+    return next((work for work in map(_latest_work, steps) if work is not None), None)
 
 
 def _summary(result: Result[Any]) -> Html:

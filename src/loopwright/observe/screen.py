@@ -13,7 +13,7 @@ from rich.text import Text
 from ..core.errors import Paused
 from ..core.events import CycleFinished, QuestionAsked, Retrying
 from .activity import Activity
-from .wording import counted, elapsed, ending, inert, one_line, problem, spending
+from .wording import counted, elapsed, ending, inert, one_line, problem, retrying, spending
 
 MARKS = {
     "finished": ("✓", "green"),
@@ -77,10 +77,10 @@ def _rows(call: Activity, lead: str, indent: str, width: int, detail: int) -> It
 
 def _headline(call: Activity) -> Text:
     start, end = call.start, call.end
-    if end is not None:
-        mark = MARKS["incomplete" if call.complaint else ending(end.result, end.error).status]
-    elif isinstance(call.news, QuestionAsked):
+    if call.paused or isinstance(call.news, QuestionAsked):
         mark = MARKS["paused"]
+    elif end is not None:
+        mark = MARKS["incomplete" if call.complaint else ending(end.result, end.error).status]
     else:
         mark = _SPINNER[int(perf_counter() * 10) % len(_SPINNER)], "cyan"
     label = "" if start.label.startswith("cycle") else start.label
@@ -108,7 +108,7 @@ def _position(call: Activity) -> Text:
 def _news(call: Activity) -> tuple[str, str]:
     news, end = call.news, call.end
     if isinstance(news, Retrying):
-        return f"retrying in {elapsed(news.wait)}: {one_line(problem(news.error))}", "yellow"
+        return one_line(retrying(news)), "yellow"
     if isinstance(news, QuestionAsked):
         return one_line(news.question.text), "yellow"
     if call.complaint:

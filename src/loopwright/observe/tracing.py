@@ -20,12 +20,16 @@ from ..core.events import (
 )
 from ..core.text import to_text
 from ..core.usage import Usage
+from .activity import is_pausing
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
 
-# litellm's prefixes, where the conventions spell the provider another way.
+# litellm's prefixes, as the conventions spell them. Any other may be part of the model's own name.
+_SPELLED_ALIKE = ("anthropic", "cohere", "deepseek", "groq", "openai", "perplexity")
+_GATEWAYS = ("fireworks_ai", "hosted_vllm", "ollama", "ollama_chat", "openrouter", "together_ai")
 _PROVIDERS = {
+    **{name: name for name in _SPELLED_ALIKE + _GATEWAYS},
     "azure": "azure.ai.openai",
     "azure_ai": "azure.ai.inference",
     "bedrock": "aws.bedrock",
@@ -96,7 +100,7 @@ class Tracing:
             attributes["gen_ai.tool.call.id"], message = message.id, message.args
         elif operation:
             attributes["gen_ai.agent.name"] = event.name
-        if operation == "invoke_workflow":  # the conventions' older name for it
+        if operation == "invoke_workflow":
             attributes["gen_ai.workflow.name"] = event.name
         if operation:
             attributes["gen_ai.operation.name"] = operation
@@ -125,7 +129,8 @@ class Tracing:
             if self._contents:
                 span.set_attributes(_content(call.kind, "output", result.output))
         elif event.error is None or isinstance(event.error, Paused):
-            span.set_attribute("loopwright.paused" if event.error else "loopwright.cancelled", True)
+            how = "paused" if event.error or is_pausing() else "cancelled"
+            span.set_attribute(f"loopwright.{how}", True)
         else:
             self._fail(span, type(event.error).__qualname__, str(event.error))
         if call.token is not None:
@@ -138,12 +143,14 @@ class Tracing:
                 each.end()
 
     def _request(self, call: _Open, model: str) -> Span:
-        prefix, slash, name = model.partition("/")
-        attributes = {"gen_ai.operation.name": "chat", "gen_ai.request.model": name or model}
-        attributes["gen_ai.provider.name"] = _PROVIDERS.get(prefix, prefix) if slash else "unknown"
+        provider, name = _provider(model)
+        attributes = {"gen_ai.provider.name": provider, "gen_ai.request.model": name}
+        if call.kind == "llm":
+            call.span.set_attributes(attributes)
+        attributes["gen_ai.operation.name"] = "chat"
         parent = self._trace.set_span_in_context(call.span)
         kind = self._trace.SpanKind.CLIENT
-        return self._tracer.start_span(f"chat {name or model}", parent, kind, attributes)
+        return self._tracer.start_span(f"chat {name}", parent, kind, attributes)
 
     def _finish_request(self, call: _Open, event: RequestFinished) -> None:
         request = next(each for each in call.requests if each[0] == event.model)
@@ -177,6 +184,12 @@ class Tracing:
         span.set_attribute("error.type", kind)
         shown = _encodable(text) if self._contents else None  # it may quote a message
         span.set_status(self._trace.StatusCode.ERROR, shown)
+
+
+def _provider(model: str) -> tuple[str, str]:
+    """Return the provider, and its own name for the model."""
+    prefix, _, name = model.partition("/")
+    return (_PROVIDERS[prefix], name) if name and prefix in _PROVIDERS else ("unknown", model)
 
 
 def _operation(kind: str) -> str:

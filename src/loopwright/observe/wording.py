@@ -7,6 +7,7 @@ import re
 from typing import Any, Literal, NamedTuple
 
 from ..core.errors import BudgetExceeded, OutcomeUnknown, Paused
+from ..core.events import Retrying
 from ..core.failure import mark_of
 from ..core.result import Result
 from ..core.stops import StoppedByAbort, StoppedByLimit, StoppedByUntil
@@ -75,6 +76,11 @@ def problem(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
+def retrying(event: Retrying) -> str:
+    when = f" in {elapsed(event.wait)}" if event.wait else ""
+    return f"retrying{when} after {problem(event.error)}"
+
+
 class Ending(NamedTuple):
     """How a call ended. The `reason` may be empty, and is not yet inert."""
 
@@ -103,12 +109,19 @@ def ending(result: Result[Any] | None, error: Exception | None = None) -> Ending
 
 def _reason(result: Result[Any], *, top: bool = False) -> str:
     if result.stopped is None:
-        if result._kind == "map" and result.completed:
-            return ""  # one item's reason is not the map's
+        if result._kind in ("map", "broadcast") and result.completed:
+            if failed := sum(step.error is not None for step in result.steps):
+                count = counted(len(result.steps), "item" if result._kind == "map" else "step")
+                return f"{'' if top else f'in {result.name}, '}{failed:,} of {count} failed"
+            if result._kind == "map":
+                return ""  # one item's reason is not the map's
         alike = (step for step in reversed(result.steps) if step.completed == result.completed)
         return next(filter(None, map(_reason, alike)), "")
     if result.stopped == REPLIED:
         return "the model gave its answer" if top else ""
+    wraps = result.steps and result._kind not in ("cycle", "graph", "llm")
+    if wraps and not top and result.steps[-1].stopped == result.stopped:
+        return _reason(result.steps[-1])  # name the loop, not the branch or retry around it
     why = str(result.stopped)
     if result.cycles and isinstance(result.stopped, StoppedByLimit):
         why = f"the limit of {counted(result.cycles, 'cycle')} was reached"
