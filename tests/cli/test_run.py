@@ -63,6 +63,16 @@ def test_a_question_with_no_terminal_and_no_store_names_the_fix(command):
     assert (code, "Add --store" in err.splitlines()[-1]) == (2, True)
 
 
+def test_ctrl_c_during_the_import_is_no_failure(command, folder):
+    (folder / "heavy.py").write_text("import signal; signal.default_int_handler(2, None)")
+    assert command("run", "heavy.py:flow", "hi") == (130, "", "")
+
+
+def test_a_graphs_missing_input_is_misuse(command):
+    code, _, err = command("run", "app.py:graph", '{"word": "Hi"}', "-q")
+    assert (code, "'name'" in err) == (2, True)
+
+
 def test_it_writes_a_report(command, folder):
     command("run", "app.py:capped", "hi", "--html", "run.html")
     assert "Cycle 2" in (folder / "run.html").read_text(encoding="utf-8")
@@ -93,6 +103,7 @@ def test_draw_prints_mermaid(command):
         ("app.py:shout x --max-usd 0", "--max-usd"),
         ("app.py:shout x --max-usd nan", "usd"),
         ("app.py:shout x --html nowhere/a.html", "no folder nowhere"),
+        ("app.py:shout x --store nowhere/runs.db", "no folder nowhere"),
         ("app.py:lengths words", "needs its message as JSON"),
         ('app.py:double {"count":"many"}', "does not fit 'double'"),
     ],

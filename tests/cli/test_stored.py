@@ -31,7 +31,21 @@ def test_an_answer_to_no_question_is_misuse(command):
     paused = json.loads(command("run", "app.py:approve", "it", *JOB, "--json").out)
     assert (paused["status"], paused["questions"][0]["text"]) == ("paused", "Publish it?")
     code, _, err = command("resume", "app.py:approve", "job", *STORE, "--answer", "abc", "yes")
-    assert (code, "no question 'abc'" in err) == (2, True)
+    assert (code, "no open question 'abc'. `loopwright show`" in err) == (2, True)
+
+
+def test_the_wrong_flow_or_message_for_a_run_is_misuse(command):
+    command("run", "app.py:approve", "it", *JOB)
+    assert command("resume", "app.py:shout", "job", *STORE).code == 2
+    assert command("run", "app.py:approve", "another", *JOB).code == 2
+    assert command("resume", "app.py:approve", "job", *STORE).code == 3
+
+
+def test_show_has_the_latest_draft_of_a_process_that_died(spawn, command):
+    assert spawn("run", "app.py:doomed", "hi", *JOB).wait() == 9
+    out = command("show", "job", *STORE).out
+    assert "or died" in out
+    assert out.endswith("\n\nx!\n")
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
@@ -91,10 +105,12 @@ def test_show_needs_no_code(command, folder):
     code, out, _ = command("show", "job", *STORE)
     assert code == 0
     assert all(x in out for x in ("the limit of 2 cycles", "message  hi", "  cycle 2 lambda", "x!"))
-    assert json.loads(command("show", "job", *STORE, "--json").out)["output"] == "x!"
+    data = json.loads(command("show", "job", *STORE, "--json").out)
+    assert (data["output"], data["status"], data["completed"]) == ("x!", "finished", False)
     assert command("show", "job", *STORE, "--html", "run.html")[:2] == (0, "")
     assert "Cycle 2" in (folder / "run.html").read_text(encoding="utf-8")
-    assert command("show", "other", *STORE).code == 2
+    code, _, err = command("show", "other", *STORE)
+    assert (code, "`loopwright runs` lists" in err) == (2, True)
 
 
 @pytest.mark.parametrize("arguments", ["runs", "show job", "resume app.py:shout job"])
@@ -109,6 +125,7 @@ def test_a_wrong_store_is_named_and_not_created(command, folder, arguments):
         "runs --store URL",
         "run app.py:shout hi --store URL",
         "runs --store xURL",
+        "run app.py:shout hi --store postgres:/ada:hunter2@nowhere/db",
         "runs URL --store runs.db",
         "draw URL",
     ],

@@ -78,6 +78,9 @@ def charge(text) -> int:
     return 1
 
 
+doomed = SequentialFlow([capped, charge])
+
+
 def picky(item):
     return item if Path("go").exists() else 1 / 0
 

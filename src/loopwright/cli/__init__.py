@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from typing import Any
 
 import click
@@ -21,6 +22,8 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except LoopwrightError as error:
             raise Stop(str(error), code_for(error)) from None
+        except KeyboardInterrupt:  # before a run began; click would call it a failure
+            ctx.exit(128 + signal.SIGINT)
         except click.UsageError as error:  # it may quote a misplaced URL
             if (text := error.format_message()) == masked(text):
                 raise

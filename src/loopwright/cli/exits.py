@@ -14,16 +14,12 @@ from typing import NoReturn
 
 import click
 
-from ..core.errors import AnswerError, ConfigError, UnknownRunError
+from ..core.errors import AnswerError, ConfigError, ReplayError, UnknownRunError
+from ..graph.errors import GraphInputError
 from ..observe.wording import Status, inert
 
-FAILURE, MISUSE, PAUSED, INCOMPLETE = 1, 2, 3, 4
-CODES: dict[Status, int] = {
-    "finished": 0,
-    "failed": FAILURE,
-    "paused": PAUSED,
-    "incomplete": INCOMPLETE,
-}
+FAILURE, MISUSE = 1, 2
+CODES: dict[Status, int] = {"finished": 0, "paused": 3, "incomplete": 4}
 _PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(password\s*=\s*)(?:'[^']*'|[^\s&]+)", re.I)
 
 
@@ -35,8 +31,9 @@ class Stop(click.ClickException):
         self.exit_code = code  # type: ignore[misc]
 
 
-def code_for(error: Exception) -> int:
-    return MISUSE if isinstance(error, ConfigError | AnswerError | UnknownRunError) else FAILURE
+def code_for(error: Exception | None) -> int:
+    misuse = ConfigError | AnswerError | GraphInputError | ReplayError | UnknownRunError
+    return MISUSE if isinstance(error, misuse) else FAILURE
 
 
 def masked(text: str) -> str:

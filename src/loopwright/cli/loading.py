@@ -36,8 +36,8 @@ def load_flow(target: str) -> BaseAgent[Any, Any]:
     except AttributeError:
         raise Stop(f"{place} has no {name!r}.{checks.nearest(name, vars(module))}{offer}") from None
     if isinstance(found, type) or not (callable(found) or hasattr(found, "call")):
-        what = "class" if isinstance(found, type) else type(found).__name__
-        raise Stop(f"{target} is a {what}, not an agent or a function.{offer}")
+        what = "a class" if isinstance(found, type) else f"of type {type(found).__name__}"
+        raise Stop(f"{target} is {what}, not an agent or a function.{offer}")
     try:
         return as_agent(found)
     except ConfigError as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from datetime import datetime
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, get_args
@@ -13,7 +12,6 @@ import click
 
 from .. import observe
 from ..core.errors import OutcomeUnknown, Paused
-from ..core.journal.stored import read_run
 from ..core.result import Result
 from ..core.store import RunStatus
 from ..core.text import to_plain
@@ -21,7 +19,7 @@ from ..observe.page import result_of
 from ..observe.wording import elapsed, ending, in_lines, inert, one_line, spending
 from .exits import say
 from .loading import load_flow
-from .options import consult, html_option, json_option, store_option
+from .options import consult, html_option, json_option, store_option, stored_run
 from .outcome import as_json, explain, resume_command, write_report
 from .streams import emit, emit_json, user_code
 
@@ -53,16 +51,18 @@ def runs(store: str, status: RunStatus | None, json_: bool) -> None:
 @html_option
 def show(run_id: str, store: str, json_: bool, html: Path | None) -> None:
     """Describe a stored run, or write its report."""
-    stored = consult(store, partial(read_run, run_id=run_id))
+    stored = stored_run(store, run_id)
     info, result = stored.info, result_of(stored)
     if json_:
         emit_json(as_json(result, info.status) | {"message": stored.message})
     elif html is None:
         status, reason = ending(result)
+        if status == "unfinished":
+            reason = "a process has it, or died while it did" if info.status == "running" else ""
         facts = {
             "run": info.run_id,
             "flow": info.flow,
-            "status": info.status + (f": {reason}" if reason and status != "unfinished" else ""),
+            "status": info.status + (f": {reason}" if reason else ""),
             "started": _when(info.created),
             "updated": _when(info.updated),
             "spent": str(result.usage),

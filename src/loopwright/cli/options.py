@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import click
 
-from ..core.errors import StoreError
+from ..core.errors import StoreError, UnknownRunError
+from ..core.journal.stored import StoredRun, read_run
 from ..core.store import Store
 from .exits import Stop
 
@@ -43,6 +44,13 @@ html_option = click.option(
 )
 
 
+def store_file(location: str) -> Path | None:
+    """Return the path of a SQLite store, and nothing for a database server."""
+    from ..stores import SQLiteStore, open_store
+
+    return store.path if isinstance(store := open_store(location), SQLiteStore) else None
+
+
 def consult(location: str, read: Callable[[Store], Awaitable[T]]) -> T:
     """Read from a store that must already exist."""
     from ..stores import open_store
@@ -54,6 +62,15 @@ def consult(location: str, read: Callable[[Store], Awaitable[T]]) -> T:
     try:
         return asyncio.run(work())
     except StoreError as error:
-        if "://" in location or "=" in location or Path(location).exists():
+        if (file := store_file(location)) is None or file.exists():
             raise
         raise Stop(f"There is no store at {location}.") from error
+
+
+def stored_run(location: str, run_id: str, *, steps: bool = True) -> StoredRun:
+    try:
+        return consult(location, lambda store: read_run(store, run_id, steps=steps))
+    except UnknownRunError:
+        raise Stop(
+            f"There is no run {run_id!r} in {location}. `loopwright runs` lists them."
+        ) from None

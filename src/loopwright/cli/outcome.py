@@ -34,6 +34,7 @@ def as_json(result: Result[Any], status: str) -> dict[str, Any]:
         "run_id": result.run_id,
         "flow": result.name,
         "status": status,
+        "completed": ending(result).status == "finished",
         "reason": ending(result).reason,
         "output": to_plain(result.output),
         "stopped": stopped and {"type": type(stopped).__name__, **to_plain(stopped)},

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import reduce
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,19 +18,18 @@ import click
 
 from ..core.agent import BaseAgent
 from ..core.budget import Budget
-from ..core.errors import AnswerError, ConfigError, LoopwrightError
+from ..core.errors import AnswerError, ConfigError, LoopwrightError, OutcomeUnknown
 from ..core.failure import partial_result
 from ..core.journal.answers import RUN_AGAIN
 from ..core.journal.runs import STORED_MESSAGE
-from ..core.journal.stored import read_run
 from ..core.question import Question
 from ..core.result import Result
 from ..observe import Progress, ask_terminal
 from ..observe.prompt import parse_answer
 from ..observe.wording import ending
-from .exits import CODES, FAILURE, Stop, code_for, leave, on_signals, say
+from .exits import CODES, Stop, code_for, leave, on_signals, say
 from .loading import load_flow
-from .options import consult, html_option, json_option, store_option
+from .options import html_option, json_option, store_file, store_option, stored_run
 from .outcome import as_json, explain, resume_command, write_report
 from .reading import as_message, read_text
 from .streams import emit, emit_json, user_code
@@ -81,6 +80,8 @@ def run(
     job = _Job(target, **settings)
     if job.store is None and job.run_id is not None:
         raise Stop("--run-id needs a store: add --store runs.db.")
+    if job.store and (path := store_file(job.store)) and not path.parent.is_dir():
+        raise Stop(f"There is no folder {Path(job.store).parent} for the store.")
     if job.store is not None and job.run_id is None:
         job = replace(job, run_id=os.urandom(6).hex())
     with user_code():
@@ -118,8 +119,10 @@ def resume(
 ) -> None:
     """Continue a stored run from where it stopped."""
     job = _Job(target, **settings)
-    stored = consult(settings["store"], partial(read_run, run_id=settings["run_id"], steps=False))
+    stored = stored_run(settings["store"], settings["run_id"], steps=False)
     types = {question.id: question.returns for question in stored.questions}
+    if isinstance(stored.result.error, OutcomeUnknown):
+        types[stored.result.error.id] = Any
     answers: dict[str, Any] = dict.fromkeys(run_again, RUN_AGAIN)
     for key, text in answer:
         if key in answers:
@@ -127,7 +130,15 @@ def resume(
         answers[key] = parse_answer(text, types.get(key, Any))
     with user_code():
         flow = load_flow(target)
-        outcome = job.perform(flow, STORED_MESSAGE, answers=answers, retry_failed=retry_failed)
+        try:
+            outcome = job.perform(flow, STORED_MESSAGE, answers=answers, retry_failed=retry_failed)
+        except AnswerError:  # not checked first, because giving the same answer again is harmless
+            if not (closed := [key for key in answers if key not in types]):
+                raise
+            raise Stop(
+                f"Run {job.run_id!r} has no open question {closed[0]!r}. "
+                "`loopwright show` lists those that it has."
+            ) from None
     job.conclude(*outcome)
 
 
@@ -195,9 +206,7 @@ class _Job:
 
     def conclude(self, result: Result[Any], interrupted_by: int | None) -> NoReturn:
         status, error = ending(result).status, result.error
-        code = 128 + interrupted_by if interrupted_by else CODES.get(status, FAILURE)
-        if status == "failed" and isinstance(error, ConfigError | AnswerError):
-            code = code_for(error)
+        code = 128 + interrupted_by if interrupted_by else CODES.get(status, code_for(error))
         if self.json_:
             emit_json(as_json(result, "interrupted" if interrupted_by else status))
         elif result.output is not None and status not in ("failed", "paused"):
