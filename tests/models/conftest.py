@@ -1,6 +1,10 @@
+from pathlib import Path
+
 import pytest
 
 from tests.support.provider import ADAPTERS, Provider
+
+HERE = Path(__file__).parent
 
 
 @pytest.fixture
@@ -13,6 +17,17 @@ def fake():
 @pytest.fixture(params=ADAPTERS)
 def adapter(request):
     return request.param
+
+
+def pytest_collection_modifyitems(items):
+    """litellm runs on a loop of its own, so one of its two shapes is enough to try from trio."""
+
+    def repeats(item):
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        pair = params.get("anyio_backend"), params.get("adapter")
+        return pair == ("trio", "litellm-openai") and item.path.is_relative_to(HERE)
+
+    items[:] = [item for item in items if not repeats(item)]
 
 
 @pytest.fixture(params=[False, True], ids=["whole", "streamed"])

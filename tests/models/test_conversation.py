@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from loopwright import ConfigError, LLMAgent, Memory
-from loopwright.models import Image, Message, Request, ToolCall, ToolSpec
+from loopwright import ConfigError, Image, LLMAgent, Memory, Message, ToolCall
+from loopwright.models import Request, ToolSpec
+from loopwright.models.openai import _is_openai
 from tests.support.provider import KEY, Fault, Say
 from tests.support.provider_anthropic import signed
 
@@ -207,3 +208,32 @@ async def test_a_schema_that_cannot_be_enforced_is_in_the_prompt(fake, adapter, 
     [body] = fake.requests
     assert not body.keys() & {"response_format", "output_format", "output_config", "tool_choice"}
     assert '"name": {' in str(body.get("system") or body["messages"][0])
+
+
+@pytest.fixture
+def as_openai(monkeypatch):
+    """Take the fake provider for api.openai.com."""
+    monkeypatch.setattr("loopwright.models.openai._is_openai", "127.0.0.1".__eq__)
+
+
+def test_only_openais_own_hosts_count_as_openai():
+    hosts = ["api.openai.com", "eu.api.openai.com", "api.openai.com.example", "myapi.openai.com"]
+    assert [_is_openai(host) for host in hosts] == [True, True, False, False]
+
+
+async def test_openai_itself_gets_max_completion_tokens_and_its_key(fake, as_openai, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    await LLMAgent(model=fake.model(api_key=None), settings={"max_tokens": 50}).call("Hi")
+    [body], [headers] = fake.requests, fake.headers
+    assert body["max_completion_tokens"] == 50 and "max_tokens" not in body
+    assert KEY in headers["authorization"]
+
+
+@pytest.mark.parametrize("adapter", ["openai", "litellm-openai"])
+async def test_openai_itself_gets_a_response_format_beside_tools(fake, as_openai, adapter):
+    fake.script = [Say(calls=[("add", {"a": 1, "b": 2})]), '{"name": "Lima"}']
+    agent = LLMAgent(model=fake.model(adapter), output_type=City, tools=[add])
+    assert (await agent.call("Where?")).output == City("Lima")
+    for body in fake.requests:
+        assert "name" in body["response_format"]["json_schema"]["schema"]["properties"]
+        assert body["tools"] and body["messages"][0] == {"role": "user", "content": "Where?"}

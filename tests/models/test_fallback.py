@@ -2,10 +2,9 @@
 
 import pytest
 
-from loopwright import ConfigError, LLMAgent, Usage
+from loopwright import ConfigError, LLMAgent, Message, Usage
 from loopwright.models import (
     ContextOverflowError,
-    Message,
     OpenAIModel,
     QuotaError,
     Reply,

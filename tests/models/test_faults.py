@@ -37,6 +37,7 @@ async def failure(model, on_event=None, **options):
     ("fault", "kind", "requests", "advice"),
     [
         (Fault(429, "Slow down."), RateLimitError, 3, "requests_per_minute="),
+        (Fault(429, "Request too large for gpt-4o"), ContextOverflowError, 1, "Send less"),
         (QUOTA, QuotaError, 1, "Add credit"),
         (Fault(500), UnavailableError, 3, "Try again later"),
         (Fault(529, "Overloaded"), UnavailableError, 3, "fallback"),
@@ -97,6 +98,13 @@ async def test_a_refused_connection_says_so(fake, adapter):
     assert (error.status, partial_result(error).usage.requests) == (None, 3)
 
 
+@pytest.mark.parametrize("adapter", ["litellm-openai", "anthropic"])
+async def test_a_request_that_cannot_be_sent_is_not_retried(fake, adapter):
+    error = await failure(fake.model(adapter, settings={"top_k": object()}))
+    assert type(error) is ModelError and "could not be sent" in str(error)
+    assert (fake.count, partial_result(error).usage.requests) == (0, 1)
+
+
 async def test_a_missing_key_is_not_retried(fake, adapter, monkeypatch):
     for name in "OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN":
         monkeypatch.delenv(name, raising=False)
@@ -123,7 +131,7 @@ async def test_the_key_for_openai_is_not_sent_to_a_server_named_in_code(fake, mo
 
 
 async def test_a_key_that_the_provider_repeats_reaches_no_error_or_log(fake, adapter, caplog):
-    caplog.set_level("INFO")
+    caplog.set_level("DEBUG")
     fake.script = [Fault(500, f"Failed for {KEY}"), Fault(401, f"\x1b[31mBad key {KEY}!")]
     model = fake.model(adapter)
     error = await failure(model)

@@ -6,10 +6,9 @@ import anyio
 import pytest
 import trio.testing
 
-from loopwright import ConfigError, LLMAgent, MapFlow, Usage
+from loopwright import ConfigError, LLMAgent, MapFlow, Message, Usage
 from loopwright.models import (
     LiteLLMModel,
-    Message,
     ModelBase,
     OpenAIModel,
     RateLimitError,
@@ -65,9 +64,26 @@ def test_requests_per_minute_holds_in_every_minute():
 
 
 def test_tokens_per_minute_counts_what_was_really_used():
-    model = Timed(tokens_per_minute=1000)
+    model = Timed(tokens_per_minute=1000)  # 500 tokens each, of which it can foresee only a few
     on_fake_clock(MapFlow(LLMAgent(model=model), concurrency=1).call, ["Hi"] * 10)
-    assert 200 <= model.times[-1] <= 300  # 500 tokens each, of which it could foresee only a few
+    assert [round(time / 60) for time in model.times] == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
+
+
+def test_tokens_per_minute_holds_in_every_minute_the_first_included():
+    model = Timed(tokens_per_minute=2100, settings={"max_tokens": 500})
+    on_fake_clock(MapFlow(LLMAgent(model=model), concurrency=12).call, ["Hi"] * 12)
+    assert [round(time / 60) for time in model.times] == [0] * 4 + [1] * 4 + [2] * 4
+
+
+def test_tokens_that_a_request_did_not_need_go_to_the_next_at_once():
+    reply = ScriptedReply("Hi", usage=Usage(5, 5), delay=1)
+    model = ScriptedModel(lambda _: reply, tokens_per_minute=1000, settings={"max_tokens": 900})
+
+    async def work():
+        await MapFlow(LLMAgent(model=model)).call(["Hi"] * 3)
+        return anyio.current_time()
+
+    assert on_fake_clock(work) == 3
 
 
 def test_a_request_larger_than_tokens_per_minute_still_goes_through():
@@ -81,6 +97,18 @@ def test_a_slow_reader_does_not_use_up_the_timeout():
 
     agent = LLMAgent(model=ScriptedModel(["One two three"], timeout=1))
     assert on_fake_clock(lambda: agent.call("Hi", on_event=read_slowly)).output == "One two three"
+
+
+def test_a_sign_of_life_puts_off_the_timeout_and_is_no_text():
+    async def think(request):
+        for _ in range(5):
+            await anyio.sleep(4)
+            await request.on_text("")
+        return "42"
+
+    agent, events = LLMAgent(model=ScriptedModel(think, timeout=5, attempts=1)), []
+    on_fake_clock(lambda: agent.call("Hi", on_event=events.append))
+    assert [event.text for event in events if event.type == "text_delta"] == ["42"]
 
 
 def test_a_timeout_is_per_attempt():
@@ -123,6 +151,14 @@ async def test_a_map_of_a_hundred_keeps_its_order_and_its_limit(fake):
 def test_a_wrong_limit_is_refused_at_construction(kind, option, value):
     with pytest.raises(ConfigError, match=option):
         kind("gpt-4o", **{option: value})
+
+
+@pytest.mark.parametrize(
+    "settings", [{"max_tokens": "500"}, {"extra_body": "top_k=3"}, {"extra_headers": {"x-try": 1}}]
+)
+def test_settings_that_cannot_be_read_are_refused_at_construction(settings):
+    with pytest.raises(ConfigError, match=f"{min(settings)} in settings must be"):
+        OpenAIModel("gpt-4o", settings=settings)
 
 
 def test_a_wrong_address_or_key_is_refused_without_being_repeated():

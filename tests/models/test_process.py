@@ -1,11 +1,13 @@
-"""What using a model does to the process around it. Each test needs a fresh interpreter."""
+"""What using a model does to the process around it. Most tests need a fresh interpreter."""
 
 import os
 import subprocess
 import sys
 from textwrap import dedent
+from types import SimpleNamespace
 
-from tests.support.provider import Fault
+from loopwright.models import litellm_setup
+from tests.support.provider import Fault, Say
 
 # Anything but loopback is noted and refused, before it leaves the machine.
 PRELUDE = """
@@ -43,7 +45,9 @@ def run(code, fake, folder):
 
 
 def fail_on_request(body):
-    return Fault(401) if "Fail" in str(body["messages"]) else "Hello there."
+    if "Fail" in str(body["messages"]):
+        return Fault(401)
+    return Say("Hello there.", usage=None)  # so that litellm counts tokens itself
 
 
 def test_a_scripted_flow_loads_no_sdk_and_contacts_nobody(fake, tmp_path):
@@ -103,6 +107,7 @@ def test_litellm_is_quiet_offline_and_leaves_the_process_alone(fake, tmp_path):
             and args[0].startswith("litellm")
             and importers.add(threading.current_thread())
         )
+        os.environ["TIKTOKEN_CACHE_DIR"] = os.getcwd()
         before = dict(os.environ)
         gpt = LiteLLMModel("openai/gpt-4o", api_base=url, api_key="none")
         claude = LiteLLMModel("anthropic/claude-sonnet-4-5", api_base=url[:-3], api_key="none")
@@ -117,18 +122,43 @@ def test_litellm_is_quiet_offline_and_leaves_the_process_alone(fake, tmp_path):
                     pass
 
         descriptors = []
-        for _ in range(3):
+        for _ in range(2):
             asyncio.run(use())
             trio.run(use)
             descriptors.append(len(os.listdir("/dev/fd")))
-        assert descriptors[-1] <= descriptors[0] + 2, descriptors
+        assert descriptors[-1] <= descriptors[0] + 1, descriptors
         assert set(contacted) == {"127.0.0.1"}, contacted
         assert importers and threading.main_thread() not in importers
-        changed = {name for name, _ in os.environ.items() ^ before.items()}
-        assert changed <= {"TIKTOKEN_CACHE_DIR"}, changed
+        assert os.environ == before and os.listdir() == [".env"]
     """
     run(code, fake, tmp_path)
-    assert fake.count == 36
+    assert fake.count == 24
+
+
+def test_a_fork_that_comes_and_goes_leaves_its_parent_working(fake, tmp_path):
+    code = """
+        import warnings
+        from loopwright import LLMAgent
+        from loopwright.models import LiteLLMModel
+
+        warnings.filterwarnings("ignore", ".*multi-threaded")  # what Python says of any fork
+        model = LiteLLMModel("openai/gpt-4o", api_base=url, timeout=30, attempts=1)
+        asyncio.run(model.prepare())
+        gc.freeze()  # or each exit spends seconds collecting litellm
+        agent = LLMAgent(model=model)
+        agent.call_sync("Hi")
+        for child_asks in True, False:
+            if not (child := os.fork()):
+                # A child's copies of its parent's connections are not its own to close.
+                warnings.simplefilter("ignore", ResourceWarning)
+                if child_asks:
+                    agent.call_sync("Hi")
+                sys.exit()
+            assert os.waitpid(child, 0)[1] == 0
+            agent.call_sync("Hi")
+    """
+    run(code, fake, tmp_path)
+    assert fake.count == 4
 
 
 def test_an_application_that_uses_litellm_keeps_its_settings(fake, tmp_path):
@@ -166,6 +196,7 @@ def test_an_application_that_uses_litellm_keeps_its_settings(fake, tmp_path):
                 await direct("Fail")
             assert "Give Feedback" in out.getvalue()
             await litellm.close_litellm_async_clients()
+            await agent.call("Still open?")
 
         asyncio.run(asyncio.wait_for(main(), 120))
         gc.collect()
@@ -173,4 +204,12 @@ def test_an_application_that_uses_litellm_keeps_its_settings(fake, tmp_path):
         assert not litellm.disable_hf_tokenizer_download
     """
     run(code, fake, tmp_path)
-    assert fake.count == 22
+    assert fake.count == 23
+
+
+def test_litellm_loads_when_all_its_internals_have_moved(monkeypatch, caplog):
+    caplog.set_level("INFO")
+    bare = SimpleNamespace()
+    monkeypatch.setattr(litellm_setup, "import_module", lambda name: bare)
+    assert litellm_setup._load.__wrapped__() is bare
+    assert "Skipped a step" in caplog.text

@@ -3,13 +3,14 @@
 import asyncio
 import gc
 import random
+import sys
 
 import anyio
 import pytest
 
-from loopwright import LLMAgent, SequentialFlow, partial_result
-from loopwright.models import IncompleteReplyError, UnavailableError
-from tests.support.provider import HANG, Fault, Say
+from loopwright import LLMAgent, Message, SequentialFlow, partial_result
+from loopwright.models import FilteredError, Request, UnavailableError
+from tests.support.provider import ADAPTERS, HANG, Fault, Say
 
 pytestmark = pytest.mark.anyio
 
@@ -41,7 +42,7 @@ async def test_text_arrives_before_the_reply_has_ended(fake, adapter):
 @pytest.mark.parametrize("after", [0, 2])
 async def test_a_cut_stream_is_never_a_success(fake, adapter, after, then):
     fake.script = [Say("Half of an answer", after=after, then=then)]
-    with pytest.raises(IncompleteReplyError if after else UnavailableError) as caught:
+    with pytest.raises(UnavailableError, match="broke off" if after else None) as caught:
         await LLMAgent(model=fake.model(adapter, attempts=1)).call("Hi", on_event=lambda e: None)
     assert not after or partial_result(caught.value).usage.estimated
 
@@ -51,6 +52,56 @@ async def test_a_finish_that_litellm_makes_up_is_not_believed(fake, then):
     fake.script = [Say("Half of an answer", after=2, then=then), "A whole answer"]
     agent = LLMAgent(model=fake.model("litellm-openai", "hosted_vllm/local"))
     assert (await agent.call("Hi", on_event=lambda event: None)).output == "A whole answer"
+
+
+@pytest.mark.parametrize(
+    ("adapter", "name"),
+    [*((adapter, None) for adapter in ADAPTERS), ("litellm-openai", "hosted_vllm/local")],
+)
+async def test_a_streamed_refusal_is_not_an_empty_reply(fake, adapter, name):
+    fake.script = [Say("I will not.", finish="refusal")]
+    with pytest.raises(FilteredError, match=r"It said: 'I will not\.'") as caught:
+        await LLMAgent(model=fake.model(adapter, name)).call("Hi", on_event=lambda event: None)
+    assert partial_result(caught.value).usage.total_tokens == 15
+
+
+async def test_pieces_of_a_tool_call_keep_a_stream_from_timing_out(fake, adapter):
+    signs = []
+
+    async def on_text(text):
+        signs.append(text)
+        fake.release()
+
+    fake.script = [Say(calls=[("add", {"a": 1})], after=1)]
+    reply = await fake.model(adapter).complete(Request([Message.user("Hi")], on_text=on_text))
+    assert set(signs) == {""} and reply.message.tool_calls[0].args == {"a": 1}
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_stream_is_read_when_litellms_internals_have_moved(fake, monkeypatch):
+    model = fake.model("litellm-openai", attempts=1)
+    await model.prepare()
+    litellm = sys.modules["litellm"]
+    complete = litellm.acompletion
+
+    class Bare:
+        """Only what litellm documents of a stream."""
+
+        def __init__(self, stream):
+            self.aclose, self.next = stream.aclose, stream.__anext__
+
+        def __aiter__(self):
+            return self
+
+        def __anext__(self):
+            return self.next()
+
+    async def bare(**arguments):
+        return Bare(await complete(**arguments))
+
+    monkeypatch.setattr(litellm, "acompletion", bare)
+    result = await LLMAgent(model=model).call("Hi", on_event=lambda event: None)
+    assert result.output == "Hello there." and result.usage.estimated
 
 
 async def test_a_stream_with_no_events_is_retried(fake, adapter):
@@ -97,6 +148,8 @@ async def test_an_abort_hangs_up_and_counts_the_request_as_an_estimate(fake, ada
     await fake.until(lambda: fake.hung_up == 1)
 
 
+# httpx, beneath older releases of the SDK, strands the generator over a request's own bytes.
+@pytest.mark.filterwarnings("ignore:Async generator 'httpx._content.ByteStream")
 async def test_a_cancellation_at_any_moment_leaves_no_warning_or_request(fake, adapter):
     fake.script = lambda body: Say("One two three", pace=0.001)
     agent, dice = LLMAgent(model=fake.model(adapter)), random.Random(1)

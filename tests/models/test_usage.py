@@ -1,5 +1,7 @@
 """Tokens, prices and budgets."""
 
+import json
+
 import pytest
 
 from loopwright import (
@@ -50,6 +52,53 @@ async def test_both_adapters_charge_the_higher_rate_for_a_long_prompt(fake):
         for model in (direct, fake.model("litellm-openai", "openai/gpt-5.4"))
     ]
     assert costs[0] == pytest.approx(costs[1]) and costs[0] > direct.price.cost(300_000, 100)
+
+
+def answer(usage, **more):
+    choice = {"message": {"role": "assistant", "content": "Hi"}, "finish_reason": "stop"}
+    return Fault(200, raw=json.dumps({"choices": [choice], "usage": usage, **more}))
+
+
+@pytest.mark.parametrize("adapter", ["openai", "litellm-openai"])
+async def test_the_priority_service_tier_has_its_own_price(fake, adapter):
+    usage = {"prompt_tokens": 1000, "completion_tokens": 100, "total_tokens": 1100}
+    fake.script = [answer(usage, service_tier="priority", model="gpt-4o")]
+    model = fake.model(adapter, settings={"service_tier": "priority"})
+    assert (await LLMAgent(model=model).call("Hi")).usage.cost > 1.5 * model.price.cost(1000, 100)
+
+
+async def test_reasoning_that_is_only_in_the_total_counts_as_output(fake):
+    fake.script = [answer({"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 915})]
+    usage = (await LLMAgent(model=fake.model(price=(1, 1))).call("Hi")).usage
+    assert (usage.output_tokens, usage.cost) == (905, 0.000915)
+
+
+@pytest.mark.parametrize("adapter", ["openai", "litellm-openai"])
+@pytest.mark.parametrize(("size", "service"), [(300_000, None), (100_000, "priority")])
+async def test_a_hard_cap_allows_for_higher_rates(fake, adapter, size, service):
+    model = fake.model(adapter, "gpt-5.4", settings={"max_tokens": 100, "service_tier": service})
+    await model.prepare()
+    with pytest.raises(BudgetExceeded):
+        budget = Budget(usd=1.2 * model.price.cost(size, 100))
+        await LLMAgent(model=model).call("x" * size, budget=budget)
+    assert fake.count == 0
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"extra_body": {"max_tokens": 2000}}, {"max_completion_tokens": 10, "max_tokens": 2000}],
+)
+async def test_a_hard_cap_reserves_the_largest_limit_that_is_sent(settings):
+    model = ScriptedModel(["Hi"], settings=settings)
+    with pytest.raises(BudgetExceeded):
+        await LLMAgent(model=model).call("Hi", budget=Budget(tokens=1000))
+    assert model.requests == []
+
+
+async def test_a_max_tokens_of_minus_one_is_no_limit(fake):
+    fake.script = [Say("Several words of a reply", usage=None)]
+    result = await LLMAgent(model=fake.model(), settings={"max_tokens": -1}).call("Hi")
+    assert result.usage.output_tokens > 0
 
 
 async def test_an_unlisted_model_has_no_cost_and_a_usd_budget_refuses_it(fake, adapter, listener):

@@ -1,13 +1,11 @@
 """Models: the protocol, the adapters for providers, and their errors."""
 
-from ..core.messages import Image, Message, ToolCall
-from .base import ModelBase, ModelOptions
+from .base import ModelBase
 from .errors import (
     AuthenticationError,
     ContextOverflowError,
     EmptyReplyError,
     FilteredError,
-    IncompleteReplyError,
     ModelError,
     QuotaError,
     RateLimitError,
@@ -24,21 +22,16 @@ __all__ = [
     "ContextOverflowError",
     "EmptyReplyError",
     "FilteredError",
-    "Image",
-    "IncompleteReplyError",
     "LiteLLMModel",
-    "Message",
     "Model",
     "ModelBase",
     "ModelError",
-    "ModelOptions",
     "OpenAIModel",
     "Price",
     "QuotaError",
     "RateLimitError",
     "Reply",
     "Request",
-    "ToolCall",
     "ToolSpec",
     "TruncatedReplyError",
     "UnavailableError",

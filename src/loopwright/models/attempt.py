@@ -15,13 +15,7 @@ from ..core.messages import Message
 from ..core.usage import Usage
 from . import estimate
 from .base import ModelBase
-from .errors import (
-    FilteredError,
-    IncompleteReplyError,
-    ModelError,
-    TruncatedReplyError,
-    UnavailableError,
-)
+from .errors import FilteredError, ModelError, TruncatedReplyError, UnavailableError
 from .protocol import Reply, Request
 
 if TYPE_CHECKING:
@@ -49,7 +43,7 @@ class _Attempt:
         self._usage: Usage | None = None  # until the request has been made
 
     async def run(self) -> Reply:
-        model, expected = self._model, 0
+        model, share = self._model, None
         if model._gate:
             await model._gate.enter()
         try:
@@ -58,8 +52,7 @@ class _Attempt:
             if model._token_rate:
                 tokens = estimate.request_tokens(self._request)
                 tokens += estimate.output_limit(self._request) or 0
-                await model._token_rate.take(tokens)
-                expected = tokens
+                share = await model._token_rate.take(tokens)
             # The budget comes last: it may have been spent while this request queued.
             tokens, usd = self._worst_case()
             priced = model.price is not None
@@ -68,8 +61,8 @@ class _Attempt:
         finally:
             if model._gate:
                 model._gate.leave()
-            if model._token_rate and expected:
-                model._token_rate.adjust((self._usage or _REJECTED).total_tokens - expected)
+            if model._token_rate and share:
+                model._token_rate.correct(share, (self._usage or _REJECTED).total_tokens)
 
     async def _report(self) -> Reply:
         call, name = self._call, self._model.name
@@ -125,12 +118,11 @@ class _Attempt:
         raise error
 
     async def _on_text(self, text: str) -> None:
-        if not text:
-            return
-        self._streamed.append(text)
-        if self._scope:  # the time that a slow reader takes is not the provider's
-            self._scope.deadline = math.inf
-        await self._call.publish(TextDelta, text=text)
+        if text:  # none is a sign of life, as while the model reasons
+            self._streamed.append(text)
+            if self._scope:  # the time that a slow reader takes is not the provider's
+                self._scope.deadline = math.inf
+            await self._call.publish(TextDelta, text=text)
         if self._scope and self._model.timeout:
             self._scope.deadline = anyio.current_time() + self._model.timeout
 
@@ -138,7 +130,7 @@ class _Attempt:
         if isinstance(error, ModelError) and error.usage is not None:
             return error.usage
         # A provider charges for a request that it began to answer, or that we hung up on.
-        began = self._streamed or isinstance(error, IncompleteReplyError)
+        began = self._streamed or (isinstance(error, ModelError) and error._began)
         return self._guess() if began or not isinstance(error, Exception) else _REJECTED
 
     def _guess(self, message: Message | None = None) -> Usage:
@@ -153,15 +145,19 @@ class _Attempt:
         limit = self._call.scope.meters and estimate.output_limit(self._request)
         if not limit:
             return 0, 0.0
-        given, price = estimate.most_request_tokens(self._request), self._model.price
-        if price is None:
-            return given + limit, 0.0
-        usd = max(price.cost(given, limit), price.cost(given, limit, written_tokens=given))
+        given, usd = estimate.most_request_tokens(self._request), 0.0
+        # A provider may serve a request in its standard tier after all.
+        for service in {None, self._service()}:
+            if price := self._model._price_for(given, service):
+                usd = max(usd, price.cost(given, limit), price.cost(given, limit, 0, given))
         return given + limit, usd
 
+    def _service(self) -> str:
+        return str(self._request.settings.get("service_tier"))
+
     def _spend(self, usage: Usage) -> Usage:
-        price, cost = self._model.price, usage.cost
-        if cost is None and price is not None:
+        cost = usage.cost
+        if cost is None and (price := self._model._price_for(usage.input_tokens, self._service())):
             cost = price.cost(usage.input_tokens, usage.output_tokens, usage.cached_tokens)
         if not usage.requests or cost != usage.cost:
             usage = replace(usage, requests=usage.requests or 1, cost=cost)

@@ -10,6 +10,7 @@ import asyncio
 import atexit
 import inspect
 import os
+import selectors
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -115,11 +116,31 @@ class _Executor(ThreadPoolExecutor):
 def _loop() -> asyncio.AbstractEventLoop:
     with _lock:
         if (loop := _loops.get(os.getpid())) is None:
-            loop = _loops[os.getpid()] = asyncio.new_event_loop()
+            loop = _loops[os.getpid()] = _new_loop()
             loop.set_default_executor(_Executor(thread_name_prefix="loopwright-litellm"))
             thread = Thread(target=loop.run_forever, name="loopwright-litellm", daemon=True)
             Context().run(thread.start)
         return loop
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    # Not epoll, which a fork shares: a child that dropped its copy of a connection would leave
+    # this process deaf to it.
+    if hasattr(selectors, "PollSelector"):
+        return asyncio.SelectorEventLoop(selectors.PollSelector())
+    return asyncio.new_event_loop()
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = Lock()  # its holder may have stayed behind
+    for loop in _loops.values():
+        for task in asyncio.all_tasks(loop):  # the parent's to finish, so no cause for a warning
+            task._log_destroy_pending = False  # type: ignore[attr-defined]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def stop_at_exit() -> None:
@@ -132,7 +153,8 @@ def _stop() -> None:
     async def wind_up() -> None:
         inside.set(True)
         for close in closers:
-            await close()
+            with suppress(Exception):
+                await close()
         others = asyncio.all_tasks() - {asyncio.current_task()}
         for task in others:
             task.cancel()

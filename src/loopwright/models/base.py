@@ -11,6 +11,8 @@ from ..core import checks
 from ..core.errors import ConfigError
 from ..core.gate import Gate
 from ..core.rate import RateLimit
+from .allowance import Allowance
+from .catalog import Listing
 from .price import Price, as_price
 from .protocol import Model, Reply, Request
 
@@ -38,6 +40,7 @@ class ModelBase(ABC):
     """
 
     _first_wait = 0.5  # seconds before the second attempt; it doubles each time
+    _listing: Listing | None = None
 
     def __init__(
         self,
@@ -71,9 +74,7 @@ class ModelBase(ABC):
             burst = max(1, checks.amount("requests_per_minute", requests_per_minute) // 60)
             self._request_rate = RateLimit((requests_per_minute - burst + 1) / 60, burst)
         if tokens_per_minute is not None:
-            # One request can be much of a minute's allowance, so all of that may go at once.
-            burst = checks.amount("tokens_per_minute", tokens_per_minute)
-            self._token_rate = RateLimit(burst / 60, burst)
+            self._token_rate = Allowance(checks.amount("tokens_per_minute", tokens_per_minute))
 
     async def prepare(self) -> None:  # noqa: B027
         """Get ready, for example by looking up the price. It is awaited before every use."""
@@ -81,6 +82,17 @@ class ModelBase(ABC):
     @abstractmethod
     async def complete(self, request: Request) -> Reply:
         """Make one attempt, raise a `ModelError` if it fails, and hang up if cancelled."""
+
+    def _take_defaults(self, listing: Listing) -> None:
+        self.price = self.price or listing.price
+        self.context_window = self.context_window or listing.context_window
+        self._listing = listing
+
+    def _price_for(self, input_tokens: int, service: object = None) -> Price | None:
+        """Return the rate for a request of this size and service tier. The user's own is flat."""
+        if self._listing is None or self.price is not self._listing.price:
+            return self.price
+        return self._listing.price_for(input_tokens, service)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"

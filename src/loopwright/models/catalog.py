@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,39 +23,47 @@ _RATES = {
 
 @dataclass(frozen=True, slots=True)
 class Listing:
-    """What the list says of one model. `tiers` are the prices above so many input tokens."""
+    """What the list says of one model.
+
+    `tiers` are the prices above so many input tokens, and `services` those of service tiers.
+    """
 
     price: Price | None = None
     tiers: tuple[tuple[int, Price], ...] = ()
     context_window: int | None = None
     knows_schema: bool = False
+    services: dict[str, Listing] = field(default_factory=dict)
 
-    def price_for(self, price: Price | None, input_tokens: int) -> Price | None:
-        """Return the rate for a request of this size, unless `price` is the user's own."""
-        if price is self.price:
-            for above, tier in self.tiers:
-                if input_tokens > above:
-                    price = tier
-        return price
+    def price_for(self, input_tokens: int, service: object = None) -> Price | None:
+        """Return the rate for a request of this size."""
+        listed = self.services.get(str(service), self)
+        tiers = (tier for above, tier in reversed(listed.tiers) if input_tokens > above)
+        return next(tiers, listed.price)
 
 
 def listing(entry: Mapping[str, Any]) -> Listing:
     """Read one entry of the list."""
-
-    def rates(suffix: str = "") -> dict[str, float]:
-        found = {ours: entry.get(theirs + suffix) for ours, theirs in _RATES.items()}
-        return {name: round(rate * 1e6, 9) for name, rate in found.items() if rate is not None}
-
-    known = Listing(
+    services = {name: _prices(entry, f"_{name}") for name in ("priority", "flex")}
+    return replace(
+        _prices(entry, ""),
         context_window=entry.get("max_input_tokens") or None,
         knows_schema=bool(entry.get("supports_response_schema")),
+        services={name: listed for name, listed in services.items() if listed.price},
     )
+
+
+def _prices(entry: Mapping[str, Any], service: str) -> Listing:
+    def rates(step: str = "") -> dict[str, float]:
+        found = {ours: entry.get(theirs + step + service) for ours, theirs in _RATES.items()}
+        return {name: round(rate * 1e6, 9) for name, rate in found.items() if rate is not None}
+
     if not {"input", "output"} <= rates().keys():
-        return known
+        return Listing()
     price = Price(**rates())
-    steps = (re.fullmatch(r"input_cost_per_token(_above_(\d+)k_tokens)", key) for key in entry)
-    tiers = {int(step[2]) * 1000: replace(price, **rates(step[1])) for step in steps if step}
-    return replace(known, price=price, tiers=tuple(sorted(tiers.items())))
+    pattern = re.compile(rf"input_cost_per_token(_above_(\d+)k_tokens){service}")
+    steps = filter(None, map(pattern.fullmatch, entry))
+    tiers = {int(step[2]) * 1000: replace(price, **rates(step[1])) for step in steps}
+    return Listing(price, tuple(sorted(tiers.items())))
 
 
 @cache

@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn
 from ..core.messages import Message, ToolCall
 from ..core.usage import Usage
 from .encode import Json
-from .errors import IncompleteReplyError, UnavailableError
+from .errors import UnavailableError
 from .price import Price
 from .protocol import Reply
 
@@ -34,9 +34,10 @@ class Decoder:
 
     def __init__(self, name: str, origin: str) -> None:
         self.usage: Json | None = None
+        self.finish: str | None = None
         self._name = name
         self._origin = origin
-        self._finish: str | None = None
+        self._service: object = None
         self._text: list[str] = []
         self._refusal: list[str] = []
         self._calls: list[Json] = []
@@ -47,10 +48,11 @@ class Decoder:
         """Take in a chunk, or a whole response, and return its new text."""
         try:
             self.usage = chunk.get("usage") or self.usage
+            self._service = chunk.get("service_tier") or self._service
             if not whole and not chunk.get("choices"):
                 return ""
             choice = chunk["choices"][0]
-            self._finish = choice.get("finish_reason") or ("stop" if whole else self._finish)
+            self.finish = choice.get("finish_reason") or ("stop" if whole else self.finish)
             return self._add(choice["message"] if whole else choice.get("delta") or {}, whole)
         except (AttributeError, LookupError, TypeError):
             self._unreadable()
@@ -95,14 +97,21 @@ class Decoder:
             call["parts"].append(arguments if isinstance(arguments, str) else json.dumps(arguments))
         call["kept"] |= {field: delta[field] for field in _CALL_EXTRAS if delta.get(field)}
 
-    def reply(self, price_for: Callable[[int], Price | None], cost: float | None = None) -> Reply:
-        """Return the reply, or raise `IncompleteReplyError` if it never finished."""
+    def reply(
+        self, price_for: Callable[[int, object], Price | None], cost: float | None = None
+    ) -> Reply:
+        """Return the reply, or raise `UnavailableError` if it never finished."""
         try:
-            usage = _usage(self.usage or {}, price_for, cost)
+            usage = _usage(self.usage or {}, lambda given: price_for(given, self._service), cost)
         except (AttributeError, TypeError, ValueError):
             usage = None
-        if self._finish is None or self._finish in _BROKEN:
-            raise cut_short(self._name, usage)
+        if self.finish is None or self.finish in _BROKEN:
+            error = UnavailableError(
+                f"{self._name} broke off its reply, which is incomplete. Try again later.",
+                usage=usage,
+            )
+            error._began = True
+            raise error
         if "thinking_blocks" in self._kept:
             self._kept.pop("reasoning_content", None)  # the same words again
             for block in self._kept["thinking_blocks"]:
@@ -113,7 +122,7 @@ class Decoder:
             tool_calls=self._tool_calls(),
             provider_data={self._origin: self._kept} if self._kept else {},
         )
-        finish = "filtered" if self._refusal else _FINISH.get(self._finish)
+        finish = "filtered" if self._refusal else _FINISH.get(self.finish)
         return Reply(message, usage, finish or "stop")
 
     def _tool_calls(self) -> tuple[ToolCall, ...]:
@@ -136,12 +145,6 @@ class Decoder:
             f"{self._name} answered with something that is not a chat completion. Check its URL, "
             "which for most servers ends in /v1."
         ) from None
-
-
-def cut_short(name: str, usage: Usage | None = None) -> IncompleteReplyError:
-    """Return the error for a reply with no finish."""
-    message = f"The reply of {name} ended before it was complete. Try again later."
-    return IncompleteReplyError(message, usage=usage)
 
 
 def _add_block(blocks: list[Json], piece: Json, whole: bool) -> None:
@@ -176,6 +179,8 @@ def _usage(
     given, made = int(figures.get("prompt_tokens") or 0), int(figures.get("completion_tokens") or 0)
     if given <= 0 or made < 0:
         return None
+    # Gemini and xAI charge for reasoning as output, but count it only in the total.
+    made = max(made, int(figures.get("total_tokens") or 0) - given)
     details = figures.get("prompt_tokens_details") or {}
     cached = int(details.get("cached_tokens") or 0)
     written = int(details.get("cache_creation_tokens") or details.get("cache_write_tokens") or 0)

@@ -66,12 +66,21 @@ def encode(
 
 
 def check_settings(settings: Mapping[str, Any]) -> None:
-    """Refuse settings that would replace a part of the request."""
+    """Refuse settings that would replace a part of the request, or that we cannot read."""
     if taken := _OURS.intersection(settings):
         raise ConfigError(
             f"Remove {min(taken)!r} from settings: loopwright sets it. Tools go in "
             "LLMAgent(tools=...), and a request streams whenever someone listens."
         )
+    for name in ("extra_body", "extra_headers", "extra_query", "stream_options"):
+        if not isinstance(settings.get(name), Mapping | None):
+            raise ConfigError(f"{name} in settings must be a dict.")
+    for name, value in (settings.get("extra_headers") or {}).items():
+        if not (isinstance(value, str) and value.isascii() and value.isprintable()):
+            raise ConfigError(f"{name!r} of extra_headers in settings must be one line of ASCII.")
+    for name in ("max_tokens", "max_completion_tokens"):
+        if not isinstance(settings.get(name), int | None):  # or no budget would see the cap
+            raise ConfigError(f"{name} in settings must be a whole number, not {settings[name]!r}.")
 
 
 def _messages(request: Request, origin: str) -> Iterator[Json]:

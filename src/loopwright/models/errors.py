@@ -15,6 +15,7 @@ class ModelError(LoopwrightError):
     """
 
     retryable = False
+    _began = False  # the provider had started on a reply, so it charges for the request
 
     def __init__(
         self,
@@ -45,13 +46,9 @@ class RateLimitError(ModelError):
 
 
 class UnavailableError(ModelError):
-    """The provider could not be reached, timed out or failed on its side. It is retried."""
+    """The provider could not be reached, timed out, failed or broke off. It is retried."""
 
     retryable = True
-
-
-class IncompleteReplyError(UnavailableError):
-    """The connection ended before the reply did. It is retried."""
 
 
 class ContextOverflowError(ModelError):

@@ -24,6 +24,7 @@ def _message_size(message: Message) -> int:
     size = _size(message.text)
     for call in message.tool_calls:
         size += len(call.name) + len(call.id) + _json_size(call.args)
+        size += _json_size(call.provider_data) if call.provider_data else 0
     return size + _json_size(message.provider_data) if message.provider_data else size
 
 
@@ -50,7 +51,9 @@ def most_request_tokens(request: Request) -> int:
     """Return the most input tokens that a request can have: no token is shorter than a byte."""
 
     def most(message: Message) -> int:
-        return 8 + _message_size(message) + 5_000 * len(message.images)
+        # The marks round a message or a call, and the words that go with a notice or an error.
+        framing = 24 + 32 * len(message.tool_calls) + len(message.call_id or "")
+        return framing + _message_size(message) + 5_000 * len(message.images)
 
     # Providers explain tool use to the model in a hidden prompt, and charge for it.
     hidden = 600 if request.tools or request.output_schema is not None else 8
@@ -59,5 +62,9 @@ def most_request_tokens(request: Request) -> int:
 
 def output_limit(request: Request) -> int | None:
     """Return the request's cap on output tokens, if its settings have one."""
-    settings = request.settings
-    return settings.get("max_completion_tokens") or settings.get("max_tokens")
+    if not request.settings:
+        return None
+    sent = {**request.settings, **(request.settings.get("extra_body") or {})}
+    # Providers differ on which of the two wins, and some take -1 to mean no limit.
+    caps = (sent.get("max_completion_tokens"), sent.get("max_tokens"))
+    return max((cap for cap in caps if isinstance(cap, int) and cap > 0), default=None)

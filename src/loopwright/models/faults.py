@@ -13,19 +13,23 @@ from .errors import (
     AuthenticationError,
     ContextOverflowError,
     FilteredError,
-    IncompleteReplyError,
     ModelError,
     QuotaError,
     RateLimitError,
     UnavailableError,
 )
 
-_NO_KEY = r"missing credentials|api key not valid|api_key_invalid|missing \w* ?api.key"
+_NO_KEY = (
+    r"missing credentials|api key not valid|api_key_invalid|missing \w* ?api.key"
+    r"|api_key client option must be set"
+)
 _QUOTA = r"insufficient.(quota|balance|credits)|credit balance is too low|billing_hard_limit"
 _OVERFLOW = (
     r"context.?(length|window|size|limit)|prompt is too long|input is too long"
     r"|exceeds the maximum number of tokens"
 )
+_OVER_RATE = r"request too large"  # for a whole minute's tokens, so no wait can help
+_UNSENDABLE = r"certificate verify failed|not JSON serializable|surrogates not allowed"
 _FILTERED = r"content.?(policy|filter|management)"
 _UNREACHED = r"connection error|cannot connect|connection refused|connection attempts failed"
 
@@ -42,6 +46,11 @@ def translate(name: str, error: Exception, given: Mapping[str, Any], *, began: b
     `began` says that a stream had opened. Raise the result outside the `except` block: the
     SDK's error holds the request and its key, and must not become the context.
     """
+    if reason := _unsendable(error):
+        return ModelError(
+            f"The request could not be sent to {name}. Check its settings, its text and the "
+            f"server's certificate. Details: {_harmless(reason, given)}"
+        )
     error = getattr(error, "original_exception", None) or error
     status = getattr(error, "status_code", None)
     status = status if isinstance(status, int) else None
@@ -58,12 +67,25 @@ def translate(name: str, error: Exception, given: Mapping[str, Any], *, began: b
     if quoted := re.search(r'"message": ?"((?:[^"\\]|\\.)+)"', said):
         said = quoted[1]
     said = re.sub(r"^(litellm\.\w+: |\w+(Error|Exception)(: | - ))+", "", said)
-    return kind(
+    failure = kind(
         f"{name} {what}{f' (HTTP {status})' if status else ''}. {advice} "
         f"Details: {_harmless(said, given)}",
         status=status,
         retry_after=_retry_after(error),
     )
+    failure._began = began and kind is UnavailableError
+    return failure
+
+
+def _unsendable(error: BaseException | None) -> str | None:
+    """Return a fault on our side that no retry can mend. SDKs report those as a lost connection."""
+    for _ in range(10):
+        if error is None:
+            break
+        if not hasattr(error, "status_code") and re.search(_UNSENDABLE, str(error)):
+            return str(error)
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def _diagnose(status: int | None, clues: str, began: bool) -> tuple[type[ModelError], str, str]:
@@ -72,6 +94,9 @@ def _diagnose(status: int | None, clues: str, began: bool) -> tuple[type[ModelEr
         return AuthenticationError, "has no valid API key, or no access", advice
     if status == 402 or re.search(_QUOTA, clues):
         return QuotaError, "has no quota left", "Add credit to the account, or use another model."
+    if status == 429 and re.search(_OVER_RATE, clues):
+        advice = "Send less, or lower max_tokens or context_window=."
+        return ContextOverflowError, "was sent more than its rate limit ever allows", advice
     if status == 429:
         advice = "Give the model requests_per_minute= or tokens_per_minute=, or more attempts=."
         return RateLimitError, "is rate limited", advice
@@ -85,7 +110,7 @@ def _diagnose(status: int | None, clues: str, began: bool) -> tuple[type[ModelEr
     if status is not None and status < 500 and status not in (200, 408, 409):
         return ModelError, "rejected the request", "Check its settings, tools and output type."
     if began:
-        return IncompleteReplyError, "broke off its reply", "Try again later."
+        return UnavailableError, "broke off its reply", "Try again later."
     if re.search(_UNREACHED, clues):
         return UnavailableError, "could not be reached", "Check its URL, and that the server is up."
     return UnavailableError, "is unavailable", "Try again later, or list a fallback model."

@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any, Unpack
 
 from ..core.errors import ConfigError
-from . import background, litellm_setup
+from . import background, litellm_setup, litellm_stream
 from .base import ModelBase, ModelOptions, checked_key, checked_url
 from .catalog import Listing, listing
-from .decode import Decoder, cut_short
+from .decode import Decoder
 from .encode import Json, check_settings, encode
 from .errors import ModelError
 from .faults import translate
@@ -62,8 +62,7 @@ class LiteLLMModel(ModelBase):
         if self._facts is None:
             facts = await background.run(lambda _: asyncio.to_thread(self._look_up))
             if self._facts is None:
-                self.price = self.price or facts.listing.price
-                self.context_window = self.context_window or facts.listing.context_window
+                self._take_defaults(facts.listing)
                 self._facts = facts
 
     def _look_up(self) -> _Facts:
@@ -76,18 +75,20 @@ class LiteLLMModel(ModelBase):
                 f"'openai/{self.name}', 'anthropic/{self.name}' or 'ollama_chat/{self.name}'."
             ) from None
         entry: Json = {}
+        listed = Listing()
         with suppress(Exception):  # an unknown model works all the same
             info = litellm.get_model_info(model, provider, api_base=self._api_base)
             # Its summary says 0 where the list has no price, so only the entry is trusted.
             entry = litellm.model_cost.get(info["key"]) or {
                 "max_input_tokens": info["max_input_tokens"]
             }
+            listed = listing(entry)
         claude = provider == "anthropic" or ("claude" in model.lower() and provider != "openai")
         parameters = litellm.get_supported_openai_params(model, provider) or ()
         return _Facts(
             litellm,
             "anthropic" if claude and provider != "openrouter" else provider,
-            listing(entry),
+            listed,
             "response_format" in parameters
             and entry.get("supports_response_schema", "litellm_provider" not in entry),
             claude and entry.get("supports_prompt_caching", provider == "anthropic"),
@@ -107,10 +108,11 @@ class LiteLLMModel(ModelBase):
             response = await facts.litellm.acompletion(**arguments)
             if request.on_text is None:
                 decoder.add(response.model_dump(warnings=False), whole=True)
-                cost = response._hidden_params.get("response_cost")
+                cost = getattr(response, "_hidden_params", {}).get("response_cost")
             else:
                 began = True
-                cost = await self._read(response, decoder, emit)
+                await litellm_stream.read(response, decoder, emit)
+                cost = (decoder.usage or {}).get("cost")
         except ModelError:
             raise
         except ImportError as error:
@@ -120,8 +122,7 @@ class LiteLLMModel(ModelBase):
         else:
             # litellm's sum knows of service tiers and regions, but not of the user's own price.
             listed = self.price is not None and self.price is facts.listing.price
-            price_for = partial(facts.listing.price_for, self.price)
-            return decoder.reply(price_for, (cost or None) if listed else None)
+            return decoder.reply(self._price_for, (cost or None) if listed else None)
         raise failure
 
     def _arguments(self, facts: _Facts, request: Request) -> Json:
@@ -157,21 +158,3 @@ class LiteLLMModel(ModelBase):
         litellm = facts.litellm
         found = litellm.api_key or litellm.openai_key or os.environ.get("OPENAI_API_KEY")
         return "none" if self._api_base and facts.origin == "openai" and not found else None
-
-    async def _read(self, stream: Any, decoder: Decoder, emit: background.OnText) -> float | None:
-        try:
-            async for chunk in stream:
-                if text := decoder.add(chunk.model_dump(warnings=False)):
-                    await emit(text)
-        finally:
-            await stream.aclose()
-        # litellm makes up usage where there was none, and a finish for a stream that has no
-        # events or that goes straight to its end marker.
-        if not any(getattr(chunk, "usage", None) for chunk in stream.chunks):
-            decoder.usage = None
-        finished = stream.received_finish_reason or stream.intermittent_finish_reason
-        if getattr(stream, "uses_openai_chat_stream", False) and not decoder.usage:
-            finished = getattr(stream, "received_any_finish_reason", finished)
-        if not finished:
-            raise cut_short(self.name)
-        return (decoder.usage or {}).get("cost")

@@ -1,7 +1,8 @@
 """Loading litellm so that it downloads nothing, prints nothing and leaves the process as it was.
 
 The application may use litellm too. So its global settings are left alone, and what must differ
-for our requests depends on `background.inside`.
+for our requests depends on `background.inside`. Most of that takes litellm's internals: when a
+release moves one, that step is lost and requests go on.
 """
 
 from __future__ import annotations
@@ -10,11 +11,12 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from itertools import takewhile
+from pathlib import Path
 from threading import Lock
 from typing import Any
 
@@ -31,6 +33,11 @@ _OWN_WARNINGS = {
     ".*conflict with protected namespace.*",
 }
 _PRINT_BANNERS = ("exception_mapping_utils", "get_llm_provider_logic")
+_ENCODINGS = {  # those that litellm counts with, and the names of their files in tiktoken's cache
+    "o200k_base": "fb374d419588a4632f3f557e76b4b70aebbca790",
+    "o200k_harmony": "fb374d419588a4632f3f557e76b4b70aebbca790",
+    "p50k_base": "ec7223a39ce59f226a68acc30dc1af2788490e15",
+}
 
 _lock = Lock()
 
@@ -44,17 +51,45 @@ def load() -> Any:
 @cache
 def _load() -> Any:
     first = "litellm" not in sys.modules
+    tiktoken_cache = os.environ.get("TIKTOKEN_CACHE_DIR")
     with _environment(_WHILE_IMPORTING if first else {}):
         litellm: Any = import_module("litellm")
         if first:
             litellm.disable_hf_tokenizer_download = True
-            # Read now, from the bundled copy, what the first Anthropic request would download.
-            import_module("litellm.anthropic_beta_headers_manager").get_provider_name("anthropic")
-    _silence()
-    _separate_callbacks()
-    background.closers.append(litellm.close_litellm_async_clients)
+            _try(_read_beta_headers)
+    if first and tiktoken_cache is not None:
+        _try(_read_encodings)
+        os.environ["TIKTOKEN_CACHE_DIR"] = tiktoken_cache
+    for module in _PRINT_BANNERS:
+        _try(partial(_silence_banners, module))
+    _try(_silence_logs)
+    _try(_separate_callbacks)
+    _try(partial(_separate_clients, litellm))
     background.stop_at_exit()
     return litellm
+
+
+def _try(step: Callable[[], None]) -> None:
+    try:
+        step()
+    except Exception:
+        logging.getLogger("loopwright").info("Skipped a step in setting up litellm", exc_info=True)
+
+
+def _read_beta_headers() -> None:
+    """Read now, from the bundled copy, what the first Anthropic request would download."""
+    import_module("litellm.anthropic_beta_headers_manager").get_provider_name("anthropic")
+
+
+def _read_encodings() -> None:
+    """Load the bundled encodings, so that litellm needs tiktoken's cache no longer.
+
+    It points that cache at its own folder. With the application's back, it would download them.
+    """
+    bundled = import_module("litellm.litellm_core_utils.default_encoding")
+    for name, file in _ENCODINGS.items():
+        if Path(os.environ["TIKTOKEN_CACHE_DIR"], file).exists():
+            _try(partial(bundled.tiktoken.get_encoding, name))
 
 
 def keep_warning_filters() -> None:
@@ -78,14 +113,15 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def _silence() -> None:
+def _silence_banners(module: str) -> None:
     def print_for_others(*args: Any, **kwargs: Any) -> None:
         if not background.inside.get():
             print(*args, **kwargs)
 
-    for name in _PRINT_BANNERS:
-        vars(import_module(f"litellm.litellm_core_utils.{name}"))["print"] = print_for_others
+    vars(import_module(f"litellm.litellm_core_utils.{module}"))["print"] = print_for_others
 
+
+def _silence_logs() -> None:
     # Its own handler writes to the terminal. Records still reach the application's handlers,
     # and this one too once somebody sets a level to debug litellm.
     logger = logging.getLogger("LiteLLM")
@@ -96,12 +132,37 @@ def _silence() -> None:
 def _separate_callbacks() -> None:
     """Give our loop its own callback worker: the global one can serve only one loop at a time."""
     module = import_module("litellm.litellm_core_utils.logging_worker")
-    shared, ours = module.GLOBAL_LOGGING_WORKER, module.LoggingWorker()
-    theirs = shared.ensure_initialized_and_enqueue
+    ours = _divert(module.GLOBAL_LOGGING_WORKER, "ensure_initialized_and_enqueue")
+    background.closers.append(lambda: ours().flush())
 
-    def enqueue(*args: Any, **kwargs: Any) -> None:
-        chosen = ours.ensure_initialized_and_enqueue if background.inside.get() else theirs
-        chosen(*args, **kwargs)
 
-    shared.ensure_initialized_and_enqueue = enqueue
-    background.closers.append(ours.flush)
+def _separate_clients(litellm: Any) -> None:
+    """Keep our connections out of the cache that litellm and the application close at will."""
+    shared, close_cached = litellm.in_memory_llm_clients_cache, litellm.close_litellm_async_clients
+    ours = _divert(shared, "get_cache", "set_cache")
+
+    async def close() -> None:
+        theirs, shared.cache_dict = shared.cache_dict, ours().cache_dict
+        try:
+            await close_cached()
+        finally:
+            shared.cache_dict = theirs
+
+    background.closers.append(close)
+
+
+def _divert(shared: Any, *methods: str) -> Callable[[], Any]:
+    """Send our requests' calls on `shared` to a twin, and return a way to get that twin."""
+    twins = {os.getpid(): type(shared)()}  # a fork must leave its parent's alone
+
+    def ours() -> Any:
+        if os.getpid() not in twins:
+            twins.setdefault(os.getpid(), type(shared)())
+            background.stop_at_exit()
+        return twins[os.getpid()]
+
+    def diverted(method: str, theirs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (getattr(ours(), method) if background.inside.get() else theirs)(*args, **kwargs)
+
+    vars(shared).update({name: partial(diverted, name, getattr(shared, name)) for name in methods})
+    return ours

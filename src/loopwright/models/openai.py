@@ -22,7 +22,6 @@ from .decode import Decoder
 from .encode import Json, check_settings, encode
 from .errors import AuthenticationError
 from .faults import translate
-from .price import Price
 from .protocol import Reply, Request
 from .sse import EventStream
 
@@ -53,17 +52,13 @@ class OpenAIModel(ModelBase):
         check_settings(self.settings)
         self._base_url = checked_url("base_url", base_url)
         self._api_key = checked_key(api_key)
-        self._listing: Listing | None = None
 
     async def prepare(self) -> None:
         """Load the SDK and the price list, off the event loop."""
         if self._listing is not None:
             return
         listings = _listings or await anyio.to_thread.run_sync(_load, abandon_on_cancel=True)
-        listing = listings.get(self.name, Listing())
-        self.price = self.price or listing.price
-        self.context_window = self.context_window or listing.context_window
-        self._listing = listing
+        self._take_defaults(listings.get(self.name, Listing()))
 
     async def complete(self, request: Request) -> Reply:
         """Make one attempt. Raises a `ModelError`; cancelling closes the connection."""
@@ -86,8 +81,7 @@ class OpenAIModel(ModelBase):
         events, patience = EventStream(stream.response), 0.0
         try:
             while (chunk := await self._guard(_chunk(events), given, began=True)) is not None:
-                if text := decoder.add(chunk):
-                    await on_text(text)
+                await on_text(decoder.add(chunk))
             patience = 0.25
         finally:
             await events.close(patience=patience)
@@ -99,9 +93,6 @@ class OpenAIModel(ModelBase):
         except Exception as error:
             failure = translate(self.name, error, given, began=began)
         raise failure
-
-    def _price_for(self, input_tokens: int) -> Price | None:
-        return (self._listing or Listing()).price_for(self.price, input_tokens)
 
     def _encode(self, request: Request, host: str) -> tuple[bytes, Any]:
         official = _is_openai(host)

@@ -25,7 +25,8 @@ class Request:
 
     `output_schema` is the JSON Schema that the reply's text should follow, and `settings` goes
     to the provider. `on_text` is set only while someone listens: a model that can stream awaits
-    it with each piece of text, and any other model ignores it.
+    it with each piece of text, or with `""` to show that it is still at work. Any other model
+    ignores it.
     """
 
     messages: Sequence[Message]
