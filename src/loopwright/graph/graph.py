@@ -175,12 +175,16 @@ class Graph(BaseAgent[In, Out]):
     def _input_hint(self) -> Any:
         from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
-        hints = dict.fromkeys([*self._readers, *self._produced], Any) | self._hints()
+        # Only its inputs: as a tool, it must not invite a model to fill in its inner values.
+        known = self._hints()
+        hints = {name: known.get(name, Any) for name in self.inputs.required + self.inputs.optional}
         make: Any = TypedDict
         named = make("Inputs", hints, total=False)
         named.__pydantic_config__ = {"extra": "forbid", "arbitrary_types_allowed": True}
         only = self._only_input()
-        return named if only is None or hints[only] is Any else named | hints[only]
+        if only is None:
+            return named
+        return named | (str | int | float | list[Any] if hints[only] is Any else hints[only])
 
     def _links(self) -> Iterable[Link]:
         return self._plan._links()
