@@ -19,6 +19,7 @@ from loopwright import (
     SequentialFlow,
     Usage,
     as_agent,
+    ask,
     current_call,
     partial_result,
 )
@@ -303,3 +304,13 @@ async def test_a_wrong_option_names_the_fix(options, fix):
 def test_current_call_needs_a_call():
     with pytest.raises(LoopwrightError, match="No call is in progress"):
         current_call()
+
+
+async def test_a_persons_answer_is_not_the_work_so_far():
+    async def approve(draft):
+        await ask("Publish?", returns=bool)
+        raise OSError
+
+    with pytest.raises(OSError) as raised:
+        await SequentialFlow([double, approve]).call(2, human=lambda _: True)
+    assert partial_result(raised.value).output == 4

@@ -234,7 +234,8 @@ class BaseAgent(Generic[In, Out]):
         """Return the output of an interrupted call: what it kept, or else its latest step's."""
         if call.result.output is None:
             for step in reversed(call.result.steps):
-                if step.output is not None or not step._interrupted:
+                is_work = step._kind != "ask"  # a person's answer is not
+                if is_work and (step.output is not None or not step._interrupted):
                     return step.output
         return call.result.output
 
