@@ -3,7 +3,7 @@
     python benchmarks/fleet.py
 
 It starts Postgres and Temporal's development server itself, as scripts/test-services does, and
-takes about two minutes. It needs Linux. Every process shares this machine, so keep it quiet.
+takes two to five minutes. It needs Linux. Every process shares this machine, so keep it quiet.
 """
 
 import argparse
@@ -155,6 +155,7 @@ def main():
     for name in [name for name in os.environ if name.startswith(("PG", "TEMPORAL_"))]:
         del os.environ[name]
     os.environ["TEMPORAL_CONFIG_FILE"] = os.devnull
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     with Temporal() as temporal, Postgres() as postgres:
         os.environ.update(DATABASE_URL=postgres.url, TEMPORAL_ADDRESS=temporal.address)
         return asyncio.run(measure([temporal, postgres], settings))

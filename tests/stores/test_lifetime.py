@@ -59,6 +59,17 @@ def test_a_process_that_never_closes_exits_without_a_word(location):
         assert child.returncode == 0
 
 
+def test_closing_while_the_loop_is_torn_down_does_not_block_exit(location):
+    body = """
+        async with store:
+            await store.runs()
+            asyncio.get_running_loop().call_soon(sys.exit, 3)
+            await asyncio.Event().wait()
+    """
+    with process(location, body) as child:
+        assert child.wait(timeout=20) == 3
+
+
 def test_a_forked_child_can_use_the_store_but_does_not_own_the_parents_run(location):
     body = """
         import threading, warnings

@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from threading import Thread
 from typing import TYPE_CHECKING, Any, Self, TypeVar, get_args
 
-import anyio.to_thread
-
 from ..core import checks
-from ..core.backend import uninterrupted
+from ..core.backend import Promise, uninterrupted
 from ..core.errors import ConfigError, OwnershipError, RunAbortedError, StoreError, UnknownRunError
 from ..core.store import Lease, Row, RunInfo, RunStatus
 from .owner import Owner
@@ -125,7 +124,17 @@ class SQLStore:
 
     async def aclose(self) -> None:
         """Close the store without blocking the event loop. Cancellation waits for it."""
-        await uninterrupted(lambda: anyio.to_thread.run_sync(self.close))
+        closed: Promise[None] = Promise()
+
+        def close() -> None:
+            try:
+                self.close()
+            finally:
+                closed.resolve(None)
+
+        # Not one of anyio's threads: started while a loop is torn down, they block exit for ever.
+        Thread(target=close, name="loopwright-close", daemon=True).start()
+        await closed.outlast()
 
     def __enter__(self) -> Self:
         return self
