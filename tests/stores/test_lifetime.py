@@ -59,12 +59,17 @@ def test_a_process_that_never_closes_exits_without_a_word(location):
         assert child.returncode == 0
 
 
-def test_closing_while_the_loop_is_torn_down_does_not_block_exit(location):
+def test_closing_between_two_interrupts_does_not_block_exit(location):
     body = """
-        async with store:
-            await store.runs()
+        async def interrupt():
             asyncio.get_running_loop().call_soon(sys.exit, 3)
             await asyncio.Event().wait()
+        try:
+            async with store:
+                await store.runs()
+                await interrupt()
+        finally:
+            await interrupt()
     """
     with process(location, body) as child:
         assert child.wait(timeout=20) == 3
