@@ -99,8 +99,12 @@ async def test_a_refused_connection_says_so(fake, adapter):
 
 
 @pytest.mark.parametrize("adapter", ["litellm-openai", "anthropic"])
-async def test_a_request_that_cannot_be_sent_is_not_retried(fake, adapter):
-    error = await failure(fake.model(adapter, settings={"top_k": object()}))
+@pytest.mark.parametrize("fault", ["setting", "password"])
+async def test_a_request_that_cannot_be_sent_is_not_retried(fake, adapter, fault):
+    if fault == "password":
+        fake.url = fake.url.replace("//", "//me:password@")
+    settings = {"top_k": object()} if fault == "setting" else {}
+    error = await failure(fake.model(adapter, settings=settings))
     assert type(error) is ModelError and "could not be sent" in str(error)
     assert (fake.count, partial_result(error).usage.requests) == (0, 1)
 

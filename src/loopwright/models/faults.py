@@ -29,7 +29,10 @@ _OVERFLOW = (
     r"|exceeds the maximum number of tokens"
 )
 _OVER_RATE = r"request too large"  # for a whole minute's tokens, so no wait can help
-_UNSENDABLE = r"certificate verify failed|not JSON serializable|surrogates not allowed"
+_UNSENDABLE = (
+    r"certificate verify failed|not JSON serializable|surrogates not allowed"
+    r"|credentials encoded in URL"
+)
 _FILTERED = r"content.?(policy|filter|management)"
 _UNREACHED = r"connection error|cannot connect|connection refused|connection attempts failed"
 

@@ -50,4 +50,4 @@ async def read(stream: Any, decoder: Decoder, emit: OnText) -> None:
     )
     # For some providers the end marker alone passes for a finish.
     if not (sent.finish or (finished and (decoder.usage or not sent.choices))):
-        decoder.finish = None
+        decoder.finish = decoder.usage = None  # figures so far are no final count
