@@ -59,17 +59,17 @@ def test_a_process_that_never_closes_exits_without_a_word(location):
         assert child.returncode == 0
 
 
-def test_closing_between_two_interrupts_does_not_block_exit(location):
+def test_a_second_interrupt_while_closing_does_not_block_exit(location):
     body = """
-        async def interrupt():
-            asyncio.get_running_loop().call_soon(sys.exit, 3)
-            await asyncio.Event().wait()
-        try:
-            async with store:
-                await store.runs()
-                await interrupt()
-        finally:
-            await interrupt()
+        def interrupt(turns):
+            asyncio.get_running_loop().call_soon(interrupt, turns - 1) if turns else sys.exit(3)
+        async with store:
+            await store.runs()
+            try:
+                interrupt(1)
+                await asyncio.Event().wait()
+            finally:
+                interrupt(4)
     """
     with process(location, body) as child:
         assert child.wait(timeout=20) == 3
