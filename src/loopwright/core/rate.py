@@ -18,20 +18,14 @@ class RateLimit:
         self._filled = monotonic()  # each event loop has a clock of its own
         self._queue = Gate(1)
 
-    async def take(self, amount: float = 1) -> None:
-        """Wait until `amount` may be used. More than the bucket holds leaves it in debt."""
+    async def take(self) -> None:
+        """Wait for the next turn."""
         async with self._queue:
-            needed = min(amount, self._burst)
             self._refill()
-            if self._level < needed:
-                await anyio.sleep((needed - self._level) / self._per_second)
+            if self._level < 1:
+                await anyio.sleep((1 - self._level) / self._per_second)
                 self._refill()
-                self._level = max(self._level, needed)
-            self._level -= amount
-
-    def adjust(self, amount: float) -> None:
-        """Use `amount` more, or give it back if negative, once the true figure is known."""
-        self._level = min(self._burst, self._level - amount)
+            self._level = max(self._level - 1, 0)
 
     def _refill(self) -> None:
         now = monotonic()

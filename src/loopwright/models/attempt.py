@@ -48,7 +48,7 @@ class _Attempt:
             await model._gate.enter()
         try:
             if model._request_rate:
-                await model._request_rate.take(1)
+                await model._request_rate.take()
             if model._token_rate:
                 tokens = estimate.request_tokens(self._request)
                 tokens += estimate.output_limit(self._request) or 0
