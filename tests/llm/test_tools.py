@@ -306,3 +306,11 @@ async def test_a_result_can_always_be_sent():
 
     result = await scripted(tool_call("names"), "Ok", tools=[names]).call("Go.")
     assert texts(results(result)) == ["caf\\udce9.txt, café.txt"]
+
+
+async def test_a_tool_may_mention_a_variable_that_is_assigned_later():
+    def repeat(times: int):
+        return agent.name * times
+
+    agent = scripted(tool_call("repeat", times="2"), "Ok", name="ha", tools=[repeat])
+    assert texts(results(await agent.call("Go."))) == ["haha"]
