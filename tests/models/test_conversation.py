@@ -237,3 +237,14 @@ async def test_openai_itself_gets_a_response_format_beside_tools(fake, as_openai
     for body in fake.requests:
         assert "name" in body["response_format"]["json_schema"]["schema"]["properties"]
         assert body["tools"] and body["messages"][0] == {"role": "user", "content": "Where?"}
+
+
+async def test_a_call_that_a_provider_would_refuse_goes_back_in_a_form_that_it_takes(fake, adapter):
+    call = ToolCall("multi_tool_use.parallel", {"text": "half \ud83d"}, id="a")
+    messages = [
+        Message.user("Go."),
+        Message("assistant", tool_calls=(call,)),
+        Message("tool", "No such tool.", call_id="a", is_error=True),
+    ]
+    await fake.model(adapter).complete(Request(messages, tools=[ADD]))
+    assert "'multi_tool_use_parallel'" in str(fake.requests[0]["messages"])

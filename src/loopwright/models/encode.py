@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from .protocol import Request
 Json = dict[str, Any]
 
 _OURS = frozenset({"model", "messages", "tools", "stream", "n"})
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _MARKER = {"type": "ephemeral"}
 
 
@@ -127,7 +129,11 @@ def _assistant(message: Message, origin: str) -> Json:
 
 
 def _call(call: ToolCall, origin: str) -> Json:
-    function = {"name": call.name, "arguments": json.dumps(call.args, ensure_ascii=False)}
+    # A model can invent a name, or write half a character, that a provider would then refuse
+    # in every later request.
+    arguments = json.dumps(call.args, ensure_ascii=False).encode(errors="replace")
+    name = _NOT_IN_A_NAME.sub("_", call.name)[:64] or "_"
+    function = {"name": name, "arguments": arguments.decode()}
     encoded = {"id": call.id, "type": "function", "function": function}
     encoded.update(call.provider_data.get(origin, ()))
     return encoded
