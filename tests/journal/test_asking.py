@@ -28,6 +28,7 @@ from loopwright import (
     current_call,
     partial_result,
 )
+from loopwright.core.journal.parking import Parking
 from loopwright.testing import ScriptedModel, tool_call
 from tests.support.cancelling import no_task_left
 from tests.support.journals import status
@@ -278,3 +279,21 @@ async def test_a_replay_fills_a_new_memory_and_does_not_double_the_old_one(run):
     for memory in (old, old, new):
         await agent.call("1", **run, memory=memory)
         assert [m.text for m in memory["chat"]] == ["1", "re 1"]
+
+
+async def test_a_waiting_item_is_not_looked_at_again_for_each_later_one(monkeypatch, run):
+    looks, look = [], Parking._settled
+    monkeypatch.setattr(Parking, "_settled", lambda *args: looks.append(1) or look(*args))
+    items = [f"item {n}" for n in range(120)]
+    assert texts(await paused(MapFlow(approve, concurrency=4).call(items, **run))) == items
+    assert len(looks) < 20 * len(items)
+
+
+async def test_an_answer_with_no_json_form_does_not_pass_for_a_text(run):
+    flow = as_agent(ask)
+    [question] = await paused(flow.call("Name?", **run))
+    with pytest.raises(AnswerError, match="no JSON form"):
+        await flow.call("Name?", **run, answers={question.id: object()})
+    with pytest.raises(AnswerError, match="no JSON form"):
+        await flow.call("Name?", human=lambda _: object())
+    assert await paused(flow.call("Name?", **run)) == (question,)

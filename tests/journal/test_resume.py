@@ -10,6 +10,7 @@ from loopwright import (
     ConfigError,
     CycleFlow,
     Fallback,
+    LLMAgent,
     MapFlow,
     Paused,
     ReplayError,
@@ -21,7 +22,8 @@ from loopwright import (
     ask,
     current_call,
 )
-from tests.support.journals import Dying, status
+from loopwright.testing import ScriptedModel, tool_call
+from tests.support.journals import Dying, Wrapped, status
 
 pytestmark = pytest.mark.anyio
 
@@ -345,3 +347,20 @@ async def test_a_replay_that_fails_leaves_a_finished_run_finished(steps, store, 
     with pytest.raises(ZeroDivisionError):
         await SequentialFlow([steps("a")]).hook(after_step=lambda _: 1 / 0).call("x", **run)
     assert await status(store) == "finished"
+
+
+async def test_a_tool_call_is_admitted_without_a_write_of_its_own(store, run):
+    batches = []
+
+    class Watched(Wrapped):
+        async def append(self, lease, entries):
+            batches.append(dict(entries))
+            return await self.store.append(lease, entries)
+
+    async def look() -> str:
+        return "seen"
+
+    agent = LLMAgent(name="a", model=ScriptedModel([tool_call("look"), "done"]), tools=[look])
+    await agent.call("Go", store=Watched(store), run_id="run")
+    [batch] = [batch for batch in batches if any(":admit" in key for key in batch)]
+    assert any("seen" in body for body in batch.values())

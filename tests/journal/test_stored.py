@@ -55,7 +55,7 @@ async def test_a_pending_run_is_created_once_and_decoded_by_the_flow(store):
 
     for _ in range(2):
         await create_run(store, "run", "read", Order(number=3))
-    with pytest.raises(ReplayError, match="another flow or message"):
+    with pytest.raises(ReplayError, match="another flow, message"):
         await create_run(store, "run", "read", Order(number=4))
     assert await status(store) == "pending"
     assert (await as_agent(read).resume("run", store=store)).output == 3

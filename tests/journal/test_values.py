@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field, SecretStr, create_model
 
 from loopwright import (
     CycleFlow,
+    MapFlow,
     Message,
     ReplayError,
     SequentialFlow,
@@ -207,3 +208,16 @@ def test_a_long_list_hashes_the_same_whatever_was_hashed_before():
     fingerprint(items[:25])
     fingerprint(items[:26])
     assert fingerprint(items) == fresh
+
+
+async def test_an_annotation_is_found_while_a_variable_of_its_function_is_unassigned(run):
+    def due(use_later) -> date:
+        return later if use_later else date(2030, 1, 2)
+
+    assert (await as_agent(due).call(False, **run)).output == date(2030, 1, 2)
+    later = None
+
+
+async def test_items_that_cannot_be_stored_are_to_be_passed_as_a_list(run):
+    with pytest.raises(StoreError, match=r"pass list\(message\)"):
+        await MapFlow(str).call(range(3), **run)

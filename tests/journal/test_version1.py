@@ -44,6 +44,12 @@ async def test_a_paused_run_takes_its_answer_and_continues_its_memory(flows, sto
     assert [m.text for m in memory["support"] if m.role == "user"] == ["Hello", "Refund me"]
 
 
+async def test_a_question_keeps_its_answer_and_an_open_one_its_id(flows, store):
+    [stored] = (await read_run(store, "asked")).questions
+    result = await flows.signing.resume("asked", store=store, answers={stored.id: "Bob"})
+    assert result.output == "By Ann Bob"
+
+
 async def test_a_failed_run_resumes_with_the_same_idempotency_key(flows, store):
     error = (await read_run(store, "failed")).result.error
     assert (await flows.failing.resume("failed", store=store)).output == "due 2030-01-09"

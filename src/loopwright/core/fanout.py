@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Container, Iterable
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Container,
+    Iterable,
+    Iterator,
+)
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import anyio.lowlevel
@@ -40,6 +49,15 @@ class Branch:
             child.on_parked = (lambda: self._group.vacate(self),)
         self.results.append(child.result)
         return child.begin()
+
+    @contextmanager
+    def idle(self) -> Iterator[None]:
+        """Say that it only waits for other branches, so that their questions can pause the run."""
+        self._group.count_busy(-1)
+        try:
+            yield
+        finally:
+            self._group.count_busy(1)
 
 
 Job = Callable[[Branch], Awaitable[Any]]
@@ -147,7 +165,7 @@ class _Group:
     async def _next(self) -> tuple[int, Job] | None:
         if self._skipped:
             return self._skipped.popleft()
-        self._count_busy(1)
+        self.count_busy(1)
         try:
             jobs = self._jobs
             job = await anext(jobs, None) if isinstance(jobs, AsyncIterator) else next(jobs, None)
@@ -155,7 +173,7 @@ class _Group:
             self._fail(error)
             return None
         finally:
-            self._count_busy(-1)
+            self.count_busy(-1)
         if job is None:
             return None
         self.values.append(None)
@@ -164,7 +182,7 @@ class _Group:
     def _admit(self, index: int) -> Branch:
         branch = self.cut[index] = Branch(self, index)
         self._placed.add(branch)
-        self._count_busy(1)
+        self.count_busy(1)
         return branch
 
     async def _perform(self, job: Job, branch: Branch) -> None:
@@ -187,7 +205,7 @@ class _Group:
             self._stray = error
             raise
         finally:
-            self._count_busy(-1)
+            self.count_busy(-1)
             self.vacate(branch)
 
     def _fail(self, error: Exception) -> bool:
@@ -204,6 +222,8 @@ class _Group:
         if self._vacancy is not None:
             self._vacancy.set()
 
-    def _count_busy(self, change: int) -> None:
-        if self.call.trail is not None:
-            self.call.trail.branches += change
+    def count_busy(self, change: int) -> None:
+        if (trail := self.call.trail) is not None:
+            trail.branches += change
+            if trail.resting:
+                trail.wake()

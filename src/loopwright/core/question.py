@@ -13,10 +13,11 @@ from .effects import effect
 from .errors import AnswerError, ConfigError
 from .events import QuestionAsked
 from .functions import awaitable
-from .journal.answers import validated
+from .journal.answers import as_json, validated
 from .journal.codec import Codec
 from .journal.parking import can_park
-from .text import to_plain, to_text
+from .journal.trail import WORKING
+from .text import to_text
 
 T = TypeVar("T")
 
@@ -61,12 +62,16 @@ class _Ask(BaseAgent[Any, Any]):
         self._returns = returns
 
     def _run(self, call: Call, message: Any) -> Awaitable[Any]:
+        # "Go ahead?" is about the message of the step that asks, and holds for no other.
+        asker = WORKING.get()
+        is_direct = asker is not None and call.trail and asker.trail is call.trail.parent
+        about = asker.check if asker is not None and is_direct else None
         codec = Codec(lambda: self._returns)
-        return effect(call, lambda _: self._answer(call, *message), message, codec=codec)
+        return effect(call, lambda given: self._answer(call, *given), (*message, about), "", codec)
 
-    async def _answer(self, call: Call, text: str, data: Any) -> Any:
+    async def _answer(self, call: Call, text: str, data: Any, about: str | None) -> Any:
         trail, human = call.trail, call.scope.human
-        question_id = trail.question_id() if trail else os.urandom(6).hex()
+        question_id = trail.question_id(about) if trail else os.urandom(6).hex()
         question = Question(question_id, text, data, self._returns, (call.parent or call).path)
         if trail is not None and question.id in trail.journal.answers:
             try:
@@ -75,7 +80,8 @@ class _Ask(BaseAgent[Any, Any]):
                 trail.journal.parking.refusal = error
         if human is not None:
             await call.publish(QuestionAsked, question=question)
-            return validated(question.id, to_plain(await awaitable(human)(question)), self._returns)
+            answer = as_json(question.id, await awaitable(human)(question))
+            return validated(question.id, answer, self._returns)
         if trail is None:
             raise ConfigError(
                 f"{question.path!r} asks a person, but nobody can answer. Call the flow with "

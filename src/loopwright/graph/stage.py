@@ -44,7 +44,9 @@ class Stage:
     async def _take_turn(self, step: Step, branch: Branch) -> None:
         passes = self._passes
         if step.index not in self._jobs and step.bit & passes.unfinished:
-            await self._wait(step)
+            turn = self._waiting[step.index] = anyio.Event()
+            with branch.idle():
+                await turn.wait()
         if (job := self._jobs.pop(step.index, None)) is None:
             return
         if self._spoken:
@@ -62,17 +64,6 @@ class Stage:
         for index in members(settled | followers & ~passes.unfinished):
             if index in self._waiting:
                 self._waiting.pop(index).set()
-
-    async def _wait(self, step: Step) -> None:
-        turn = self._waiting[step.index] = anyio.Event()
-        # A waiting branch is not at work, or a question from an earlier node could never pause.
-        if trail := self._call.trail:
-            trail.branches -= 1
-        try:
-            await turn.wait()
-        finally:
-            if trail:
-                trail.branches += 1
 
     def _conversations(self, nodes: int) -> dict[tuple[object, str], Written]:
         """Return what these nodes said, leaving out turns that two of them took side by side."""

@@ -57,7 +57,7 @@ class CompactIfFull:
     async def __call__(self, agent: LLMAgent[Any], state: State) -> None:
         # Recorded, because a run may resume under a model with another window.
         if state._transcript.messages[2:3] and await effect(
-            state._call, partial(self._is_due, agent, state), None, "full"
+            state._call, partial(self._is_due, agent, state), None, "full", wait=False
         ):
             with state._block("compact_if_full"):
                 await compact(agent, state)

@@ -70,7 +70,7 @@ class ToolStep(BaseAgent[ToolCall, str]):
     async def _settle(self, call: Call) -> Outcome:
         # Recorded even when there is no permission: a deploy may add or remove one, or a tool.
         given = call.trail and call.trail.given_hash
-        ruling = await effect(call, partial(self._admit, call), given, "admit")
+        ruling = await effect(call, partial(self._admit, call), given, "admit", wait=False)
         if "question" in ruling:
             shown = replace(self.asked, args=ruling["args"])
             if not await approved(ruling["question"], shown):

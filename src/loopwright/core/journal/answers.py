@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import AnswerError
 from ..store import Store
 from ..text import to_plain
-from .codec import adapter_for, complaints
+from .codec import adapter_for, complaints, is_plain
 from .entries import Entry, load
 
 if TYPE_CHECKING:
@@ -26,6 +26,21 @@ class _RunAgain(Enum):
 
 RUN_AGAIN = _RunAgain.RUN_AGAIN
 """The answer to an `OutcomeUnknown` that says the step had no effect, and may run again."""
+
+
+def as_json(question_id: str, answer: Any) -> Any:
+    """Return an answer's JSON form. With none, its `repr` must not pass for a text."""
+    if not is_plain(answer):
+        from pydantic_core import to_jsonable_python
+
+        try:
+            to_jsonable_python(answer)
+        except ValueError:
+            raise AnswerError(
+                f"The answer to {question_id!r} is of type {type(answer).__name__}, which has no "
+                "JSON form. Answer it again."
+            ) from None
+    return to_plain(answer)
 
 
 def validated(question_id: str, answer: Any, hint: Any) -> Any:
@@ -51,7 +66,9 @@ async def offers(store: Store, run_id: str, answers: Mapping[str, Any]) -> dict[
                 f"Run {run_id!r} has no question {question_id!r}. Use the ids in Paused.questions; "
                 "resuming with no answers raises it again."
             )
-        offer: Entry = {"again": True} if answer is RUN_AGAIN else {"answer": to_plain(answer)}
+        offer: Entry = (
+            {"again": True} if answer is RUN_AGAIN else {"answer": as_json(question_id, answer)}
+        )
         known = load(run_id, key, row.body)
         if known["state"] != "answered":
             entries[question_id] = {"state": "offered", **offer}

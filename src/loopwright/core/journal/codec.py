@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from functools import cached_property, partial
 from inspect import isroutine, signature, unwrap
 from types import SimpleNamespace, UnionType
@@ -20,6 +22,9 @@ from .snapshot import SCALARS, snapshot
 # Our own values need no annotation. The table is fixed, so no stored name is ever imported.
 _OWN = {kind.__name__: kind for kind in (Verdict, Message, ToolCall, Image)}
 _NO_FLOATS = SCALARS - {float}
+_INCIDENTAL = (
+    r"\b[A-Za-z_]\w*\.|<locals>\.| at 0x\w+"  # a script's classes move when it is imported
+)
 
 
 class Unstorable(Exception):
@@ -47,7 +52,7 @@ class Codec:
 
     @cached_property
     def _label(self) -> int:
-        return 0 if self.hint is Any else crc32(repr(self.hint).encode())
+        return 0 if self.hint is Any else crc32(re.sub(_INCIDENTAL, "", repr(self.hint)).encode())
 
     @cached_property
     def _adapter(self) -> Any:
@@ -95,11 +100,13 @@ class Codec:
         if form == "typed" and self.hint is Any:
             raise Unstorable("its recorded value needs the annotation that it was written with")
         try:
-            return _validate(adapter_for(_OWN[form]) if form in _OWN else self._adapter, tree)
+            value = _validate(adapter_for(_OWN[form]) if form in _OWN else self._adapter, tree)
         except ValueError as error:
             raise Unstorable(
                 f"its recorded value is no longer a valid {self.hint!r} ({complaints(error)})"
             ) from None
+        # A recorded 0 must not become 0.0, which later steps would take for another message.
+        return tree if form is None and is_plain(value) and value == tree else value
 
 
 class _Converting(Codec):
@@ -163,10 +170,10 @@ def resolve(function: Any, annotation: Any) -> Any:
     function = unwrap(function if isroutine(function) else type(function).__call__)
     module = sys.modules.get(getattr(function, "__module__", ""))
     names = dict(getattr(function, "__globals__", vars(module) if module else {}))
+    for index, cell in enumerate(getattr(function, "__closure__", None) or ()):
+        with suppress(ValueError):  # the variable is not assigned yet
+            names[function.__code__.co_freevars[index]] = cell.cell_contents
     try:
-        if cells := getattr(function, "__closure__", None):
-            local = zip(function.__code__.co_freevars, cells, strict=True)
-            names.update((name, cell.cell_contents) for name, cell in local)
         holder = SimpleNamespace(__annotations__={"it": annotation})
         return get_type_hints(holder, names, include_extras=True)["it"]
     except (NameError, AttributeError, TypeError, ValueError, SyntaxError):

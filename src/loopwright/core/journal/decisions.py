@@ -36,6 +36,7 @@ class Decision:
         key = f"{trail.key}:{trail.numbered(tag)}"
         check = trail.given_hash  # now, before a step can change the message in place
         entry = await trail.journal.find(key)
+        trail.journal.come_past(entry or {})
         if entry is None or not trail.journal.stands(call, key, entry):
             return cls(call, key)
         if entry["check"] != check:

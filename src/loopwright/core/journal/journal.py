@@ -47,6 +47,7 @@ class Journal:
         self.find = self._reader.find
         self._stopper = stopper
         self._revised = False
+        self._passed = 0  # the latest revision that the replay has come past
         self._spent: dict[str, Usage] = {}
         self._of_effects = self._counted = NOTHING_SPENT
 
@@ -131,8 +132,15 @@ class Journal:
             self.fail(self.replay_error(call, why))
 
     def binds(self, entry: Entry) -> bool:
-        """Say whether no recorded failure has been reopened since the entry was written."""
-        return bool(entry.get("revision", 0) >= self.header.get("revision", 0))
+        """Say whether nothing that the replay has come past is newer than the entry.
+
+        A reopened failure may change what follows it, but is no excuse for a change before it.
+        """
+        return bool(entry.get("revision", 0) >= self._passed)
+
+    def come_past(self, entry: Entry) -> None:
+        if "revision" in entry:
+            self._passed = max(self._passed, entry["revision"])
 
     def replay_error(self, call: Call, why: str) -> ReplayError:
         return ReplayError(
@@ -155,7 +163,7 @@ class Journal:
         """From here on the run may differ from its journal, whose later entries may be replaced."""
         if not self._revised:
             self._revised = True
-            self.header["revision"] = self.header.get("revision", 0) + 1
+            self._passed = self.header["revision"] = self.header.get("revision", 0) + 1
             self.note(HEADER, self.header)
 
 

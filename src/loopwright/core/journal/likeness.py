@@ -13,6 +13,10 @@ from ..text import to_plain
 from .codec import is_plain
 
 _SECRET_NAME = re.compile("key|token$|secret|passw|authoriz|credential|cookie", re.IGNORECASE)
+_SURELY_SECRET_NAME = re.compile(
+    "(api|access|private|auth).?key|token$|secret|passw|authoriz|credential|cookie", re.IGNORECASE
+)
+_TOKEN = re.compile(r"[\w+/=.:-]{16,}")
 _SECRET_TEXT = re.compile(
     r"\b(sk-|AIza|gsk_|xai-)[\w*-]{8,}|(?<=Bearer )[\w.~+/=-]{8,}|(?<=://)[^/\s@]+(?=@)"
     r"|(?i:(?<=key=)|(?<=token=)|(?<=secret=)|(?<=password=))[^\s&'\"]{8,}"
@@ -49,7 +53,10 @@ def for_reports(value: Any, depth: int = 0) -> Any:
 
 
 def _names_a_secret(name: str, value: Any) -> bool:
-    return isinstance(value, str) and bool(_SECRET_NAME.search(name))
+    """A mere `key` is mostly a dict's or a cache's, which an `except` block may need to read."""
+    if not isinstance(value, str) or not _SECRET_NAME.search(name):
+        return False
+    return bool(_SURELY_SECRET_NAME.search(name) or _TOKEN.fullmatch(value))
 
 
 def error_to_json(error: Exception) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..result import UNPLANNED, Result
 from .entries import Entry, is_replaceable
+from .twins import Twins
 
 if TYPE_CHECKING:
     from .trail import Trail
@@ -22,6 +23,7 @@ class Order:
 
     def __init__(self, parent: Trail) -> None:
         self._parent = parent
+        self.twins = Twins(parent)
         self._in_one_task = True
         self._expected: dict[str, Entry] = {}  # recorded children that may still come, by segment
 

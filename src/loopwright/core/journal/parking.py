@@ -52,6 +52,7 @@ class Parking:
             await anyio.sleep_forever()
         finally:
             del self._parked[trail]
+            trail.wake()
 
     async def close(self) -> None:
         if self._watcher is not None:
@@ -82,10 +83,11 @@ class Parking:
         released: list[Trail],
     ) -> bool:
         children = [self._settled(child, before, now, released) for child in list(trail.running)]
-        waits_for_children = len(children) >= max(trail.branches, 1) and all(children)
+        present = len(trail.running) + trail.rested
+        waits_for_children = present >= max(trail.branches, 1) and all(children)
         if trail not in self._parked and not waits_for_children:
             return False
-        now[trail] = (trail.children, len(children))
+        now[trail] = (trail.children, present)
         if before.get(trail) != now[trail]:
             return False
         if trail is self._journal.root:
@@ -94,4 +96,5 @@ class Parking:
         for callback in callbacks:
             callback()  # it lets go of a place that something else may be waiting for
             released.append(trail)
+        trail.rest()
         return True

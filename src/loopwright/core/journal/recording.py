@@ -36,6 +36,7 @@ class Recording:
         tag: str,
         codec: Codec,
         once: bool,
+        wait: bool,
     ) -> None:
         assert call.trail is not None
         self.trail = trail = call.trail
@@ -47,20 +48,22 @@ class Recording:
         self._tag = tag
         self._codec = codec
         self._once = once
+        self._wait = wait
         self._tries = 0  # how often an at-most-once effect has started
         # Taken now, because the work may change what it is given.
-        self._base, self._check = capture(given)
+        self._base, self.check = capture(given)
         if not tag and given is call.message:
-            trail.given_hash = self._check
+            trail.given_hash = self.check
 
     async def run(self) -> Any:
         call, trail, journal = self._call, self.trail, self._journal
         journal.check()
         entry = self._earlier = await journal.find(self.key) if self._tag else trail.entry
         if entry is not None and "check" in entry:
+            journal.come_past(entry)
             self._count(entry, "usage")
             self._tries = entry.get("once", 0)
-            if entry["check"] != self._check:
+            if entry["check"] != self.check:
                 if not is_replaceable(entry):
                     journal.misfit(call, entry, "it was given another message")
             elif entry["state"] == "done":
@@ -161,7 +164,10 @@ class Recording:
         if not self._tag:
             fields |= ending_to_json(self._call.result)
             self._call.keep(value)
-        await self._journal.write(self.key, self._entry("done") | fields | more)
+        entry = self._entry("done") | fields | more
+        self._journal.note(self.key, entry)
+        if self._wait or "usage" in entry:
+            await self._journal.writer.flush()
         return value
 
     async def _record_failure(self, error: BaseException, more: Entry) -> None:
@@ -186,7 +192,7 @@ class Recording:
     def _entry(self, state: str) -> Entry:
         trail = self.trail
         entry: Entry = {"state": state} if self._tag else trail.describe(state)
-        entry["check"] = self._check
+        entry["check"] = self.check
         entry |= trail.spending(self._earlier)
         if self._tries:
             entry["once"] = self._tries

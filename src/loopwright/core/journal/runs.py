@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence, Set
 from contextlib import asynccontextmanager
+from copy import deepcopy
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -56,8 +57,11 @@ def new_header(flow: str, message: Any, hint: Any) -> tuple[Entry, Any]:
     try:
         fields, message = Codec(lambda: hint).encode(message, None)
     except Unstorable as problem:
-        raise StoreError(f"The message to {flow!r} cannot be stored: {problem}.") from None
-    return {"format": FORMAT, "nonce": os.urandom(16).hex(), "message": fields}, message
+        items = isinstance(message, Iterator | range | tuple | Set)
+        advice = " To map over its items, pass list(message)." if items else ""
+        raise StoreError(f"The message to {flow!r} cannot be stored: {problem}.{advice}") from None
+    # A copy, because steps may change the message in place, and the header may be written again.
+    return {"format": FORMAT, "nonce": os.urandom(16).hex(), "message": deepcopy(fields)}, message
 
 
 @asynccontextmanager
@@ -162,14 +166,11 @@ async def _open(call: Call, journal: Journal, lease: Lease, new: Entry | None) -
         header["budget"] = asdict(options["budget"])
     elif "budget" in header:  # a resume days later must not lose the cap
         options["budget"] = Budget(**header["budget"])
-    memory = options.get("memory")
-    if memory is None and "memory" in header:
+    if "memory" in options:
+        _take_memory(call, journal, header, options["memory"])
+    elif "memory" in header:
         memory_id = header["memory"]
         options["memory"] = Memory() if memory_id is None else stored_memory(store, memory_id)
-    elif memory is not None and "memory" not in header:
-        header["memory"] = (
-            memory.id if isinstance(memory, StoredMemory) and memory.store is store else None
-        )
     if header != journal.header:
         journal.header = header
         journal.note(HEADER, header)
@@ -183,9 +184,21 @@ async def _open(call: Call, journal: Journal, lease: Lease, new: Entry | None) -
     call.scope = call.scope.but(journal=journal, answers=dict(journal.answers.offered))
 
 
+def _take_memory(call: Call, journal: Journal, header: Entry, memory: Memory) -> None:
+    """A run holds the conversations that it began with, so it must not serve someone else's."""
+    memory_id = memory.id if isinstance(memory, StoredMemory) else None
+    if "memory" not in header:
+        is_here = isinstance(memory, StoredMemory) and memory.store is journal.store
+        header["memory"] = memory_id if is_here else None
+        if memory_id and not is_here:
+            header["memory_elsewhere"] = memory_id
+    elif (header["memory"] or header.get("memory_elsewhere")) != memory_id:
+        raise journal.replay_error(call, "the run began with another memory")
+
+
 def _take_message(call: Call, journal: Journal) -> None:
     try:
-        stored = Codec(call.agent._input_hint).decode(journal.header["message"], None)
+        stored = Codec(call.agent._input_hint).decode(deepcopy(journal.header["message"]), None)
     except Unstorable as problem:
         raise journal.replay_error(call, str(problem)) from None
     if call.message is STORED_MESSAGE:

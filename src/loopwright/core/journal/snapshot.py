@@ -43,6 +43,11 @@ def capture(value: Any) -> tuple[Any, str]:
     return snapshot(value) if copier.left_out else tree, _digest(tree)
 
 
+def identity(value: Any) -> str:
+    """Hash all that `fingerprint` passes over too. It holds only while the value is alive."""
+    return _digest(_Identifier(lean=False).copy(value))
+
+
 class _Copier:
     def __init__(self, *, lean: bool) -> None:
         self.left_out = False
@@ -68,7 +73,7 @@ class _Copier:
         if isinstance(value, set | frozenset):
             return sorted(map(copy, value), key=_dumps)
         if isinstance(value, BaseException):  # a replayed one may differ in class and text
-            return "<error>"
+            return self._opaque(value, "error")
         if isinstance(value, Enum):
             return copy(value.value)
         if isinstance(value, bytes | bytearray):
@@ -77,7 +82,7 @@ class _Copier:
             return self._record(value, [field.name for field in fields(value)])
         if hasattr(type(value), "model_fields"):
             return self._record(value, [*type(value).model_fields, *(value.model_extra or ())])
-        return _other(value)
+        return self._other(value)
 
     def _record(self, value: Any, names: list[str]) -> dict[str, Any]:
         whole = {name: self.copy(getattr(value, name, None)) for name in names}
@@ -86,27 +91,34 @@ class _Copier:
         self.left_out = True
         return {name: item for name, item in whole.items() if item}
 
+    def _other(self, value: Any) -> Any:
+        if hasattr(value, "__next__"):  # pydantic would use it up
+            return self._opaque(value, "iterator")
+        from pydantic_core import to_jsonable_python
+
+        try:
+            return to_jsonable_python(value, fallback=self._opaque)
+        except ValueError:
+            return self._opaque(value)
+
+    def _opaque(self, value: Any, word: str = "") -> str:
+        return f"<{word or type(value).__name__}>"
+
+
+class _Identifier(_Copier):
+    def _record(self, value: Any, names: list[str]) -> dict[str, Any]:
+        return {type(value).__qualname__: super()._record(value, names)}
+
+    def _opaque(self, value: Any, word: str = "") -> str:
+        return f"<{id(value)}>"
+
 
 def _key(tree: Any) -> str:
     return tree if type(tree) is str else _dumps(tree)
 
 
-def _other(value: Any) -> Any:
-    def by_class(other: Any) -> str:
-        return f"<{type(other).__name__}>"
-
-    if hasattr(value, "__next__"):  # pydantic would use it up
-        return "<iterator>"
-    from pydantic_core import to_jsonable_python
-
-    try:
-        return to_jsonable_python(value, fallback=by_class)
-    except ValueError:
-        return by_class(value)
-
-
 def same(a: Any, b: Any) -> bool:
-    """Compare plain values strictly: unlike `==`, it tells 1 from 1.0 and from True."""
+    """Compare plain values strictly: 1, 1.0 and True differ, and so do keys in another order."""
     if a is b:
         return True
     if type(a) is not type(b):
@@ -114,7 +126,7 @@ def same(a: Any, b: Any) -> bool:
     if type(a) is list:
         return len(a) == len(b) and starts_with(a, b)
     if type(a) is dict:
-        return a.keys() == b.keys() and all(map(same, a.values(), map(b.get, a)))
+        return list(a) == list(b) and all(map(same, a.values(), b.values()))
     return repr(a) == repr(b) if type(a) is float else bool(a == b)  # JSON tells 0.0 from -0.0
 
 

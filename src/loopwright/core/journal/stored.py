@@ -58,7 +58,7 @@ async def create_run(
     """Leave a pending run for someone else to `resume`. Doing it twice gives one run.
 
     Runs with the same `nonce` give their steps the same idempotency keys.
-    Raises `ReplayError` if the id belongs to another flow or message.
+    Raises `ReplayError` if the id belongs to another flow, message or memory.
     """
     header, _ = new_header(flow, message, type(message))
     # With no hint of its own, the message is decoded by the annotation of the flow's first step.
@@ -81,8 +81,11 @@ async def create_run(
         finally:
             await uninterrupted(lambda: store.release(lease, status_before(lease)))
     same_message = fingerprint(known["message"]["value"]) == fingerprint(header["message"]["value"])
-    if not same_message or (await store.run(run_id)).flow != flow:
-        raise ReplayError(f"Run {run_id!r} began with another flow or message. Use a new run_id.")
+    same_memory = memory_id in (None, known.get("memory"))
+    if not (same_message and same_memory) or (await store.run(run_id)).flow != flow:
+        raise ReplayError(
+            f"Run {run_id!r} began with another flow, message or memory. Use a new run_id."
+        )
 
 
 async def hand_in(

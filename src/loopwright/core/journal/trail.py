@@ -19,6 +19,7 @@ from .failures import culprits, share_fate
 from .likeness import error_to_json, for_reports
 from .order import Order
 from .snapshot import fingerprint
+from .twins import twin_name
 
 if TYPE_CHECKING:
     from ..call import Call
@@ -43,24 +44,28 @@ class Trail:
     unrecorded = NOTHING_SPENT  # its own spending, until an entry takes it
     children = 0
     branches = 0  # of a fan-out, each running a child or about to
+    resting = False  # all of it waits for a person, so it is not among its parent's `running`
+    rested = 0  # such children
     order: Order | None = None  # of the children that user code awaits
     _latest: tuple[tuple[str, Any], ...] = ()  # the segments and outputs of its last two children
 
-    def __init__(self, call: Call, journal: Journal) -> None:
+    def __init__(self, call: Call, journal: Journal, segment: str = "") -> None:
         self.call = call
         self.journal = journal
         self.running: dict[Trail, None] = {}
         self.task = current_task()
         self._counts: dict[str, int] = {}
-        above = call.parent.trail if call.parent else None
-        self.parent = above if above is not None and above.journal is journal else None
+        self.parent = _above(call, journal)
         if self.parent is None:
             journal.root = self
         else:
-            self.segment = self.parent._admit(self)
+            self.parent._admit(self)
+            self.segment = segment or self.parent._segment_of(self)
             self.key = f"{self.parent.key}/{self.segment}"
 
-    def _admit(self, child: Trail) -> str:
+    def _admit(self, child: Trail) -> None:
+        if self.resting:
+            self.wake()
         self.children += 1
         self.running[child] = None
         if (effect := WORKING.get()) is not None and effect.trail is self:
@@ -69,25 +74,33 @@ class Trail:
                 self.calls_agents, self.entry = True, self.entry or self.describe("begun")
                 self.journal.note(self.key, self.entry | {"calls": True})
         self.announce()
+
+    def _segment_of(self, child: Trail) -> str:
         _, number, index = child.call.result._place
         if index == UNPLANNED:
-            return self.numbered(fingerprint([child.call.agent.name, child.given_hash])[:16])
+            return self.numbered(twin_name(child.call, child.given_hash))
         if self.call.agent._kind == "branch":  # so that adding a branch moves no other
             index = min(index, 1)
         return f"{number}.{index}"
 
     @classmethod
     async def open(cls, call: Call, journal: Journal) -> None:
-        self = call.trail = cls(call, journal)
-        journal.check()
-        if (parent := self.parent) is not None and call.result._place[2] == UNPLANNED:
-            parent.order = parent.order or Order(parent)
-            await parent.order.check(self)
+        if call.result._place[2] == UNPLANNED and (parent := _above(call, journal)) is not None:
+            order = parent.order = parent.order or Order(parent)
+            given_hash = fingerprint(call.message)
+            self = call.trail = cls(call, journal, await order.twins.segment(call, given_hash))
+            self.given_hash = given_hash
+            journal.check()
+            await order.check(self)
+        else:
+            self = call.trail = cls(call, journal)
+            journal.check()
         if (entry := await journal.find(self.key)) is None:
             return
         if (entry["name"], entry["kind"]) == (call.agent.name, call.agent._kind):
             if "parts" in entry and entry["parts"] != self._parts():
                 journal.misfit(call, entry, "it has finished, with other steps than it has now")
+            parent = self.parent
             collected = parent is not None and parent.call.agent._kind in ("map", "broadcast")
             if journal.retry_failed and collected and "error" in entry:
                 journal.revise()  # its own code may have failed, and may now succeed
@@ -106,8 +119,8 @@ class Trail:
         entry = self.entry
         return entry is not None and entry["state"] == "ended" and self.journal.binds(entry)
 
-    def question_id(self, tries: int = 0) -> str:
-        return fingerprint([self.journal.nonce, self.key, self.given_hash, tries])[:12]
+    def question_id(self, about: object) -> str:
+        return fingerprint([self.journal.nonce, self.key, self.given_hash, about])[:12]
 
     def numbered(self, name: str) -> str:
         self._counts[name] = number = self._counts.get(name, 0) + 1
@@ -156,7 +169,24 @@ class Trail:
             self.entry = self.describe("begun")
             self.journal.note(self.key, self.entry)
 
+    def rest(self) -> None:
+        """Spare `Parking` another look at this call, until something happens in it."""
+        if self.parent is not None:
+            self.resting = True
+            self.parent.rested += 1
+            del self.parent.running[self]
+
+    def wake(self) -> None:
+        trail = self
+        while trail.resting and (parent := trail.parent) is not None:
+            trail.resting = False
+            parent.rested -= 1
+            parent.running[trail] = None
+            trail = parent
+
     def leave(self) -> None:
+        if self.resting:
+            self.wake()
         if self.parent is not None:
             self.parent.running.pop(self, None)
 
@@ -172,6 +202,7 @@ class Trail:
         if result._interrupted:
             self._prepare_to_resume()
         if not self.is_leaf:
+            self.journal.come_past(self.entry or {})
             self._record_ending()
 
     def _prepare_to_resume(self) -> None:
@@ -208,6 +239,11 @@ class Trail:
 
     def _parts(self) -> str:
         return fingerprint([part.name for part in self.call.agent._parts])[:8]
+
+
+def _above(call: Call, journal: Journal) -> Trail | None:
+    trail = call.parent.trail if call.parent else None
+    return trail if trail is not None and trail.journal is journal else None
 
 
 def _preview(output: Any) -> Any:
