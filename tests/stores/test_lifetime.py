@@ -150,7 +150,7 @@ def test_a_write_cancelled_with_its_task_does_not_land_later(store, location):
 
 
 @pytest.mark.parametrize(
-    "text", ["mysql://u:hunter2@h/db", "postgresql:/u:hunter2@h/db", "sslmode=x password=hunter2"]
+    "text", ["mysql://u:hunter2@h/db", "postgresql:/u:hunter2@h/db", "Server=h;password=hunter2"]
 )
 def test_a_mistyped_url_is_neither_a_file_name_nor_shown(text):
     with pytest.raises(ConfigError, match="postgresql://") as caught:

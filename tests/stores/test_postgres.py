@@ -110,6 +110,27 @@ async def test_connections_are_limited(location):
         assert sql(location, count) == [(2,)]
 
 
+async def test_no_write_is_lost_while_the_pools_connections_keep_being_cut(location):
+    name = location[-12:]
+    cut = (
+        f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = '{name}'"
+    )
+    entries = [(f"{n}", "x") for n in range(20)]
+    async with PostgresStore(f"{location}&application_name={name}", timeout=120) as store:
+
+        async def write(run_id):
+            lease = await store.claim(run_id, flow="f")
+            for entry in entries:
+                await store.append(lease, [entry])
+                if entry[0] == run_id:
+                    await anyio.to_thread.run_sync(sql, location, cut)
+            await store.release(lease, "finished")
+            return await pairs(store, run_id)
+
+        await store.runs()
+        assert await together(*(write(f"{n}") for n in range(20))) == [entries] * 20
+
+
 async def test_a_read_only_database_can_be_read_but_not_written(store, location):
     await store.claim("job", flow="f")
     async with PostgresStore(f"{location}%20-cdefault_transaction_read_only%3Don") as replica:
@@ -163,3 +184,8 @@ def test_a_missing_driver_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
     with pytest.raises(ConfigError, match=r"loopwright\[postgres\]"):
         PostgresStore("postgresql://127.0.0.1/db")
+
+
+def test_a_connection_string_may_begin_with_any_setting():
+    assert isinstance(open_store("sslmode=require host=127.0.0.1 dbname=runs"), PostgresStore)
+    assert not isinstance(open_store("day=1/user=ann.db"), PostgresStore)

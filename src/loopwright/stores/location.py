@@ -10,6 +10,11 @@ from .postgres import PostgresStore
 from .sql import SQLStore
 from .sqlite import SQLiteStore
 
+_POSTGRES = re.compile(
+    r"postgres(ql)?://|\s*(\w+\s*=.*\s)?(host|hostaddr|port|dbname|user|password|service)\s*=",
+    re.DOTALL,
+)
+
 
 def open_store(location: str | os.PathLike[str], *, create: bool = True) -> SQLStore:
     """Return the store at a file path, a `postgresql://` URL or a Postgres connection string.
@@ -18,9 +23,7 @@ def open_store(location: str | os.PathLike[str], *, create: bool = True) -> SQLS
     `StoreError`. Any other kind of URL is a `ConfigError`.
     """
     if isinstance(location, str):
-        if re.match(
-            r"postgres(ql)?://|\s*(host|hostaddr|port|dbname|user|password|service)\s*=", location
-        ):
+        if _POSTGRES.match(location):
             return PostgresStore(location, create=create)
         # A mistyped URL must not become a file name, which messages show, password and all.
         if re.search(r"://|^postgres\w*:|password\s*=", location):

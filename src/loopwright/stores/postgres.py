@@ -191,7 +191,7 @@ def _parse(dsn: str) -> dict[str, Any]:
         from psycopg.conninfo import conninfo_to_dict
     except ImportError as error:
         raise ConfigError(
-            "PostgresStore needs psycopg. Install it with: pip install 'loopwright[postgres]'"
+            "PostgresStore needs psycopg. Install the extra loopwright[postgres]."
         ) from error
     try:
         given = conninfo_to_dict(dsn) if isinstance(dsn, str) else None
