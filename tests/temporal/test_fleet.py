@@ -16,6 +16,7 @@ from loopwright import (
     ConfigError,
     CycleFlow,
     LLMAgent,
+    LoopwrightError,
     MapFlow,
     Paused,
     ReplayError,
@@ -121,6 +122,43 @@ async def test_an_error_arrives_with_its_path_and_is_not_retried(site, fleet):
         assert (partial_result(caught.value).output, tries) == ("A", ["A"])
         await fleet.resume("job")
         assert (await fleet.result("job")).output == "A"
+
+
+async def test_a_validation_error_keeps_its_path_and_stays_out_of_temporal(site, fleet):
+    from pydantic import TypeAdapter, ValidationError
+    from temporalio.client import Client
+
+    async def parse(text):
+        return TypeAdapter(int).validate_python(text)
+
+    async with Worker([SequentialFlow([parse], name="flow")], **site):
+        with pytest.raises(ValidationError, match="private") as caught:
+            await outcome(fleet, "flow", "private", run_id="job")
+    assert caught.value.__notes__ == ["in step flow/parse"]
+    client = await aside(lambda: Client.connect(site["temporal"]))
+    assert "private" not in await aside(
+        client.get_workflow_handle(f"{site['task_queue']}/job").result
+    )
+
+
+async def test_a_step_that_exits_is_not_retried_and_spares_its_worker(site):
+    calls, fleet = [], Fleet(**site, attempts=3)
+
+    async def leave(message):
+        calls.append(message)
+        raise SystemExit(2)
+
+    async with Worker([leave, shout], **site):
+        with pytest.raises(LoopwrightError, match=r"sys\.exit"):
+            await outcome(fleet, "leave", 1)
+        assert (await outcome(fleet, "shout", "a")).output == "A"
+    assert calls == [1]
+
+
+async def test_a_memory_id_that_is_no_text_is_refused(fleet, store):
+    with pytest.raises(ConfigError, match="memory_id"):
+        await fleet.start("chat", "a", memory_id=0)
+    assert await store.runs() == []
 
 
 async def test_collected_failures_can_be_retried(site, fleet):
@@ -288,11 +326,11 @@ async def test_a_worker_keeps_to_its_concurrency(site, fleet):
 
 
 async def test_a_step_that_blocks_the_loop_does_not_look_dead(site):
-    calls, fleet = [], Fleet(**site, takeover=3, attempts=1)
+    calls, fleet = [], Fleet(**site, takeover=5, attempts=1)
 
     async def block(message):
         calls.append(message)
-        time.sleep(5)
+        time.sleep(7)
 
     async with Worker([block], **site):
         await outcome(fleet, "block", 1)

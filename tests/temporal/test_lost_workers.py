@@ -25,7 +25,7 @@ def anyio_backend():
 
 @pytest.fixture
 def fleet(site):
-    return Fleet(**site, takeover=3)
+    return Fleet(**site, takeover=5)  # long enough that a busy machine is not taken for a dead one
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ async def test_a_worker_that_shuts_down_hands_its_run_on(site, hire, tmp_path):
 async def test_a_run_outlives_a_restart_of_postgres(site, hire, tmp_path, down_for, monkeypatch):
     monkeypatch.setenv("STORE_TIMEOUT", "0.5" if down_for else "120")
     with Postgres() as server, PostgresStore(server.url) as store:
-        fleet = Fleet(**site | {"store": store}, takeover=3)
+        fleet = Fleet(**site | {"store": store}, takeover=5)
         hire(server.url)
         await reach_the_middle(fleet, tmp_path)
         server.crash()
@@ -133,7 +133,7 @@ async def test_an_approval_arrives_after_every_worker_was_replaced(fleet, site, 
 
 
 async def test_a_run_that_kills_its_workers_is_given_up(site, hire, tmp_path):
-    fleet = Fleet(**site, takeover=2, attempts=2)
+    fleet = Fleet(**site, takeover=5, attempts=2)
     workers = [hire(), hire(), hire()]
     await fleet.start("crash", None, run_id="job")
     with pytest.raises(TemporalError, match="no longer retried"):
@@ -155,3 +155,27 @@ async def test_the_command_serves_a_flow_until_it_is_told_to_stop(fleet, url, si
         output = worker.communicate()[0]
     assert worker.returncode == 0
     assert url.split(":")[2].partition("@")[0] not in output
+
+
+def test_a_forked_child_is_not_left_waiting_for_its_parents_thread(url, site):
+    source = """if True:
+        import asyncio, os, signal, sys
+        from loopwright.stores import PostgresStore
+        from loopwright.temporal import Fleet
+        def start():
+            store = PostgresStore(sys.argv[1])
+            fleet = Fleet(store=store, temporal=sys.argv[2], task_queue=sys.argv[3])
+            asyncio.run(fleet.start("count", 0))
+        start()
+        if os.fork() == 0:
+            signal.alarm(60)
+            try:
+                start()
+            except Exception as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    command = [sys.executable, "-c", source, url, site["temporal"], site["task_queue"]]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "fork" in done.stdout

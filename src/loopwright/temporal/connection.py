@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from hashlib import sha256
 from typing import TYPE_CHECKING, TypeVar
+from urllib.parse import quote
 
 from ..core.errors import ConfigError, LoopwrightError
 from .loops import aside
@@ -34,7 +35,7 @@ class Connection:
             from temporalio.client import Client
         except ImportError as error:
             raise ConfigError(
-                "Workers need Temporal's SDK. Install it with: pip install 'loopwright[temporal]'"
+                "Workers need Temporal's SDK. Install the extra loopwright[temporal]."
             ) from error
         if not isinstance(temporal, Client | str | None):
             raise ConfigError(
@@ -72,6 +73,25 @@ class Connection:
             )
 
         await self._request(send, f"Run {order.run_id!r} is stored, but may not be queued")
+
+    async def is_wanted(self, task_token: bytes) -> bool:
+        """Send an attempt's first heartbeat, and say whether it stands. Call it on Temporal's loop.
+
+        A worker that was frozen wakes to attempts that Temporal has since given to others.
+        """
+        from temporalio.client import AsyncActivityCancelledError
+        from temporalio.service import RPCError, RPCStatusCode
+
+        client = await self.client()
+        try:
+            await client.get_async_activity_handle(task_token=task_token).heartbeat()
+        except AsyncActivityCancelledError:
+            return False
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+            return False
+        return True
 
     async def reply(self, run_id: str) -> str:
         """Wait until the run is neither queued nor running, and return its worker's last word."""
@@ -138,7 +158,7 @@ class Connection:
     def _workflow_id(self, run_id: str) -> str:
         if not (run_id.isprintable() and len(run_id) <= 100):
             run_id = sha256(json.dumps(run_id).encode()).hexdigest()
-        return f"{self.task_queue}/{run_id}"
+        return f"{quote(self.task_queue, safe='')}/{run_id}"
 
 
 async def _connect(address: str | None) -> Client:

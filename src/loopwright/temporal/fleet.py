@@ -20,7 +20,7 @@ from ..core.result import Result
 from ..core.stops import StoppedByAbort
 from ..core.store import Store
 from .connection import Connection, TemporalError
-from .order import ENDED, PAUSED, Order
+from .order import ENDED, FAILED, PAUSED, Order
 from .remote import RemoteFlow, decoded
 from .taking import checked_store, when_free
 
@@ -81,8 +81,14 @@ class Fleet:
         """
         run_id = os.urandom(12).hex() if run_id is None else run_id
         flow, budget = _checked_name(flow), checked_budget(budget)
+        if memory_id is not None and not (isinstance(memory_id, str) and memory_id):
+            raise ConfigError(f'memory_id must be some text, such as "user-7", not {memory_id!r}.')
         await self._connection.check()
-        await create_run(self._store, run_id, flow, message, budget=budget, memory_id=memory_id)
+        await when_free(
+            lambda: create_run(
+                self._store, run_id, flow, message, budget=budget, memory_id=memory_id
+            )
+        )
         status = await self._status(run_id)
         if status in ("paused", "failed", "cancelled"):
             await self.resume(run_id, budget=budget)
@@ -106,10 +112,11 @@ class Fleet:
         if not isinstance(answers, Mapping | None):
             raise ConfigError("answers must map question ids to answers: {question.id: True}.")
         await self._connection.check()
-        await self._status(run_id)
+        is_resume = await self._status(run_id) not in ("pending", "running")
         if checked_budget(budget) or answers:
+            is_resume = True
             await when_free(lambda: hand_in(self._store, run_id, answers=answers, budget=budget))
-        await self._enqueue(run_id, retry_failed)
+        await self._enqueue(run_id, retry_failed=retry_failed, is_resume=is_resume or retry_failed)
 
     @overload
     async def result(self, run_id: str) -> Result[Any]: ...
@@ -152,8 +159,11 @@ class Fleet:
             raise RunAbortedError(f"Run {run_id!r} was aborted. Start again with a new run id.")
         return status
 
-    async def _enqueue(self, run_id: str, retry_failed: bool = False) -> None:
-        await self._connection.enqueue(Order(run_id, retry_failed, self._takeover, self._attempts))
+    async def _enqueue(
+        self, run_id: str, *, retry_failed: bool = False, is_resume: bool = False
+    ) -> None:
+        order = Order(run_id, retry_failed, self._takeover, self._attempts, is_resume)
+        await self._connection.enqueue(order)
 
     async def _outcome(self, run_id: str, *, steps: bool) -> StoredRun:
         """Wait until a run has finished, failed, paused or been aborted, and read it."""
@@ -168,7 +178,7 @@ class Fleet:
             if status == "aborted":
                 run.result.stopped, run.result.error = StoppedByAbort(), None
                 return run
-            if reply not in (ENDED, PAUSED):
+            if reply not in (ENDED, FAILED, PAUSED):
                 raise error_from_json(json.loads(reply))
             if status in ("pending", "cancelled"):
                 raise TemporalError(

@@ -7,6 +7,7 @@ blocks the loop that runs the flows.
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from functools import cache
@@ -68,3 +69,7 @@ def _loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     Thread(target=loop.run_forever, name="loopwright-temporal", daemon=True).start()
     return loop
+
+
+if hasattr(os, "register_at_fork"):  # a child has no such thread, and would wait for it for ever
+    os.register_at_fork(after_in_child=_loop.cache_clear)

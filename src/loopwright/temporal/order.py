@@ -11,7 +11,7 @@ ACTIVITY = "loopwright.perform.v1"
 SIGNAL = "again"
 
 # A worker replies with one of these, or with the JSON of an error that the store does not hold.
-ENDED, PAUSED, HANDED_ON = "ended", "paused", "handed on"
+ENDED, FAILED, PAUSED, HANDED_ON = "ended", "failed", "paused", "handed on"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +22,7 @@ class Order:
     retry_failed: bool
     takeover: float
     attempts: int
+    is_resume: bool  # unlike a repeated start, it asks for another try after a failure
 
     @classmethod
     def parse(cls, text: str) -> Order:

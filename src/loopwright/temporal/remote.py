@@ -24,6 +24,7 @@ from ..core.errors import (
     LoopwrightError,
     OwnershipError,
     RunAbortedError,
+    StoreError,
     UnknownRunError,
 )
 from ..core.failure import mark_of
@@ -107,7 +108,7 @@ class _Run:
                 await self._stop()  # then it goes on with nothing left, and ends in its own way
         except BaseException as error:
             if not isinstance(error, Exception):
-                await uninterrupted(self._stop)
+                await uninterrupted(self._abandon)
             raise
         self._settle(run)
         result = run.result
@@ -139,9 +140,8 @@ class _Run:
         try:
             status = await self._fleet._status(self.id)
         except UnknownRunError:
-            await create_run(
-                store, self.id, self._flow, self._message, budget=budget, nonce=self._key
-            )
+            create = partial(create_run, store, self.id, self._flow, self._message)
+            await when_free(lambda: create(budget=budget, nonce=self._key))
         else:
             handing_in = partial(hand_in, store, self.id, answers=answers, budget=budget)
             if answers:
@@ -152,6 +152,17 @@ class _Run:
             elif status == "finished":
                 return
         await self._fleet._enqueue(self.id)
+
+    async def _abandon(self) -> None:
+        """Stop the run, unless its caller has a new owner, who is waiting for it."""
+        if (journal := self._call.scope.journal) is not None:
+            try:
+                await journal.writer.flush()
+            except OwnershipError:
+                return
+            except StoreError:
+                pass
+        await self._stop()
 
     async def _stop(self) -> None:
         try:

@@ -38,14 +38,16 @@ class Taking:
     """A store as one run sees it on a worker. With `force`, it takes that run from its owner."""
 
     def __init__(self, store: Store, *, force: bool) -> None:
-        self.has_claimed = False
+        self.lease: Lease | None = None  # of the outermost run
         self._store = store
         self._force = force
 
     async def claim(self, run_id: str, *, flow: str | None = None, force: bool = False) -> Lease:
-        # Runs nested in this one were held by the same lost worker.
+        # Runs nested in this one were held by the same lost worker, unless that is now this one.
+        if self._force and self.lease is not None:
+            await self._store.append(self.lease, [])
         lease = await self._store.claim(run_id, flow=flow, force=force or self._force)
-        self.has_claimed = True
+        self.lease = self.lease or lease
         return lease
 
     def __getattr__(self, name: str) -> Any:

@@ -17,6 +17,7 @@ from ..core.backend import Promise, TaskStopped, scheduler
 from ..core.call import CURRENT
 from ..core.errors import (
     ConfigError,
+    LoopwrightError,
     Paused,
     RunAbortedError,
     StoreError,
@@ -24,12 +25,12 @@ from ..core.errors import (
 )
 from ..core.events import Event
 from ..core.functions import as_agent
-from ..core.journal.likeness import error_to_json
+from ..core.journal.likeness import error_from_json, error_to_json
 from ..core.journal.stored import read_run
 from ..core.store import Store
 from .connection import Connection, TemporalError
 from .loops import Errand, start_aside
-from .order import ACTIVITY, ENDED, HANDED_ON, PAUSED, Order
+from .order import ACTIVITY, ENDED, FAILED, HANDED_ON, PAUSED, Order
 from .taking import Taking, checked_store, when_free
 
 if TYPE_CHECKING:
@@ -169,19 +170,23 @@ class Worker:
         """Keep the activity alive, on Temporal's loop, while the run goes on at home."""
         from temporalio import activity
 
+        attempt = activity.info()
+        if not await self._connection.is_wanted(attempt.task_token):
+            return HANDED_ON
         # A later attempt means that Temporal has given the last one up, alive or not.
-        store = Taking(self._store, force=activity.info().attempt > 1)
+        store = Taking(self._store, force=attempt.attempt > 1)
         run = Errand(self._home, lambda: self._resume(order, store), self._context.copy())
         watch = asyncio.create_task(self._hurrying.wait())
         watch.add_done_callback(lambda _: run.cancel())
         while not run.done:
-            activity.heartbeat()
             try:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(min(_BEAT_SECONDS, order.takeover / 3) / 2):
                         await run.wait()
             except asyncio.CancelledError:
                 run.cancel()
+            if not run.done:
+                activity.heartbeat()
         watch.cancel()
         return HANDED_ON if isinstance(run.error, TaskStopped) else run.value()
 
@@ -191,20 +196,26 @@ class Worker:
         options: Any = {**self._options, "store": store, "retry_failed": order.retry_failed}
         try:
             flow = await self._flow_of(run_id)
-            await when_free(lambda: flow.resume(run_id, **options), lambda: store.has_claimed)
+            await when_free(lambda: flow.resume(run_id, **options), lambda: bool(store.lease))
         except Paused:
             return PAUSED
         except RunAbortedError:
             pass
+        except SystemExit as error:  # each new attempt would only come to it again
+            text = f"A step of run {run_id!r} called sys.exit({error.code!r}). Raise an error."
+            logger.warning("%s", text, exc_info=True)
+            return json.dumps(error_to_json(LoopwrightError(text)))
         except Exception as error:
+            recorded = error_to_json(error)  # first, as it takes keys out of the error's text
             logger.warning("Run %r stopped with an error", run_id, exc_info=True)
             with suppress(UnknownRunError):
                 stored = await read_run(self._store, run_id, steps=False)
-                if stored.result.error is not None and str(stored.result.error) == str(error):
-                    return PAUSED if stored.questions else ENDED
+                known = stored.result.error
+                if known is not None and str(known) == str(error_from_json(recorded)):
+                    return PAUSED if stored.questions else FAILED
                 if isinstance(error, StoreError):
                     raise
-            return json.dumps(error_to_json(error))
+            return json.dumps(recorded)
         return ENDED
 
     async def _flow_of(self, run_id: str) -> BaseAgent[Any, Any]:

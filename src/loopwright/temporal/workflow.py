@@ -8,7 +8,7 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-from .order import ACTIVITY, HANDED_ON, PAUSED, SIGNAL, WORKFLOW, Order
+from .order import ACTIVITY, ENDED, HANDED_ON, PAUSED, SIGNAL, WORKFLOW, Order
 
 
 @workflow.defn(name=WORKFLOW, sandboxed=False)
@@ -18,17 +18,26 @@ class RunWorkflow:
 
     @workflow.signal(name=SIGNAL)
     def again(self, order: str) -> None:
-        self._again = order
+        if self._again is None or Order.parse(order).is_resume:
+            self._again = order
 
     @workflow.run
     async def run(self, order: str) -> str:
         while True:
             self._again = None
             reply = await _perform(order)
-            # An answer may have come between the pause and the news of it.
-            if reply != HANDED_ON and not (reply == PAUSED and self._again):
+            if reply != HANDED_ON and not self._is_wanted_again(reply):
                 return reply
             order = self._again or order
+
+    def _is_wanted_again(self, reply: str) -> bool:
+        """An order may have come between the run's stop and the news of it."""
+        if self._again is None:
+            return False
+        order = Order.parse(self._again)
+        if reply == ENDED:
+            return order.retry_failed
+        return reply == PAUSED or order.is_resume
 
 
 async def _perform(text: str) -> str:
