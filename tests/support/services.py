@@ -16,6 +16,7 @@ from pathlib import Path
 # Postgres refuses to run as root, and the user it runs as instead cannot enter root's home.
 AS_ROOT = os.geteuid() == 0
 PREFIX = Path("/opt/loopwright-services" if AS_ROOT else Path.home() / ".cache/loopwright-services")
+SCRATCH = "/tmp" if AS_ROOT else None
 PACKAGES = {"initdb": "postgresql", "temporal": "temporalio-cli"}
 
 
@@ -52,7 +53,7 @@ class Server:
         self.process = None
 
     def __enter__(self):
-        self.folder = Path(tempfile.mkdtemp(prefix="loopwright-server-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="loopwright-server-", dir=SCRATCH))
         try:
             self.prepare()
             self.start()
@@ -123,7 +124,8 @@ class Temporal(Server):
         self.address = f"127.0.0.1:{self.port}"
         settings = f"server start-dev --headless --ip 127.0.0.1 --port {self.port}"
         probe = f"operator namespace describe --namespace default --address {self.address}"
-        self.launch([temporal, *settings.split()], [temporal, *probe.split()])
+        quiet = os.environ | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}  # it would contact its makers
+        self.launch([temporal, *settings.split()], [temporal, *probe.split()], env=quiet)
 
 
 @contextmanager
