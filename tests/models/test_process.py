@@ -213,3 +213,17 @@ def test_litellm_loads_when_all_its_internals_have_moved(monkeypatch, caplog):
     monkeypatch.setattr(litellm_setup, "import_module", lambda name: bare)
     assert litellm_setup._load.__wrapped__() is bare
     assert "Skipped a step" in caplog.text
+
+
+def test_the_first_run_is_not_kept_alive(fake, tmp_path):
+    code = """
+    import weakref
+    from loopwright import LLMAgent
+    from loopwright.models import LiteLLMModel
+
+    agent = LLMAgent(model=LiteLLMModel("openai/gpt-4o", api_base=url, api_key="key"))
+    result = weakref.ref(agent.call_sync("Hi"))
+    gc.collect()
+    assert result() is None
+    """
+    run(code, fake, tmp_path)

@@ -59,7 +59,9 @@ class MCPTools:
         max_result_chars: int = MAX_RESULT_CHARS,
     ) -> None:
         if find_spec("mcp") is None:
-            raise ConfigError("MCPTools needs the MCP SDK: pip install 'loopwright[mcp]'.")
+            raise ConfigError(
+                "MCPTools needs the MCP SDK. Install loopwright with its [mcp] extra."
+            )
         if not isinstance(prefix, str) or prefix != legal_name(prefix):
             raise ConfigError(f'prefix has letters, digits, _ or -, as in "git_", not {prefix!r}.')
         self._address = _address(server, env, cwd, headers)

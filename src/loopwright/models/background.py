@@ -116,7 +116,8 @@ class _Executor(ThreadPoolExecutor):
 def _loop() -> asyncio.AbstractEventLoop:
     with _lock:
         if (loop := _loops.get(os.getpid())) is None:
-            loop = _loops[os.getpid()] = _new_loop()
+            # A loop keeps the context that it was made in, and with it the first caller's run.
+            loop = _loops[os.getpid()] = Context().run(_new_loop)
             loop.set_default_executor(_Executor(thread_name_prefix="loopwright-litellm"))
             thread = Thread(target=loop.run_forever, name="loopwright-litellm", daemon=True)
             Context().run(thread.start)
