@@ -119,7 +119,7 @@ def page():
 
 EXPORTED = {name for module in MODULES for name in import_module(module).__all__}
 BUILT_IN = (ValueError, LookupError, TimeoutError)
-NEVER_CONSTRUCTED = {"CallInfo", "Loop", "Node", "Run", "SQLStore", "State", "Tool"}
+NEVER_CONSTRUCTED = {"CallInfo", "Loop", "Node", "RemoteFlow", "Run", "SQLStore", "State", "Tool"}
 # These are values, which cannot carry a docstring of their own.
 VALUES = {
     "END": "The target of a route that chooses no branch and starts no pass.",
