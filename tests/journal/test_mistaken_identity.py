@@ -220,3 +220,28 @@ async def test_an_errors_ordinary_key_is_replayed_and_its_secret_ones_are_not(st
     assert [(await flow.call("colour", **run)).output for _ in range(2)] == ["colour"] * 2
     stored = await contents(store)
     assert ("hunter2" in stored, "0123456789abcdef" in stored) == (False, False)
+
+
+async def test_a_finished_flow_never_starts_a_new_at_most_once_call(steps, run):
+    pay = steps("pay", at_most_once=True)
+
+    def flow(currency):
+        async def pay_all(amounts):
+            return len(await side_by_side(pay.call, [f"{n} {currency}" for n in amounts]))
+
+        return as_agent(pay_all)
+
+    await flow("eur").call([1, 2], **run)
+    with pytest.raises(ReplayError, match="finished without this call"):
+        await flow("EUR").call([1, 2], **run)
+    assert steps.runs == {"pay": 2}
+
+
+@pytest.mark.parametrize("pay_first", [False, True])
+async def test_a_raised_budget_lets_a_stopped_cycle_go_on_to_new_payments(pay_first, steps, run):
+    parts = [LLMAgent(name="a", model=ScriptedModel(lambda _: "ok")), steps("p", at_most_once=True)]
+    flow = CycleFlow(parts[::-1] if pay_first else parts, cycles=4)
+    for requests in (1, 1, 2, 2, 9, 9):
+        result = await flow.call("x", **run, budget=Budget(requests=requests))
+        assert result.cycles == min(requests, 4)
+    assert steps.runs == {"p": 4}

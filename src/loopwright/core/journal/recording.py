@@ -72,6 +72,9 @@ class Recording:
                 raise self._replay_failure(entry)
             elif self._tries and not journal.answers.take_run_again(self._question_id):
                 return await self._supplied_outcome()
+        elif self._once and not trail.calls_agents and trail.is_in_the_past():
+            why = "it is at_most_once, and the flow round it finished without this call"
+            journal.fail(journal.replay_error(call, why))
         if self._tag or not trail.calls_agents:
             trail.go_live()
         if not self._once:

@@ -119,6 +119,10 @@ class Trail:
         entry = self.entry
         return entry is not None and entry["state"] == "ended" and self.journal.binds(entry)
 
+    def is_in_the_past(self) -> bool:
+        """Say whether a call above it finished in an earlier run."""
+        return self.parent is not None and (self.parent.has_ended or self.parent.is_in_the_past())
+
     def question_id(self, about: object) -> str:
         return fingerprint([self.journal.nonce, self.key, self.given_hash, about])[:12]
 
