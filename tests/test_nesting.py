@@ -3,6 +3,7 @@
 Set LOOPWRIGHT_SEEDS to a number to try that many shapes in each test.
 """
 
+import asyncio
 import os
 import random
 from contextlib import contextmanager, suppress
@@ -12,11 +13,14 @@ import pytest
 
 from loopwright import (
     RUN_AGAIN,
+    BroadcastFlow,
     Fallback,
+    MapFlow,
     OutcomeUnknown,
     Paused,
     SequentialFlow,
     StoreError,
+    Timeout,
     partial_result,
 )
 from loopwright.stores import SQLiteStore
@@ -137,3 +141,18 @@ async def test_crashes_and_pauses_at_random_points_change_nothing(store):
             effects = world.effects
             assert await outcome(flow, store=store, run_id=run_id) == (output, usage)
             assert (world.effects, world.repeated) == (effects, [])
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_task_cancel_at_the_moment_of_a_deadline_is_not_lost():
+    async def hang(_):
+        await anyio.sleep_forever()
+
+    inner = MapFlow(hang, concurrency=1)  # which is cancelled while it waits for a free place
+    flow = Fallback([Timeout(BroadcastFlow([inner, inner]), 0.03), repr])
+    task = asyncio.ensure_future(flow.call([1, 2]))
+    while not task.cancelling():
+        await anyio.lowlevel.checkpoint()
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task

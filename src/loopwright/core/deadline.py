@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -24,7 +25,7 @@ async def within(
     if decision.made:
         raise decision.blame(expired())
     before = call.result.usage
-    with Attempt(call, keep_failures=True) as attempt:
+    with keeping_count(call), Attempt(call, keep_failures=True) as attempt:
         with _scope(call, deadline):
             await anyio.lowlevel.checkpoint_if_cancelled()
             return await work()
@@ -32,6 +33,31 @@ async def within(
     error = expired()
     await decision.record(error, spent_since(before, call.result.usage))
     raise error
+
+
+def keeping_count(call: Call) -> AbstractContextManager[None]:
+    """Go round a cancel scope, so that it cannot make another task lose a `Task.cancel()`.
+
+    On asyncio, a scope that is cancelled along with its parent leaves the parent to undo its
+    requests, even if that is another task's. That task's count then comes out too low, and anyio
+    swallows a `Task.cancel()` that arrived at the same moment.
+    """
+    if call.parent is None or call.scope.fork is None:  # then no scope of ours is round it
+        return nullcontext()
+    return _undoing_requests()
+
+
+@contextmanager
+def _undoing_requests() -> Iterator[None]:
+    scope = anyio.CancelScope().__enter__()
+    try:
+        yield
+    except BaseException:
+        scope.shield = True  # a scope that is cancelled by itself undoes them in its own task
+        scope.cancel()
+        raise
+    finally:
+        scope.__exit__(None, None, None)  # told of no exception, it swallows none
 
 
 def _scope(call: Call, deadline: float) -> anyio.CancelScope:

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 import anyio.lowlevel
 
 from .call import Call
+from .deadline import keeping_count
 from .errors import RUN_ERRORS
 from .forks import Fork, fork_of
 from .journal.decisions import Decision
@@ -143,24 +144,28 @@ class _Group:
                 await self._perform(found[1], self._admit(found[0]))
             return
         try:
-            async with anyio.create_task_group() as tasks:
-                self._scope = tasks.cancel_scope if fail_fast else None
-                held_back = []
-                while self.started < upto and not (fail_fast and self.failure is not None):
-                    if len(self._placed) >= self._concurrency:
-                        self._vacancy = anyio.Event()
-                        await self._vacancy.wait()
-                    elif (found := await self._next()) is None:
-                        break
-                    elif found[0] in skip:
-                        held_back.append(found)
-                    else:
-                        tasks.start_soon(self._perform, found[1], self._admit(found[0]))
-                self._skipped.extend(held_back)
+            with keeping_count(self.call):
+                await self._in_tasks(upto, skip, fail_fast)
         except BaseExceptionGroup as errors:  # such as a KeyboardInterrupt in a branch
             raise errors.exceptions[0] from None
         if self.cut and self.failure is None and self._stray is not None:
             raise self._stray  # a branch awaited something that was cancelled
+
+    async def _in_tasks(self, upto: float, skip: Container[int], fail_fast: bool) -> None:
+        async with anyio.create_task_group() as tasks:
+            self._scope = tasks.cancel_scope if fail_fast else None
+            held_back = []
+            while self.started < upto and not (fail_fast and self.failure is not None):
+                if len(self._placed) >= self._concurrency:
+                    self._vacancy = anyio.Event()
+                    await self._vacancy.wait()
+                elif (found := await self._next()) is None:
+                    break
+                elif found[0] in skip:
+                    held_back.append(found)
+                else:
+                    tasks.start_soon(self._perform, found[1], self._admit(found[0]))
+            self._skipped.extend(held_back)
 
     async def _next(self) -> tuple[int, Job] | None:
         if self._skipped:
