@@ -13,7 +13,9 @@ from loopwright import (
     Retry,
     RunAbortedError,
     Throttle,
+    ToolCall,
     as_agent,
+    current_call,
     partial_result,
 )
 from loopwright.testing import ScriptedModel, ScriptedReply
@@ -126,3 +128,19 @@ async def test_a_stray_task_starts_nothing_after_an_abort():
     with pytest.raises(RunAbortedError):
         await strays[0]
     assert ran == []
+
+
+async def test_a_tool_has_one_key_in_every_attempt_though_its_call_id_differs():
+    keys = []
+
+    def pay(cents: int) -> str:
+        """Pay."""
+        keys.append(current_call().key)
+        return "paid"
+
+    def asks(call_id):
+        return ScriptedReply(tool_calls=[ToolCall("pay", {"cents": 5}, id=call_id)])
+
+    model = ScriptedModel([asks("a"), OSError(), asks("b"), "Done."])
+    await Retry(LLMAgent(model=model, tools=[pay]), wait=0).call("Pay.")
+    assert keys == [keys[0]] * 2

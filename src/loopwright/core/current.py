@@ -77,7 +77,12 @@ def current_call() -> CallInfo:
 
 
 def idempotency_key(call: Call) -> str:
-    parts: list[Any] = [call.trail.given_hash if call.trail else fingerprint(call.message)]
+    """Hash the call's message and place. A stored run relies on it, so it must never change."""
+    if call.agent._kind == "tool":  # without the id, which a provider makes up in each attempt
+        given = fingerprint([call.message.name, call.message.args])
+    else:
+        given = call.trail.given_hash if call.trail else fingerprint(call.message)
+    parts: list[Any] = [given]
     for each in call.lineage():
         parent, trail = each.parent, each.trail
         if parent is None or each.nonce:
