@@ -9,6 +9,7 @@ from loopwright import (
     BudgetExceeded,
     CycleFlow,
     MapFlow,
+    OwnershipError,
     Paused,
     ReplayError,
     Result,
@@ -84,3 +85,10 @@ async def test_answers_and_a_budget_can_be_left_for_the_next_resume(store, run):
         await flow.resume("run", store=store)
     await hand_in(store, "run", budget=Budget(requests=3))
     assert (await flow.resume("run", store=store)).output == "A"
+
+
+async def test_a_run_that_someone_else_is_creating_is_not_taken_for_ones_own(store):
+    lease = await store.claim("same", flow="flow")
+    with pytest.raises(OwnershipError):
+        await create_run(store, "same", "flow", "another message")
+    await store.release(lease, "pending")

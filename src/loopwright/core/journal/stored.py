@@ -8,7 +8,7 @@ from typing import Any
 
 from ..backend import uninterrupted
 from ..budget import Budget
-from ..errors import OwnershipError, ReplayError, UnknownRunError
+from ..errors import ReplayError, UnknownRunError
 from ..failure import mark_of
 from ..messages import ToolCall
 from ..question import Question
@@ -58,7 +58,8 @@ async def create_run(
     """Leave a pending run for someone else to `resume`. Doing it twice gives one run.
 
     Runs with the same `nonce` give their steps the same idempotency keys.
-    Raises `ReplayError` if the id belongs to another flow, message or memory.
+    Raises `OwnershipError` while someone else is creating it, and `ReplayError` if
+    the id belongs to another flow, message or memory.
     """
     header, _ = new_header(flow, message, type(message))
     # With no hint of its own, the message is decoded by the annotation of the flow's first step.
@@ -70,10 +71,7 @@ async def create_run(
     header |= {"nonce": nonce} if nonce else {}
     known = await _entry(store, checked_run_id(run_id), HEADER)
     if known is None:
-        try:
-            lease = await claim(store, run_id, flow)
-        except OwnershipError:  # someone else is creating or running it
-            return
+        lease = await claim(store, run_id, flow)
         try:
             if (known := await _entry(store, run_id, HEADER)) is None:
                 await store.append(lease, [(HEADER, dump(header))])
