@@ -112,8 +112,7 @@ def main():
 
 @pytest.mark.parametrize("start", ["main()", "asyncio.new_event_loop().run_until_complete(cell())"])
 def test_ctrl_c_keeps_the_work_so_far(start):
-    restore = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    command = [sys.executable, "-c", restore + INTERRUPTED + start]
+    command = [sys.executable, "-c", INTERRUPTED + start]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout.readline() == "ready\n"
         process.send_signal(signal.SIGINT)

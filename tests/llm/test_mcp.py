@@ -223,5 +223,5 @@ def test_a_wrong_setup_is_refused(server, options, fix):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
-    with pytest.raises(ConfigError, match=r"loopwright\[mcp\]"):
+    with pytest.raises(ConfigError, match=r"\[mcp\] extra"):
         MCPTools("server")
