@@ -6,6 +6,7 @@ Set LOOPWRIGHT_SEEDS to a number to try that many shapes in each test.
 import asyncio
 import os
 import random
+import time
 from contextlib import contextmanager, suppress
 
 import anyio
@@ -15,6 +16,7 @@ from loopwright import (
     RUN_AGAIN,
     BroadcastFlow,
     Fallback,
+    LLMAgent,
     MapFlow,
     OutcomeUnknown,
     Paused,
@@ -24,6 +26,7 @@ from loopwright import (
     partial_result,
 )
 from loopwright.stores import SQLiteStore
+from loopwright.testing import ScriptedModel
 from tests.support.cancelling import by_abort, every_cancellation, no_task_left
 from tests.support.journals import Dying
 from tests.support.nestings import Boom, Reference, World, random_shape
@@ -154,5 +157,20 @@ async def test_a_task_cancel_at_the_moment_of_a_deadline_is_not_lost():
     while not task.cancelling():
         await anyio.lowlevel.checkpoint()
     task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_task_cancel_that_meets_a_deadline_and_a_models_timeout_is_not_lost():
+    async def hang(_):
+        await anyio.sleep_forever()
+
+    agent = LLMAgent(model=ScriptedModel(hang, timeout=0.1, attempts=1))
+    flow = Fallback([Timeout(BroadcastFlow([agent, agent], errors="collect"), 0.2), repr])
+    task = asyncio.ensure_future(flow.call("Go"))
+    loop = asyncio.get_running_loop()
+    loop.call_later(0.05, time.sleep, 0.3)  # a stalled loop finds the three timers due at once
+    loop.call_later(0.3, task.cancel)
     with pytest.raises(asyncio.CancelledError):
         await task

@@ -44,11 +44,12 @@ def keeping_count(call: Call) -> AbstractContextManager[None]:
     """
     if call.parent is None or call.scope.fork is None:  # then no scope of ours is round it
         return nullcontext()
-    return _undoing_requests()
+    return undoing_requests()
 
 
 @contextmanager
-def _undoing_requests() -> Iterator[None]:
+def undoing_requests() -> Iterator[None]:
+    """Do what `keeping_count` describes, for all the scopes that this task opens inside it."""
     scope = anyio.CancelScope().__enter__()
     try:
         yield

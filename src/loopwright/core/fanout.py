@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import anyio.lowlevel
 
 from .call import Call
-from .deadline import keeping_count
+from .deadline import keeping_count, undoing_requests
 from .errors import RUN_ERRORS
 from .forks import Fork, fork_of
 from .journal.decisions import Decision
@@ -164,7 +164,7 @@ class _Group:
                 elif found[0] in skip:
                     held_back.append(found)
                 else:
-                    tasks.start_soon(self._perform, found[1], self._admit(found[0]))
+                    tasks.start_soon(self._perform_in_task, found[1], self._admit(found[0]))
             self._skipped.extend(held_back)
 
     async def _next(self) -> tuple[int, Job] | None:
@@ -189,6 +189,10 @@ class _Group:
         self._placed.add(branch)
         self.count_busy(1)
         return branch
+
+    async def _perform_in_task(self, job: Job, branch: Branch) -> None:
+        with undoing_requests():
+            await self._perform(job, branch)
 
     async def _perform(self, job: Job, branch: Branch) -> None:
         try:
