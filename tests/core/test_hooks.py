@@ -2,14 +2,19 @@ import anyio
 import pytest
 
 from loopwright import (
+    BranchFlow,
     BroadcastFlow,
     ConfigError,
     CycleFlow,
     MapFlow,
+    Result,
     Retry,
     SequentialFlow,
+    Usage,
     as_agent,
+    ask,
     current_call,
+    partial_result,
 )
 
 pytestmark = pytest.mark.anyio
@@ -111,3 +116,51 @@ async def test_a_wrong_hook_is_refused_and_none_is_attached(hooks, fix):
     with pytest.raises(ConfigError, match=fix):
         agent.hook(alter_message_after_call=str.upper, **hooks)
     assert (await agent.call("x")).output == "xs"
+
+
+@pytest.mark.parametrize("when", ["before_step", "after_step"])
+@pytest.mark.parametrize(
+    "build", [lambda: SequentialFlow([step]), lambda: MapFlow(step), lambda: as_agent(custom)]
+)
+async def test_what_a_step_hook_calls_is_no_step(build, when):
+    seen, flow = [], build()
+
+    async def review(info):
+        seen.append((await ask(f"Run {info.name}?"), (await as_agent(step).call("log")).output))
+
+    flow.hook(**{when: review})
+    message = ["x"] if isinstance(flow, MapFlow) else "x"
+    result = await SequentialFlow([flow]).call(message, human=lambda question: question.text)
+    assert result.output in ("xs", ["xs"])
+    assert seen == [("Run step?", "logs")]
+
+
+async def test_a_flow_that_a_hook_calls_has_its_own_step_hooks():
+    seen = []
+    inner = SequentialFlow([step]).hook(before_step=lambda info: seen.append(info.message))
+    await SequentialFlow([step]).hook(before_call=lambda _: inner.call("log")).call("x")
+    assert seen == ["log"]
+
+
+def fail(_):
+    raise ConnectionError
+
+
+@pytest.mark.parametrize(
+    ("build", "work"),
+    [
+        (lambda: SequentialFlow([step, fail]), "xs"),
+        (lambda: SequentialFlow([fail]), None),
+        (lambda: CycleFlow([step, fail]), "xs"),
+        (lambda: BroadcastFlow([fail]), None),
+        (lambda: BroadcastFlow([step, fail], concurrency=1), ["xs"]),
+        (lambda: BranchFlow(step, {"xs": SequentialFlow([step, fail])}), "xs"),
+        (lambda: BranchFlow(fail, {"xs": step}), None),
+    ],
+)
+async def test_what_a_hook_calls_is_counted_but_is_not_the_work_so_far(build, work):
+    alert = as_agent(lambda _: Result("sent", usage=Usage(requests=1)))
+    with pytest.raises(ConnectionError) as failure:
+        await build().hook(before_call=alert.call, on_error=alert.call).call("x")
+    partial = partial_result(failure.value)
+    assert (partial.output, partial.usage.requests) == (work, 2)

@@ -233,7 +233,7 @@ class BaseAgent(Generic[In, Out]):
     def _work_so_far(self, call: Call) -> Any:
         """Return the output of an interrupted call: what it kept, or else its latest step's."""
         if call.result.output is None:
-            for step in reversed(call.result.steps):
+            for step in reversed(call.result._work):
                 is_work = step._kind != "ask"  # a person's answer is not
                 if is_work and (step.output is not None or not step._interrupted):
                     return step.output

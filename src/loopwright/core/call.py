@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from .errors import LoopwrightError
 from .events import CallFinished, Event
 from .failure import mark_failure
-from .hooks import hooked_step
+from .hooks import IN_HOOK, hooked_step
 from .result import NOWHERE, UNPLANNED, Place, Result
 from .stops import StoppedByAbort
 from .usage import NOTHING_SPENT, Usage
@@ -117,7 +117,10 @@ class Call:
         if parent is None or parent.done:
             return cls(agent, message, None, NOWHERE, ROOT_SCOPE)
         parent._unplanned += 1
-        return cls(agent, message, parent, ("", parent._unplanned, UNPLANNED), parent.scope)
+        child = cls(agent, message, parent, ("", parent._unplanned, UNPLANNED), parent.scope)
+        if IN_HOOK.get() is parent:
+            child.result._by_hook = True
+        return child
 
     def step(
         self, agent: BaseAgent[Any, Any], message: Any, place: Place

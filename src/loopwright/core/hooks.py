@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from inspect import isawaitable
 from time import perf_counter
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Chain = Callable[[T], object] | Sequence[Callable[[T], object]]
+
+IN_HOOK: ContextVar[Call | None] = ContextVar("loopwright.hook", default=None)  # of this call
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +51,13 @@ class Hook:
         self.function = function
         self.codec = Codec.returned_by(function)
 
-    async def __call__(self, value: Any) -> Any:
-        outcome = self.function(value)
-        return await outcome if isawaitable(outcome) else outcome
+    async def __call__(self, call: Call, value: Any) -> Any:
+        token = IN_HOOK.set(call)
+        try:
+            outcome = self.function(value)
+            return await outcome if isawaitable(outcome) else outcome
+        finally:
+            IN_HOOK.reset(token)
 
 
 Chains = Mapping[str, tuple[Hook, ...]]
@@ -81,14 +88,14 @@ def chain(call: Call, name: str) -> tuple[Hook, ...]:
 
 async def notify(call: Call, name: str, value: Any) -> None:
     for hook in chain(call, name):
-        await hook(value)
+        await hook(call, value)
 
 
 async def alter(call: Call, name: str, message: Any) -> Any:
     for hook in chain(call, name):
 
         async def checked(message: Any, hook: Hook = hook) -> Any:
-            altered = await hook(message)
+            altered = await hook(call, message)
             if altered is None:
                 raise ConfigError(
                     f"The {name} hook {name_of(hook.function)!r} returned None. Return the "
@@ -118,7 +125,7 @@ async def hooked_call(call: Call, run: Callable[[Call, Any], Awaitable[Any]]) ->
 async def hooked_step(child: Call) -> Result[Any]:
     flow, agent = child.parent, child.agent
     assert flow is not None
-    if child.result._place[2] == OBSERVER:
+    if child.result._place[2] == OBSERVER or child.result._by_hook:
         return await agent._invoke(child)
     await notify(flow, "before_step", StepInfo(agent.name, child.message))
     result = await agent._invoke(child)

@@ -67,6 +67,7 @@ class Result(Generic[Out]):
     _steps: list[Result[Any]] | None = None  # most results are leaves, and never need one
     _descendants = 0
     _interrupted = False  # by an error or a cancellation
+    _by_hook = False  # a hook of its parent made the call, so it is none of that flow's work
 
     def __init__(self, output: Out, *, usage: Usage = NOTHING_SPENT) -> None:
         self.output = output
@@ -83,6 +84,10 @@ class Result(Generic[Out]):
     def text(self) -> str:
         """The output as text: JSON for models, dataclasses, dicts and lists."""
         return to_text(self.output)
+
+    @property
+    def _work(self) -> list[Result[Any]]:
+        return [step for step in self.steps if not step._by_hook]
 
     @property
     def _label(self) -> str:

@@ -62,7 +62,7 @@ class BranchFlow(BaseAgent[In, Out]):
         )
 
     def _work_so_far(self, call: Call) -> Any:
-        steps = call.result.steps
+        steps = call.result._work
         return steps[1].output if len(steps) > 1 else None  # the selector's key is not work
 
     def _links(self) -> Iterable[Link]:

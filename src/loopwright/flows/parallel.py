@@ -46,7 +46,7 @@ class _Parallel(BaseAgent[In, Out]):
         return [x.output if isinstance(x, Result) else x for x in outcomes]
 
     def _work_so_far(self, call: Call) -> Any:
-        done = {step._place[1]: step.output for step in call.result.steps if not step._interrupted}
+        done = {step._place[1]: step.output for step in call.result._work if not step._interrupted}
         return [done.get(number) for number in range(1, max(done) + 1)] if done else None
 
 

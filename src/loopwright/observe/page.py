@@ -81,7 +81,7 @@ def _latest_work(call: Result[Any]) -> Any:
     """A process that died recorded no output of its own, only those of its steps."""
     if call.output is not None or not call._interrupted or call._kind in _NOT_A_STEPS_OUTPUT:
         return call.output
-    steps = (s for s in reversed(call.steps) if s._place[2] != OBSERVER and s._kind != "ask")
+    steps = (s for s in reversed(call._work) if s._place[2] != OBSERVER and s._kind != "ask")
     return next((work for work in map(_latest_work, steps) if work is not None), None)
 
 
