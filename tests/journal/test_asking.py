@@ -297,3 +297,29 @@ async def test_an_answer_with_no_json_form_does_not_pass_for_a_text(run):
     with pytest.raises(AnswerError, match="no JSON form"):
         await flow.call("Name?", human=lambda _: object())
     assert await paused(flow.call("Name?", **run)) == (question,)
+
+
+async def test_a_step_hook_can_pause_before_each_step(run, steps):
+    flow = SequentialFlow([steps("a"), steps("b")])
+    flow.hook(before_step=lambda step: ask(f"Run {step.name}?"))
+    [first] = await paused(flow.call("x", **run))
+    [second] = await paused(flow.call("x", **run, answers={first.id: "yes"}))
+    assert (texts([first, second]), steps.runs) == (["Run a?", "Run b?"], {"a": 1})
+    assert (await flow.call("x", **run, answers={second.id: "yes"})).output == "x a b"
+
+
+@pytest.mark.parametrize("again", [True, False])
+async def test_an_answer_that_an_agent_gave_is_not_asked_for_again(run, steps, again):
+    deputy, asked = LLMAgent(name="deputy", model=ScriptedModel(["yes"])), []
+
+    async def human(question):
+        asked.append(question.text)
+        return (await deputy.call(question.text)).output
+
+    flow, steps.down = SequentialFlow([ask, steps("send")]), {"send"}
+    with pytest.raises(ConnectionError):
+        await flow.call("Go?", **run, human=human)
+    steps.down = set()
+    result = await flow.call("Go?", **run, human=human if again else None)
+    assert (result.output, result.usage.requests, asked) == ("yes send", 1, ["Go?"])
+    assert result.steps[0].usage.requests == 1

@@ -26,19 +26,21 @@ def effect(
     at_most_once: bool = False,
     *,
     wait: bool = True,
+    final: bool = False,
 ) -> Awaitable[Any]:
     """Do `work(given)`. In a stored run, record its value or its failure, or replay them.
 
     The effect with no `tag` is the call's own work; others are numbered per tag, in the order
     in which they start. `given` is hashed, and a replay with another one is a `ReplayError`.
     What the call spends meanwhile is recorded with it. If `work` calls an agent, it is no leaf:
-    nothing is recorded, and it runs again around its recorded children.
+    nothing is recorded, and it runs again around its recorded children. But a `final` value is
+    recorded all the same, and a replay skips them.
 
     Without `wait`, the value is stored with the next write, and so before any effect that rests
     on it. That suits a decision that costs nothing to make again.
     """
     if call.trail is not None:
-        return Recording(call, work, given, tag, codec, at_most_once, wait).run()
+        return Recording(call, work, given, tag, codec, at_most_once, wait, final).run()
     return _to_the_end(call, work, given) if at_most_once else work(given)
 
 

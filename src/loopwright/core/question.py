@@ -67,7 +67,9 @@ class _Ask(BaseAgent[Any, Any]):
         is_direct = asker is not None and call.trail and asker.trail is call.trail.parent
         about = asker.check if asker is not None and is_direct else None
         codec = Codec(lambda: self._returns)
-        return effect(call, lambda given: self._answer(call, *given), (*message, about), "", codec)
+        return effect(
+            call, lambda given: self._answer(call, *given), (*message, about), "", codec, final=True
+        )
 
     async def _answer(self, call: Call, text: str, data: Any, about: str | None) -> Any:
         trail, human = call.trail, call.scope.human

@@ -37,6 +37,7 @@ class Recording:
         codec: Codec,
         once: bool,
         wait: bool,
+        final: bool,
     ) -> None:
         assert call.trail is not None
         self.trail = trail = call.trail
@@ -49,6 +50,7 @@ class Recording:
         self._codec = codec
         self._once = once
         self._wait = wait
+        self._final = final or once
         self._tries = 0  # how often an at-most-once effect has started
         # Taken now, because the work may change what it is given.
         self._base, self.check = capture(given)
@@ -144,14 +146,14 @@ class Recording:
             raise
         finally:
             WORKING.reset(token)
-        if self._once or not self.children:
+        if self._final or not self.children:
             return await self._record_value(value, self._skipped(before))
         if not self._tag and trail.order is not None:
             trail.order.finish()
         return value
 
     def _skipped(self, before: Usage) -> Entry:
-        """Return what the children of an at-most-once step spent, since a replay skips them."""
+        """Return what the children of a recorded effect spent, since a replay skips them."""
         if not self.children:
             return {}
         own = before + self.trail.unrecorded
