@@ -78,3 +78,9 @@ async def test_a_saved_memory_continues(flows):
     assert picture.images[0].url == "data:image/png;base64,AAAA"
     assert (asked.tool_calls[0].args, outcome.text) == ({"amount": 40}, "refunded 40")
     assert outcome.call_id == asked.tool_calls[0].id
+
+
+async def test_a_replay_adds_nothing_to_the_saved_memory_of_its_run(flows, store):
+    memory = Memory.from_json(MEMORY.read_text(encoding="utf-8"))
+    await flows.support.resume("saved", store=store, memory=memory)
+    assert (len(memory["support"]), flows.ran) == (4, {})

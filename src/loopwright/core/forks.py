@@ -12,12 +12,7 @@ from .backend import uninterrupted
 from .call import Call
 from .gate import Gate
 from .journal.conversations import starting_from
-from .journal.snapshot import fingerprint
-from .memory import (
-    Memory,
-    Messages,
-    turns_added,
-)
+from .memory import Memory, Messages, turns_added
 
 
 class Written(NamedTuple):
@@ -69,7 +64,7 @@ class Session(Fork):
         self._locked: list[Memory] = []
         self._opening: dict[Memory, Gate] = {}
         self._closed = call.done
-        self._receipt = f"{call.trail.journal.nonce} {call.trail.key}" if call.trail else ""
+        self._trail = call.trail
         call.on_parked += (self._unlock,)
 
     async def open(self, memory: Memory, call: Call) -> None:
@@ -112,10 +107,12 @@ class Session(Fork):
             await memory._change(partial(self._apply, memory))
 
     def _apply(self, memory: Memory) -> None:
+        trail = self._trail
+        writer = f"{trail.journal.nonce} {trail.key}" if trail else ""
+        revision = trail.journal.header.get("revision", 0) if trail else 0
         for (owner, name), (origin, messages) in self.written.items():
             if owner is memory and messages is not origin:
-                receipt = self._receipt and fingerprint([self._receipt, name])[:16]
-                memory._continue(name, origin, messages, receipt)
+                memory._continue(name, origin, messages, writer, revision)
 
     def _unlock(self) -> None:
         while self._locked:

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from .errors import ConfigError, StoreError
 from .gate import Gate
+from .journal.snapshot import fingerprint
 from .messages import Message, message_from_json, message_to_json
 from .store import Store
 
 FORMAT = 1
 Messages = tuple[Message, ...]
+
+
+class Receipt(NamedTuple):
+    """The turns that a stored run has added to a conversation, so that a replay adds none again."""
+
+    length: int
+    check: str
+    revision: int  # of the run's journal
 
 
 class Memory:
@@ -25,7 +34,7 @@ class Memory:
 
     def __init__(self) -> None:
         self._conversations: dict[str, Messages] = {}
-        self._receipts: dict[str, int] = {}  # what stored runs have added, so a replay adds nothing
+        self._receipts: dict[str, Receipt] = {}
         self._turn = Gate(1)
 
     def __getitem__(self, name: str) -> list[Message]:
@@ -60,7 +69,7 @@ class Memory:
             data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
             if (version := data["version"]) == FORMAT:
                 memory._conversations = conversations_from_json(data["conversations"])
-                memory._receipts = dict(data.get("receipts", {}))
+                memory._receipts = {k: Receipt(*v) for k, v in data.get("receipts", {}).items()}
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ConfigError(
                 f"This is not a saved Memory ({type(error).__name__}: {error}). "
@@ -83,18 +92,32 @@ class Memory:
     async def _change(self, change: Callable[[], None]) -> None:
         change()
 
-    def _continue(self, name: str, origin: Messages, messages: Messages, receipt: str) -> None:
-        """Take in a conversation that began as `origin`, whatever has been said here since."""
+    def _continue(
+        self, name: str, origin: Messages, messages: Messages, writer: str, revision: int
+    ) -> None:
+        """Take in a conversation that began as `origin`, whatever has been said here since.
+
+        `writer` is the call of a stored run, which may have put its turns here before.
+        """
         current = self._conversations.get(name, ())
         added = turns_added(origin, messages)
-        if receipt in self._receipts:
-            messages = current + added[self._receipts[receipt] :]
-        elif current != origin:
-            messages = current + added
+        key = writer and fingerprint([writer, name])[:16]
+        if (before := self._receipts.get(key)) is None:
+            messages = messages if current == origin else current + added
+        elif _check(added[: before.length]) == before.check:
+            messages = current + added[before.length :]
+        elif before.revision == revision:  # a mere replay, of a loop that words its notices anew
+            return
+        elif current[: len(origin)] != origin or _check(current[len(origin) :]) != before.check:
+            messages = current + added  # its old turns stay, since later ones may rest on them
         if messages:
             self._conversations = {**self._conversations, name: messages}
-        if receipt:
-            self._receipts[receipt] = max(len(added), self._receipts.get(receipt, 0))
+        if key:
+            self._receipts[key] = Receipt(len(added), _check(added), revision)
+
+
+def _check(messages: Messages) -> str:
+    return fingerprint(list(map(message_to_json, messages)))[:16]
 
 
 def turns_added(origin: Messages, messages: Messages) -> Messages:
