@@ -245,7 +245,7 @@ async def test_an_agent_is_a_tool():
         return Point(-point.x)
 
     helper = scripted("42", name="deep thought", system_prompt="Secret.")
-    batch = [tool_call("deep_thought", message="Why?"), tool_call("mirror", message={"x": 1})]
+    batch = [tool_call("deep_thought", message="Why?"), tool_call("mirror", point={"x": 1})]
     model = ScriptedModel([batch, "Done."])
     result = await LLMAgent(model=model, tools=[helper, mirror]).call("Go.")
     assert (texts(results(result)), result.usage.requests) == (["42", '{"x": -1}'], 3)

@@ -52,6 +52,7 @@ class BaseAgent(Generic[In, Out]):
     _own_options: ClassVar[tuple[str, ...]] = ()  # call options that only this class takes
     _watches_the_clock = False  # whether `_run` itself enforces a budget's seconds
     _at_most_once = False
+    _is_policy = False  # it changes only how its first part is called
     _parts: tuple[BaseAgent[Any, Any], ...] = ()
     _held_speakers: Mapping[str, BaseAgent[Any, Any]] = {}
     _join: ClassVar[Callable[[Any, Any], BaseAgent[Any, Any]]]  # set by the sequential flow
@@ -219,6 +220,10 @@ class BaseAgent(Generic[In, Out]):
                         "conversations are kept by name. Give each its own name=."
                     )
         self._held_speakers = speakers
+
+    def _face(self) -> BaseAgent[Any, Any]:
+        """Return the agent by which a tool or a node is known: the one in a nameless policy."""
+        return self._parts[0]._face() if self._is_policy and "name" not in vars(self) else self
 
     def _speakers(self) -> Mapping[str, BaseAgent[Any, Any]]:
         """Return the agents in this one that keep a conversation, by name."""

@@ -67,7 +67,7 @@ class FunctionAgent(BaseAgent[Any, Any]):
         self.__doc__ = getattr(source, "__doc__", None)
         self.handle = awaitable(function, blocking=blocking)  # type: ignore[method-assign]
         self._source = source
-        self._function = function
+        self._function: Callable[..., Any] = function
         self._codec = Codec.returned_by(function)
         self._at_most_once = at_most_once
 

@@ -26,6 +26,7 @@ class Timeout(BaseAgent[In, Out]):
     """
 
     _kind = "timeout"
+    _is_policy = True
 
     @overload
     def __init__(
@@ -58,6 +59,7 @@ class Throttle(BaseAgent[In, Out]):
     """
 
     _kind = "throttle"
+    _is_policy = True
 
     @overload
     def __init__(

@@ -55,6 +55,7 @@ class Retry(BaseAgent[In, Out]):
     """
 
     _kind = "retry"
+    _is_policy = True
 
     @overload
     def __init__(
@@ -134,6 +135,7 @@ class Fallback(BaseAgent[In, Out]):
     """
 
     _kind = "fallback"
+    _is_policy = True
 
     def __init__(
         self, agents: Iterable[AgentLike], on: On = Exception, *, name: str | None = None

@@ -124,7 +124,7 @@ def _make(source: Any, output_name: Names, targets: tuple[str, ...], options: No
         agent = as_agent(source, name=name, blocking=blocking, at_most_once=once)
         if isinstance(agent, Graph):
             output_name = agent._output_names(output_name)
-        made = Node(source, agent.name, output_name, *rest)
+        made = Node(source, agent._face().name, output_name, *rest)
         _take_agent(made, agent, input_name)
     made._options = options
     made._remake = lambda function: _make(function, output_name, targets, options)

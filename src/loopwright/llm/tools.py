@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, update_wrapper
-from inspect import isasyncgenfunction, isfunction, isgeneratorfunction
+from inspect import isasyncgenfunction, isfunction, isgeneratorfunction, signature
 from typing import Any, Generic, Protocol, TypedDict, Unpack, overload
 
 from typing_extensions import ParamSpec, TypeVar
@@ -13,7 +14,7 @@ from typing_extensions import ParamSpec, TypeVar
 from ..core import checks
 from ..core.agent import Agent, BaseAgent
 from ..core.errors import ConfigError
-from ..core.functions import as_agent, awaitable
+from ..core.functions import FunctionAgent, as_agent, awaitable
 from ..core.result import Result
 from ..core.text import name_of
 from ..models.protocol import ToolSpec
@@ -72,11 +73,13 @@ class Tool(Generic[P, R]):
         self._agent: BaseAgent[Any, Any] | None = None
         if callable(getattr(source, "call", None)):
             self._agent = as_agent(source)
+            if isinstance(inner := _function_of(self._agent), Tool):
+                options = self._options = inner._options | options
         else:
             checks.function("A tool", source)
             update_wrapper(self, source, updated=())
             self._function = awaitable(source, blocking=options.get("blocking", True))
-        usual = self._agent.name if self._agent else name_of(source)
+        usual = self._agent._face().name if self._agent else name_of(source)
         self.name = options.get("name", legal_name(usual))
         self.sequential = options.get("sequential", False)
         self.at_most_once = options.get("at_most_once", False)
@@ -123,9 +126,9 @@ class Tool(Generic[P, R]):
             self._parameters, usual = self._signature.parameters, self._signature.description
         else:
             hint = self._agent._input_hint()
-            field = (str if hint is Any else hint, ...)
-            self._parameters = Parameters(self.name, {"message": field}, {})
-            usual = _purpose(self._agent)
+            usual, docs = _purpose(self._agent._face())
+            field = {_message_name(self._agent): (str if hint is Any else hint, ...)}
+            self._parameters = Parameters(self.name, field, docs)
         description = self._options.get("description", usual)
         return ToolSpec(self.name, description, self._parameters.schema)
 
@@ -134,7 +137,8 @@ class Tool(Generic[P, R]):
 
     async def _use(self, values: dict[str, Any], state: State) -> Any:
         if self._agent is not None:
-            return self._finished(await self._agent.call(values["message"])).output
+            [message] = values.values()
+            return self._finished(await self._agent.call(message)).output
         args, kwargs = self._signature.bind(values, state)
         returned = await self._function(*args, **kwargs)
         is_an_agents = isinstance(returned, Result) and returned._kind  # not the tool's own making
@@ -149,11 +153,26 @@ class Tool(Generic[P, R]):
         raise ToolError(f"{self.name} did not finish{why}.{work}")
 
 
-def _purpose(agent: BaseAgent[Any, Any]) -> str:
+def _function_of(agent: BaseAgent[Any, Any]) -> Callable[..., Any] | None:
+    face = agent._face()
+    if not isinstance(face, FunctionAgent) or hasattr(face._source, "call"):
+        return None
+    return face._function
+
+
+def _message_name(agent: BaseAgent[Any, Any]) -> str:
+    """A function keeps its parameter's name, on which a permission may rely."""
+    if (function := _function_of(agent)) is not None:
+        with suppress(ValueError, NameError):  # some built-ins have no signature
+            return next(iter(signature(function).parameters), "message")
+    return "message"
+
+
+def _purpose(agent: BaseAgent[Any, Any]) -> tuple[str, dict[str, str]]:
     """The docstrings of our own classes say nothing of what this agent is for."""
     is_own = "__doc__" in vars(agent) or not type(agent).__module__.startswith("loopwright.")
-    written = documentation(agent)[0] if is_own else ""
-    return written or f"Send a message to the agent {agent.name!r}, and get its answer."
+    written, docs = documentation(agent) if is_own else ("", {})
+    return written or f"Send a message to the agent {agent.name!r}, and get its answer.", docs
 
 
 class _Decorator(Protocol):
