@@ -14,7 +14,9 @@ from loopwright import (
     LLMAgent,
     MapFlow,
     Result,
+    Retry,
     StoppedByAbort,
+    Timeout,
     Usage,
     as_agent,
     node,
@@ -260,3 +262,21 @@ async def test_a_model_that_routes_may_end_its_reply_with_a_newline():
     count = node(lambda n=0: n + 1, name="count", output_name="n")
     graph = Graph([count, route(chooser, input_name="n", targets=[count, END])])
     assert (await graph.call({}))["n"] == 2
+
+
+async def test_a_node_in_a_retry_keeps_its_name():
+    def clean(text):
+        return text.strip()
+
+    first = node(Retry(clean), input_name="text", output_name="tidy")
+    second = node(Retry(Timeout(len, 60)), input_name="tidy", output_name="size")
+    assert (first.name, second.name) == ("clean", "len")
+    assert (await Graph([first, second]).call(" ab "))["size"] == 2
+
+
+async def test_a_graph_that_finished_no_node_has_no_work_of_its_own():
+    graph = Graph([step("divide", "share", lambda n: 1 / n)])
+    for flow, work in [(graph, None), (as_agent(int) >> graph, 0)]:
+        with pytest.raises(ZeroDivisionError) as failure:
+            await flow.call(0)
+        assert partial_result(failure.value).output == work

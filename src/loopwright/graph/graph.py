@@ -30,8 +30,8 @@ class Graph(BaseAgent[In, Out]):
     loop begins, when that is not its first listed.
 
     Cancellation reaches every running node. The output of a call that is cut short is the dict
-    of its values so far. Raises `GraphConfigError` when built; and when called `GraphInputError`,
-    `GraphError`, or `InfiniteLoopError` after `max_iterations` passes.
+    of its values so far, once a node has finished. Raises `GraphConfigError` when built; and when
+    called `GraphInputError`, `GraphError`, or `InfiniteLoopError` after `max_iterations` passes.
     """
 
     _kind = "graph"
@@ -157,7 +157,8 @@ class Graph(BaseAgent[In, Out]):
         )
 
     def _work_so_far(self, call: Call) -> Any:
-        return None if call.local is None else call.local.values()
+        has_work = any(not step._interrupted for step in call.result._work)
+        return call.local.values() if has_work else None
 
     def _output_names(self, given: str | Sequence[str] | None) -> str | Sequence[str] | None:
         """Return the `output_name` of this graph as a node. A tuple picks from its values."""
