@@ -20,6 +20,7 @@ from loopwright import (
     Usage,
     Verdict,
     current_cycle,
+    partial_result,
 )
 from loopwright.testing import ScriptedModel, tool_call
 
@@ -238,3 +239,9 @@ async def test_a_step_that_is_cut_short_with_no_output_does_not_replace_the_draf
     writer = LLMAgent(model=model, tools=[ping], permissions=[lambda _: Deny("no", stop=True)])
     result = await CycleFlow([writer], cycles=2).call("task")
     assert (result.output, result.completed) == ("draft 1", False)
+
+
+async def test_an_observer_that_says_only_yes_or_no_is_refused_and_the_draft_is_kept():
+    with pytest.raises(ConfigError, match="returned False.*until=") as refusal:
+        await CycleFlow([str.upper], observer=str.isdigit, cycles=3).call("draft")
+    assert partial_result(refusal.value).output == "DRAFT"

@@ -191,6 +191,11 @@ class CycleFlow(BaseAgent[In, Out]):
         if isinstance(reply, Verdict):
             progress.judged = True
             return StoppedByVerdict() if reply.done else None
+        if isinstance(reply, bool):
+            raise ConfigError(
+                f"The observer of {self.name!r} returned {reply}, which would be the next cycle's "
+                "input. Return Verdict(done, feedback), or pass a test of the draft as until=."
+            )
         # Only text is searched: the JSON of {"done": false} would match.
         signal = self._signals.find(str(reply)) if isinstance(reply, Message) else None
         if isinstance(reply, str):
