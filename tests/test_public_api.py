@@ -1,14 +1,29 @@
 """Programs written against a release keep working: lines may join public_api.txt, but not leave."""
 
 import inspect
+import re
 import subprocess
 import sys
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 
+from loopwright import Graph, node
 from scripts import reference
 
 PINNED = Path(__file__).with_name("public_api.txt")
+OPERATORS = [
+    f"__{name}__" for name in ("call", "getitem", "contains", "iter", "aiter", "enter", "aenter")
+]
+
+
+def members(kind):
+    assigned = re.findall(r"self\.([a-z]\w*)(?:: [^=\n]+)? = ", inspect.getsource(kind))
+    cached = [name for name, member in vars(kind).items() if isinstance(member, cached_property)]
+    fields = [*inspect.get_annotations(kind), *assigned, *cached]
+    yield from (name for name in fields if not name.startswith("_"))
+    yield from (name for name in OPERATORS if vars(kind).get(name))
+    yield from (line for line, _ in reference.members(kind))
 
 
 def public_api():
@@ -17,9 +32,11 @@ def public_api():
             thing = getattr(module, name)
             yield f"{module.__name__}: {reference.heading(name, thing)}"
             if inspect.isclass(thing):
-                fields = [key for key in inspect.get_annotations(thing) if not key.startswith("_")]
-                for member in [*fields, *(line for line, _ in reference.members(thing))]:
-                    yield f"{module.__name__}: {name}.{member}"
+                yield from (f"{module.__name__}: {name}.{member}" for member in members(thing))
+    graph = Graph([node(lambda: 1, output_name="one")])
+    for name in ("inputs", "plan"):  # their types are not exported
+        kind = type(getattr(graph, name))
+        yield from (f"loopwright: Graph.{name}.{member}" for member in members(kind))
 
 
 def test_names_and_signatures_are_as_pinned():
