@@ -12,7 +12,8 @@ from .backend import uninterrupted
 from .call import Call
 from .gate import Gate
 from .journal.conversations import starting_from
-from .memory import Memory, Messages, turns_added
+from .memory import Memory
+from .receipts import Messages, turns_added
 
 
 class Written(NamedTuple):

@@ -4,25 +4,17 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 from .errors import ConfigError, StoreError
 from .gate import Gate
 from .journal.snapshot import fingerprint
 from .messages import Message, message_from_json, message_to_json
+from .receipts import Messages, Receipt, continued, continued_again
 from .store import Store
 
 FORMAT = 1
-Messages = tuple[Message, ...]
-
-
-class Receipt(NamedTuple):
-    """The turns that a stored run has added to a conversation, so that a replay adds none again."""
-
-    length: int
-    check: str
-    revision: int  # of the run's journal
 
 
 class Memory:
@@ -100,31 +92,15 @@ class Memory:
         `writer` is the call of a stored run, which may have put its turns here before.
         """
         current = self._conversations.get(name, ())
-        added = turns_added(origin, messages)
-        key = writer and fingerprint([writer, name])[:16]
-        if (before := self._receipts.get(key)) is None:
-            messages = messages if current == origin else current + added
-        elif _check(added[: before.length]) == before.check:
-            messages = current + added[before.length :]
-        elif before.revision == revision:  # a mere replay, of a loop that words its notices anew
-            return
-        elif current[: len(origin)] != origin or _check(current[len(origin) :]) != before.check:
-            messages = current + added  # its old turns stay, since later ones may rest on them
-        if messages:
-            self._conversations = {**self._conversations, name: messages}
-        if key:
-            self._receipts[key] = Receipt(len(added), _check(added), revision)
-
-
-def _check(messages: Messages) -> str:
-    return fingerprint(list(map(message_to_json, messages)))[:16]
-
-
-def turns_added(origin: Messages, messages: Messages) -> Messages:
-    if messages[: len(origin)] == origin:
-        return messages[len(origin) :]
-    old = set(map(id, origin))  # it was compacted meanwhile
-    return tuple(message for message in messages if id(message) not in old)
+        updated: Messages | None = continued(current, origin, messages)
+        if writer:
+            key, receipt = fingerprint([writer, name])[:16], Receipt.of(origin, messages, revision)
+            if key in self._receipts:
+                updated = continued_again(current, origin, messages, self._receipts[key], receipt)
+            if updated is not None:
+                self._receipts[key] = receipt
+        if updated:
+            self._conversations = {**self._conversations, name: updated}
 
 
 def conversations_to_json(conversations: Mapping[str, Messages]) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ..memory import Memory, Messages, StoredMemory, conversations_from_json, conversations_to_json
+from ..memory import Memory, StoredMemory, conversations_from_json, conversations_to_json
+from ..receipts import Messages
 from .snapshot import fingerprint
 
 if TYPE_CHECKING:
