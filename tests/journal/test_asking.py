@@ -323,3 +323,45 @@ async def test_an_answer_that_an_agent_gave_is_not_asked_for_again(run, steps, a
     result = await flow.call("Go?", **run, human=human if again else None)
     assert (result.output, result.usage.requests, asked) == ("yes send", 1, ["Go?"])
     assert result.steps[0].usage.requests == 1
+
+
+async def test_an_agent_that_answers_for_a_person_stays_out_of_the_runs_conversations(run):
+    deputy, memory = chat(), Memory()
+    flow = SequentialFlow([deputy, ask])
+
+    async def human(question):
+        return (await deputy.call(question.text)).output
+
+    for _ in range(2):
+        assert (await flow.call("1", **run, memory=memory, human=human)).output == "re re 1"
+        assert [m.text for m in memory["chat"]] == ["1", "re 1"]
+
+
+async def test_a_hooks_answers_stay_with_their_items_in_a_replay(run):
+    answers, first_is_done = [], anyio.Event()
+
+    async def draft(item):
+        if item == "a":
+            await first_is_done.wait()
+        return "draft"
+
+    async def review(step):
+        answers.append((step.message, await ask("Accept it?")))
+        first_is_done.set()
+
+    flow, replies = MapFlow(draft).hook(after_step=review), iter(["yes", "no"])
+    for _ in range(2):
+        await flow.call(["a", "b"], **run, human=lambda _: next(replies))
+    assert sorted(answers) == [("a", "no"), ("a", "no"), ("b", "yes"), ("b", "yes")]
+
+
+@pytest.mark.parametrize("hook", ["before_step", "before_call"])
+async def test_a_hooks_approval_does_not_hold_for_another_message(run, steps, hook):
+    guarded = SequentialFlow([steps("send")]).hook(**{hook: lambda _: ask("Send it?")})
+    flow, steps.down = MapFlow(steps("fetch"), errors="collect") >> str >> guarded, {"fetch"}
+    await flow.call(["a"], **run, human=lambda _: "yes")
+    steps.down = set()
+    [question] = await paused(flow.call(["a"], **run, retry_failed=True))
+    assert steps.runs["send"] == 1
+    result = await flow.call(["a"], **run, answers={question.id: "yes"})
+    assert result.output == "['a fetch'] send"

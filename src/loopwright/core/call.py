@@ -79,6 +79,7 @@ class Call:
     session: Session | None = None  # the memories that it opened
     local: Any = None  # the agent's own state, which descendants can find by `lineage`
     on_parked: tuple[Callable[[], object], ...] = ()  # told once all of it waits for a person
+    occasion: tuple[Any, ...] = ()  # what the hook that made this call was about
     nonce = ""
     _unplanned = 0
     _id = 0
@@ -118,8 +119,9 @@ class Call:
             return cls(agent, message, None, NOWHERE, ROOT_SCOPE)
         parent._unplanned += 1
         child = cls(agent, message, parent, ("", parent._unplanned, UNPLANNED), parent.scope)
-        if IN_HOOK.get() is parent:
-            child.result._by_hook = True
+        hooked, occasion = IN_HOOK.get()
+        if hooked is parent:
+            child.result._by_hook, child.occasion = True, (occasion,)
         return child
 
     def step(

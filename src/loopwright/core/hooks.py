@@ -13,7 +13,7 @@ from . import checks
 from .effects import effect
 from .errors import ConfigError
 from .journal.codec import Codec
-from .result import OBSERVER, Result
+from .result import OBSERVER, UNPLANNED, Result
 from .text import name_of
 
 if TYPE_CHECKING:
@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Chain = Callable[[T], object] | Sequence[Callable[[T], object]]
 
-IN_HOOK: ContextVar[Call | None] = ContextVar("loopwright.hook", default=None)  # of this call
+# Whose hook is running, and what about. What it calls is keyed by that in a journal, so that an
+# approval of one step or message never stands for another.
+IN_HOOK: ContextVar[tuple[Call | None, Any]] = ContextVar("loopwright.hook", default=(None, None))
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +53,8 @@ class Hook:
         self.function = function
         self.codec = Codec.returned_by(function)
 
-    async def __call__(self, call: Call, value: Any) -> Any:
-        token = IN_HOOK.set(call)
+    async def __call__(self, call: Call, value: Any, occasion: Any) -> Any:
+        token = IN_HOOK.set((call, occasion))
         try:
             outcome = self.function(value)
             return await outcome if isawaitable(outcome) else outcome
@@ -86,16 +88,16 @@ def chain(call: Call, name: str) -> tuple[Hook, ...]:
     return hooks.get(name, ()) if hooks else ()
 
 
-async def notify(call: Call, name: str, value: Any) -> None:
+async def notify(call: Call, name: str, value: Any, about: Any = None) -> None:
     for hook in chain(call, name):
-        await hook(call, value)
+        await hook(call, value, (name, value if about is None else about))
 
 
 async def alter(call: Call, name: str, message: Any) -> Any:
     for hook in chain(call, name):
 
         async def checked(message: Any, hook: Hook = hook) -> Any:
-            altered = await hook(call, message)
+            altered = await hook(call, message, (name, message))
             if altered is None:
                 raise ConfigError(
                     f"The {name} hook {name_of(hook.function)!r} returned None. Return the "
@@ -115,7 +117,7 @@ async def hooked_call(call: Call, run: Callable[[Call, Any], Awaitable[Any]]) ->
         await notify(call, "before_call", message)
         result.output = call.unwrap(await run(call, message))
         result.duration = perf_counter() - result._started
-        await notify(call, "after_call", result)
+        await notify(call, "after_call", result, [result.output])
         return await alter(call, "alter_message_after_call", result.output)
     except Exception as error:
         await notify(call, "on_error", error)
@@ -127,7 +129,10 @@ async def hooked_step(child: Call) -> Result[Any]:
     assert flow is not None
     if child.result._place[2] == OBSERVER or child.result._by_hook:
         return await agent._invoke(child)
-    await notify(flow, "before_step", StepInfo(agent.name, child.message))
+    _, number, index = child.result._place
+    step = [agent.name] if index == UNPLANNED else [agent.name, number, index]
+    await notify(flow, "before_step", StepInfo(agent.name, child.message), [step, child.message])
     result = await agent._invoke(child)
-    await notify(flow, "after_step", StepInfo(agent.name, child.message, result))
+    info = StepInfo(agent.name, child.message, result)
+    await notify(flow, "after_step", info, [step, result.output])
     return result

@@ -12,6 +12,7 @@ from .call import CURRENT, Call
 from .effects import effect
 from .errors import AnswerError, ConfigError
 from .events import QuestionAsked
+from .forks import Fork, fork_of
 from .functions import awaitable
 from .journal.answers import as_json, validated
 from .journal.codec import Codec
@@ -82,7 +83,11 @@ class _Ask(BaseAgent[Any, Any]):
                 trail.journal.parking.refusal = error
         if human is not None:
             await call.publish(QuestionAsked, question=question)
+            # A replay skips the agents that it calls, so they stay out of the run's conversations.
+            outer = fork_of(call)
+            call.scope = call.scope.but(fork=Fork(outer, clean=True))
             answer = as_json(question.id, await awaitable(human)(question))
+            outer.merge([fork_of(call)])
             return validated(question.id, answer, self._returns)
         if trail is None:
             raise ConfigError(

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def twin_name(call: Call, given_hash: str) -> str:
     """Return what a child has in common with its twins: a hash of its name and message."""
-    return fingerprint([call.agent.name, given_hash])[:16]
+    return fingerprint([call.agent.name, given_hash, *call.occasion])[:16]
 
 
 class Twins:
