@@ -270,7 +270,8 @@ async def test_a_node_in_a_retry_keeps_its_name():
 
     first = node(Retry(clean), input_name="text", output_name="tidy")
     second = node(Retry(Timeout(len, 60)), input_name="tidy", output_name="size")
-    assert (first.name, second.name) == ("clean", "len")
+    named = node(Retry(clean), name="retry", input_name="text")
+    assert (first.name, second.name, named.name) == ("clean", "len", "retry")
     assert (await Graph([first, second]).call(" ab "))["size"] == 2
 
 

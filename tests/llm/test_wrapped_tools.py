@@ -1,8 +1,11 @@
 """A tool inside a retry, a timeout, a throttle or a fallback is still that tool."""
 
+from contextlib import suppress
+
+import anyio
 import pytest
 
-from loopwright import Fallback, Retry, Throttle, Timeout, ask_first, tool
+from loopwright import ConfigError, Fallback, Retry, Throttle, Timeout, as_agent, ask_first, tool
 from loopwright.testing import tool_call
 from tests.support.conversations import results, scripted
 
@@ -50,7 +53,36 @@ async def test_permissions_judge_it_by_its_name_and_arguments(wrap):
 
 
 async def test_it_keeps_its_options_and_can_be_given_others():
-    careful = tool(delete_row, sequential=True, at_most_once=True, max_result_chars=5)
+    def look(path: str = ".") -> str:
+        return path
+
+    careful = tool(look, name="ls", sequential=True, max_result_chars=5)
     wrapped = tool(Timeout(careful, 60), max_result_chars=9)
-    assert (wrapped.sequential, wrapped.at_most_once, wrapped.max_result_chars) == (True, True, 9)
-    assert tool(Retry(careful, name="purge")).name == "purge"
+    assert (wrapped.spec, wrapped.sequential, wrapped.max_result_chars) == (careful.spec, True, 9)
+
+
+async def test_a_name_that_was_given_wins():
+    class Purge(Retry):
+        name = "purge"
+
+    inner = tool(delete_row, name="drop")
+    named = [Retry(inner, name="purge"), Purge(inner), Retry(as_agent(inner, name="purge"))]
+    assert [tool(each).name for each in named] == ["purge"] * 3
+
+
+async def test_a_timeout_waits_for_an_at_most_once_tool():
+    done = []
+
+    @tool(at_most_once=True)
+    async def pay(amount: int) -> None:
+        await anyio.sleep(0.2)
+        done.append(amount)
+
+    with suppress(TimeoutError):
+        await scripted(tool_call("pay", amount=5), "Done.", tools=[Timeout(pay, 0.1)]).call("Go.")
+    assert done == [5]
+
+
+async def test_a_tool_made_of_an_agent_is_wrapped_the_other_way_round():
+    with pytest.raises(ConfigError, match=r"tool\(Retry\(agent\)"):
+        Retry(tool(scripted("Hi."), name="helper"))

@@ -223,7 +223,8 @@ class BaseAgent(Generic[In, Out]):
 
     def _face(self) -> BaseAgent[Any, Any]:
         """Return the agent by which a tool or a node is known: the one in a nameless policy."""
-        return self._parts[0]._face() if self._is_policy and "name" not in vars(self) else self
+        is_nameless = self.name == self._kind and "name" not in vars(self)
+        return self._parts[0]._face() if self._is_policy and is_nameless else self
 
     def _speakers(self) -> Mapping[str, BaseAgent[Any, Any]]:
         """Return the agents in this one that keep a conversation, by name."""

@@ -63,6 +63,9 @@ class FunctionAgent(BaseAgent[Any, Any]):
                 "Send the pieces with current_call().emit(piece) and return the whole."
             )
         checks.takes_one_argument(f"The step {usual!r}", function)
+        if hasattr(type(source), "_step_options"):  # a tool brings its own
+            usual, may_block, once = source._step_options()
+            blocking, at_most_once = blocking and may_block, at_most_once or once
         super().__init__(name=usual if name is None else name)
         self.__doc__ = getattr(source, "__doc__", None)
         self.handle = awaitable(function, blocking=blocking)  # type: ignore[method-assign]
@@ -124,7 +127,7 @@ def as_agent(
             f"at_most_once is for the function that has the effect, not for all of {x.name!r}. "
             "Mark that step or tool."
         )
-    if (name is None or name == x.name) and at_most_once <= x._at_most_once:
+    if (name is None or name == x.name == x._face().name) and at_most_once <= x._at_most_once:
         return x
     agent = copy(x)
     BaseAgent.__init__(agent, name=name)

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, update_wrapper
-from inspect import isasyncgenfunction, isfunction, isgeneratorfunction, signature
-from typing import Any, Generic, Protocol, TypedDict, Unpack, overload
+from inspect import Parameter, isasyncgenfunction, isfunction, isgeneratorfunction, signature
+from typing import Any, Generic, Protocol, TypedDict, Unpack, cast, overload
 
 from typing_extensions import ParamSpec, TypeVar
 
@@ -26,6 +26,7 @@ P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
 
 MAX_RESULT_CHARS = 30_000
+_KEPT_WHEN_WRAPPED = ("description", "sequential", "max_result_chars")  # its step takes the rest
 
 
 class Usable(Protocol):
@@ -74,7 +75,8 @@ class Tool(Generic[P, R]):
         if callable(getattr(source, "call", None)):
             self._agent = as_agent(source)
             if isinstance(inner := _function_of(self._agent), Tool):
-                options = self._options = inner._options | options
+                kept = {k: v for k, v in inner._options.items() if k in _KEPT_WHEN_WRAPPED}
+                options = self._options = cast(ToolOptions, kept | options)
         else:
             checks.function("A tool", source)
             update_wrapper(self, source, updated=())
@@ -127,10 +129,20 @@ class Tool(Generic[P, R]):
         else:
             hint = self._agent._input_hint()
             usual, docs = _purpose(self._agent._face())
-            field = {_message_name(self._agent): (str if hint is Any else hint, ...)}
+            name, default = _message_of(self._agent)
+            field = {name: (str if hint is Any else hint, default)}
             self._parameters = Parameters(self.name, field, docs)
         description = self._options.get("description", usual)
         return ToolSpec(self.name, description, self._parameters.schema)
+
+    def _step_options(self) -> tuple[str, bool, bool]:
+        """Return its name, `blocking` and `at_most_once`, for whatever makes a step of it."""
+        if self._agent is not None:
+            raise ConfigError(
+                f"The tool {self.name!r} is made of an agent, and is no step. Wrap the agent "
+                "first, and make a tool of that: tool(Retry(agent), name=...)."
+            )
+        return self.name, self._options.get("blocking", True), self.at_most_once
 
     def _check(self, args: dict[str, Any]) -> Arguments:
         return self._parameters.check(args)
@@ -160,19 +172,22 @@ def _function_of(agent: BaseAgent[Any, Any]) -> Callable[..., Any] | None:
     return face._function
 
 
-def _message_name(agent: BaseAgent[Any, Any]) -> str:
-    """A function keeps its parameter's name, on which a permission may rely."""
+def _message_of(agent: BaseAgent[Any, Any]) -> tuple[str, Any]:
+    """A function keeps its parameter's default, and its name, on which a permission may rely."""
     if (function := _function_of(agent)) is not None:
         with suppress(ValueError, NameError):  # some built-ins have no signature
-            return next(iter(signature(function).parameters), "message")
-    return "message"
+            for first in signature(function).parameters.values():
+                return first.name, ... if first.default is Parameter.empty else first.default
+    return "message", ...
 
 
 def _purpose(agent: BaseAgent[Any, Any]) -> tuple[str, dict[str, str]]:
     """The docstrings of our own classes say nothing of what this agent is for."""
     is_own = "__doc__" in vars(agent) or not type(agent).__module__.startswith("loopwright.")
     written, docs = documentation(agent) if is_own else ("", {})
-    return written or f"Send a message to the agent {agent.name!r}, and get its answer.", docs
+    if written or _function_of(agent):
+        return written, docs
+    return f"Send a message to the agent {agent.name!r}, and get its answer.", docs
 
 
 class _Decorator(Protocol):
