@@ -60,6 +60,7 @@ class BaseAgent(Generic[In, Out]):
     def __init__(
         self, *, name: str | None = None, parts: Iterable[BaseAgent[Any, Any]] = ()
     ) -> None:
+        self._hooks = self._hooks  # every call reads it, which is faster from the instance
         if name is not None:
             if not isinstance(name, str) or not name.strip():
                 raise ConfigError(f'name must be some text, such as name="writer", not {name!r}.')

@@ -51,13 +51,13 @@ class Scope:
     human: Callable[[Question], Any] | None = None
     store: Store | None = None
     answers: Mapping[str, Any] = {}
-    channels: tuple[Channel, ...] = ()
-    meters: tuple[Meter, ...] = ()
     fork: Fork | None = None
     journal: Journal | None = None
     stopper: Stopper | None = None
 
     def __init__(self) -> None:
+        self.channels: tuple[Channel, ...] = ()
+        self.meters: tuple[Meter, ...] = ()
         self.plain = True  # nothing here needs attention at every call
 
     def but(self, **changes: Any) -> Scope:
@@ -73,9 +73,7 @@ ROOT_SCOPE = Scope()
 class Call:
     """All the state of one call of one agent. Its `result` fills in as it goes."""
 
-    # Defaults on the class, so that a plain step pays only for what it sets.
-    options: Mapping[str, Any] | None = None  # given to this very call
-    trail: Trail | None = None  # its place in a journal
+    # A default on the class is free to set up but slower to read: it suits what few calls use.
     session: Session | None = None  # the memories that it opened
     local: Any = None  # the agent's own state, which descendants can find by `lineage`
     on_parked: tuple[Callable[[], object], ...] = ()  # told once all of it waits for a person
@@ -97,6 +95,8 @@ class Call:
         self.message = message
         self.parent = parent
         self.scope = scope
+        self.options: Mapping[str, Any] | None = None  # given to this very call
+        self.trail: Trail | None = None  # its place in a journal
         self.done = False
         self.depth: int = 0 if parent is None else parent.depth + 1
         result: Result[Any] = object.__new__(Result)  # its __init__ would slow every step
@@ -104,6 +104,7 @@ class Call:
         result.name = agent.name
         result._kind = agent._kind
         result._place = place
+        result._descendants = 0
         self.result = result
         if self.depth > MAX_DEPTH:
             raise LoopwrightError(
@@ -221,11 +222,12 @@ class Call:
     def trim(self) -> None:
         """Forget the oldest results, so that a loop runs in constant memory."""
         result = self.result
-        if result._descendants > KEPT_DESCENDANTS * 1.1:
-            dropped, steps = 0, result.steps
-            while result._descendants > KEPT_DESCENDANTS and dropped < len(steps) - 1:
-                result._descendants -= steps[dropped]._descendants + 1
+        if (kept := result._descendants) > KEPT_DESCENDANTS * 1.1:
+            dropped, steps, last = 0, result.steps, len(result.steps) - 1
+            while kept > KEPT_DESCENDANTS and dropped < last:
+                kept -= steps[dropped]._descendants + 1
                 dropped += 1
+            result._descendants = kept
             del steps[:dropped]
 
     def interrupt(self, error: BaseException | None) -> None:
