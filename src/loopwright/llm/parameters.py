@@ -138,8 +138,8 @@ def documentation(source: Any) -> tuple[str, dict[str, str]]:
     while isinstance(source, partial):
         source = source.func
     text = getdoc(source) if isroutine(source) else source.__doc__
-    if not text and not isroutine(source):
-        text = getattr(vars(type(source)).get("__call__"), "__doc__", None)
+    if not text and not isroutine(source) and "__call__" in vars(type(source)):
+        text = type(source).__call__.__doc__
     if not text:
         return "", {}
     from docstring_parser import parse
