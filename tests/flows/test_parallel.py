@@ -95,15 +95,21 @@ async def test_concurrency_is_kept_to(broadcast):
 
 
 async def test_a_map_reads_lazily_and_stops_reading_at_a_failure():
-    items = itertools.count()
+    items, others_done = itertools.count(), anyio.Event()
 
     async def work(n):
-        return await fail(n) if n == 10 else n
+        if n == 10:
+            await others_done.wait()
+            await fail(n)
+        elif n == 11:  # read only once the last item before the failing one has finished
+            others_done.set()
+            await anyio.sleep_forever()
+        return n
 
     with pytest.raises(ValueError, match="cause") as raised:
         await MapFlow(work, concurrency=2).call(items)
     assert next(items) <= 13
-    assert partial_result(raised.value).output[:10] == list(range(10))
+    assert partial_result(raised.value).output == list(range(10))
     assert raised.value.__notes__ == ["in step map/item 11/work"]
 
 
