@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property, update_wrapper
-from inspect import Parameter, isasyncgenfunction, isfunction, isgeneratorfunction, signature
+from inspect import isasyncgenfunction, isfunction, isgeneratorfunction
 from typing import Any, Generic, Protocol, TypedDict, Unpack, cast, overload
 
 from typing_extensions import ParamSpec, TypeVar
@@ -15,6 +14,7 @@ from ..core import checks
 from ..core.agent import Agent, BaseAgent
 from ..core.errors import ConfigError
 from ..core.functions import FunctionAgent, as_agent, awaitable
+from ..core.journal.codec import first_parameter
 from ..core.result import Result
 from ..core.text import name_of
 from ..models.protocol import ToolSpec
@@ -174,11 +174,10 @@ def _function_of(agent: BaseAgent[Any, Any]) -> Callable[..., Any] | None:
 
 def _message_of(agent: BaseAgent[Any, Any]) -> tuple[str, Any]:
     """A function keeps its parameter's default, and its name, on which a permission may rely."""
-    if (function := _function_of(agent)) is not None:
-        with suppress(ValueError, NameError):  # some built-ins have no signature
-            for first in signature(function).parameters.values():
-                return first.name, ... if first.default is Parameter.empty else first.default
-    return "message", ...
+    function = _function_of(agent)
+    if function is None or (first := first_parameter(function)) is None:
+        return "message", ...
+    return first.name, ... if first.default is first.empty else first.default
 
 
 def _purpose(agent: BaseAgent[Any, Any]) -> tuple[str, dict[str, str]]:

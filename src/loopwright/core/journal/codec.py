@@ -8,7 +8,7 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import cached_property, partial
-from inspect import isroutine, signature, unwrap
+from inspect import Parameter, isroutine, signature, unwrap
 from types import SimpleNamespace, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 from zlib import crc32
@@ -202,10 +202,17 @@ def _output(hint: Any) -> Any:
     return hint
 
 
+def first_parameter(function: Any) -> Parameter | None:
+    """Return the parameter that takes a step's message. Some built-ins have no signature."""
+    try:
+        return next(iter(signature(function).parameters.values()), None)
+    except (TypeError, ValueError, NameError):
+        return None
+
+
 def first_parameter_hint(function: Any) -> Any:
     """Return the type of a step's message."""
-    try:
-        first = next(iter(signature(function).parameters.values()))
-    except (TypeError, ValueError, NameError, StopIteration):
+    first = first_parameter(function)
+    if first is None or first.annotation is first.empty:
         return Any
-    return Any if first.annotation is first.empty else resolve(function, first.annotation)
+    return resolve(function, first.annotation)
