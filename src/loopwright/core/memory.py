@@ -11,7 +11,7 @@ from .errors import ConfigError, StoreError
 from .gate import Gate
 from .journal.snapshot import fingerprint
 from .messages import Message, message_from_json, message_to_json
-from .receipts import Messages, Receipt, continued, continued_again
+from .receipts import Messages, Receipt, continued, continued_once
 from .store import Store
 
 FORMAT = 1
@@ -92,13 +92,14 @@ class Memory:
         `writer` is the call of a stored run, which may have put its turns here before.
         """
         current = self._conversations.get(name, ())
-        updated: Messages | None = continued(current, origin, messages)
+        updated: Messages | None
         if writer:
             key, receipt = fingerprint([writer, name])[:16], Receipt.of(origin, messages, revision)
-            if key in self._receipts:
-                updated = continued_again(current, origin, messages, self._receipts[key], receipt)
+            updated = continued_once(current, origin, messages, self._receipts.get(key), receipt)
             if updated is not None:
                 self._receipts[key] = receipt
+        else:
+            updated = continued(current, origin, messages)
         if updated:
             self._conversations = {**self._conversations, name: updated}
 

@@ -41,10 +41,12 @@ def continued(current: Messages, origin: Messages, messages: Messages) -> Messag
     return messages if current == origin else current + turns_added(origin, messages)
 
 
-def continued_again(
-    current: Messages, origin: Messages, messages: Messages, before: Receipt, now: Receipt
+def continued_once(
+    current: Messages, origin: Messages, messages: Messages, before: Receipt | None, now: Receipt
 ) -> Messages | None:
-    """Like `continued`, for a call that has added turns before. `None` if nothing is new."""
+    """Like `continued`, for a call that may have added turns before. `None` if nothing is new."""
+    if before is None:
+        return continued(current, origin, messages)
     added = turns_added(origin, messages)
     if _check(added[: before.length]) == before.check:  # it went on from where it had stopped
         if len(added) == before.length:
