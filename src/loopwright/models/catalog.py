@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,6 @@ _RATES = {
     "cache_write": "cache_creation_input_token_cost",
 }
 _SERVICE_TIER = re.compile(r"output_cost_per_token_(priority|flex|balanced|ultrafast)")
-# The hosted providers that `OpenAIModel` knows, which the list names as we do.
-_HOSTED = "openai azure anthropic gemini mistral groq cerebras xai deepseek openrouter"
 # litellm signs in to these merely to resolve a name, and asks the others' servers about a model.
 SIGNS_IN = ("github_copilot", "chatgpt")
 _LOOKED_UP_ONLINE = (*SIGNS_IN, "ollama", "ollama_chat", "lemonade", "huggingface")
@@ -101,17 +99,21 @@ def litellm_entry(litellm: Any, model: str, provider: str, settings: Mapping[str
     return {}
 
 
-@cache
-def hosted_listings() -> dict[tuple[str, str], Listing]:
-    """Return listings by provider and model, without importing litellm. It blocks."""
+@lru_cache(maxsize=1_000)
+def listed_entry(provider: str, model: str) -> Entry:
+    """Return the entry of a provider's model, or an empty one. It blocks for milliseconds.
+
+    It reads litellm's file without importing litellm, and parses only that entry: the whole list
+    would add a fifth to the CPU of a process's first call, and half to its memory.
+    """
     spec = find_spec("litellm")
     if spec is None or spec.origin is None:
         return {}
     path = Path(spec.origin).with_name("model_prices_and_context_window_backup.json")
-    entries = json.loads(path.read_bytes()) if path.exists() else {}
-    hosted = _HOSTED.split()
-    return {
-        (provider, name.removeprefix(f"{provider}/")): listing(entry)
-        for name, entry in entries.items()
-        if (provider := entry.get("litellm_provider")) in hosted
-    }
+    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    for name in f"{provider}/{model}", model:
+        for found in re.finditer(re.escape(json.dumps(name)) + r"\s*:\s*(?=\{)", text):
+            entry: Entry = json.JSONDecoder().raw_decode(text, found.end())[0]
+            if entry.get("litellm_provider") == provider:
+                return entry
+    return {}

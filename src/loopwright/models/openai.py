@@ -7,7 +7,6 @@ import os
 from collections.abc import Awaitable
 from dataclasses import replace
 from functools import cache
-from threading import Lock
 from typing import Any, Literal, Unpack
 from urllib.parse import urlsplit
 
@@ -19,7 +18,7 @@ from ..core.values import checks
 from ..core.values.errors import ConfigError
 from . import background, responses
 from .base import ModelBase, ModelOptions, check_settings, checked_key, checked_url, tariff_of
-from .catalog import Listing, hosted_listings
+from .catalog import listed_entry, listing
 from .connections import Endpoint, current_pool
 from .decode import Decoder, relay
 from .dialect import Dialect, Fitted
@@ -92,9 +91,9 @@ class OpenAIModel(ModelBase):
         """Load the SDK and the price list, off the event loop."""
         if self._listing is not None:
             return
-        listings = _listings or await anyio.to_thread.run_sync(_load, abandon_on_cancel=True)
-        own, openais = listings.get((self.provider, self.name)), listings.get(("openai", self.name))
-        self._take_defaults(own or openais or Listing())
+        await anyio.to_thread.run_sync(_import_sdk, abandon_on_cancel=True)
+        entry = listed_entry(self.provider, self.name) or listed_entry("openai", self.name)
+        self._take_defaults(listing(entry))
 
     async def complete(self, request: Request) -> Reply:
         """Make one attempt. Raises a `ModelError`; cancelling closes the connection."""
@@ -191,8 +190,6 @@ class _Events(list[object]):
 
 
 _DONE = object()
-_listings: dict[tuple[str, str], Listing] = {}
-_loading = Lock()
 
 
 async def _whole(body: bytes) -> object:
@@ -218,13 +215,6 @@ def _unless_error(body: object) -> object:
         if body.get("type") == "response.failed":
             raise ServerError(body["response"].get("error") or "The response failed.")
     return body
-
-
-def _load() -> dict[tuple[str, str], Listing]:
-    with _loading:
-        _import_sdk()
-        _listings.update(hosted_listings())
-    return _listings
 
 
 @cache
