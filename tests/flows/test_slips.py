@@ -22,11 +22,9 @@ def reject(draft):
 
 
 @pytest.mark.parametrize("kind", [Verdict, Review])
-def test_a_rejection_that_is_used_as_a_condition_warns(kind):
+def test_a_verdict_is_true_if_it_is_done(kind):
     assert kind(True)
-    with pytest.warns(LoopwrightWarning, match=r"verdict\.done") as caught:
-        assert kind(False)
-    assert caught[0].filename == __file__
+    assert not kind(False, "No.", score=9)
 
 
 async def test_a_critic_that_is_listed_as_a_step_warns():

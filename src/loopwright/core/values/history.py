@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from .usage import Usage, spent_since
+from .stops import Stopped
+from .usage import NOTHING_SPENT, Usage, spent_since
 
 KEPT_CYCLES = 100
 
@@ -17,23 +18,49 @@ KEPT_CYCLES = 100
 Row = tuple[int, Any, Any, float | None, bool | None, Usage, float]
 
 
-@dataclass(frozen=True, slots=True)
+# Not frozen: a loop fills the record in as the cycle goes.
+@dataclass(slots=True, unsafe_hash=True)
 class CycleRecord:
     """One cycle that finished its draft.
 
-    `feedback` and `score` are the observer's, and `None` if it gave none. `done` says whether the
-    draft was accepted. `usage` and `duration` (in seconds) cover the steps and the observer.
-    `interrupted` is true if the loop ended before the draft was accepted or rejected.
+    Attributes:
+        number: Which cycle it was, from 1.
+        draft: A copy of the draft as it was then, so that later changes in place do not reach it.
+        feedback: The judge's, or `None` if it gave none.
+        score: Likewise. Higher is better.
+        done: Whether the draft was accepted.
+        usage: What the cycle's steps and judges spent.
+        duration: How long they took, in seconds.
+        interrupted: Whether the loop ended before the draft was accepted or turned down.
+        rejected: Whether a `Verdict` or `until` turned the draft down. Mere advice does not.
+        sent: The messages from `run.send` that the loop took after this cycle.
+        approval: What accepted the draft, as the loop's reason to stop.
     """
 
     number: int
     draft: Any
-    feedback: Any
-    score: float | None
-    done: bool
-    usage: Usage
-    duration: float
+    feedback: Any = None
+    score: float | None = None
+    done: bool = False
+    usage: Usage = NOTHING_SPENT
+    duration: float = 0.0
     interrupted: bool = False
+    # A run that an earlier release stored has none of these, and its records equal a live run's.
+    rejected: bool = field(default=False, compare=False)
+    sent: tuple[Any, ...] = field(default=(), compare=False)
+    approval: Stopped | None = field(default=None, compare=False, repr=False)
+
+    def accept(self, reason: Stopped) -> None:
+        """Accept the draft, so that the loop stops for this reason."""
+        self.done = True
+        self.rejected = False
+        self.approval = reason
+
+    def reject(self) -> None:
+        """Turn the draft down, even if it has been accepted."""
+        self.done = False
+        self.rejected = True
+        self.approval = None
 
 
 def records(rows: Iterable[Row]) -> Iterator[CycleRecord]:

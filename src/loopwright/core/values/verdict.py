@@ -9,7 +9,6 @@ from typing import Any
 
 from .errors import ConfigError
 from .result import Result
-from .warnings import warn
 
 
 # The docstring is part of the JSON schema that a judging model reads, so it stays this plain.
@@ -31,12 +30,7 @@ class Verdict:
             raise ConfigError(f"Verdict's score must be a number or None, not {self.score!r}.")
 
     def __bool__(self) -> bool:
-        if not self.done:
-            warn(
-                "A Verdict that rejects was used as a condition, where every Verdict is true. "
-                "Test verdict.done, or write `verdict is not None`."
-            )
-        return True
+        return bool(self.done)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,56 @@
+"""Copying and comparing drafts, which may be values of any type."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from typing import Any
+
+from .messages import File, Image, Message
+from .snapshot import SCALARS, fingerprint
+
+_IMMUTABLE = SCALARS | {bytes, Message, Image, File}
+
+
+def copy_of(draft: Any) -> Any:
+    """Return a copy that no change to the draft can reach.
+
+    A value that Python cannot copy, such as an open file, is returned as it is.
+    """
+    kind = type(draft)
+    if kind in _IMMUTABLE:
+        return draft
+    # A chat's history grows in every cycle, and `deepcopy` would take twenty times as long.
+    if kind is list and _IMMUTABLE.issuperset(map(type, draft)):
+        return draft.copy()
+    try:
+        return deepcopy(draft)
+    except Exception:
+        return draft
+
+
+def is_unchanged(before: Any, after: Any) -> bool:
+    """Say whether two drafts have the same content."""
+    if type(before) in SCALARS or type(after) in SCALARS:
+        return type(before) is type(after) and before == after
+    if fingerprint(before) != fingerprint(after):
+        return False
+    # A fingerprint knows an object with no JSON form only by its class. `==` sees into arrays and
+    # tables, and a pickle into objects that define no equality, whose copies are never equal.
+    return _are_equal(before, after) or _pickle_alike(before, after)
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    try:
+        equal = a == b
+        return bool(equal.all() if hasattr(equal, "all") else equal)  # arrays compare by item
+    except ValueError:  # tables, and arrays of other shapes or inside a list
+        return False
+
+
+def _pickle_alike(a: Any, b: Any) -> bool:
+    import pickle
+
+    try:
+        return pickle.dumps(a) == pickle.dumps(b)
+    except Exception:  # such as a class that is defined in a function
+        return type(a) is type(b) and hasattr(a, "__dict__") and _are_equal(vars(a), vars(b))

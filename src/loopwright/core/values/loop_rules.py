@@ -1,0 +1,112 @@
+"""The rules of a loop: when to stop, what to revise and what to return.
+
+Each is a pure function of the loop's records, oldest first. So a running loop, `what_if` on
+recorded drafts and a report all come to the same answer.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from . import checks
+from .drafts import is_unchanged
+from .history import CycleRecord
+from .stops import Stopped, StoppedByLimit, StoppedByStall, StoppedByVerdict
+
+Returns = Literal["steps", "observer", "best"]
+Revise = Literal["latest", "best"]
+
+
+@dataclass(frozen=True, slots=True)
+class LoopRules:
+    """A loop's settings, as `CycleFlow` describes them, and what follows from them."""
+
+    cycles: float = math.inf
+    patience: int | None = None
+    returns: Returns = "steps"
+    revise: Revise = "latest"
+
+    def __post_init__(self) -> None:
+        if self.patience is not None:
+            checks.count("patience", self.patience)
+        checks.choice("returns", self.returns, get_args(Returns))
+        checks.choice("revise", self.revise, get_args(Revise))
+
+    def stop_reason(self, records: Sequence[CycleRecord]) -> Stopped | None:
+        """Return why the loop stops after these cycles, or `None` if it goes on."""
+        latest = records[-1]
+        if latest.done:
+            return latest.approval or StoppedByVerdict()
+        if self.patience is not None and idle_cycles(records) >= self.patience:
+            return StoppedByStall()
+        if latest.number >= self.cycles:
+            return StoppedByLimit(latest.number)
+        return None
+
+    def to_revise(self, records: Sequence[CycleRecord]) -> CycleRecord:
+        """Return the cycle whose draft and feedback the next one works from."""
+        if self.revise == "best":
+            return best_cycle(records) or records[-1]
+        return records[-1]
+
+    def to_return(self, records: Sequence[CycleRecord]) -> CycleRecord:
+        """Return the cycle whose draft is the output. An accepted draft beats any score."""
+        if self.returns == "best" and not records[-1].done:
+            return best_cycle(records) or records[-1]
+        return records[-1]
+
+
+def best_cycle(records: Sequence[CycleRecord]) -> CycleRecord | None:
+    """Return the cycle with the highest score, and of equals the latest."""
+    best = None
+    highest = -math.inf
+    for record in _since_last_message(records):
+        if record.score is not None and record.score >= highest:
+            best = record
+            highest = record.score
+    return best
+
+
+def idle_cycles(records: Sequence[CycleRecord]) -> int:
+    """Return how many of the latest cycles in a row made no progress.
+
+    Progress is a score above all earlier ones or, for a cycle with no score, a changed draft.
+    With the scores 1, 3, 2, 3 the last two cycles are idle.
+    """
+    records = _since_last_message(records)
+    highest = None
+    start = 0  # the latest cycle that raised the score, or else the first, which is never idle
+    for index, record in enumerate(records):
+        if record.score is not None and (highest is None or record.score > highest):
+            highest = record.score
+            start = index
+    # Comparing drafts can be slow, so go backwards and stop at the first change.
+    idle = 0
+    for index in range(len(records) - 1, start, -1):
+        record = records[index]
+        if record.score is None and not is_unchanged(records[index - 1].draft, record.draft):
+            break
+        idle += 1
+    return idle
+
+
+def without_old_cycles(records: Sequence[CycleRecord], keep: int) -> list[CycleRecord]:
+    """Return the latest `keep` records, after the best of the older ones.
+
+    That is all that the rules need while `patience` is below `keep`, so that an endless loop can
+    run in constant memory.
+    """
+    best = best_cycle(records[:-keep])
+    latest = list(records[-keep:])
+    return latest if best is None else [best, *latest]
+
+
+def _since_last_message(records: Sequence[CycleRecord]) -> Sequence[CycleRecord]:
+    """A message from `run.send` changes the goal, so the cycles before it no longer count."""
+    for index in range(len(records) - 1, -1, -1):
+        if records[index].sent:
+            return records[index + 1 :]
+    return records
