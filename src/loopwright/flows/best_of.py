@@ -29,6 +29,12 @@ class _Candidate:
     result: Result[Any]
     judgement: Verdict | float | None = None
 
+    @property
+    def is_rejected(self) -> bool:
+        if isinstance(self.judgement, Verdict):
+            return not self.judgement.done
+        return self.result.rejected
+
     def rank(self) -> tuple[Any, ...]:
         return *standing(self.judgement, self.result), -self.index
 
@@ -67,7 +73,9 @@ class BestOf(Flow[In, Out]):
 
         async def compete(branch: FlowContext, index: int) -> None:
             # Each step has the budget's deadline, so that the finished ones survive it.
-            result = await branch.within_budget(lambda: branch.step(agent, message))
+            result = await branch.within_budget(
+                lambda: branch.step(agent, message, keep_going=True)
+            )
             candidates.append(candidate := _Candidate(index, result))
             if result.completed or result.output is not None:
                 reply = await branch.within_budget(lambda: branch.judge(judge, result.output))
@@ -120,13 +128,14 @@ class BestOf(Flow[In, Out]):
         if refusal:
             for cycle in running_cycles(under=refusal):
                 cycle.starved = True
-            context.end(StoppedByBudget(), completed=False)
+            context.end(StoppedByBudget(), completed=False, rejected=winner.is_rejected)
         elif not (isinstance(winner.judgement, Verdict) and winner.result.completed):
-            context.end(winner.result.stopped, completed=winner.result.completed)
+            own = winner.result
+            context.end(own.stopped, completed=own.completed, rejected=winner.is_rejected)
         elif winner.judgement.done:
             context.end(StoppedByVerdict(), completed=True)
         else:
-            context.end(StoppedByLimit(self._n), completed=False)
+            context.end(StoppedByLimit(self._n), completed=False, rejected=True)
         return winner.result.output
 
     def expected_rounds(self, message: Any) -> int:

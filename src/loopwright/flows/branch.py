@@ -10,7 +10,7 @@ from ..core.agents.context import FlowContext
 from ..core.agents.flow import Flow
 from ..core.values import checks
 from ..core.values.errors import ConfigError, LoopwrightError
-from ..core.values.stops import StoppedByGuard
+from ..core.values.result import is_usable
 from ..core.values.text import shorten
 from ..core.values.traits import Arrow, Traits
 
@@ -41,7 +41,7 @@ class BranchFlow(Flow[In, Out]):
 
     async def orchestrate(self, context: FlowContext, message: Any) -> Any:
         choice = await context.step(self.parts[0], message, is_work=False)
-        if choice.output is None and isinstance(choice.stopped, StoppedByGuard):
+        if not is_usable(choice):
             context.end(choice.stopped, completed=False)
             return None
         index = self._index(choice.output)

@@ -59,7 +59,8 @@ class CycleFlow(Flow[In, Out]):
         observer: Judges each cycle's draft. Its reply, or its `Verdict`'s feedback, is the next
             input, and the flow returns the draft.
         break_signals: Texts that end the loop when the observer's reply matches one.
-        break_match: How they match. `"contains"` also matches "not done yet".
+        break_match: How they match. `"phrase"` takes a signal only where the reply means it, so
+            "not done yet" is feedback. `"contains"` takes it anywhere.
         until: A plain or async function of the draft that ends the loop when it is true,
             whatever the observer has said.
         patience: Ends the loop after this many cycles in a row with no progress.
@@ -88,7 +89,7 @@ class CycleFlow(Flow[In, Out]):
         cycles: float = 1,
         observer: AgentLike | None = None,
         break_signals: Iterable[str] = ("end cycle", "stop", "done"),
-        break_match: BreakMatch = "contains",
+        break_match: BreakMatch = "phrase",
         until: Callable[[Any], object] | None = None,
         patience: int | None = None,
         returns: Returns = "steps",
@@ -163,7 +164,9 @@ class CycleFlow(Flow[In, Out]):
         if state.accepted and (source := state.cut_off_source()) is not None:
             context.end(source.stopped, completed=False)
         else:
-            context.end(stopped, completed=self._completed(stopped, state))
+            completed = self._completed(stopped, state)
+            rejected = state.judged or self._until is not None
+            context.end(stopped, completed=completed, rejected=rejected)
         if self._best:
             self._check_scores(state)
         elif not is_judged and self._until is None and isinstance(state.draft, Verdict):
@@ -284,15 +287,8 @@ class CycleFlow(Flow[In, Out]):
                     "give a model output_type=Verdict, and join several judges with Panel([...])."
                 )
             return None
-        if (found := self._signals.find(str(reply))) is None:
-            return None
-        if found.doubt:
-            state.warn_once(
-                f"The break signal {found.signal!r} matched {found.doubt}, and ends the loop "
-                f"{self.name!r}. If that is a mistake, have the observer return a Verdict, or set "
-                'break_match="first-line" and break_signals to a word such as "APPROVED".'
-            )
-        return StoppedBySignal(found.signal)
+        signal = self._signals.find(str(reply))
+        return None if signal is None else StoppedBySignal(signal)
 
     def _announce(self, context: FlowContext, state: CycleState) -> Awaitable[None]:
         return context.publish(

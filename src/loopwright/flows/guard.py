@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
-from ..core.agents.base import Agent, AgentLike, BaseAgent, In, Out
+from ..core.agents.base import Agent, AgentLike, BaseAgent, In, Out, reply_type
 from ..core.agents.context import FlowContext
 from ..core.agents.flow import Flow
 from ..core.agents.functions import as_agents
@@ -33,7 +33,9 @@ class Guard(Flow[In, Out]):
 
     A check is a function or an agent. It returns `None` to pass, another value to replace what it
     was given, or `Deny(reason)`, which ends the call with `StoppedByGuard` and no output. If a
-    check raises, nothing passes. With `output` checks, events and `result.steps` show nothing that
+    check raises, nothing passes. A model that checks gives a `Verdict`.
+
+    With `output` checks, events and `result.steps` show nothing that
     was said beneath the guard, and conversations keep only tool turns and the reply that passed.
     """
 
@@ -71,7 +73,7 @@ class Guard(Flow[In, Out]):
             return await context.step(self.parts[0], message, index=_AGENT)
         context.keep(None)  # an abort or a failure must leave nothing unchecked
         with context.withhold() as held:
-            result = await context.step(self.parts[0], message, index=_AGENT)
+            result = await context.step(self.parts[0], message, index=_AGENT, keep_going=True)
             output = result.output
             if output is not None:
                 output = await _checked(context, self._output, output, "output")
@@ -84,7 +86,7 @@ class Guard(Flow[In, Out]):
         context.result.cycles, context.result.score = result.cycles, result.score
         is_finish = isinstance(result.stopped, StoppedByFinish)  # whose answer is withheld
         stopped = StoppedByFinish(output) if is_finish else result.stopped
-        context.end(stopped, completed=result.completed)
+        context.end(stopped, completed=result.completed, rejected=result.rejected)
         return output
 
     async def _check_sent(self, message: Any) -> Any:
@@ -102,7 +104,19 @@ class Guard(Flow[In, Out]):
 
 
 def _as_checks(given: Checks) -> list[BaseAgent[Any, Any]]:
-    return [] if given is None or given in ((), []) else as_agents(given, "Guard")
+    checks = [] if given is None or given in ((), []) else as_agents(given, "Guard")
+    for check in checks:
+        if reply_type(check) is str:
+            raise _not_a_ruling(check.name, "text")
+    return checks
+
+
+def _not_a_ruling(name: str, what: str) -> ConfigError:
+    return ConfigError(
+        f"The check {name!r} gives a model's {what}, which could be its opinion or a replacement "
+        "for what it checked. To have it pass or deny, give it output_type=Verdict, or use a "
+        "Critic. To have it rewrite, call it from a function that returns (await ...).output."
+    )
 
 
 async def _checked(
@@ -111,7 +125,8 @@ async def _checked(
     """Return the value as the checks leave it, or the first `Deny`."""
     for check in checks:
         with context.withhold(keep_turns=False):
-            value = _ruling(await context.step(check, value, label=side, is_work=False), value)
+            said = await context.step(check, value, label=side, is_work=False, keep_going=True)
+            value = _ruling(said, value)
         if isinstance(value, Deny):
             break
     return value
@@ -132,7 +147,16 @@ def _ruling(result: Result[Any], value: Any) -> Any:
             f"The check {result.name!r} returned {type(said).__name__}, which would replace what "
             'it checked. Return None to pass, or Deny("why") to stop.'
         )
-    return value if said is None or isinstance(said, Allow) else said
+    if said is None or isinstance(said, Allow):
+        return value
+    if _is_reply(result) and (isinstance(said, str) or type(said) is not type(value)):
+        raise _not_a_ruling(result.name, type(said).__name__)
+    return said
+
+
+def _is_reply(result: Result[Any]) -> bool:
+    """Whether a call ended as a model agent did, so that no code has read the model's reply."""
+    return result.state is not None or span_of(result).kind == "llm"
 
 
 def _has_model(result: Result[Any]) -> bool:

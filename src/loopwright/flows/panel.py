@@ -55,7 +55,7 @@ class Panel(Flow[Any, Review]):
     async def orchestrate(self, context: FlowContext, message: Any) -> Review:
         async def ask(seat: FlowContext, judge: BaseAgent) -> Review:
             label = "judge" if self._names[judge.name] > 1 else ""
-            result = await seat.step(judge, message, label=label, is_work=False)
+            result = await seat.step(judge, message, label=label, is_work=False, keep_going=True)
             return self._as_review(judge.name, judgement_of(result))
 
         if self._short_circuit:

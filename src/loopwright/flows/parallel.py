@@ -11,7 +11,8 @@ from ..core.agents.context import FlowContext
 from ..core.agents.flow import Flow
 from ..core.values import checks
 from ..core.values.errors import BudgetExceeded, ConfigError
-from ..core.values.result import Result
+from ..core.values.result import Result, is_usable
+from ..core.values.stops import Stopped, StoppedByBudget, StoppedByError
 from ..core.values.text import to_text
 from ..core.values.traits import Traits
 from .cycle_state import running_cycles
@@ -38,33 +39,55 @@ class _Parallel(Flow[In, Out]):
         *,
         fresh: bool,
     ) -> list[Any]:
-        finished: dict[int, Any] = {}
+        finished: dict[int, Result[Any]] = {}
 
         async def job(branch: FlowContext, item: Any) -> Any:
-            finished[branch.number] = output = (await step(branch, item)).output
-            return output
+            finished[branch.number] = result = await step(branch, item)
+            return result.output
 
         try:
             outputs = await context.parallel(
                 items, job, concurrency=self._concurrency, errors=self._errors, fresh=fresh
             )
             for output in outputs:
-                if isinstance(output, BudgetExceeded):
-                    if running_cycles(under=output):  # which must stop, not take this for a draft
-                        raise output
-                    context.end(completed=False)
+                if isinstance(output, BudgetExceeded) and running_cycles(under=output):
+                    raise output  # they must stop, not take this for a draft
         except BaseException:
             numbers = range(1, max(finished, default=0) + 1)
-            context.keep([finished.get(number) for number in numbers] or None)
+            context.keep([finished[n].output if n in finished else None for n in numbers] or None)
             raise
+        self._end(context, [finished.get(n, output) for n, output in enumerate(outputs, 1)])
         return outputs
+
+    def _end(self, context: FlowContext, outcomes: list[Result[Any] | Exception]) -> None:
+        """End as the first item that failed or was not completed, if there is one."""
+        reasons = [_reason(each) for each in outcomes if not _is_completed(each)]
+        if not reasons:
+            return
+        results = [each for each in outcomes if isinstance(each, Result)]
+        if self._errors == "collect":  # whose user expects gaps in the list
+            rejected = any(result.rejected for result in results)
+        else:
+            rejected = not all(map(is_usable, results))
+        context.end(reasons[0], completed=False, rejected=rejected)
+
+
+def _is_completed(outcome: Result[Any] | Exception) -> bool:
+    return isinstance(outcome, Result) and outcome.completed
+
+
+def _reason(outcome: Result[Any] | Exception) -> Stopped | None:
+    if isinstance(outcome, Result):
+        return outcome.stopped
+    return StoppedByBudget() if isinstance(outcome, BudgetExceeded) else StoppedByError(outcome)
 
 
 class BroadcastFlow(_Parallel[In, Out]):
     """Sends one message to all its steps at once, and returns a list in their order.
 
     With a `separator` it returns one joined text. `errors="raise"` cancels the other steps and
-    raises the first failure; `"collect"` puts the exception in that step's place.
+    raises the first failure; `"collect"` puts the exception in that step's place, and the result
+    is not `completed`.
     """
 
     traits = Traits(kind="broadcast", fixed_parts=True)
@@ -87,7 +110,8 @@ class BroadcastFlow(_Parallel[In, Out]):
     async def orchestrate(self, context: FlowContext, message: Any) -> Any:
         def send(branch: FlowContext, step: BaseAgent) -> Awaitable[Result[Any]]:
             # A label only where the name does not tell branches apart.
-            return branch.step(step, message, label="branch" if self._names[step.name] > 1 else "")
+            label = "branch" if self._names[step.name] > 1 else ""
+            return branch.step(step, message, label=label, keep_going=True)
 
         outputs = await self._gather(context, self.parts, send, fresh=False)
         if self._separator is None:
@@ -129,7 +153,7 @@ class MapFlow(_Parallel[Iterable[Any] | AsyncIterable[Any], list[Any]]):
             )
 
         def send(branch: FlowContext, item: Any) -> Awaitable[Result[Any]]:
-            return branch.step(self.parts[0], item, label="item")
+            return branch.step(self.parts[0], item, label="item", keep_going=True)
 
         return await self._gather(context, message, send, fresh=True)
 

@@ -6,28 +6,39 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
-from ..core.agents.base import AgentLike, BaseAgent, In, Out, implements_rshift, is_bare
+from ..core.agents.base import AgentLike, BaseAgent, In, Out, implements_rshift, is_bare, reply_type
 from ..core.agents.context import FlowContext
 from ..core.agents.flow import Flow
 from ..core.agents.functions import as_agent
-from ..core.values.stops import StoppedByGuard
+from ..core.values.result import is_denied
 from ..core.values.traits import Arrow, Traits
 
 
 class SequentialFlow(Flow[In, Out]):
-    """Feeds each step's output to the next. `a >> b` makes one whose types are checked."""
+    """Feeds each step's output to the next. `a >> b` makes one whose types are checked.
+
+    It ends at a step whose work was rejected or is missing, with that work and that step's reason,
+    unless it is to `keep_going`. A guard's denial always ends it.
+    """
 
     traits = Traits(kind="sequence", fixed_parts=True)
 
-    def __init__(self, steps: Iterable[AgentLike], *, name: str | None = None) -> None:
+    def __init__(
+        self, steps: Iterable[AgentLike], *, name: str | None = None, keep_going: bool = False
+    ) -> None:
         super().__init__(steps, name=name)
+        self.keep_going = keep_going
 
     async def orchestrate(self, context: FlowContext, message: Any) -> Any:
         for step in self.parts:
-            message = (result := await context.step(step, message)).output
-            if message is None and isinstance(result.stopped, StoppedByGuard):
+            result = await context.step(step, message, keep_going=self.keep_going)
+            if not result.completed and is_denied(result):
                 return result
+            message = result.output
         return message
+
+    def _reply_type(self) -> Any:
+        return reply_type(self.parts[-1])
 
     def arrows(self) -> Iterable[Arrow]:
         return in_line([None, *range(len(self.parts)), None])
@@ -41,5 +52,6 @@ def in_line(stops: Iterable[int | None]) -> list[Arrow]:
 def _join(first: Any, second: Any) -> BaseAgent[Any, Any]:
     steps: list[BaseAgent[Any, Any]] = []
     for side in map(as_agent, (first, second)):
-        steps.extend(side.parts if type(side) is SequentialFlow and is_bare(side) else [side])
+        is_plain = type(side) is SequentialFlow and is_bare(side) and not side.keep_going
+        steps.extend(side.parts if is_plain else [side])
     return SequentialFlow(steps)

@@ -143,6 +143,9 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
         self._memory = memory
         self._remember = remember
 
+    def _reply_type(self) -> Any:
+        return self._config.output.hint
+
     async def think(self, state: State, *, tools: bool = True) -> Message:
         """Ask the model for its next reply, add that to the conversation, and return it.
 

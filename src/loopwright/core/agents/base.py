@@ -222,6 +222,10 @@ class BaseAgent(Callee, Displayed, Generic[In, Out]):
         """Return the type by which a stored run's first message is decoded."""
         return first_parameter_hint(self.handle)
 
+    def _reply_type(self) -> Any:
+        """Return the type of the output if that is a model's own reply, and otherwise `None`."""
+        return self._parts[0]._reply_type() if self._call_traits.wraps else None
+
     def _arrows(self) -> Iterable[Arrow]:
         """Return the arrows between `_parts`, for a diagram. By default they stand side by side."""
         for index in range(len(self._parts)):
@@ -248,6 +252,11 @@ def outline(agent: BaseAgent[Any, Any]) -> Outline:
 def input_hint(agent: BaseAgent[Any, Any]) -> Any:
     """Return the type of the agent's message."""
     return agent._input_hint()
+
+
+def reply_type(agent: BaseAgent[Any, Any]) -> Any:
+    """Return the type of the agent's output if that is a model's own reply, or else `None`."""
+    return agent._reply_type()
 
 
 def unwrapped(agent: BaseAgent[Any, Any]) -> BaseAgent[Any, Any]:

@@ -22,7 +22,7 @@ from ..layers.memory.session import HELD_LOCKS
 from ..layers.withholding import Withholding
 from ..values import checks
 from ..values.budget import Budget
-from ..values.errors import BudgetExceeded, ConfigError, is_catchable
+from ..values.errors import ConfigError, is_catchable
 from ..values.events import Event
 from ..values.result import OBSERVER, Result
 from ..values.stops import Stopped
@@ -31,6 +31,7 @@ from .branches import Branch
 from .cursor import Cursor
 from .fanout import fan_out, first_success, map_lazily
 from .functions import awaitable
+from .unfinished import FlowEnded
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -55,7 +56,7 @@ class FlowContext(Cursor):
 
     __slots__ = ()
 
-    def step(
+    async def step(
         self,
         agent: AgentLike,
         message: Any,
@@ -64,8 +65,12 @@ class FlowContext(Cursor):
         label: str | None = None,
         index: int | None = None,
         is_work: bool = True,
-    ) -> Awaitable[Result[Any]]:
+        keep_going: bool = False,
+    ) -> Result[Any]:
         """Run a child, and give its `Result`.
+
+        A guard's denial ends the flow here. So does a `message` that is, or holds, an earlier
+        step's rejected or missing work: the flow then has that work, and that step's reason.
 
         Args:
             timeout: Seconds after which it is cancelled with a `TimeoutError`, and leaves no
@@ -73,45 +78,58 @@ class FlowContext(Cursor):
             label: The word before its name in paths, in place of the round's or the branch's.
             index: Its place in this context, for a flow that skips parts. Indexes must rise.
             is_work: False for a child whose output is never the work so far, such as a selector.
+            keep_going: The flow deals with this child's ending itself. A denial is returned, and
+                its work may go on to other steps even if it is rejected or missing.
         """
+        if self._unfinished.held and is_work:
+            self._unfinished.end_flow_if_in(message)
         if index is None:
             index = self._index
         elif index < self._index:
             raise ConfigError(f"{self._call.path!r} has used the index {index}. Use a higher one.")
         self._index = index + 1
         place = (self._label if label is None else label, self.number, index)
-        if timeout is not None:
-            return self._timed(agent, message, place, is_work, timeout)
         call, latest = self._call, self._latest
-        if (
+        if timeout is not None:
+            result = await self._timed(agent, message, place, is_work, timeout)
+        elif (
             self._is_simple
             and is_work
             and isinstance(agent, Callee)
             and (latest is None or latest.done)
         ):
             child = self._latest = new_call(agent, message, call, place, call.scope)
-            return child.invoke()
-        return self._begin(agent, message, place, is_work)
+            result = await child.invoke()
+        else:
+            result = await self._begin(agent, message, place, is_work)
+        if not result.completed:
+            self._unfinished.note(result, message, keep_going=keep_going)
+        return result
 
     def judge(self, agent: AgentLike, draft: Any) -> Awaitable[Result[Any]]:
         """Run a child that looks at the work. Step hooks pass over it, and it is never the work."""
         place = (self._label, self.number, self._next_index() if self._has_judged else OBSERVER)
         self._has_judged = True
+        if self._unfinished.held:
+            self._unfinished.hand_to_judge(draft)
         child = self._child(agent, draft, place, self._outer)
         child.span.is_step = child.span.is_work = False
         return child.begin()
 
     async def attempt(
-        self, agent: AgentLike, message: Any, *, same_key: bool = True
+        self, agent: AgentLike, message: Any, *, same_key: bool = True, keep_going: bool = False
     ) -> Result[Any]:
         """Run a child whose failure leaves no trace in any conversation.
 
         Attempts are numbered until one succeeds. Those of the same agent share one idempotency
         key, unless `same_key` is false. If the flow gives up, a resume tries them all again.
+        Denials, rejected work and `keep_going` are as for `step`.
         """
+        self._unfinished.end_flow_if_in(message)
         with Attempt(self._lane):
             result = await self._next_attempt(agent, message, same_key).begin()
         self._attempts = None
+        self._unfinished.note(result, message, keep_going=keep_going)
         return result
 
     def catches(self, error: BaseException, on: Callable[[Any], object] | None = None) -> bool:
@@ -147,8 +165,8 @@ class FlowContext(Cursor):
         Args:
             concurrency: The most jobs at once. Items are read only as places come free.
             errors: `"raise"` cancels the other jobs and raises the first failure. `"collect"`
-                puts the exception in its job's place; after a spent budget, the flow is then
-                not completed.
+                puts the exception in its job's place, and the flow is then not completed unless
+                `end` says so.
             fresh: Whether each branch starts with no conversations.
             keep_conversation: Picks, however the jobs end, the index of the one branch whose
                 conversations go on. It gets the values, with `None` for unfinished jobs. By
@@ -163,14 +181,17 @@ class FlowContext(Cursor):
             options |= {"fresh": fresh, "keep_conversation": keep_conversation}
             again = partial(self.parallel, job=job, **options)
             return await map_in_recorded_order(self._lane, items, again)
-        jobs = map_lazily(self._as_jobs(job, label), items)
+        ended: dict[int, FlowEnded] = {}
+        jobs = map_lazily(self._as_jobs(job, label, ended), items)
         collect, keep = errors == "collect", keep_conversation
         values: list[Any] = await self._branching(
             fan_out(
                 self._lane, jobs, concurrency=concurrency, collect=collect, clean=fresh, keep=keep
             )
         )
-        if collect and any(isinstance(value, BudgetExceeded) for value in values):
+        if ended:
+            raise ended[min(ended)]
+        if collect and any(isinstance(value, Exception) for value in values):
             self._call.result.completed = False
         return values
 
@@ -186,15 +207,20 @@ class FlowContext(Cursor):
 
         Each job starts `stagger` seconds after the one before, or as soon as that one has lost.
         A `Result` that is not completed wins only if nothing succeeds. If all fail, the first
-        job's failure is raised. The winner is recorded, and only its conversations go on.
+        job's failure is raised, and a spent budget is raised at once. The winner is recorded, and
+        only its conversations go on.
         """
         if stagger != 0:
             checks.amount("stagger", stagger)
-        if not (jobs := list(map(self._as_jobs(job, label), items))):
+        ended: dict[int, FlowEnded] = {}
+        if not (jobs := list(map(self._as_jobs(job, label, ended), items))):
             raise ConfigError(
                 f"{self._call.path!r} has a race with no items. Give it at least one."
             )
         value: T = await self._branching(first_success(self._lane, jobs, stagger))
+        for ending in ended.values():
+            if value is ending.step:
+                raise ending
         return value
 
     async def choose(self, function: Callable[[], T | Awaitable[T]]) -> T:
@@ -271,14 +297,19 @@ class FlowContext(Cursor):
         call = self._call
         call.result.output, call.span.is_kept = output, True
 
-    def end(self, stopped: Stopped | None = None, *, completed: bool) -> None:
+    def end(
+        self, stopped: Stopped | None = None, *, completed: bool, rejected: bool = False
+    ) -> None:
         """Say why the flow stopped, and whether its output is finished work.
 
         Without this, a flow is completed if all its steps were, or ends as the child whose
-        `Result` it returns.
+        `Result` it returns. An output that is `rejected` goes on only to a judge.
         """
         call = self._call
-        call.result.stopped, call.result.completed, call.has_ending = stopped, completed, True
+        call.result.stopped = stopped
+        call.result.completed = completed
+        call.result.rejected = rejected and not completed
+        call.has_ending = True
 
     def share(self, state: object) -> None:
         """Let the calls beneath this one find `state`, with `current_call().shared(its_class)`."""

@@ -24,6 +24,7 @@ from ..values.result import Place, Result
 from .base import AgentLike, BaseAgent
 from .branches import Branch, Job
 from .functions import as_agent
+from .unfinished import FlowEnded, UnfinishedWork
 
 Places = tuple[Place, ...]
 C = TypeVar("C", bound="Cursor")
@@ -45,9 +46,11 @@ class Cursor:
 
     __slots__ = (
         *("number", "_call", "_lane", "_outer", "_label", "_index", "_latest", "_is_simple"),
-        *("_has_group", "_has_judged", "_attempts", "_loop"),
+        *("_has_group", "_has_judged", "_attempts", "_loop", "_unfinished"),
     )
     _is_simple: bool
+
+    _unfinished: UnfinishedWork  # shared with its rounds; a branch has a copy
 
     def _open(self, call: Call, lane: Lane, outer: Places, label: str, number: int) -> Self:
         # In place of a constructor, which would cost more. `_rounds` sets the same fields.
@@ -145,22 +148,38 @@ class Cursor:
             each._call, each._lane, each._outer = call, lane, outer
             each._loop, each._is_simple = self, is_simple
             each._latest = each._attempts = None
+            each._unfinished = self._unfinished
             each._has_group = each._has_judged = False
             yield each
             if span.descendants > TRIM_ABOVE:
                 trim(call.result)
             number += 1
 
-    def _as_jobs(self, job: Callable[[Self, Any], Any], label: str) -> Callable[[Any], Job]:
-        """Open a group of branches, and return a function that makes the job of an item."""
+    def _as_jobs(
+        self, job: Callable[[Self, Any], Any], label: str, ended: dict[int, FlowEnded]
+    ) -> Callable[[Any], Job]:
+        """Open a group of branches, and return a function that makes the job of an item.
+
+        A step that ends the flow ends only its own branch for now, so that the others keep the
+        work that they have paid for. It is put in `ended`, and its result is the branch's value.
+        """
         call, outer = self._call, self._open_group()
+        unfinished = self._unfinished.copy()  # no branch may see what a faster one has noted
 
         def for_item(item: Any) -> Job:
-            def run(branch: Branch) -> Any:
+            async def run(branch: Branch) -> Any:
                 cursor = type(self)()._open(call, branch, outer, label, branch.index + 1)
+                cursor._unfinished = unfinished.copy()
                 if call.recorder is not None:
                     branch.locate(*outer, (label, cursor.number, 0))
-                return job(cursor, item)
+                try:
+                    value = await job(cursor, item)
+                except FlowEnded as ending:
+                    ended[branch.index] = ending
+                    value = ending.step
+                if cursor._unfinished.held:
+                    self._unfinished.add_new(cursor._unfinished, unfinished)
+                return value
 
             return run
 
@@ -180,6 +199,7 @@ class Cursor:
             self._loop._set_latest(call)
 
 
-def at_start(cursor: C, call: Call) -> C:
+def at_start(cursor: C, call: Call, unfinished: UnfinishedWork) -> C:
     """Set a new cursor to the start of a flow's call."""
+    cursor._unfinished = unfinished
     return cursor._open(call, call, (), "", 0)

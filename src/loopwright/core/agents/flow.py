@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from inspect import iscoroutinefunction
-from types import CoroutineType, EllipsisType
+from types import EllipsisType
 from typing import Any, ClassVar
 
 from ..kernel.call import Call
@@ -12,11 +12,11 @@ from ..layers.hooks import HOOK_OWNERS
 from ..values.errors import ConfigError
 from ..values.result import Result, is_unfinished_work
 from ..values.traits import Arrow, Traits
-from ..values.warnings import warn
 from .base import AgentLike, BaseAgent, In, Out, input_hint
 from .context import FlowContext
 from .cursor import at_start
 from .functions import as_agents
+from .unfinished import FlowEnded, UnfinishedWork
 
 
 class Flow(BaseAgent[In, Out]):
@@ -84,21 +84,14 @@ class Flow(BaseAgent[In, Out]):
         return input_hint(self._parts[0]) if self._parts else Any
 
     async def _run(self, call: Call, message: Any) -> Any:
-        output = await self.orchestrate(at_start(FlowContext(), call), message)
-        if type(output) is CoroutineType:
-            warn(f"The output of {self.name!r} is a coroutine that has not run. Add an `await`.")
-        if call.has_ending:
-            return output.output if isinstance(output, Result) else output
-        if isinstance(output, Result):
-            if call.result.completed:
-                return output
-            output = call.adopt(output)
-            call.result.completed = False  # `parallel` has collected a spent budget
-        if (span := call.span).forgot_unfinished:
-            call.result.completed = False
-        for step in span.children or ():
-            if not step.completed and is_unfinished_work(step):
-                call.result.completed = False
+        unfinished = UnfinishedWork()
+        try:
+            returned = await self.orchestrate(at_start(FlowContext(), call, unfinished), message)
+        except FlowEnded as ending:
+            return _end_at(call, ending.step)
+        output = _settle(call, returned)
+        if not call.result.completed and unfinished.has_rejected(output):
+            call.result.rejected = True
         return output
 
     def _arrows(self) -> Iterable[Arrow]:
@@ -112,3 +105,34 @@ class Flow(BaseAgent[In, Out]):
 
     def _input_hint(self) -> Any:
         return self.message_type()
+
+
+def _settle(call: Call, returned: Any) -> Any:
+    """Return the output of a flow that has returned, and work out its ending if it gave none."""
+    result = call.result
+    if call.has_ending:
+        return returned.output if isinstance(returned, Result) else returned
+    if isinstance(returned, Result):
+        has_failures = not result.completed  # which `parallel` has collected
+        output = call.adopt(returned)
+        result.completed &= not has_failures
+        return output
+    if call.span.forgot_unfinished:
+        result.completed = False
+    for step in call.span.children or ():
+        if not step.completed and is_unfinished_work(step):
+            result.completed = False
+            if step.output is returned and result.stopped is None:
+                result.stopped = step.stopped
+    return returned
+
+
+def _end_at(call: Call, step: Result[Any]) -> Any:
+    """End a flow for the reason of the step that it could not go on from, and return its output."""
+    result = call.result
+    if call.span.is_kept and result.output is not None:  # a loop's last whole draft
+        result.stopped = step.stopped
+        result.completed = False
+        result.rejected = True
+        return result.output
+    return call.adopt(step)

@@ -21,7 +21,6 @@ from ..runtime.tasks import Droppable, Future, Task, TaskStopped, current_task, 
 from ..values.errors import ConfigError, LoopwrightError
 from ..values.events import Event
 from ..values.result import Out, Result
-from ..values.warnings import warn
 from .options import begin_with_options
 
 logger = logging.getLogger("loopwright")
@@ -31,7 +30,8 @@ BUFFERED_EVENTS = 32
 class Run(Generic[Out]):
     """The handle that `start` and `stream` give. Leaving its `async with` cancels the run.
 
-    A run is safe inside an async generator. Errors surface at iteration or at `result()`.
+    A run is safe inside an async generator. Its error is raised at iteration, at `result()`, or
+    else where the block ends.
     """
 
     def __init__(
@@ -85,12 +85,9 @@ class Run(Generic[Out]):
         if error is not None and not isinstance(error, Exception | GeneratorExit):
             attach(error, self._call)  # a cancellation of the block, so for `partial_result`
         if isinstance(task.error, Exception) and not self._error_seen:
-            logger.error("A run failed, and nothing awaited its result()", exc_info=task.error)
             if error is None:
-                warn(
-                    f"A run failed with {type(task.error).__name__}, and nothing awaited its "
-                    "result. Put `await run.result()` inside the `async with` block."
-                )
+                self._outcome()  # raises it, as a task group would
+            logger.error("A run failed, and nothing awaited its result()", exc_info=task.error)
 
     def __await__(self) -> Any:
         raise self._misuse()

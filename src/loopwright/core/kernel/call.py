@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from ..runtime.tasks import pace
 from ..runtime.trampoline import flattened
+from ..values.checks import MAY_HOLD_COROUTINES, refuse_coroutines
 from ..values.errors import LoopwrightError
 from ..values.result import (
     NOWHERE,
@@ -165,13 +166,17 @@ class Call:
             result._span.started = started
         token = CURRENT.set(self)
         try:
-            if self.handler is None and self.agent._interceptor is None:
-                output = await self.agent._run(self, self.message)
-            elif self.depth < _NATIVE_DEPTH:
-                output = await (self.handler or run_agent)(self)
-            else:
+            if self.depth >= _NATIVE_DEPTH:
                 output = await flattened((self.handler or run_agent)(self))
-            result.output = self.adopt(output) if isinstance(output, Result) else output
+            elif self.handler is None and self.agent._interceptor is None:
+                output = await self.agent._run(self, self.message)
+            else:
+                output = await (self.handler or run_agent)(self)
+            if isinstance(output, Result):
+                output = self.adopt(output)
+            if type(output) in MAY_HOLD_COROUTINES:
+                refuse_coroutines(output, self.agent.name)
+            result.output = output
         except BaseException as error:
             self.interrupt(error)
             raise
@@ -282,6 +287,7 @@ class Call:
         """Take on the ending of a child's result, or of one that user code made."""
         result = self.result
         result.stopped, result.completed = other.stopped, other.completed
+        result.rejected = other.rejected
         result.cycles, result.feedback, result.state = other.cycles, other.feedback, other.state
         if other.cycles or other.score is not None:
             result.score, self.span.cycles = other.score, span_of(other).cycles

@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from inspect import signature
+from types import CoroutineType
 from typing import Any
 
 from .errors import ConfigError
+
+MAY_HOLD_COROUTINES = frozenset({CoroutineType, list, tuple, dict})
 
 
 def count(name: str, value: Any, *, minimum: int = 1) -> int:
@@ -64,3 +67,15 @@ def takes_one_argument(name: str, value: Any) -> None:
             f"{name} must take one argument, but it takes ({', '.join(found.parameters)}). "
             "Give the others defaults, or bind them with functools.partial."
         ) from None
+
+
+def refuse_coroutines(output: Any, name: str) -> None:
+    """Raise if an output is work that was never awaited, or a list or dict of such work."""
+    items = [output] if type(output) is CoroutineType else output
+    items = items.values() if type(items) is dict else items
+    # Only the ends are looked at: a loop that passes a long list along must not scan it each time.
+    if items and CoroutineType in (type(next(iter(items))), type(next(reversed(items)))):
+        for item in items:
+            if type(item) is CoroutineType:
+                item.close()
+        raise ConfigError(f"{name!r} returned a coroutine, whose work has not run. Add an `await`.")

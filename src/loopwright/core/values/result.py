@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 from .display import Displayed
 from .history import CycleRecord, Row, records
 from .messages import Message
-from .stops import Stopped
+from .stops import Stopped, StoppedByGuard
 from .text import shorten, to_text
 from .usage import NOTHING_SPENT, Usage
 
@@ -40,6 +40,8 @@ class Result(Displayed, Generic[Out]):
         stopped: Why a loop stopped, or `None` for a plain finish.
         completed: False when a loop was cut short while waiting for something else. A flow that
             is no loop itself is completed only if all its steps are.
+        rejected: Whether the output is work that a `Verdict` or `until` rejected, or a list with
+            such work or a gap in it. A flow passes it on only to a judge.
         error: What a failed child raised.
         cycles: How many drafts a `CycleFlow` finished.
         feedback: The observer's last word in a `CycleFlow`.
@@ -61,6 +63,7 @@ class Result(Displayed, Generic[Out]):
     usage: Usage = NOTHING_SPENT
     stopped: Stopped | None = None
     completed: bool
+    rejected: bool = False
     error: Exception | None = None
     cycles: int = 0
     feedback: Any = None
@@ -194,6 +197,16 @@ def work_steps(result: Result[Any]) -> list[Result[Any]]:
 def is_unfinished_work(step: Result[Any]) -> bool:
     """Say whether a step returned work that was cut short, which leaves its flow unfinished."""
     return not step.completed and span_of(step).is_work and not span_of(step).interrupted
+
+
+def is_denied(result: Result[Any]) -> bool:
+    """Say whether a guard stopped a call, and left it with no output."""
+    return result.output is None and isinstance(result.stopped, StoppedByGuard)
+
+
+def is_usable(result: Result[Any]) -> bool:
+    """Say whether an output may go on to any step: it is neither rejected nor missing."""
+    return result.completed or not (result.rejected or result.output is None)
 
 
 def work_so_far(result: Result[Any]) -> Any:

@@ -11,7 +11,9 @@ from .messages import ToolCall
 from .result import Result, copy_with_span, span_of
 from .stops import StoppedByError, StoppedByFinish, StoppedByPermission
 
-_OF_A_RESULT = frozenset({"usage", "stopped", "completed", "error", "cycles", "score", "run_id"})
+_OF_A_RESULT = frozenset(
+    {"usage", "stopped", "completed", "rejected", "error", "cycles", "score", "run_id"}
+)
 _OF_A_SPAN = frozenset(
     {"outer", "model", "rivals_since", "interrupted", "is_step", "is_work", "is_branch"}
 )

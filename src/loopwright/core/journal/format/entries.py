@@ -94,6 +94,8 @@ def ending_to_json(result: Result[Any]) -> Entry:
         ending["score"] = to_plain(float(result.score))  # an infinite one is stored as text
     if not result.completed:
         ending["completed"] = False
+    if result.rejected:
+        ending["rejected"] = True
     if result.cycles:
         ending["cycles"] = result.cycles
     return ending
@@ -108,6 +110,8 @@ def restore_ending(result: Result[Any], entry: Entry) -> None:
             fields["error"] = error_from_json(fields["error"])
         result.stopped = _STOPS[fields.pop("type")](**fields)
     result.completed = entry.get("completed", True)
+    if "rejected" in entry:
+        result.rejected = True
     if "cycles" in entry:
         result.cycles = entry["cycles"]
     if "score" in entry:
