@@ -11,7 +11,6 @@ from loopwright import (
     CycleFlow,
     Fallback,
     LoopwrightError,
-    LoopwrightWarning,
     Result,
     Retry,
     SequentialFlow,
@@ -194,7 +193,7 @@ async def test_a_run_inside_an_async_generator_leaves_the_consumer_whole():
         await anyio.sleep(0)
 
 
-async def test_an_error_surfaces_at_result_and_is_logged_if_nobody_asks(caplog):
+async def test_an_error_surfaces_at_result_or_else_where_the_block_ends(caplog):
     async def fail(_):
         raise KeyError("lost")
 
@@ -202,9 +201,14 @@ async def test_an_error_surfaces_at_result_and_is_logged_if_nobody_asks(caplog):
         with pytest.raises(KeyError):
             await run.result()
     assert not caplog.records
-    with pytest.warns(LoopwrightWarning, match="KeyError.*await run.result"):
+    with pytest.raises(KeyError, match="lost"):
         async with as_agent(fail).start(0) as run:
             await anyio.wait_all_tasks_blocked()
+    assert not caplog.records
+    with pytest.raises(OSError, match="the block's own"):
+        async with as_agent(fail).start(0) as run:
+            await anyio.wait_all_tasks_blocked()
+            raise OSError("the block's own")
     assert "lost" in caplog.text
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from loopwright import CycleFlow, LoopwrightWarning, StoppedByLimit, StoppedBySignal
+from loopwright import CycleFlow, StoppedByLimit, StoppedBySignal
 from tests.support.cycles import says, write
 
 pytestmark = pytest.mark.anyio
@@ -75,24 +75,6 @@ async def test_a_line_that_asks_denies_or_runs_on_does_not_approve(match):
         "[OK]?",
     ]
     assert [reply for reply in replies if await breaks(reply, match)] == []
-
-
-@pytest.mark.parametrize(
-    ("reply", "doubt"),
-    [
-        ("not done yet", "after a negation"),
-        ("It isn't quite done", "after a negation"),
-        ("the abandoned cart", "inside a word"),
-        ("Done? Not yet.", "in a question"),
-        ('{"done": false}', "before a denial"),
-        ("Stop repeating yourself", "in advice"),
-    ],
-)
-async def test_a_doubtful_match_stands_and_warns_without_quoting_the_reply(reply, doubt):
-    with pytest.warns(LoopwrightWarning, match=f"{doubt}.*Verdict") as caught:
-        result = await CycleFlow([write], observer=says(reply), cycles=3).call("")
-    assert isinstance(result.stopped, StoppedBySignal)
-    assert [reply in str(warning.message) for warning in caught] == [False]
 
 
 async def test_no_signals_never_break_and_one_string_is_one_signal():

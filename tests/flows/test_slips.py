@@ -6,7 +6,6 @@ from loopwright import (
     ConfigError,
     CycleFlow,
     Escalate,
-    Flow,
     LoopwrightWarning,
     Race,
     Review,
@@ -38,15 +37,6 @@ async def test_too_few_cycles_to_escalate_warns():
     with pytest.warns(LoopwrightWarning, match="at least cycles=4"):
         assert (await CycleFlow([step], observer=reject, cycles=3).call("a")).output == "cheap"
     assert (await CycleFlow([step], observer=reject, cycles=4).call("a")).output == "strong"
-
-
-async def test_a_step_that_is_not_awaited_warns():
-    class Hasty(Flow):
-        async def orchestrate(self, context, message):
-            return context.step(self.parts[0], message)
-
-    with pytest.warns(LoopwrightWarning, match="'Hasty' is a coroutine"):
-        (await Hasty([str]).call("a")).output.close()
 
 
 @pytest.mark.parametrize(

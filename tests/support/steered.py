@@ -56,7 +56,8 @@ class SteeredLife(crashing.Life):
     async def run(self):
         cycle = CycleFlow([self.write], observer=lambda _: Verdict(False, "More."), cycles=3)
         agent = LLMAgent(name="agent", model=ScriptedModel(self.reply), tools=[self.look])
-        result = await SequentialFlow([cycle, agent]).call("go", store=self, run_id="run")
+        flow = SequentialFlow([cycle, agent], keep_going=True)
+        result = await flow.call("go", store=self, run_id="run")
         conversation = [message.text for message in result.steps[1].state.messages]
         self.log("result", conversation, result.unread)
 

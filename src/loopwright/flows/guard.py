@@ -149,7 +149,8 @@ def _ruling(result: Result[Any], value: Any) -> Any:
         )
     if said is None or isinstance(said, Allow):
         return value
-    if _is_reply(result) and (isinstance(said, str) or type(said) is not type(value)):
+    is_rewrite = type(said) is type(value) and not isinstance(said, str)
+    if _is_reply(result) and not (is_rewrite or isinstance(said, Deny)):
         raise _not_a_ruling(result.name, type(said).__name__)
     return said
 

@@ -122,7 +122,7 @@ _ORDER = re.compile(
 _DEMAND = re.compile(
     _any(
         r"needs? must requires? remains? (?:is|are)_(?:still_)?(?:missing|wrong|incorrect|broken) "
-        r"lacks? rejected not_(?:yet|ready|good_enough|acceptable) to_?do fails? failing "
+        r"lacks? rejected not_(?:yet|ready|good_enough|acceptable) to_do fails? failing "
         r"(?:is|are|'s)_too bitte veuillez por_favor"
     )
     + "|请|ください|\\[ \\]"
@@ -136,7 +136,8 @@ _FAULT = (
 _OBJECTION = re.compile(
     _any(
         rf"{_FAULT} but however though although except yet still too only apart_from aside_from "
-        r"other_than unfortunately should must could next instead please aber mais pero sauf ma но"
+        r"other_than unfortunately should must could next instead please todo "
+        r"aber mais pero sauf но"
     )
     + f"|{_NOT}|但"
 )

@@ -16,11 +16,14 @@ import anyio
 
 from ..kernel.call import Lane
 from ..kernel.effects import decision
+from ..values.errors import BudgetExceeded
 from ..values.result import Result, span_of
+from ..values.stops import StoppedByBudget
 from ..values.usage import NOTHING_SPENT
 from .branches import Branch, BranchGroup, Job
 
 Keep = Callable[[list[Any]], int | None]
+_BARRED = object()  # the value of a job that may not win its race
 
 
 async def fan_out(
@@ -68,6 +71,10 @@ async def first_success(lane: Lane, jobs: Sequence[Job], stagger: float) -> Any:
 
     A result that was cut short wins only if nothing succeeds. If every job fails, the first
     one's failure is raised. A replay runs the winner alone.
+
+    A job that the budget stops has not lost: with more money it might have won. So from then on
+    no job starts, and only one that has paid for a request can win. Otherwise a canned reply would
+    pass for the answer.
     """
     win, starts = await decision(lane, "race"), _Starts(len(jobs), stagger)
     if win.made is not None:
@@ -86,7 +93,10 @@ async def first_success(lane: Lane, jobs: Sequence[Job], stagger: float) -> Any:
         if group.failure is not None:
             raise group.failure
         if group.winner is None:
-            failed = [isinstance(value, Exception) for value in group.values]
+            for value in group.values:
+                if isinstance(value, BudgetExceeded):
+                    raise value
+            failed = [isinstance(value, Exception) or value is _BARRED for value in group.values]
             if all(failed):
                 raise group.values[0]
             group.winner = failed.index(False)
@@ -117,7 +127,7 @@ class _MappedAsync(AsyncIterator[Job]):
 
 
 def _is_success(value: Any) -> bool:
-    return not isinstance(value, Result) or value.completed
+    return value.completed if isinstance(value, Result) else value is not _BARRED
 
 
 class _Starts:
@@ -126,6 +136,7 @@ class _Starts:
     def __init__(self, jobs: int, stagger: float) -> None:
         self.branches: list[Branch] = []
         self._stagger = stagger
+        self._has_met_budget = False
         self._started = [anyio.Event() for _ in range(jobs)]
         self._lost = [anyio.Event() for _ in range(jobs)]
 
@@ -138,10 +149,15 @@ class _Starts:
         self.branches.append(branch)
         self._started[index].set()
         try:
-            value = await job(branch)
-        except Exception:
+            value = _BARRED if self._has_met_budget else await job(branch)
+        except Exception as error:
+            self._has_met_budget |= isinstance(error, BudgetExceeded)
             self._lost[index].set()
             raise
+        if isinstance(value, Result) and isinstance(value.stopped, StoppedByBudget):
+            self._has_met_budget = True
+        elif self._has_met_budget and not branch.usage.requests:
+            value = _BARRED
         if not _is_success(value):
             self._lost[index].set()
         return value
