@@ -1,6 +1,5 @@
 """What waits for a loop to end, and what runs in every pass."""
 
-import warnings
 from itertools import permutations
 
 import anyio
@@ -11,7 +10,6 @@ from loopwright import (
     Graph,
     GraphConfigError,
     InfiniteLoopError,
-    LoopwrightWarning,
     draw,
     node,
 )
@@ -121,27 +119,22 @@ def test_a_wait_that_cannot_be_is_refused(build, message):
         build()
 
 
-@pytest.mark.parametrize("stated", [{}, {"after_loop": False}])
-async def test_otherwise_a_reader_runs_in_every_pass_with_a_warning_unless_that_is_stated(stated):
-    publish, seen = publisher(**stated)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        await Graph([*WRITING, publish, step("notify", (), lambda page: None)]).call({})
+async def test_a_reader_can_ask_for_every_pass():
+    publish, seen = publisher(after_loop=False)
+    await Graph([*WRITING, publish, step("notify", (), lambda page: None)]).call({})
     assert seen == ["w", "ww", "www"]
-    assert [("'publish'" in str(w.message), w.filename) for w in caught] == (
-        [] if stated else [(True, __file__)]
-    )
 
 
 @either_loop
 @pytest.mark.parametrize(
     "reader", [publisher()[0], gate("publish", [END], lambda draft: END)], ids=["node", "route"]
 )
-def test_the_warning_names_the_fix(loop, reader):
-    with pytest.warns(LoopwrightWarning, match="'publish'.*after_loop=True"):
+def test_a_reader_that_does_not_say_when_it_runs_is_refused(loop, reader):
+    with pytest.raises(GraphConfigError, match="'publish'.*after_loop=True.*after_loop=False"):
         Graph([*loop, reader])
 
 
-def test_counters_chosen_nodes_and_feedback_get_no_warning():
+def test_counters_chosen_nodes_and_feedback_need_not_say():
     Graph(
         [
             step("write", "draft", lambda notes="": notes),

@@ -11,8 +11,7 @@ import pytest
 from loopwright import END, Graph, GraphConfigError, GraphError, node, partial_result, route
 from tests.support.programs import Program
 
-# Most random graphs have a node or a circle that deserves a warning.
-pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore::loopwright.LoopwrightWarning")]
+pytestmark = pytest.mark.anyio
 
 
 def random_node(name, inputs, defaults, output, targets, delays):
@@ -72,11 +71,10 @@ async def outcome(nodes):
 
 async def test_timing_changes_nothing():
     seen = Counter()
-    for seed in range(200):
-        first, *others = [
-            await outcome(random_nodes(seed, Random(timing), loops=True)) for timing in range(3)
-        ]
-        assert others == [first, first], seed
+    for seed in range(600):
+        first = await outcome(random_nodes(seed, Random(0), loops=True))
+        for timing in (1, 2) if first[0] != "refused" else ():
+            assert await outcome(random_nodes(seed, Random(timing), loops=True)) == first, seed
         seen[first[0]] += 1
         seen["looped"] += len({name for name, _ in first[2]}) < len(first[2])
     assert seen["finished"] > 60 and seen["looped"] > 20

@@ -1,8 +1,16 @@
-"""When each node runs, and which nodes never run together."""
+"""When each node runs, and which nodes never run together.
+
+Two nodes are *apart* if no pass runs both, as on two branches of a route. Trying every mix of
+choices would take exponential time, so it is inherited instead: a node is apart from whatever
+is apart from all of one of its needs. That may miss a pair, and never claims a false one.
+"""
 
 from __future__ import annotations
 
+from .nodes import END
 from .order import PassOrder, joined, members, union
+
+NO_NODE = -1  # stands for END among the targets of a route
 
 
 class Conditions:
@@ -10,22 +18,22 @@ class Conditions:
 
     Each choice that a route can make gets a bit of its own, above the nodes' bits. A node runs
     when something in each set of its `needs` has run or been chosen, and nothing in its `unless`.
-    `leaving` has the nodes of the branches that end by sending a value round.
+    `returning` has the nodes of the branches that end by sending a value round.
     """
 
-    def __init__(self, order: PassOrder, leaving: int = 0) -> None:
+    def __init__(self, order: PassOrder, returning: int = 0) -> None:
         self._order = order
-        self._leaving = leaving
+        self._returning = returning
         size = len(order.nodes)
         self.choices: dict[tuple[int, int], int] = {}  # by route and target
         self.needs: list[tuple[int, ...]] = [()] * size
         self.unless = [order.sources(index, "unless") for index in range(size)]
         self._apart = _Pairs()
         self._ahead = {i: order.targets(i)[0] for i in members(order.routes)}
-        self._jumped: list[list[int]] = [[] for _ in order.nodes]
+        self._short_cuts: list[list[int]] = [[] for _ in order.nodes]
         for index in order.sequence():
             self.needs[index] = needs = self._needs(index)
-            self._apart.add(index, union(map(self._apart_from_all, needs)) | self.unless[index])
+            self._apart.add(index, union(map(self.apart_from_all, needs)) | self.unless[index])
             if index in self._ahead:
                 self._add_choices(index)
 
@@ -46,14 +54,14 @@ class Conditions:
             if dep.kind in ("read", "held"):
                 feeding[dep.name] = joined(feeding.get(dep.name, 0), dep.sources)
                 sources |= dep.sources
-        reaching = sources if self._leaving >> index & 1 else sources & ~self._leaving
+        reaching = sources if self._returning >> index & 1 else sources & ~self._returning
         for name in order.nodes[index].inputs:
             fed = feeding.get(name)
             if fed and name not in order.nodes[index].defaults:
                 # Whoever needs a branch's value is part of that branch. But a node that the other
                 # branch reaches too is due, so that the lack of the value is reported.
-                needs.append(joined(fed, reaching & self._apart_from_all(fed)))
-        needs += [sources & branch for branch in self._jumped[index]]
+                needs.append(joined(fed, reaching & self.apart_from_all(fed)))
+        needs += [sources & branch for branch in self._short_cuts[index]]
         return tuple(dict.fromkeys(needs or ([sources] if sources else [])))
 
     def _reaching(self, routes: int, sources: int) -> int:
@@ -68,7 +76,10 @@ class Conditions:
     def _add_choices(self, route: int) -> None:
         order, ahead = self._order, self._ahead[route]
         others = self.apart(route)
-        for target in members(union(order.targets(route))):
+        targets = list(members(union(order.targets(route))))
+        if END in order.nodes[route].targets:
+            targets.append(NO_NODE)
+        for target in targets:
             choice = len(order.nodes) + len(self.choices)
             self.choices[route, target] = 1 << choice
             self._apart.add(choice, others)
@@ -76,9 +87,10 @@ class Conditions:
         # Choosing a later target is a short cut past the nodes between the two.
         branches = order.reached_from(ahead)
         for index in members(branches & order.leading_to(ahead) & ~ahead):
-            self._jumped[index].append(branches)
+            self._short_cuts[index].append(branches)
 
-    def _apart_from_all(self, items: int) -> int:
+    def apart_from_all(self, items: int) -> int:
+        """Return what is apart from each of `items`."""
         common = -1
         for item in members(items):
             if not (common := common & self.apart(item)):

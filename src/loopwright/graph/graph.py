@@ -13,9 +13,9 @@ from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..core.values.result import span_of, work_steps
 from ..core.values.traits import Arrow, Traits
-from .checks import check_listing
 from .errors import GraphConfigError, InfiniteLoopError
 from .interface import GraphInputs, Interface
+from .listing import check_listing
 from .nodes import AnyNode
 from .plan import Plan, arrows
 from .schedule import Schedule

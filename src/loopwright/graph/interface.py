@@ -8,7 +8,6 @@ from types import MappingProxyType
 from typing import Any, get_origin
 
 from ..core.values.checks import nearest
-from ..core.values.warnings import warn
 from .errors import GraphError, GraphInputError
 from .nodes import NodeSpec
 from .order import members, union
@@ -77,12 +76,14 @@ class Interface:
                 f"Graph {graph!r} is missing {'; '.join(map(self._need_of, missing))}. "
                 "Add it to the inputs, or give the parameter a default."
             )
-        if not values.keys() >= self._always_made:  # as the graph's own result would
+        # A graph accepts its own result, which it knows by the values that every result has.
+        if not values.keys() >= self._always_made:
             for name in sorted(self._dropped.intersection(values)):
-                warn(
-                    f"Graph {graph!r} drops the input {name!r}: node {self.producers[name].name!r} "
-                    "produces that name, and no node reads it before then. Leave it out, or give "
-                    f"{self.producers[name].name!r} a parameter {name!r} to start from it."
+                producer = self.producers[name].name
+                raise GraphInputError(
+                    f"Graph {graph!r} would drop the input {name!r}: node {producer!r} produces "
+                    "that name, and no node reads it before then. Leave it out, or give "
+                    f"{producer!r} a parameter {name!r} to start from it."
                 )
         return values
 

@@ -1,14 +1,21 @@
-"""The ways from one pass to the next: targets behind a route, rewritten values, and counters."""
+"""The ways from one pass to the next: targets behind a route, rewritten values, and counters.
+
+The invariant is that only a route's choice starts a pass, so a graph with no route always ends.
+Starting one whenever a value changes would be simpler, but a loop whose draft came out the same
+twice would then end as if it had been approved.
+
+A route names a target behind it, which is easy. The work here is for the *rewrite*: in
+`judge, decide, revise` nothing names `judge`, and yet what `revise` writes has to be judged.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..core.values.warnings import warn
+from .listing import Listing
 from .nodes import END
 from .order import Dependency, PassOrder, members, union
-from .wiring import Listing
 
 
 class Loop(NamedTuple):
@@ -28,6 +35,10 @@ class Loop(NamedTuple):
     def decider(self) -> int:
         """The node that asks for the next pass when it has run."""
         return self.route if self.writer is None else self.writer
+
+    def body(self, order: PassOrder) -> int:
+        """Return the nodes on the way from the heads to the decider."""
+        return order.reached_from(self.heads) & order.leading_to(1 << self.decider)
 
 
 def find_loops(order: PassOrder, listing: Listing) -> list[Loop]:
@@ -72,7 +83,11 @@ def counter_starts(order: PassOrder, loops: Sequence[Loop]) -> Iterator[Dependen
 
 
 def find_counters(order: PassOrder, loops: Sequence[Loop]) -> dict[int, list[Loop]]:
-    """Return the counters that their loops would not repeat anyway, each with those loops."""
+    """Return the counters that their loops would not repeat anyway, each with those loops.
+
+    A counter, such as `tally(tries) -> tries`, reads nothing that a loop changes. So no pass would
+    repeat it, and a cap that reads it would never be reached.
+    """
     looping = union(1 << loop.route for loop in loops)
     heads = union(loop.heads for loop in loops)
     repeated = order.reached_from(heads)
@@ -145,28 +160,8 @@ def _rewrites(order: PassOrder, back: Sequence[Loop], listing: Listing) -> Itera
                     heads = readers & ~after
                 loop = Loop(route, order.first(heads), writer, name, targets)
                 within = [each for each in back if not each.heads & ended]
-                if heads and not _goes_back(order, loop, writer, within):
+                if heads and not _has_own_route_back(order, loop, writer, within):
                     yield loop
-
-
-def warn_of_unjudged_revisions(order: PassOrder, loops: Sequence[Loop]) -> None:
-    """Warn of a revision that two routes share, but which flows past the first one unjudged."""
-    writers = union(1 << loop.writer for loop in loops if loop.writer is not None)
-    for loop in (each for each in loops if each.writer is None and not each.heads & writers):
-        writer = loop.heads.bit_length() - 1
-        node = order.nodes[writer]
-        for route in members(order.sources(writer, "choice")):
-            onward = order.targets(route)[0] & order.following(writer) & order.up[loop.route]
-            for name in node.data_outputs if onward else ():
-                readers = order.readers[name]
-                if readers & onward and readers & order.leading_to(1 << route):
-                    first, second = order.nodes[route].name, order.nodes[loop.route].name
-                    warn(
-                        f"Node {node.name!r} rewrites {name!r}, which then goes on to "
-                        f"{order.names(readers & onward)[0]!r} without route {first!r} deciding "
-                        f"again, because route {second!r} goes back to it too. To have each "
-                        f"revision judged, list {node.name!r} after {second!r}."
-                    )
 
 
 def _edge_targets(order: PassOrder, listing: Listing, writer: int, name: str, among: int) -> int:
@@ -183,8 +178,13 @@ def _edge_targets(order: PassOrder, listing: Listing, writer: int, name: str, am
     return carrying or leading
 
 
-def _goes_back(order: PassOrder, rewrite: Loop, writer: int, back: Sequence[Loop]) -> bool:
-    """Return whether a branch has a route of its own that takes the writer's value back."""
+def _has_own_route_back(order: PassOrder, rewrite: Loop, writer: int, back: Sequence[Loop]) -> bool:
+    """Return whether a branch has a route of its own that takes the writer's value back.
+
+    That route then decides, and may say END, so the rewrite must not go round by itself. But
+    not every route after the writer is the branch's own: it may close a loop that follows or
+    encloses this one, and be reached only because the way out reads the rewritten value too.
+    """
     branch = order.reached_from(rewrite.targets)
     others = order.targets(rewrite.route)[0] & ~rewrite.targets
     joined = order.reached_from(others & ~order.up[writer])
@@ -210,8 +210,12 @@ def _goes_back(order: PassOrder, rewrite: Loop, writer: int, back: Sequence[Loop
     return order.depending_on(others, leaving) != leaving
 
 
-def hold_back_rewrites(order: PassOrder, listing: Listing) -> PassOrder:
-    """Let a reader outside the branch see a rewritten value in the next pass, not in this one."""
+def defer_rewrites(order: PassOrder, listing: Listing) -> PassOrder:
+    """Let a reader outside the branch see a rewritten value in the next pass, not in this one.
+
+    The next pass repeats every reader, so one that also read the rewrite at once would get each
+    value twice, and the first one never.
+    """
     deps = [list(own) for own in order.deps]
     loops = find_loops(order, listing)
     back = [loop for loop in loops if loop.writer is None]

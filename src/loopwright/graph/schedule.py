@@ -1,28 +1,34 @@
-"""The compiled form of a graph: everything that the scheduler needs, worked out once."""
+"""The compiled form of a graph: everything that the scheduler needs, worked out once.
+
+Planning takes these steps, and none of them is tried a second way when it fails:
+
+1. `wiring` orders the nodes of one pass.
+2. `loops` finds the ways to start another pass, and `waiting` holds nodes back until they end.
+3. `conditions` says what must have run, or been chosen, for each node to run.
+4. `mistakes` refuses a graph whose plan may not be what its author meant.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..core.values.warnings import warn
 from .conditions import Conditions
-from .errors import GraphConfigError
+from .listing import Listing
 from .loops import (
     Loop,
     branch_ends,
     counter_starts,
+    defer_rewrites,
     find_counters,
     find_loops,
-    hold_back_rewrites,
     returning_branches,
     scope,
-    warn_of_unjudged_revisions,
 )
+from .mistakes import refuse_mistakes
 from .nodes import NodeSpec
-from .order import PassOrder, members, union
-from .spelling import warn_of_misspelled_rewrites
+from .order import PassOrder, union
 from .waiting import Waiting
-from .wiring import Listing, wire, wire_as_listed
+from .wiring import wire
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,10 +69,14 @@ class Schedule:
     """A graph's nodes in the order of a pass, and the ways in which a pass can start."""
 
     def __init__(self, listing: Listing) -> None:
-        layout = _lay_out(listing)
-        self.order = order = layout.order
-        self.loops, plain, conditions = layout.loops, layout.plain, layout.conditions
-        waits = plain is not order
+        order, undeclared = _close_loops(wire(listing), listing)
+        # Waiting for a loop changes when a node runs, but not whether it does or what it reads.
+        waits = any(order.sources(index, "after") for index in range(len(order.nodes)))
+        plain = order.without("after") if waits else order
+        self.order = order
+        self.loops = find_loops(plain, listing)
+        conditions = Conditions(plain, returning_branches(plain, self.loops))
+        refuse_mistakes(listing, order, plain, self.loops, conditions, undeclared)
         uncounted = order.without("count") if waits else order
         self.counters = find_counters(order, self.loops)
         self.steps = [
@@ -90,32 +100,6 @@ class Schedule:
         self.first = PassStart((1 << len(order.nodes)) - 1)
         for loop in self.loops:
             self._add_start(loop, conditions)
-        if layout.waiting is not None:
-            layout.waiting.warn_of_unfinished_reads()
-        self._warn_of_circles(listing)
-        warn_of_misspelled_rewrites(plain, self.loops, listing)
-        warn_of_unjudged_revisions(plain, self.loops)
-
-    def _warn_of_circles(self, listing: Listing) -> None:
-        """Warn if a value or an edge leads back between two nodes that no loop repeats."""
-        order = self.order
-        repeated = order.reached_from(union(loop.heads for loop in self.loops))
-        ways_back = [(1 << order.index[a], order.index[b]) for a, b, _ in listing.edges or ()]
-        for step in self.steps:
-            # A node that rewrites a name only takes its turn in a chain of such nodes.
-            for name in set(order.carried(step.index)).difference(step.node.data_outputs):
-                if name not in listing.shared and not listing.ordered_by_edges(name):
-                    ways_back.append((order.producers[name], step.index))
-        for sources, target in sorted(ways_back):
-            step = self.steps[target]
-            if (later := sources & step.later) and not (later | step.bit) & repeated:
-                first, last = step.node.name, order.names(later)[-1]
-                warn(
-                    f"Nodes {first!r} and {last!r} are in a circle that no route goes round, so "
-                    f"each runs once. To loop, add a route with targets=[{first!r}, END]. If one "
-                    "pass is meant, list the value that goes back in shared=, or remove the edge."
-                )
-                return
 
     def _add_start(self, loop: Loop, conditions: Conditions) -> None:
         order, route = self.order, self.steps[loop.route]
@@ -137,69 +121,25 @@ class Schedule:
             writer.rewrites.append((choices, PassStart(nodes, 0, forget, cause)))
 
 
-class _Layout:
-    """A wiring with its loops closed, and the conditions of its nodes."""
+def _close_loops(order: PassOrder, listing: Listing) -> tuple[PassOrder, list[str]]:
+    """Return the final order, and the readers of a loop that have not said when they run.
 
-    def __init__(self, wired: PassOrder, listing: Listing) -> None:
-        order, self.waiting = _close_loops(wired, listing)
-        # Waiting for a loop changes when a node runs, but not whether it does or what it reads.
-        waits = any(order.sources(index, "after") for index in range(len(order.nodes)))
-        self.order, self.plain = order, order.without("after") if waits else order
-        self.loops = find_loops(self.plain, listing)
-        self.conditions = Conditions(self.plain, returning_branches(self.plain, self.loops))
-        self.clash = _clash(order, self.conditions)
-
-
-def _clash(order: PassOrder, conditions: Conditions) -> str:
-    """Name two producers of one value that could run at once, or return nothing."""
-    for name, producers in order.producers.items():
-        for index in members(producers) if producers.bit_count() > 1 else ():
-            if rivals := producers & (1 << index) - 1 & ~order.up[index] & ~conditions.apart(index):
-                first, second = order.names(rivals)[0], order.nodes[index].name
-                return (
-                    f"Nodes {first!r} and {second!r} both produce {name!r} and could run at "
-                    "once. Rename one output, put them on different branches of a route, or "
-                    "order them with emit and wait_for, or with an edge."
-                )
-    return ""
-
-
-def _lay_out(listing: Listing) -> _Layout:
-    """Return a graph's layout, or raise `GraphConfigError` if its nodes clash as they are listed.
-
-    A clash that comes only of turning a loop to its entrypoint, or of closing one, is a warning.
+    In that order rewrites end their branch, nodes wait for loops, and counters join them.
     """
-    layout = _Layout(wire(listing), listing)
-    if not (clash := layout.clash):
-        return layout
-    listed = wire_as_listed(listing)
-    is_mistaken = _clash(listed, Conditions(listed))  # now, as closing its loops changes it
-    layout = _Layout(listed, listing)
-    if not layout.clash:
-        warn(
-            "The nodes keep their listed order, so the loop may not begin at "
-            f"entrypoint={listing.entrypoint!r}. Reordering them for it fails: {clash}"
-        )
-    elif is_mistaken:
-        raise GraphConfigError(clash)
-    else:
-        warn(f"{layout.clash} As it is, the value of the later one in graph.plan stands.")
-    return layout
-
-
-def _close_loops(order: PassOrder, listing: Listing) -> tuple[PassOrder, Waiting | None]:
-    """Return the final order: rewrites end their branch, nodes await loops, counters join them."""
-    waiting = None
-    order = hold_back_rewrites(order, listing)
-    if loops := find_loops(order, listing):
-        ends = list(branch_ends(order, loops))
-        trial = order.without()
-        for dep in ends:
-            trial.add(dep)
-        waiting = Waiting(trial, loops)
-        waits = list(dict.fromkeys(waiting.dependencies()))
-        for dep in waits:
-            order.add(dep._replace(sources=dep.sources & ~trial.add(dep)))
-        for dep in [*ends, *counter_starts(order, loops)]:
-            order.add(dep)
-    return order.sorted(), waiting
+    order = defer_rewrites(order, listing)
+    loops = find_loops(order, listing)
+    if not loops:
+        return order.sorted(), []
+    ends = list(branch_ends(order, loops))
+    # Waits are worked out on a copy that has the ends, but are added before them: if the two
+    # together would close a circle, it is the end that is left out.
+    trial = order.without()
+    for dep in ends:
+        trial.add(dep)
+    waiting = Waiting(trial, loops)
+    for dep in list(dict.fromkeys(waiting.dependencies())):
+        circular = trial.add(dep)
+        order.add(dep._replace(sources=dep.sources & ~circular))
+    for dep in [*ends, *counter_starts(order, loops)]:
+        order.add(dep)
+    return order.sorted(), trial.names(waiting.undeclared_readers())

@@ -10,11 +10,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ..core.values.cached import cached_property
-from ..core.values.warnings import warn
 from .conditions import Conditions
 from .errors import GraphConfigError
 from .loops import Loop, find_counters, returning_branches, scope
 from .order import Dependency, PassOrder, members, union
+
+
+def excluded_by(loop: Loop, conditions: Conditions) -> int:
+    """Return the nodes that cannot run in a pass in which `loop` goes round."""
+    if loop.writer is not None:
+        return conditions.apart(loop.writer)
+    choice = conditions.choices[loop.route, loop.heads.bit_length() - 1]
+    return conditions.apart(choice.bit_length() - 1)
 
 
 class Waiting:
@@ -25,35 +32,33 @@ class Waiting:
         self._loops = loops
         counters = find_counters(order, loops)
         self._scopes = {loop: scope(order, loop, loops, counters) for loop in loops}
-        self._bodies = {
-            loop: order.reached_from(loop.heads) & order.leading_to(1 << loop.decider)
-            for loop in loops
-        }
+        self._bodies = {loop: loop.body(order) for loop in loops}
 
     def dependencies(self) -> Iterator[Dependency]:
         """Yield the dependencies of `after_loop` nodes, and of loops that follow other loops."""
         for index in members(self._order.after_loop):
             for loop in self._awaited_by(index):
-                if not self._excluded_by(loop) >> index & 1:
+                if not excluded_by(loop, self._conditions) >> index & 1:
                     yield from self._wait(loop, index)
         for loop in self._loops:
             for index in members(self._later_loops(loop)):
                 yield from self._wait(loop, index)
 
-    def warn_of_unfinished_reads(self) -> None:
-        """Warn of each node that acts on a loop's unfinished values without having said so."""
+    def undeclared_readers(self) -> int:
+        """Return the nodes that would act on a loop's unfinished values without having said so."""
         order = self._order
         counters = union(
             1 << index
             for index, node in enumerate(order.nodes)
             if set(order.carried(index)) & set(node.data_outputs)
         )
-        meant = union(self._bodies.values()) | order.leading_to(counters)
-        meant |= order.reached_from(order.after_loop | order.every_pass)
+        # These are plainly meant for every pass, or follow a node that says when it runs.
+        declared = union(self._bodies.values()) | order.leading_to(counters)
+        declared |= order.reached_from(order.after_loop | order.every_pass)
         targets = union(order.targets(route)[0] for route in members(order.routes))
         readers = 0
         for loop in self._loops:
-            if exposed := self._exposed(loop) & ~meant:
+            if exposed := self._exposed(loop) & ~declared:
                 body, _ = self._split(loop)
                 exposed &= ~body & ~order.reached_from(self._later_loops(loop))
                 # A route beside the loop's own chooses without knowing whether the loop goes on.
@@ -62,28 +67,16 @@ class Waiting:
                 chosen = targets & ~body & order.reached_from(body & order.routes)
                 chosen &= ~union(order.targets(route)[0] for route in beside)
                 readers |= exposed & ~order.depending_on(chosen, exposed)
-        for name in order.names(order.first(readers)):
-            warn(
-                f"Node {name!r} reads a loop's values and feeds nothing back, so it runs in every "
-                "pass, on unfinished work too. Give it after_loop=True to run it once the loop "
-                "has ended, or after_loop=False if every pass is what you want."
-            )
+        return order.first(readers)
 
     @cached_property
     def _conditions(self) -> Conditions:
         return Conditions(self._order, returning_branches(self._order, self._loops))
 
-    def _excluded_by(self, loop: Loop) -> int:
-        """Return the nodes that cannot run in a pass in which `loop` goes round."""
-        if loop.writer is not None:
-            return self._conditions.apart(loop.writer)
-        choice = self._conditions.choices[loop.route, loop.heads.bit_length() - 1]
-        return self._conditions.apart(choice.bit_length() - 1)
-
     def _exposed(self, loop: Loop) -> int:
         """Return the nodes outside a loop's body that can run on its unfinished values."""
         outside = self._scopes[loop] & ~self._order.leading_to(1 << loop.decider)
-        return outside and outside & ~self._excluded_by(loop)
+        return outside and outside & ~excluded_by(loop, self._conditions)
 
     def _awaited_by(self, index: int) -> list[Loop]:
         """Return the loops that repeat an `after_loop` node or, if there are none, all loops."""
@@ -113,7 +106,9 @@ class Waiting:
         waiting = 0
         for other in others:
             nodes = self._bodies[other] & exposed & ~body
-            if nodes & (other.heads | 1 << other.route) and not nodes & order.every_pass:
+            # On a head that rewrites its loop's value, `after_loop=False` speaks of that loop.
+            eager = nodes & order.every_pass & ~(other.heads & order.producers[other.name])
+            if nodes & (other.heads | 1 << other.route) and not eager:
                 waiting |= nodes
         return order.first(waiting)
 
@@ -126,6 +121,7 @@ class Waiting:
         while same := [other for other in others if other.heads & body]:
             body |= again & union(self._bodies[other] for other in same)
             others = [other for other in others if other not in same]
+        # So is whatever produces a value that the body carries into its next pass.
         theirs = union(self._bodies[other] for other in others)
         decided = order.reached_from(union(1 << other.route for other in others))
         own, found = body, body

@@ -1,80 +1,45 @@
 """From names, edges and targets to the order of a pass.
 
-Every dependency that the nodes ask for is added unless it would close a circle. A value whose
-dependency is refused is carried from pass to pass, and a target whose dependency is refused is
-behind its route. So the wiring depends on which are added first, and `_connect` decides that.
+The problem is that a loop's dependencies form a circle, and a pass needs an order. So each one is
+added unless it would close a circle. A value whose dependency is left out is *carried* from pass
+to pass, and a target whose dependency is left out is *behind* its route.
+
+Which one that is depends on which are added first. The invariant is that a loop begins at its
+first listed node: `_connect` adds dependencies in the order that makes it so, and an `entrypoint`
+only lists its loop anew. A stored run knows a node by its place in the order, so a graph that
+was accepted once must keep its order.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from ..core.values.warnings import warn
 from .conditions import Conditions
-from .entry import EntryLoop
 from .errors import GraphConfigError
+from .listing import Listing
 from .nodes import NodeSpec
 from .order import Dependency, PassOrder, by_name, members, union
-
-
-class Edge(NamedTuple):
-    """An explicit edge between two named nodes, and the values that it carries."""
-
-    source: str
-    target: str
-    names: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Listing:
-    """A graph as its author wrote it, with every name checked."""
-
-    nodes: Sequence[NodeSpec]
-    shared: Collection[str]
-    edges: Sequence[Edge] | None
-    entrypoint: str | None
-    output: str | None
-
-    def ordered_by_edges(self, name: str) -> bool:
-        """Return whether explicit edges, and not its name, order a value's readers."""
-        return self.edges is not None and (not self.shared or name in self.shared)
 
 
 def wire(listing: Listing) -> PassOrder:
     """Return the order of a pass. Raises `GraphConfigError` if there can be none."""
     if listing.entrypoint is None:
         return _wire(listing)
-    loop = _entry_loop(listing, listing.entrypoint)
-    # The listing is disturbed as little as possible, since it says who reads from whom.
-    order = _wire(replace(listing, nodes=loop.turned()))
-    if loop.begins(order):
+    loop = _EntryLoop(listing, listing.entrypoint)
+    # The listing says who reads from whom, so a rotation, which keeps that, is tried first.
+    order = _wire(replace(listing, nodes=loop.rotated()))
+    if loop.is_in_running_order(order):
         return order
-    with suppress(GraphConfigError):  # the first order works, so another's fault is not the user's
-        followed = _wire(replace(listing, nodes=loop.followed()))
-        if loop.forerunner(followed) is None:
-            return followed
-    if earlier := loop.forerunner(order):
-        warn(
+    order = _wire(replace(listing, nodes=loop.sorted_from_entry()))
+    if earlier := loop.node_before_entry(order):
+        raise GraphConfigError(
             f"The loop cannot begin at entrypoint={listing.entrypoint!r}, which has to run after "
-            f"{earlier!r}. Begin there, or remove what puts it first: a wait_for, a route, or a "
-            "parameter with no default that only it can fill."
+            f"{earlier!r}. Write entrypoint={earlier!r}, or remove what puts that node first: a "
+            "wait_for, a route, or a parameter with no default that only it can fill."
         )
     return order
-
-
-def wire_as_listed(listing: Listing) -> PassOrder:
-    """Return the order nearest to the listing, whether or not its loop begins at the entrypoint."""
-    if listing.entrypoint is None:
-        return _wire(listing)
-    return _wire(replace(listing, nodes=_entry_loop(listing, listing.entrypoint).barely_turned()))
-
-
-def _entry_loop(listing: Listing, entrypoint: str) -> EntryLoop:
-    return EntryLoop(listing.nodes, entrypoint, list(_wanted(listing, [0] * len(listing.nodes))))
 
 
 def _wire(listing: Listing) -> PassOrder:
@@ -109,6 +74,7 @@ def _wanted(listing: Listing, apart: Sequence[int]) -> Iterator[Dependency]:
     branched = union(1 << position for position, others in enumerate(apart) if others)
 
     def nearest(reader: int, name: str) -> int:
+        """Return the producers listed before a reader, with their alternatives, or else all."""
         others = producers[name]
         if others >> reader & 1:
             others &= ~(apart[reader] | 1 << reader)
@@ -176,6 +142,7 @@ def _connect(listing: Listing, wanted: Sequence[Dependency]) -> PassOrder:
             dep.name in started or dep.name in reader.defaults or (dep.target, dep.name) in fed
         )
         (weak if has_start or reader.name == listing.entrypoint else firm).append(dep)
+    # What comes last here is what a circle leaves out.
     return PassOrder(nodes, waits + onward + firm + choices + weak + returns)
 
 
@@ -197,3 +164,101 @@ def _check_waits(order: PassOrder, wanted: Sequence[Dependency]) -> None:
                     f"{order.names(sources)[0]!r}, which produces it, run after {node.name!r}. "
                     f"Remove that wait_for, or give {name!r} a default."
                 )
+
+
+class _EntryLoop:
+    """The loop of an entrypoint: the nodes that both follow it and lead back to it."""
+
+    def __init__(self, listing: Listing, name: str) -> None:
+        nodes = self._nodes = listing.nodes
+        entry = self._entry = [node.name for node in nodes].index(name)
+        self._producers = by_name(node.data_outputs for node in nodes)
+        sources = self._sources = [0] * len(nodes)
+        for dep in _wanted(listing, [0] * len(nodes)):
+            sources[dep.target] |= dep.sources
+        self._loop = self._circle()
+        earlier = sources[entry] & ~self._loop
+        if self._loop == 1 << entry:  # The way back may be a rewrite of a value that it reads.
+            sources[entry] |= union(self._producers[name] for name in nodes[entry].inputs)
+            self._loop = self._circle()
+        if self._loop == 1 << entry and earlier:
+            raise GraphConfigError(
+                f"entrypoint={name!r} is in no loop, and it has to run after "
+                f"{nodes[next(members(earlier))].name!r}. Name the node where a loop begins, add "
+                "the edges that close its loop, or leave entrypoint out."
+            )
+        places = list(members(self._loop))
+        start = places.index(entry)
+        self._rotation = places[start:] + places[:start]
+        self._names = {nodes[index].name for index in places}
+
+    def rotated(self) -> list[NodeSpec]:
+        """Return the listing with the loop's nodes rotated until the entrypoint leads them."""
+        return self._listed(self._rotation)
+
+    def sorted_from_entry(self) -> list[NodeSpec]:
+        """Return the listing with the loop's nodes in the order that the entrypoint reaches them.
+
+        The next node is the first that has the values it needs, follows a node already taken, and
+        is no target of a route still to come. Failing that, the later conditions are dropped.
+        """
+        nodes = self._nodes
+        rest = self._rotation[1:]
+        choosers = by_name(node.targets for node in nodes)
+        taken = [self._entry]
+        waiting = self._loop & ~(1 << self._entry)
+        given = set(nodes[self._entry].inputs) - nodes[self._entry].defaults
+
+        def obstacles(index: int) -> tuple[bool, bool, bool]:
+            node, others = nodes[index], waiting & ~(1 << index)
+            needed = set(node.inputs) - node.defaults - given - set(node.data_outputs)
+            producers = (self._producers[name] for name in needed)
+            return (
+                any(each and not each & ~others for each in producers),
+                not self._sources[index] & self._loop & ~waiting,
+                bool(choosers[node.name] & others),
+            )
+
+        while rest:
+            taken.append(index := min(rest, key=obstacles))
+            rest.remove(index)
+            waiting ^= 1 << index
+        return self._listed(taken)
+
+    def is_in_running_order(self, order: PassOrder) -> bool:
+        """Return whether `order` runs the loop from its entrypoint, and can return there."""
+        node = self._nodes[self._entry]
+        loop = union(1 << order.index[name] for name in self._names)
+        if loop & ~order.reached_from(1 << order.index[node.name]):
+            return False
+        for producers in order.producers.values():  # These must run as they are listed.
+            if any(order.up[i] & producers & loop > 1 << i for i in members(producers & loop)):
+                return False
+        # With no route to the entrypoint, the way back is a target that rewrites what it reads.
+        behind = union(order.targets(route)[1] for route in members(order.routes))
+        ahead = union(order.targets(route)[0] for route in members(order.routes))
+        rewriters = union(order.producers[name] for name in node.inputs) & loop & ~ahead
+        return node.name in order.names(behind) or not behind & rewriters
+
+    def node_before_entry(self, order: PassOrder) -> str | None:
+        """Return a node of the loop that `order` runs before the entrypoint, if there is one."""
+        earlier = order.names(order.up[order.index[self._nodes[self._entry].name]])
+        return next((name for name in earlier if name in self._names), None)
+
+    def _circle(self) -> int:
+        """Return what the entrypoint depends on, less what does not depend on it in turn."""
+        sources = self._sources
+        upstream = found = 1 << self._entry
+        while found := union(sources[index] for index in members(found)) & ~upstream:
+            upstream |= found
+        loop = found = 1 << self._entry
+        while found := union(1 << i for i in members(upstream & ~loop) if sources[i] & found):
+            loop |= found
+        return loop
+
+    def _listed(self, loop: Sequence[int]) -> list[NodeSpec]:
+        """Return the listing with the loop's places filled in this order."""
+        nodes = list(self._nodes)
+        for place, index in zip(sorted(loop), loop, strict=True):
+            nodes[place] = self._nodes[index]
+        return nodes

@@ -1,14 +1,37 @@
-"""The checks that a graph's arguments must pass before it is wired."""
+"""A graph as its author wrote it, and the checks that its names must pass."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from ..core.values.checks import nearest
 from .errors import GraphConfigError
 from .nodes import END, Node, NodeSpec, name_of, names_in, spec_of
-from .wiring import Edge, Listing
+
+
+class Edge(NamedTuple):
+    """An explicit edge between two named nodes, and the values that it carries."""
+
+    source: str
+    target: str
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A graph as its author wrote it, with every name checked."""
+
+    nodes: Sequence[NodeSpec]
+    shared: Collection[str]
+    edges: Sequence[Edge] | None
+    entrypoint: str | None
+    output: str | None
+
+    def ordered_by_edges(self, name: str) -> bool:
+        """Return whether explicit edges, and not its name, order a value's readers."""
+        return self.edges is not None and (not self.shared or name in self.shared)
 
 
 def check_listing(nodes: Any, shared: Any, entrypoint: Any, edges: Any, output: Any) -> Listing:

@@ -121,3 +121,27 @@ async def test_a_branch_with_a_route_back_to_another_target_leaves_the_decision_
         ]
     )
     assert (await traced(graph, ""))[1] == "pick merge more search merge more"
+
+
+def with_state(name):
+    return step(name, "state", lambda state: {**state, name: state.get(name, 0) + 1})
+
+
+@pytest.mark.parametrize("shared", [(), ["state"]])
+@pytest.mark.parametrize(
+    ("choices", "way_back", "expected"),
+    [
+        (["save"], [], "load work pick save"),
+        (["fix"], [], "load work pick fix tidy"),
+        (["fix", "save"], [("tidy", "work")], "load work pick fix tidy work pick save"),
+        (["save"], [("tidy", "work")], "load work pick save"),
+    ],
+)
+async def test_with_explicit_edges_only_they_and_routes_lead_back(
+    shared, choices, way_back, expected
+):
+    choose = in_turn(*choices)
+    nodes = [*map(with_state, ["load", "work", "fix", "tidy", "save"])]
+    nodes.insert(2, gate("pick", ["fix", "save"], lambda state: choose()))
+    edges = [("load", "work"), ("work", "pick"), ("fix", "tidy"), *way_back]
+    assert (await traced(Graph(nodes, edges=edges, shared=shared), {"state": {}}))[1] == expected
