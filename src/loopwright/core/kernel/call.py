@@ -101,7 +101,7 @@ class Call:
     # Every call sets these, and slots are the cheapest way to hold them.
     __slots__ = (
         *("agent", "message", "parent", "depth", "scope", "handler", "recorder", "result"),
-        *("done", "on_end", "_id", "_path", "__dict__", "__weakref__"),
+        *("done", "running", "on_end", "_id", "_path", "__dict__", "__weakref__"),
     )
     agent: Callee
     message: Any
@@ -112,6 +112,7 @@ class Call:
     recorder: Recorder | None
     result: Result[Any]
     done: bool
+    running: int  # children that have not ended
     on_end: tuple[Callable[[Call], object], ...]  # told once its result is final
     _id: int
     _path: str
@@ -185,6 +186,7 @@ class Call:
             result.duration = perf_counter() - started
             self.done = True
             if (parent := self.parent) is not None and not parent.done:
+                parent.running -= 1
                 above = parent.result._span or parent.span
                 (above.children or parent.result.steps).append(result)
                 above.descendants += 1 if result._span is None else result._span.descendants + 1
@@ -328,6 +330,7 @@ def new_call(agent: Callee, message: Any, parent: Call | None, place: Place, sco
     call.recorder = None
     call.result = result
     call.done = False
+    call.running = 0
     call.on_end = ()
     call._id = 0
     call._path = ""
@@ -336,6 +339,8 @@ def new_call(agent: Callee, message: Any, parent: Call | None, place: Place, sco
             f"Calls are nested over {MAX_DEPTH} deep at {agent.name!r}. An agent probably "
             "calls itself without end: give it a way to stop, or repeat it with a CycleFlow."
         )
+    if parent is not None:
+        parent.running += 1
     return call
 
 
