@@ -90,6 +90,8 @@ class Flow(BaseAgent[In, Out]):
         except FlowEnded as ending:
             return _end_at(call, ending.step)
         output = _settle(call, returned)
+        if unfinished.failures and not call.has_ending and unfinished.has_failure(output):
+            call.result.completed = False
         if not call.result.completed and unfinished.has_rejected(output):
             call.result.rejected = True
         return output

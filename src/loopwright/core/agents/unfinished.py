@@ -41,10 +41,11 @@ class _Held(NamedTuple):
 class UnfinishedWork:
     """The rejected and missing work of one flow's steps, which no judge has seen since."""
 
-    __slots__ = ("held",)
+    __slots__ = ("failures", "held")
 
     def __init__(self, held: Iterable[_Held] = ()) -> None:
         self.held = deque(held, maxlen=_REMEMBERED)
+        self.failures: tuple[Exception, ...] = ()  # that the latest `parallel` has collected
 
     def note(self, step: Result[Any], given: Any, *, keep_going: bool) -> None:
         """Take note of a step that was not completed. A guard's denial ends the flow at once."""
@@ -67,6 +68,10 @@ class UnfinishedWork:
     def has_rejected(self, output: Any) -> bool:
         """Say whether a flow's output is, or holds, work that was rejected."""
         return any(each.work is not None and each.is_in(output) for each in self.held)
+
+    def has_failure(self, output: Any) -> bool:
+        """Say whether a flow's output holds a failure that it has collected."""
+        return any(_holds(output, failure) for failure in self.failures)
 
     def copy(self) -> UnfinishedWork:
         return UnfinishedWork(self.held)
