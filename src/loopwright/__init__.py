@@ -57,8 +57,10 @@ from .core.values.history import CycleRecord
 from .core.values.hooks import StepInfo
 from .core.values.lazy import lazy_exports as _lazy_exports
 from .core.values.messages import Citation, File, Image, Message, ToolCall
+from .core.values.provenance import Draft
 from .core.values.question import Question
 from .core.values.result import Result
+from .core.values.span import Role
 from .core.values.stops import (
     Stopped,
     StoppedByAbort,
@@ -73,7 +75,7 @@ from .core.values.stops import (
     StoppedByUntil,
     StoppedByVerdict,
 )
-from .core.values.traits import Arrow, Traits
+from .core.values.traits import Arrow, Shape, Traits
 from .core.values.usage import Usage
 from .core.values.verdict import Check, Review, Verdict
 from .core.values.warnings import LoopwrightWarning
@@ -183,6 +185,7 @@ __all__ = [
     "CycleInfo",
     "CycleRecord",
     "Deny",
+    "Draft",
     "Emitted",
     "Escalate",
     "Event",
@@ -229,10 +232,12 @@ __all__ = [
     "Retry",
     "Retrying",
     "Review",
+    "Role",
     "Run",
     "RunAbortedError",
     "RunFinishedError",
     "SequentialFlow",
+    "Shape",
     "State",
     "StepInfo",
     "Stopped",

@@ -13,6 +13,7 @@ from typing import Any
 from ..core.agents.base import BaseAgent, input_hint, outline
 from ..core.journal.format.codec import adapter_for, complaints
 from ..core.values.errors import ConfigError
+from ..core.values.traits import Shape
 from ..datasets.text import read_pieces
 from .exits import CommandError
 
@@ -45,17 +46,17 @@ def _return_to_terminal() -> None:
 def as_message(text: str, flow: BaseAgent[Any, Any], *, is_json: bool) -> Any:
     """Return the text, or parse it as JSON if the flow takes another type."""
     first = outline(flow)
-    while first.parts and first.kind not in ("map", "graph", "llm"):
+    while first.parts and first.shape not in (Shape.MAP, Shape.GRAPH, Shape.MODEL):
         first = outline(first.parts[0])
     try:
         adapter = adapter_for(input_hint(flow))
     except Exception:  # a type that pydantic does not know says nothing about the message
         adapter = adapter_for(Any)
-    named_inputs = first.kind == "graph" and text.lstrip().startswith("{")
-    if not (is_json or named_inputs or first.kind == "map"):
+    named_inputs = first.shape is Shape.GRAPH and text.lstrip().startswith("{")
+    if not (is_json or named_inputs or first.shape is Shape.MAP):
         with suppress(ValueError):
             return adapter.validate_json(json.dumps(text))
-        if first.kind == "graph":
+        if first.shape is Shape.GRAPH:
             return text  # the graph's own error names the inputs that are missing
     try:
         json.loads(text)

@@ -15,9 +15,9 @@ from ..core.values.errors import ConfigError, ReplayError
 from ..core.values.result import Result
 from ..core.values.snapshot import fingerprint
 from ..core.values.text import shorten
+from ..core.values.traits import Shape
 from ..core.values.usage import Usage
 from ..core.values.warnings import warn
-from ..flows.cycle import CycleFlow
 from ..observe.notebook import Page
 from .cases import Cases, Column, Row, Rows
 from .findings import Findings
@@ -118,7 +118,7 @@ async def evaluate(
         scorer: A plain or async function of the output and the row, which returns a number or a
             bool. Higher is better. It may call agents, whose cost is kept apart.
         repeats: How often each flow runs on each row.
-        loop: The name of a `CycleFlow` inside a flow, for `by_cycle` and `what_if`.
+        loop: The name of a loop inside a flow, for `by_cycle` and `what_if`.
         failure_score: The score of a row on which the flow or the scorer failed.
     """
     job = Evaluator(flows, scorer, repeats, loop, failure_score, concurrency, options)
@@ -144,9 +144,9 @@ class Evaluator:
         self._flows = _named(flows)
         self._loops = {name: _loop_of(flow, loop) for name, flow in self._flows.items()}
         if loop is not None and all(not each or each.name != loop for each in self._loops.values()):
-            names = [each.name for flow in self._flows.values() for each in _cycle_flows(flow)]
+            names = [each.name for flow in self._flows.values() for each in _possible_loops(flow)]
             raise ConfigError(
-                f"No flow has a CycleFlow named {loop!r} among its parts."
+                f"No flow has a loop named {loop!r} among its parts."
                 f"{checks.nearest(loop, names)} Give that loop name={loop!r}."
             )
         if not isinstance(failure_score, int | float) or not math.isfinite(failure_score):
@@ -221,28 +221,35 @@ def _named(flows: Mapping[str, AgentLike] | AgentLike) -> dict[str, BaseAgent[An
 
 
 def _loop_of(flow: BaseAgent[Any, Any], name: str | None) -> ScoredLoop | None:
-    """Return the loop of this name, or else the flow itself if it is a loop, or wraps one."""
+    """Return the loop of this name, or else the flow itself if it may be a loop, or wraps one."""
     whole = unwrapped(flow)
-    found = next((each for each in _cycle_flows(flow) if each.name == name), whole)
-    is_loop = isinstance(found, CycleFlow) or _is_remote(found)
+    found = next((each for each in _possible_loops(flow) if each.name == name), whole)
+    is_loop = _may_be_loop(found) or _is_remote(found)
     return ScoredLoop(found.name, found is whole) if is_loop else None
+
+
+def _may_be_loop(flow: BaseAgent[Any, Any]) -> bool:
+    """A flow that declares no shape shows whether it is a loop only when it runs."""
+    return outline(flow).shape in (Shape.LOOP, None)
+
+
+def _possible_loops(flow: BaseAgent[Any, Any]) -> Iterator[BaseAgent[Any, Any]]:
+    if _may_be_loop(flow):
+        yield flow
+    for part in outline(flow).parts:
+        yield from _possible_loops(part)
 
 
 def _starts_with_model(flow: BaseAgent[Any, Any]) -> bool:
     """Say whether a model gets the flow's message as it is."""
-    kind, parts, *_ = outline(flow)
-    if kind in ("llm", "graph", "map"):
-        return kind == "llm"
-    is_side_by_side = kind in ("broadcast", "race", "branch")
-    return any(map(_starts_with_model, parts if is_side_by_side else parts[:1]))
+    shape, parts, _, arrows = outline(flow)
+    if shape in (Shape.MODEL, Shape.GRAPH, Shape.MAP):
+        return shape is Shape.MODEL
+    # A part that only chooses the way hands the message on as it came.
+    first = {arrow.target for arrow in arrows() if arrow.source is None}
+    chosen = {arrow.target for arrow in arrows() if arrow.choice and arrow.source in first}
+    return any(_starts_with_model(part) for n, part in enumerate(parts) if n in first | chosen)
 
 
 def _is_remote(flow: BaseAgent[Any, Any]) -> bool:
-    return outline(unwrapped(flow)).kind == "remote"
-
-
-def _cycle_flows(flow: BaseAgent[Any, Any]) -> Iterator[CycleFlow[Any, Any]]:
-    if isinstance(flow, CycleFlow):
-        yield flow
-    for part in outline(flow).parts:
-        yield from _cycle_flows(part)
+    return outline(unwrapped(flow)).shape is Shape.REMOTE

@@ -21,7 +21,7 @@ from ..core.layers.memory.memory import Memory
 from ..core.runtime.tasks import undoing_cancel_requests
 from ..core.values import checks
 from ..core.values.errors import BudgetExceeded, ConfigError, OutcomeUnknown, UnknownRunError
-from ..core.values.result import Result, span_of
+from ..core.values.result import Result
 from ..core.values.stops import StoppedByBudget
 from ..core.values.traits import Traits
 from ..core.values.usage import NOTHING_SPENT, Usage
@@ -138,7 +138,7 @@ class Runner(BaseAgent[Any, Any]):
 
         A flow's own budget would stop it in the same place again, so that row has ended for good.
         """
-        if isinstance(result.stopped, StoppedByBudget) or span_of(result).hides_refusal:
+        if isinstance(result.stopped, StoppedByBudget) or result.span.hides_refusal:
             return any(meter.has_refused for meter in METERS.of(self._call))
         return any(map(self._is_out_of_budget, result.steps))
 

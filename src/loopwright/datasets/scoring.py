@@ -16,9 +16,10 @@ from ..core.layers.memory.memory import Memory
 from ..core.values import checks
 from ..core.values.errors import RUN_ERRORS, BudgetExceeded, ConfigError
 from ..core.values.history import CycleRecord
-from ..core.values.result import Result, span_of
+from ..core.values.result import Result
 from ..core.values.snapshot import SCALARS, fingerprint
 from ..core.values.text import shorten
+from ..core.values.traits import Shape
 from ..core.values.usage import NOTHING_SPENT, spent_since
 from ..core.values.verdict import Verdict
 from ..core.values.warnings import warn
@@ -34,7 +35,7 @@ _LONGEST_TEXT = 20_000
 
 
 class ScoredLoop(NamedTuple):
-    """The `CycleFlow` of a flow whose drafts are scored."""
+    """The loop of a flow whose drafts are scored."""
 
     name: str
     is_whole_flow: bool
@@ -113,7 +114,7 @@ class TrialScoring:
 
     async def trial(self, result: Result[Any], loop: ScoredLoop | None) -> Trial:
         # A loop that the budget stopped has an error too, and yet it returned its draft.
-        has_output = bool(span_of(result).kind) and not span_of(result).interrupted
+        has_output = result.span.is_call and not result.interrupted
         outcome = await self._outcome(result.output) if has_output else result.error
         assert outcome is not None
         failed = isinstance(outcome, Exception)
@@ -129,8 +130,8 @@ class TrialScoring:
             self._is_out_of_budget
             or (result.error is not None and status_of(result) == "incomplete"),
             drafts,
-            run.stopped if run and not span_of(run).interrupted else None,
-            span_of(run or result).returns,
+            run.stopped if run and not run.interrupted else None,
+            (run or result).span.returns,
             is_whole_flow and has_output,
             is_accepted(run or result) and judged == 0 and not failed,
             _setback(history, drafts, run.output) if run and drafts and not failed else None,
@@ -154,7 +155,7 @@ class TrialScoring:
                     "in place, by_cycle sees only its last state: have the steps return a copy."
                 )
             usage += record.usage
-            returns_reply = span_of(run).returns == "observer" and record.feedback is not None
+            returns_reply = run.span.returns == "observer" and record.feedback is not None
             is_new = before is None or not _are_equal(before.draft, record.draft)
             reply = (
                 await self._score(record.feedback) if returns_reply and not record.done else None
@@ -190,7 +191,7 @@ def _are_equal(a: Any, b: Any) -> bool:
 def _run_of(loop: ScoredLoop, result: Result[Any]) -> Result[Any] | None:
     """Return the loop's own result. Of several attempts, the last one counts."""
     runs = list(_loops_named(loop.name, result))
-    if sum(not span_of(run).interrupted for run in runs) > 1 and not loop.is_whole_flow:
+    if sum(not run.interrupted for run in runs) > 1 and not loop.is_whole_flow:
         warn(
             f"The loop {loop.name!r} ran more than once in a row, so by_cycle and what_if give "
             "such rows their final score. Name a loop that runs once, or evaluate it by itself."
@@ -200,7 +201,7 @@ def _run_of(loop: ScoredLoop, result: Result[Any]) -> Result[Any] | None:
 
 
 def _loops_named(name: str, result: Result[Any]) -> Iterator[Result[Any]]:
-    if result.name == name and span_of(result).kind in ("cycle", "remote"):
+    if result.name == name and result.shape in (Shape.LOOP, Shape.REMOTE):
         yield result
     else:
         for step in result.steps:

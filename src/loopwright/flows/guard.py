@@ -14,9 +14,9 @@ from ..core.values.assignment import CheckedInput
 from ..core.values.errors import ConfigError
 from ..core.values.events import TextDelta
 from ..core.values.messages import Message
-from ..core.values.result import Result, span_of
+from ..core.values.result import Result
 from ..core.values.stops import StoppedByFinish, StoppedByGuard
-from ..core.values.traits import Arrow, Traits
+from ..core.values.traits import Arrow, Shape, Traits
 from ..core.values.verdict import Verdict
 from .replies import is_bool
 from .sequential import in_line
@@ -157,12 +157,12 @@ def _ruling(result: Result[Any], value: Any) -> Any:
 
 def _is_reply(result: Result[Any]) -> bool:
     """Whether a call ended as a model agent did, so that no code has read the model's reply."""
-    return result.state is not None or span_of(result).kind == "llm"
+    return result.state is not None or result.shape is Shape.MODEL
 
 
 def _has_model(result: Result[Any]) -> bool:
     """Whether a model took part. A reply from a cache counts as no request."""
-    is_model = span_of(result).kind == "llm" or result.usage.requests > 0
+    is_model = result.shape is Shape.MODEL or result.usage.requests > 0
     return is_model or any(map(_has_model, result.steps))
 
 

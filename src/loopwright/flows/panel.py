@@ -12,7 +12,7 @@ from ..core.agents.flow import Flow
 from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..core.values.text import to_text
-from ..core.values.traits import Arrow, Traits
+from ..core.values.traits import Arrow, Shape, Traits
 from ..core.values.verdict import Check, Review, Verdict
 from .replies import judgement_of
 
@@ -29,7 +29,7 @@ class Panel(Flow[Any, Review]):
             fails an earlier judge then scores below any that passed it.
     """
 
-    traits = Traits(kind="panel", fixed_parts=True)
+    traits = Traits(kind="panel", shape=Shape.FLOW, fixed_parts=True)
 
     def __init__(
         self,

@@ -11,8 +11,8 @@ from ..core.kernel.call import Call
 from ..core.kernel.results import trim
 from ..core.values import checks
 from ..core.values.errors import ConfigError
-from ..core.values.result import span_of, work_steps
-from ..core.values.traits import Arrow, Traits
+from ..core.values.result import work_steps
+from ..core.values.traits import Arrow, Shape, Traits
 from .errors import GraphConfigError, InfiniteLoopError
 from .interface import GraphInputs, Interface
 from .listing import check_listing
@@ -39,7 +39,7 @@ class Graph(BaseAgent[In, Out]):
     called `GraphInputError`, `GraphError`, or `InfiniteLoopError` after `max_iterations` passes.
     """
 
-    _call_traits = Traits(kind="graph", fixed_parts=True)
+    _call_traits = Traits(kind="graph", shape=Shape.GRAPH, fixed_parts=True)
     _own_options = ("max_iterations",)
 
     def __init__(
@@ -105,7 +105,7 @@ class Graph(BaseAgent[In, Out]):
         )
 
     def _work_so_far(self, call: Call) -> Any:
-        has_work = any(not span_of(step).interrupted for step in work_steps(call.result))
+        has_work = any(not step.span.interrupted for step in work_steps(call.result))
         return call.local.values() if has_work else None
 
     def _input_hint(self) -> Any:

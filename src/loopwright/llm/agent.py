@@ -18,7 +18,7 @@ from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..core.values.messages import Message
 from ..core.values.stops import StoppedByAbort
-from ..core.values.traits import Traits
+from ..core.values.traits import Shape, Traits
 from ..models.base import check_settings
 from ..models.choose import ModelChoice, as_models
 from .batch import use_tools
@@ -77,7 +77,7 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
             `TruncatedReplyError`.
     """
 
-    _call_traits = Traits(kind="llm")
+    _call_traits = Traits(kind="llm", shape=Shape.MODEL)
     _begin: Callable[[Call, Conversation | None, Message], Dialogue] = Dialogue
 
     @overload
@@ -210,7 +210,7 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
             await conversation.report_end()
         call.result.stopped, call.result.completed = dialogue.stopped, dialogue.completed
         if dialogue.is_cut_off:
-            call.span.is_cut_off = True
+            call.span.cut_off()
         return dialogue.answer
 
     def _opening(self, message: Any) -> Message:

@@ -14,7 +14,7 @@ from ..core.kernel.effects import effect
 from ..core.layers.withholding import WITHHELD
 from ..core.values.errors import ConfigError
 from ..core.values.messages import Message
-from ..core.values.traits import Traits
+from ..core.values.traits import Shape, Traits
 from ..models.choose import context_window, in_force
 from ..models.errors import ContextOverflowError, EmptyReplyError
 from ..models.estimate import message_tokens, output_limit
@@ -125,7 +125,7 @@ async def compact(config: Config, dialogue: Dialogue) -> bool:
 class _Summariser(BaseAgent[str, str]):
     """Summarises messages as one text, which unlike a conversation can be split anywhere."""
 
-    _call_traits = Traits(kind="compact")
+    _call_traits = Traits(kind="compact", shape=Shape.FUNCTION)
 
     def __init__(self, config: Config, messages: list[Message]) -> None:
         self._models = config.models

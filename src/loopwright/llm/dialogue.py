@@ -12,7 +12,7 @@ from ..core.layers.inbox import claim_inbox
 from ..core.layers.memory.conversation import Conversation
 from ..core.values.errors import LoopwrightError
 from ..core.values.messages import NOT_RUN, Message, ToolCall
-from ..core.values.result import Place
+from ..core.values.span import Place
 from ..core.values.stops import (
     Stopped,
     StoppedByFinish,

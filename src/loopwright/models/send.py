@@ -92,7 +92,7 @@ async def _first_reply(exchanges: list[Exchange]) -> tuple[Exchange, Reply]:
         try:
             await exchange.model.prepare()
             reply = await _handle(exchange)
-            exchange.call.span.model = exchange.model.name
+            exchange.call.span.note_model(exchange.model.name)
             return exchange, reply
         except TruncatedReplyError:
             raise  # the next model would be cut off by the same limit

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from itertools import count, product
+from itertools import count, pairwise, product
 from typing import Any, NamedTuple
 
-from ..core.agents.base import AgentLike, BaseAgent, Outline, outline
+from ..core.agents.base import AgentLike, BaseAgent, Outline, is_nameless, outline
 from ..core.agents.functions import as_agent
-from ..core.values.traits import Arrow
+from ..core.values.traits import Arrow, Shape
 from .formatting import one_line
 
 # Mermaid reads Markdown, HTML, maths and icons in a label, and "direction LR" anywhere in a line.
 _SYNTAX = re.compile(
     r"[^\w ,./\-]|(?<![^\W_])[_-]|_(?![^\W_])|(?<!\d)\.|\.(?!\d)|(?<=direction) ", re.IGNORECASE
 )
-_SHAPES = {"step": '["{}"]', "model": '(["{}"])', "choice": '{{{{"{}"}}}}'}
+_BOXES = {"step": '["{}"]', "model": '(["{}"])', "choice": '{{{{"{}"}}}}'}
 # Translucent fills and no text colours, so that light and dark pages both suit it.
 _STYLES = {
     "step": "fill:#8882,stroke:#888",
@@ -82,28 +82,28 @@ class _Chart:
 
     def place(self, agent: BaseAgent[Any, Any], depth: int, *, chooses: bool = False) -> _Ends:
         indent = "  " * depth
-        shape = outline(agent)
-        texts = [_label(text) for text in (agent.name, shape.caption) if text]
-        if not shape.parts or shape.kind == "llm":
-            style = "choice" if chooses else "model" if shape.kind == "llm" else "step"
+        plan = outline(agent)
+        texts = [_label(text) for text in (agent.name, plan.caption) if text]
+        if not plan.parts or plan.shape is Shape.MODEL:
+            style = "choice" if chooses else "model" if plan.shape is Shape.MODEL else "step"
             box = self._new(style)
-            self.boxes.append(indent + box + _SHAPES[style].format("<br>".join(texts)))
-            for tool in shape.parts:
+            self.boxes.append(indent + box + _BOXES[style].format("<br>".join(texts)))
+            for tool in plan.parts:
                 self.connect([_Port(box)], self.place(tool, depth).entries, "tool", back=True)
             return _Ends([_Port(box)], [_Port(box)])
-        if shape.kind == agent.name == "sequence":  # its arrows say it all
-            return self._fill(shape, depth)
+        if is_nameless(agent) and not plan.caption and _is_a_line(plan):  # its arrows say it all
+            return self._fill(plan, depth)
         self.boxes.append(f'{indent}subgraph {self._new("flow")}["{" · ".join(texts)}"]')
-        ends = self._fill(shape, depth + 1)
+        ends = self._fill(plan, depth + 1)
         self.boxes.append(f"{indent}end")
         return ends
 
-    def _fill(self, shape: Outline, depth: int) -> _Ends:
-        arrows = _merged(shape.arrows())
+    def _fill(self, plan: Outline, depth: int) -> _Ends:
+        arrows = _merged(plan.arrows())
         choosers = {arrow.source for arrow in arrows if arrow.choice}
         parts = [
             self.place(part, depth, chooses=index in choosers)
-            for index, part in enumerate(shape.parts)
+            for index, part in enumerate(plan.parts)
         ]
         ends = _Ends([], [])
         for source, target, label, back, _ in arrows:
@@ -133,6 +133,12 @@ class _Chart:
         box = f"n{next(self._numbers)}"
         self.members.setdefault(style, []).append(box)
         return box
+
+
+def _is_a_line(plan: Outline) -> bool:
+    """Say whether a flow does nothing but pass its message through its parts in order."""
+    stops = [None, *range(len(plan.parts)), None]
+    return list(plan.arrows()) == [Arrow(*pair) for pair in pairwise(stops)]
 
 
 def _merged(arrows: Iterable[Arrow]) -> list[Arrow]:

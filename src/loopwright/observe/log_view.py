@@ -14,6 +14,8 @@ from ..core.values.events import (
     QuestionAsked,
     Retrying,
 )
+from ..core.values.span import Role
+from ..core.values.traits import Shape
 from ..core.values.verdict import Review
 from .formatting import (
     format_count,
@@ -43,22 +45,29 @@ class LogView:
         if not isinstance(event, CallFinished | CycleFinished | Retrying | QuestionAsked):
             if isinstance(event, CallStarted) and call.parent is None:
                 yield f"{one_line(event.path)}: started"
-            is_news = isinstance(event, CallStarted) and not call.in_map
-            if is_news and (task := call.task) and self._allowed(monotonic()):
-                yield f"{one_line(event.path)}: task: {task}"
+            if isinstance(event, CallStarted):  # which may show that its parent is a loop
+                yield from self._task(call.parent)
+                yield from self._task(call)
             return
         parent, now = call.parent, monotonic()
         if isinstance(event, CallFinished) and parent is None:
             yield from self._skipped()
             yield from _checks(event, call)
         elif call.in_map and not _is_problem(event):
-            if parent and parent.start.kind == "map" and now > self._map_reported + _MAP_INTERVAL:
+            if parent and parent.shape is Shape.MAP and now > self._map_reported + _MAP_INTERVAL:
                 self._map_reported = now
                 yield _items(parent)
         elif self._allowed(now):
             yield from self._skipped()
             yield f"{one_line(event.path)}: {one_line(_news(event, call), 300)}"
             yield from _checks(event, call)
+
+    def _task(self, call: TrackedCall | None) -> Iterator[str]:
+        if call is None or call.in_map or call.has_shown_task or not (task := call.task):
+            return
+        call.has_shown_task = True
+        if self._allowed(monotonic()):
+            yield f"{one_line(call.start.path)}: task: {task}"
 
     def _allowed(self, now: float) -> bool:
         self._allowance = min(self._allowance + (now - self._checked) * _PER_SECOND, _BURST)
@@ -84,13 +93,14 @@ def last_line(event: CallFinished) -> str:
 
 
 def _checks(event: Event, call: TrackedCall) -> Iterator[str]:
-    """Yield the result of each criterion, unless a panel round the judge will."""
-    review = event.result.output if isinstance(event, CallFinished) and event.result else None
-    if isinstance(review, Review) and call.start.kind in ("llm", "panel"):
-        is_member = call.parent is not None and call.parent.start.kind == "panel"
-        for check in () if is_member else review.checks:
-            result = "pass" if check.passed else "fail"
-            yield f"{one_line(event.path)}: {result}: {one_line(check.name)}"
+    """Yield the result of each criterion, once: where the review was made, or a panel joined it."""
+    result = event.result if isinstance(event, CallFinished) else None
+    if result is None or not isinstance(result.output, Review):
+        return
+    if result.source is None and result.role is not Role.HELPER:
+        for check in result.output.checks:
+            word = "pass" if check.passed else "fail"
+            yield f"{one_line(event.path)}: {word}: {one_line(check.name)}"
 
 
 def _is_problem(event: Event) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..core.kernel.failure import mark_of
 from ..core.values.errors import BudgetExceeded, OutcomeUnknown, Paused
-from ..core.values.result import Result, span_of
+from ..core.values.result import Result
 from ..core.values.stops import (
     StoppedByAbort,
     StoppedByLimit,
@@ -16,40 +16,41 @@ from ..core.values.stops import (
     StoppedByUntil,
     StoppedByVerdict,
 )
+from ..core.values.traits import Shape
 from .formatting import format_count, format_error
 
 Status = Literal["finished", "incomplete", "paused", "failed", "unfinished"]
 
 REPLIED = StoppedByUntil("waiting_for_user")  # a model agent's usual stop, not worth showing
-_BRANCHES = {"map": "item", "broadcast": "step"}  # what each kind of fan-out calls its children
-_LOOPS = ("cycle", "graph", "llm")
+_BRANCHES = {Shape.MAP: "item", Shape.PARALLEL: "step"}  # what each calls its children
+_LOOPS = (Shape.LOOP, Shape.GRAPH, Shape.MODEL)
 
 
-class Ending(NamedTuple):
+class Conclusion(NamedTuple):
     """How a call ended. The `reason` may be empty, and is not yet escaped."""
 
     status: Status
     reason: str = ""
 
 
-def ending(result: Result[Any] | None, error: Exception | None = None) -> Ending:
+def ending(result: Result[Any] | None, error: Exception | None = None) -> Conclusion:
     """Return how a call ended. A flow that is no loop takes its reason from a loop inside it."""
     error = error or (result.error if result else None)
     if isinstance(error, Paused):
-        return Ending("paused", f"waiting for {format_count(len(error.questions), 'answer')}")
+        return Conclusion("paused", f"waiting for {format_count(len(error.questions), 'answer')}")
     if isinstance(error, OutcomeUnknown):
-        return Ending("paused", f"the outcome of {error.path} is unknown")
+        return Conclusion("paused", f"the outcome of {error.path} is unknown")
     if isinstance(error, BudgetExceeded):
-        return Ending("incomplete", "the budget was spent")
+        return Conclusion("incomplete", "the budget was spent")
     if error is not None:
         path = mark_of(error).path
-        return Ending("failed", format_error(error) + (f" (in {path})" if path else ""))
-    if result is None or (span_of(result).interrupted and result.stopped != StoppedByAbort()):
-        return Ending(
+        return Conclusion("failed", format_error(error) + (f" (in {path})" if path else ""))
+    if result is None or (result.interrupted and result.stopped != StoppedByAbort()):
+        return Conclusion(
             "unfinished", "it was cancelled" if result is None else "it has not run to its end"
         )
     reasons = [*_shortfalls(result), _reason(result, top=True)]
-    return Ending(
+    return Conclusion(
         "finished" if result.completed else "incomplete", "; ".join(filter(None, reasons))
     )
 
@@ -60,11 +61,11 @@ def is_accepted(loop: Result[Any]) -> bool:
 
 
 def _shortfalls(root: Result[Any]) -> Iterator[str]:
-    """Count the failed and incomplete branches of each map and broadcast in a call."""
+    """Count the failed and incomplete branches of each parallel flow in a call."""
     tallies: dict[tuple[str, str], Counter[Status]] = defaultdict(Counter)
     for call in _fan_outs(root):
         where = "" if call is root else f"in {call.name}, "
-        tallies[where, _BRANCHES[span_of(call).kind]].update(map(_branch_status, call.steps))
+        tallies[where, _BRANCHES[call.shape]].update(map(_branch_status, call.steps))
     for (where, noun), tally in tallies.items():
         failed, cut, total = tally["failed"], tally["incomplete"], format_count(tally.total(), noun)
         incomplete = "is incomplete" if cut == 1 else "are incomplete"
@@ -76,11 +77,11 @@ def _shortfalls(root: Result[Any]) -> Iterator[str]:
 
 
 def _fan_outs(call: Result[Any]) -> Iterator[Result[Any]]:
-    """Yield the maps and broadcasts in a call, but not those of a loop's earlier rounds."""
+    """Yield the flows of parallel branches in a call, but not those of a loop's earlier rounds."""
     steps: Iterable[Result[Any]] = call.steps
-    if span_of(call).kind in _BRANCHES:
+    if call.shape in _BRANCHES:
         yield call
-    elif span_of(call).kind in _LOOPS:
+    elif call.shape in _LOOPS:
         steps = {step.name: step for step in steps}.values()
     for step in steps:
         if step.error is None:
@@ -92,18 +93,18 @@ def _branch_status(step: Result[Any]) -> Status:
         return ending(step).status
     if step.completed:
         return "finished"
-    return "unfinished" if span_of(step).interrupted else "incomplete"
+    return "unfinished" if step.interrupted else "incomplete"
 
 
 def _reason(result: Result[Any], *, top: bool = False) -> str:
     if result.stopped is None:
-        if span_of(result).kind == "map" and result.completed:
+        if result.shape is Shape.MAP and result.completed:
             return ""  # one item's reason is not the map's
         alike = (step for step in reversed(result.steps) if step.completed == result.completed)
         return next(filter(None, map(_reason, alike)), "")
     if result.stopped == REPLIED:
         return "the model gave its answer" if top else ""
-    wraps = result.steps and span_of(result).kind not in _LOOPS
+    wraps = result.steps and result.shape not in _LOOPS
     if wraps and not top and result.steps[-1].stopped == result.stopped:
         return _reason(result.steps[-1])  # name the loop, not the branch or retry around it
     why = str(result.stopped)

@@ -19,6 +19,7 @@ from ..core.values.events import (
     ToolReturned,
 )
 from ..core.values.text import to_text
+from ..core.values.traits import Shape
 from ..core.values.usage import Usage
 from .tracker import is_pausing
 
@@ -53,11 +54,11 @@ _FINISH_REASONS: dict[str | None, str] = {"filtered": "content_filter"}
 class _Open:
     """The spans of one call in progress."""
 
-    def __init__(self, span: Span, kind: str, run: set[int]) -> None:
+    def __init__(self, span: Span, shape: Shape, run: set[int]) -> None:
         self.span = span
         self.run = run  # the ids of all its run's calls in progress
         self.is_root = not run
-        self.kind = kind
+        self.shape = shape
         self.token: Any = None  # set while its span is the current one
         self.requests: list[tuple[str, Span]] = []
 
@@ -103,7 +104,7 @@ class Tracing:
 
     def _start(self, event: CallStarted) -> None:
         attributes: dict[str, Any] = {"loopwright.path": event.path, "loopwright.kind": event.kind}
-        operation, message = _operation(event.kind), event.message
+        operation, message = _operation(event.shape), event.message
         if operation == "execute_tool":
             attributes |= {"gen_ai.tool.name": event.name, "gen_ai.tool.type": "function"}
             attributes["gen_ai.tool.call.id"], message = message.id, message.args
@@ -114,7 +115,7 @@ class Tracing:
         if operation:
             attributes["gen_ai.operation.name"] = operation
         if self._contents:
-            attributes |= _content(event.kind, "input", message)
+            attributes |= _content(event.shape, "input", message)
         # Behind an async listener this runs in another task, whose context is not the call's.
         inside = (current := CURRENT.get()) is not None and current.id == event.call_id
         parent = self._calls.get(event.parent_id)
@@ -123,7 +124,9 @@ class Tracing:
             self._trace.set_span_in_context(parent.span) if parent and not inside else None,
             attributes=attributes,
         )
-        call = self._calls[event.call_id] = _Open(span, event.kind, parent.run if parent else set())
+        call = self._calls[event.call_id] = _Open(
+            span, event.shape, parent.run if parent else set()
+        )
         call.run.add(event.call_id)
         if inside:  # so that the step's own spans nest under it
             call.token = self._context.attach(self._trace.set_span_in_context(span))
@@ -136,7 +139,7 @@ class Tracing:
             if result.stopped is not None:
                 span.set_attribute("loopwright.stopped", type(result.stopped).__name__)
             if self._contents:
-                span.set_attributes(_content(call.kind, "output", result.output))
+                span.set_attributes(_content(call.shape, "output", result.output))
         elif event.error is None or isinstance(event.error, Paused):
             how = "paused" if event.error or is_pausing() else "cancelled"
             span.set_attribute(f"loopwright.{how}", True)
@@ -157,7 +160,7 @@ class Tracing:
             "gen_ai.provider.name": provider,
             "gen_ai.request.model": name,
         }
-        if call.kind == "llm":
+        if call.shape is Shape.MODEL:
             call.span.set_attributes(attributes)
         attributes["gen_ai.operation.name"] = "chat"
         attributes |= {f"gen_ai.request.{key}": value for key, value in event.sampling.items()}
@@ -218,10 +221,10 @@ def _provider(event: RequestStarted) -> tuple[str, str]:
     return _PROVIDERS.get(provider, provider), event.model
 
 
-def _operation(kind: str) -> str:
-    if kind in ("function", "ask", "compact"):
+def _operation(shape: Shape) -> str:
+    if shape in (Shape.FUNCTION, Shape.QUESTION):
         return ""
-    return {"llm": "invoke_agent", "tool": "execute_tool"}.get(kind, "invoke_workflow")
+    return {Shape.MODEL: "invoke_agent", Shape.TOOL: "execute_tool"}.get(shape, "invoke_workflow")
 
 
 def _cost(usage: Usage) -> dict[str, Any]:
@@ -229,9 +232,9 @@ def _cost(usage: Usage) -> dict[str, Any]:
     return cost | ({"loopwright.estimated": True} if usage.estimated else {})
 
 
-def _content(kind: str, side: str, value: Any) -> dict[str, str]:
+def _content(shape: Shape, side: str, value: Any) -> dict[str, str]:
     text = _encodable(to_text(value))
-    if kind == "tool":
+    if shape is Shape.TOOL:
         return {f"gen_ai.tool.call.{'arguments' if side == 'input' else 'result'}": text}
     role = {"role": "user"} if side == "input" else {"role": "assistant", "finish_reason": "stop"}
     message = role | {"parts": [{"type": "text", "content": text}]}

@@ -20,15 +20,20 @@ from ..core.values.events import (
     TextDelta,
     ToolReturned,
 )
-from ..core.values.result import OBSERVER, Result, span_of
+from ..core.values.provenance import judgement_in
+from ..core.values.result import Result
+from ..core.values.span import Role
 from ..core.values.text import describe_task
+from ..core.values.traits import Shape
 from ..core.values.usage import NOTHING_SPENT, Usage, spent_since
 from ..core.values.verdict import Check, Review, Verdict
-from .authors import author, judgement_in
+from .authors import author
 from .formatting import format_score, one_line
 
 _RECENT = 5  # finished children and cycles that a call remembers
-_HAS_A_TASK = ("cycle", "best_of")
+_HAS_A_TASK = (Shape.LOOP, Shape.CONTEST)
+# Parallel branches turn out to be a contest when the first of them is judged.
+_HAS_DRAFTS = (Shape.LOOP, Shape.CONTEST, Shape.PARALLEL)
 _TAIL = 600  # characters of streamed text
 
 
@@ -59,16 +64,18 @@ class TrackedCall:
     tool_error = ""  # the error text that a tool sent back to the model
     author = ""  # the step, and the model, that wrote its latest work
     checks: tuple[Check, ...] = ()  # of a loop's latest review
-    judged = ""  # for the judge of a `BestOf`: which candidate, by whom, and how it fared
+    judged = ""  # for the judge of a contest: which candidate, by whom, and how it fared
     label = ""  # of its latest child, such as "cycle 3"
+    has_shown_task = False  # in a log
     finished = 0  # how many children have ended
     failed = 0  # how many of those raised
 
     def __init__(self, start: CallStarted, parent: TrackedCall | None) -> None:
         self.start = start
         self.parent = parent
+        self.shape = start.shape  # a flow that declares none shows it by how it runs its children
         self.began = perf_counter()
-        self.in_map: bool = parent is not None and (parent.in_map or parent.start.kind == "map")
+        self.in_map: bool = parent is not None and (parent.in_map or parent.shape is Shape.MAP)
         self.running: dict[int, TrackedCall] = {}
         self.recent: deque[TrackedCall] = deque(maxlen=_RECENT)
         self.cycles: tuple[Cycle, ...] = ()
@@ -76,11 +83,11 @@ class TrackedCall:
 
     @property
     def task(self) -> str:
-        """The message of a loop or a `BestOf`, unless one round it shows its own."""
+        """The message of a loop or a contest, unless one round it shows its own."""
         above = self.parent
-        while above is not None and above.start.kind not in _HAS_A_TASK:
+        while above is not None and above.shape not in _HAS_A_TASK:
             above = above.parent
-        is_shown = above is None and self.start.kind in _HAS_A_TASK
+        is_shown = above is None and self.shape in _HAS_A_TASK
         return one_line(describe_task(self.start.message), 300) if is_shown else ""
 
     def spend(self, usage: Usage) -> None:
@@ -100,7 +107,8 @@ class CallTracker:
     def apply(self, event: Event) -> TrackedCall | None:
         """Apply an event, and return the call that the event is about."""
         if isinstance(event, CallStarted):
-            parent = self._calls.get(event.parent_id)
+            if (parent := self._calls.get(event.parent_id)) and event.parent_shape:
+                parent.shape = event.parent_shape
             started = self._calls[event.call_id] = TrackedCall(event, parent)
             (parent.running if parent else self.roots)[event.call_id] = started
             if parent and event.label:
@@ -138,12 +146,12 @@ class CallTracker:
         del parent.running[event.call_id]
         parent.finished += event.result is not None or event.error is not None
         parent.failed += event.error is not None
-        if event.result is not None and parent.start.kind in _HAS_A_TASK:
+        if event.result is not None and parent.shape in _HAS_DRAFTS:
             _note_work(parent, call, event.result)
-        is_summed_up = parent.start.kind in ("map", "best_of") and not call.judged
+        is_summed_up = parent.shape in (Shape.MAP, Shape.CONTEST) and not call.judged
         if not is_summed_up or event.error is not None:
             parent.recent.append(call)
-        if call.start.kind != "best_of":
+        if call.shape is not Shape.CONTEST:
             call.recent.clear()
 
     def _forget(self, call: TrackedCall) -> None:
@@ -156,16 +164,17 @@ class CallTracker:
 
 def _note_work(flow: TrackedCall, step: TrackedCall, result: Result[Any]) -> None:
     """Note who wrote a draft or a candidate, or what its judge made of it."""
-    span, reply, label = span_of(result), result.output, step.start.label
-    is_loop = flow.start.kind == "cycle"
-    if span.is_work and is_loop:
-        is_plain = span.kind == "function" and not result.steps  # then the flow's code says who
-        flow.author, flow.checks = "" if is_plain else author(result), ()
-    elif span.is_work:
+    reply, label = result.output, step.start.label
+    is_loop = flow.shape is Shape.LOOP
+    if result.role is Role.WORK and is_loop:
+        is_plain = result.shape is Shape.FUNCTION and not result.steps  # the flow's code says who
+        flow.author = "" if is_plain else author(result)
+        flow.checks = ()
+    elif result.role is Role.WORK:
         flow.authors[label] = author(result)
-    elif span.place[2] == OBSERVER and is_loop:
+    elif result.role is Role.JUDGE and is_loop:
         flow.checks = reply.checks if isinstance(reply, Review) else ()
-    elif span.place[2] == OBSERVER:
+    elif result.role is Role.JUDGE:
         verdict = judgement_in(reply)
         said = [f"{label} by {flow.authors.pop(label, '')}"]
         score = verdict.score if isinstance(verdict, Verdict) else verdict

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from ..core.values.errors import Paused
 from ..core.values.events import QuestionAsked, Retrying
+from ..core.values.traits import Shape
 from ..core.values.verdict import Check, Review
 from .formatting import (
     escape_controls,
@@ -37,7 +38,7 @@ _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _BAR = 20
 
 
-class _Row(NamedTuple):
+class _Line(NamedTuple):
     text: Text
     figures: str = ""
 
@@ -47,7 +48,7 @@ def render_tree(roots: Iterable[TrackedCall], width: int, height: int) -> Table:
     # Short of the edge, because an echoed ^C that wrapped would leave a stale line behind.
     width, roots = min(width - 3, 120), list(islice(roots, height))
     for detail in (5, 3, 1):
-        drawn = (row for root in roots for row in _rows(root, "", "", width, detail))
+        drawn = (row for root in roots for row in _lines(root, "", "", width, detail))
         if len(rows := list(islice(drawn, height + 1))) <= height:
             break
     table = Table.grid(padding=(0, 0, 0, 2))
@@ -59,22 +60,22 @@ def render_tree(roots: Iterable[TrackedCall], width: int, height: int) -> Table:
     return table
 
 
-def _rows(call: TrackedCall, lead: str, indent: str, width: int, detail: int) -> Iterator[_Row]:
+def _lines(call: TrackedCall, lead: str, indent: str, width: int, detail: int) -> Iterator[_Line]:
     took = call.end.duration if call.end else perf_counter() - call.began
     figures = "  ".join(filter(None, [format_usage(call.usage), format_duration(took).rjust(6)]))
-    yield _Row(Text.assemble((lead, "dim"), _headline(call)), figures)
+    yield _Line(Text.assemble((lead, "dim"), _headline(call)), figures)
     review = call.end.result.output if call.end and call.end.result else None
     if call.parent is None and isinstance(review, Review):
-        yield from (_Row(Text.assemble("  ", _check(check))) for check in review.checks)
+        yield from (_Line(Text.assemble("  ", _check(check))) for check in review.checks)
     if call.end is not None and call.parent is not None and not (call.cycles or call.recent):
         return
     if task := call.task:
-        yield _Row(Text.assemble((f"{indent}│ task: ", "dim"), task))
+        yield _Line(Text.assemble((f"{indent}│ task: ", "dim"), task))
     if call.text:
         room = max(width - len(indent) - 36, 20)
         tail = escape_controls(" ".join(call.text.split()))
         tail = tail if len(tail) < room else "…" + tail[-room:]
-        yield _Row(Text.assemble((indent + "  ", "dim"), (tail, "italic")))
+        yield _Line(Text.assemble((indent + "  ", "dim"), (tail, "italic")))
     running = list(islice(call.running.values(), detail))
     below: list[TrackedCall | Cycle | Text] = [
         *call.cycles[-detail:],
@@ -86,13 +87,13 @@ def _rows(call: TrackedCall, lead: str, indent: str, width: int, detail: int) ->
     for number, child in enumerate(below, 1):
         twig, stem = ("└ ", "  ") if number == len(below) else ("├ ", "│ ")
         if isinstance(child, Text):
-            yield _Row(Text.assemble((indent + twig, "dim"), child))
+            yield _Line(Text.assemble((indent + twig, "dim"), child))
         elif isinstance(child, Cycle):
-            yield _Row(Text.assemble((indent + twig, "dim"), _cycle(child)))
+            yield _Line(Text.assemble((indent + twig, "dim"), _cycle(child)))
             for line in map(_check, child.checks) if child is call.cycles[-1] else ():
-                yield _Row(Text.assemble((indent + stem, "dim"), line))
+                yield _Line(Text.assemble((indent + stem, "dim"), line))
         else:
-            yield from _rows(child, indent + twig, indent + stem, width, detail)
+            yield from _lines(child, indent + twig, indent + stem, width, detail)
 
 
 def _headline(call: TrackedCall) -> Text:
@@ -105,7 +106,7 @@ def _headline(call: TrackedCall) -> Text:
         mark = _SPINNER[int(perf_counter() * 10) % len(_SPINNER)], "cyan"
     if call.judged:
         return Text.assemble(mark, " ", one_line(call.judged))
-    label = "" if start.label.startswith("cycle") else start.label
+    label = "" if start.parent_shape is Shape.LOOP else start.label  # the loop's line has it
     line = Text.assemble(mark, " ", (one_line(start.name, 60), "" if end else "bold"))
     for note in ((label, "dim"), _position(call), _news(call)):
         if (text := Text.assemble(note)).plain:
@@ -115,10 +116,10 @@ def _headline(call: TrackedCall) -> Text:
 
 def _position(call: TrackedCall) -> Text:
     total = call.start.total
-    if call.start.kind == "best_of":
-        return Text(format_count(total or 0, "candidate"), "cyan")
-    if call.start.kind != "map":
-        counts = call.end is None and not call.label.startswith("branch")
+    if call.shape is Shape.CONTEST:
+        return Text(format_count(total, "candidate") if total else "", "cyan")
+    if call.shape is not Shape.MAP:
+        counts = call.end is None and call.shape is not Shape.PARALLEL
         of = f" of {total:,}" if total and call.label else ""
         return Text(call.label + of if counts else "", "cyan")
     failed = (f", {call.failed:,} failed" if call.failed else "", "red")
@@ -137,7 +138,7 @@ def _news(call: TrackedCall) -> tuple[str, str]:
         return one_line(news.question.text), "yellow"
     if call.tool_error:
         return one_line(call.tool_error), "yellow"
-    if call.start.kind == "tool" and not (end and end.error):
+    if call.shape is Shape.TOOL and not (end and end.error):
         return one_line(call.start.message.args), "dim"
     if end is None or call.parent is None or isinstance(end.error, Paused):
         return "", ""

@@ -20,6 +20,7 @@ from loopwright import (
     RequestStarted,
     Result,
     Retrying,
+    Shape,
     StoppedByGuard,
     TextDelta,
     ToolArgumentsDelta,
@@ -57,7 +58,7 @@ class _Reply:
 class _Call:
     parent: _Call | None
     front: Front | None
-    kind: str
+    shape: Shape
     step: str | None = None
     reply: _Reply | None = None
 
@@ -86,8 +87,8 @@ class Translator:
             return
         is_shown = self._show is not None and not event.replayed and self._show(event)
         if isinstance(event, _SAID):
-            speaker = call.parent if call.kind == "tool" else call
-            if speaker is not None and speaker.kind == "llm" and not event.replayed:
+            speaker = call.parent if call.shape is Shape.TOOL else call
+            if speaker is not None and speaker.shape is Shape.MODEL and not event.replayed:
                 usual = speaker.front.role if speaker.front else None
                 role: Role | None = "chat" if is_shown else usual
                 if isinstance(event, ToolReturned) and event.is_error and not is_shown:
@@ -118,9 +119,13 @@ class Translator:
     def _start(self, event: CallStarted) -> Events:
         parent = self._calls.get(event.parent_id or -1)
         front = parent.front and parent.front.parts.get(event.name) if parent else None
-        call = _Call(parent, front if self._calls else self._front, event.kind)
+        call = _Call(parent, front if self._calls else self._front, event.shape)
         self._calls[event.call_id] = call
-        if parent is not None and event.kind not in ("tool", "ask") and not event.replayed:
+        if (
+            parent is not None
+            and event.shape not in (Shape.TOOL, Shape.QUESTION)
+            and not event.replayed
+        ):
             is_taken = event.path in self._steps
             call.step = f"{event.path} #{event.call_id}" if is_taken else event.path
             self._steps.add(call.step)
@@ -188,7 +193,7 @@ class Translator:
 
     def _retract(self, event: Retrying, call: _Call) -> Events:
         """Put an empty activity in the place of each message of the attempt that failed."""
-        if call.kind == "llm":  # only its latest request is made again
+        if call.shape is Shape.MODEL:  # only its latest request is made again
             failed, call.reply = [call.reply] if call.reply else [], None
         else:
             failed = [each for each in self._replies if each.path.startswith(f"{event.path}/")]

@@ -10,7 +10,7 @@ from ..core.journal.format.errors import error_from_json
 from ..core.journal.store import Store, is_extended
 from ..core.journal.stored import StoredRun, hand_in, read_run
 from ..core.values import checks
-from ..core.values.errors import OwnershipError, RunAbortedError
+from ..core.values.errors import OwnershipError, Paused, RunAbortedError
 from ..core.values.stops import StoppedByAbort
 from .connection import Connection, TemporalError
 from .payloads import ENDED, FAILED, PAUSED, RunRequest
@@ -57,6 +57,8 @@ class RunQueue:
                 reply = await self._reply(run_id, is_finished=status == "finished")
             run = await read_run(run_id, store=self.store, steps=steps)
             status = run.info.status
+            if isinstance(run.result.error, Paused):
+                run.result.error = None
             if status == "aborted":
                 run.result.stopped, run.result.error = StoppedByAbort(), None
                 return run

@@ -212,7 +212,9 @@ class Worker:
             with suppress(UnknownRunError):
                 stored = await read_run(run_id, store=self._store, steps=False)
                 known = stored.result.error
-                if known is not None and str(known) == str(error_from_json(recorded)):
+                if not isinstance(known, Paused | None) and str(known) == str(
+                    error_from_json(recorded)
+                ):
                     return PAUSED if stored.questions else FAILED
                 if isinstance(error, StoreError):
                     raise

@@ -9,7 +9,7 @@ from typing import Any
 from ..core.agents.base import BaseAgent, outline
 from ..core.agents.flow import Flow
 from ..core.kernel.call import Call
-from ..core.values.result import Result, span_of
+from ..core.values.result import Result
 from ..core.values.stops import StoppedByGuard
 from ..core.values.text import shorten, to_plain
 from .trials import PATIENCE, Step, Trial
@@ -34,7 +34,7 @@ def lost_output(call: Call, went_well: bool) -> bool:
     if not call.done or call.span.interrupted or isinstance(result.stopped, StoppedByGuard):
         return False
     declared = str(type(call.agent).orchestrate.__annotations__.get("return", ""))
-    outputs = [step.output for step in result.steps if not span_of(step).interrupted]
+    outputs = [step.output for step in result.steps if not step.span.interrupted]
     has_work = bool(outputs) and all(output is not None for output in outputs)
     return has_work and (went_well or result.completed) and not re.search("None|Optional", declared)
 

@@ -13,7 +13,7 @@ import click
 from ... import observe
 from ...core.journal.store import RunStatus, extended
 from ...core.values.errors import OutcomeUnknown, Paused
-from ...core.values.result import Result, span_of
+from ...core.values.result import Result
 from ...core.values.text import to_plain
 from ...observe.formatting import (
     escape_controls,
@@ -22,7 +22,6 @@ from ...observe.formatting import (
     one_line,
     pretty_text,
 )
-from ...observe.reports.page import result_of
 from ...observe.status import ending
 from ..exits import CommandError, echo_stderr
 from ..loading import load_flow
@@ -67,7 +66,7 @@ def runs(store: str, status: RunStatus | None, tags: tuple[str, ...], json_: boo
 def show(run_id: str, store: str, json_: bool, html: Path | None) -> None:
     """Describe a stored run, or write its report."""
     stored = stored_run(store, run_id)
-    info, result = stored.info, result_of(stored)
+    info, result = stored.info, stored.result
     if json_:
         print_json(as_json(result, info.status) | {"message": stored.message})
     elif html is None:
@@ -113,10 +112,10 @@ def _tree(call: Result[Any], depth: int) -> Iterator[str]:
     status = ending(call).status
     notes = [
         "" if status == "finished" else status,
-        format_duration(call.duration),
+        format_duration(call.time_taken),
         format_usage(call.usage),
     ]
-    name = one_line(f"{span_of(call).label} {call.name}")
+    name = one_line(f"{call.label} {call.name}")
     yield f"{'  ' * depth}{name} ({', '.join(filter(None, notes))})"
     if earlier := call.steps[:-_CHILDREN]:
         yield f"{'  ' * (depth + 1)}... {len(earlier):,} earlier"

@@ -19,8 +19,9 @@ from ..layers.memory.session import FORK, fork_of
 from ..values.errors import AnswerError, ConfigError
 from ..values.events import QuestionAsked
 from ..values.question import ASK_KIND, Question
+from ..values.span import Role
 from ..values.text import to_text
-from ..values.traits import Traits
+from ..values.traits import Shape, Traits
 from .base import BaseAgent
 from .functions import awaitable
 from .options import HUMAN
@@ -56,7 +57,7 @@ async def ask_vetted(question: Any, returns: Any, data: Any, vetting: Vetting | 
 
 
 class _Ask(BaseAgent[Any, Any]):
-    _call_traits = Traits(kind=ASK_KIND)
+    _call_traits = Traits(kind=ASK_KIND, shape=Shape.QUESTION)
 
     def __init__(self, returns: Any, vetting: Vetting | None) -> None:
         self._returns = returns
@@ -66,7 +67,7 @@ class _Ask(BaseAgent[Any, Any]):
         # "Go ahead?" is about the message of the step that asks, and holds for no other.
         asker, record = WORKING.get(), record_of(call)
         is_direct = asker is not None and record and asker.record is record.parent
-        call.span.is_work = False
+        call.span.take_role(Role.HELPER)
         about = asker.check if asker is not None and is_direct else None
         codec = Codec(lambda: self._returns)
         return effect(

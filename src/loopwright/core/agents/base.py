@@ -34,7 +34,7 @@ from ..values.errors import ConfigError
 from ..values.hints import first_parameter_hint
 from ..values.hooks import Hooks
 from ..values.result import Result
-from ..values.traits import Arrow
+from ..values.traits import Arrow, Shape
 from .options import CallOptions, ResumeOptions, accept, begin_with_options
 from .run import Run
 from .sync import run_from_sync
@@ -70,7 +70,8 @@ class BaseAgent(Callee, Displayed, Generic[In, Out]):
         self, *, name: str | None = None, parts: Iterable[BaseAgent[Any, Any]] = ()
     ) -> None:
         # Every call reads these, which is faster from the instance.
-        self._interceptor, self._call_kind = self._interceptor, self._call_kind
+        self._interceptor = self._interceptor
+        self._call_traits = self._call_traits
         if name is not None:
             if not isinstance(name, str) or not name.strip():
                 raise ConfigError(f'name must be some text, such as name="writer", not {name!r}.')
@@ -85,7 +86,6 @@ class BaseAgent(Callee, Displayed, Generic[In, Out]):
         own, is_ours = vars(cls), cls.__module__.startswith("loopwright.")
         if not is_ours:
             _check_subclass(cls)
-        cls._call_kind = cls._call_traits.kind
         if "name" not in own and "_call_traits" in own:
             cls.name = cls._call_traits.kind
         elif "name" not in own and cls.name in ("", *(base.__name__ for base in cls.__mro__)):
@@ -239,14 +239,14 @@ class BaseAgent(Callee, Displayed, Generic[In, Out]):
 class Outline(NamedTuple):
     """An agent as a diagram or the command sees it, without running it."""
 
-    kind: str
+    shape: Shape | None  # as its traits declare it
     parts: tuple[BaseAgent[Any, Any], ...]
     caption: str
     arrows: Callable[[], Iterable[Arrow]]
 
 
 def outline(agent: BaseAgent[Any, Any]) -> Outline:
-    return Outline(agent._call_traits.kind, agent._parts, agent._caption(), agent._arrows)
+    return Outline(agent._call_traits.shape, agent._parts, agent._caption(), agent._arrows)
 
 
 def input_hint(agent: BaseAgent[Any, Any]) -> Any:
@@ -261,17 +261,17 @@ def reply_type(agent: BaseAgent[Any, Any]) -> Any:
 
 def unwrapped(agent: BaseAgent[Any, Any]) -> BaseAgent[Any, Any]:
     """Return the agent by which a tool or a node is known: the one inside a nameless wrapper."""
-    while agent._call_traits.wraps and _is_nameless(agent):
+    while agent._call_traits.wraps and is_nameless(agent):
         agent = agent._parts[0]
     return agent
 
 
 def is_bare(agent: BaseAgent[Any, Any]) -> bool:
     """Say whether an agent has neither a name nor hooks, so that its parts can stand for it."""
-    return _is_nameless(agent) and agent._interceptor is None
+    return is_nameless(agent) and agent._interceptor is None
 
 
-def _is_nameless(agent: BaseAgent[Any, Any]) -> bool:
+def is_nameless(agent: BaseAgent[Any, Any]) -> bool:
     usual = (agent._call_traits.kind, type(agent).__name__)
     return "name" not in vars(agent) and agent.name in usual
 

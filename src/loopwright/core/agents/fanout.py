@@ -17,7 +17,7 @@ import anyio
 from ..kernel.call import Lane
 from ..kernel.effects import decision
 from ..values.errors import BudgetExceeded
-from ..values.result import Result, span_of
+from ..values.result import Result
 from ..values.stops import StoppedByBudget
 from ..values.usage import NOTHING_SPENT
 from .branches import Branch, BranchGroup, Job
@@ -175,4 +175,4 @@ def _joining(group: BranchGroup, keep: Keep | None) -> Iterator[None]:
         forks = group.forks | {index: branch.fork for index, branch in cancelled.items()}
         kept = keep(group.values) if keep else None
         group.fork.merge(fork for index, fork in forks.items() if kept in (None, index))
-        steps[first:] = sorted(steps[first:], key=lambda step: span_of(step).order)
+        steps[first:] = sorted(steps[first:], key=lambda step: step.span.order)

@@ -7,13 +7,18 @@ from typing import Any
 
 from ..kernel.call import Call
 from ..values.errors import RUN_ERRORS, BudgetExceeded, Paused
-from ..values.result import span_of
+from ..values.result import Result
+from ..values.span import UNPLANNED
 from ..values.text import describe_task, shorten, to_plain, to_text
+from ..values.traits import Shape
 from ..values.usage import spent_since
 from ..values.verdict import Verdict
 from .failures import interrupting_steps, link_failures, reclassify
-from .format.entries import ending_to_json
+from .format.entries import Entry, ending_to_json
 from .record import CallRecord
+
+_LONGEST_TEXT = 20_000  # characters of a flow's own output that its entry keeps
+_LONGEST_JSON = 2000
 
 
 def close_record(record: CallRecord, call: Call) -> None:
@@ -23,7 +28,7 @@ def close_record(record: CallRecord, call: Call) -> None:
     if entry is not None and (record.replaying or "check" not in entry):
         ago = time.time() - entry["at"]  # reports show the times of the run that did the work
         took = entry.get("took", ago) if record.replaying else ago
-        record.span.recorded = (time.perf_counter() - ago, took)
+        record.span.note_recorded_time(entry["at"], took)
     if parent is None:
         _count_the_rest(record)
     else:
@@ -52,12 +57,12 @@ def _count_the_rest(root: CallRecord) -> None:
 def _prepare_to_resume(record: CallRecord) -> None:
     """Tie the failures that followed from the call's own to it, so a resume retries them all."""
     result, error = record.call.result, record.call.result.error
-    causes = [span_of(step) for step in interrupting_steps(result)]
+    causes = [step.span for step in interrupting_steps(result)]
     own_start = record.call.span.started if record.is_leaf else None
     if (since := min((span.started for span in causes), default=own_start)) is None:
         return
     if record.order is not None:
-        record.order.forget(step for step in result.steps if span_of(step).started > since)
+        record.order.forget(step for step in result.steps if step.span.started > since)
     if error is None or isinstance(error, RUN_ERRORS):
         return
     rivals = [span.rivals_since for span in causes if span.rivals_since]
@@ -87,18 +92,28 @@ def _record_ending(record: CallRecord) -> None:
     if call.span.task is not None:
         entry["task"] = describe_task(call.span.task)
     if result.output is not None:
-        source = next((s for s, output in record.latest if output is result.output), None)
-        entry |= {"output_of": source} if source else {"preview": _preview(result.output)}
+        entry |= _output_fields(record, result)
     record.journal.note(record.key, entry)
 
 
-def _preview(output: Any) -> Any:
-    """Return enough of a flow's output for a report. A replay works it out anew."""
+def _output_fields(record: CallRecord, result: Result[Any]) -> Entry:
+    """Return enough of a flow's output for a reader. A replay works it out anew."""
+    output = result.output
+    segments = [segment for segment, given in record.latest if segment and given is output]
+    if not segments or result.shape is Shape.CONTEST:
+        source = result.source
+        if source is not None and source.span.place[2] != UNPLANNED:
+            segments = [record.segment_at(source.span)]
+    if segments:
+        return {"output_of": segments[0]}
     if isinstance(output, Verdict):
-        return to_plain(output)
+        return {"preview": to_plain(output)}
     if isinstance(output, str):
-        return shorten(output, 20_000)
-    return shorten(to_text(to_plain(_pruned(output))), 2000)
+        return {"preview": shorten(output, _LONGEST_TEXT)}
+    plain = to_plain(_pruned(output))
+    if len(text := to_text(plain)) > _LONGEST_JSON:
+        return {"preview": shorten(text, _LONGEST_JSON)}
+    return {"output": plain}
 
 
 def _pruned(value: Any, depth: int = 0) -> Any:

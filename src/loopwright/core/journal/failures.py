@@ -7,7 +7,7 @@ from typing import Any
 
 from ..kernel.failure import mark_of
 from ..values.errors import RUN_ERRORS
-from ..values.result import Result, span_of
+from ..values.result import Result
 from .format.entries import Entry
 from .journal import Journal
 
@@ -45,12 +45,12 @@ def interrupting_steps(result: Result[Any]) -> list[Result[Any]]:
     """Return the steps whose failure or cancellation interrupted a call."""
     error = None if isinstance(result.error, RUN_ERRORS) else result.error  # a pause cancels
     causes = {id(None)} if error is None else set(map(id, _behind(error)))
-    return [step for step in result.steps if span_of(step).interrupted and id(step.error) in causes]
+    return [step for step in result.steps if step.span.interrupted and id(step.error) in causes]
 
 
 def link_failures(result: Result[Any], error: Exception, since: float) -> None:
     """Tie to `error` the steps that failed at or after `since`, to be tried again with it."""
-    late = (step.error for step in result.steps if span_of(step).started + step.duration >= since)
+    late = (step.error for step in result.steps if step.span.started + step.duration >= since)
     failures = [failure for failure in late if failure is not None]
     for cause in [cause for failure in failures for cause in _behind(failure)]:
         mark_of(error).entries.update(mark_of(cause).entries)

@@ -6,14 +6,13 @@ its value does none of that, and making it one would take half the time of its r
 
 from __future__ import annotations
 
-import time
 from collections.abc import Awaitable
 from typing import Any
 
 from ..kernel.call import Call
 from ..kernel.protocols import Codec
-from ..values.result import Span
 from ..values.snapshot import capture
+from ..values.span import Span
 from .effect import decoded
 from .format.entries import Entry
 from .record import CallRecord
@@ -38,7 +37,7 @@ def replay_leaf(
     ):
         return None
     parent.activity.count_child()
-    span.recorded = (entry["at"] - time.time() + time.perf_counter(), entry.get("took", 0.0))
+    span.note_recorded_time(entry["at"], entry.get("took", 0.0))
     return _output(call, parent, segment, codec, entry, base)
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..kernel.call import Call
-from ..values.result import UNPLANNED, Result, span_of
+from ..values.result import Result
+from ..values.span import UNPLANNED
 from .format.entries import Entry, is_replaceable
 from .journal import Journal
 from .keys import ChildKeys
@@ -58,8 +59,8 @@ class ChildOrder:
     def forget(self, steps: Iterable[Result[Any]]) -> None:
         """Stop expecting these children: they cleaned up after something that may not recur."""
         for step in steps:
-            if span_of(step).place[2] == UNPLANNED:
+            if step.span.place[2] == UNPLANNED:
                 self._journal.note(self._marker_key(step), {})
 
     def _marker_key(self, step: Result[Any]) -> str:
-        return f"{self._key}#{span_of(step).place[1]}"
+        return f"{self._key}#{step.span.place[1]}"

@@ -10,10 +10,12 @@ from ..kernel.call import Call
 from ..layers.budget import METERS, Meter
 from ..layers.withholding import WITHHELD
 from ..values.cached import cached_property
-from ..values.result import Span, span_of
 from ..values.snapshot import fingerprint
+from ..values.span import Span
+from ..values.traits import Shape
 from ..values.usage import NOTHING_SPENT, Usage
 from .format.entries import ROOT, Entry, segment_of, usage_of, usage_to_json
+from .format.shapes import add_shape_and_role, shape_of
 from .idle import Activity
 from .journal import Journal
 from .keys import ChildKeys
@@ -47,12 +49,13 @@ class CallRecord:
         *("known_hash", "__dict__"),
     )
     _when_live: tuple[Callable[[], object], ...] = ()
+    _noted_shape: Shape | None = None
 
     def __init__(
         self, call: Call, journal: Journal, parent: CallRecord | None, segment: str
     ) -> None:
         self.call = call
-        self.span = span_of(call.result)
+        self.span = call.result.span
         self.journal = journal
         self.task = journal.current_task()
         self.known_hash = ""  # of the call's message, once something has needed it
@@ -85,10 +88,23 @@ class CallRecord:
         """Admit a child that its flow has given a place, and return the child's segment."""
         if self.entry is None or WORKING.get() is not None:
             self.admit()
+        elif self.span.shape is not self._noted_shape:
+            self._note_shape()
+        return self.segment_at(span)
+
+    def segment_at(self, span: Span) -> str:
         word, number, index = place = span.place
         if index > 1 and self.call.traits.one_branch:  # so that adding a branch moves no other
             place = word, number, 1
         return segment_of(*span.outer, place) if span.outer else f"{number}.{place[2]}"
+
+    def _note_shape(self) -> None:
+        """Update the entry of a flow that turns out to be a loop, say, in case its process dies."""
+        entry = self.entry
+        self._noted_shape = self.span.shape
+        if entry and entry["state"] == "begun" and shape_of(entry) is not self.span.shape:
+            self.entry = entry | {"shape": self.span.shape.value}
+            self.journal.note(self.key, self.entry)
 
     @cached_property
     def keys(self) -> ChildKeys:
@@ -146,6 +162,7 @@ class CallRecord:
         entry = {"state": state, "name": name, "kind": span.kind, "at": round(at * 1e6) / 1e6}
         if state not in ("begun", "started"):
             entry["took"] = round((now - at) * 1e6) / 1e6
+        add_shape_and_role(entry, span)
         if label := span.place[0]:
             entry["label"] = label
         if span.outer:

@@ -138,7 +138,7 @@ async def _owned(call: Call, message_hint: Callable[[], Any]) -> AsyncIterator[N
             raise Paused(run_id, error.questions) from error
         raise
     if await _close(call, journal, lease, None):  # only now does the store refuse messages
-        call.span.unread = [*call.span.unread, *await left_in_store(store, run_id, inbox.position)]
+        call.span.leave_unread(await left_in_store(store, run_id, inbox.position))
 
 
 async def claim(store: Store, run_id: str, flow: str | None) -> Lease:

@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from itertools import groupby
 from typing import Any
 
 from ..kernel.failure import mark_of
 from ..runtime.tasks import uninterrupted
 from ..values.budget import Budget
-from ..values.errors import ReplayError, UnknownRunError
+from ..values.errors import Paused, ReplayError, UnknownRunError
 from ..values.messages import ToolCall
-from ..values.question import ASK_KIND, Question, answer_type
-from ..values.result import OBSERVER, Result, span_of
+from ..values.question import Question, answer_type
+from ..values.result import Result
 from ..values.snapshot import fingerprint
-from ..values.verdict import verdict_from_json
-from ..values.withheld import empty
+from ..values.span import Span
+from ..values.stops import StoppedByAbort
+from ..values.traits import Shape, Traits
+from ..values.usage import Usage
 from .answers import offers
 from .format.codec import PLAIN
 from .format.entries import (
     HEADER,
     OUTCOME,
-    ROOT,
     Entry,
     dump,
     load,
-    places_of,
     restore_ending,
     usage_of,
 )
@@ -34,19 +33,19 @@ from .format.errors import error_from_json
 from .history import restore_history
 from .inbox import left_in_store
 from .journal import checked_header
-from .reader import each_entry
 from .runs import checked_run_id, claim, new_header, status_before
 from .store import RunInfo, RunStatus, Store
+from .tree import StoredTree
 
 
 @dataclass(frozen=True, slots=True)
 class StoredRun:
-    """A run's state. Values are in their JSON form, and `result.error` is a copy.
+    """A run's state. Values are in their JSON form.
 
     Attributes:
         info: Its status, tags and times.
         message: What it was started with.
-        result: What it has come to.
+        result: What it has come to, as `read_result` gives it.
         questions: What it waits for, if it is paused.
     """
 
@@ -83,11 +82,11 @@ async def create_run(
     header |= {"memory": memory_id} if memory_id else {}
     header |= {"nonce": nonce} if nonce else {}
     header |= {"history": True} if history else {}
-    known = await _entry(store, checked_run_id(run_id), HEADER)
+    known = await find_entry(store, checked_run_id(run_id), HEADER)
     if known is None:
         lease = await claim(store, run_id, flow)
         try:
-            if (known := await _entry(store, run_id, HEADER)) is None:
+            if (known := await find_entry(store, run_id, HEADER)) is None:
                 await store.append(lease, [(HEADER, dump(header))])
                 return
         finally:
@@ -117,7 +116,7 @@ async def hand_in(
     try:
         found = await offers(store, run_id, answers or {})
         entries = [(f"?{question_id}", dump(offer)) for question_id, offer in found.items()]
-        if (budget or lifts_budget) and (header := await _entry(store, run_id, HEADER)):
+        if (budget or lifts_budget) and (header := await find_entry(store, run_id, HEADER)):
             header.pop("budget", None)
             entries.append((HEADER, dump(header | ({"budget": asdict(budget)} if budget else {}))))
         await store.append(lease, entries)
@@ -131,37 +130,90 @@ async def hand_in(
 async def read_run(
     run_id: str, *, store: Store, steps: bool = True, unchecked: bool = False
 ) -> StoredRun:
-    """Read a run, finished or not. With `steps`, its whole call tree is rebuilt in memory.
+    """Read a run, finished or not. With `steps`, its result holds the whole call tree.
 
-    Without, it costs a few queries however long the run is. The message of a guarded run is
-    left out, unless `unchecked` asks for it as it came. Raises `UnknownRunError`.
+    Without, the result is otherwise the same. A run that is completed, paused or failed then
+    costs a few queries however long it is. The message of a guarded run is left out, unless
+    `unchecked` asks for it as it came. Raises `UnknownRunError`.
     """
     info = await store.run(run_id)
-    header = checked_header(run_id, found) if (found := await _entry(store, run_id, HEADER)) else {}
-    result = (await _tree(store, run_id) if steps else None) or Result(None)
-    result.name, result.run_id = info.flow, run_id
-    span_of(result).kind = span_of(result).kind or "function"
-    outcome = await _entry(store, run_id, OUTCOME) if info.status != "running" else None
-    if outcome is not None:
-        result.output, result.usage = outcome["output"], usage_of(outcome)
-        result.feedback, result.error = outcome.get("feedback"), None
-        restore_ending(result, outcome)
-        restore_history(result, outcome)
-        if "error" in outcome:
-            result.error = error_from_json(outcome["error"])
-            mark_of(result.error).path = outcome["path"]
-            result.error.add_note(f"in step {outcome['path']}")
-    unread = [PLAIN.decode(entry, None) for entry in (outcome or {}).get("unread", ())]
-    fetched = (outcome or {}).get("fetched", 0)
-    span_of(result).unread = unread + await left_in_store(store, run_id, fetched)
+    found = await find_entry(store, run_id, HEADER)
+    header = checked_header(run_id, found) if found else {}
+    outcome = await find_entry(store, run_id, OUTCOME) or {}
+    is_hidden = "hides_message" in header
+    message = header.get("message", {}).get("value")
+
+    tree = await StoredTree.read(store, run_id, steps=steps or not _says_it_all(outcome, info))
+    result = tree.root or Result.with_span(Span(Traits(kind="function", shape=Shape.FUNCTION)))
+    result.name = info.flow
+    result.run_id = run_id
+    result.error = None
+    if result.task is None and result.shape in (Shape.LOOP, Shape.CONTEST) and not is_hidden:
+        result.span.note_task(message)  # a flow records its task only when it ends
+
+    # An outcome outlives its run's next resume, whose process may have died.
+    is_outdated = info.status in ("cancelled", "aborted") and tree.is_unsettled
+    if outcome and info.status != "running" and not is_outdated:
+        _restore_outcome(result, outcome)
+    questions = tuple(
+        map(_question, outcome.get("questions", ()) if info.status == "paused" else ())
+    )
+    _restore_status(result, info, questions)
+    result.span.leave_unread(PLAIN.decode(entry, None) for entry in outcome.get("unread", ()))
+    result.span.leave_unread(await left_in_store(store, run_id, outcome.get("fetched", 0)))
+    if not steps:
+        result.steps.clear()
+    return StoredRun(info, None if is_hidden and not unchecked else message, result, questions)
+
+
+async def read_result(run_id: str, *, store: Store) -> Result[Any]:
+    """Rebuild a stored run's `Result`, finished or not, without its flow's code.
+
+    Values are in their JSON form. `error` is the failure, rebuilt from the store, or `Paused`
+    with the open questions. A cancellation changes nothing. Raises `UnknownRunError` or
+    `StoreError`.
+    """
+    return (await read_run(run_id, store=store)).result
+
+
+def _says_it_all(outcome: Entry, info: RunInfo) -> bool:
+    """Say whether a run's outcome is up to date, and needs nothing from its steps."""
+    if not outcome or ("cycles" in outcome and "history" not in outcome):
+        return False
+    if info.status == "finished":  # an incomplete one may have gone on, with a larger budget
+        return "completed" not in outcome
+    return info.status in ("paused", "failed")
+
+
+def _restore_outcome(result: Result[Any], outcome: Entry) -> None:
+    if outcome["output"] != result.output:  # the very object shows which step it came from
+        result.output = outcome["output"]
+    # The steps have spent more if a process went on with the run, and died.
+    result.usage = max(usage_of(outcome), result.usage, key=_size)
+    result.feedback = outcome.get("feedback")
+    restore_ending(result, outcome)
+    restore_history(result, outcome)
+    if "error" in outcome:
+        result.error = error_from_json(outcome["error"])
+        mark_of(result.error).path = outcome["path"]
+        result.error.add_note(f"in step {outcome['path']}")
+
+
+def _size(usage: Usage) -> tuple[float, ...]:
+    return usage.requests, usage.total_tokens, round(usage.cost or 0, 9)
+
+
+def _restore_status(result: Result[Any], info: RunInfo, questions: tuple[Question, ...]) -> None:
     result.completed &= info.status == "finished"
-    asked = outcome.get("questions", ()) if outcome and info.status == "paused" else ()
-    is_hidden = "hides_message" in header and not unchecked
-    message = None if is_hidden else header.get("message", {}).get("value")
-    return StoredRun(info, message, result, tuple(map(_question, asked)))
+    if info.status == "aborted":
+        result.stopped = StoppedByAbort()
+        result.error = None
+    if questions and result.error is None:
+        result.error = Paused(info.run_id, questions)
+    result.span.settle(interrupted=info.status not in ("finished", "aborted"))
 
 
-async def _entry(store: Store, run_id: str, key: str) -> Entry | None:
+async def find_entry(store: Store, run_id: str, key: str) -> Entry | None:
     try:
         row = await store.find(run_id, key)
     except UnknownRunError:
@@ -173,88 +225,3 @@ def _question(data: Entry) -> Question:
     attached = ToolCall(**data["data"]) if data["form"] == "ToolCall" else data["data"]
     returns = answer_type(data["returns"])
     return Question(data["id"], data["text"], attached, returns, data["path"])
-
-
-async def _tree(store: Store, run_id: str) -> Result[Any] | None:
-    results: dict[str, Result[Any]] = {}
-    entries: dict[str, Entry] = {}
-    texts: dict[str, str] = {}  # by hash, to complete the outputs that extend one
-
-    def take(key: str, body: str) -> None:
-        entry = load(run_id, key, body)
-        if key == HEADER:
-            _remember(texts, entry["message"]["value"])
-        owner, _, effect = key.partition(":")
-        if owner.partition("/")[0] != ROOT or "#" in key:
-            return
-        result = results.setdefault(owner, Result(None))
-        result.usage += usage_of(entry)
-        if "value" in entry:
-            _remember(texts, entry.setdefault("whole", _value(entry, texts)))
-        if not effect:
-            entries[key] = entry
-
-    await each_entry(store, run_id, take)
-    for key in sorted(entries, key=lambda key: -key.count("/")):  # children first
-        result = results[key]
-        _fill(result, key, entries[key])
-        if (source := results.get(f"{key}/{entries[key].get('output_of')}")) is not None:
-            result.output = source.output
-        if (parent := results.get(key.rpartition("/")[0])) is not None:
-            parent.steps.append(result)
-            parent.usage += result.usage
-    for key in [key for key in entries if "withheld" in entries[key]]:
-        empty(results[key])
-    return results.get(ROOT)
-
-
-def _remember(texts: dict[str, str], value: Any) -> None:
-    if isinstance(value, str):
-        texts[fingerprint(value)] = value
-
-
-def _value(entry: Entry, texts: Mapping[str, str]) -> Any:
-    value = entry["value"]
-    if entry.get("form") in ("Verdict", "Review"):
-        return verdict_from_json(value)
-    for path, source_path, side in entry.get("shared", ()):
-        if not path and isinstance(value, dict):
-            return {"...": "...", **value}
-        if not path:
-            rest: Any = ["..."]
-            if isinstance(value, str):
-                rest = "..." if source_path else texts.get(entry["check"], "...")
-            return rest + value if side == "start" else value + rest
-    return value
-
-
-def _in_order(steps: list[Result[Any]]) -> Iterator[Result[Any]]:
-    """Yield steps as they started, but a stretch of numbered ones, such as a map's, by number."""
-    by_time = sorted(steps, key=lambda step: span_of(step).started)
-    for _, group in groupby(
-        by_time, lambda step: (span_of(step).outer, not span_of(step).place[1])
-    ):
-        stretch = list(group)
-        if len({span_of(step).place[1] for step in stretch}) == len(stretch):
-            stretch.sort(key=lambda step: span_of(step).order)
-        yield from stretch
-
-
-def _fill(result: Result[Any], key: str, entry: Entry) -> None:
-    span, steps = span_of(result), result.steps
-    *outer, span.place = places_of(key, entry)
-    result.name, span.kind, span.started = entry["name"], entry["kind"], entry["at"]
-    span.outer, span.is_work = tuple(outer), span.place[2] != OBSERVER and span.kind != ASK_KIND
-    span.model, span.task = entry.get("model", ""), entry.get("task")
-    steps[:] = _in_order(steps)
-    last = max((span_of(step).started + step.duration for step in steps), default=entry["at"])
-    result.duration = entry.get("took", last - entry["at"])
-    restore_ending(result, entry)
-    if "error" in entry:
-        result.error = error_from_json(entry["error"])
-    span.interrupted = entry["state"] not in ("done", "ended")
-    result.completed &= not span.interrupted
-    preview = entry.get("preview")
-    if isinstance(preview, dict):
-        preview = verdict_from_json(preview)
-    result.output = entry.get("whole", preview)

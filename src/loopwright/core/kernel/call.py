@@ -13,16 +13,9 @@ from ..runtime.tasks import pace
 from ..runtime.trampoline import flattened
 from ..values.checks import MAY_HOLD_COROUTINES, refuse_coroutines
 from ..values.errors import LoopwrightError
-from ..values.result import (
-    NOWHERE,
-    UNPLANNED,
-    Place,
-    Result,
-    Span,
-    span_of,
-    work_so_far,
-)
-from ..values.traits import Traits
+from ..values.result import Result, work_so_far
+from ..values.span import NOWHERE, UNPLANNED, Place, Role, Span
+from ..values.traits import Shape, Traits
 from ..values.usage import Usage
 from .failure import mark_failure
 from .protocols import Account, Canceller, Codec, Recorder, Resource
@@ -62,8 +55,7 @@ class Callee:
     """What the kernel needs of an agent. Other modules reach these members through `Call`."""
 
     name: str = ""
-    _call_traits = Traits(kind="function")
-    _call_kind = _call_traits.kind  # Python reads a text much faster than an object of ours
+    _call_traits = Traits(kind="function", shape=Shape.FUNCTION)
     _interceptor: Interceptor | None = None
     _at_most_once = False
     _parts: tuple[Callee, ...] = ()
@@ -140,7 +132,7 @@ class Call:
         child = new_call(agent, message, parent, ("", parent._unplanned, UNPLANNED), parent.scope)
         beside, occasion = ASIDE.get()
         if beside is parent:
-            child.span.is_step = child.span.is_work = False
+            child.span.take_role(Role.HOOK)
             child.occasion = (occasion,)
         return child
 
@@ -208,7 +200,7 @@ class Call:
 
     @property
     def span(self) -> Span:
-        return self.result._span or span_of(self.result)
+        return self.result.span
 
     @property
     def call(self) -> Call:
@@ -292,28 +284,30 @@ class Call:
         result.rejected = other.rejected
         result.cycles, result.feedback, result.state = other.cycles, other.feedback, other.state
         if other.cycles or other.score is not None:
-            result.score, self.span.cycles = other.score, span_of(other).cycles
-        if not span_of(other).kind and not is_counted(other.usage, result):
+            result.score = other.score
+            self.span.keep_history(other.span.cycles, other.span.returns)
+        if not other.span.is_call and not is_counted(other.usage, result):
             self.spend(other.usage, self.agent)
         return other.output
 
     def interrupt(self, error: BaseException | None) -> None:
         """Settle the result of a call that failed, was cancelled or (with no error) aborted."""
         result, canceller = self.result, CANCELLER.of(self)
-        result.output, self.span.is_kept = self.agent._work_so_far(self), True
+        result.output = self.agent._work_so_far(self)
+        self.span.keep_output()
         result.completed = False
         result.error = error if isinstance(error, Exception) else None
         if result.error is None and canceller is not None:
             result.stopped = canceller.reason or result.stopped
         if error is not None:
-            self.span.interrupted = True
+            self.span.interrupt()
             mark_failure(error, self)
 
 
 def new_call(agent: Callee, message: Any, parent: Call | None, place: Place, scope: Scope) -> Call:
     """Make a call, with its result. Constructors would add a fifth to every step."""
     call, result = Call(), _new(Result)
-    result._kind = agent._call_kind
+    result._traits = agent._call_traits
     result._place = place
     result._started = 0.0
     result.output = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..values.result import Result, is_unfinished_work, span_of
+from ..values.result import Result
 from ..values.usage import NOTHING_SPENT, Usage
 
 KEPT_DESCENDANTS = 1000
@@ -13,7 +13,7 @@ TRIM_ABOVE = 1100  # so that results are dropped in batches
 
 def trim(result: Result[Any]) -> None:
     """Forget the oldest steps of a result, so that a loop runs in constant memory."""
-    span = span_of(result)
+    span = result.span
     if (kept := span.descendants) <= TRIM_ABOVE:
         return
     steps = result.steps
@@ -21,13 +21,9 @@ def trim(result: Result[Any]) -> None:
     if kept == len(steps):  # they are all leaves
         dropped, kept = kept - KEPT_DESCENDANTS, KEPT_DESCENDANTS
     while kept > KEPT_DESCENDANTS and dropped < last:
-        kept -= span_of(steps[dropped]).descendants + 1
+        kept -= steps[dropped].span.descendants + 1
         dropped += 1
-    span.descendants = kept
-    for step in steps[:dropped]:
-        if not step.completed and is_unfinished_work(step):
-            span.forgot_unfinished = True
-    del steps[:dropped]
+    span.forget_steps(dropped, kept)
 
 
 def is_counted(usage: Usage, result: Result[Any]) -> bool:

@@ -15,8 +15,8 @@ from ..kernel.call import Call
 from ..kernel.scope import Key
 from ..values import checks
 from ..values.errors import ConfigError, StoreError
-from ..values.result import UNPLANNED
 from ..values.snapshot import fingerprint
+from ..values.span import UNPLANNED
 from ..values.warnings import warn
 
 FORMAT = 1

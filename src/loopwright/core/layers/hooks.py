@@ -14,7 +14,8 @@ from ..kernel.protocols import Codec
 from ..values import checks
 from ..values.errors import ConfigError
 from ..values.hooks import Hooks, StepInfo
-from ..values.result import UNPLANNED, Result
+from ..values.result import Result
+from ..values.span import UNPLANNED
 from ..values.text import name_of
 
 HOOK_OWNERS: dict[str, set[str]] = {}  # by hook, the names of the classes whose traits declare it

@@ -86,7 +86,7 @@ class Inbox:
         """Refuse further messages, and leave the unread ones in the run's result."""
         if not self._closed:
             self._closed = True
-            call.span.unread = [self.messages[number] for number in sorted(self.unread)]
+            call.span.leave_unread(self.messages[number] for number in sorted(self.unread))
 
 
 Screen = Callable[[Any], Awaitable[Any]]

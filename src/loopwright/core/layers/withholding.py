@@ -67,7 +67,8 @@ class Withholding:
         self._lane.scope = self._scope
         if self._keeps_turns:
             writes = self._fork.outgoing()
-            self._lane.call.span.last_said = self._turns.merge(writes, is_over=failure is None)
+            last_said = self._turns.merge(writes, is_over=failure is None)
+            self._lane.call.span.note_last_said(last_said)
         for child in self._children:
             error = child.error  # the flow has met it, and a journal ties its fate to it
             empty(child)

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from .messages import ToolCall
 from .result import Result
+from .span import Role
 from .text import to_plain
+from .traits import Shape
 from .usage import NOTHING_SPENT, Usage
 
 if TYPE_CHECKING:
@@ -28,9 +30,16 @@ class Event:
     replayed: bool = field(default=False, repr=False)
 
     def to_json(self) -> str:
-        """Return one line of JSON, with the event's `type` tag and its fields."""
-        values = {each.name: _plain(getattr(self, each.name)) for each in fields(self)}
+        """Return one line of JSON, with the event's `type` tag and its fields.
+
+        Such lines often go to browsers, so a model's request and the ids of stored data stay out.
+        """
+        sent = (each.name for each in fields(self) if not each.metadata.get("is_internal"))
+        values = {name: _plain(getattr(self, name)) for name in sent}
         return json.dumps({"type": self.type, **values})
+
+
+_INTERNAL = {"is_internal": True}  # marks a field that only listeners in this process get
 
 
 def _plain(value: Any) -> Any:
@@ -46,6 +55,10 @@ class CallStarted(Event):
 
     `kind` is a word such as `"function"`, `"cycle"` or `"llm"`. `label` is its place in its
     parent, such as `"cycle 3"`. `total` is its number of cycles or items, when that is known.
+
+    `shape` and `role` are as for a `Result`. A flow that declares no shape shows one only as it
+    runs its children, so `parent_shape` is what is known of the parent by now. `run_id` and
+    `memory_id` are set on the call that opens a stored run or a stored memory.
     """
 
     type = "call_started"
@@ -55,6 +68,11 @@ class CallStarted(Event):
     parent_id: int | None = None
     label: str = ""
     total: int | None = None
+    shape: Shape = field(default=Shape.FUNCTION, compare=False, repr=False)
+    role: Role = field(default=Role.WORK, compare=False, repr=False)
+    parent_shape: Shape | None = field(default=None, compare=False, repr=False, metadata=_INTERNAL)
+    run_id: str | None = field(default=None, compare=False, repr=False, metadata=_INTERNAL)
+    memory_id: str | None = field(default=None, compare=False, repr=False, metadata=_INTERNAL)
 
 
 @dataclass(frozen=True, slots=True, init=False)

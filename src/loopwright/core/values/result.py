@@ -2,35 +2,37 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator
 from copy import copy
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 from typing_extensions import TypeVar
 
 from .display import Displayed
-from .history import CycleRecord, Row, records
-from .messages import Message
+from .history import CycleRecord, records
+from .span import NOWHERE as NOWHERE
+from .span import OBSERVER as OBSERVER
+from .span import UNPLANNED as UNPLANNED
+from .span import Place as Place
+from .span import Role, wall_clock
+from .span import Span as Span
 from .stops import Stopped, StoppedByGuard
 from .text import shorten, to_text
+from .traits import Shape, Traits
 from .usage import NOTHING_SPENT, Usage
 
-Out = TypeVar("Out", covariant=True, default=Any)
+if TYPE_CHECKING:
+    from .provenance import Draft
 
-# Where a child stands in its parent: a word and a number for its path ("cycle", 3; the word may
-# be empty), and an index among the steps of that cycle, pass or turn. A plain tuple, for speed.
-Place = tuple[str, int, int]
-OBSERVER = -1  # the index of a round's first judge
-UNPLANNED = -2  # the index of a child that user code awaited
-NOWHERE: Place = ("", 0, UNPLANNED)
+Out = TypeVar("Out", covariant=True, default=Any)
 
 
 class Result(Displayed, Generic[Out]):
     """A call's output, with what it cost, why it stopped and the results of its children.
 
     An agent of your own may return `Result(output, usage=Usage(...))` to report what it spent
-    by itself. The agents that it calls are counted for it.
+    by itself. The agents that it calls are counted for it. `read_result` gives the same tree of
+    results for a stored run.
 
     Attributes:
         output: The value. `result[key]` is short for `result.output[key]`.
@@ -53,11 +55,12 @@ class Result(Displayed, Generic[Out]):
     # Slots for what every call sets, and defaults on the class for the rest, keep a step cheap.
     __slots__ = (
         *("output", "name", "duration", "completed", "__dict__", "__weakref__"),
-        *("_span", "_kind", "_place", "_started"),
+        *("_span", "_traits", "_place", "_started"),
     )
-    # Nobody asks for the span of most plain steps, so `span_of` makes it, from the other three.
+    # Nobody asks for the span of most plain steps, so it is made on demand from the other three.
+    # The kernel, which makes the results of calls, sets those itself.
     _span: Span | None
-    _kind: str
+    _traits: Traits
     _place: Place
     _started: float
     usage: Usage = NOTHING_SPENT
@@ -82,25 +85,102 @@ class Result(Displayed, Generic[Out]):
     @property
     def steps(self) -> list[Result[Any]]:
         """The children's results. A loop keeps about its latest 1,000 descendants."""
-        span = span_of(self)
-        if span.children is None:
-            span.children = []
-        return span.children
+        return self.span.steps()
+
+    def walk(self) -> Iterator[tuple[str, Result[Any]]]:
+        """Yield this call and every call beneath it with its path, parents first."""
+        waiting = [(self.name, self)]
+        while waiting:
+            path, call = waiting.pop()
+            yield path, call
+            for step in reversed(call.steps):
+                waiting.append(("/".join(filter(None, [path, step.label, step.name])), step))
+
+    @property
+    def shape(self) -> Shape:
+        """What sort of call it is, such as a loop or a model agent."""
+        return self.span.shape
+
+    @property
+    def role(self) -> Role:
+        """What it is to its parent, such as work or a judge."""
+        return self.span.role
+
+    @property
+    def label(self) -> str:
+        """Its place in its parent, such as `"cycle 3"`. It is empty where the name says it all."""
+        return self.span.label
+
+    @property
+    def started(self) -> float:
+        """When its work began, by `time.time`. For a replayed call, that was in an earlier run."""
+        span = self.span
+        return wall_clock.at(span.started) if span.recorded is None else span.recorded[0]
+
+    @property
+    def time_taken(self) -> float:
+        """Its `duration`, or for a replayed call the seconds that its work first took."""
+        recorded = None if self._span is None else self._span.recorded
+        return self.duration if recorded is None else recorded[1]
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether a failure, a pause, a cancellation or a crash kept it from returning."""
+        return self.span.interrupted
+
+    @property
+    def task(self) -> Any:
+        """What a loop or a contest was asked to do. It is `None` for other calls."""
+        return self.span.task
+
+    @property
+    def model(self) -> str:
+        """The name of the model that gave a model agent its latest reply."""
+        return self.span.model
+
+    @property
+    def source(self) -> Result[Any] | None:
+        """The step whose output it passed on, or `None` if it made the output itself."""
+        from .provenance import source_of
+
+        return source_of(self)
+
+    @property
+    def drafts(self) -> tuple[Draft, ...]:
+        """The calls behind each round of a loop, or each candidate of a contest, in `steps`."""
+        from .provenance import drafts_of
+
+        return drafts_of(self)
 
     @property
     def history(self) -> tuple[CycleRecord, ...]:
         """The latest 100 cycles of a `CycleFlow`, oldest first."""
-        return tuple(records(span_of(self).cycles))
+        return tuple(records(self.span.cycles))
 
     @property
     def unread(self) -> list[Any]:
         """The messages that were sent to this run, and that no loop took."""
-        return list(span_of(self).unread)
+        return list(self.span.unread)
 
     @property
     def text(self) -> str:
         """The output as text: JSON for models, dataclasses, dicts and lists."""
         return to_text(self.output)
+
+    @property
+    def span(self) -> Span:
+        """The library's own notes on the call. They are no part of the public API."""
+        if (span := self._span) is None:
+            made = Span(self._traits, self._place, self._started)
+            span = self._span = self._span or made  # a step's thread may have been first
+        return span
+
+    @classmethod
+    def with_span(cls, span: Span, like: Result[Any] | None = None) -> Result[Any]:
+        """Return a shallow copy of `like`, or else an empty result, with these notes."""
+        result = cls(None) if like is None else copy(like)  # type: ignore[arg-type]
+        result._span = span
+        return result
 
     def __str__(self) -> str:
         return self.text
@@ -119,84 +199,22 @@ class Result(Displayed, Generic[Out]):
     __iter__ = None  # or __getitem__ would make a result look like a list
 
 
-class Span:
-    """A result's place in the call tree and in time, for the journal and for reports."""
-
-    __slots__ = ("__dict__", "children", "descendants", "kind", "place", "recorded", "started")
-
-    # Defaults on the class, as in `Result`.
-    outer: tuple[Place, ...] = ()  # the rounds or branches of the same parent that `place` is in
-    cycles: Iterable[Row] = ()  # what `Result.history` is made from
-    returns = "steps"  # a loop's choice among those drafts
-    unread: Sequence[Any] = ()
-    last_said: Message | None = None  # the last message that its `withhold` block let through
-    task: Any = None  # the message of a flow that has an `Assignment`
-    model = ""  # the name of the model that gave a model agent its latest reply
-    interrupted = False  # by an error or a cancellation
-    is_cut_off = False  # whether the token limit ended its output
-    is_step = True  # false for a judge or a hook's call, which step hooks pass over
-    is_work = True  # whether its output may stand for its parent's work so far
-    is_kept = False  # whether the result's output is the work so far, even if it is None
-    forgot_unfinished = False  # whether a loop has trimmed away work that was not completed
-    hides_refusal = False  # whether its caller's budget stopped a step in another process
-    is_branch = False  # whether it ran in one of its parent's parallel branches
-    rivals_since = 0.0  # for an attempt or a collected branch: when the first of them started
-
-    def __init__(self, kind: str = "", place: Place = NOWHERE, started: float = 0.0) -> None:
-        self.kind = kind  # empty for a result that no call made, whose usage is not yet counted
-        self.place = place
-        self.started = started  # by `perf_counter`
-        self.children: list[Result[Any]] | None = None  # most calls are leaves, and need no list
-        self.descendants = 0
-        self.recorded: tuple[float, float] | None = None  # a journal's start and duration for it
-
-    @property
-    def label(self) -> str:
-        """The part of its path between its parent's name and its own, such as `cycle 3`."""
-        word, number, _ = self.place
-        label = f"{word} {number}" if word and number else word
-        if not self.outer:
-            return label
-        for word, number, _ in self.outer[::-1]:
-            if word:
-                label = f"{word} {number}/{label}".rstrip("/")
-        return label
-
-    @property
-    def order(self) -> list[tuple[int, float]]:
-        """A key that sorts siblings as their flow lists them, with a judge after its draft."""
-        places = (*self.outer, self.place)
-        return [(number, math.inf if index == OBSERVER else index) for _, number, index in places]
-
-
 def span_of(result: Result[Any]) -> Span:
-    if (span := result._span) is None:
-        made = Span(result._kind, result._place, result._started)
-        span = result._span = result._span or made  # a step's thread may have been first
-    return span
+    return result.span
 
 
 def time_taken(result: Result[Any]) -> float:
-    """Return the seconds that a call's work took, in this run or in the one that it replays."""
-    recorded = None if result._span is None else result._span.recorded
-    return result.duration if recorded is None else recorded[1]
-
-
-def copy_with_span(result: Result[Any], span: Span) -> Result[Any]:
-    """Return a shallow copy of a result, at another place or time."""
-    copied = copy(result)
-    copied._span = span
-    return copied
+    return result.time_taken
 
 
 def work_steps(result: Result[Any]) -> list[Result[Any]]:
     """Return the children that did a flow's work: no judges, questions or calls by hooks."""
-    return [step for step in result.steps if span_of(step).is_work]
+    return [step for step in result.steps if step.span.is_work]
 
 
 def is_unfinished_work(step: Result[Any]) -> bool:
     """Say whether a step returned work that was cut short, which leaves its flow unfinished."""
-    return not step.completed and span_of(step).is_work and not span_of(step).interrupted
+    return not step.completed and step.span.is_work and not step.span.interrupted
 
 
 def is_denied(result: Result[Any]) -> bool:
@@ -211,9 +229,9 @@ def is_usable(result: Result[Any]) -> bool:
 
 def work_so_far(result: Result[Any]) -> Any:
     """Return the output of an unfinished call: what it kept, or else its latest step's."""
-    if result.output is None and not span_of(result).is_kept:
+    if result.output is None and not result.span.is_kept:
         for step in reversed(work_steps(result)):
-            if not span_of(step).interrupted:
+            if not step.span.interrupted:
                 return step.output
             if (work := work_so_far(step)) is not None:
                 return work

@@ -3,7 +3,38 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple
+
+
+class Shape(StrEnum):
+    """What sort of call a result is of, which decides how it is shown.
+
+    Attributes:
+        FUNCTION: A function, or an agent with a `handle` of its own.
+        MODEL: A model agent. Its steps are its tool calls.
+        TOOL: One call of a tool by a model.
+        QUESTION: A question to a person.
+        REMOTE: A flow that a worker runs.
+        GRAPH: A graph.
+        LOOP: A flow that drafts in rounds.
+        CONTEST: A flow whose parallel branches are judged, so that one can be chosen.
+        MAP: A flow with a parallel branch for each item, which starts with no conversation.
+        PARALLEL: Any other flow of parallel branches.
+        FLOW: Any other flow.
+    """
+
+    FUNCTION = "function"
+    MODEL = "model"
+    TOOL = "tool"
+    QUESTION = "question"
+    REMOTE = "remote"
+    GRAPH = "graph"
+    LOOP = "loop"
+    CONTEST = "contest"
+    MAP = "map"
+    PARALLEL = "parallel"
+    FLOW = "flow"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -13,6 +44,8 @@ class Traits:
     Attributes:
         kind: A word for events, reports and journals. It is also the flow's default name. Stored
             runs hold it, so it must not change later.
+        shape: How its calls are shown. By default that follows from how it runs its children:
+            `context.rounds` makes it a loop, for example.
         wraps: The flow changes only how its first part is called. Unless it is given a name, it
             takes that part's name and description as a tool or a node.
         fixed_parts: A resume is refused if the flow finished with other parts than it has now.
@@ -27,12 +60,19 @@ class Traits:
     """
 
     kind: str = "flow"
+    shape: Shape | None = None
     wraps: bool = False
     fixed_parts: bool = False
     one_branch: bool = False
     keeps_time: bool = False
     hides_message: bool = False
     hooks: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        shapes = {"tool": "tool", "remote": "remote", "cycle": "loop", "best_of": "contest"}
+        shapes |= {"map": "map", "broadcast": "parallel"}
+        if self.shape is None and self.kind in shapes:
+            object.__setattr__(self, "shape", Shape(shapes[self.kind]))
 
 
 class Arrow(NamedTuple):

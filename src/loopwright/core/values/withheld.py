@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from copy import copy
 from dataclasses import replace
 from typing import Any
 
 from .errors import LoopwrightError, is_catchable
 from .messages import ToolCall
-from .result import Result, copy_with_span, span_of
+from .result import Result
 from .stops import StoppedByError, StoppedByFinish, StoppedByPermission
 
 _OF_A_RESULT = frozenset(
     {"usage", "stopped", "completed", "rejected", "error", "cycles", "score", "run_id"}
-)
-_OF_A_SPAN = frozenset(
-    {"outer", "model", "rivals_since", "interrupted", "is_step", "is_work", "is_branch"}
 )
 
 
@@ -35,19 +31,18 @@ def without_arguments(call: ToolCall) -> ToolCall:
 
 def emptied(result: Result[Any]) -> Result[Any]:
     """Return an empty copy of a result, with no steps."""
-    span = copy(span_of(result))
-    span.children = None
-    empty(copied := copy_with_span(result, span))
+    copied = Result.with_span(result.span.without_steps(), like=result)
+    empty(copied)
     return copied
 
 
 def empty(result: Result[Any]) -> None:
     """Leave of a result, and of all beneath it, only how it ended and what it cost."""
-    span, result.output = span_of(result), None
+    result.output = None
     # Listed is what stays, so that a new field cannot leak.
-    for own, stays in ((vars(result), _OF_A_RESULT), (vars(span), _OF_A_SPAN)):
-        for name in own.keys() - stays:
-            del own[name]
+    for name in vars(result).keys() - _OF_A_RESULT:
+        delattr(result, name)
+    result.span.withhold()
     if result.error is not None:
         result.error = without_text(result.error)
     match result.stopped:
@@ -57,5 +52,5 @@ def empty(result: Result[Any]) -> None:
             result.stopped = StoppedByError(without_text(error))
         case StoppedByPermission(call) as stopped:
             result.stopped = replace(stopped, call=without_arguments(call))
-    for step in span.children or ():
+    for step in result.span.children or ():
         empty(step)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...core.values.result import Result, span_of
+from ...core.values.provenance import Draft, winner_among
+from ...core.values.result import Result
 from ...core.values.text import describe_task, shorten
 from ...core.values.verdict import Review, Verdict
-from ..authors import Candidate, author, candidates_of, winner_of
+from ..authors import author
 from ..formatting import (
     format_error,
     format_score,
@@ -39,15 +40,15 @@ def check_list(reply: Any) -> Html | None:
 
 def task_line(call: Result[Any]) -> Html | None:
     """Return what the call was asked to do, if its result knows."""
-    if not (task := describe_task(span_of(call).task)):
+    if not (task := describe_task(call.task)):
         return None
     return tag("div.task", tag("h4", "Task"), tag("div.text", task))
 
 
 def candidate_list(call: Result[Any], *, opened: bool = False) -> Html:
-    """Return a line for each candidate of a `BestOf`, which opens to show its text."""
-    candidates = candidates_of(call)
-    winner = winner_of(candidates)
+    """Return a line for each candidate of a contest, which opens to show its text."""
+    candidates = call.drafts
+    winner = winner_among(candidates, call.output)
     shown = [each for each in candidates if each.number <= _MOST or each is winner]
     rest = len(candidates) - len(shown)
     return tag(
@@ -57,25 +58,25 @@ def candidate_list(call: Result[Any], *, opened: bool = False) -> Html:
     )
 
 
-def _line(candidate: Candidate, *, won: bool, opened: bool) -> Html:
-    number, work, judge = candidate
+def _line(candidate: Draft, *, won: bool, opened: bool) -> Html:
+    work, judge = candidate.writer, candidate.judge
     judgement = candidate.judgement
     score = judgement.score if isinstance(judgement, Verdict) else judgement
     last = judge or work
-    status = ending(last).status if span_of(last).interrupted else ""
+    status = ending(last).status if last.interrupted else ""
     text = format_error(last.error) if status == "failed" and last.error else ""
     text = pretty_text(work.output) or text
     return tag(
         "details",
         tag(
             "summary",
-            tag("b", f"Candidate {number:,}"),
+            tag("b", f"Candidate {candidate.number:,}"),
             tag("span.note", f"by {author(work)}"),
             None if score is None else tag("span.pill", f"score {format_score(score)}"),
             tag("span.pill.finished", "chosen") if won else None,
             tag(f"span.pill.{status}", f"judge {status}" if judge else status) if status else None,
             tag("span.excerpt", shorten(text, 200)),
-            tag("span.note.n", format_usage(work.usage + judge.usage if judge else work.usage)),
+            tag("span.note.n", format_usage(candidate.usage)),
         ),
         tag("div.pair", tag("div.text.draft", shorten(text, 20_000)), check_list(judgement)),
         open=opened,

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ...core.values.result import Result, span_of
+from ...core.values.result import Result
+from ...core.values.traits import Shape
 from ...core.values.usage import NOTHING_SPENT, Usage, spent_since
 from ..formatting import format_cost, format_count, format_duration
 from .markup import Html, tag
@@ -57,10 +58,10 @@ def cost_section(root: Result[Any]) -> Html:
 def _add_shares(call: Result[Any], name: str, shares: dict[str, _Share]) -> None:
     own = spent_since(sum((step.usage for step in call.steps), NOTHING_SPENT), call.usage)
     if not call.steps or own.requests or own.total_tokens or own.cost:
-        if call.steps and span_of(call).kind in ("cycle", "graph"):
+        if call.steps and call.shape in (Shape.LOOP, Shape.GRAPH):
             key, calls, seconds = f"{name} (steps not kept)", 0, 0.0
         else:
-            key, calls, seconds = name, 1, call.duration
+            key, calls, seconds = name, 1, call.time_taken
         share = shares.setdefault(key, _Share())
         share.calls += calls
         share.seconds += seconds

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
-from ...core.values.history import KEPT_CYCLES, Row
-from ...core.values.result import OBSERVER, Result, span_of
+from ...core.values.result import Result
 from ...core.values.text import shorten
+from ...core.values.traits import Shape
 from ...core.values.usage import NOTHING_SPENT, Usage
 from ...core.values.verdict import Verdict
 from ..authors import author, lineage
@@ -22,7 +21,7 @@ from ..formatting import (
     format_usage,
     pretty_text,
 )
-from ..status import ending, is_accepted
+from ..status import ending
 from .candidates import candidate_list, check_list, task_line
 from .diff import diff
 from .markup import Html, tag
@@ -48,7 +47,7 @@ class _Cycle:
 
 
 def loop_section(path: str, loop: Result[Any], *, opened: bool) -> Html | None:
-    """Describe one call of a `CycleFlow`."""
+    """Describe one call of a loop."""
     if not (cycles := list(_cycles(loop))):
         return None
     scored = [cycle for cycle in cycles if cycle.score is not None]
@@ -70,33 +69,12 @@ def loop_section(path: str, loop: Result[Any], *, opened: bool) -> Html | None:
 
 
 def _cycles(loop: Result[Any]) -> Iterator[_Cycle]:
-    planned = (step for step in loop.steps if span_of(step).label)
-    for number, group in groupby(planned, key=lambda step: span_of(step).place[1]):
-        steps = list(group)
-        if span_of(steps[0]).place[2] != 0:  # this cycle's first steps were trimmed
-            continue
-        reply = steps[-1].output if span_of(steps[-1]).place[2] == OBSERVER else None
-        writer = next(step for step in reversed(steps) if span_of(step).place[2] != OBSERVER)
-        usage = sum((step.usage for step in steps), NOTHING_SPENT)
-        duration = sum(step.duration for step in steps)
-        drafted = not span_of(writer).interrupted
-        yield _Cycle(number, usage, duration, drafted, writer.output, reply, writer)
-
-
-def history_of(loop: Result[Any]) -> list[Row]:
-    """Rebuild a stored loop's history from its steps."""
-    cycles = [cycle for cycle in _cycles(loop) if cycle.drafted]
-    judges = [step for step in loop.steps if span_of(step).place[2] == OBSERVER]
-    judged = {span_of(step).place[1] for step in judges if not span_of(step).interrupted}
-    accepted = is_accepted(loop)
-    rows: list[Row] = [(0, None, None, None, False, spent := NOTHING_SPENT, 0.0)]
-    for each in cycles[-KEPT_CYCLES:]:
-        done = None if judges and each.number not in judged else accepted and each is cycles[-1]
-        feedback = each.reply.feedback if isinstance(each.reply, Verdict) else each.reply
-        spent += each.usage
-        score = each.reply.score if isinstance(each.reply, Verdict) else None  # even if infinite
-        rows.append((each.number, each.draft, feedback, score, done, spent, each.duration))
-    return rows
+    for draft in loop.drafts:
+        writer = draft.writer
+        reply = draft.judge.output if draft.judge else None
+        duration = sum(step.time_taken for step in draft.steps)
+        drafted = not writer.interrupted
+        yield _Cycle(draft.number, draft.usage, duration, drafted, writer.output, reply, writer)
 
 
 def _finding(cycles: Sequence[_Cycle], best: _Cycle | None) -> str:
@@ -212,7 +190,7 @@ def _drafts(cycles: Sequence[_Cycle], best: _Cycle | None) -> Iterator[Html]:
             tag(
                 "div",
                 _draft(cycle, cycles[index - 1] if index else None),
-                (candidate_list(c) for c in lineage(cycle.writer) if span_of(c).kind == "best_of"),
+                (candidate_list(c) for c in lineage(cycle.writer) if c.shape is Shape.CONTEST),
             ),
             _feedback(cycle.reply),
         )

@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from copy import copy
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-from ...core.journal.store import Store
-from ...core.journal.stored import StoredRun, read_run
 from ...core.values.errors import ConfigError, Paused
-from ...core.values.result import Result, copy_with_span, span_of, work_so_far
+from ...core.values.result import Result
 from ...core.values.text import shorten
+from ...core.values.traits import Shape
 from ..formatting import format_cost, format_count, format_duration, pretty_text
 from ..notebook import Page
 from ..status import ending
 from .candidates import candidate_list, task_line
 from .costs import cost_section
-from .cycles import history_of, loop_section
+from .cycles import loop_section
 from .markup import Content, Html, figure_list, tag
-from .timeline import Timeline, walk
+from .timeline import Timeline
 
 _MOST_LOOPS = 20
-_NOT_A_STEPS_OUTPUT = ("llm", "map", "broadcast", "branch", "graph")
 _HEAD = Html(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'
     '<meta http-equiv="Content-Security-Policy" '
@@ -49,7 +46,7 @@ def report(result: Result[Any] | Reportable, path: str | os.PathLike[str] | None
             f"report() takes a Result, not {type(result).__name__}. Pass what call() returned, "
             "partial_result(error), `await read_result(run_id, store=store)` or an Evaluation."
         )
-    page = _run_page(_as_recorded(result)) if isinstance(result, Result) else result.to_html()
+    page = _run_page(result) if isinstance(result, Result) else result.to_html()
     if path is not None:
         Path(path).write_text(page, encoding="utf-8")
     return Page(page)
@@ -79,60 +76,17 @@ def _run_page(result: Result[Any]) -> str:
     )
 
 
-async def read_result(run_id: str, *, store: Store) -> Result[Any]:
-    """Rebuild a stored run's `Result`, finished or not, without its flow's code.
-
-    Values are in their JSON form. `error` is the failure, rebuilt from the store, or `Paused`
-    with the open questions. A cancellation changes nothing. Raises `UnknownRunError` or
-    `StoreError`.
-    """
-    return result_of(await read_run(run_id, store=store))
-
-
-def result_of(run: StoredRun) -> Result[Any]:
-    """Return a stored run's result, with its open questions and its work so far."""
-    result = run.result
-    if run.questions:
-        result.error = Paused(run.info.run_id, run.questions)
-    span_of(result).interrupted = run.info.status not in ("finished", "aborted")
-    calls = [call for _, call in walk(result)]
-    for call in calls:  # a process that died recorded only its steps' outputs
-        span_of(call).is_kept = span_of(call).kind in _NOT_A_STEPS_OUTPUT
-    if span_of(result).interrupted:
-        result.output = work_so_far(result)
-    for call in reversed(calls):  # children first, for the flows that end as a loop did
-        if span_of(call).cycles:  # the run recorded it whole
-            continue
-        if span_of(call).kind == "cycle":
-            span_of(call).cycles = history_of(call)
-        elif loops := [step for step in call.steps if call.cycles and step.cycles]:
-            span_of(call).cycles = span_of(loops[-1]).cycles
-    if span_of(result).task is None and span_of(result).kind in ("cycle", "best_of"):
-        span_of(result).task = run.message  # a flow records its task only when it ends
-    return result
-
-
-def _as_recorded(call: Result[Any]) -> Result[Any]:
-    """Copy a call tree with its recorded times, because a replayed call takes next to none."""
-    span = copy(span_of(call))
-    span.children = [_as_recorded(step) for step in call.steps]
-    shown = copy_with_span(call, span)
-    if span.recorded is not None:
-        span.started, shown.duration = span.recorded
-    return shown
-
-
 def _summary(result: Result[Any]) -> Html:
     status, reason = ending(result)
     usage, about = result.usage, "~" if result.usage.estimated else ""
     figures = {
-        "time": format_duration(result.duration),
+        "time": format_duration(result.time_taken),
         "cost": (about if usage.cost else "") + format_cost(usage.cost),
         "tokens": f"{about}{usage.total_tokens:,}",
         "requests": f"{usage.requests:,}",
-        "steps": f"{sum(1 for _ in walk(result)) - 1:,}",
+        "steps": f"{sum(1 for _ in result.walk()) - 1:,}",
     }
-    if failures := sum(_failed(call) for _, call in walk(result)):
+    if failures := sum(_failed(call) for _, call in result.walk()):
         figures["failures"] = f"{failures:,}"
     asked = result.error.questions if isinstance(result.error, Paused) else ()
     return tag(
@@ -157,7 +111,7 @@ def _failed(call: Result[Any]) -> bool:
 
 
 def _loops(result: Result[Any]) -> Iterator[Html | None]:
-    loops = [(path, call) for path, call in walk(result) if span_of(call).kind == "cycle"]
+    loops = [(path, call) for path, call in result.walk() if call.shape is Shape.LOOP]
     loops.sort(key=lambda pair: pair[0].count("/"))  # outer loops first
     for index, (path, loop) in enumerate(loops[:_MOST_LOOPS]):
         yield loop_section(path, loop, opened=index == 0 or len(loops) <= 3)
@@ -166,13 +120,13 @@ def _loops(result: Result[Any]) -> Iterator[Html | None]:
 
 
 def _contests(result: Result[Any]) -> Iterator[Html]:
-    """Describe each call of a `BestOf` that no loop's section shows."""
-    loops = (call for _, call in walk(result) if span_of(call).kind == "cycle")
-    inside = {id(call) for loop in loops for _, call in walk(loop)}
+    """Describe each contest that no loop's section shows."""
+    loops = (call for _, call in result.walk() if call.shape is Shape.LOOP)
+    inside = {id(call) for loop in loops for _, call in loop.walk()}
     found = [
         (path, call)
-        for path, call in walk(result)
-        if span_of(call).kind == "best_of" and id(call) not in inside
+        for path, call in result.walk()
+        if call.shape is Shape.CONTEST and id(call) not in inside
     ]
     for path, call in found[:_MOST_LOOPS]:
         task = None if call is result else task_line(call)

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from ...core.values.result import Result, span_of
+from ...core.values.result import Result
 from ...core.values.text import shorten
+from ...core.values.traits import Shape
 from ...core.values.usage import NOTHING_SPENT
 from ..formatting import format_cost, format_count, format_duration, pretty_text
 from ..status import REPLIED, ending
@@ -20,30 +21,16 @@ _MOST_ROWS = 20_000  # beyond these, only calls that went wrong get one
 _MOST_TEXT = 4_000_000  # characters of outputs, shared among the rows
 
 
-def walk(result: Result[Any], path: str = "") -> Iterator[tuple[str, Result[Any]]]:
-    """Yield every call with its path, parents first."""
-    path = "/".join(filter(None, [path, span_of(result).label, result.name]))
-    yield path, result
-    for step in result.steps:
-        yield from walk(step, path)
+def _interval(call: Result[Any]) -> tuple[float, float]:
+    return call.started, call.started + call.time_taken
 
 
 class _Scale:
     """Maps a moment to a share of the width. Long waits for a person are drawn shorter."""
 
     def __init__(self, calls: Sequence[Result[Any]]) -> None:
-        times = sorted(
-            {
-                t
-                for call in calls
-                for t in (span_of(call).started, span_of(call).started + call.duration)
-            }
-        )
-        asks = [
-            (span_of(c).started, span_of(c).started + c.duration)
-            for c in calls
-            if span_of(c).kind == "ask"
-        ]
+        times = sorted({moment for call in calls for moment in _interval(call)})
+        asks = [_interval(call) for call in calls if call.shape is Shape.QUESTION]
         resumed = {start for start, _ in asks} if calls[0].run_id else set()  # a resume asks again
         self._waits = [
             (start, end)
@@ -65,7 +52,7 @@ class Timeline:
     """The call tree as nested `details`, which a browser lays out only when they are opened."""
 
     def __init__(self, root: Result[Any]) -> None:
-        calls = [call for _, call in walk(root)]
+        calls = [call for _, call in root.walk()]
         self._root = root
         self._scale = _Scale(calls)
         self._excerpt = max(min(_MOST_TEXT // len(calls), 20_000), 200)
@@ -96,11 +83,11 @@ class Timeline:
         status, reason = ending(call) if call.error or not call.completed else ("finished", "")
         reason = reason or (str(call.stopped) if call.stopped not in (None, REPLIED) else "")
         rows = len(call.steps) if len(call.steps) <= _GROUP else len(call.steps) // _GROUP
-        shows_output = not call.steps or span_of(call).kind in ("llm", "tool")
+        shows_output = not call.steps or call.shape in (Shape.MODEL, Shape.TOOL)
         opened = depth == 0 or (not shows_output and rows <= self._open_rows)
         self._open_rows -= rows if opened else 0
-        name = [tag("i", span_of(call).label, " ") if span_of(call).label else "", call.name]
-        style = status if status != "finished" else "llm" if span_of(call).kind == "llm" else "flow"
+        name = [tag("i", call.label, " ") if call.label else "", call.name]
+        style = status if status != "finished" else "llm" if call.shape is Shape.MODEL else "flow"
         style = "step" if style == "flow" and not call.steps else style
         output = shorten(pretty_text(call.output), self._excerpt) if shows_output else ""
         return tag(
@@ -136,8 +123,8 @@ class Timeline:
             yield tag("details", row, self._children(group, depth + 1), style=f"--depth:{depth}")
 
     def _row(self, name: list[str], calls: Sequence[Result[Any]], style: str) -> Html:
-        start = min(span_of(call).started for call in calls)
-        took = max(span_of(call).started + call.duration for call in calls) - start
+        start = min(call.started for call in calls)
+        took = max(call.started + call.time_taken for call in calls) - start
         usage = sum((call.usage for call in calls), NOTHING_SPENT)
         left, right = self._scale.share(start), self._scale.share(start + took)
         place = f"left:{left:.2%};width:{right - left:.2%}"

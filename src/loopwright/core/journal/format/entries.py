@@ -9,7 +9,8 @@ from typing import Any, get_args
 
 from ...values.errors import StoreError
 from ...values.messages import ToolCall
-from ...values.result import NOWHERE, Place, Result
+from ...values.result import Result
+from ...values.span import NOWHERE, Place
 from ...values.stops import Stopped, StoppedByError
 from ...values.text import to_plain
 from ...values.usage import NOTHING_SPENT, Usage

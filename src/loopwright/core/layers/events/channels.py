@@ -131,6 +131,11 @@ def announcing(proceed: Handler) -> Handler:
         event.parent_id = None if parent is None else parent.id
         event.label = span.label
         event.total = call.total
+        event.shape = span.shape
+        event.role = span.role
+        event.parent_shape = None if parent is None else parent.span.shape
+        event.run_id = call.result.run_id
+        event.memory_id = getattr(call.options.get("memory"), "id", None) if call.options else None
         _send(call, event, CallStarted)
         return proceed(call)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...values.messages import Message, ToolCall
-from ...values.result import Result, span_of, work_steps
+from ...values.result import Result, work_steps
 from ...values.text import to_text
 from .appending import Written, turns_added
 from .forks import Fork
@@ -128,7 +128,7 @@ def _mapped(messages: Iterable[Message], kept: Mapping[int, Message | None]) -> 
 
 def _model_calls(result: Result[Any]) -> Iterator[tuple[Any, Message]]:
     """Yield the output and the last message of each model call that did a result's work."""
-    if (said := span_of(result).last_said) is not None:  # an inner guard has emptied that call
+    if (said := result.span.last_said) is not None:  # an inner guard has emptied that call
         yield result.output, said
     elif result.state is not None and all(step.state is not result.state for step in result.steps):
         yield result.output, result.state.messages[-1]

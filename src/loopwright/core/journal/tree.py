@@ -1,0 +1,204 @@
+"""Rebuilding a run's tree of results from its journal, without the flow's code."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+from ..values.history import KEPT_CYCLES, Row
+from ..values.result import Result, work_so_far
+from ..values.snapshot import fingerprint
+from ..values.span import Role, Span
+from ..values.stops import StoppedBySignal, StoppedByUntil, StoppedByVerdict
+from ..values.traits import Shape, Traits
+from ..values.usage import NOTHING_SPENT
+from ..values.verdict import Verdict, verdict_from_json
+from ..values.withheld import empty
+from .format.entries import HEADER, ROOT, Entry, load, places_of, restore_ending, usage_of
+from .format.errors import error_from_json
+from .format.shapes import role_of, shape_of
+from .reader import each_entry
+from .store import Store
+
+# Their output is made from several steps, so no one step's is their work so far.
+_MAKE_THEIR_OUTPUT = (Shape.MODEL, Shape.MAP, Shape.PARALLEL, Shape.GRAPH)
+_CLOCK_SLACK = 0.001  # seconds, for rounding
+
+
+class StoredTree:
+    """The calls of one run.
+
+    Attributes:
+        root: The result of the outermost call, or `None` if it never began.
+        is_unsettled: Whether that call worked on after its last recorded ending, or has none.
+    """
+
+    def __init__(self, run_id: str) -> None:
+        self.root: Result[Any] | None = None
+        self.is_unsettled = True
+        self._run_id = run_id
+        self._results: dict[str, Result[Any]] = {}
+        self._entries: dict[str, Entry] = {}
+        self._unchecked: dict[str, Any] = {}  # withheld outputs, of which a guard may pass one on
+        self._texts: dict[str, str] = {}  # by hash, to complete the outputs that extend one
+
+    @classmethod
+    async def read(cls, store: Store, run_id: str, *, steps: bool) -> StoredTree:
+        """Read the whole journal or, without `steps`, only the outermost call's entry."""
+        tree = cls(run_id)
+        if steps:
+            await each_entry(store, run_id, tree._take)
+        elif (row := await store.find(run_id, ROOT)) is not None:
+            tree._take(ROOT, row.body)
+        tree._link()
+        return tree
+
+    def _take(self, key: str, body: str) -> None:
+        entry = load(self._run_id, key, body)
+        if key == HEADER:
+            self._remember(entry["message"]["value"])
+        owner, _, effect = key.partition(":")
+        if owner.partition("/")[0] != ROOT or "#" in key:
+            return
+        if owner not in self._results:
+            self._results[owner] = Result(None)
+        self._results[owner].usage += usage_of(entry)
+        if "value" in entry:
+            entry["output"] = _value(entry, self._texts)
+            self._remember(entry["output"])
+        if not effect:
+            self._entries[key] = entry
+
+    def _remember(self, value: Any) -> None:
+        if isinstance(value, str):
+            self._texts[fingerprint(value)] = value
+
+    def _link(self) -> None:
+        for key in sorted(self._entries, key=lambda key: -key.count("/")):  # children first
+            parent_key = key.rpartition("/")[0]
+            result = self._results[key] = self._result(key, self._entries.get(parent_key))
+            if "withheld" in self._entries[key]:  # before its parent looks for its work so far
+                self._unchecked[key] = result.output
+                empty(result)
+            if (parent := self._results.get(parent_key)) is not None:
+                parent.steps.append(result)
+                parent.usage += result.usage
+        if ROOT in self._entries:
+            self.root = self._results[ROOT]
+
+    def _result(self, key: str, parent: Entry | None) -> Result[Any]:
+        entry = self._entries[key]
+        gathered = self._results[key]  # its usage and its steps
+        result = Result.with_span(_span(key, entry, parent))
+        result.name = entry["name"]
+        result.usage = gathered.usage
+        result.steps.extend(_in_order(gathered.steps))
+
+        last = max((step.started + step.duration for step in result.steps), default=entry["at"])
+        worked = last - entry["at"]
+        # A pause or a failure leaves an open entry, which a resume replaces only when it ends.
+        is_outdated = entry["state"] == "open" and worked > entry.get("took", 0) + _CLOCK_SLACK
+        is_unsettled = entry["state"] == "begun" or is_outdated
+        result.duration = worked if is_unsettled else entry.get("took", worked)
+        result.span.note_recorded_time(entry["at"], result.duration)
+        if key == ROOT:
+            self.is_unsettled = is_unsettled
+
+        if not is_unsettled:
+            restore_ending(result, entry)
+            result.output = self._output(key, entry, parent, result.role)
+            if "error" in entry:
+                result.error = error_from_json(entry["error"])
+        if entry["state"] not in ("done", "ended"):
+            result.span.interrupt()
+            result.completed = False
+        _rebuild_history(result)
+        if is_unsettled:
+            _settle(result)
+        return result
+
+    def _output(self, key: str, entry: Entry, parent: Entry | None, role: Role) -> Any:
+        if (source := f"{key}/{entry.get('output_of')}") in self._results:
+            return self._unchecked.get(source, self._results[source].output)
+        if "output" in entry:
+            return entry["output"]
+        preview = entry.get("preview")
+        if isinstance(preview, dict):
+            return verdict_from_json(preview)
+        if role is Role.JUDGE and parent and shape_of(parent) is Shape.CONTEST:
+            # Formats 1 and 2 hold a flow's number or bool as text. Such a judge gives no text.
+            with suppress(ValueError):
+                return json.loads(str(preview).lower())
+        return preview
+
+
+def _span(key: str, entry: Entry, parent: Entry | None) -> Span:
+    *outer, place = places_of(key, entry)
+    span = Span(Traits(kind=entry["kind"], shape=shape_of(entry)), place)
+    span.nest_in(tuple(outer))
+    span.take_role(role_of(entry, place, parent))
+    span.note_model(entry.get("model", ""))
+    span.note_task(entry.get("task"))
+    return span
+
+
+def _rebuild_history(result: Result[Any]) -> None:
+    """Give a stored loop the history that its steps show, and a flow that ended as one did."""
+    if result.shape is not Shape.LOOP:
+        if result.cycles and (loops := [step for step in result.steps if step.cycles]):
+            result.span.keep_history(loops[-1].span.cycles, loops[-1].span.returns)
+        return
+    drafts = [each for each in result.drafts if not each.writer.interrupted]
+    is_judged = any(each.judge for each in drafts)
+    is_accepted = isinstance(result.stopped, StoppedByVerdict | StoppedBySignal | StoppedByUntil)
+    rows: list[Row] = [(0, None, None, None, False, spent := NOTHING_SPENT, 0.0)]
+    for each in drafts[-KEPT_CYCLES:]:
+        was_judged = each.judge is not None and not each.judge.interrupted
+        reply = each.judge.output if each.judge and was_judged else None
+        done = None if is_judged and not was_judged else is_accepted and each is drafts[-1]
+        feedback = reply.feedback if isinstance(reply, Verdict) else reply
+        score = reply.score if isinstance(reply, Verdict) else None
+        spent += each.usage
+        took = sum(step.duration for step in each.steps)
+        rows.append((each.number, each.writer.output, feedback, score, done, spent, took))
+    result.span.keep_history(rows, "steps")
+
+
+def _settle(result: Result[Any]) -> None:
+    """Give a call whose process died the work so far, as a cancellation would have."""
+    if history := result.history:
+        result.output = history[-1].draft
+        result.score = history[-1].score
+        result.cycles = history[-1].number
+    elif result.shape not in _MAKE_THEIR_OUTPUT:
+        result.output = work_so_far(result)
+    result.span.keep_output()
+
+
+def _value(entry: Entry, texts: Mapping[str, str]) -> Any:
+    """Return a leaf's value. What it shares with its message is known only if that is a text."""
+    value = entry["value"]
+    if entry.get("form") in ("Verdict", "Review"):
+        return verdict_from_json(value)
+    for path, source_path, side in entry.get("shared", ()):
+        if not path and isinstance(value, dict):
+            return {"...": "...", **value}
+        if not path:
+            rest: Any = ["..."]
+            if isinstance(value, str):
+                rest = "..." if source_path else texts.get(entry["check"], "...")
+            return rest + value if side == "start" else value + rest
+    return value
+
+
+def _in_order(steps: list[Result[Any]]) -> Iterator[Result[Any]]:
+    """Yield steps as they started, but a stretch of numbered ones, such as a map's, by number."""
+    by_time = sorted(steps, key=lambda step: step.started)
+    for _, group in groupby(by_time, lambda step: (step.span.outer, not step.span.place[1])):
+        stretch = list(group)
+        if len({step.span.place[1] for step in stretch}) == len(stretch):
+            stretch.sort(key=lambda step: step.span.order)
+        yield from stretch
