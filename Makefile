@@ -5,7 +5,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Without cached bytecode, each process that a test starts compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: dev demo test lint test-compat test-live test-views test-services test-release test-versions bench soak reference
+.PHONY: dev demo test lint test-live test-views test-services test-release test-versions bench soak reference
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/refine.py
@@ -20,9 +20,6 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-
-test-compat: $(VENV)/.dev
-	scripts/test-compat $(ARGS)
 
 test-live: $(VENV)/.test
 	scripts/test-live

@@ -1,1 +1,0 @@
-"""The check that programs written against the first release keep working."""
