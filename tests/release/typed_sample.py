@@ -67,6 +67,11 @@ async def accepted() -> None:
     assert_type((strip >> words >> count >> Doubler() >> halve).call_sync("a").output, float)
     assert_type((await (count >> Foreign()).call([])).output, bytes)
     assert_type((await Retry(Timeout(count, 1)).call([])).output, int)
+    assert_type((await Retry(halve).call(1)).output, float)
+    assert_type((await Retry(strip).call("a")).output, str)
+    assert_type((await SequentialFlow((strip, words, count)).call("a")).output, int)
+    assert_type((await SequentialFlow((words, count, halve)).call("a")).output, float)
+    assert_type((await SequentialFlow((LLMAgent(model="m"), strip)).call("a")).output, str)
     assert_type((await LLMAgent(model="m").call("a")).output, str)
     assert_type((await (LLMAgent(model="m") >> words).call("a")).output, list[str])
     assert_type((await LLMAgent(model="m", output_type=Verdict).call("a")).output, Verdict)
@@ -101,6 +106,7 @@ async def rejected() -> None:
     _ = words >> halve  # rejected
     _ = strip >> count  # rejected
     await words.call(3)  # rejected
+    await SequentialFlow((words, count)).call(3)  # rejected
     await words.call("a", budjet=None)  # rejected
     await words.call("a", budget=5)  # rejected
     words.hook(after_cycle=print)  # rejected

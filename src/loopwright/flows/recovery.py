@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from datetime import timedelta
 from functools import partial
 from typing import Any, cast, overload
@@ -46,6 +46,36 @@ class Retry(Flow[In, Out]):
     def __init__(
         self,
         agent: Agent[In, Out],
+        attempts: int = ...,
+        on: On = ...,
+        wait: Wait = ...,
+        *,
+        name: str | None = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        agent: Callable[[In], Awaitable[Result[Out]]],
+        attempts: int = ...,
+        on: On = ...,
+        wait: Wait = ...,
+        *,
+        name: str | None = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        agent: Callable[[In], Awaitable[Out]],
+        attempts: int = ...,
+        on: On = ...,
+        wait: Wait = ...,
+        *,
+        name: str | None = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        agent: Callable[[In], Out],
         attempts: int = ...,
         on: On = ...,
         wait: Wait = ...,

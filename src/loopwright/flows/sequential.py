@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from itertools import pairwise
-from typing import Any
+from typing import Any, overload
 
-from ..core.agents.base import AgentLike, BaseAgent, In, Out, implements_rshift, is_bare, reply_type
+from ..core.agents.base import (
+    Agent,
+    AgentLike,
+    BaseAgent,
+    In,
+    Out,
+    implements_rshift,
+    is_bare,
+    reply_type,
+)
 from ..core.agents.context import FlowContext
 from ..core.agents.flow import Flow
 from ..core.agents.functions import as_agent
 from ..core.values.result import is_denied
 from ..core.values.traits import Arrow, Traits
 
+Step = Agent[In, Out] | Callable[[In], Out]
+
 
 class SequentialFlow(Flow[In, Out]):
-    """Feeds each step's output to the next. `a >> b` makes one whose types are checked.
+    """Feeds each step's output to the next. `a >> b` makes one whose types are checked,
+    and a tuple of steps one that has the types of its first and last.
 
     It ends at a step whose work was rejected or is missing, with that work and that step's reason,
     unless it is to `keep_going`. A guard's denial always ends it.
@@ -23,6 +35,35 @@ class SequentialFlow(Flow[In, Out]):
 
     traits = Traits(kind="sequence", fixed_parts=True)
 
+    # A list's type says nothing of its order, so only a tuple's last step can type the output.
+    @overload
+    def __init__(
+        self,
+        steps: tuple[Step[In, Any], *tuple[AgentLike, ...], Agent[Any, Out]],
+        *,
+        name: str | None = ...,
+        keep_going: bool = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        steps: tuple[Step[In, Any], *tuple[AgentLike, ...], Callable[[Any], Awaitable[Out]]],
+        *,
+        name: str | None = ...,
+        keep_going: bool = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        steps: tuple[Step[In, Any], *tuple[AgentLike, ...], Callable[[Any], Out]],
+        *,
+        name: str | None = ...,
+        keep_going: bool = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, steps: Iterable[AgentLike], *, name: str | None = ..., keep_going: bool = ...
+    ) -> None: ...
     def __init__(
         self, steps: Iterable[AgentLike], *, name: str | None = None, keep_going: bool = False
     ) -> None:
