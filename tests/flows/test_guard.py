@@ -28,6 +28,7 @@ from loopwright import (
     TextDelta,
     Tracing,
     Verdict,
+    as_agent,
     ask,
     ask_first,
     current_call,
@@ -328,6 +329,26 @@ async def test_a_model_is_a_check_and_keeps_no_conversation(witness, output_type
     result = await witness.run(Guard(str.upper, output=[judge]), "hello")
     assert (result.error, result.output) == (None, "HELLO" if passes else None)
     assert (result.usage.requests, witness.transcript) == (1, [])
+
+
+@pytest.mark.parametrize("wrap", [lambda check: check, Retry, lambda check: as_agent(str) >> check])
+def test_a_model_that_checks_in_text_is_refused_when_the_guard_is_built(wrap):
+    with pytest.raises(ConfigError, match="output_type=Verdict"):
+        Guard(str, input=[wrap(scripted("UNSAFE", name="moderator"))])
+
+
+async def test_a_models_opinion_never_takes_the_place_of_what_it_checked():
+    typed = scripted({"value": ["unsafe"]}, name="typed", output_type=list[str])
+    model = ScriptedModel(lambda _: "UNSAFE")
+    untyped = LLMAgent(name="untyped", model=model)
+
+    async def rewrite(text):
+        return (await untyped.call(text)).output
+
+    for check in (typed, lambda text: untyped.call(text)):
+        with pytest.raises(ConfigError, match="could be its opinion"):
+            await Guard(crash, input=[check]).call("bad words")
+    assert (await Guard(str.lower, input=[rewrite]).call("bad words")).output == "unsafe"
 
 
 async def test_a_check_that_is_cut_short_lets_nothing_through():

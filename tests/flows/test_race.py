@@ -197,6 +197,23 @@ async def test_a_budget_is_raised_only_if_nobody_could_win():
         await (c >> Race([a, b])).call("x", budget=Budget(requests=1))
 
 
+@pytest.mark.parametrize("stagger", [0, 30])
+async def test_a_canned_reply_does_not_win_because_the_budget_refused_a_model(stagger, store):
+    a, b = (speaker(name, 0.01)[0] for name in "ab")
+    flow = a >> Race([b, runner("canned", [], 0.2)], stagger=stagger)
+    with pytest.raises(BudgetExceeded):
+        await flow.call("x", store=store, run_id="r", budget=Budget(requests=1))
+    result = await flow.resume("r", store=store, budget=Budget(requests=9))
+    assert (result.completed, result.usage.requests) == (True, 2)
+
+
+async def test_nor_because_it_stopped_a_loop():
+    loop = CycleFlow([speaker("a", 0.01)[0]], cycles=3)
+    race = Race([loop, runner("canned", [])], stagger=30)
+    result = await race.call("x", budget=Budget(requests=1))
+    assert (result.completed, result.cycles) == (False, 1)
+
+
 @pytest.mark.parametrize("stagger", [-1, math.nan, "1", None, True])
 def test_a_bad_stagger_is_refused(stagger):
     with pytest.raises(ConfigError, match="stagger"):

@@ -1,6 +1,6 @@
 import pytest
 
-from loopwright import CycleFlow, StoppedByLimit, StoppedBySignal
+from loopwright import CycleFlow, LoopwrightWarning, StoppedByLimit, StoppedBySignal
 from tests.support.cycles import says, write
 
 pytestmark = pytest.mark.anyio
@@ -75,6 +75,71 @@ async def test_a_line_that_asks_denies_or_runs_on_does_not_approve(match):
         "[OK]?",
     ]
     assert [reply for reply in replies if await breaks(reply, match)] == []
+
+
+async def ends(reply, **options):
+    return (await CycleFlow([write], observer=says(reply), **options).call("")).completed
+
+
+async def test_by_default_a_signal_that_is_meant_ends_the_loop():
+    replies = [
+        "Reads nicely, so we're done here.",
+        "I couldn't find any errors. Done.",
+        "**Decision:** done\n\nThe summary is clear.",
+        "Both of my concerns have been addressed; you may stop now.",
+        '{"done": true, "issues": []}',
+        "Well done, nothing to change.",
+        "Done. Optionally, add an example.",
+        "Das passt. Done.",
+        "写得很好。done",
+    ]
+    assert [reply for reply in replies if not await ends(reply)] == []
+
+
+async def test_by_default_a_signal_that_is_not_meant_is_feedback():
+    replies = [
+        "We aren't quite done",
+        "Christophe has no motive.",
+        "Is this really done?",
+        "Done, once the dates are in order.",
+        "Cut the last line and you're done.",
+        "Done, but the title is wrong.",
+        "Two typos remain. Done.",
+        "Stop padding every sentence",
+        "Title: done\nSources: missing",
+        "Use a loop:\n```sh\nfor f in *; do echo $f\ndone\n```",
+        "Noch nicht done.",
+    ]
+    assert [reply for reply in replies if await ends(reply)] == []
+
+
+@pytest.mark.parametrize(
+    ("signal", "reply", "expected"),
+    [
+        ("approved", "The draft is APPROVED for release.", True),
+        ("APPROVED", "Approved.\n\nIt names the three causes.", True),
+        ("APPROVED", "Approved with minor changes.", False),
+        ("APPROVED", "It cannot be approved.", False),
+        ("APPROVED", "Unapproved", False),
+        ("no changes needed", "I read it twice: No changes needed.", True),
+        ("<ok/>", "Fine. <OK/>", True),
+        ("通过", "审核通过。", True),
+        ("通过", "审核不通过。", False),
+    ],
+)
+async def test_the_default_rule_holds_for_any_signal(signal, reply, expected):
+    assert await ends(reply, break_signals=[signal]) == expected
+
+
+@pytest.mark.parametrize("reply", ["Well done!", "Stop! That number came from nowhere."])
+async def test_a_doubtful_reply_is_feedback_and_warns_without_being_quoted(reply):
+    with pytest.warns(LoopwrightWarning, match="taken as feedback") as caught:
+        assert not await ends(reply)
+    assert reply not in str(caught[0].message)
+
+
+async def test_contains_is_the_literal_rule():
+    assert await ends("Not done yet", break_match="contains")
 
 
 async def test_no_signals_never_break_and_one_string_is_one_signal():
