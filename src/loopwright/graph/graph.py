@@ -12,12 +12,14 @@ from ..core.kernel.results import trim
 from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..core.values.result import work_steps
+from ..core.values.stops import StoppedByGuard
 from ..core.values.traits import Arrow, Shape, Traits
 from .errors import GraphConfigError, InfiniteLoopError
 from .interface import GraphInputs, Interface
 from .listing import check_listing
 from .nodes import AnyNode
 from .plan import Plan, arrows
+from .rejections import Rejection
 from .schedule import Schedule
 from .scheduler import Scheduler
 from .stage import Stage
@@ -32,7 +34,8 @@ class Graph(BaseAgent[In, Out]):
     all its values, or the one named by `output`. `shared` takes names out of the wiring, and
     `edges` then add order; by themselves they replace it. `entrypoint` names the node where a
     loop begins, when that is not its first listed. A loop that reads another loop's values waits
-    until that one has ended.
+    until that one has ended. Work that was rejected, or is missing, goes on only to a judge or a
+    route: at any other node the graph ends, incomplete, unless `keep_going` is true.
 
     Cancellation reaches every running node. The output of a call that is cut short is the dict
     of its values so far, once a node has finished. Raises `GraphConfigError` when built; and when
@@ -52,9 +55,11 @@ class Graph(BaseAgent[In, Out]):
         edges: Iterable[tuple[_End, _End] | tuple[_End, _End, str | Sequence[str]]] | None = None,
         output: str | None = None,
         max_iterations: float = 1000,
+        keep_going: bool = False,
     ) -> None:
         super().__init__(name=name)
         self._max_iterations = _checked_limit(max_iterations)
+        self._keep_going = keep_going
         listing = check_listing(nodes, shared, entrypoint, edges, output)
         self._schedule = Schedule(listing)
         self._interface = Interface(listing.nodes, self._schedule, listing.output)
@@ -73,7 +78,7 @@ class Graph(BaseAgent[In, Out]):
     async def _run(self, call: Call, message: Any) -> Any:
         limit = _checked_limit((call.options or {}).get("max_iterations", self._max_iterations))
         values = self._interface.starting_values(self.name, message)
-        scheduler = call.local = Scheduler(self._schedule, values)
+        scheduler = call.local = Scheduler(self._schedule, values, keep_going=self._keep_going)
         while scheduler.starts:
             if scheduler.number >= limit:
                 raise self._endless(scheduler)
@@ -87,13 +92,25 @@ class Graph(BaseAgent[In, Out]):
                     await Stage(call, scheduler).run(jobs)
                 jobs = scheduler.due(scheduler.unfinished)
             if scheduler.stops:
-                call.result.stopped = scheduler.stops[min(scheduler.stops)]
-                call.result.completed = False
-                return None
+                rejection = scheduler.stops[min(scheduler.stops)]
+                return self._end_early(call, rejection, scheduler.values())
             trim(call.result)
         scheduler.check_nothing_is_left()
         call.result.completed = not scheduler.cut_short
-        return self._interface.result(self.name, scheduler.values())
+        values = scheduler.values()
+        if rejection := scheduler.final_rejection(self._interface.output):
+            _end_rejected(call, rejection)
+        return self._interface.result(self.name, values)
+
+    def _end_early(self, call: Call, rejection: Rejection, values: dict[str, Any]) -> Any:
+        """End the call for a rejection's reason, and return the work that there is."""
+        _end_rejected(call, rejection)
+        if rejection.work is None and isinstance(rejection.stopped, StoppedByGuard):
+            call.result.rejected = False
+            return None  # The values may hold what the guard denied.
+        if self._interface.output is None:
+            return values
+        return values.get(self._interface.output, rejection.work)
 
     def _endless(self, scheduler: Scheduler) -> InfiniteLoopError:
         causes = " and ".join(sorted({start.cause for start in scheduler.starts}))
@@ -118,6 +135,14 @@ class Graph(BaseAgent[In, Out]):
 def interface_of(graph: Graph[Any, Any]) -> Interface:
     """Return what a graph takes and returns, for making a node of it."""
     return graph._interface
+
+
+def _end_rejected(call: Call, rejection: Rejection) -> None:
+    result = call.result
+    result.completed = False
+    result.rejected = True
+    result.stopped = rejection.stopped
+    result.feedback = rejection.feedback
 
 
 def _checked_limit(limit: Any) -> float:

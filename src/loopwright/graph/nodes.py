@@ -8,11 +8,13 @@ from enum import StrEnum
 from functools import update_wrapper
 from inspect import isfunction
 from types import MethodType
-from typing import Any, Final, Generic, ParamSpec, TypeVar
+from typing import Any, Final, Generic, ParamSpec, TypeVar, get_args, get_origin
 
-from ..core.agents.base import BaseAgent
+from ..core.agents.base import BaseAgent, reply_type, unwrapped
 from ..core.values.checks import nearest
+from ..core.values.hints import return_hint
 from ..core.values.text import shorten
+from ..core.values.verdict import Verdict
 from .errors import GraphConfigError, GraphError
 
 P = ParamSpec("P")
@@ -50,6 +52,28 @@ class NodeSpec:
     hints: Callable[[], Mapping[str, Any]] = dict  # the types of the inputs, for a store
     bare_input: str | None = None  # sent by itself, and not in a dict
     may_omit: bool = False  # a graph's result lacks the outputs of its skipped nodes
+
+    def is_judge(self) -> bool:
+        """Say whether the node is declared to return a `Verdict`, alone or in a tuple."""
+        hints = [reply_type(self.agent)]
+        if isinstance(self.source, BaseAgent):  # such as `class Panel(Flow[Any, Review])`
+            for base in getattr(unwrapped(self.source), "__orig_bases__", ()):
+                hints += get_args(base)[-1:]
+        else:
+            returned = return_hint(getattr(self.source, "call", self.source))
+            hints += get_args(returned) if get_origin(returned) is tuple else [returned]
+        return any(isinstance(hint, type) and issubclass(hint, Verdict) for hint in hints)
+
+    def fits(self, returned: Any) -> bool:
+        """Say whether a value can be taken as the node's choice or its outputs."""
+        try:
+            if self.targets:
+                self.choice(returned)
+            elif not self.single_output:
+                self.unpack(returned)
+        except GraphError:
+            return False
+        return True
 
     def choice(self, returned: Any) -> str:
         """Return the name of the target that a route returned."""

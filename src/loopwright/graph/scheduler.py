@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..core.values.result import Result
-from ..core.values.stops import StoppedByGuard
+from ..core.values.result import Result, is_denied, is_usable
+from ..core.values.verdict import Verdict
 from .errors import GraphError
 from .order import members
+from .rejections import Rejection, Rejections
 from .schedule import PassStart, PlannedNode, Schedule
 
 Job = tuple[PlannedNode, Any]  # a node that is due, and its message
@@ -20,8 +21,10 @@ class Scheduler:
     began. So no node can tell when an unrelated one finished.
     """
 
-    def __init__(self, schedule: Schedule, values: dict[str, Any]) -> None:
+    def __init__(self, schedule: Schedule, values: dict[str, Any], *, keep_going: bool) -> None:
         self.steps = schedule.steps
+        self._keep_going = keep_going
+        self._rejections = Rejections(schedule)
         self._values = values  # as this pass found them
         self._made: dict[int, dict[str, Any]] = {}  # in this pass, by node
         self._fresh = 0  # the nodes in `_made`
@@ -30,15 +33,17 @@ class Scheduler:
         self._going_round = 0  # the nodes that have asked for another pass
         self._choices = -1 << len(self.steps)  # the bits above those of the nodes
         self._lacking: dict[int, str] = {}  # nodes that were due, and the value that they lacked
+        self._has_unusable = False  # whether any result so far was rejected or missing
         self.number = 0
         self.unfinished = 0
         self.cut_short = 0  # the nodes whose latest result is not `completed`
-        self.stops: dict[int, StoppedByGuard] = {}  # by node; they end the graph after this pass
+        self.stops: dict[int, Rejection] = {}  # by node; they end the graph after this pass
         self.starts: list[PassStart] = [schedule.first]  # of the next pass
 
     def begin(self) -> list[Job]:
         """Start the next pass, and return its first jobs."""
         self._settle(self._values)
+        self._rejections.end_pass(self._made)
         self._made.clear()
         self._fresh = self._chosen = self._going_round = 0
         for start in self.starts:
@@ -62,6 +67,8 @@ class Scheduler:
                 if (arguments := self._arguments(step)) is None:
                     self.unfinished ^= step.bit
                     continue
+                if (self._has_unusable or step.after) and self._is_withheld(step, arguments):
+                    continue
                 bare = step.node.bare_input
                 jobs.append((step, arguments if bare is None else arguments[bare]))
             candidates &= ~step.later
@@ -79,14 +86,21 @@ class Scheduler:
 
     def finish(self, step: PlannedNode, result: Result[Any]) -> None:
         """Take in a node's result. Raises `GraphError` if it does not fit the node."""
-        node, output = step.node, result.output
-        if output is None and isinstance(result.stopped, StoppedByGuard):
-            self.stops[step.index] = result.stopped
-            self.unfinished ^= step.bit  # as if skipped, so that nothing runs on its account
-            return
+        node = step.node
+        output = result.output
+        if not result.completed and not is_usable(result):
+            if is_denied(result) or not node.fits(output):
+                self.stops[step.index] = Rejection(output, result.stopped, result.feedback)
+                self.unfinished ^= step.bit  # as if skipped, so that nothing runs on its account
+                return
+            self._rejections.note_unusable(step.index, result)
+            self._has_unusable = True
         if not node.targets:
             name = node.single_output
-            self._made[step.index] = {name: output} if name else node.unpack(output)
+            made = self._made[step.index] = {name: output} if name else node.unpack(output)
+            for value in made.values():
+                if isinstance(value, Verdict):
+                    self._rejections.note_verdict(step.index, value)
             self._fresh |= step.bit
             for choices, start in step.rewrites:
                 if choices & self._done:
@@ -108,6 +122,11 @@ class Scheduler:
         """Return every value so far."""
         return self._settle(dict(self._values))
 
+    def final_rejection(self, output: str | None) -> Rejection | None:
+        """Return what stands against the graph's output, once the last pass has ended."""
+        self._rejections.end_pass(self._made)
+        return self._rejections.at_end(output, self._done)
+
     def check_nothing_is_left(self) -> None:
         """Raise `GraphError` if a node was due at its last turn, and could not run."""
         for index, name in sorted(self._lacking.items()):
@@ -120,6 +139,17 @@ class Scheduler:
                 "branch that leads here. To skip the node along with a branch, have it wait_for "
                 "a signal that the branch emits."
             )
+
+    def _is_withheld(self, step: PlannedNode, arguments: dict[str, Any]) -> bool:
+        """End the graph at a node that would be given rejected work, and say whether it was."""
+        if self._keep_going:
+            return False
+        rejection = self._rejections.withheld_from(step, arguments, self._fresh, self._done)
+        if rejection is None:
+            return False
+        self.stops[step.index] = rejection
+        self.unfinished &= ~(step.bit | step.later)
+        return True
 
     def _arguments(self, step: PlannedNode) -> dict[str, Any] | None:
         """Return a node's arguments, or None if it does not run in this pass."""
