@@ -1,4 +1,4 @@
-"""Download SmolLM2-135M-Instruct and write it as GGUF: smollm2_to_gguf.py OUTPUT."""
+"""Download a SmolLM2 chat model and write it as GGUF: smollm2_to_gguf.py SIZE OUTPUT."""
 
 import json
 import sys
@@ -8,8 +8,6 @@ import gguf
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors import deserialize
-
-REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # The model's own template drops tools and tool calls. This is the same ChatML
 # with both added; llama-server derives its tool-call grammar and parser from it.
@@ -57,12 +55,11 @@ CHAT_TEMPLATE = r"""
 """.strip()
 
 
-def fetch(name: str) -> bytes:
-    return Path(hf_hub_download(REPO, name)).read_bytes()
+def fetch(model: str, name: str) -> bytes:
+    return Path(hf_hub_download(f"HuggingFaceTB/{model}", name)).read_bytes()
 
 
 def add_shape(out: gguf.GGUFWriter, config: dict) -> None:
-    out.add_name("SmolLM2-135M-Instruct")
     out.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     out.add_context_length(config["max_position_embeddings"])
     out.add_embedding_length(config["hidden_size"])
@@ -74,8 +71,8 @@ def add_shape(out: gguf.GGUFWriter, config: dict) -> None:
     out.add_rope_freq_base(config["rope_theta"])
 
 
-def add_tokenizer(out: gguf.GGUFWriter, config: dict) -> None:
-    tokenizer = json.loads(fetch("tokenizer.json"))
+def add_tokenizer(out: gguf.GGUFWriter, model: str, config: dict) -> None:
+    tokenizer = json.loads(fetch(model, "tokenizer.json"))
     vocab, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
     special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
     tokens = sorted(vocab, key=vocab.get)
@@ -92,10 +89,10 @@ def add_tokenizer(out: gguf.GGUFWriter, config: dict) -> None:
     out.add_chat_template(CHAT_TEMPLATE)
 
 
-def add_weights(out: gguf.GGUFWriter, config: dict) -> None:
+def add_weights(out: gguf.GGUFWriter, model: str, config: dict) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head_size = config["hidden_size"] // config["num_attention_heads"]
-    for source, tensor in sorted(deserialize(fetch("model.safetensors"))):
+    for source, tensor in sorted(deserialize(fetch(model, "model.safetensors"))):
         if tensor["dtype"] != "BF16":
             raise SystemExit(f"{source}: expected BF16, found {tensor['dtype']}")
         # numpy has no bfloat16, but one is simply the top half of a float32.
@@ -114,12 +111,14 @@ def add_weights(out: gguf.GGUFWriter, config: dict) -> None:
             out.add_tensor(name, gguf.quantize(weights, q8), raw_dtype=q8)
 
 
-def main(path: str) -> None:
-    config = json.loads(fetch("config.json"))
+def main(size: str, path: str) -> None:
+    model = f"SmolLM2-{size}-Instruct"
+    config = json.loads(fetch(model, "config.json"))
     out = gguf.GGUFWriter(path, "llama")
+    out.add_name(model)
     add_shape(out, config)
-    add_tokenizer(out, config)
-    add_weights(out, config)
+    add_tokenizer(out, model, config)
+    add_weights(out, model, config)
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
@@ -127,4 +126,4 @@ def main(path: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -46,7 +46,7 @@ async def hang(_):
     await anyio.sleep_forever()
 
 
-@pytest.mark.parametrize("budget", [Budget(requests=3), Budget(tokens=300), Budget(usd=0.3)])
+@pytest.mark.parametrize("budget", [Budget(requests=3), Budget(tokens=450), Budget(usd=0.45)])
 @pytest.mark.parametrize("on_the_cycle", [True, False])
 async def test_a_cycle_returns_its_draft_and_its_parent_goes_on(budget, on_the_cycle):
     cycle = CycleFlow([writer(model())], cycles=math.inf, budget=budget if on_the_cycle else None)

@@ -4,16 +4,17 @@ Expected costs are worked out from the raw entries of litellm's list, so a new l
 """
 
 import json
+import re
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from loopwright import Budget, BudgetExceeded, LLMAgent, LoopwrightWarning, Usage, partial_result
+from loopwright import Budget, BudgetExceeded, ConfigError, LLMAgent, Usage, partial_result
 from loopwright.models import UnavailableError
 from tests.support.provider import Say
-from tests.support.provider_routes import Route, route
+from tests.support.provider_routes import ROUTES, Route, route
 
 pytestmark = pytest.mark.anyio
 
@@ -57,6 +58,14 @@ def to_openai(name):
         Route("openai", f"openai/{name}"),
         Route("openai", f"openai/responses/{name}"),
     ]
+
+
+def limit_in(body):
+    """Return the output limit of a request, in any provider's words."""
+    found = re.findall(
+        r'"(?:max_?(?:completion_|output_?)?tokens|num_predict)": (\d+)', json.dumps(body), re.I
+    )
+    return max(map(int, found))
 
 
 async def cost_of(serve, way, listener, *, settings=None, price=None, **reply):
@@ -148,10 +157,10 @@ async def test_a_dollar_cap_holds_for_a_dearer_service(serve, way, settings):
     await model.prepare()
     assert model.price, "it is listed"
     budget = Budget(usd=1.05 * model.price.cost(10, 10_000))
-    with pytest.raises(BudgetExceeded):
-        await LLMAgent(model=model, settings=settings).call("Hi", budget=budget)
-    assert fake.count == 0
-    assert (await LLMAgent(model=model).call("Hi", budget=budget)).usage.cost <= budget.usd
+    await LLMAgent(model=model).call("Hi", budget=budget)
+    await LLMAgent(model=model, settings=settings).call("Hi", budget=budget)
+    usual, dearer = map(limit_in, fake.requests)
+    assert dearer < usual == 10_000
 
 
 @pytest.mark.parametrize(
@@ -239,19 +248,25 @@ async def test_prices_that_are_listed_by_ranges(serve, listener):
 @pytest.mark.parametrize(
     "way", [Route("openrouter", "openrouter/a/new"), Route("openrouter", "a/new", True)], ids=str
 )
-async def test_a_budget_in_dollars_counts_openrouters_own_cost(serve, way, listener):
-    fake = serve("openrouter", [Say("Hi", billing={"cost": 0.6, "is_byok": False})] * 3)
+async def test_a_budget_in_dollars_refuses_a_cost_that_is_known_only_afterwards(serve, way):
+    fake = serve("openrouter", [Say("Hi", billing={"cost": 0.6, "is_byok": False})])
+    with pytest.raises(ConfigError, match="price="):
+        await LLMAgent(model=way.model(fake)).call("Hi", budget=Budget(usd=0.05))
+    assert fake.count == 0
+
+
+@pytest.mark.parametrize("way", ROUTES, ids=str)
+async def test_a_budgets_limit_reaches_every_provider_and_a_cut_is_its_stop(serve, way, listener):
+    fake = serve(way.vendor, lambda body: Say("Once", finish="length", usage=(9, limit_in(body))))
     agent = LLMAgent(model=way.model(fake))
     with pytest.raises(BudgetExceeded) as caught:
-        await (agent >> agent >> agent).call("Hi", budget=Budget(usd=1), on_event=listener)
-    assert partial_result(caught.value).usage.cost == 1.2
-    capped = LLMAgent(model=way.model(fake), settings={"max_tokens": 9})
-    with pytest.warns(LoopwrightWarning, match="For a hard cap"):
-        await capped.call("Hi", budget=Budget(usd=1))
+        await agent.call("Hi", budget=Budget(tokens=1_000), on_event=listener)
+    assert 800 < partial_result(caught.value).usage.total_tokens <= 1_000
 
 
 async def test_the_responses_apis_own_limit_is_reserved(serve):
-    model = Route("openai", "m", True).model(serve("openai", []), api="responses", price=(0, 100))
+    fake = serve("openai", [Say("Hi")])
+    model = Route("openai", "m", True).model(fake, api="responses", price=(0, 100))
     agent = LLMAgent(model=model, settings={"max_output_tokens": 20_000})
-    with pytest.raises(BudgetExceeded):
-        await agent.call("Hi", budget=Budget(usd=1))
+    await agent.call("Hi", budget=Budget(usd=1))
+    assert limit_in(fake.requests[0]) == 10_000

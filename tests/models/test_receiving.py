@@ -111,7 +111,7 @@ async def test_a_server_that_ignores_the_limit_is_cut_off_whole_or_streamed(
 
 
 async def test_a_reply_at_the_bound_is_whole(listener):
-    agent = LLMAgent(model=ScriptedModel(["a" * BOUND]), settings=CAPPED)
+    agent = LLMAgent(model=ScriptedModel([Message("assistant", "a" * BOUND)]), settings=CAPPED)
     assert len((await agent.call("Hi", on_event=listener)).output) == BOUND
 
 
@@ -127,10 +127,9 @@ async def test_streamed_text_that_was_not_the_answer_is_taken_back():
     assert pieces(events[at:]) == [(ReasoningDelta, "Let me think."), (TextDelta, "Hi")]
 
 
-@pytest.mark.parametrize("data", [b"word " * 4_000, b"%PDF-" + bytes(200_000)], ids=["text", "pdf"])
-async def test_a_budget_reserves_for_documents(data):
+async def test_a_budget_reserves_for_a_text_file():
     agent = LLMAgent(model=ScriptedModel(["Read."]), settings=CAPPED)
-    message = Message.user("Read it.", files=[File.from_bytes(data)])
+    message = Message.user("Read it.", files=[File.from_bytes(b"word " * 4_000)])
     with pytest.raises(BudgetExceeded):
         await agent.call(message, budget=Budget(tokens=15_000))
     assert (await agent.call(message, budget=Budget(tokens=30_000))).output == "Read."

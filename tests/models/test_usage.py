@@ -84,15 +84,11 @@ async def test_a_hard_cap_allows_for_higher_rates(fake, adapter, size, service):
     assert fake.count == 0
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{"extra_body": {"max_tokens": 2000}}, {"max_completion_tokens": 10, "max_tokens": 2000}],
-)
-async def test_a_hard_cap_reserves_the_largest_limit_that_is_sent(settings):
-    model = ScriptedModel(["Hi"], settings=settings)
-    with pytest.raises(BudgetExceeded):
-        await LLMAgent(model=model).call("Hi", budget=Budget(tokens=1000))
-    assert model.requests == []
+async def test_a_budget_lowers_the_largest_limit_and_raises_none():
+    model = ScriptedModel(["Hi"], settings={"max_completion_tokens": 10, "max_tokens": 2000})
+    await LLMAgent(model=model).call("Hi", budget=Budget(tokens=1000))
+    sent = model.requests[0].settings
+    assert sent["max_completion_tokens"] == 10 and sent["max_tokens"] < 1000
 
 
 async def test_a_max_tokens_of_minus_one_is_no_limit(fake):
@@ -142,7 +138,7 @@ async def test_a_budget_spent_while_requests_queue_stops_them():
     reply = ScriptedReply("Hi", usage=Usage(5, 95), delay=0.001)
     model = ScriptedModel(lambda request: reply, concurrency=1)
     with pytest.raises(BudgetExceeded):
-        await MapFlow(LLMAgent(model=model)).call(["Hi"] * 16, budget=Budget(tokens=300))
+        await MapFlow(LLMAgent(model=model)).call(["Hi"] * 16, budget=Budget(tokens=460))
     assert len(model.requests) == 3
 
 

@@ -29,7 +29,7 @@ from loopwright import (
 )
 from loopwright.stores import SQLiteStore
 from loopwright.temporal import Worker
-from loopwright.testing import ScriptedModel, ScriptedReply, tool_call
+from loopwright.testing import ScriptedModel, tool_call
 
 pytestmark = [pytest.mark.anyio, pytest.mark.services]
 
@@ -131,21 +131,34 @@ async def test_what_is_left_of_a_budget_binds_the_run(site, fleet):
     assert len(model.requests) == 3 + 2
 
 
-async def test_runs_side_by_side_stop_when_together_they_have_spent_a_budget(site, fleet):
-    asked = []
-
-    async def reply(request):
-        asked.append(request)
-        if len(request.messages) > 5:  # each run hangs in its fourth request, well under the cap
-            await anyio.sleep_forever()
-        return ScriptedReply("more")
-
-    loop = CycleFlow([LLMAgent(name="writer", model=ScriptedModel(reply))], cycles=50, name="loop")
+@pytest.mark.parametrize("budget", [Budget(requests=6), Budget(tokens=30_000), Budget(usd=0.3)])
+async def test_runs_side_by_side_never_pass_a_budget(site, fleet, budget):
+    model = ScriptedModel(lambda _: "word " * 3_000, price=(10, 10))
+    loop = CycleFlow([LLMAgent(model=model, remember=False)], cycles=50, name="loop")
     async with Worker([loop], **site):
-        both = BroadcastFlow([fleet.flow("loop")] * 2)
-        result = await both.call("a", budget=Budget(requests=6))
+        result = await BroadcastFlow([fleet.flow("loop")] * 2).call("a", budget=budget)
     assert [step.stopped for step in result.steps] == [StoppedByBudget()] * 2
-    assert result.usage.requests == len(asked) <= 8
+    assert result.usage.requests == len(model.requests) <= (budget.requests or 50)
+    assert budget.requests or result.usage.total_tokens <= 30_000
+
+
+async def test_a_run_that_needs_more_than_its_share_gets_what_the_others_left(site, fleet):
+    agent = LLMAgent(model=ScriptedModel(lambda _: "more"))
+    flows = [CycleFlow([agent], cycles=5, name="long"), CycleFlow([agent], cycles=1, name="short")]
+    async with Worker(flows, **site):
+        both = BroadcastFlow([fleet.flow("long"), fleet.flow("short")])
+        result = await both.call("a", budget=Budget(requests=6))
+    assert [step.cycles for step in result.steps if step.name == "long"] == [5]
+    assert result.usage.requests == 6
+
+
+async def test_a_step_that_built_on_a_run_cut_at_its_share_is_not_repeated(site, fleet):
+    sent, agent = [], LLMAgent(model=ScriptedModel(lambda _: "more"))
+    long = SequentialFlow([CycleFlow([agent], cycles=5), sent.append], name="long")
+    async with Worker([long, CycleFlow([agent], cycles=1, name="short")], **site):
+        both = BroadcastFlow([fleet.flow("long"), fleet.flow("short")])
+        result = await both.call("a", budget=Budget(requests=6))
+    assert (sent, result.completed) == (["more"], False)
 
 
 async def cancel_by_scope(call, started):

@@ -41,6 +41,8 @@ class ModelBase(ABC):
     hold for this object, across all agents, runs and threads.
     """
 
+    max_output: int | None = None  # the most tokens that it can write in a reply, if that is known
+
     _first_wait = 0.5  # seconds before the second attempt; it doubles each time
     _listing: Listing | None = None
     _api_owner: str | None = None  # the provider whose API it speaks, if it speaks only one
@@ -83,6 +85,7 @@ class ModelBase(ABC):
     def _take_defaults(self, listing: Listing) -> None:
         self.price = self.price or listing.price
         self.context_window = self.context_window or listing.context_window
+        self.max_output = self.max_output or listing.max_output
         self._listing = listing
 
     def __repr__(self) -> str:
@@ -105,9 +108,14 @@ def provider_of(model: ModelBase) -> str | None:
     return model._api_owner if provider == "unknown" else provider
 
 
+def listing_of(model: ModelBase) -> Listing:
+    """Return what the list says of the model, whatever the user has said."""
+    return model._listing or Listing()
+
+
 def tariff_of(model: ModelBase, request: Request) -> Tariff:
     """Return the rates for `request`: the listed ones, or a flat price that the user gave."""
-    listing = model._listing or Listing()
+    listing = listing_of(model)
     if model.price is listing.price:
         return Tariff(listing, request.settings)
     return Tariff(Listing(model.price), request.settings, is_own=True)

@@ -37,6 +37,7 @@ class Tariff:
             if (usage := _tokens(figures or {})) is None:
                 return None
             cost = None if self.is_own else _reported_cost(figures)
+            long_writes = _long_writes(figures)
         except (AttributeError, TypeError, ValueError):
             return None
         # In a stream, litellm can charge for the tier that was asked for though another served.
@@ -46,11 +47,16 @@ class Tariff:
             cost = summed
         if cost is None:
             served = {"speed": figures.get("speed"), "inference_geo": figures.get("inference_geo")}
-            cost = self.cost(usage, served | {"service_tier": tier})
+            cost = self.cost(usage, served | {"service_tier": tier}, long_writes)
         return usage if cost is None else replace(usage, cost=round(cost, 12))
 
-    def cost(self, usage: Usage, served: Mapping[str, object] | None = None) -> float | None:
-        """Return the cost in USD, for the service that was `served` or else the one asked for."""
+    def cost(
+        self, usage: Usage, served: Mapping[str, object] | None = None, long_writes: int = 0
+    ) -> float | None:
+        """Return the cost in USD, for the service that was `served` or else the one asked for.
+
+        `long_writes` are those of the tokens written to the cache that stay there for hours.
+        """
         asked = self._asked()
         tier, speed, region = [
             str((served or {}).get(name) or asked.get(name)).lower()
@@ -61,19 +67,30 @@ class Tariff:
         cost = price.cost(
             usage.input_tokens, usage.output_tokens, usage.cached_tokens, usage.cache_write_tokens
         )
+        long = min(long_writes, usage.cache_write_tokens)
+        if long and self.listing.long_cache:
+            dearer = self.listing.long_cache.price_for(usage.input_tokens, tier) or price
+            cost += dearer.cost(long, 0, 0, long) - price.cost(long, 0, 0, long)
         surcharges = self.listing.surcharges
         return round(cost * surcharges.get(speed, 1) * surcharges.get(region, 1), 12)
 
     def most(self, input_tokens: int, output_tokens: int) -> float:
         """Return the most that so many tokens can cost, or 0 if the price is unknown."""
         # A provider may fall back to its standard tier, which can be dearer; "auto" lets it choose.
-        tiers = [None, "default"]
-        if self._asked().get("service_tier") == "auto":
+        asked, tiers = self._asked(), [None, "default"]
+        if asked.get("service_tier") == "auto":
             tiers.append("priority")
+        # Each provider has a setting of its own for a longer cache, with a "ttl" somewhere in it.
+        may_last = any("cache" in name and "ttl" in str(value) for name, value in asked.items())
         return max(
-            self.cost(Usage(input_tokens, output_tokens, cache_write_tokens=written), served) or 0.0
+            self.cost(
+                Usage(input_tokens, output_tokens, cache_write_tokens=written),
+                {"service_tier": tier},
+                written if may_last else 0,
+            )
+            or 0.0
             for written in (0, input_tokens)
-            for served in ({"service_tier": tier} for tier in tiers)
+            for tier in tiers
         )
 
     def _asked(self) -> dict[str, Any]:
@@ -104,6 +121,16 @@ def _tokens(figures: Any) -> Usage | None:
         reasoning_tokens=min(max(thought, 0), made),
         cache_write_tokens=min(max(written, 0), given - cached),
     )
+
+
+def _long_writes(figures: Any) -> int:
+    """Return the tokens that were cached for hours, in OpenAI's words or else in litellm's."""
+    details = figures.get("prompt_tokens_details") or {}
+    by_life = details.get("cache_write_tokens_details") or details.get(
+        "cache_creation_token_details"
+    )
+    names = ("ttl_12h_tokens", "ephemeral_12h_input_tokens", "ephemeral_1h_input_tokens")
+    return sum(max(int((by_life or {}).get(name) or 0), 0) for name in names)
 
 
 def _reported_cost(figures: Any) -> float | None:

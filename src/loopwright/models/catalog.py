@@ -22,6 +22,7 @@ _RATES = {
     "cached": "cache_read_input_token_cost",
     "cache_write": "cache_creation_input_token_cost",
 }
+_LONG_CACHE = re.compile(r"_above_\d+hr")
 _SERVICE_TIER = re.compile(r"output_cost_per_token_(priority|flex|balanced|ultrafast)")
 # litellm signs in to these merely to resolve a name, and asks the others' servers about a model.
 SIGNS_IN = ("github_copilot", "chatgpt")
@@ -33,7 +34,8 @@ class Listing:
     """What the list says of one model.
 
     `steps` are the prices above so many input tokens, and `service_tiers` those of each tier.
-    `surcharges` are factors, by the speed or the region that brings them.
+    `surcharges` are factors, by the speed or the region that brings them. `long_cache` has the
+    prices for input that is cached for hours.
     """
 
     price: Price | None = None
@@ -41,6 +43,8 @@ class Listing:
     context_window: int | None = None
     service_tiers: Mapping[str, Listing] = field(default_factory=dict)
     surcharges: Mapping[str, float] = field(default_factory=dict)
+    max_output: int | None = None
+    long_cache: Listing | None = None
 
     def price_for(self, input_tokens: int, tier: str | None) -> Price | None:
         """Return the rate for a request of this size in this service tier."""
@@ -54,9 +58,15 @@ def listing(entry: Entry) -> Listing:
     names = (found[1] for found in map(_SERVICE_TIER.fullmatch, entry) if found)
     tiers = {name: _prices(entry, f"_{name}") for name in names}
     factors = entry.get("provider_specific_entry") or {}
+    long_rates = {
+        _LONG_CACHE.sub("", name): rate for name, rate in entry.items() if _LONG_CACHE.search(name)
+    }
+    others = {name: value for name, value in entry.items() if not _LONG_CACHE.search(name)}
     return replace(
         _ranged_prices(entry) or _prices(entry, ""),
         context_window=entry.get("max_input_tokens") or None,
+        max_output=entry.get("max_output_tokens") or None,
+        long_cache=listing(others | long_rates) if long_rates else None,
         service_tiers={name: listed for name, listed in tiers.items() if listed.price},
         surcharges={name: by for name, by in factors.items() if isinstance(by, int | float)},
     )
@@ -111,6 +121,8 @@ def listed_entry(provider: str, model: str) -> Entry:
         return {}
     path = Path(spec.origin).with_name("model_prices_and_context_window_backup.json")
     text = path.read_text(encoding="utf-8") if path.exists() else ""
+    if model.startswith("ft:"):  # a fine-tune, "ft:base:owner:suffix:id", is listed as "ft:base"
+        model = ":".join(model.split(":")[:2])
     for name in f"{provider}/{model}", model:
         for found in re.finditer(re.escape(json.dumps(name)) + r"\s*:\s*(?=\{)", text):
             entry: Entry = json.JSONDecoder().raw_decode(text, found.end())[0]

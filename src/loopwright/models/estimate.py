@@ -1,10 +1,11 @@
-"""Token counts without a tokenizer: a guess for reports, and a ceiling for budgets."""
+"""Guessing token counts without a tokenizer, and a request's limit on its output."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ..core.values.messages import File, Message
@@ -12,6 +13,7 @@ from .protocol import Request
 
 _BYTES_PER_TOKEN = 4
 _BYTES_PER_PAGE = 50_000
+_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 
 
 def _size(text: str) -> int:
@@ -52,15 +54,6 @@ def _pictures(message: Message) -> int:
     return count
 
 
-def _request_tokens(request: Request, tokens: Callable[[Message], int], per_token: int) -> int:
-    total = _size(request.system or "")
-    for tool in request.tools:
-        total += len(tool.name) + _size(tool.description) + _json_size(tool.parameters)
-    if request.output_schema is not None:
-        total += _json_size(request.output_schema)
-    return total // per_token + sum(map(tokens, request.messages))
-
-
 def message_tokens(message: Message) -> int:
     """Guess the tokens in one message."""
     return 4 + _message_size(message) // _BYTES_PER_TOKEN + 1_000 * _pictures(message)
@@ -80,20 +73,12 @@ def pieces_tokens(parts: Iterable[list[str]]) -> int:
 
 def request_tokens(request: Request) -> int:
     """Guess a request's input tokens."""
-    return _request_tokens(request, message_tokens, _BYTES_PER_TOKEN)
-
-
-def most_request_tokens(request: Request) -> int:
-    """Return the most input tokens that a request can have: no token is shorter than a byte."""
-
-    def most(message: Message) -> int:
-        # The marks round a message or a call, and the words that go with a notice or an error.
-        framing = 24 + 32 * len(message.tool_calls) + len(message.call_id or "")
-        return framing + _message_size(message) + 5_000 * _pictures(message)
-
-    # Providers explain tool use to the model in a hidden prompt, and charge for it.
-    hidden = 600 if request.tools or request.output_schema is not None else 8
-    return hidden + _request_tokens(request, most, 1)
+    size = _size(request.system or "")
+    for tool in request.tools:
+        size += len(tool.name) + _size(tool.description) + _json_size(tool.parameters)
+    if request.output_schema is not None:
+        size += _json_size(request.output_schema)
+    return size // _BYTES_PER_TOKEN + sum(map(message_tokens, request.messages))
 
 
 def output_limit(request: Request) -> int | None:
@@ -102,5 +87,20 @@ def output_limit(request: Request) -> int | None:
         return None
     sent = {**request.settings, **(request.settings.get("extra_body") or {})}
     # Providers differ on which of them wins, and some take -1 to mean no limit.
-    caps = map(sent.get, ("max_completion_tokens", "max_tokens", "max_output_tokens"))
+    caps = map(sent.get, _LIMITS)
     return max((cap for cap in caps if isinstance(cap, int) and cap > 0), default=None)
+
+
+def with_output_limit(request: Request, limit: int) -> Request:
+    """Return the request with this cap on output tokens, under the names that it already uses."""
+    settings = request.settings
+    extra = settings.get("extra_body") or {}
+    changes: dict[str, Any] = _lowered(settings, limit)
+    if in_extra := _lowered(extra, limit):
+        changes["extra_body"] = {**extra, **in_extra}
+    return replace(request, settings={**settings, **(changes or {"max_tokens": limit})})
+
+
+def _lowered(settings: Mapping[str, Any], limit: int) -> dict[str, int]:
+    caps = {name: settings[name] for name in _LIMITS if isinstance(settings.get(name), int)}
+    return {name: cap if 0 < cap < limit else limit for name, cap in caps.items()}

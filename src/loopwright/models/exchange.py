@@ -30,6 +30,21 @@ class Exchange:
     streamed: dict[type[Event], list[str]] = field(default_factory=dict)
     reply: Reply | None = None
     usage: Usage | None = None
+    reserved: Usage | None = None  # the most that it can use, if a budget has reserved that
+    timed_out: bool = False
+    # What earlier attempts found out about the output limit that a budget sends:
+    outgrown: int = 0  # the reply needs more than this
+    server_maximum: int | None = None  # the server writes no more than this
+
+    def next_attempt(self) -> Exchange:
+        """Return the exchange for another attempt at the same request."""
+        return Exchange(
+            self.call,
+            self.model,
+            self.request,
+            outgrown=self.outgrown,
+            server_maximum=self.server_maximum,
+        )
 
 
 Handler: TypeAlias = Callable[[Exchange], Awaitable[Reply]]

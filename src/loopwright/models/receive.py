@@ -54,6 +54,7 @@ async def receive(exchange: Exchange) -> Reply:
         return receiver.checked(await model.complete(request))
     with anyio.move_on_after(model.timeout) as receiver.timer:
         return receiver.checked(await model.complete(request))
+    exchange.timed_out = True
     raise UnavailableError(
         f"{model.name} timed out: it sent nothing for {model.timeout:g} s. "
         "Try again later, or give the model a longer timeout=.",

@@ -50,7 +50,7 @@ async def retry(proceed: Handler, exchange: Exchange) -> Reply:
             await announce_retry(call, model, failures + refits, error, wait)
         await anyio.sleep(wait)
         backoff = min(2 * backoff, _LONGEST_BACKOFF)
-        exchange = Exchange(call, model, exchange.request)
+        exchange = exchange.next_attempt()
 
 
 async def announce_retry(

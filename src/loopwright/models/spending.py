@@ -1,73 +1,201 @@
-"""A request's cost: reserved in the budgets before it is made, and charged however it ends."""
+"""A request's cost: reserved in the budgets before it is made, and charged however it ends.
+
+Nobody knows how long a reply will be, and the longest that a model can write costs dollars. So a
+budget is a hard cap only if it tells the provider where to stop. A request is sent with its share
+of what is left as its output limit, unless that share covers the longest reply anyway.
+
+A share is a guess: the others may need less. So a reply that is cut at its share is asked for again
+with more room, and only one that the whole budget cannot afford is the budget's stop. Either way,
+nothing outside this wrapper sees the limit or the cut reply, so neither reaches a cache or a store.
+"""
 
 from __future__ import annotations
 
+import math
+import re
 from dataclasses import replace
 
-from ..core.layers.budget import METERS, reserve
+import anyio.lowlevel
+
+from ..core.kernel.call import Call
+from ..core.layers.budget import METERS, Amounts, Demand, refusal_of, reserve
+from ..core.values.errors import ConfigError
 from ..core.values.usage import Usage
-from ..core.values.warnings import warn
 from . import estimate
-from .base import provider_of, tariff_of
-from .errors import ModelError
+from .base import tariff_of
+from .ceiling import most_input_tokens
+from .errors import ContextOverflowError, ModelError, RefittedError, TruncatedReplyError
 from .exchange import Exchange, Handler
 from .protocol import Reply
+
+# In output tokens.
+_SHORTEST_LIMIT = 16  # OpenAI's Responses API refuses less
+_USUAL_REPLY = 2_048  # with less room than this, a request waits for others to end
+_LONG_REPLY = 16_000
+_LONGEST_REPLY = 128_000  # of a model that is not listed
+_PER_SECOND = 100  # what a model is taken to write while we hear nothing from it
 
 _REJECTED = Usage(requests=1, cost=0.0)
 _BEGUN = Usage(estimated=True)
 
+# How servers refuse an output limit. Claude's must be greater than its budget for thinking.
+_LIMIT = r"\A(?=.*max(imum)?.?(completion|output|new)?.?tokens).*"
+_TOO_HIGH = re.compile(
+    rf"{_LIMIT}(too (large|high)|exceed|at most|less than|range|<=|\d > \d)", re.I | re.S
+)
+_TOO_LOW = re.compile(rf"{_LIMIT}(greater than|at least|minimum|limit was reached)", re.I | re.S)
+_MAXIMUM = re.compile(
+    r"(?:at most|context length is|less than or equal to|\d >|\[1,) `?(\d{4,})", re.I
+)
+
+
+class _ReplyDemand(Demand):
+    """Room for a request's input, and for as long a reply as the budgets should allow it."""
+
+    def __init__(self, exchange: Exchange, given: int) -> None:
+        model, request = exchange.model, exchange.request
+        tariff = tariff_of(model, request)
+        self._call = exchange.call
+        self._meters = METERS.of(exchange.call)
+        self._outgrown = exchange.outgrown
+        self._input = Amounts(1, given, tariff.most(given, 0))
+        self._usd_per_token = (tariff.most(given, 10**6) - self._input.usd) / 10**6
+        self.longest = (
+            exchange.server_maximum
+            or estimate.output_limit(request)
+            or model.max_output
+            or _LONGEST_REPLY
+        )
+        self.limit = self.longest  # until `take` has chosen
+        super().__init__(self.cost(min(self.longest, max(_SHORTEST_LIMIT, self._outgrown + 1))))
+
+    def cost(self, output: int) -> Amounts:
+        """Return the most that the request can cost, with so many output tokens."""
+        return self._input.plus(Amounts(0, 1, self._usd_per_token), output)
+
+    def enough(self) -> Amounts:
+        return self.cost(self._expected())
+
+    def take(self) -> Amounts:
+        share = min(self._affordable(meter.share(self._call)) for meter in self._meters)
+        if 2 * _LONG_REPLY <= share < self.longest:
+            # A request that times out is charged all that it holds. Leave some for another try.
+            share //= 2
+        free = min(self._affordable(meter.free) for meter in self._meters)
+        self.limit = min(max(share, self._expected()), free)
+        return self.cost(self.limit)
+
+    def _expected(self) -> int:
+        """Return an output limit that the reply is unlikely to meet, or else all that is left."""
+        seen = max(meter.longest_reply for meter in self._meters)
+        left = min(self._affordable(meter.left) for meter in self._meters)
+        return min(max(_USUAL_REPLY, 2 * seen, 4 * self._outgrown), left)
+
+    def _affordable(self, room: Amounts) -> int:
+        """Return the output tokens that fit in `room` beside the input."""
+        tokens = min(self.longest, room.tokens - self._input.tokens)
+        if self._usd_per_token:
+            tokens = min(tokens, (room.usd - self._input.usd) / self._usd_per_token)
+        # Division can land a hair to either side of a whole number, so the cost itself decides.
+        tokens = min(math.floor(tokens + 1e-6), self.longest)
+        return tokens - 1 if self._usd_per_token and self.cost(tokens).usd > room.usd else tokens
+
 
 async def reserve_budget(proceed: Handler, exchange: Exchange) -> Reply:
-    """Hold the request's worst case in every budget while it is made."""
+    """Reserve the most that the request can cost, with an output limit that makes that true."""
     call, model = exchange.call, exchange.model
-    tokens, usd = _worst_case(exchange) if METERS.of(call) else (0, 0.0)
-    priced = model.price is not None
-    if not priced and any(meter.budget.usd is not None for meter in METERS.of(call)):
-        from .profiles import reports_cost
+    if not _counts_tokens(call, model.name, is_priced=model.price is not None):
+        async with reserve(call):
+            return await proceed(exchange)
+    given = await most_input_tokens(model, exchange.request)
+    await anyio.lowlevel.checkpoint()  # so that the branches that start with this one are counted
+    demand, request = _ReplyDemand(exchange, given), exchange.request
+    try:
+        async with reserve(call, demand):
+            exchange.reserved = Usage(given, demand.limit, estimated=True)
+            if demand.limit < demand.longest:
+                exchange.request = estimate.with_output_limit(request, demand.limit)
+            return await proceed(exchange)
+    except ModelError as error:
+        mended = _mend(exchange, demand.limit, error) if demand.limit < demand.longest else None
+        if mended is None:
+            raise
+        if exchange.outgrown == demand.limit:
+            mended = refusal_of(call, demand.cost(demand.limit + 1)) or mended
+        raise mended from error
+    finally:
+        exchange.request = request
 
-        priced = reports_cost(provider_of(model) or "")
-        if priced and tokens:
-            warn(
-                f"The cost of {model.name} is known only after each reply, so max_tokens cannot "
-                "keep it within a budget in dollars. For a hard cap, give the model a price=."
+
+def _counts_tokens(call: Call, model: str, *, is_priced: bool) -> bool:
+    """Say whether a budget counts tokens or dollars. Raises if it cannot."""
+    found = False
+    for meter in METERS.of(call):
+        if meter.budget.usd is not None and not is_priced:
+            raise ConfigError(
+                f"The budget of {meter.path!r} is in dollars, but the price of {model!r} is "
+                "unknown. Give the model a price=, or budget in tokens or requests."
             )
-    async with reserve(call, model=model.name, priced=priced, tokens=tokens, usd=usd):
-        return await proceed(exchange)
+        found |= meter.budget.usd is not None or meter.budget.tokens is not None
+    return found
+
+
+def _mend(exchange: Exchange, limit: int, error: ModelError) -> Exception | None:
+    """Return what to raise instead, if the output `limit` that we chose has caused `error`."""
+    model, said = exchange.model, str(error)
+    if isinstance(error, TruncatedReplyError):
+        # A reply that ended well short of our limit has met another, such as the model's window.
+        if error.usage and not error.usage.estimated and error.usage.output_tokens < 0.9 * limit:
+            return None
+    elif error.retryable or error.status not in (400, 422):
+        return None
+    elif isinstance(error, ContextOverflowError) or _TOO_HIGH.search(said):
+        # The server will not write so much, so the request is safe without our limit.
+        exchange.server_maximum = limit
+        if named := _MAXIMUM.search(said):
+            model.max_output = int(named[1])
+        return RefittedError(said, status=error.status)
+    elif not _TOO_LOW.search(said):
+        return None
+    exchange.outgrown = limit
+    return RefittedError(f"{model.name} needs more than its share of the budget, {limit:,} tokens.")
 
 
 async def charge(proceed: Handler, exchange: Exchange) -> Reply:
     """Spend what the request used, by the provider's figures or else by an estimate."""
+    started = anyio.current_time()
     try:
         reply = exchange.reply = await proceed(exchange)
     except BaseException as error:
-        _spend(exchange, _usage_of_failure(exchange, error))
+        _spend(exchange, _usage_of_failure(exchange, error, started))
         raise
     usage = _spend(exchange, reply.usage or _guess(exchange, estimate.reply_tokens(reply.message)))
+    for meter in METERS.of(exchange.call):
+        meter.longest_reply = max(meter.longest_reply, usage.output_tokens)
     return reply if usage is reply.usage else replace(reply, usage=usage)
 
 
-def _worst_case(exchange: Exchange) -> tuple[int, float]:
-    """Return the most tokens and dollars that the request can cost, if that has a bound."""
-    request = exchange.request
-    if not (limit := estimate.output_limit(request)):
-        return 0, 0.0
-    given = estimate.most_request_tokens(request)
-    return given + limit, tariff_of(exchange.model, request).most(given, limit)
-
-
-def _usage_of_failure(exchange: Exchange, error: BaseException) -> Usage:
+def _usage_of_failure(exchange: Exchange, error: BaseException, started: float) -> Usage:
     usage = error.usage if isinstance(error, ModelError) else None
     if usage is not None and usage != _BEGUN:
         return usage
+    # A server that went silent may well write the whole reply, and bill it.
+    if exchange.timed_out and exchange.reserved:
+        return exchange.reserved
     # A provider charges for a request that it began to answer, or that we hung up on.
-    if usage is not None or exchange.streamed or not isinstance(error, Exception):
-        return _guess(exchange, estimate.pieces_tokens(exchange.streamed.values()))
-    return _REJECTED
+    output = estimate.pieces_tokens(exchange.streamed.values())
+    hung_up = exchange.timed_out or not isinstance(error, Exception)
+    if hung_up and not output and not isinstance(error, GeneratorExit):
+        output = _PER_SECOND * int(anyio.current_time() - started)
+    return _guess(exchange, output) if hung_up or usage or exchange.streamed else _REJECTED
 
 
 def _guess(exchange: Exchange, output: int) -> Usage:
+    given = estimate.request_tokens(exchange.request)
     output = min(output, estimate.output_limit(exchange.request) or output)
-    return Usage(estimate.request_tokens(exchange.request), output, estimated=True)
+    if reserved := exchange.reserved:
+        given, output = min(given, reserved.input_tokens), min(output, reserved.output_tokens)
+    return Usage(given, output, estimated=True)
 
 
 def _spend(exchange: Exchange, usage: Usage) -> Usage:

@@ -113,19 +113,20 @@ class _Run:
         self.id = f"{flow}-{fingerprint([self._key, attempts])[:24]}"
         self._spending = RemoteSpending(call, self._store, self.id)
         self._refusal: BudgetExceeded | None = None  # that this very call has met
+        self._is_abandoned = False
         self._goes_on = False  # although the run has finished
 
     async def advance(self, answers: Mapping[str, Any], _: object) -> Entry:
         """Follow the run until it ends or pauses, and return which, as JSON."""
         await self._queue.connection.check()
         try:
-            while (run := await self._follow(answers)) is None:
-                await self._stop()  # then it goes on with nothing left, and ends in its own way
+            run = await self._follow(answers)
+            with suppress(BudgetExceeded):  # there is no more, so its ending stands
+                while self._spending.needs_more:
+                    run = await self._follow({})
         except BaseException as error:
-            if not isinstance(error, Exception):
-                await uninterrupted(self._abandon)
+            await self._abandon_if_cancelled(error)  # it may be running for an earlier caller
             raise
-        self._settle(run)
         result = run.result
         # Only the worker can check an answer of the flow's own type. A person can try again.
         refused = isinstance(result.error, AnswerError) and HUMAN.of(self._call) is None
@@ -157,20 +158,27 @@ class _Run:
         self._goes_on = True
         return True
 
-    async def _follow(self, answers: Mapping[str, Any]) -> StoredRun | None:
-        """Queue the run and wait for it, or return nothing once others have spent its budget."""
-        if METERS.of(self._call):
+    async def _follow(self, answers: Mapping[str, Any]) -> StoredRun:
+        """Queue the run within its share of the budgets, and wait until it ends or pauses."""
+        is_budgeted = bool(METERS.of(self._call))
+        if is_budgeted:
             await self._spending.tally()
-        with suppress(RunAbortedError):
-            await self._submit(answers, self._spending.allowance())
-        while METERS.of(self._call):
-            with anyio.move_on_after(_TALLY_SECONDS):
-                await self._queue.connection.reply(self.id)
-                break
-            await self._spending.tally()
-            if self._spending.is_overtaken():
-                return None
-        return await self._queue.outcome(self.id, steps=False)
+        async with self._spending.allowance() as budget:
+            try:
+                with suppress(RunAbortedError):
+                    await self._submit(answers, budget)
+                while is_budgeted:
+                    with anyio.move_on_after(_TALLY_SECONDS) as waited:
+                        await self._queue.connection.reply(self.id)
+                    await self._spending.tally()
+                    if not waited.cancelled_caught:
+                        break
+                run = await self._queue.outcome(self.id, steps=False)
+            except BaseException as error:
+                await self._abandon_if_cancelled(error)  # before its share is released
+                raise
+            self._settle(run)
+            return run
 
     async def _submit(self, answers: Mapping[str, Any], budget: Budget | None) -> None:
         store = self._store
@@ -192,6 +200,11 @@ class _Run:
                 with suppress(OwnershipError):  # it has run on while its caller was down
                     await handing_in()
         await self._queue.enqueue(self.id)
+
+    async def _abandon_if_cancelled(self, error: BaseException) -> None:
+        if not isinstance(error, Exception) and not self._is_abandoned:
+            self._is_abandoned = True
+            await uninterrupted(self._abandon)
 
     async def _abandon(self) -> None:
         """Stop the run, unless its caller has a new owner, who is waiting for it."""

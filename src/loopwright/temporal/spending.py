@@ -2,23 +2,62 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
+
+import anyio.lowlevel
 
 from ..core.journal.format.entries import OUTCOME, load, usage_of
 from ..core.journal.reader import each_entry
 from ..core.journal.store import Store
 from ..core.kernel.call import Call
-from ..core.layers.budget import METERS, Meter
+from ..core.layers.budget import METERS, NOTHING, Amounts, Demand, Meter, reserve
 from ..core.values.budget import Budget
 from ..core.values.errors import BudgetExceeded, deepen, holder_depth
 from ..core.values.usage import NOTHING_SPENT, Usage, spent_since
+
+_SMALLEST = Amounts(requests=1, tokens=1, usd=1e-9)
+# With a share below this, a run waits for others to end: it could hardly make one request.
+_USUAL = Amounts(requests=1, tokens=10_000, usd=0.10)
+
+
+class _Share(Demand):
+    """A run's share of each thing that its caller's budgets count."""
+
+    def __init__(self, call: Call, more_than: Amounts) -> None:
+        self._call = call
+        self._more_than = more_than
+        self._meters = meters = METERS.of(call)
+        # For each thing that is counted, the budget that has the least of it.
+        self.tightest = {
+            name: min(counting, key=lambda meter: getattr(meter.left, name))
+            for name in Amounts._fields
+            if (counting := [each for each in meters if getattr(each.budget, name) is not None])
+        }
+        least = more_than.plus(_SMALLEST)
+        super().__init__(Amounts(**{name: getattr(least, name) for name in self.tightest}))
+
+    def enough(self) -> Amounts:
+        amounts = {}
+        for name in self.tightest:
+            share = min(getattr(meter.share(self._call), name) for meter in self._meters)
+            left = min(getattr(meter.left, name) for meter in self._meters)
+            # A run that comes back for more gets at least twice what it could not use.
+            wanted = max(share, getattr(_USUAL, name), 2 * getattr(self._more_than, name))
+            amounts[name] = min(round(wanted, 12) if name == "usd" else math.floor(wanted), left)
+        return Amounts(**amounts)
+
+    def take(self) -> Amounts:
+        return self.enough()
 
 
 class RemoteSpending:
     """Charges one call for one run.
 
-    The run is allowed all that is left when it starts. Runs side by side are each allowed that,
-    so their journals are tallied as they go, to stop them when together they have spent it.
+    A worker cannot ask its caller before each request. So the run is given a budget of its own,
+    which is reserved here for as long as it runs. Runs side by side each get a share.
     """
 
     def __init__(self, call: Call, store: Store, run_id: str) -> None:
@@ -28,6 +67,8 @@ class RemoteSpending:
         self._position = 0
         self._tallied = NOTHING_SPENT
         self._limits: dict[str, tuple[float, Meter]] = {}  # as the run was last told
+        self._ran_out_of: str | None = None  # since it was told
+        self._went_on = False  # after it ran out
 
     def charge(self, total: Usage) -> None:
         """Bring the call's usage up to the run's total."""
@@ -40,26 +81,44 @@ class RemoteSpending:
         while rows := await self._store.read(self._run_id, after=self._position):
             self._position = rows[-1].position
             for _, key, body in rows:
-                if key != OUTCOME and '"usage":' in body:
+                if key == OUTCOME:
+                    continue
+                if '"usage":' in body:
                     self._tallied += usage_of(load(self._run_id, key, body))
+                if '"refusal":' in body:
+                    refusal = load(self._run_id, key, body).get("refusal")
+                    self._ran_out_of = self._resource_behind(refusal) or self._ran_out_of
+                elif self._ran_out_of and '"value":' in body:
+                    self._went_on = True
         self.charge(self._tallied)
 
-    def allowance(self) -> Budget | None:
-        """Return the run's budget, its earlier spending included. Raises if that is nothing."""
-        self._limits = self._tightest()
-        for resource, (limit, meter) in self._limits.items():
-            if limit <= 0:
-                raise meter.exceeded(resource)
-        limits: dict[str, Any] = {name: limit for name, (limit, _) in self._limits.items()}
-        return Budget(**limits) if limits else None
+    @asynccontextmanager
+    async def allowance(self) -> AsyncIterator[Budget | None]:
+        """Reserve the run's share, and yield its budget, in which its earlier spending counts.
 
-    def is_overtaken(self) -> bool:
-        """Say whether a budget is spent, while the run believes that it has some left."""
-        own = _amounts(self._call.result.usage)
-        return any(
-            limit <= own[resource] < self._limits[resource][0]
-            for resource, (limit, _) in self._tightest().items()
-        )
+        A run that `needs_more` gets more than it had left. Raises if there is not that much.
+        """
+        await anyio.lowlevel.checkpoint()  # so that the runs that start with this one are counted
+        own, more_than = Amounts.of(self._call.result.usage), NOTHING
+        if name := self._ran_out_of:
+            more_than = Amounts(**{name: max(self._limits[name][0] - getattr(own, name), 0)})
+        share = _Share(self._call, more_than)
+        async with reserve(self._call, share) as amounts:
+            total = own.plus(amounts)
+            self._limits = {
+                name: (getattr(total, name), meter) for name, meter in share.tightest.items()
+            }
+            self._ran_out_of, self._went_on = None, False
+            limits: dict[str, Any] = {name: limit for name, (limit, _) in self._limits.items()}
+            yield Budget(**limits) if limits else None
+
+    @property
+    def needs_more(self) -> bool:
+        """Whether the run has stopped at the end of its share, and could go on with more.
+
+        Not if a step has built on the work that was cut short, since that step would run again.
+        """
+        return self._ran_out_of is not None and not self._went_on
 
     def refusal(self, error: BudgetExceeded) -> BudgetExceeded:
         """Return a refusal in the run as its caller knows it."""
@@ -82,22 +141,14 @@ class RemoteSpending:
 
         if self._limits:
             await each_entry(self._store, self._run_id, take)
-        for resource, limit, _ in filter(None, refusals):
-            if resource in self._limits and limit >= self._limits[resource][0]:
-                return self._limits[resource][1].exceeded(resource)
+        for resource in filter(None, map(self._resource_behind, refusals)):
+            return self._limits[resource][1].exceeded(resource)
         return None
 
-    def _tightest(self) -> dict[str, tuple[float, Meter]]:
-        own, found = _amounts(self._call.result.usage), dict[str, tuple[float, Meter]]()
-        for meter in METERS.of(self._call):
-            for resource, spent in _amounts(meter.spent).items():
-                if (limit := getattr(meter.budget, resource)) is not None:
-                    unpriced = resource == "usd" and meter.spent.cost is None
-                    limit = round(own[resource] + (0 if unpriced else max(limit - spent, 0)), 12)
-                    if resource not in found or limit < found[resource][0]:
-                        found[resource] = limit, meter
-        return found
-
-
-def _amounts(usage: Usage) -> dict[str, float]:
-    return {"requests": usage.requests, "tokens": usage.total_tokens, "usd": usage.cost or 0}
+    def _resource_behind(self, refusal: Any) -> str | None:
+        """Return what a recorded refusal lacked, if it was at the limit that the run was told."""
+        if not refusal:
+            return None
+        resource, limit, _ = refusal
+        is_ours = resource in self._limits and limit >= self._limits[resource][0]
+        return str(resource) if is_ours else None

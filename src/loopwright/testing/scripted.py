@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -67,7 +68,8 @@ class ScriptedModel(ModelBase):
     `replies` is a list, or a plain or async function of the `Request`. A reply is a text, a
     `tool_call(...)` or a list of them, an exception to raise, a `ScriptedReply`, a `Message`,
     a `Reply`, or a dict, dataclass or pydantic model, which is sent as JSON. Tokens are counted
-    at about four characters each, and retries wait only for an error's `retry_after`.
+    at about four characters each, and a reply with no `usage` of its own is cut at the request's
+    `max_tokens`. Retries wait only for an error's `retry_after`.
     Raises `ScriptError` when the list runs out.
     """
 
@@ -85,6 +87,7 @@ class ScriptedModel(ModelBase):
         super().__init__(name, **options)
         self.requests: list[Request] = []
         self._ids = count(1)
+        self._cut: list[tuple[Request, int, ScriptedReply]] = []  # each with its output limit
         self._counted: tuple[Sequence[Message], int] = ((), 0)
         if callable(replies):
             self._next: Callable[[Request], Any] = replies
@@ -107,12 +110,12 @@ class ScriptedModel(ModelBase):
 
     async def complete(self, request: Request) -> Reply:
         self.requests.append(replace(request, **_NO_LISTENERS) if request.on_text else request)
-        value = self._next(request)
+        value = self._cut_earlier(request) or self._next(request)
         if inspect.isawaitable(value):
             value = await value
         if isinstance(value, Message | Reply):
             return value if isinstance(value, Reply) else Reply(value)
-        script = _as_scripted(value)
+        script = self._within_limit(_as_scripted(value), request)
         if script.delay:
             await anyio.sleep(script.delay)
         if request.on_reasoning:
@@ -139,6 +142,34 @@ class ScriptedModel(ModelBase):
         if script.reasoning:
             message = replace(message, reasoning=script.reasoning)
         return Reply(message, usage, script.finish)
+
+    def _within_limit(self, script: ScriptedReply, request: Request) -> ScriptedReply:
+        """Cut a reply at the request's output limit, as a provider would."""
+        limit = output_limit(request)
+        if limit is None or script.usage is not None or script.error is not None:
+            return script
+        whole = Message("assistant", script.text, tool_calls=tuple(script.tool_calls))
+        if message_tokens(whole) + len(script.reasoning) // 4 <= limit:
+            return script
+        if self._next == self._from_list:
+            self._cut.append((request, limit, script))
+        reasoning = script.reasoning[: 4 * limit]
+        return ScriptedReply(
+            script.text[: 4 * limit - len(reasoning)],
+            usage=Usage(self._input_tokens(request), limit, reasoning_tokens=len(reasoning) // 4),
+            delay=script.delay,
+            finish="length",
+            reasoning=reasoning,
+        )
+
+    def _cut_earlier(self, request: Request) -> ScriptedReply | None:
+        """Return a listed reply that was cut, if the same request has come back with more room."""
+        for index, (earlier, limit, script) in enumerate(self._cut):
+            is_same = earlier.system == request.system and earlier.messages == request.messages
+            if is_same and (output_limit(request) or math.inf) > limit:
+                del self._cut[index]
+                return script
+        return None
 
     def _input_tokens(self, request: Request) -> int:
         # A loop's next request is the last one and a little more: count only what is new.

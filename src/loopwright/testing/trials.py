@@ -153,7 +153,7 @@ class Trial:
         if fault == "question":
             self.asks_at = step.place
             return step
-        async with reserve(payer := _current(), model=call.agent.name, priced=True):
+        async with reserve(payer := _current()):
             payer.spend(_COST)
         await anyio.sleep(0.001 + number / 10_000)  # of those side by side, the first ends first
         if fault == "abort":

@@ -13,9 +13,8 @@ from .errors import ConfigError
 class Budget:
     """A limit on one call and everything beneath it. Budgets nest, and each call starts afresh.
 
-    Once it is spent no model request starts, and `seconds` cancels the work under way.
-    `requests` is exact. `usd` and `tokens` are hard caps for requests that set `max_tokens`,
-    and can otherwise overshoot by the requests in flight.
+    `usd`, `tokens` and `requests` are hard caps: a model is told to stop where the budget would
+    be passed, and no request starts that it cannot afford. `seconds` cancels the work under way.
     """
 
     usd: float | None = None
