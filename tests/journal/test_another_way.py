@@ -90,9 +90,9 @@ async def test_another_way_is_refused_and_the_old_one_still_finishes(first, seco
 
 async def test_a_loop_that_has_ended_does_not_go_on_under_a_higher_limit(run):
     support = Support()
-    await paused(SequentialFlow([support.agent(limit=1), ask]), run)
+    await paused(SequentialFlow([support.agent(limit=1), ask], keep_going=True), run)
     with pytest.raises(ReplayError, match="another way"):
-        await SequentialFlow([support.agent(), ask]).call("Refund me", **run)
+        await SequentialFlow([support.agent(), ask], keep_going=True).call("Refund me", **run)
     assert len(support.model.requests) == 1
 
 

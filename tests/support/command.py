@@ -47,7 +47,7 @@ def greet(name, word="Hello"):
 graph = Graph([greet], output="greeting")
 capped = CycleFlow([lambda text: text + "!"], observer=lambda _: Verdict(False, "x"), cycles=2)
 chatty = CycleFlow([LLMAgent(model=ScriptedModel(lambda _: "more", price=(9e4, 9e4)))], cycles=5)
-negated = CycleFlow([shout], observer=lambda _: "not done")
+negated = CycleFlow([shout], observer=lambda _: "Well done!")
 two = SequentialFlow([LLMAgent(model=ScriptedModel(lambda _: "more"), remember=False)] * 2)
 
 

@@ -34,6 +34,7 @@ from loopwright import (
     as_agent,
     ask,
     current_call,
+    current_cycle,
     node,
     route,
 )
@@ -294,8 +295,11 @@ class World:
         async def rate(text):
             return Verdict(is_even(text), text)
 
-        async def reject(text):
-            return Verdict(False, text, score=0)
+        async def approve(text):
+            return Verdict(True, text)
+
+        async def approve_third(text):
+            return Verdict(current_cycle().number == 3, text, score=0)
 
         async def reasons(verdict):
             return mix([check.reason for check in verdict.checks])
@@ -354,9 +358,9 @@ class World:
                 judges = [part >> rate for part in parts]
                 return Panel(judges, short_circuit=kind == "gate", name=name) >> reasons
             case "best":
-                return BestOf(a, 2, judge=b >> rate, name=name)
+                return BestOf(a, 2, judge=b >> approve, name=name)
             case "escalate":
-                return CycleFlow([Escalate(parts)], observer=reject, cycles=3, name=name)
+                return CycleFlow([Escalate(parts)], observer=approve_third, cycles=3, name=name)
         return self.leaf(kind, name)
 
 
