@@ -14,6 +14,7 @@ from loopwright import (
     Fallback,
     Graph,
     GraphError,
+    GraphInputError,
     InfiniteLoopError,
     OutcomeUnknown,
     Paused,
@@ -22,7 +23,7 @@ from loopwright import (
     route,
 )
 from loopwright.stores import SQLiteStore
-from tests.fixtures import graphs1
+from tests.fixtures import graphs1, graphs2
 from tests.support.graphs import gate, step, traced
 
 pytestmark = pytest.mark.anyio
@@ -212,3 +213,22 @@ async def test_a_run_that_the_first_release_left_halfway_resumes(tmp_path, run_i
         result = await graphs1.graphs(ran.append)[run_id].resume(run_id, store=store)
     assert (result.output, result[name]) == (expected.output, value)
     assert len(ran) == len(unbroken) - 8
+
+
+@pytest.mark.parametrize("run_id", graphs2.MESSAGES)
+async def test_a_run_that_an_older_rule_let_finish_keeps_its_result(tmp_path, run_id):
+    sent = []
+    async with SQLiteStore(shutil.copy(graphs2.STORE, tmp_path), create=False) as store:
+        result = await graphs2.graphs(sent)[run_id].resume(run_id, store=store)
+    assert (result["receipt"], result.completed, sent) == ("sent T", run_id != "rejected", [])
+
+
+async def test_a_resume_gets_no_new_run_past_those_rules(store):
+    sent = []
+    graphs = graphs2.graphs(sent)
+    for _ in range(2):
+        with pytest.raises(GraphInputError):
+            await graphs["dropped"].call(graphs2.MESSAGES["dropped"], store=store, run_id="r")
+        for name in ("capped", "rejected"):
+            assert (await graphs[name].call("t", store=store, run_id=name)).rejected
+    assert sent == []

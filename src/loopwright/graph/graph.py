@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..core.agents.base import BaseAgent, In, Out
+from ..core.journal.record import record_of
 from ..core.kernel.call import Call
 from ..core.kernel.results import trim
 from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..core.values.result import work_steps
-from ..core.values.stops import StoppedByGuard
 from ..core.values.traits import Arrow, Shape, Traits
 from .errors import GraphConfigError, InfiniteLoopError
 from .interface import GraphInputs, Interface
@@ -78,7 +78,13 @@ class Graph(BaseAgent[In, Out]):
     async def _run(self, call: Call, message: Any) -> Any:
         limit = _checked_limit((call.options or {}).get("max_iterations", self._max_iterations))
         values = self._interface.starting_values(self.name, message)
-        scheduler = call.local = Scheduler(self._schedule, values, keep_going=self._keep_going)
+        if call.recorder is None or call.recorder.has_caught_up:  # or it has begun with these
+            self._interface.check_none_is_dropped(self.name, values)
+
+        def keeps_going() -> bool:
+            return self._keep_going or _replays_unrejected_ending(call)
+
+        scheduler = call.local = Scheduler(self._schedule, values, keeps_going=keeps_going)
         while scheduler.starts:
             if scheduler.number >= limit:
                 raise self._endless(scheduler)
@@ -92,25 +98,29 @@ class Graph(BaseAgent[In, Out]):
                     await Stage(call, scheduler).run(jobs)
                 jobs = scheduler.due(scheduler.unfinished)
             if scheduler.stops:
-                rejection = scheduler.stops[min(scheduler.stops)]
-                return self._end_early(call, rejection, scheduler.values())
+                return self._end_early(call, scheduler)
             trim(call.result)
         scheduler.check_nothing_is_left()
         call.result.completed = not scheduler.cut_short
-        values = scheduler.values()
-        if rejection := scheduler.final_rejection(self._interface.output):
-            _end_rejected(call, rejection)
-        return self._interface.result(self.name, values)
+        rejection = scheduler.final_rejection(self._interface.output)
+        if rejection is not None and not _replays_unrejected_ending(call):
+            _end_with(call, rejection)
+            call.result.rejected = True
+        return self._interface.result(self.name, scheduler.values())
 
-    def _end_early(self, call: Call, rejection: Rejection, values: dict[str, Any]) -> Any:
-        """End the call for a rejection's reason, and return the work that there is."""
-        _end_rejected(call, rejection)
-        if rejection.work is None and isinstance(rejection.stopped, StoppedByGuard):
-            call.result.rejected = False
+    def _end_early(self, call: Call, scheduler: Scheduler) -> Any:
+        """End the call for the reason of its first stop, and return the work that there is."""
+        stops = [scheduler.stops[index] for index in sorted(scheduler.stops)]
+        denials = [stop for stop in stops if stop.is_denial]
+        call.result.rejected = len(denials) < len(stops)
+        if denials:
+            _end_with(call, denials[0])
             return None  # The values may hold what the guard denied.
+        _end_with(call, stops[0])
+        values = scheduler.values()
         if self._interface.output is None:
             return values
-        return values.get(self._interface.output, rejection.work)
+        return values.get(self._interface.output, stops[0].work)
 
     def _endless(self, scheduler: Scheduler) -> InfiniteLoopError:
         causes = " and ".join(sorted({start.cause for start in scheduler.starts}))
@@ -137,12 +147,22 @@ def interface_of(graph: Graph[Any, Any]) -> Interface:
     return graph._interface
 
 
-def _end_rejected(call: Call, rejection: Rejection) -> None:
+def _end_with(call: Call, rejection: Rejection) -> None:
     result = call.result
     result.completed = False
-    result.rejected = True
     result.stopped = rejection.stopped
     result.feedback = rejection.feedback
+
+
+def _replays_unrejected_ending(call: Call) -> bool:
+    """Say whether the call is the replay of one that finished, and held nothing back.
+
+    An older release handed rejected work on. Its runs must still give the result that they had.
+    """
+    if not call.replaying:
+        return False
+    record = record_of(call)
+    return record is not None and record.has_ended and "rejected" not in (record.entry or {})
 
 
 def _checked_limit(limit: Any) -> float:

@@ -76,6 +76,10 @@ class Interface:
                 f"Graph {graph!r} is missing {'; '.join(map(self._need_of, missing))}. "
                 "Add it to the inputs, or give the parameter a default."
             )
+        return values
+
+    def check_none_is_dropped(self, graph: str, values: Mapping[str, Any]) -> None:
+        """Raise `GraphInputError` for an input that a node would replace before any reads it."""
         # A graph accepts its own result, which it knows by the values that every result has.
         if not values.keys() >= self._always_made:
             for name in sorted(self._dropped.intersection(values)):
@@ -85,7 +89,6 @@ class Interface:
                     "that name, and no node reads it before then. Leave it out, or give "
                     f"{producer!r} a parameter {name!r} to start from it."
                 )
-        return values
 
     def _only_input(self) -> str | None:
         names = self.inputs.required or self.inputs.optional

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..core.values.result import Result
-from ..core.values.stops import Stopped
+from ..core.values.stops import Stopped, StoppedByGuard
 from ..core.values.verdict import Verdict
 from .order import members, union
 from .schedule import PlannedNode, Schedule
@@ -27,6 +27,10 @@ class Rejection(NamedTuple):
     work: Any
     stopped: Stopped | None
     feedback: Any = None
+
+    @property
+    def is_denial(self) -> bool:
+        return self.work is None and isinstance(self.stopped, StoppedByGuard)
 
 
 class Rejections:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ..core.values.result import Result, is_denied, is_usable
@@ -21,9 +22,11 @@ class Scheduler:
     began. So no node can tell when an unrelated one finished.
     """
 
-    def __init__(self, schedule: Schedule, values: dict[str, Any], *, keep_going: bool) -> None:
+    def __init__(
+        self, schedule: Schedule, values: dict[str, Any], *, keeps_going: Callable[[], bool]
+    ) -> None:
         self.steps = schedule.steps
-        self._keep_going = keep_going
+        self._keeps_going = keeps_going  # whether rejected work may go on to any node
         self._rejections = Rejections(schedule)
         self._values = values  # as this pass found them
         self._made: dict[int, dict[str, Any]] = {}  # in this pass, by node
@@ -142,10 +145,8 @@ class Scheduler:
 
     def _is_withheld(self, step: PlannedNode, arguments: dict[str, Any]) -> bool:
         """End the graph at a node that would be given rejected work, and say whether it was."""
-        if self._keep_going:
-            return False
         rejection = self._rejections.withheld_from(step, arguments, self._fresh, self._done)
-        if rejection is None:
+        if rejection is None or self._keeps_going():
             return False
         self.stops[step.index] = rejection
         self.unfinished &= ~(step.bit | step.later)
