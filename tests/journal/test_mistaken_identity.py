@@ -23,7 +23,7 @@ from loopwright import (
     as_agent,
     ask,
 )
-from loopwright.core.journal.stored import create_run
+from loopwright.core.journal.submit import create_run
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel
 from tests.support.journals import contents

@@ -20,7 +20,8 @@ from loopwright import (
     ask,
     current_call,
 )
-from loopwright.core.journal.stored import create_run, hand_in, read_run
+from loopwright.core.journal.stored import read_run
+from loopwright.core.journal.submit import create_run, hand_in
 from tests.support.journals import status
 
 pytestmark = pytest.mark.anyio

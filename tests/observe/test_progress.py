@@ -262,7 +262,7 @@ def fails_or_meets_its_cap():
         ),
         (
             CycleFlow([lambda _: [0, 1], MapFlow(lambda n: 1 / n, errors="collect")], cycles=3),
-            "cycle finished: in map, 1 of 2 items failed; the limit of 3 cycles was reached",
+            "cycle is incomplete: in map, 1 of 2 items failed; the limit of 3 cycles",
         ),
     ],
 )

@@ -123,7 +123,7 @@ async def test_a_stored_run_gives_the_same_report(store):
 
 
 async def test_a_pause_shows_its_question_and_a_long_wait_is_drawn_shorter(store, monkeypatch):
-    flow = SequentialFlow([refine(), ask])
+    flow = SequentialFlow([refine(), ask], keep_going=True)
     with pytest.raises(Paused) as caught:
         await flow.call("go", store=store, run_id="job")
     key = caught.value.questions[0].id

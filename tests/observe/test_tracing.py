@@ -11,9 +11,13 @@ from opentelemetry.trace import SpanKind, StatusCode, get_current_span
 
 from loopwright import (
     ConfigError,
+    Guard,
+    Image,
     LLMAgent,
     MapFlow,
+    Message,
     Paused,
+    RequestStarted,
     Retry,
     SequentialFlow,
     ToolError,
@@ -88,6 +92,7 @@ async def test_spans_follow_the_conventions_and_nest_under_the_callers(traces):
         "gen_ai.request.model": "nova",
         "gen_ai.usage.input_tokens": 30,
         "gen_ai.usage.output_tokens": 5,
+        "gen_ai.usage.cost": 0.000035,
         "gen_ai.usage.cache_read.input_tokens": 20,
         "gen_ai.response.finish_reasons": ("stop",),
     }
@@ -108,7 +113,9 @@ async def test_a_chat_span_tells_of_the_provider_and_its_response(traces, name, 
         agent = LLMAgent(model=fake.model("openai", name, provider=given), settings=settings)
         await agent.call("hi", on_event=Tracing(traces.provider))
     chat = traces.one(f"chat {name}")
-    assert {k: v for k, v in chat.attributes.items() if k.startswith("gen_ai")} == {
+    told = {k: v for k, v in chat.attributes.items() if k.startswith("gen_ai")}
+    assert told.pop("gen_ai.usage.cost", None) == chat.attributes.get("loopwright.cost_usd")
+    assert told == {
         semconv.GEN_AI_OPERATION_NAME: "chat",
         semconv.GEN_AI_PROVIDER_NAME: provider,
         semconv.GEN_AI_REQUEST_MODEL: name,
@@ -120,7 +127,7 @@ async def test_a_chat_span_tells_of_the_provider_and_its_response(traces, name, 
         semconv.GEN_AI_USAGE_INPUT_TOKENS: 30,
         semconv.GEN_AI_USAGE_OUTPUT_TOKENS: 9,
         "gen_ai.usage.cache_read.input_tokens": 20,
-        "gen_ai.usage.cache_creation.input_tokens": 4,
+        "gen_ai.usage.cache_write.input_tokens": 4,
         "gen_ai.usage.reasoning.output_tokens": 6,
     }
     assert "secret" not in chat.to_json()
@@ -240,3 +247,78 @@ async def test_a_call_that_outlives_its_run_does_not_leave_a_span_open(traces):
         await as_agent(spawn).call("go", on_event=Tracing(traces.provider))
         background.cancel_scope.cancel()
     assert traces.paths() == ["spawn", "spawn > linger"]
+
+
+def chats(traces, attribute):
+    found = [span.attributes for span in traces.spans if span.name.startswith("chat")]
+    return [json.loads(each[attribute]) for each in found]
+
+
+async def test_a_chat_span_has_all_that_was_sent_and_the_reply(traces):
+    def add(a: int) -> int:
+        """Add two."""
+        return a + 2
+
+    model = ScriptedModel([tool_call("add", a=3), "5"])
+    agent = LLMAgent(model=model, system_prompt="Be brief.", tools=[add])
+    pictures = [Image("data:image/png;base64,AAAA"), Image("https://example.com/a.png")]
+    tracing = Tracing(traces.provider, contents=True)
+    await agent.call(Message.user("2+3?", images=pictures), on_event=tracing)
+
+    first, second = chats(traces, "gen_ai.input.messages")
+    assert first[0]["parts"] == [
+        {"type": "text", "content": "2+3?"},
+        {"type": "blob", "modality": "image", "mime_type": "image/png", "content": "AAAA"},
+        {"type": "uri", "modality": "image", "uri": "https://example.com/a.png"},
+    ]
+    [[asked], [answered]] = chats(traces, "gen_ai.output.messages")
+    [call] = asked["parts"]
+    assert call == {"type": "tool_call", "id": call["id"], "name": "add", "arguments": {"a": 3}}
+    response = {"type": "tool_call_response", "id": call["id"], "response": "5"}
+    assert second == [
+        *first,
+        {"role": "assistant", "parts": [call]},
+        {"role": "tool", "parts": [response]},
+    ]
+    assert answered["parts"] == [{"type": "text", "content": "5"}]
+    assert chats(traces, "gen_ai.system_instructions")[0] == [
+        {"type": "text", "content": "Be brief."}
+    ]
+    [tool] = chats(traces, "gen_ai.tool.definitions")[0]
+    assert (tool["type"], tool["name"], tool["description"]) == ("function", "add", "Add two.")
+    assert tool["parameters"]["required"] == ["a"]
+
+
+async def test_every_span_has_the_run_and_the_conversation_and_requests_the_cost(traces, tmp_path):
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        options = {"store": store, "run_id": "job", "memory": store.memory("thread")}
+        result = await assistant().call("go", on_event=Tracing(traces.provider), **options)
+    assert {span.attributes["loopwright.run_id"] for span in traces.spans} == {"job"}
+    assert {span.attributes["gen_ai.conversation.id"] for span in traces.spans} == {"thread"}
+    costs = [span.attributes.get("gen_ai.usage.cost", 0) for span in traces.spans]
+    assert sum(costs) == pytest.approx(result.usage.cost)
+    totals = [each["total"] for each in chats(traces, "langfuse.observation.cost_details")]
+    assert sum(totals) == pytest.approx(result.usage.cost)
+
+
+async def test_what_a_guard_withholds_stays_out_of_chat_spans(traces):
+    def card() -> str:
+        return "card 4111"
+
+    agent = LLMAgent(model=ScriptedModel([tool_call("card"), "It is 4111."]), tools=[card])
+    guarded = Guard(agent, output=lambda reply: reply.replace("4111", "****"))
+    await guarded.call("Which card?", on_event=Tracing(traces.provider, contents=True))
+    recorded = json.dumps([dict(span.attributes) for span in traces.spans])
+    assert "It is ****." in recorded
+    assert "4111" not in recorded
+
+
+async def test_a_listener_gets_the_request_with_no_key_and_json_lines_leave_it_out():
+    settings = {"temperature": 0.5, "extra_headers": {"x-token": "hunter2"}}
+    agent = LLMAgent(model=ScriptedModel(["Hi"]), system_prompt="Be brief.", settings=settings)
+    heard = []
+    await agent.call("Hello", on_event=heard.append)
+    [request] = [event.request for event in heard if isinstance(event, RequestStarted)]
+    assert (request.system, request.settings) == ("Be brief.", {"temperature": 0.5})
+    assert [message.text for message in request.messages] == ["Hello"]
+    assert "Be brief." not in "".join(event.to_json() for event in heard)

@@ -2,48 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
 from ..core.values.messages import Message
+from ..core.values.request import Request as Request
+from ..core.values.request import ToolSpec as ToolSpec
 from ..core.values.usage import Usage
-
-
-@dataclass(frozen=True, slots=True)
-class ToolSpec:
-    """A tool as the model sees it. `parameters` is the JSON Schema of an object."""
-
-    name: str
-    description: str
-    parameters: Mapping[str, Any]
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    """Everything that a model is sent for one reply. Nothing in it changes afterwards.
-
-    `output_schema` is the JSON Schema that the reply's text should follow, and `settings` goes
-    to the provider. `on_text` is set only while someone listens: a model that can stream awaits
-    it with each piece of text, or with `""` to show that it is still at work. Any other model
-    ignores it. Beside it may be `on_reasoning`, for each piece of reasoning, and
-    `on_arguments(id, name, text)`, for each piece of a tool call's arguments.
-    """
-
-    messages: Sequence[Message]
-    system: str | None = None
-    tools: Sequence[ToolSpec] = ()
-    output_schema: Mapping[str, Any] | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    on_text: Callable[[str], Awaitable[None]] | None = field(
-        default=None, repr=False, compare=False
-    )
-    on_reasoning: Callable[[str], Awaitable[None]] | None = field(
-        default=None, repr=False, compare=False
-    )
-    on_arguments: Callable[[str, str, str], Awaitable[None]] | None = field(
-        default=None, repr=False, compare=False
-    )
 
 
 @dataclass(frozen=True, slots=True)

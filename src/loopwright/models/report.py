@@ -21,6 +21,11 @@ from .protocol import Reply, Request
 
 # Other settings can hold keys, in headers for example.
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
+_HARMLESS = (
+    *_SAMPLING,
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "stop", "tool_choice"),
+    *("parallel_tool_calls", "reasoning", "reasoning_effort", "thinking", "verbosity"),
+)
 
 
 async def report(proceed: Handler, exchange: Exchange) -> Reply:
@@ -29,8 +34,15 @@ async def report(proceed: Handler, exchange: Exchange) -> Reply:
     if not CHANNELS.of(call):  # nobody listens
         return await proceed(exchange)
     await room(call)
-    sampling = _sampling(exchange.request)
-    post(call, RequestStarted, model=model.name, provider=provider_of(model), sampling=sampling)
+    post(
+        call,
+        RequestStarted,
+        model=model.name,
+        provider=provider_of(model),
+        sampling=_sampling(exchange.request),
+        request=_for_listeners(exchange.request),
+        server=None,
+    )
     failure = None
     try:
         reply = await proceed(exchange)
@@ -51,11 +63,23 @@ def _sampling(request: Request) -> dict[str, Any]:
     return {name: value for name, value in chosen.items() if value is not None}
 
 
+def _for_listeners(request: Request) -> Request:
+    """Return a request without its callbacks, and without settings that may hold a key."""
+    settings = {name: value for name, value in request.settings.items() if name in _HARMLESS}
+    messages = tuple(request.messages)  # a listener may look only after the next turn has begun
+    return Request(messages, request.system, request.tools, request.output_schema, settings)
+
+
 def _ending(reply: Reply | None) -> dict[str, Any]:
     if reply is None:
         return {}
     finish = "tool_calls" if reply.finish == "stop" and reply.message.tool_calls else reply.finish
-    return {"finish": finish, "response_id": reply.id, "response_model": reply.model}
+    return {
+        "finish": finish,
+        "response_id": reply.id,
+        "response_model": reply.model,
+        "reply": reply.message,
+    }
 
 
 async def publish_whole(exchange: Exchange, message: Message) -> None:

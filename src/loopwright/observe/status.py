@@ -11,6 +11,7 @@ from ..core.values.errors import BudgetExceeded, OutcomeUnknown, Paused
 from ..core.values.result import Result
 from ..core.values.stops import (
     StoppedByAbort,
+    StoppedByError,
     StoppedByLimit,
     StoppedBySignal,
     StoppedByUntil,
@@ -97,7 +98,9 @@ def _branch_status(step: Result[Any]) -> Status:
 
 
 def _reason(result: Result[Any], *, top: bool = False) -> str:
-    if result.stopped is None:
+    # A failed branch has been counted among the shortfalls, and must not hide another's reason.
+    is_counted = result.shape in _BRANCHES and isinstance(result.stopped, StoppedByError)
+    if result.stopped is None or is_counted:
         if result.shape is Shape.MAP and result.completed:
             return ""  # one item's reason is not the map's
         alike = (step for step in reversed(result.steps) if step.completed == result.completed)
@@ -105,8 +108,11 @@ def _reason(result: Result[Any], *, top: bool = False) -> str:
     if result.stopped == REPLIED:
         return "the model gave its answer" if top else ""
     wraps = result.steps and result.shape not in _LOOPS
-    if wraps and not top and result.steps[-1].stopped == result.stopped:
-        return _reason(result.steps[-1])  # name the loop, not the branch or retry around it
+    if wraps and result.steps[-1].stopped == result.stopped:
+        inner = result.steps[-1]
+        return _reason(
+            inner, top=top and result.completed
+        )  # name the loop, not the branch or retry around it
     why = str(result.stopped)
     if result.cycles and isinstance(result.stopped, StoppedByLimit):
         why = f"the limit of {format_count(result.cycles, 'cycle')} was reached"

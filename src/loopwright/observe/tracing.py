@@ -21,6 +21,7 @@ from ..core.values.events import (
 from ..core.values.text import to_text
 from ..core.values.traits import Shape
 from ..core.values.usage import Usage
+from .span_contents import call_input, call_output, encodable, reply_contents, request_contents
 from .tracker import is_pausing
 
 if TYPE_CHECKING:
@@ -51,11 +52,12 @@ _PROVIDERS = {
 _FINISH_REASONS: dict[str | None, str] = {"filtered": "content_filter"}
 
 
-class _Open:
+class _TracedCall:
     """The spans of one call in progress."""
 
-    def __init__(self, span: Span, shape: Shape, run: set[int]) -> None:
+    def __init__(self, span: Span, shape: Shape, run: set[int], ids: dict[str, str]) -> None:
         self.span = span
+        self.ids = ids  # of its stored run and its conversation, which every span beneath repeats
         self.run = run  # the ids of all its run's calls in progress
         self.is_root = not run
         self.shape = shape
@@ -67,9 +69,9 @@ class Tracing:
     """Records a run as OpenTelemetry spans: `await flow.call(message, on_event=Tracing())`.
 
     They follow the GenAI semantic conventions, nest under the caller's current span, and end
-    with their calls, cancelled ones too. Messages, outputs and error texts are left out unless
-    `contents=True`. `provider` is the global tracer provider by default. Raises `ConfigError`
-    without the `otel` extra.
+    with their calls, cancelled ones too. Prompts, messages, tools, outputs and error texts are
+    left out unless `contents=True`. `provider` is the global tracer provider by default. Raises
+    `ConfigError` without the `otel` extra.
     """
 
     wants_text = False
@@ -84,7 +86,7 @@ class Tracing:
         self._context, self._trace = context, trace
         self._tracer = trace.get_tracer("loopwright", tracer_provider=provider)
         self._contents = contents
-        self._calls: dict[int | None, _Open] = {}
+        self._calls: dict[int | None, _TracedCall] = {}
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, CallStarted):
@@ -104,10 +106,13 @@ class Tracing:
 
     def _start(self, event: CallStarted) -> None:
         attributes: dict[str, Any] = {"loopwright.path": event.path, "loopwright.kind": event.kind}
-        operation, message = _operation(event.shape), event.message
+        operation = _operation(event.shape)
+        parent = self._calls.get(event.parent_id)
+        ids = (parent.ids if parent else {}) | _ids(event)
+        attributes |= ids
         if operation == "execute_tool":
             attributes |= {"gen_ai.tool.name": event.name, "gen_ai.tool.type": "function"}
-            attributes["gen_ai.tool.call.id"], message = message.id, message.args
+            attributes["gen_ai.tool.call.id"] = event.message.id
         elif operation:
             attributes["gen_ai.agent.name"] = event.name
         if operation == "invoke_workflow":
@@ -115,23 +120,22 @@ class Tracing:
         if operation:
             attributes["gen_ai.operation.name"] = operation
         if self._contents:
-            attributes |= _content(event.shape, "input", message)
+            attributes |= call_input(event.shape, event.message)
         # Behind an async listener this runs in another task, whose context is not the call's.
         inside = (current := CURRENT.get()) is not None and current.id == event.call_id
-        parent = self._calls.get(event.parent_id)
         span = self._tracer.start_span(
             f"{operation} {event.name}".lstrip(),
             self._trace.set_span_in_context(parent.span) if parent and not inside else None,
             attributes=attributes,
         )
-        call = self._calls[event.call_id] = _Open(
-            span, event.shape, parent.run if parent else set()
+        call = self._calls[event.call_id] = _TracedCall(
+            span, event.shape, parent.run if parent else set(), ids
         )
         call.run.add(event.call_id)
         if inside:  # so that the step's own spans nest under it
             call.token = self._context.attach(self._trace.set_span_in_context(span))
 
-    def _finish(self, call: _Open, event: CallFinished) -> None:
+    def _finish(self, call: _TracedCall, event: CallFinished) -> None:
         span, result = call.span, event.result
         span.set_attributes(_cost(event.usage) | {"loopwright.replayed": event.replayed})
         if result is not None:
@@ -139,7 +143,7 @@ class Tracing:
             if result.stopped is not None:
                 span.set_attribute("loopwright.stopped", type(result.stopped).__name__)
             if self._contents:
-                span.set_attributes(_content(call.shape, "output", result.output))
+                span.set_attributes(call_output(call.shape, result.output))
         elif event.error is None or isinstance(event.error, Paused):
             how = "paused" if event.error or is_pausing() else "cancelled"
             span.set_attribute(f"loopwright.{how}", True)
@@ -154,7 +158,7 @@ class Tracing:
             for each in (*(request for _, request in left.requests), left.span):
                 each.end()
 
-    def _request(self, call: _Open, event: RequestStarted) -> Span:
+    def _request(self, call: _TracedCall, event: RequestStarted) -> Span:
         provider, name = _provider(event)
         attributes: dict[str, Any] = {
             "gen_ai.provider.name": provider,
@@ -164,32 +168,45 @@ class Tracing:
             call.span.set_attributes(attributes)
         attributes["gen_ai.operation.name"] = "chat"
         attributes |= {f"gen_ai.request.{key}": value for key, value in event.sampling.items()}
+        attributes |= call.ids
+        if event.server is not None:
+            attributes["server.address"], attributes["server.port"] = event.server
+        if self._contents and event.request is not None:
+            attributes |= request_contents(event.request)
         parent = self._trace.set_span_in_context(call.span)
         kind = self._trace.SpanKind.CLIENT
         return self._tracer.start_span(f"chat {name}", parent, kind, attributes)
 
-    def _finish_request(self, call: _Open, event: RequestFinished) -> None:
+    def _finish_request(self, call: _TracedCall, event: RequestFinished) -> None:
         request = next(each for each in call.requests if each[0] == event.model)
         call.requests.remove(request)
         span, usage = request[1], event.usage
-        # Tokens stand on requests only, so that a sum over a trace counts each once.
+        # Tokens, and the cost that backends add up, stand on requests only,
+        # so that a sum over a trace counts each once.
         span.set_attribute("gen_ai.usage.input_tokens", usage.input_tokens)
         span.set_attribute("gen_ai.usage.output_tokens", usage.output_tokens)
         span.set_attribute("gen_ai.usage.cache_read.input_tokens", usage.cached_tokens)
         finish = _FINISH_REASONS.get(event.finish, event.finish)
         reported: dict[str, Any] = {
-            "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+            "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
             "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
-            "gen_ai.response.id": _encodable(event.response_id or ""),
-            "gen_ai.response.model": _encodable(event.response_model or ""),
+            "gen_ai.response.id": encodable(event.response_id or ""),
+            "gen_ai.response.model": encodable(event.response_model or ""),
             "gen_ai.response.finish_reasons": finish and [finish],
         }
         span.set_attributes({key: value for key, value in reported.items() if value} | _cost(usage))
+        if usage.cost is not None:  # or else a backend would guess it from its own price list
+            span.set_attribute("gen_ai.usage.cost", usage.cost)
+            span.set_attribute(
+                "langfuse.observation.cost_details", json.dumps({"total": usage.cost})
+            )
+        if self._contents and event.reply is not None:
+            span.set_attributes(reply_contents(event.reply, finish))
         if event.error is not None:
             self._fail(span, type(event.error).__qualname__, to_text(event.error))
         span.end()
 
-    def _note(self, call: _Open, event: Event) -> None:
+    def _note(self, call: _TracedCall, event: Event) -> None:
         details: dict[str, Any]
         match event:
             case CycleFinished():
@@ -206,7 +223,7 @@ class Tracing:
 
     def _fail(self, span: Span, kind: str, text: str) -> None:
         span.set_attribute("error.type", kind)
-        shown = _encodable(text) if self._contents else None  # it may quote a message
+        shown = encodable(text) if self._contents else None  # it may quote a message
         span.set_status(self._trace.StatusCode.ERROR, shown)
 
 
@@ -227,20 +244,11 @@ def _operation(shape: Shape) -> str:
     return {Shape.MODEL: "invoke_agent", Shape.TOOL: "execute_tool"}.get(shape, "invoke_workflow")
 
 
+def _ids(event: CallStarted) -> dict[str, str]:
+    ids = {"loopwright.run_id": event.run_id, "gen_ai.conversation.id": event.memory_id}
+    return {name: encodable(value) for name, value in ids.items() if value is not None}
+
+
 def _cost(usage: Usage) -> dict[str, Any]:
     cost = {"loopwright.cost_usd": usage.cost} if usage.cost else {}
     return cost | ({"loopwright.estimated": True} if usage.estimated else {})
-
-
-def _content(shape: Shape, side: str, value: Any) -> dict[str, str]:
-    text = _encodable(to_text(value))
-    if shape is Shape.TOOL:
-        return {f"gen_ai.tool.call.{'arguments' if side == 'input' else 'result'}": text}
-    role = {"role": "user"} if side == "input" else {"role": "assistant", "finish_reason": "stop"}
-    message = role | {"parts": [{"type": "text", "content": text}]}
-    return {f"gen_ai.{side}.messages": json.dumps([message], ensure_ascii=False)}
-
-
-def _encodable(text: str) -> str:
-    """An exporter drops a whole batch over one lone surrogate."""
-    return text.encode(errors="replace").decode()

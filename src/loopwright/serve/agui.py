@@ -24,10 +24,10 @@ from loopwright import (
 )
 from loopwright.stores import SQLStore, StoredRun
 
-from .front import Front
 from .history import History, interrupts_of, reply_id
 from .inputs import ChatRequest, read_request
 from .live import DRAFT, RETRACTED, Events, Show, Translator
+from .responders import Responder
 from .service import (
     STOPPED_BY_GUARD,
     Identify,
@@ -82,15 +82,15 @@ def agui_app(
         raise ConfigError(f"max_body must be a number of bytes, not {max_body!r}.")
     agent = as_agent(flow)
     service = Service(store, options, may_answer)
-    front = Front.of(agent)
-    endpoint = _Endpoint(agent, front, History(front), service, identify, show, max_body)
+    responder = Responder.of(agent)
+    endpoint = _Endpoint(agent, responder, History(responder), service, identify, show, max_body)
     return Starlette(routes=[Route("/{anywhere:path}", endpoint, methods=["POST"])])
 
 
 @dataclass(frozen=True)
 class _Endpoint:
     flow: BaseAgent[Any, Any]
-    front: Front
+    responder: Responder
     history: History
     service: Service
     identify: Identify
@@ -127,7 +127,7 @@ class _Response:
     ) -> None:
         self._history = app.history
         self._asked, self._thread, self._turn, self._stream = asked, thread, turn, stream
-        self._live = Translator(app.front, app.show)
+        self._live = Translator(app.responder, app.show)
         self._ids: dict[str, Any] = {"thread_id": asked.thread_id, "run_id": asked.run_id}
 
     async def write(self) -> None:

@@ -14,8 +14,8 @@ from pydantic_core import to_jsonable_python
 from loopwright import HandoffFlow, Message, Question, StoppedByGuard, ToolCall, TranscriptEntry
 from loopwright.stores import RunInfo, StoredRun
 
-from .front import Front, Role
 from .inputs import IMPORTED
+from .responders import Responder, Voice
 from .service import CALL_FAILED, WAITING, Service, answer_schema, text_of
 from .threads import ELSEWHERE, Thread
 
@@ -37,8 +37,8 @@ class History:
     a deletion in any process shows at once.
     """
 
-    def __init__(self, front: Front) -> None:
-        self._front = front
+    def __init__(self, responder: Responder) -> None:
+        self._responder = responder
         self._kept: OrderedDict[str, _Rendered] = OrderedDict()
         self._size = 0
         self._lock = Lock()  # an application may serve on several event loops
@@ -47,36 +47,40 @@ class History:
         self, thread: Thread, run_id: str | None
     ) -> tuple[list[ui.Message], StoredRun | None]:
         """Return the thread's messages, and the run with this id if it is one of the turns."""
-        said, imported, roles = defaultdict(list), deque[TranscriptEntry](), self._front.speakers()
+        said = defaultdict(list)
+        imported = deque[TranscriptEntry]()
+        voices = self._responder.speakers()
         for entry in await thread.memory.transcript():
             if not entry.imported:
                 said[entry.run_id].append(entry)
-            elif entry.agent in roles and entry.message.role != "notice":
+            elif entry.agent in voices and entry.message.role != "notice":
                 imported.append(entry)
         messages, wanted = list[ui.Message](), None
         for info in thread.turns:
             entries = said[info.run_id]
             began = (entries[0].at if entries else None) or info.created
             while imported and (imported[0].at or began) <= began:
-                messages.append(_imported(imported.popleft(), roles))
+                messages.append(_imported(imported.popleft(), voices))
             source = info, [entry.id for entry in entries]
             kept = self._take(info.run_id)
             if kept is None or kept.source != source or info.run_id == run_id:
                 run = await self._read_run(thread, info, entries)
                 wanted = run if info.run_id == run_id else wanted
-                turn = list(_turn(run, entries, self._front))
+                turn = list(_turn(run, entries, self._responder))
                 kept = _Rendered(source, turn, len(repr(turn)) + len(repr(source)))
             if info.status in _ENDED:
                 self._keep(info.run_id, kept)
             messages += kept.messages
-        return [*messages, *(_imported(entry, roles) for entry in imported)], wanted
+        return [*messages, *(_imported(entry, voices) for entry in imported)], wanted
 
     async def _read_run(
         self, thread: Thread, info: RunInfo, entries: list[TranscriptEntry]
     ) -> StoredRun:
-        # Only a run's steps tell what came from the front, and what from an inner agent.
-        front, is_in_doubt = self._front, bool(entries) or info.status != "finished"
-        steps = is_in_doubt and bool(front.parts) and not isinstance(front.agent, HandoffFlow)
+        # Only a run's steps tell what came from the responder, and what from an inner agent.
+        responder = self._responder
+        is_in_doubt = bool(entries) or info.status != "finished"
+        has_inner_calls = bool(responder.parts) and not isinstance(responder.agent, HandoffFlow)
+        steps = is_in_doubt and has_inner_calls
         return await thread.service.read(info.run_id, steps=steps)
 
     def _take(self, run_id: str) -> _Rendered | None:
@@ -98,13 +102,15 @@ def reply_id(run: StoredRun) -> str:
     return f"reply-{run.info.run_id.rpartition('/')[2]}"
 
 
-def _turn(run: StoredRun, said: list[TranscriptEntry], front: Front) -> Iterator[ui.Message]:
+def _turn(
+    run: StoredRun, said: list[TranscriptEntry], responder: Responder
+) -> Iterator[ui.Message]:
     message_id, result = run.info.tags["message"], run.result
-    roles = front.conversations(result)
-    said = [entry for entry in said if entry.agent in roles]
+    voices = responder.conversations(result)
+    said = [entry for entry in said if entry.agent in voices]
     # The user is shown their own words, since a hook or a wrapper may have made a prompt of them.
     heard = next((entry for entry in said if entry.message.role == "user"), None)
-    if heard is not None and front.hears_checked_message:  # but not what a guard has replaced
+    if heard is not None and responder.hears_checked_message:  # but not what a guard has replaced
         yield _user(message_id, heard.message.text, _urls(heard.message))
     elif heard is not None or not isinstance(result.stopped, StoppedByGuard):
         stored = run.message if isinstance(run.message, dict) else {}
@@ -112,24 +118,24 @@ def _turn(run: StoredRun, said: list[TranscriptEntry], front: Front) -> Iterator
         yield _user(message_id, text_of(run.message), urls)
 
     # What another flow leaves when it is cut short may be an inner step's output.
-    has_reply = run.info.status == "finished" or front.has_draft(result)
+    has_reply = run.info.status == "finished" or responder.has_draft(result)
     reply = text_of(result.output) if has_reply else ""
     said = [each for each in said if each is not heard and each.message.role != "notice"]
     ending = said[-1].message if said and reply else None
     if ending is not None and ending.role == "assistant" and not ending.tool_calls:
         # The output stands in its place, because a hook may have changed it.
-        yield from _reasoning(last := said.pop(), roles[last.agent])
+        yield from _reasoning(last := said.pop(), voices[last.agent])
     for entry in said:
-        yield from _reasoning(entry, roles[entry.agent])
-        yield _message(entry, is_open=roles[entry.agent] == "chat")
+        yield from _reasoning(entry, voices[entry.agent])
+        yield _message(entry, is_open=voices[entry.agent] == "chat")
     if reply:
         yield ui.AssistantMessage(id=reply_id(run), content=reply)
 
 
-def _imported(entry: TranscriptEntry, roles: Mapping[str, Role]) -> ui.Message:
+def _imported(entry: TranscriptEntry, voices: Mapping[str, Voice]) -> ui.Message:
     if entry.message.role == "user":
         return _user(IMPORTED + entry.id, entry.message.text, _urls(entry.message))
-    return _message(entry, is_open=roles[entry.agent] == "chat")
+    return _message(entry, is_open=voices[entry.agent] == "chat")
 
 
 def _urls(message: Message) -> list[str]:
@@ -146,8 +152,8 @@ def _user(message_id: str, text: str, urls: Sequence[str]) -> ui.UserMessage:
     return ui.UserMessage(id=message_id, content=parts if urls else text)
 
 
-def _reasoning(entry: TranscriptEntry, role: Role) -> Iterator[ui.Message]:
-    if entry.message.reasoning and role == "chat":
+def _reasoning(entry: TranscriptEntry, voice: Voice) -> Iterator[ui.Message]:
+    if entry.message.reasoning and voice == "chat":
         yield ui.ReasoningMessage(id=f"{entry.id}-reasoning", content=entry.message.reasoning)
 
 

@@ -28,7 +28,7 @@ from loopwright import (
     ToolReturned,
 )
 
-from .front import Front, Role
+from .responders import Responder, Voice
 from .service import CALL_FAILED, STOPPED_BY_GUARD
 
 Events = Iterator[ui.BaseEvent]
@@ -57,7 +57,7 @@ class _Reply:
 @dataclass
 class _Call:
     parent: _Call | None
-    front: Front | None
+    responder: Responder | None
     shape: Shape
     step: str | None = None
     reply: _Reply | None = None
@@ -66,8 +66,8 @@ class _Call:
 class Translator:
     """Turns one run's events into AG-UI's, and closes whatever it opens."""
 
-    def __init__(self, front: Front, show: Show | None) -> None:
-        self._front = front
+    def __init__(self, responder: Responder, show: Show | None) -> None:
+        self._responder = responder
         self._show = show
         prefix = os.urandom(6).hex()
         self._ids = (f"{prefix}-{number}" for number in count())
@@ -89,12 +89,12 @@ class Translator:
         if isinstance(event, _SAID):
             speaker = call.parent if call.shape is Shape.TOOL else call
             if speaker is not None and speaker.shape is Shape.MODEL and not event.replayed:
-                usual = speaker.front.role if speaker.front else None
-                role: Role | None = "chat" if is_shown else usual
+                usual = speaker.responder.voice if speaker.responder else None
+                voice: Voice | None = "chat" if is_shown else usual
                 if isinstance(event, ToolReturned) and event.is_error and not is_shown:
                     event = replace(event, text=CALL_FAILED)
-                if role is not None:
-                    yield from self._say(event, speaker, role)
+                if voice is not None:
+                    yield from self._say(event, speaker, voice)
             return
         if is_shown:
             yield _raw(event)
@@ -104,7 +104,7 @@ class Translator:
             call.reply = None
         elif isinstance(event, Retrying) and not event.replayed:
             yield from self._retract(event, call)
-        elif isinstance(event, CycleFinished) and call.front and event.draft is not None:
+        elif isinstance(event, CycleFinished) and call.responder and event.draft is not None:
             text = Result(_without_errors(event.draft)).text
             yield self._draft(text=text, cycle=event.number, score=event.score)
         elif isinstance(event, CallFinished):
@@ -118,8 +118,8 @@ class Translator:
 
     def _start(self, event: CallStarted) -> Events:
         parent = self._calls.get(event.parent_id or -1)
-        front = parent.front and parent.front.parts.get(event.name) if parent else None
-        call = _Call(parent, front if self._calls else self._front, event.shape)
+        responder = parent.responder and parent.responder.parts.get(event.name) if parent else None
+        call = _Call(parent, responder if self._calls else self._responder, event.shape)
         self._calls[event.call_id] = call
         if (
             parent is not None
@@ -136,36 +136,36 @@ class Translator:
             self._steps.remove(call.step)
             yield ui.StepFinishedEvent(step_name=call.step)
 
-    def _say(self, event: Event, speaker: _Call, role: Role) -> Events:
+    def _say(self, event: Event, speaker: _Call, voice: Voice) -> Events:
         if (reply := speaker.reply) is None:
             reply = speaker.reply = _Reply(next(self._ids), event.path)
             self._replies.append(reply)
         if isinstance(event, TextDelta):
             if event.text:
-                yield from self._write(reply, event.text, role)
+                yield from self._write(reply, event.text, voice)
         elif isinstance(event, ReasoningDelta):
-            if role == "chat" and event.text:
+            if voice == "chat" and event.text:
                 yield from self._think(reply, event.text)
         elif isinstance(event, ToolArgumentsDelta):
-            if role == "chat" and event.id and event.name and reply.calls.get(event.id, True):
+            if voice == "chat" and event.id and event.name and reply.calls.get(event.id, True):
                 yield from _call_tool(reply, event.id, event.name, event.text)
-        elif role not in ("chat", "screened"):
+        elif voice not in ("chat", "screened"):
             return
         elif isinstance(event, ToolCalled):
             if (asked := event.call).id not in reply.calls:
-                arguments = json.dumps(asked.args if role == "chat" else {})
+                arguments = json.dumps(asked.args if voice == "chat" else {})
                 yield from _call_tool(reply, asked.id, asked.name, arguments)
                 yield from _close(reply)
         elif isinstance(event, ToolReturned):
             reply.message_ids.add(message_id := next(self._ids))
-            text = event.text if role == "chat" else ""
+            text = event.text if voice == "chat" else ""
             yield ui.ToolCallResultEvent(
                 message_id=message_id, tool_call_id=event.call.id, content=text
             )
 
-    def _write(self, reply: _Reply, text: str, role: Role) -> Events:
+    def _write(self, reply: _Reply, text: str, voice: Voice) -> Events:
         reply.pieces.append(text)
-        if role == "draft":
+        if voice == "draft":
             reply.length += len(text)
             if reply.length >= reply.drafted * _GROWTH:
                 reply.drafted = reply.length

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from ..core.journal.inbox import send_to
 from ..core.journal.store import Store
-from ..core.journal.stored import create_run, hand_in, read_run
+from ..core.journal.stored import read_run
+from ..core.journal.submit import create_run, hand_in
 from ..core.kernel.failure import mark_of
 from ..core.values.budget import Budget, checked_budget
-from ..core.values.errors import ConfigError, Paused
+from ..core.values.errors import ConfigError
 from ..core.values.question import Question
 from ..core.values.result import Result
 from .connection import Connection
@@ -127,11 +128,9 @@ class Fleet(QueueClient):
         far, with `StoppedByAbort`.
         """
         run = await self._queue.outcome(run_id, steps=True)
-        if run.result.error is not None:
-            mark_of(run.result.error).result = run.result
-            raise run.result.error
-        if run.questions:
-            raise Paused(run_id, run.questions)
+        if (error := run.refusal or run.result.error) is not None:
+            mark_of(error).result = run.result
+            raise error
         run.result.output = decoded(run.result, returns)
         return run.result
 

@@ -8,10 +8,10 @@ import anyio
 
 from ..core.journal.format.errors import error_from_json
 from ..core.journal.store import Store, is_extended
-from ..core.journal.stored import StoredRun, hand_in, read_run
+from ..core.journal.stored import StoredRun, read_run
+from ..core.journal.submit import hand_in
 from ..core.values import checks
-from ..core.values.errors import OwnershipError, Paused, RunAbortedError
-from ..core.values.stops import StoppedByAbort
+from ..core.values.errors import OwnershipError, RunAbortedError
 from .connection import Connection, TemporalError
 from .payloads import ENDED, FAILED, PAUSED, RunRequest
 
@@ -57,10 +57,7 @@ class RunQueue:
                 reply = await self._reply(run_id, is_finished=status == "finished")
             run = await read_run(run_id, store=self.store, steps=steps)
             status = run.info.status
-            if isinstance(run.result.error, Paused):
-                run.result.error = None
             if status == "aborted":
-                run.result.stopped, run.result.error = StoppedByAbort(), None
                 return run
             if reply not in (ENDED, FAILED, PAUSED):
                 raise error_from_json(json.loads(reply))

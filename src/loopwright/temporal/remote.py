@@ -18,7 +18,8 @@ from ..core.agents.options import HUMAN
 from ..core.journal.format.codec import adapter_for, complaints
 from ..core.journal.format.entries import Entry, ending_to_json, restore_ending
 from ..core.journal.history import WANTS_HISTORY, history_to_json, restore_history
-from ..core.journal.stored import StoredRun, create_run, hand_in, read_run
+from ..core.journal.stored import StoredRun, read_run
+from ..core.journal.submit import create_run, hand_in
 from ..core.kernel.call import Call
 from ..core.kernel.effects import effect
 from ..core.kernel.failure import mark_of
@@ -40,7 +41,7 @@ from ..core.values.messages import ToolCall
 from ..core.values.question import Question, answer_type, answer_type_name
 from ..core.values.result import Result
 from ..core.values.snapshot import fingerprint
-from ..core.values.traits import Traits
+from ..core.values.traits import Shape, Traits
 from .ownership import when_free
 from .queue import QueueClient, RunQueue, queue_of
 from .spending import RemoteSpending
@@ -57,7 +58,7 @@ class RemoteFlow(BaseAgent[Any, Out]):
     seconds to learn what it spent. A stored caller that resumes finds the same run again.
     """
 
-    _call_traits = Traits(kind="remote")
+    _call_traits = Traits(kind="remote", shape=Shape.REMOTE)
 
     def __init__(self, fleet: QueueClient, name: str, *, returns: Any = Any) -> None:
         super().__init__(name=name)
@@ -81,7 +82,8 @@ class RemoteFlow(BaseAgent[Any, Out]):
                 break
         restore_ending(call.result, end)
         restore_history(call.result, end, self._decoded_draft)
-        call.span.hides_refusal = "refused" in end
+        if "refused" in end:
+            call.span.hide_refusal()
         call.result.feedback = end["feedback"]
         call.keep(end["output"])
         return decoded(call.result, self._returns)
@@ -129,12 +131,12 @@ class _Run:
             raise
         result = run.result
         # Only the worker can check an answer of the flow's own type. A person can try again.
-        refused = isinstance(result.error, AnswerError) and HUMAN.of(self._call) is None
-        if run.questions and (result.error is None or refused):
-            return {"questions": [_to_json(question, result.error) for question in run.questions]}
+        refused = isinstance(run.refusal, AnswerError) and HUMAN.of(self._call) is None
+        if run.questions and (run.refusal is None or refused):
+            return {"questions": [_to_json(question, run.refusal) for question in run.questions]}
         if result.error is not None:
             restore_history(self._call.result, history_to_json(result), self._decode)
-            raise self._as_own(result.error)
+            raise self._as_own(run.refusal or result.error)
         end = {"output": result.output, "feedback": result.feedback} | ending_to_json(result)
         if not result.completed and (refusal := await self._spending.caught_refusal()):
             self._refusal, end["refused"] = refusal, True

@@ -211,10 +211,8 @@ class Worker:
             logger.warning("Run %r stopped with an error", run_id, exc_info=True)
             with suppress(UnknownRunError):
                 stored = await read_run(run_id, store=self._store, steps=False)
-                known = stored.result.error
-                if not isinstance(known, Paused | None) and str(known) == str(
-                    error_from_json(recorded)
-                ):
+                known = stored.refusal if stored.questions else stored.result.error
+                if known is not None and str(known) == str(error_from_json(recorded)):
                     return PAUSED if stored.questions else FAILED
                 if isinstance(error, StoreError):
                     raise

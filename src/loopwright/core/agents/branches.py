@@ -26,7 +26,8 @@ from ..layers.memory.forks import Fork
 from ..layers.memory.session import FORK, fork_of
 from ..runtime.tasks import undoing_cancel_requests
 from ..values.errors import RUN_ERRORS
-from ..values.result import Place, Result, is_unfinished_work, span_of
+from ..values.result import Result, is_unfinished_work
+from ..values.span import Place, Role
 from ..values.usage import NOTHING_SPENT, Usage
 
 
@@ -64,8 +65,7 @@ class Branch:
         if isinstance(group.lane, Branch):
             group.lane.admit(child)
         self._results.append(child.result)
-        child.span.is_branch = True
-        child.span.rivals_since = child.span.rivals_since or group.collecting_since
+        child.span.join_branch(group.collecting_since)
         if self.call.recorder is not None:
             child.on_idle = (self.rest,)
 
@@ -79,7 +79,7 @@ class Branch:
         """Keep the results of a branch that lost or was cut from counting as the flow's work."""
         for result in self._results:
             if not only_unfinished or is_unfinished_work(result):
-                span_of(result).is_work = False
+                result.span.take_role(Role.HELPER)
 
     @contextmanager
     def idle(self) -> Iterator[None]:

@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from ..kernel.failure import mark_of
-from ..runtime.tasks import uninterrupted
-from ..values.budget import Budget
-from ..values.errors import Paused, ReplayError, UnknownRunError
+from ..values.errors import Paused, UnknownRunError
 from ..values.messages import ToolCall
 from ..values.question import Question, answer_type
 from ..values.result import Result
-from ..values.snapshot import fingerprint
 from ..values.span import Span
 from ..values.stops import StoppedByAbort
 from ..values.traits import Shape, Traits
 from ..values.usage import Usage
-from .answers import offers
 from .format.codec import PLAIN
 from .format.entries import (
     HEADER,
     OUTCOME,
     Entry,
-    dump,
     load,
     restore_ending,
     usage_of,
@@ -33,8 +27,7 @@ from .format.errors import error_from_json
 from .history import restore_history
 from .inbox import left_in_store
 from .journal import checked_header
-from .runs import checked_run_id, claim, new_header, status_before
-from .store import RunInfo, RunStatus, Store
+from .store import RunInfo, Store
 from .tree import StoredTree
 
 
@@ -47,84 +40,14 @@ class StoredRun:
         message: What it was started with.
         result: What it has come to, as `read_result` gives it.
         questions: What it waits for, if it is paused.
+        refusal: Why its latest answer was not taken, if that left it paused.
     """
 
     info: RunInfo
     message: Any
     result: Result[Any]
     questions: tuple[Question, ...]
-
-
-async def create_run(
-    store: Store,
-    run_id: str,
-    flow: str,
-    message: Any,
-    *,
-    budget: Budget | None = None,
-    memory_id: str | None = None,
-    nonce: str | None = None,
-    history: bool = False,
-) -> None:
-    """Leave a pending run for someone else to `resume`. Doing it twice gives one run.
-
-    Runs with the same `nonce` give their steps the same idempotency keys. With `history`, the
-    outcome keeps the drafts of the flow's loop.
-    Raises `OwnershipError` while someone else is creating it, and `ReplayError` if
-    the id belongs to another flow, message or memory.
-    """
-    header, _ = new_header(flow, message, type(message))
-    # With no hint of its own, the message is decoded by the annotation of the flow's first step.
-    header["message"].pop("hint", None)
-    if header["message"].get("form") == "typed":
-        del header["message"]["form"]
-    header |= {"budget": asdict(budget)} if budget else {}
-    header |= {"memory": memory_id} if memory_id else {}
-    header |= {"nonce": nonce} if nonce else {}
-    header |= {"history": True} if history else {}
-    known = await find_entry(store, checked_run_id(run_id), HEADER)
-    if known is None:
-        lease = await claim(store, run_id, flow)
-        try:
-            if (known := await find_entry(store, run_id, HEADER)) is None:
-                await store.append(lease, [(HEADER, dump(header))])
-                return
-        finally:
-            await uninterrupted(lambda: store.release(lease, status_before(lease)))
-    same_message = fingerprint(known["message"]["value"]) == fingerprint(header["message"]["value"])
-    same_memory = memory_id in (None, known.get("memory"))
-    if not (same_message and same_memory) or (await store.run(run_id)).flow != flow:
-        raise ReplayError(
-            f"Run {run_id!r} began with another flow, message or memory. Use a new run_id."
-        )
-
-
-async def hand_in(
-    store: Store,
-    run_id: str,
-    *,
-    answers: Mapping[str, Any] | None = None,
-    budget: Budget | None = None,
-    lifts_budget: bool = False,
-    status: RunStatus | None = None,
-) -> None:
-    """Leave answers or a new budget for the run's next resume. Nobody may be running it.
-
-    With no `budget`, the run keeps the one that it has, unless `lifts_budget`.
-    """
-    lease = await claim(store, run_id, None)
-    try:
-        found = await offers(store, run_id, answers or {})
-        entries = [(f"?{question_id}", dump(offer)) for question_id, offer in found.items()]
-        if (budget or lifts_budget) and (header := await find_entry(store, run_id, HEADER)):
-            header.pop("budget", None)
-            entries.append((HEADER, dump(header | ({"budget": asdict(budget)} if budget else {}))))
-        await store.append(lease, entries)
-    except BaseException:
-        status = None
-        raise
-    finally:
-        await uninterrupted(lambda: store.release(lease, status or status_before(lease)))
+    refusal: Exception | None = None
 
 
 async def read_run(
@@ -158,12 +81,14 @@ async def read_run(
     questions = tuple(
         map(_question, outcome.get("questions", ()) if info.status == "paused" else ())
     )
+    refusal = result.error if questions else None
     _restore_status(result, info, questions)
     result.span.leave_unread(PLAIN.decode(entry, None) for entry in outcome.get("unread", ()))
     result.span.leave_unread(await left_in_store(store, run_id, outcome.get("fetched", 0)))
     if not steps:
         result.steps.clear()
-    return StoredRun(info, None if is_hidden and not unchecked else message, result, questions)
+    shown = None if is_hidden and not unchecked else message
+    return StoredRun(info, shown, result, questions, refusal)
 
 
 async def read_result(run_id: str, *, store: Store) -> Result[Any]:
@@ -208,7 +133,7 @@ def _restore_status(result: Result[Any], info: RunInfo, questions: tuple[Questio
     if info.status == "aborted":
         result.stopped = StoppedByAbort()
         result.error = None
-    if questions and result.error is None:
+    if questions:
         result.error = Paused(info.run_id, questions)
     result.span.settle(interrupted=info.status not in ("finished", "aborted"))
 

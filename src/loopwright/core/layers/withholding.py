@@ -89,6 +89,8 @@ _BLANKS: dict[str, Any] = {
     "error": lambda error: error and without_text(error),
     "call": without_arguments,
     "text": lambda _: "",
+    "request": lambda _: None,
+    "reply": lambda _: None,
     "draft": lambda _: None,
     "feedback": lambda _: None,
 }

@@ -6,7 +6,8 @@ import json
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from .messages import ToolCall
+from .messages import Message, ToolCall
+from .request import Request
 from .result import Result
 from .span import Role
 from .text import to_plain
@@ -127,13 +128,19 @@ class RequestStarted(Event):
     """One attempt at a request to `model` began.
 
     `provider` is who serves it, if that is known. `sampling` holds the settings that shape the
-    reply, such as `max_tokens` and `temperature`, and no others.
+    reply, such as `max_tokens` and `temperature`, and no others. `request` is what the model is
+    sent, with no setting that could hold a key, and is `None` where a guard withholds it. `server`
+    is the host and port that it goes to, if they are known.
     """
 
     type = "request_started"
     model: str
     provider: str | None = field(default=None, compare=False)
     sampling: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    request: Request | None = field(default=None, compare=False, repr=False, metadata=_INTERNAL)
+    server: tuple[str, int] | None = field(
+        default=None, compare=False, repr=False, metadata=_INTERNAL
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,7 +148,8 @@ class RequestFinished(Event):
     """That attempt ended, having spent `usage`. `error` is set if it failed.
 
     If a reply came, `finish` is `"stop"`, `"tool_calls"`, `"length"` or `"filtered"`, and
-    `response_id` and `response_model` are what the provider called it and its model.
+    `response_id` and `response_model` are what the provider called it and its model. `reply` is
+    its message, unless a guard withholds that.
     """
 
     type = "request_finished"
@@ -151,6 +159,7 @@ class RequestFinished(Event):
     finish: str | None = field(default=None, compare=False)
     response_id: str | None = field(default=None, compare=False)
     response_model: str | None = field(default=None, compare=False)
+    reply: Message | None = field(default=None, compare=False, repr=False, metadata=_INTERNAL)
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,30 +27,30 @@ from loopwright import (
 # chat: it has the user's message, and its words and tool calls are the conversation.
 # screened: the same beneath a flow that may check them, so what tools take and give is left out.
 # text, draft: it has another part's message, and only writes the reply, or a cycle's draft.
-Role = Literal["chat", "screened", "text", "draft"]
+Voice = Literal["chat", "screened", "text", "draft"]
 
 
 @dataclass(frozen=True)
-class Front:
+class Responder:
     """An agent whose output becomes the flow's, with those of its parts whose output does too."""
 
     agent: BaseAgent[Any, Any]
-    role: Role
-    parts: Mapping[str, Front]
+    voice: Voice
+    parts: Mapping[str, Responder]
 
     @classmethod
-    def of(cls, agent: BaseAgent[Any, Any], role: Role = "chat") -> Front:
-        indexes, inner = _leading_out(agent, role)
+    def of(cls, agent: BaseAgent[Any, Any], voice: Voice = "chat") -> Responder:
+        indexes, inner = _leading_out(agent, voice)
         parts = list(enumerate(agent.parts)) if isinstance(agent, Flow) else []
         # Calls are known by name, so a name that an inner agent has too is not shown.
         hidden = {part.name for index, part in parts if index not in indexes}
-        found: dict[str, Front] = {}
+        found: dict[str, Responder] = {}
         for _, part in parts:
             if part.name not in hidden:
-                front = cls.of(part, inner)
-                if not found.setdefault(part.name, front)._is_like(front):
+                responder = cls.of(part, inner)
+                if not found.setdefault(part.name, responder)._is_like(responder):
                     hidden.add(part.name)
-        return cls(agent, role, {name: found[name] for name in found.keys() - hidden})
+        return cls(agent, voice, {name: found[name] for name in found.keys() - hidden})
 
     @property
     def hears_checked_message(self) -> bool:
@@ -60,11 +60,11 @@ class Front:
         only_passes_on = all(isinstance(each, Guard | HandoffFlow) for each in flows)
         return only_passes_on and any(isinstance(each, Guard) for each in agents)
 
-    def speakers(self) -> dict[str, Role]:
+    def speakers(self) -> dict[str, Voice]:
         """Return the names under which a memory may keep a conversation with the user."""
         if isinstance(self.agent, LLMAgent | HandoffFlow):
-            return {self.agent.name: self.role} if self.role in ("chat", "screened") else {}
-        return {name: role for p in self.parts.values() for name, role in p.speakers().items()}
+            return {self.agent.name: self.voice} if self.voice in ("chat", "screened") else {}
+        return {name: voice for p in self.parts.values() for name, voice in p.speakers().items()}
 
     def _agents(self) -> Iterator[BaseAgent[Any, Any]]:
         yield self.agent
@@ -80,7 +80,7 @@ class Front:
             return part is not None and part.has_draft(result.steps[-1])
         return False
 
-    def conversations(self, result: Result[Any]) -> dict[str, Role]:
+    def conversations(self, result: Result[Any]) -> dict[str, Voice]:
         """Return the names under which a memory keeps what the user was part of in this call.
 
         A memory knows agents only by name. So a name that an inner call had too is left out, and
@@ -88,17 +88,17 @@ class Front:
         """
         calls = list(self._calls(result))
         answers = Counter(each.name for each, _ in calls if each.error is None)
-        inner = {each.name for each, role in calls if role not in ("chat", "screened")}
+        inner = {each.name for each, voice in calls if voice not in ("chat", "screened")}
         return {
-            each.name: role
-            for each, role in calls
-            if role and each.name not in inner and answers[each.name] < 2
+            each.name: voice
+            for each, voice in calls
+            if voice and each.name not in inner and answers[each.name] < 2
         }
 
-    def _calls(self, result: Result[Any]) -> Iterator[tuple[Result[Any], Role | None]]:
-        """Yield the calls that may have added to a memory. An inner agent's has no role."""
+    def _calls(self, result: Result[Any]) -> Iterator[tuple[Result[Any], Voice | None]]:
+        """Yield the calls that may have added to a memory. An inner agent's has no voice."""
         if isinstance(self.agent, LLMAgent | HandoffFlow):
-            yield result, self.role
+            yield result, self.voice
             return
         for step in result.steps:
             if step.name in self.parts:
@@ -106,7 +106,7 @@ class Front:
             elif not isinstance(self.agent, Guard):  # whose checks leave no conversation
                 yield from ((each, None) for each in _with_steps(step))
 
-    def _is_like(self, other: Front) -> bool:
+    def _is_like(self, other: Responder) -> bool:
         return type(self.agent) is type(other.agent) and self.parts == other.parts
 
 
@@ -116,20 +116,20 @@ def _with_steps(result: Result[Any]) -> Iterator[Result[Any]]:
         yield from _with_steps(step)
 
 
-def _leading_out(agent: BaseAgent[Any, Any], role: Role) -> tuple[Sequence[int], Role]:
-    """Return the indexes of the parts whose output becomes the agent's, and their role."""
+def _leading_out(agent: BaseAgent[Any, Any], voice: Voice) -> tuple[Sequence[int], Voice]:
+    """Return the indexes of the parts whose output becomes the agent's, and their voice."""
     if not isinstance(agent, Flow):
-        return (), role
+        return (), voice
     every = range(len(agent.parts))
     if isinstance(agent, Retry | Throttle | Timeout | Fallback | HandoffFlow | Escalate):
-        return every, role
+        return every, voice
     if isinstance(agent, BranchFlow):
-        return every[1:], role
+        return every[1:], voice
     if isinstance(agent, SequentialFlow):
-        return every[-1:], role if role == "draft" else "text"
+        return every[-1:], voice if voice == "draft" else "text"
     if isinstance(agent, CycleFlow):
         last_steps = [a.source or 0 for a in agent.arrows() if a.label in ("draft", "again")]
         return last_steps, "draft"
     if agent.traits.wraps:
-        return every[:1], "screened" if role == "chat" else role
-    return (), role
+        return every[:1], "screened" if voice == "chat" else voice
+    return (), voice
