@@ -1,4 +1,9 @@
-"""Running the tool calls of one reply."""
+"""Running the tool calls of one reply.
+
+Each call has a branch of its own, so that all their questions come in one pause. A sequential call
+then waits for those before it. Only the calls of `sequential=True` tools share a branch, because
+they are not even judged before then.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +13,11 @@ from ..core.agents.branches import Branch, Job
 from ..core.agents.fanout import fan_out
 from ..core.values.messages import Message
 from ..core.values.result import Place
-from ..core.values.stops import StoppedByPermission
 from .config import Config
 from .state import State, dialogue_of
 from .tool_step import ToolStep
 
-Line = list[tuple[ToolStep, Place]]
+Line = list[tuple[ToolStep, Place]]  # the calls of one branch
 
 
 async def use_tools(config: Config, state: State) -> list[Message]:
@@ -22,12 +26,16 @@ async def use_tools(config: Config, state: State) -> list[Message]:
         return dialogue.skip_pending()
     steps = [ToolStep(config, state, asked) for asked in dialogue.pending]
     lines: list[Line] = []
-    in_order: Line = []
+    shared: Line = []
+    previous: ToolStep | None = None
     for step in steps:
-        line = in_order if step.sequential else []
+        line = shared if step.sequential else []
         if not line:
             lines.append(line)
         line.append((step, dialogue.next_place()))
+        if step.sequential is not False:
+            step.follow(previous)
+            previous = step
     jobs: list[Job] = [partial(_one_by_one, line) for line in lines]
     try:
         if jobs:
@@ -42,7 +50,14 @@ async def use_tools(config: Config, state: State) -> list[Message]:
 
 
 async def _one_by_one(line: Line, branch: Branch) -> None:
-    for step, place in line:
-        await branch.step(step, step.asked, place)
-        if isinstance(step.outcome.changes.ending, StoppedByPermission):
-            return
+    for step, _ in line:
+        step.is_due = True
+    try:
+        for step, place in line:
+            await branch.step(step, step.asked, place)
+            step.let_next_go()
+            if step.stops_the_agent:
+                return
+    finally:
+        for step, _ in line:
+            step.let_next_go()

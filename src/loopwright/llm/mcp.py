@@ -34,7 +34,8 @@ class MCPTools(Served):
         only: Names or patterns, such as `"read_*"`, of the server's tools to offer.
         prefix: Put before each name, as the model and permissions see it.
         timeout: Seconds to wait for the server to start, and for each tool call.
-        sequential: As on `@tool`, for all its tools. So are `at_most_once` and `max_result_chars`.
+        sequential: As on `@tool`, for all its tools. By default they run in the model's order.
+        at_most_once: As on `@tool`, for all its tools. So is `max_result_chars`.
     """
 
     _server: _Server
@@ -49,7 +50,7 @@ class MCPTools(Served):
         only: Iterable[str] | None = None,
         prefix: str = "",
         timeout: float = 120,
-        sequential: bool = False,
+        sequential: bool | None = None,
         at_most_once: bool = False,
         max_result_chars: int = MAX_RESULT_CHARS,
     ) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from inspect import Parameter, signature
 from types import UnionType
@@ -11,7 +11,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from ..core.values.errors import ConfigError
 from ..core.values.hints import resolve
-from ..core.values.snapshot import snapshot
+from ..core.values.snapshot import legible
 from ..core.values.text import to_plain
 from .context import CallContext, ContextParameter
 from .docstrings import documentation
@@ -58,10 +58,12 @@ class Parameters:
         # pydantic ignores, rather than forbids, a key that is the inner name of a field.
         if unknown := args.keys() - values.keys():
             raise ToolError(f"The arguments are invalid: there is no {min(unknown)!r}.")
-        # A lazy `Iterable` would show as nothing, bytes as hex, and a set in no fixed order.
-        lazy = {name: args.get(name) for name, v in values.items() if isinstance(v, Iterator)}
-        texts = {name: v.decode(errors="replace") for name, v in values.items() if type(v) is bytes}
-        return Arguments(values, to_plain(snapshot(values | lazy | texts)))
+        shown = {}
+        for name, value in values.items():
+            # A lazy `Iterable` cannot be read without using it up, so it is shown as it was sent.
+            tree, is_whole = legible(value)
+            shown[name] = tree if is_whole else args.get(name)
+        return Arguments(values, to_plain(shown))
 
     def _validate(self, args: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
         from pydantic import ValidationError

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import anyio.lowlevel
 
 from ..core.agents.ask import Vet
 from ..core.agents.base import BaseAgent
@@ -14,6 +17,7 @@ from ..core.journal.format.codec import PLAIN
 from ..core.journal.journal import JOURNAL
 from ..core.kernel.call import Call
 from ..core.kernel.effects import effect
+from ..core.kernel.once import Claim, Once, Start
 from ..core.layers.events.channels import publish
 from ..core.layers.memory.forks import Fork
 from ..core.layers.memory.session import FORK, fork_of
@@ -22,8 +26,11 @@ from ..core.values.approval import Allow, Deny
 from ..core.values.errors import AnswerError, ConfigError
 from ..core.values.events import ToolCalled, ToolReturned
 from ..core.values.messages import NOT_RUN, Message, ToolCall
+from ..core.values.question import ASK_KIND
+from ..core.values.result import span_of
+from ..core.values.snapshot import snapshot
 from ..core.values.stops import StoppedByPermission
-from ..core.values.text import error_text, shorten
+from ..core.values.text import error_text, shorten, to_plain
 from ..core.values.traits import Traits
 from .config import Config, Configured, config_of
 from .content import cut, misreading
@@ -36,6 +43,11 @@ from .state import State, dialogue_of
 from .toolbox import MAX_RESULT_CHARS, Arguments, Usable, legal_name
 
 _CANCELLED = "This call was cancelled before it finished. It may have had an effect."
+_STOPPED_FIRST = f"{NOT_RUN} The run was cancelled or stopped first."
+_RAN_BEFORE = (
+    "{} An earlier attempt at this task already called {} with {}, which may have had its effect. "
+    "Call it again only if one more call is needed beside that one."
+).format
 _EDITED = "\n[A person changed the arguments of this call to {}.]"
 
 
@@ -52,15 +64,48 @@ class ToolStep(BaseAgent[ToolCall, str]):
         dialogue = dialogue_of(state)
         self.name = legal_name(asked.name) or "tool"
         self.asked = asked
-        self.outcome = Outcome(f"{NOT_RUN} The run was cancelled or stopped first.", True)
+        self.outcome = Outcome(_STOPPED_FIRST, True)
         # A loop may have one agent think and another use the tools. Both have a say.
         self.permissions = (*(dialogue.asker or config).permissions, *config.permissions)
         self._toolbox = dialogue.toolbox(config)
-        self.sequential = self._toolbox.is_sequential(asked.name)
+        self.sequential = self._toolbox.sequential(asked.name)
         self._config = config
         self._state = state
         self._arguments: Arguments | None = None
         self._edit_note = ""
+        self.is_due = False  # whether its branch is running
+        self._previous: ToolStep | None = None
+        self._ended: anyio.Event | None = None  # if a later call waits for this one
+
+    def follow(self, previous: ToolStep | None) -> None:
+        """Run the tool only once this other call, and those that it follows, have ended."""
+        self._previous = previous
+        if previous is not None:
+            previous._ended = anyio.Event()
+
+    def let_next_go(self) -> None:
+        self.is_due = False
+        if self._ended is not None:
+            self._ended.set()
+
+    @property
+    def stops_the_agent(self) -> bool:
+        return isinstance(self.outcome.changes.ending, StoppedByPermission)
+
+    async def _wait_for_previous(self, call: Call) -> bool:
+        """Wait for the calls that this one follows, and say whether it may still run."""
+        await anyio.lowlevel.checkpoint()  # trio starts the branches in any order
+        earlier = self._previous
+        while earlier is not None:
+            # One that is not due has ended, or was cut off in the run that this one replays.
+            if earlier.is_due and earlier._ended is not None:
+                with call.recorder.held_back() if call.recorder else nullcontext():
+                    await earlier._ended.wait()
+            if earlier.stops_the_agent:
+                return False
+            earlier = earlier._previous
+        await anyio.lowlevel.checkpoint_if_cancelled()  # as it is if one of them has failed
+        return True
 
     def as_result(self) -> Message:
         """Return what the model is told."""
@@ -91,16 +136,24 @@ class ToolStep(BaseAgent[ToolCall, str]):
         # Recorded even when there is no permission: a deploy may add or remove one, or a tool.
         given = call.recorder and call.recorder.given_hash
         ruling = await effect(call, partial(self._admit, call, ()), given, "admit", wait=False)
+        # A permission of the user's own may have asked.
+        is_approved = any(span_of(step).kind == ASK_KIND for step in call.result.steps)
         if "question" in ruling:
+            is_approved = True
             ruling = await self._seek_approval(call, ruling)
         is_replayed = self._arguments is None
         if (
             is_replayed
             and "refusal" not in ruling
+            and "repeat" not in ruling
             and call.recorder
             and call.recorder.is_yet_to_run
         ):
             ruling = await self._confirm(call, ruling)
+        is_live = call.recorder is None or call.recorder.is_yet_to_run
+        must_wait = self._previous is not None and is_live and "refusal" not in ruling
+        if must_wait and not await self._wait_for_previous(call):
+            ruling = ruling | {"refusal": _STOPPED_FIRST}
         self._at_most_once = ruling.get("once", False)  # not before, or it could not have paused
         limit = ruling.get("limit", MAX_RESULT_CHARS)
         codec = (
@@ -108,13 +161,26 @@ class ToolStep(BaseAgent[ToolCall, str]):
         )
         # A refusal is recorded as the outcome too. A permission that called an agent runs again
         # on a resume, and if it now rules otherwise, what happened must stand.
+        once = None
         if "refusal" in ruling:
             work = partial(_refuse, ruling)
+        elif "repeat" in ruling:  # nobody was asked, so whatever happens, it must not start
+            work = partial(_refuse, {"refusal": "This call needs approval. Call it again."})
+            once, self._edit_note = self._once(ruling), ruling["repeat"]
         else:
             work = partial(self._use, call, ruling.get("args"), limit)
-        return Outcome.of(
-            await effect(call, work, self.asked, "", codec, self._at_most_once), limit
-        )
+            once = self._once(ruling) if is_approved or self._at_most_once else None
+        outcome = await effect(call, work, self.asked, "", codec, once or False)
+        return Outcome.of(outcome, limit)
+
+    def _once(self, ruling: Ruling) -> Once:
+        """Return the rule under which it starts once. It is known by the model's arguments."""
+        about = json.dumps(ruling.get("args", self.asked.args), ensure_ascii=False)
+        is_approval = not ruling.get("once")
+        return Once(is_approval, self.asked.args, shorten(about, 1000), self._tell_of)
+
+    def _tell_of(self, call: Call, other: Start) -> Outcome:
+        return Outcome(_RAN_BEFORE(NOT_RUN, self.name, other.about), True)
 
     async def _seek_approval(self, call: Call, ruling: Ruling) -> Ruling:
         """Ask a person. An edit is admitted anew, and may raise another permission's question."""
@@ -167,8 +233,21 @@ class ToolStep(BaseAgent[ToolCall, str]):
         if permissions := _in_force(call):
             args = ruling["args"] = self._arguments.shown
             verdict = await judge(permissions, replace(self.asked, args=args), asked_about)
+            if "question" in verdict and not asked_about and (repeat := self._repeat(call, ruling)):
+                return ruling | repeat
             return verdict if "refusal" in verdict else ruling | verdict
         return ruling
+
+    def _repeat(self, call: Call, ruling: Ruling) -> Ruling:
+        """Rule that nobody need be asked, if an earlier attempt's start stands for this call."""
+        once = self._once(ruling)
+        if (claim := Claim.of(call, once)) is None:
+            return {}
+        match = claim.match()
+        if (other := match or claim.clash()) is None or not other.tries:
+            return {}
+        was_edited = match is not None and match.about != once.about
+        return {"repeat": _EDITED.format(other.about) if was_edited else ""}  # the note to add
 
     async def _confirm(self, call: Call, ruling: Ruling) -> Ruling:
         """Judge again, by today's permissions, a call that was allowed but did not finish."""
@@ -223,15 +302,25 @@ class ToolStep(BaseAgent[ToolCall, str]):
         try:
             tool = await self._find(call)
             arguments = self._arguments or tool.check(self.asked.args)
-            if judged not in (None, arguments.shown):
+            if judged is None or (self._arguments is None and _is_in_hex(judged, arguments)):
+                return tool, arguments
+            if judged != arguments.shown:
                 arguments = tool.check(judged)
-            if judged not in (None, arguments.shown):
+            if judged != arguments.shown:
                 raise _CallAgain("The tool has changed since this call was allowed. Call it again.")
         except ToolError as error:
             if call.recorder is not None and call.recorder.has_ended:
                 call.recorder.diverge(f"it ran before, but now: {error}")
             raise
         return tool, arguments
+
+
+def _is_in_hex(judged: dict[str, Any], arguments: Arguments) -> bool:
+    """Say whether these are the arguments as journal format 2 has them, with inner bytes in hex."""
+    in_hex = to_plain(snapshot(arguments.values))
+    return judged.keys() == in_hex.keys() and all(
+        value in (arguments.shown[name], in_hex[name]) for name, value in judged.items()
+    )
 
 
 def _lacking_context(call: Call, tool: Usable) -> str:

@@ -26,7 +26,7 @@ class Arguments(NamedTuple):
 class Rules(NamedTuple):
     """How the calls of a tool are run. `tool` explains each."""
 
-    sequential: bool
+    sequential: bool | None  # `None` keeps the model's order, but has all its calls judged at once
     at_most_once: bool
     max_result_chars: int
 
@@ -95,11 +95,12 @@ class Toolbox:
         self._servers = servers
         self._opening = Semaphore(1) if servers else None
 
-    def is_sequential(self, name: str) -> bool:
-        """Answer without connecting, so that a replay orders the calls in the same way."""
+    def sequential(self, name: str) -> bool | None:
+        """Return `Rules.sequential` without connecting, so that a replay orders calls alike."""
         if name in self._own:
             return self._own[name].rules.sequential
-        return any(each.rules.sequential and name.startswith(each.prefix) for each in self._servers)
+        rules = {each.rules.sequential for each in self._servers if name.startswith(each.prefix)}
+        return True if True in rules else None if None in rules else False
 
     async def tools(self) -> Mapping[str, Usable]:
         if self._opening is not None:

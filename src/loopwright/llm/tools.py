@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, TypedDict, Unpack, cast, overload
 from typing_extensions import ParamSpec, TypeVar
 
 from ..core.agents.base import Agent, BaseAgent, input_hint, unwrapped
-from ..core.agents.functions import FunctionAgent, as_agent, awaitable
+from ..core.agents.functions import FunctionAgent, as_agent, awaitable, is_async
 from ..core.values import checks
 from ..core.values.cached import cached_property
 from ..core.values.errors import ConfigError
@@ -62,7 +62,12 @@ class Tool(Generic[P, R]):
             update_wrapper(self, source, updated=())
         usual = unwrapped(self._agent).name if self._agent else name_of(source)
         self.name = options.get("name", legal_name(usual))
-        self.sequential = options.get("sequential", False)
+        # Plain functions are seldom written to run in several threads at once.
+        function = _function_of(self._agent) if self._agent else source
+        while isinstance(function, Tool):
+            function = function._source
+        is_plain = function is not None and not is_async(function)
+        self.sequential = options.get("sequential", is_plain)
         self.at_most_once = options.get("at_most_once", False)
         self.max_result_chars = checks.count(
             "max_result_chars", options.get("max_result_chars", MAX_RESULT_CHARS)
@@ -137,7 +142,8 @@ class _LocalTool:
     def __init__(self, made: Tool, description: str, parameters: Parameters) -> None:
         description = made._options.get("description", description)
         self.spec = ToolSpec(made.name, description, parameters.schema)
-        self.rules = Rules(made.sequential, made.at_most_once, made.max_result_chars)
+        sequential = made._options.get("sequential", None if made.sequential else False)
+        self.rules = Rules(sequential, made.at_most_once, made.max_result_chars)
         self._parameters = parameters
 
     def check(self, args: dict[str, Any]) -> Arguments:
@@ -225,8 +231,9 @@ def tool(source: Any = ..., /, **options: Unpack[ToolOptions]) -> Any:
     Args:
         name: What the model calls it. By default the function's or the agent's name.
         description: What the model is told it does. By default the docstring.
-        sequential: Such calls in one turn run one after another, in the model's order.
-        at_most_once: A cancellation waits for it, and a stored run never repeats it unasked.
+        sequential: Such calls in one reply run one after another, in the model's order. Plain
+            functions do by default. If it is given as true, each is also judged only then.
+        at_most_once: A cancellation waits for it, and neither a retry nor a resume repeats it.
         blocking: A plain function runs in a worker thread, where a cancellation abandons it,
             unless this is false.
         max_result_chars: A longer result is cut, and the model is told. By default 30,000.

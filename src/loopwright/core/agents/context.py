@@ -123,6 +123,7 @@ class FlowContext(Cursor):
 
         Attempts are numbered until one succeeds. Those of the same agent share one idempotency
         key, unless `same_key` is false. If the flow gives up, a resume tries them all again.
+        What is `at_most_once` or approved starts in only one of them.
         Denials, rejected work and `keep_going` are as for `step`.
         """
         self._unfinished.end_flow_if_in(message)
@@ -182,7 +183,8 @@ class FlowContext(Cursor):
             again = partial(self.parallel, job=job, **options)
             return await map_in_recorded_order(self._lane, items, again)
         ended: dict[int, FlowEnded] = {}
-        jobs = map_lazily(self._as_jobs(job, label, ended), items)
+        are_rivals = keep_conversation is not None
+        jobs = map_lazily(self._as_jobs(job, label, ended, are_rivals=are_rivals), items)
         collect, keep = errors == "collect", keep_conversation
         values: list[Any] = await self._branching(
             fan_out(
@@ -213,7 +215,7 @@ class FlowContext(Cursor):
         if stagger != 0:
             checks.amount("stagger", stagger)
         ended: dict[int, FlowEnded] = {}
-        if not (jobs := list(map(self._as_jobs(job, label, ended), items))):
+        if not (jobs := list(map(self._as_jobs(job, label, ended, are_rivals=True), items))):
             raise ConfigError(
                 f"{self._call.path!r} has a race with no items. Give it at least one."
             )

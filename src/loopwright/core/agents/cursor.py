@@ -16,6 +16,7 @@ from typing import Any, Self, TypeVar
 import anyio
 
 from ..kernel.call import Call, Lane, new_call
+from ..kernel.once import Series, enter_branch
 from ..kernel.results import TRIM_ABOVE, trim
 from ..layers import deadline
 from ..values import checks
@@ -33,7 +34,8 @@ C = TypeVar("C", bound="Cursor")
 class Attempts:
     """A series of attempts, which lasts until one succeeds."""
 
-    def __init__(self, outer: Places) -> None:
+    def __init__(self, call: Call, outer: Places) -> None:
+        self.alternatives = Series(call, outer)
         self.since = perf_counter()
         self.numbers = count(1)
         self.outer = outer
@@ -112,13 +114,15 @@ class Cursor:
         )
 
     def _next_attempt(self, agent: Any, message: Any, same_key: bool) -> Call:
-        series = self._attempts = self._attempts or Attempts(self._open_group())
+        series = self._attempts = self._attempts or Attempts(self._call, self._open_group())
         outer = series.outer
         if same_key:
             if not any(agent == known for known, _ in series.agents):
                 series.agents.append((agent, self._open_group() if series.agents else outer))
             outer = next(places for known, places in series.agents if agent == known)
-        child = self._child(agent, message, ("attempt", next(series.numbers), 0), outer)
+        number = next(series.numbers)
+        child = self._child(agent, message, ("attempt", number, 0), outer)
+        series.alternatives.enter(child, number)
         child.shares_key = same_key
         child.span.rivals_since = child.span.rivals_since or series.since
         return child
@@ -156,18 +160,26 @@ class Cursor:
             number += 1
 
     def _as_jobs(
-        self, job: Callable[[Self, Any], Any], label: str, ended: dict[int, FlowEnded]
+        self,
+        job: Callable[[Self, Any], Any],
+        label: str,
+        ended: dict[int, FlowEnded],
+        *,
+        are_rivals: bool,
     ) -> Callable[[Any], Job]:
         """Open a group of branches, and return a function that makes the job of an item.
 
         A step that ends the flow ends only its own branch for now, so that the others keep the
         work that they have paid for. It is put in `ended`, and its result is the branch's value.
+        Rivals all try the same work, so an `at_most_once` effect starts in only one of them.
         """
         call, outer = self._call, self._open_group()
+        enter = Series(call, outer, side_by_side=True).enter if are_rivals else enter_branch
         unfinished = self._unfinished.copy()  # no branch may see what a faster one has noted
 
         def for_item(item: Any) -> Job:
             async def run(branch: Branch) -> Any:
+                enter(branch, branch.index + 1)
                 cursor = type(self)()._open(call, branch, outer, label, branch.index + 1)
                 cursor._unfinished = unfinished.copy()
                 if call.recorder is not None:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NoReturn
 
-import anyio.lowlevel
+import anyio
 
 from ..kernel.call import Call
+from ..kernel.effects import Work, begin_once
 from ..kernel.idempotency import idempotency_key
+from ..kernel.once import Claim, Once, Start, take_over
 from ..kernel.protocols import Codec, Effect
 from ..layers.budget import METERS
-from ..runtime.tasks import uninterrupted
-from ..values.errors import RUN_ERRORS, AnswerError, OutcomeUnknown, StoreError
+from ..values.errors import RUN_ERRORS, AnswerError, OutcomeUnknown, Paused, StoreError
 from ..values.snapshot import capture
 from ..values.usage import NOTHING_SPENT, Usage, spent_since
 from .decisions import refusal_fields
@@ -38,7 +40,7 @@ class RecordedEffect(Working):
 
     __slots__ = (
         *("_call", "_journal", "_effect", "_tag", "_codec", "_once", "_base", "_earlier"),
-        "_tries",
+        *("_tries", "_claim", "_start"),
     )
 
     def __init__(self, record: CallRecord, effect: Effect) -> None:
@@ -49,9 +51,11 @@ class RecordedEffect(Working):
         self._effect = effect
         self._tag = tag = effect.tag
         self._codec = effect.codec or PLAIN
-        self._once = effect.at_most_once
+        self._once = effect.once
         self._earlier: Entry | None = None
-        self._tries = 0  # how often an at-most-once effect has started
+        self._tries = 0  # how often an at-most-once effect has started in this place
+        self._claim: Claim | None = None
+        self._start: Start | None = None  # which other attempts may share
         self.key = record.effect_key(tag) if tag else record.key
         # Taken now, because the work may change what it is given.
         self._base, self.check = capture(effect.given, journal.redactions.rewrite)
@@ -66,12 +70,17 @@ class RecordedEffect(Working):
             journal.advance_revision(entry)
             self._count(entry, "usage")
             self._tries = entry.get("once", 0)
-        match action := decide(Case(record, entry, self.check, self._once)):
+        clash = self._stake_claim(self._once, entry) if self._once else None
+        match action := decide(Case(record, entry, self.check, self._once is not None)):
             case Action.REPLAY_VALUE:
+                if self._claim is not None:
+                    self._share_replayed(entry, clash)
                 return self._replay(entry)
             case Action.RUN:
                 pass
             case Action.REPLAY_FAILURE:
+                if self._claim is not None:
+                    self._share_replayed(entry, None)
                 raise self._replay_failure(entry)
             case Action.REFUSE_CHANGED:
                 journal.fail(journal.replay_error(call, "it was given another message"))
@@ -81,19 +90,87 @@ class RecordedEffect(Working):
             case _:
                 if action is Action.REOPEN:
                     journal.reopen(self.key, entry)
-                if self._tries and not journal.answers.take_run_again(self._question_id):
+                # A deploy may have taken `at_most_once` off since this started.
+                if self._tries and not self._once and not self._may_run_again():
                     return await self._supplied_outcome()
-        if self._tag or not record.calls_agents:
-            record.go_live()
-        if not self._once:
-            return await self._perform()
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        return await uninterrupted(self._perform)
+        if self._start is not None and "error" in entry:
+            self._start.reopen()
+        if self._once:
+            return await self._run_once(self._once, clash, action)
+        self._go_live()
+        return await self._perform(self._effect.work)
+
+    def _go_live(self) -> None:
+        if self._tag or not self.record.calls_agents:
+            self.record.go_live()
+
+    def _stake_claim(self, once: Once, entry: Entry) -> Start | None:
+        """Claim the start that this effect is, or return the one that it clashes with."""
+        claim = self._claim = Claim.of(self._call, once)
+        if claim is None:
+            return None
+        start_id = self.record.question_id(["start", self.check])
+        if entry.get("check") == self.check and ("claim" in entry or self._tries):
+            self._start = claim.take(None, entry.get("claim", {}).get("start", start_id))
+            if not self._start.tries and self._tries:  # format 2 recorded no claims
+                self._start.tries = self._tries
+                self._start.is_from_earlier_run = True
+            return None
+        if (match := claim.match()) is None and (clash := claim.clash()) is not None:
+            return clash
+        self._start = claim.take(match, start_id)
+        return None
+
+    def _share_replayed(self, entry: Entry, clash: Start | None) -> None:
+        """Leave the starts as this effect left them when it ran."""
+        if clash is not None and self._claim is not None:
+            self._claim.note_told(clash)
+        elif self._start is not None and not self._start.has_outcome:
+            is_outcome = self._tries or entry["state"] == "done"  # and not a copy of a failure
+            self._start.entry = entry if is_outcome else None
+
+    async def _run_once(self, once: Once, clash: Start | None, action: Action) -> Any:
+        claim, start = self._claim, clash or self._start or Start("")
+        await start.wait()
+        was_cancelled = start.tries and not start.is_from_earlier_run
+        if claim is not None and (clash or start.has_outcome or was_cancelled):
+            self._go_live()
+            return await self._perform(partial(self._take_over, claim, start))
+        has_started = start.tries or (self._tries and action is not Action.RUN)
+        if has_started and not self._may_run_again():
+            return await self._supplied_outcome()
+        self._go_live()
+        return await begin_once(start, once, partial(self._begin, start))
+
+    async def _take_over(self, claim: Claim, start: Start, _: Any) -> Any:
+        """Give the outcome of another attempt's start, in place of doing the work."""
+        if start is not self._start or not start.has_outcome:
+            return claim.stand_back(self._call, start)
+        if start.entry is None:
+            return take_over(self._call, start)
+        if start.entry["state"] != "done":
+            raise error_from_json(start.entry["error"])
+        restore_ending(self._call.result, start.entry)
+        return decoded(self._journal, self._call, self._codec, start.entry, self._base)
+
+    async def _begin(self, start: Start) -> Any:
+        self._tries += 1
+        start.question_id = self.record.question_id(self._tries)
+        await self._journal.write(self.key, self._entry("started"))
+        try:
+            return await self._perform(self._effect.work)
+        except Exception as error:
+            start.error = error
+            raise
+
+    def _may_run_again(self) -> bool:
+        return self._journal.answers.take_run_again(self._question_id)
 
     @property
     def _question_id(self) -> str:
         """New for each try, so that one RUN_AGAIN can never start two."""
-        return self.record.question_id(self._tries)
+        shared = self._start and self._start.question_id
+        return shared or self.record.question_id(self._tries)
 
     def _count(self, entry: Entry, field: str) -> None:
         if field in entry:
@@ -129,20 +206,19 @@ class RecordedEffect(Working):
         self.record.go_live()
         return await self._record_value(value, {})
 
-    async def _perform(self) -> Any:
-        call, record, journal = self._call, self.record, self._journal
+    async def _perform(self, work: Work) -> Any:
+        call, record = self._call, self.record
         if self._tag:
             record.announce()
-        if self._once:
-            self._tries += 1
-            await journal.write(self.key, self._entry("started"))
         before, token = call.result.usage, WORKING.set(self)
         try:
-            value = await self._effect.work(self._effect.given)
+            value = await work(self._effect.given)
             if not self._tag:
                 value = call.unwrap(value)
         except BaseException as error:
-            if self._once or not self.children:
+            if self._is_pausing(error):
+                self._leave_open()
+            elif self._once or not self.children:
                 await self._record_failure(error, self._skipped(before))
             raise
         finally:
@@ -154,6 +230,21 @@ class RecordedEffect(Working):
         if not self._tag and has_loose_order(value):
             return await with_recorded_order(call, value)
         return value
+
+    def _is_pausing(self, error: BaseException) -> bool:
+        """Say whether an approved effect is ending only because its children wait for a person."""
+        if not (self._once and self._once.is_approval and self.children):
+            return False
+        was_cancelled = not isinstance(error, Exception)
+        return isinstance(error, Paused) or (was_cancelled and bool(self._journal.idle.questions))
+
+    def _leave_open(self) -> None:
+        """Take back the mark of a start. A run pauses only when nothing is under way in it."""
+        record = self.record
+        record.is_leaf = False
+        record.calls_agents = True
+        record.entry = record.describe("begun") | record.spending(self._earlier)
+        self._journal.note(self.key, record.entry)
 
     def _skipped(self, before: Usage) -> Entry:
         """Return what the children of a recorded effect spent, since a replay skips them."""
@@ -172,6 +263,8 @@ class RecordedEffect(Working):
         if not self._tag:
             fields |= ending_to_json(self._call.result)
             self._call.keep(value)
+        if self._start is not None and not self._start.has_outcome:
+            self._start.succeed(self._call)
         described = self._entry("done")
         entry = {**described, **fields, **more}
         try:
@@ -192,8 +285,10 @@ class RecordedEffect(Working):
         if not isinstance(error, Exception) or isinstance(error, RUN_ERRORS):
             return self._record_spending()
         refusal = refusal_fields(self._call, error)
-        if refusal and self._once and not self.children:
+        if refusal and self._tries and not self.children:
             self._tries -= 1  # it was refused before it could start
+            if self._start is not None:
+                self._start.tries -= 1
         stored = self._journal.redactions.record(error, self._call)
         entry = self._entry("failed") | {"error": stored} | refusal | more
         link_entry(self._journal, error, self.key, entry)
@@ -215,6 +310,8 @@ class RecordedEffect(Working):
         entry |= record.spending(self._earlier)
         if self._tries:
             entry["once"] = self._tries
+        if self._claim is not None and self._start is not None:
+            entry["claim"] = self._claim.to_json(self._start)
         self._earlier = entry
         if not self._tag:
             record.entry, record.is_leaf = entry, True

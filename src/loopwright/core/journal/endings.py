@@ -82,6 +82,8 @@ def _record_ending(record: CallRecord) -> None:
     failure = None if error is None else record.journal.redactions.record(error, call)
     if earlier is None and call.span.interrupted and not result.error:
         return  # cancelled before it did anything
+    if earlier and call.span.interrupted and ("once" in earlier or earlier["state"] == "done"):
+        return  # cancelled before it came to its effect, whose entry must stand
     if record.replaying and earlier and earlier["state"] in (state, "ended"):
         return
     entry = record.describe(state) | ending_to_json(result) | record.spending(earlier)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import Context
 from time import perf_counter
 from typing import Any
@@ -89,11 +90,17 @@ class IdleDetector:
 
     async def wait(self, activity: Activity, questions: Sequence[Question]) -> Any:
         """Wait until cancelled."""
-        self._waiting[activity] = questions
-        if self._watcher is None or self._watcher.done:
-            self._watcher = Task(self._watch, Context())
-        try:
+        with self.waiting(activity, questions):
+            if self._watcher is None or self._watcher.done:
+                self._watcher = Task(self._watch, Context())
             await anyio.sleep_forever()
+
+    @contextmanager
+    def waiting(self, activity: Activity, questions: Sequence[Question] = ()) -> Iterator[None]:
+        """Count a call as idle. With no questions, it waits for a sibling that may have some."""
+        self._waiting[activity] = questions
+        try:
+            yield
         finally:
             del self._waiting[activity]
             activity.wake()
@@ -105,7 +112,7 @@ class IdleDetector:
     async def _watch(self) -> None:
         assert self.root is not None
         delay, before = 0.005, _Look()
-        while self._waiting:
+        while any(self._waiting.values()):
             await anyio.sleep(delay)
             began, now = perf_counter(), _Look()
             released: list[Activity] = []

@@ -50,6 +50,7 @@ class Journal:
         self.changed = False
         self.retry_failed = retry_failed
         self.once_finished: dict[str, Entry] = {}  # shorter entries, that do for a finished run
+        self.claims: dict[str, list[Entry]] = {}  # of earlier runs, by series: see `kernel/once.py`
         self.redactions = Redactions()
         self.answers = Answers(self.note, self.write)
         self.idle = IdleDetector(lease.run_id, stop)
@@ -70,12 +71,12 @@ class Journal:
         return str(self.header["nonce"])
 
     async def read(self) -> None:
-        """Go through the journal once, for its header, its answers and what it has spent."""
+        """Go through the journal once, for its header, its answers, its claims and its spending."""
         await self._reader.scan(self._take_page)
 
     def _take_page(self, rows: list[Row]) -> None:
         for _, key, body in rows:
-            if '"usage":' in body or key[0] == "?" or key == HEADER:
+            if '"usage":' in body or '"claim":' in body or key[0] == "?" or key == HEADER:
                 self._take_in(key, body)
 
     def _take_in(self, key: str, body: str) -> None:
@@ -86,6 +87,8 @@ class Journal:
                 self.answers.offered[key[1:]] = entry
         elif key != OUTCOME:
             entry = load(self.run_id, key, body)
+            for series_id in entry["claim"]["route"] if "claim" in entry else ():
+                self.claims.setdefault(series_id, []).append(entry)
             usage = usage_of(entry)
             for holder in {ROOT, *entry.get("budgets", ())}:
                 self._spent[holder] = self.spent_under(holder) + usage

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Self
 
 from ..kernel.call import Call
@@ -120,6 +121,9 @@ class CallRecorder(CallRecord):
     def perform(self, effect: Effect) -> Awaitable[Any]:
         return RecordedEffect(self, effect).run()
 
+    def take_claims(self, series_id: str) -> list[Entry]:
+        return self.journal.claims.pop(series_id, [])
+
     def decision(self, tag: str, number: int | None = None) -> Awaitable[Decision]:
         key = self.effect_key(tag) if number is None else f"{self.key}:{tag}-{number}"
         return RecordedDecision.look_up(self, key)
@@ -138,6 +142,9 @@ class CallRecorder(CallRecord):
 
     def count_branches(self, change: int) -> None:
         self.activity.count_branches(change)
+
+    def held_back(self) -> AbstractContextManager[None]:
+        return self.journal.idle.waiting(self.activity)
 
     def diverge(self, why: str) -> NoReturn:
         self.journal.fail(self.journal.replay_error(self.call, why))

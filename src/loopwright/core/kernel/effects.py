@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import anyio.lowlevel
 
 from ..runtime.tasks import uninterrupted
 from .call import Call, Lane
+from .once import AT_MOST_ONCE, Claim, Once, Start, take_over
 from .protocols import Codec, Decision, Effect
 
 Work = Callable[[Any], Awaitable[Any]]
@@ -20,7 +22,7 @@ def effect(
     given: Any,
     tag: str = "",
     codec: Codec | None = None,
-    at_most_once: bool = False,
+    once: Once | bool = False,
     *,
     wait: bool = True,
     final: bool = False,
@@ -35,10 +37,13 @@ def effect(
 
     Without `wait`, the value is stored with the next write, and so before any effect that rests
     on it. That suits a decision that costs nothing to make again.
+
+    With `once`, neither a resume nor another attempt starts it again. `True` is `at_most_once`.
     """
+    rule = AT_MOST_ONCE if once is True else once or None
     if call.recorder is not None:
-        return call.recorder.perform(Effect(work, given, tag, codec, at_most_once, wait, final))
-    return _to_the_end(call, work, given) if at_most_once else work(given)
+        return call.recorder.perform(Effect(work, given, tag, codec, rule, wait, final))
+    return work(given) if rule is None else _once(call, work, given, rule)
 
 
 async def decision(lane: Lane, tag: str, number: int | None = None) -> Decision:
@@ -50,10 +55,34 @@ async def decision(lane: Lane, tag: str, number: int | None = None) -> Decision:
     return Decision() if recorder is None else await recorder.decision(lane.prefix + tag, number)
 
 
-async def _to_the_end(call: Call, work: Work, given: Any) -> Any:
-    async def finish() -> Any:
-        call.keep(call.unwrap(await work(given)))
+async def _once(call: Call, work: Work, given: Any, once: Once) -> Any:
+    """Do what `journal/effect.py` does with `once`, in a run that has no store."""
+    start = Start("")
+    if (claim := Claim.of(call, once)) is not None:
+        if (match := claim.match()) is None and (clash := claim.clash()) is not None:
+            await clash.wait()
+            return claim.stand_back(call, clash)
+        start = claim.take(match, os.urandom(8).hex())
+        await start.wait()
+        if start.has_outcome:
+            return take_over(call, start)
+        if start.tries:
+            return claim.stand_back(call, start)
+
+    async def perform() -> Any:
+        try:
+            call.keep(call.unwrap(await work(given)))
+        except Exception as error:
+            start.error = error
+            raise
+        start.succeed(call)
         return call.result.output
 
+    return await begin_once(start, once, perform)
+
+
+async def begin_once(start: Start, once: Once, perform: Callable[[], Awaitable[Any]]) -> Any:
+    """Make a start. A cancellation waits for an `at_most_once` effect, lest its outcome be lost."""
     await anyio.lowlevel.checkpoint_if_cancelled()
-    return await uninterrupted(finish)
+    with start.running():
+        return await (perform() if once.is_approval else uninterrupted(perform))

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from ..values.stops import Stopped
 from ..values.usage import Usage
+
+if TYPE_CHECKING:
+    from .once import Once
 
 
 class Codec(Protocol):
@@ -29,7 +33,7 @@ class Effect:
     given: Any
     tag: str
     codec: Codec | None
-    at_most_once: bool
+    once: Once | None
     wait: bool
     final: bool
 
@@ -86,6 +90,9 @@ class Recorder(Protocol):
     def perform(self, effect: Effect) -> Awaitable[Any]:
         """Replay the effect, or do it and record its outcome."""
 
+    def take_claims(self, series_id: str) -> list[dict[str, Any]]:
+        """Hand over the entries in which earlier runs claimed a start within this series."""
+
     def decision(self, tag: str, number: int | None = None) -> Awaitable[Decision]:
         """Return the call's next decision with this tag, or the one with this number."""
 
@@ -106,6 +113,9 @@ class Recorder(Protocol):
 
     def count_branches(self, change: int) -> None:
         """Count branches that are at work, so that the run does not pause without them."""
+
+    def held_back(self) -> AbstractContextManager[None]:
+        """Let the run pause while the call only waits for another one to end."""
 
     def when_live(self, callback: Callable[[], object]) -> None:
         """Call back when the call stops replaying."""

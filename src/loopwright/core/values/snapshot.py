@@ -57,6 +57,12 @@ def identity(value: Any) -> str:
     return _digest(_Identifier(lean=False).copy(value))
 
 
+def legible(value: Any) -> tuple[Any, bool]:
+    """Return a snapshot with bytes as text, and whether it is whole: an iterator shows nothing."""
+    copier = _Legible(lean=False)
+    return copier.copy(value), copier.is_whole
+
+
 class _Copier:
     def __init__(self, *, lean: bool) -> None:
         self.left_out = False
@@ -120,6 +126,19 @@ class _Identifier(_Copier):
 
     def _opaque(self, value: Any, word: str = "") -> str:
         return f"<{id(value)}>"
+
+
+class _Legible(_Copier):
+    is_whole = True
+
+    def _convert(self, value: Any) -> Any:
+        if isinstance(value, bytes | bytearray):
+            return value.decode(errors="replace")
+        if isinstance(value, deque):
+            return super()._convert(list(value))
+        if hasattr(value, "__next__"):
+            self.is_whole = False
+        return super()._convert(value)
 
 
 def _key(tree: Any) -> str:
