@@ -22,9 +22,16 @@ from loopwright.models import AuthenticationError
 from loopwright.stores import SQLiteStore
 from tests.support.cycles import findings
 from tests.support.provider import Fault, Say
-from tests.support.provider_routes import ROUTES, route
+from tests.support.provider_routes import NAMED_FOR_LITELLM, NAMED_FOR_OURS, ROUTES, route
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("way", ROUTES, ids=str)]
+# A name that litellm serves is a LiteLLMModel, which need not be tried a second time.
+_TRIED_BY_NAME = {way.name for way in NAMED_FOR_LITELLM}
+WAYS = (
+    *NAMED_FOR_OURS,
+    *NAMED_FOR_LITELLM,
+    *(way for way in ROUTES if str(way) not in _TRIED_BY_NAME),
+)
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("way", WAYS, ids=str)]
 
 DOWN = Fault(401)
 # Each leaves its own marks on a conversation: signatures, sealed reasoning, long ids.
@@ -118,7 +125,7 @@ async def test_a_compaction(serve, way, listener):
 
 
 async def test_a_fallback_in_mid_conversation_and_back(serve, way, listener):
-    at = ROUTES.index(way) + (2 if listener else 0)
+    at = WAYS.index(way) + (2 if listener else 0)
     other = route(PARTNERS[at % len(PARTNERS)])
     first = serve(other.vendor, [calling("tides", "moons"), DOWN, calling("ferries"), DOWN])
     second = serve(way.vendor, [calling("fjords"), "It is Oslo."])

@@ -7,7 +7,7 @@ import pytest
 
 from loopwright import ConfigError, Image, LLMAgent, Memory, Message, ToolCall
 from loopwright.models import Request, ToolSpec
-from loopwright.models.profiles import is_openai
+from loopwright.models.profiles import provider_at
 from tests.support import provider_gemini
 from tests.support.provider import KEY, Fault, Say
 from tests.support.provider_anthropic import signed
@@ -214,12 +214,12 @@ async def test_a_schema_that_cannot_be_enforced_is_in_the_prompt(fake, adapter, 
 @pytest.fixture
 def as_openai(monkeypatch):
     """Take the fake provider for api.openai.com."""
-    monkeypatch.setattr("loopwright.models.openai.is_openai", "127.0.0.1".__eq__)
+    monkeypatch.setattr("loopwright.models.openai.provider_at", lambda url: "openai")
 
 
 def test_only_openais_own_hosts_count_as_openai():
     hosts = ["api.openai.com", "eu.api.openai.com", "api.openai.com.example", "myapi.openai.com"]
-    assert [is_openai(host) for host in hosts] == [True, True, False, False]
+    assert [provider_at(f"https://{host}/v1") for host in hosts] == ["openai", "openai", None, None]
 
 
 async def test_openai_itself_gets_max_completion_tokens_and_its_key(fake, as_openai, monkeypatch):

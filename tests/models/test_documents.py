@@ -7,7 +7,7 @@ import pytest
 from loopwright import Citation, File, Image, LLMAgent, LoopwrightWarning, Memory, Message
 from loopwright.models import ModelError, Request
 from tests.support import wire
-from tests.support.provider import Fault
+from tests.support.provider import Fault, Say
 from tests.support.wire import memory_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
@@ -109,6 +109,18 @@ async def test_a_file_that_a_model_cannot_read_is_an_error_now_and_a_note_later(
     first, second = map(str, fake.requests)
     assert DATA in first and DATA not in second and "Left out here" in second
     assert memory["a"][0].files == (PDF,)
+
+
+@pytest.mark.parametrize("source", ["user", "tool"])
+async def test_a_file_of_the_task_in_hand_is_never_left_out(fake, source):
+    def fetch() -> File | str:
+        return PDF if source == "tool" else "Nothing."
+
+    fake.script = [Say(calls=[("fetch", {})]), Fault(401), "A guess."]
+    agent = LLMAgent(model=[fake.model(), fake.model(provider="deepseek")], tools=[fetch])
+    with pytest.raises(ModelError, match="cannot read application/pdf files"):
+        await agent.call(Message.user("Where?", files=[PDF] if source == "user" else []))
+    assert fake.count == 2
 
 
 async def test_a_picture_in_the_history_does_not_break_a_model_without_sight(fake):

@@ -11,9 +11,7 @@ from tests.support.provider import KEY, Fault, Provider
 
 
 @pytest.mark.anyio
-async def test_the_sdks_headers_are_sent_and_a_requests_own_do_not_stay(monkeypatch):
-    monkeypatch.setenv("OPENAI_ORG_ID", "org-7")
-    monkeypatch.delenv("OPENAI_PROJECT_ID", raising=False)
+async def test_a_requests_own_headers_do_not_stay():
     with Provider() as fake:
         model = fake.model()
         settings = {"extra_headers": {"authorization": "Other key", "X-Tenant": "acme"}}
@@ -21,9 +19,9 @@ async def test_the_sdks_headers_are_sent_and_a_requests_own_do_not_stay(monkeypa
         await LLMAgent(model=model).call("Hi")
     first, second = fake.headers
     assert (first["authorization"], first["x-tenant"]) == ("Other key", "acme")
-    assert (second["authorization"], second["openai-organization"]) == (f"Bearer {KEY}", "org-7")
+    assert second["authorization"] == f"Bearer {KEY}"
     assert second["content-type"] == "application/json"
-    assert not second.keys() & {"x-tenant", "openai-project"}
+    assert "x-tenant" not in second
 
 
 @pytest.mark.anyio

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from loopwright import ConfigError, LLMAgent, LoopwrightWarning, Memory, Message, ToolCall
+from loopwright import ConfigError, LLMAgent, Memory, Message, ToolCall
 from loopwright.models import LiteLLMModel, ModelError, OpenAIModel, Request, ToolSpec
 from tests.support import wire
 from tests.support.provider import KEY, Fault, Provider, Say
@@ -266,39 +266,15 @@ async def test_litellm_tries_a_gateways_responses_api_only_when_told_to(fake, mo
     assert ["input" in body for body in fake.requests] == [False, True]
 
 
-async def test_a_blank_result_and_a_setting_in_another_spelling_are_mended(fake):
-    said = "Argument not supported on this model: presencePenalty"
-    fake.script = lambda body: Fault(400, said) if "presence_penalty" in body else "Yes."
+async def test_a_blank_result_is_given_words(fake):
     call = Message("assistant", tool_calls=(ToolCall("add", id="a"),))
     memory = memory_of([Message.user("Add."), call, Message("tool", " ", call_id="a")])
-    agent = LLMAgent(name="a", model=fake.model(), settings={"presence_penalty": 1})
-    with pytest.warns(LoopwrightWarning, match="presence_penalty"):
-        await agent.call("Go.", memory=memory)
-    assert fake.requests[1]["messages"][2]["content"] == "(no output)"
+    await LLMAgent(name="a", model=fake.model()).call("Go.", memory=memory)
+    assert fake.requests[0]["messages"][2]["content"] == "(no output)"
 
 
-async def test_a_refusal_that_the_lesson_does_not_mend_is_final(fake):
+async def test_a_refusal_that_refitting_does_not_mend_is_final(fake):
     fake.script = lambda body: Fault(400, "System role not supported")
     with pytest.raises(ModelError, match="System role") as caught:
         await LLMAgent(model=fake.model(), system_prompt="Be brief.").call("Hi")
     assert (type(caught.value), fake.count) == (ModelError, 2)
-
-
-@asyncio_only
-@pytest.mark.parametrize("setting", [{"temperature": 0}, {"tool_choice": "required"}])
-async def test_a_setting_that_a_reasoning_model_refuses_is_left_out_aloud(fake, setting):
-    model = fake.model("anthropic", "anthropic/claude-sonnet-5-5")
-    with pytest.warns(LoopwrightWarning, match=f"refuses this {min(setting)}"):
-        await LLMAgent(model=model, tools=[add], settings=setting).call("Hi")
-    assert not fake.requests[0].keys() & setting.keys()
-
-
-@asyncio_only
-@pytest.mark.parametrize(
-    ("options", "window"),
-    [({}, None), ({"settings": {"num_ctx": 8192}}, 8192), ({"context_window": 4096}, 4096)],
-)
-async def test_ollamas_window_is_the_num_ctx_that_it_is_sent(fake, options, window):
-    model = fake.model("anthropic", "ollama_chat/qwen3", **options)
-    await LLMAgent(model=model).call("Hi")
-    assert model.context_window == fake.requests[0]["options"].get("num_ctx") == window

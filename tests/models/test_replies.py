@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from loopwright import LLMAgent, LoopwrightWarning, Message, partial_result
+from loopwright import ConfigError, LLMAgent, Message, partial_result
 from loopwright.models import (
     ContextOverflowError,
     FilteredError,
@@ -121,10 +121,26 @@ async def test_a_tool_call_that_the_server_left_as_text_is_no_answer(fake, liste
     assert result.output.startswith("It looks like this")
 
 
-async def test_an_unknown_finish_reason_is_said_aloud(fake, listener):
+@pytest.mark.parametrize("adapter", ["openai", "litellm-openai"])
+async def test_an_unknown_finish_reason_is_no_answer_until_it_is_declared(fake, adapter, listener):
     fake.script = wire.chat({"content": "Yes."}, "tea_time")
-    with pytest.warns(LoopwrightWarning, match="unknown reason 'tea_time'"):
-        assert (await LLMAgent(model=fake.model()).call("Hi", on_event=listener)).output == "Yes."
+    error = await failure(fake.model(adapter), listener)
+    assert "finish_reasons=['tea_time']" in str(error)
+    assert (fake.count, error.usage.output_tokens) == (1, 5)
+    agent = LLMAgent(model=fake.model(adapter, finish_reasons=["tea_time"]))
+    assert (await agent.call("Hi", on_event=listener)).output == "Yes."
+
+
+def test_finish_reasons_are_a_list(fake):
+    with pytest.raises(ConfigError, match="list of texts"):
+        fake.model(finish_reasons="done")
+
+
+@asyncio_only
+async def test_a_reply_that_model_armor_stopped_is_filtered(fake, listener):
+    fake.script = [wire.gemini("The first half of", "MODEL_ARMOR", stream=bool(listener))]
+    error = await failure(fake.model("anthropic", "gemini/gemini-3.8-flash"), listener)
+    assert isinstance(error, FilteredError)
 
 
 @asyncio_only
@@ -324,12 +340,7 @@ async def test_a_tool_call_that_the_server_lost_is_no_silent_answer(fake, adapte
     fake.script = wire.chat({"content": (other := bare.replace("weather", "Ada"))})
     assert (await agent.call("Hi", on_event=listener)).output == other
     fake.script = wire.chat({"content": "Let me look."}, "tool_calls")
-    with pytest.warns(LoopwrightWarning, match="for a tool call but sent none"):
-        await agent.call("Hi", on_event=listener)
-
-
-async def test_a_forced_tool_choice_is_dropped_where_only_auto_is_taken(fake):
-    fake.script = [refusal(400, 'Supported tool_choice values are "auto" and "none".'), "Hi."]
-    agent = LLMAgent(model=fake.model(), tools=[weather], settings={"tool_choice": "required"})
-    with pytest.warns(LoopwrightWarning, match="refuses this tool_choice"):
-        assert (await agent.call("Hi")).output == "Hi."
+    error = await failure(model, listener, tools=[weather])
+    assert error.retryable and "its server sent none" in str(error)
+    agent = LLMAgent(model=fake.model(adapter, finish_reasons=["tool_calls"]), tools=[weather])
+    assert (await agent.call("Hi", on_event=listener)).output == "Let me look."

@@ -10,7 +10,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from loopwright import LLMAgent, LoopwrightWarning, Message, SequentialFlow, partial_result
+from loopwright import LLMAgent, Message, SequentialFlow, partial_result
 from loopwright.models import FilteredError, Request, UnavailableError
 from tests.support.provider import ADAPTERS, HANG, Fault, Say
 from tests.support.wire import shown
@@ -89,12 +89,13 @@ async def test_a_stream_is_read_when_litellms_internals_have_moved(fake, monkeyp
             return self.next()
 
     async def bare(**arguments):
-        return Bare(await complete(**arguments))
+        response = await complete(**arguments)
+        return Bare(response) if arguments["stream"] else response
 
     monkeypatch.setattr(litellm, "acompletion", bare)
-    with pytest.warns(LoopwrightWarning, match="litellm has changed inside, so a refusal"):
-        result = await LLMAgent(model=model).call("Hi", on_event=lambda event: None)
-    assert result.output == "Hello there." and result.usage.estimated
+    result = await LLMAgent(model=model).call("Hi", on_event=lambda event: None)
+    assert result.output == "Hello there."
+    assert [bool(body.get("stream")) for body in fake.requests] == [True, False]
 
 
 async def test_a_stream_with_no_events_is_retried(fake, adapter):
@@ -175,7 +176,7 @@ async def test_task_cancel_hangs_up_and_leaves_no_task(fake, adapter, reader_is_
     await fake.until(lambda: fake.hung_up == 1)
 
 
-def test_a_patch_of_litellm_that_no_longer_applies_is_said_aloud():
+def test_a_litellm_whose_finish_reasons_cannot_be_watched_is_refused():
     program = """if True:
         import gc, os
         gc.disable()  # which would spend seconds on litellm, in the import and at the exit
@@ -191,5 +192,5 @@ def test_a_patch_of_litellm_that_no_longer_applies_is_said_aloud():
     """
     root = Path(__file__).parents[2]
     ran = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True)
-    assert ran.stdout == "Hello there.\n"
-    assert "LoopwrightWarning" in ran.stderr and "a broken reply may pass" in ran.stderr
+    assert ran.stdout == ""
+    assert "ConfigError" in ran.stderr and "a broken reply could pass" in ran.stderr

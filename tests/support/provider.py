@@ -4,6 +4,7 @@
         agent = LLMAgent(model=fake.model("anthropic"))      # any of ADAPTERS
         ...
         fake.requests       # the JSON bodies that it received (none with keep=False)
+        fake.headers, fake.paths
         fake.rejected       # why it refused conversations that a real provider would refuse
         fake.count, fake.input_tokens, fake.output_tokens, fake.cached_tokens
         fake.in_flight, fake.peak, fake.connections (open now), fake.accepted, fake.hung_up
@@ -101,6 +102,7 @@ class Fault:
     code: str | None = None
     retry_after: float | str | None = None
     raw: str | bytes | None = None
+    headers: dict = field(default_factory=dict)
 
 
 HANG = Say("too late", after=0)
@@ -124,7 +126,7 @@ class Provider:
     def reset(self, script):
         """Forget the requests so far, and follow a new script."""
         self.script = script if callable(script) else list(script)
-        self.requests, self.headers, self.rejected = [], [], []
+        self.requests, self.headers, self.paths, self.rejected = [], [], [], []
         self.count = self.input_tokens = self.output_tokens = self.cached_tokens = 0
 
     @property
@@ -210,9 +212,12 @@ class Provider:
         model = body.get("model") or re.search(r"/models?/([^/:]+)", unquote(path))[1]
         stream = body.get("stream", shape is provider_ollama or "stream" in path)
         asked = Asked(body, model, bool(stream), self.vendor, self._thoughts)
+        if self.keep:
+            self.paths.append(path)
         step = self._decide(shape, headers, asked)
         if isinstance(step, Fault):
             extra = "" if step.retry_after is None else f"retry-after: {step.retry_after}\r\n"
+            extra += "".join(f"{name}: {value}\r\n" for name, value in step.headers.items())
             text = json.dumps(shape.error(step)) if step.raw is None else step.raw
             return out.whole(step.status, text, extra)
         calls = [

@@ -13,6 +13,7 @@ STREAM_TYPE = "text/event-stream"
 DONE = "data: [DONE]\n\n"
 ERROR = event({"error": {"message": "The server is overloaded.", "type": "server_error"}})
 
+NOT_AT_THE_TOP = {"oneOf", "anyOf", "allOf", "enum", "not"}
 _FINISH = {"length": "length", "filtered": "content_filter"}
 # openai SDK, types/chat/chat_completion_*_message_param.py
 _FIELDS = "role content name tool_calls tool_call_id refusal"
@@ -188,8 +189,23 @@ def check_strict(format):
             need(fields == set(part.get("required", ())), "every property must be required")
 
 
+def check_parameters(schema):
+    """Check a tool's parameters as OpenAI does, in the words of its errors."""
+    need(
+        schema.get("type") == "object" and not schema.keys() & NOT_AT_THE_TOP,
+        "schema must have type 'object' and not have 'oneOf'/'anyOf'/'allOf'/'enum'/'not' at the "
+        "top level",
+    )
+    for part in subschemas(schema):
+        if part.get("type") == "array":
+            need("items" in part, "array schema missing items")
+            need(not isinstance(part["items"], list), "items is not of type 'object', 'boolean'")
+
+
 def _openai_rules(asked):
     body = asked.body
+    for tool in body.get("tools", ()):
+        check_parameters(tool["function"]["parameters"])
     if format := (body.get("response_format") or {}).get("json_schema"):
         check_strict(format)
     if re.match(r"o\d|gpt-[5-9]", asked.model):  # openai SDK, completion_create_params.py

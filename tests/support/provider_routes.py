@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from loopwright.models import LiteLLMModel, OpenAIModel
+from loopwright.models.named import model_named
 from tests.support.provider import KEY, Provider
 
 
@@ -30,7 +31,7 @@ class Route:
 
     def model(self, fake, **options):
         url = fake.url.removesuffix("/v1") + self.path
-        options |= {"api_key": KEY, "attempts": 1}
+        options = {"api_key": KEY, "attempts": 1} | options
         options["settings"] = self.settings | options.get("settings", {})
         if self.direct:
             return OpenAIModel(self.name, base_url=url, provider=self.vendor, **options)
@@ -75,8 +76,83 @@ ROUTES = (
 )
 
 
+_environment = pytest.MonkeyPatch()  # what named routes have set, until the test ends
+
+
+@dataclass(frozen=True)
+class NamedRoute:
+    """A model that is named by text, and so finds its server and key in the environment."""
+
+    vendor: str
+    name: str
+    path: str = "/v1"
+    reasons: bool = True
+    url_variable: str | None = None
+    key_variable: str | None = None
+
+    def __str__(self):
+        return f"by-name:{self.name}"
+
+    def point_at(self, fake):
+        """Set the variables, and return the name."""
+        prefix = self.name.partition("/")[0].upper()
+        url = fake.url.removesuffix("/v1") + self.path
+        _environment.setenv(self.url_variable or f"{prefix}_API_BASE", url)
+        _environment.setenv(self.key_variable or f"{prefix}_API_KEY", KEY)
+        _environment.setenv("AWS_REGION_NAME", "us-east-1")
+        return self.name
+
+    def model(self, fake, context_window=None):
+        model = model_named(self.point_at(fake))
+        model.attempts = 1
+        model.context_window = context_window
+        return model
+
+
+_OPENAI = {"url_variable": "OPENAI_BASE_URL", "key_variable": "OPENAI_API_KEY"}
+NAMED_FOR_OURS = (
+    NamedRoute("openai", "openai/gpt-4o", reasons=False, **_OPENAI),
+    NamedRoute("openai", "gpt-4.1", reasons=False, **_OPENAI),
+    NamedRoute("openai", "openai/responses/gpt-5.6", **_OPENAI),
+    NamedRoute("llamacpp", "openai/local-model", **_OPENAI),
+    NamedRoute("azure", "azure/gpt-4o", path="", reasons=False),
+    NamedRoute("mistral", "mistral/magistral-medium-latest", url_variable="MISTRAL_AZURE_API_BASE"),
+    NamedRoute("groq", "groq/openai/gpt-oss-120b"),
+    NamedRoute("cerebras", "cerebras/gpt-oss-120b"),
+    NamedRoute("xai", "xai/grok-4.7"),
+    NamedRoute("deepseek", "deepseek/deepseek-v4-pro"),
+    NamedRoute("openrouter", "openrouter/anthropic/claude-fable-5.2"),
+    NamedRoute("vllm", "hosted_vllm/house-model"),
+    NamedRoute("llamacpp", "llamafile/local-model"),
+    # These have no rules of their own that we know of.
+    NamedRoute(None, "deepinfra/openai/gpt-oss-120b"),
+    NamedRoute(None, "litellm_proxy/house-model"),
+    NamedRoute(None, "lm_studio/local-model"),
+    NamedRoute(None, "nebius/openai/gpt-oss-120b"),
+    NamedRoute(None, "novita/openai/gpt-oss-120b"),
+    NamedRoute(None, "nvidia_nim/openai/gpt-oss-120b"),
+    NamedRoute(None, "sambanova/gpt-oss-120b"),
+    NamedRoute(None, "together_ai/openai/gpt-oss-120b"),
+)
+NAMED_FOR_LITELLM = (
+    NamedRoute("anthropic", "anthropic/claude-sonnet-5-5", path=""),
+    NamedRoute("gemini", "gemini/gemini-3.8-flash", path="/v1beta"),
+    NamedRoute(
+        "bedrock",
+        "bedrock/us.anthropic.claude-sonnet-5-5",
+        path="",
+        url_variable="AWS_BEDROCK_RUNTIME_ENDPOINT",
+        key_variable="AWS_BEARER_TOKEN_BEDROCK",
+    ),
+    NamedRoute("ollama", "ollama_chat/qwen3", path="", url_variable="OLLAMA_API_BASE"),
+)
+
+
 def route(name):
     return next(each for each in ROUTES if str(each) == name)
+
+
+_AMBIENT = ("AWS_", "GOOGLE_", "AZURE_", "OPENAI_", "ANTHROPIC_")
 
 
 class _Fence:
@@ -136,13 +212,14 @@ def vendors():
         """Fail if a request was refused, or anything else was contacted."""
         problems = fence.strays + [problem for fake in busy for problem in fake.rejected]
         fence.strays.clear()
+        _environment.undo()
         while busy:
             idle[busy[-1].vendor].append(busy.pop())
         assert not problems, problems
 
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.lower().endswith("_proxy") or name.startswith(("AWS_", "GOOGLE_", "AZURE_")):
+            if name.lower().endswith("_proxy") or name.startswith(_AMBIENT) or "_API_" in name:
                 patch.delenv(name)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         for name in "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE":

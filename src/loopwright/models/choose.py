@@ -23,7 +23,7 @@ _overrides: list[Override] = []
 
 
 def as_models(choice: ModelChoice) -> Models:
-    """Understand a `model=` argument: a litellm name, a `Model`, or a list to fall back through."""
+    """Understand a `model=` argument: a name, a `Model`, or a list to fall back through."""
     listed = choice if isinstance(choice, list | tuple) else [choice]
     if not listed:
         raise ConfigError("The list of models is empty. Name one, such as model='openai/gpt-5.6'.")
@@ -32,9 +32,9 @@ def as_models(choice: ModelChoice) -> Models:
 
 def _as_model(model: object) -> ModelBase:
     if isinstance(model, str):
-        from .litellm import LiteLLMModel
+        from .named import model_named
 
-        return LiteLLMModel(model)
+        return model_named(model)
     if isinstance(model, type):
         raise ConfigError(f"model is the class {model.__name__}. Pass {model.__name__}(...).")
     if not iscoroutinefunction(getattr(model, "complete", None)):

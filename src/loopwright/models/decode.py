@@ -8,21 +8,23 @@ from typing import Any, NoReturn, TypeAlias
 
 from ..core.values.messages import Citation, Message
 from ..core.values.usage import Usage
-from ..core.values.warnings import warn
+from . import ollama
 from .bill import Tariff
-from .calls import ToolCalls, is_unparsed_call
 from .citations import placed, read_citation
 from .dialect import Dialect, Fitted
 from .encode import Json
-from .endings import Ending, ending_of, gravest
-from .errors import ContextOverflowError, UnavailableError
+from .endings import FOR_TOOLS, Ending, ending_of, gravest
+from .errors import ContextOverflowError, ModelError, UnavailableError
 from .json_values import storable
 from .protocol import Reply, Request
 from .reasoning import ThinkTags, began_in_thought, split
 from .signatures import PREFIX
+from .tool_calls import ToolCalls, is_unparsed_call
 
 # ("text", piece), ("reasoning", piece) or ("arguments", id, name, piece)
 Piece: TypeAlias = tuple[str, ...]
+
+_LISTENERS = {"text": "on_text", "reasoning": "on_reasoning", "arguments": "on_arguments"}
 
 # What providers need to see again on later turns.
 _BLOCKS = ("thinking_blocks", "reasoning_details", "reasoning_items")
@@ -31,16 +33,11 @@ _BLOCK_TEXTS = ("thinking", "text", "summary")
 
 async def relay(request: Request, pieces: Sequence[Piece]) -> None:
     """Pass pieces to the request's listeners. With none to pass, give a sign of life."""
-    listeners: dict[str, Any] = {
-        "text": request.on_text,
-        "reasoning": request.on_reasoning,
-        "arguments": request.on_arguments,
-    }
     heard = False
-    for kind, *values in pieces:
-        if listener := listeners[kind]:
+    for piece in pieces:
+        if listener := getattr(request, _LISTENERS[piece[0]]):
             heard = True
-            await listener(*values)
+            await listener(*piece[1:])
     if request.on_text and not heard:
         await request.on_text("")
 
@@ -195,6 +192,8 @@ class Decoder:
                 "trusted. Try again later, or check its server.",
                 usage=Usage(estimated=True),
             ) from None
+        if usage and self._request.profile.cuts_prompts:
+            ollama.check_read_whole(self._name, self._request, usage)
         ending = self._ending(usage or Usage(estimated=True))
         try:
             message = self._message(cut_off=ending == "length")
@@ -218,15 +217,17 @@ class Decoder:
                 "on, start the server with the tool-call parser for this model.",
                 usage=usage or Usage(estimated=True),
             )
-        # No error, since some servers end every reply so, and litellm fetches typed output so.
-        if "tool_calls" in self.finishes and text.strip() and not request.typed:
-            warn(
-                f"{self._name} ended a reply for a tool call but sent none, so its text is taken "
-                "as the answer. If calls go missing, check the server's tool-call parser."
+        if said := FOR_TOOLS.intersection(self.finishes) - request.profile.finish_reasons:
+            raise UnavailableError(
+                f"{self._name} ended a reply for a tool call, but its server sent none. Check the "
+                "server's tool-call parser. If it ends every answer so, give the model "
+                f"finish_reasons={sorted(said)}.",
+                usage=usage or Usage(estimated=True),
             )
 
     def _ending(self, usage: Usage) -> Ending:
-        ending, word = gravest(self.finishes) if self.finishes else ("broken", "")
+        whole = self._request.profile.finish_reasons
+        ending, word = gravest(self.finishes, whole) if self.finishes else ("broken", "")
         shown = repr(word[:60])
         if ending == "broken":
             raise UnavailableError(
@@ -241,9 +242,11 @@ class Decoder:
                 usage=usage,
             )
         if ending == "unknown":
-            warn(
-                f"{self._name} ended a reply for the unknown reason {shown}, and the reply is "
-                "taken as whole. Look that reason up in the provider's documentation."
+            raise ModelError(
+                f"{self._name} ended a reply for the unknown reason {shown}, so it may not be "
+                "whole. If its provider documents that as a whole answer, give the model "
+                f"finish_reasons=[{shown}].",
+                usage=usage,
             )
         return ending
 

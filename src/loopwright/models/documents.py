@@ -21,13 +21,16 @@ from .profiles import PDF, Profile
 def readable(messages: Sequence[Message], profile: Profile, model: str) -> list[Message]:
     """Return the messages without what the model cannot read, and with a note in its place.
 
-    Raises `ModelError` if that is a part of the user's latest words, so that a fallback model
-    gets its turn. An earlier message must not break the conversation for good.
+    Raises `ModelError` if that belongs to the task in hand: the user's latest message, or a tool's
+    result since. A fallback model then gets its turn. What an earlier task had must not break the
+    conversation for good, and the model is told what it cannot see.
     """
-    fitted, latest = list(messages), True
+    fitted = list(messages)
+    is_earlier = False
     for index in range(len(messages) - 1, -1, -1):
         message = messages[index]
-        is_latest, latest = latest, latest and message.role == "notice"
+        is_current = not is_earlier
+        is_earlier = is_earlier or message.role == "user"
         if not (message.files or message.images):
             continue
         files = tuple(file for file in message.files if takes(profile, file))
@@ -36,9 +39,9 @@ def readable(messages: Sequence[Message], profile: Profile, model: str) -> list[
         if not lost:
             continue
         advice = "Send the content as text, or use another model."
-        if is_latest and message.role == "user":
+        if is_current:
             raise ModelError(f"{model} cannot read {lost[0]}. {advice}")
-        warn(f"{model} cannot read {lost[0]}, and is told that they were left out. {advice}")
+        warn(f"{model} cannot read {lost[0]} of an earlier message, and is told so. {advice}")
         text = f"{message.text}\n[Left out here, as you cannot read them: {', '.join(lost)}.]"
         images = message.images if profile.pictures else ()
         fitted[index] = replace(message, text=text.lstrip(), images=images, files=files)

@@ -32,7 +32,9 @@ def encode(request: Fitted, *, mark_cache: bool = False) -> Json:
         else:
             messages.append({"role": "user", "content": _content(message, request)})
     if mark_cache:
-        _mark_cache(messages, continues=bool(request.tools) or len(request.messages) > 1)
+        for marked in _cache_points(messages, request):
+            content = marked["content"]
+            (content[-1] if isinstance(content, list) else marked)["cache_control"] = _MARKER
     body: Json = {"messages": messages}
     if request.tools:
         body["tools"] = [
@@ -124,8 +126,18 @@ def _call(call: ToolCall, origin: str) -> Json:
     return encoded
 
 
-def _mark_cache(messages: list[Json], *, continues: bool) -> None:
-    """Mark the system prompt, where the last request ended, and where this one does."""
+def mark_cache_in_parts(messages: list[Json], request: Fitted) -> None:
+    """Add Claude's cache markers as OpenRouter takes them, on a part of a message's content."""
+    for marked in _cache_points(messages, request):
+        if isinstance(marked["content"], str):
+            marked["content"] = [{"type": "text", "text": marked["content"]}]
+        if marked["content"]:
+            marked["content"][-1]["cache_control"] = _MARKER
+
+
+def _cache_points(messages: list[Json], request: Fitted) -> list[Json]:
+    """Return the system prompt, where the last request ended, and where this one does."""
+    continues = bool(request.tools) or len(request.messages) > 1
     marked = [message for message in messages[:1] if message["role"] == "system"]
     if continues:  # writing to the cache costs extra, which a lone question never earns back
         marked.append(messages[-1])
@@ -134,6 +146,4 @@ def _mark_cache(messages: list[Json], *, continues: bool) -> None:
             if messages[index]["role"] == "assistant" != messages[index - 1]["role"]:
                 marked.append(messages[index - 1])
                 break
-    for message in marked:
-        content = message["content"]
-        (content[-1] if isinstance(content, list) else message)["cache_control"] = _MARKER
+    return marked

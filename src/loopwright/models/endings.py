@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Literal, TypeAlias
+
+from ..core.values.errors import ConfigError
 
 Ending: TypeAlias = Literal["broken", "overflow", "filtered", "length", "unknown", "stop"]
 
@@ -20,14 +22,15 @@ _WORDS: dict[Ending, str] = {
     "filtered": (
         r"content_filter.*|refusal|guardrail_intervened|sensitive|blocklist|spii|language"
         r"|escalation|pup_limited_disabled|no_image|(image_)?(safety|recitation|prohibited_content)"
-        r"|image_other"
+        r"|image_other|model_armor|jailbreak"
     ),
-    "length": r"length|max_(output_)?tokens|max_len|continuation",
+    "length": r"length|max_(output_)?tokens|max_len|token_limit|continuation",
     "stop": (
         r"stop(_sequence|_word)?|end(_turn)?|eos(_token)?|completed?|finish(ed)?|normal"
-        r"|tool_(calls?|use)|function_call|finish_reason_unspecified"
+        r"|tool_(calls?|use)|function_call"
     ),
 }
+FOR_TOOLS = frozenset({"tool_calls", "tool_call", "tool_use", "function_call"})
 _GRAVITY: tuple[Ending, ...] = ("broken", "overflow", "filtered", "length", "unknown", "stop")
 _PATTERNS = {ending: re.compile(words, re.IGNORECASE) for ending, words in _WORDS.items()}
 
@@ -41,6 +44,21 @@ def ending_of(word: str) -> Ending:
     return next((each for each, words in _PATTERNS.items() if words.fullmatch(word)), "unknown")
 
 
-def gravest(words: Iterable[str]) -> tuple[Ending, str]:
-    """Return the gravest meaning among a reply's finish reasons, and the word that has it."""
-    return min(((ending_of(word), word) for word in words), key=lambda e: _GRAVITY.index(e[0]))
+def gravest(words: Iterable[str], whole: Container[str]) -> tuple[Ending, str]:
+    """Return the gravest meaning among a reply's finish reasons, and the word that has it.
+
+    `whole` has the words that this server is known to use for a whole answer.
+    """
+    meanings: list[tuple[Ending, str]] = [
+        ("stop" if word in whole else ending_of(word), word) for word in words
+    ]
+    return min(meanings, key=lambda meaning: _GRAVITY.index(meaning[0]))
+
+
+def checked_finish_reasons(words: Iterable[str]) -> frozenset[str]:
+    """Understand a `finish_reasons=` argument."""
+    if isinstance(words, Iterable) and not isinstance(words, str):
+        found = frozenset(words)
+        if all(isinstance(word, str) for word in found):
+            return found
+    raise ConfigError(f'finish_reasons is a list of texts, such as ["done"], not {words!r}.')

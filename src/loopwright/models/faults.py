@@ -37,6 +37,7 @@ _OVERFLOW = (
     r"|input tokens exceed|reduce the length of the messages|current length is \d+ while limit"
     r"|`inputs` tokens \+|too many (input tokens|total text bytes)|prompt contains \d+ tokens"
 )
+_TOO_LARGE = r"request_too_large"  # Anthropic's 413, which litellm reports as another status
 _OVER_RATE = r"request too large"  # for a whole minute's tokens, so no wait can help
 _UNSENDABLE = (
     r"certificate verify failed|not JSON serializable|surrogates not allowed"
@@ -50,6 +51,12 @@ _FILTERED = (
 _MISWRITTEN = (
     r"tool_use_failed|json_validate_failed|output_parse_failed|failed_generation"
     r"|model produced invalid (sequence|content)|error parsing tool call"
+)
+# Errors that come in a stream, and so have no status, but that the same request would meet again.
+_LASTING = (
+    r"invalid_request_error|data_residency_mismatch|invalid_(base64_)?image|image_too_(large|small)"
+    r"|image_(parse_error|file_too_large|file_not_found)|unsupported_image_media_type"
+    r"|empty_image_file|failed_to_download_image"
 )
 _THROTTLED = r"rate_limit_(exceeded|error)|throttlingexception|too_many_requests"
 _RETRY_DELAY = r"retryDelay\W{1,8}(\d{1,9}(?:\.\d+)?)s"  # Google's RetryInfo, in the body
@@ -94,6 +101,8 @@ def translate(name: str, error: Exception, given: Mapping[str, Any], *, began: b
         said += f" {error.__cause__!r}"
     body = getattr(error, "body", None)
     clues = f"{type(error).__name__} {getattr(error, 'code', '')} {body} {said}".lower()
+    if re.search(_TOO_LARGE, clues):
+        status = 413
     kind, what, advice = _diagnose(status, clues, began)
     if what in ("could not be reached", "broke off its reply"):
         status = None  # litellm makes one up
@@ -108,6 +117,8 @@ def translate(name: str, error: Exception, given: Mapping[str, Any], *, began: b
         status=status,
         retry_after=_retry_after(error, f"{body} {error}"),
     )
+    if status == 501 or _headers(error).get("x-should-retry") == "false":
+        failure.retryable = False
     if kind is UnavailableError and (began or re.search(_MISWRITTEN, clues)):
         failure.usage = Usage(estimated=True)
     return failure
@@ -147,7 +158,8 @@ def _diagnose(status: int | None, clues: str, began: bool) -> tuple[type[ModelEr
         return FilteredError, "filtered the request", "Reword it, or use another model."
     if status == 404:
         return ModelError, "was not found", "Check the model's name and the server's URL."
-    if status is not None and status < 500 and status not in (200, 408, 409, 424, 498):
+    is_ours = status is not None and status < 500 and status not in (200, 408, 409, 424, 498)
+    if is_ours or ((began or status is None) and re.search(_LASTING, clues)):
         return ModelError, "rejected the request", "Check its settings, tools and output type."
     if began:
         return UnavailableError, "broke off its reply", "Try again later."
@@ -156,9 +168,13 @@ def _diagnose(status: int | None, clues: str, began: bool) -> tuple[type[ModelEr
     return UnavailableError, "is unavailable", "Try again later, or list a fallback model."
 
 
-def _retry_after(error: Exception, said: str) -> float | None:
+def _headers(error: Exception) -> Mapping[str, str]:
     headers = getattr(error, "litellm_response_headers", None)
-    headers = headers or getattr(getattr(error, "response", None), "headers", None) or {}
+    return headers or getattr(getattr(error, "response", None), "headers", None) or {}
+
+
+def _retry_after(error: Exception, said: str) -> float | None:
+    headers = _headers(error)
     for header, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         if value := headers.get(header):
             try:
@@ -182,6 +198,7 @@ def _harmless(text: str, given: Mapping[str, Any]) -> str:
 
 def _secrets(given: Mapping[str, Any]) -> list[str]:
     """Return the request's keys. A header may hold one under any name."""
-    values = (given.get("extra_headers") or {}).values()
+    headers = (given.get(name) or {} for name in ("extra_headers", "server_headers"))
+    values = [value for each in headers for value in each.values() if isinstance(value, str)]
     words = [word for value in values for word in value.split()[-1:] if len(word) >= 12]
     return [*secrets_in(given), *secrets_in(os.environ), *words]

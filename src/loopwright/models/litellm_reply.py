@@ -2,7 +2,7 @@
 
 litellm drops refusals, signed reasoning and the order of blocks. It makes up usage where there was
 none, and a finish for a stream that ends early. A whole reply's own text comes through its
-`logger_fn` option. A stream's takes its internals, so each of those may be missing.
+`logger_fn` option. A stream's takes its internals: if one has moved, replies are asked for whole.
 """
 
 from __future__ import annotations
@@ -28,12 +28,11 @@ _CHARGES = ("cost", "cost_details", "is_byok")  # OpenRouter's, which litellm dr
 _USUAL_ORDER = ["thinking", "text", "call"]
 
 
-class Reader:
-    """Feeds one reply to a `Decoder`. `lost` says what may be wrong for want of an internal."""
+class LiteLLMReader:
+    """Feeds one reply to a `Decoder`."""
 
     def __init__(self, decoder: Decoder, provider: str) -> None:
         self.cost: float | None = None
-        self.lost: list[str] = []
         self._decoder = decoder
         self._provider = provider
         self._finishes: list[str] = []
@@ -71,8 +70,7 @@ class Reader:
                 **{"litellm_call_id": str(uuid4()), **arguments},
             )
             self._log = log.model_call_details
-        except Exception:
-            self.lost.append("a refusal may be taken for an empty reply")
+        except Exception:  # a refusal is then reported as an empty reply
             return arguments
         return {**arguments, "litellm_logging_obj": log}
 
@@ -110,20 +108,24 @@ class Reader:
             message |= {"content": sent["content"], "reasoning_content": None}  # ours to split
 
     async def read_stream(self, stream: Any, emit: Emit) -> bool:
-        """Read a stream and close it. Returns false if the server sent one JSON body instead."""
+        """Read a stream and close it. Returns false if the reply has to be asked for whole.
+
+        That is so if the server sent one JSON body instead, or if we cannot watch the stream.
+        """
         source = getattr(stream, "completion_stream", None)
+        has_parser = hasattr(source, "chunk_parser")
+        needs_parser = self._provider in ("anthropic", "ollama_chat")
+        if not hasattr(stream, "chunk_creator") or (needs_parser and not has_parser):
+            await stream.aclose()
+            return False
         hooked = [_hook(stream, "chunk_creator", self._see_chunk)]
-        if not hooked[0]:
-            self.lost.append("a refusal or a broken stream may pass for a whole reply")
-        if hasattr(source, "chunk_parser"):
+        if has_parser:
             hooked.append(_hook(source, "chunk_parser", self._see_event))
-        elif self._provider in ("anthropic", "ollama_chat"):
-            self.lost.append("streamed reasoning and citations may be out of place")
         try:
             async for chunk in stream:
                 await emit(self._add(chunk.model_dump(warnings=False)))
         finally:
-            for owner, name in filter(None, hooked):
+            for owner, name in hooked:
                 delattr(owner, name)  # a cycle, which would keep the conversation alive
             await stream.aclose()
         decoder = self._decoder
@@ -239,10 +241,9 @@ class Reader:
             decoder.kept[ORDER] = order
 
 
-def _hook(owner: Any, name: str, see: Callable[..., Any]) -> tuple[Any, str] | None:
-    """Pass the calls of one object's method through `see(chunk, call)`, if it has that method."""
-    if (method := getattr(owner, name, None)) is None:
-        return None
+def _hook(owner: Any, name: str, see: Callable[..., Any]) -> tuple[Any, str]:
+    """Pass the calls of one object's method through `see(chunk, call)`."""
+    method = getattr(owner, name)
 
     def hooked(*args: Any, **kwargs: Any) -> Any:
         return see((*args, *kwargs.values())[0], partial(method, *args, **kwargs))

@@ -1,8 +1,9 @@
 """Loading litellm so that it downloads nothing, prints nothing and leaves the process as it was.
 
 The application may use litellm too. So its global settings are left alone, and what must differ
-for our requests depends on `background.inside`. Most of that takes litellm's internals: when a
-release moves one, that step is lost, requests go on, and a warning says what no longer holds.
+for our requests depends on `background.inside`. Most of that takes litellm's internals, which a
+release may move. If a result could then be wrong, requests are refused. Otherwise they go on, and
+a warning says what no longer holds.
 A function that stands in for one of litellm's passes on any arguments, since releases add them.
 """
 
@@ -12,7 +13,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
@@ -20,9 +21,11 @@ from importlib import import_module
 from itertools import dropwhile, takewhile
 from pathlib import Path
 from threading import Lock
+from types import MappingProxyType
 from typing import Any
 
 from ..core.runtime.background import stop_at_exit
+from ..core.values.errors import ConfigError
 from ..core.values.warnings import warn
 from . import background
 
@@ -46,6 +49,22 @@ _ENCODINGS = {  # those that litellm counts with, and the names of their files i
 # The providers' own finish reasons in the current request, before litellm makes them "stop".
 finish_reasons: ContextVar[list[str] | None] = ContextVar("loopwright_finishes", default=None)
 
+# litellm's global settings that would change what a request gets, each with its value when off.
+CHANGE_RESULTS: Mapping[str, Any] = {
+    "cache": None,
+    "model_fallbacks": None,
+    "model_alias_map": {},
+    "drop_params": False,
+    "modify_params": False,
+    "num_retries": None,
+}
+# Those that say where a request goes, and who is asking.
+IDENTIFY: Mapping[str, Any] = {"api_base": None, "headers": None, "organization": None}
+# The global settings that the current request sees in the place of the application's.
+hidden_globals: ContextVar[Mapping[str, Any]] = ContextVar(
+    "loopwright_hidden_globals", default=MappingProxyType({})
+)
+
 _lock = Lock()
 _lost: list[str] = []  # what may happen because a step failed, until it has been said
 
@@ -53,7 +72,15 @@ _lost: list[str] = []  # what may happen because a step failed, until it has bee
 def load() -> Any:
     """Return the litellm module. The first call blocks for seconds."""
     with _lock:
-        return _load()
+        litellm = _load()
+        try:
+            _record_finish_reasons()
+        except (AttributeError, ImportError, LookupError) as error:
+            raise ConfigError(
+                "This release of litellm has changed inside, so a broken reply could pass for a "
+                "whole one. Upgrade loopwright, or install an earlier litellm."
+            ) from error
+    return litellm
 
 
 @cache
@@ -71,7 +98,7 @@ def _load() -> Any:
     for module in _PRINT_BANNERS:
         _try(partial(_silence_banners, module), "it may print banners")
     _try(_silence_logs, "it may print its log")
-    _try(_record_finish_reasons, "a broken reply may pass for a whole one")
+    _hide_globals(litellm)
     _try(_keep_bedrock_order, "Claude's thoughts may go back to Bedrock out of order")
     _try(_separate_callbacks, "your litellm callbacks may be dropped")
     _try(partial(_separate_clients, litellm), "closing litellm's clients may break requests")
@@ -87,10 +114,10 @@ def _try(step: Callable[[], None], otherwise: str) -> None:
         _lost.append(otherwise)
 
 
-def warn_of_lost_patches(more: Sequence[str] = ()) -> None:
+def warn_of_lost_patches() -> None:
     """Say what may go wrong because litellm's internals have moved. Call it outside its thread."""
-    if _lost or more:
-        lost = dict.fromkeys([*_lost, *more])
+    if _lost:
+        lost = dict.fromkeys(_lost)
         _lost.clear()
         warn(
             f"This release of litellm has changed inside, so {' and '.join(lost)}. "
@@ -98,6 +125,29 @@ def warn_of_lost_patches(more: Sequence[str] = ()) -> None:
         )
 
 
+def _hide_globals(litellm: Any) -> None:
+    """Let `hidden_globals` stand in for litellm's global settings, in our requests alone.
+
+    Most have no argument that overrides them, and the application's own requests may be under way,
+    so we cannot switch them off for a moment. A module's class may have properties, though.
+    """
+
+    def setting(name: str) -> property:
+        def get(module: Any) -> Any:
+            hidden = hidden_globals.get()
+            return hidden[name] if name in hidden else vars(module)[name]
+
+        def put(module: Any, value: Any) -> None:
+            vars(module)[name] = value
+
+        return property(get, put)
+
+    names = [name for name in (*CHANGE_RESULTS, *IDENTIFY) if name in vars(litellm)]
+    if names:
+        litellm.__class__ = type("module", (type(litellm),), {n: setting(n) for n in names})
+
+
+@cache
 def _record_finish_reasons() -> None:
     """Note each word that litellm looks up as a finish reason. Most streams keep no other trace."""
 

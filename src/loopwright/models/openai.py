@@ -1,39 +1,44 @@
-"""OpenAI and compatible servers, through the openai SDK's HTTP client."""
+"""OpenAI and compatible servers, spoken to directly over HTTP."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Awaitable
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache
-from typing import Any, Literal, Unpack
+from typing import TYPE_CHECKING, Literal, Unpack
 from urllib.parse import urlsplit
 
-import anyio
 import anyio.to_thread
 
 from ..core.runtime.background import TEMPORARY_LOOP
 from ..core.values import checks
 from ..core.values.errors import ConfigError
-from . import background, responses
+from . import background, ollama, responses
 from .base import ModelBase, ModelOptions, check_settings, checked_key, checked_url, tariff_of
-from .catalog import listed_entry, listing
-from .connections import Endpoint, current_pool
+from .catalog import Listing, listed_entry, listing
+from .connections import EventParser, EventStream, Server, current_pool, load_http
 from .decode import Decoder, relay
 from .dialect import Dialect, Fitted
-from .encode import encode
-from .errors import AuthenticationError, RefittedError
+from .encode import Json, encode
+from .endings import checked_finish_reasons
+from .errors import AuthenticationError, ModelError, RefittedError
 from .faults import ServerError, translate
-from .profiles import PROVIDERS, compatible_profile, is_openai, provider_at
+from .profiles import PROVIDERS, compatible_profile, provider_at
 from .protocol import Reply, Request
-from .sse import EventParser, EventStream
 
-_OPENAI = "https://api.openai.com/v1"
+if TYPE_CHECKING:
+    from httpx2 import Response
+
+OPENAI_URL = "https://api.openai.com/v1"
+NO_KEY = "none"  # for a server that needs none. Some still insist on the header.
+
+_DONE = b"[DONE]"
+_dumps = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class OpenAIModel(ModelBase):
-    """A model on OpenAI or a compatible server, at a fraction of litellm's CPU.
+    """A model on OpenAI or a compatible server.
 
     `name` is the server's own name for it, with no prefix. Without `base_url`, the address and
     key default to `OPENAI_BASE_URL` and `OPENAI_API_KEY`; another server gets only the
@@ -42,6 +47,7 @@ class OpenAIModel(ModelBase):
 
     `provider`, such as `"deepseek"`, says whose rules apply where the address does not show it.
     `api` is `"chat"` or `"responses"`; by default, the Responses API is used where it is needed.
+    `finish_reasons` are the server's own words for a whole answer, beside the usual ones.
     """
 
     _api_owner = "openai"
@@ -54,6 +60,7 @@ class OpenAIModel(ModelBase):
         api_key: str | None = None,
         provider: str | None = None,
         api: Literal["auto", "chat", "responses"] = "auto",
+        finish_reasons: Iterable[str] = (),
         **options: Unpack[ModelOptions],
     ) -> None:
         super().__init__(name, **options)
@@ -65,35 +72,61 @@ class OpenAIModel(ModelBase):
         checks.choice("api", api, ("auto", "chat", "responses"))
         self._provider = provider
         self._api = api
-        self._dialects: dict[str, Dialect] = {}  # by host, which the environment can change
+        self._finish_reasons = checked_finish_reasons(finish_reasons)
+        self._served_name = name
+        self._dialects: dict[str, Dialect] = {}  # by address, which the environment can change
 
     @property
     def provider(self) -> str:
         """The provider whose rules apply, or `"unknown"`."""
-        return self._dialect(urlsplit(self._url()).hostname or "").profile.name
+        return self._dialect().profile.name
 
-    def _url(self) -> str:
-        return self._base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI
-
-    def _dialect(self, host: str) -> Dialect:
-        if (dialect := self._dialects.get(host)) is None:
-            known = "openai" if is_openai(host) else provider_at(host)
-            provider = self._provider or known
-            # One gateway can lead to several providers, which cannot read each other's reasoning.
-            origin = host if provider == known else f"{provider}@{host}"
-            profile = compatible_profile(provider, self.name)
-            if self._api != "auto":  # so that advice to use that API is no lesson, but an error
-                profile = replace(profile, responses=True, prefers_responses=True)
-            dialect = self._dialects[host] = Dialect(self.name, origin, profile)
-        return dialect
+    def server_url(self) -> str:
+        """Return the URL that requests go to."""
+        return self._base_url or os.environ.get("OPENAI_BASE_URL") or OPENAI_URL
 
     async def prepare(self) -> None:
-        """Load the SDK and the price list, off the event loop."""
-        if self._listing is not None:
-            return
-        await anyio.to_thread.run_sync(_import_sdk, abandon_on_cancel=True)
-        entry = listed_entry(self.provider, self.name) or listed_entry("openai", self.name)
-        self._take_defaults(listing(entry))
+        """Load the HTTP client and look the model up, off the event loop."""
+        if self._listing is None:
+            self._take_defaults(await anyio.to_thread.run_sync(self._load, abandon_on_cancel=True))
+
+    def _load(self) -> Listing:
+        load_http()
+        return listing(listed_entry(self.provider, self.name) or listed_entry("openai", self.name))
+
+    def _dialect(self) -> Dialect:
+        url = self.server_url()
+        if (dialect := self._dialects.get(url)) is None:
+            dialect = self._dialects[url] = self._dialect_at(url)
+        return dialect
+
+    def _dialect_at(self, url: str) -> Dialect:
+        host = urlsplit(url).hostname or ""
+        known = provider_at(url)
+        provider = self._provider or known
+        # One gateway can lead to several providers, which cannot read each other's reasoning.
+        origin = host if provider == known else f"{provider}@{host}"
+        profile = compatible_profile(provider, self.name)
+        profile = replace(profile, finish_reasons=self._finish_reasons)
+        if host == "ollama.com":  # which gives each model its whole window
+            profile = replace(profile, cuts_prompts=False)
+        if self._api != "auto":  # so that a server's advice to change APIs stays an error
+            profile = replace(profile, responses=True, prefers_responses=True)
+        return Dialect(self.name, origin, profile)
+
+    def _server(self, as_response: bool) -> Server:
+        url = self.server_url()
+        # What the environment holds is meant for OpenAI, or for the server that it names itself.
+        if self._base_url is not None and provider_at(url) != "openai":
+            return Server(url, bearer(self._api_key or NO_KEY))
+        if self._api_key is not None:
+            return Server(url, openai_headers() | bearer(self._api_key))
+        key = checked_key(os.environ.get("OPENAI_API_KEY"))
+        if key is None:
+            raise AuthenticationError(
+                f"{self.name} has no API key. Pass api_key=, or set OPENAI_API_KEY."
+            )
+        return Server(url, bearer(key) | openai_headers())
 
     async def complete(self, request: Request) -> Reply:
         """Make one attempt. Raises a `ModelError`; cancelling closes the connection."""
@@ -104,122 +137,161 @@ class OpenAIModel(ModelBase):
         return await self._complete(request)
 
     async def _complete(self, request: Request) -> Reply:
-        endpoint, host = await self._endpoint()
-        dialect = self._dialect(host)
+        dialect = self._dialect()
+        profile = dialect.profile
+        if profile.cuts_prompts:
+            ollama.check_fits(self.name, request, self.context_window)
         if self._api == "auto":
-            as_response = responses.is_needed(self.name, dialect.profile, request)
+            as_response = responses.is_needed(self._served_name, profile, request)
         else:
             as_response = self._api == "responses"
-        fitted = dialect.fit(
-            request, responses.profile_for(dialect.profile) if as_response else None
-        )
-        decoder = Decoder(self.name, dialect, fitted)
-        reader: Decoder | responses.Reader = decoder
-        if as_response:
-            reader = responses.Reader(decoder, Decoder(self.name, dialect, fitted))
-
-        async def guard(work: Awaitable[Any], began: bool = False) -> Any:
-            try:
-                return await work
-            except Exception as error:
-                given = {**request.settings, "api_key": endpoint.key}
-                failure = translate(self.name, error, given, began=began)
-                failure = dialect.learn(failure, str(error), fitted)
-            guessed = as_response and self._api == "auto" and fitted.profile.name == "unknown"
-            if guessed and failure.status in (404, 405, 501):  # a gateway without that API
-                dialect.amend(responses=False)
-                failure = RefittedError(str(failure), status=failure.status)
-            raise failure
-
-        response = await guard(self._post(endpoint, fitted, as_response))
-        if not fitted.stream:
-            body = await guard(_whole(response.content))
-            if isinstance(body, _Events):
-                for chunk in body:
-                    if chunk is _DONE:
-                        reader.end(marked=True)
-                    else:
-                        reader.add(chunk)
-            else:
-                reader.add(body, whole=True)
-            return decoder.reply(tariff_of(self, request))
-
-        events, patience = EventStream(response), 0.0
+        server = self._server(as_response)
+        fitted = dialect.fit(request, responses.profile_for(profile) if as_response else None)
+        attempt = _Attempt(self.name, server, dialect, fitted, as_response)
         try:
-            while (chunk := await guard(_chunk(events), began=True)) not in (None, _DONE):
-                pieces = reader.add(chunk, whole=events.is_whole)
-                await relay(request, () if events.is_whole else pieces)
-            patience = 0.25
-        finally:
-            await events.close(patience=patience)
-        if held := reader.end(marked=chunk is _DONE):
-            await relay(request, held)
-        return decoder.reply(tariff_of(self, request))
+            response = await attempt.post(self, self._body(fitted, as_response))
+        except ModelError as error:
+            was_guess = as_response and self._api == "auto" and profile.name == "unknown"
+            if not (was_guess and error.status in (404, 405, 501)):
+                raise
+            dialect.amend(responses=False)  # a gateway without that API
+            raise RefittedError(str(error), status=error.status) from None
+        if fitted.stream:
+            await attempt.read_stream(response, request)
+        else:
+            attempt.read_whole(response.content)
+        return attempt.decoder.reply(tariff_of(self, request))
 
-    def _post(self, endpoint: Endpoint, request: Fitted, as_response: bool) -> Awaitable[Any]:
+    def _body(self, request: Fitted, as_response: bool) -> Json:
         body = responses.encode(request) if as_response else encode(request)
-        body["model"] = self.name
+        body["model"] = self._served_name
         if request.stream:
             body["stream"] = True
-        if "max_tokens" in body:
-            body.setdefault(request.profile.max_tokens, body.pop("max_tokens"))
+        profile = request.profile
+        for common, own in (*profile.renamed_settings, ("max_tokens", profile.max_tokens)):
+            if common in body:
+                body.setdefault(own, body.pop(common))
         body |= body.pop("extra_body", {})
-        headers, query = body.pop("extra_headers", {}), body.pop("extra_query", {})
+        return body
+
+
+def bearer(key: str) -> dict[str, str]:
+    """Return the header that carries an API key."""
+    return {"authorization": f"Bearer {key}"}
+
+
+def openai_headers() -> dict[str, str]:
+    """Return the headers that OpenAI's own SDK takes from the environment."""
+    headers = {}
+    if organization := os.environ.get("OPENAI_ORGANIZATION") or os.environ.get("OPENAI_ORG_ID"):
+        headers["openai-organization"] = organization.strip()
+    if project := os.environ.get("OPENAI_PROJECT_ID"):
+        headers["openai-project"] = project.strip()
+    for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines():
+        name, colon, value = line.partition(":")
+        if colon:
+            headers[name.strip().lower()] = value.strip()
+    return headers
+
+
+class _Attempt:
+    """Sends one request, and reads its reply into `decoder`.
+
+    Each failure is raised after its `except` block has ended. The HTTP client's error holds the
+    request and its key, and must not become the context of ours.
+    """
+
+    def __init__(
+        self, name: str, server: Server, dialect: Dialect, request: Fitted, as_response: bool
+    ) -> None:
+        self.decoder = Decoder(name, dialect, request)
+        self._name = name
+        self._server = server
+        self._dialect = dialect
+        self._request = request
+        self._path = "/responses" if as_response else "/chat/completions"
+        self._reader: Decoder | responses.ResponseReader = self.decoder
+        if as_response:
+            self._reader = responses.ResponseReader(self.decoder, Decoder(name, dialect, request))
+
+    async def post(self, model: OpenAIModel, body: Json) -> Response:
+        headers = body.pop("extra_headers", {})
+        query = body.pop("extra_query", {})
         try:
-            content = json.dumps(body, separators=(",", ":")).encode()
+            content = _dumps(body).encode()
         except TypeError as error:
             raise ConfigError(f"settings must be plain JSON values: {error}.") from None
-        path = "/responses" if as_response else "/chat/completions"
-        return endpoint.post(path, content, headers, query, stream=request.stream)
+        pool = await current_pool()
+        try:
+            endpoint = pool.endpoint(model, self._server)
+            return await endpoint.post(
+                self._path, content, headers, query, stream=self._request.stream
+            )
+        except Exception as error:
+            failure = self._failure(error, began=False)
+        raise failure
 
-    async def _endpoint(self) -> tuple[Endpoint, str]:
-        url = self._url()
-        host = urlsplit(url).hostname or ""
-        key = self._api_key
-        if key is None and (self._base_url is None or is_openai(host)):
-            key = checked_key(os.environ.get("OPENAI_API_KEY"))
-            if key is None:
-                raise AuthenticationError(
-                    f"{self.name} has no API key. Pass api_key=, or set OPENAI_API_KEY."
-                )
-        return (await current_pool()).endpoint(self, url, key or "none"), host
+    def read_whole(self, content: bytes) -> None:
+        try:
+            body, chunks = _parse_whole(content)
+        except Exception as error:
+            failure = self._failure(error, began=False)
+        else:
+            for chunk in chunks:
+                self._reader.add(chunk)
+            if chunks:
+                self._reader.end(marked=content.rstrip().endswith(_DONE))
+            else:
+                self._reader.add(body, whole=True)
+            return
+        raise failure
+
+    async def read_stream(self, response: Response, listeners: Request) -> None:
+        events = EventStream(response)
+        failure = None
+        patience = 0.0
+        try:
+            while True:
+                try:
+                    data = await events.next()
+                    if data is None or data == _DONE:
+                        break
+                    chunk = _parse(data)
+                except Exception as error:
+                    failure = self._failure(error, began=True)
+                if failure:
+                    raise failure
+                pieces = self._reader.add(chunk, whole=events.is_whole)
+                await relay(listeners, () if events.is_whole else pieces)
+            patience = 0.25  # the reply is whole, so its connection may serve again
+        finally:
+            await events.close(patience=patience)
+        if held := self._reader.end(marked=data == _DONE):
+            await relay(listeners, held)
+
+    def _failure(self, error: Exception, *, began: bool) -> ModelError:
+        settings = self._request.settings
+        given = {**settings, "server_headers": self._server.headers}
+        failure = translate(self._name, error, given, began=began)
+        return self._dialect.learn(failure, str(error), self._request)
 
 
-class _Events(list[object]):
-    """The chunks from a server that streamed though it was not asked to."""
-
-
-_DONE = object()
-
-
-async def _whole(body: bytes) -> object:
+def _parse_whole(content: bytes) -> tuple[object, list[object]]:
+    """Return a JSON body, or else the chunks of a server that streamed though not asked to."""
     try:
-        return _unless_error(json.loads(body))
+        return _parse(content), []
     except ValueError:  # with no events either, it is left for the decoder to refuse
-        return _Events(map(_read, EventParser().feed(body + b"\n\n"))) or None
+        events = EventParser().feed(content + b"\n\n")
+    return None, [_parse(data) for data in events if data != _DONE]
 
 
-async def _chunk(events: EventStream) -> object:
-    data = await events.next()
-    return None if data is None else _read(data)
-
-
-def _read(data: bytes) -> object:
-    return _DONE if data == b"[DONE]" else _unless_error(json.loads(data))
-
-
-def _unless_error(body: object) -> object:
+def _parse(data: bytes) -> object:
+    """Return a body or a chunk, or raise the error that it holds."""
+    body = json.loads(data)
     if isinstance(body, dict):
-        if body.get("error") or body.get("type") == "error":
+        kind = body.get("type")
+        if body.get("error") or kind == "error":
             raise ServerError(body.get("error") or body)
-        if body.get("type") == "response.failed":
+        if kind == "response.failed":
             raise ServerError(body["response"].get("error") or "The response failed.")
     return body
-
-
-@cache
-def _import_sdk() -> None:
-    import openai
-
-    # These import the HTTP stack and read the platform's files, which would stall the event loop.
-    Endpoint(openai.DefaultAsyncHttpxClient(), _OPENAI, "none")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from .schemas import Feature
 
@@ -22,8 +24,10 @@ class Profile:
     output: Literal["json_schema", "json_object", "prompt"] = "json_schema"
     output_beside_tools: bool = False  # mostly a format is a grammar, which rules out tool calls
     shows_schema: bool = False  # the provider shows the model the format that it enforces
+    strict_output: bool = False  # it enforces a schema only if that is marked strict
     output_lacks: frozenset[Feature] = frozenset()
     parameters_lack: frozenset[Feature] = frozenset()
+    needs_descriptions: bool = False  # a tool's may not be empty
 
     # Reasoning
     reasoning_fields: tuple[str, ...] = (  # those that may go back in an assistant's message
@@ -61,11 +65,15 @@ class Profile:
     max_tokens: str = "max_tokens"
     forces_tools: bool = True
     refused_settings: frozenset[str] = frozenset()
+    renamed_settings: tuple[tuple[str, str], ...] = ()  # OpenAI's name, and the provider's
     streams: bool = True
-    reports_cost: bool = False  # with every reply, so that a model needs no listed price
+    cuts_prompts: bool = False  # to its window, in silence
+    finish_reasons: frozenset[str] = frozenset()  # its own words for a whole answer
 
 
+_OLD_LIMIT_NAME = ("max_completion_tokens", "max_tokens")
 _OPENAI = Profile(
+    strict_output=True,
     output_beside_tools=True,
     shows_schema=True,
     parameters_lack=frozenset({"tuple"}),  # "array schema missing items"
@@ -88,6 +96,8 @@ _GEMINI = Profile(
     reasoning_fields=("extra_content", "provider_specific_fields"),
     ends_with_user=True,
 )
+_ANY_PROVIDERS_ID = r"[A-Za-z0-9_-]{1,40}"
+_MANY_MODELS = Profile(call_id=_ANY_PROVIDERS_ID)  # a host or a gateway with no rules of its own
 _SELF_HOSTED = Profile(replies_to_tools=True, documents=NO_DOCUMENTS)
 _PLAIN_REASONING = Profile(
     reasoning_fields=("reasoning",), reasoning_field="reasoning", documents=NO_DOCUMENTS
@@ -117,9 +127,13 @@ _COMPATIBLE = {
         document_urls=True,
         document_part="mistral",
         refused_settings=frozenset({"stream_options"}),
+        renamed_settings=(("seed", "random_seed"), _OLD_LIMIT_NAME),
+        strict_output=True,
     ),
-    "groq": _PLAIN_REASONING,
-    "cerebras": replace(_PLAIN_REASONING, output_lacks=frozenset({"open", "recursive"})),
+    "groq": replace(_PLAIN_REASONING, strict_output=True),
+    "cerebras": replace(
+        _PLAIN_REASONING, strict_output=True, output_lacks=frozenset({"open", "recursive"})
+    ),
     "xai": Profile(reasoning_fields=("reasoning_content",), documents=NO_DOCUMENTS),
     "deepseek": Profile(
         output="json_object",
@@ -131,11 +145,10 @@ _COMPATIBLE = {
     "openrouter": Profile(
         reasoning_fields=("reasoning", "reasoning_details"),
         reasoning_field="reasoning",
-        call_id=r"[A-Za-z0-9_-]{1,40}",  # what every provider behind it takes
+        call_id=_ANY_PROVIDERS_ID,
         document_urls=True,
-        reports_cost=True,
     ),
-    "ollama": replace(_PLAIN_REASONING, no_text=""),
+    "ollama": replace(_PLAIN_REASONING, no_text="", forces_tools=False, cuts_prompts=True),
     "vllm": _SELF_HOSTED,
     "llamacpp": _SELF_HOSTED,
 }
@@ -153,9 +166,15 @@ _NATIVE = {
     "bedrock": replace(
         _CLAUDE,
         documents=rf"{PDF}|application/(msword|vnd\.ms-excel|.*\.(document|sheet))",
+        needs_descriptions=True,
         **_LITELLM_FILES,
     ),
-    "ollama": Profile(reasoning_field="reasoning_content", documents=NO_DOCUMENTS),
+    "ollama": Profile(
+        reasoning_field="reasoning_content",
+        documents=NO_DOCUMENTS,
+        forces_tools=False,  # it has no tool_choice, and ignores one
+        cuts_prompts=True,
+    ),
     "unknown": Profile(**_LITELLM_FILES),
 }
 _LITELLM_NAMES = {
@@ -167,6 +186,7 @@ _LITELLM_NAMES = {
     "llamafile": "llamacpp",
 }
 _HOSTS = {
+    "api.openai.com": "openai",
     "openai.azure.com": "azure",
     "cognitiveservices.azure.com": "azure",
     "api.anthropic.com": "anthropic",
@@ -179,6 +199,7 @@ _HOSTS = {
     "openrouter.ai": "openrouter",
     "ollama.com": "ollama",
 }
+_OLLAMA_PORT = 11434
 
 # Names that only one provider uses, which tell who is behind a gateway.
 _OWN_NAMES = {r"deepseek-(chat|reasoner|flash|v[4-9])": "deepseek"}
@@ -200,19 +221,13 @@ _FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-def reports_cost(provider: str) -> bool:
-    """Whether a provider, by our name for it, says what each request cost."""
-    return provider in _COMPATIBLE and _COMPATIBLE[provider].reports_cost
-
-
-def is_openai(host: str) -> bool:
-    """Whether a host is OpenAI's own."""
-    return f".{host}".endswith(".api.openai.com")
-
-
-def provider_at(host: str) -> str | None:
-    """Return the provider that a host belongs to, if it is a known one other than OpenAI."""
-    return next((name for end, name in _HOSTS.items() if f".{host}".endswith(f".{end}")), None)
+def provider_at(url: str) -> str | None:
+    """Return the provider that an address belongs to, if it is a known one."""
+    parts = urlsplit(url)
+    for domain, provider in _HOSTS.items():
+        if f".{parts.hostname}".endswith(f".{domain}"):
+            return provider
+    return "ollama" if parts.netloc.endswith(f":{_OLLAMA_PORT}") else None
 
 
 def compatible_profile(provider: str | None, model: str) -> Profile:
@@ -223,13 +238,51 @@ def compatible_profile(provider: str | None, model: str) -> Profile:
     return _for_model(_COMPATIBLE.get(provider, Profile()), provider, model)
 
 
-def litellm_profile(provider: str, model: str) -> Profile:
-    """Return the rules for `model` of a provider as litellm names it."""
+def named_profile(prefix: str, model: str, entry: Mapping[str, Any], url: str) -> Profile:
+    """Return the rules for "prefix/model" at `url`. `entry` is what the price list says of it."""
+    name = _LITELLM_NAMES.get(prefix, prefix)
+    is_gateway = prefix == "openai" and provider_at(url) != "openai"
+    if is_gateway and "litellm_provider" not in entry:  # only the shape is OpenAI's
+        return replace(compatible_profile(provider_at(url), model), responses=False)
+    profile = _as_listed(_for_model(_COMPATIBLE.get(name, _MANY_MODELS), name, model), entry)
+    if prefix not in ("openai", "azure"):
+        renamed = {*profile.renamed_settings, _OLD_LIMIT_NAME}
+        return replace(profile, responses=False, renamed_settings=tuple(renamed))
+    if prefix == "azure":
+        profile = replace(profile, documents=PDF)
+    if is_gateway or prefix == "azure":  # which may be older than max_completion_tokens
+        profile = replace(profile, max_tokens=compatible_profile(None, model).max_tokens)
+    return _with_api(profile, entry, is_gateway=is_gateway)
+
+
+def litellm_profile(provider: str, model: str, entry: Mapping[str, Any], url: str) -> Profile:
+    """Return the rules for `model` of a provider as litellm names it, and reaches it."""
+    if provider == "openai":
+        return named_profile(provider, model, entry, url)
     name = _LITELLM_NAMES.get(provider, provider)
     if "claude" in model.lower() and provider in ("vertex_ai", "azure_ai"):
         name = "anthropic"
     profile = _NATIVE.get(name) or _COMPATIBLE.get(name) or _NATIVE["unknown"]
-    return _for_model(profile, name, model)
+    return _with_api(_as_listed(_for_model(profile, name, model), entry), entry, is_gateway=False)
+
+
+def _as_listed(profile: Profile, entry: Mapping[str, Any]) -> Profile:
+    is_listed = "litellm_provider" in entry
+    knows_schema = bool(entry.get("supports_response_schema"))
+    return replace(
+        profile,
+        output=profile.output if knows_schema or not is_listed else "prompt",
+        output_beside_tools=profile.output_beside_tools and knows_schema,
+        shows_schema=knows_schema and profile.name not in ("ollama", "vllm", "llamacpp"),
+        pictures=entry.get("supports_vision") is not False,
+        forces_tools=entry.get("supports_forced_tool_use", profile.forces_tools),
+    )
+
+
+def _with_api(profile: Profile, entry: Mapping[str, Any], *, is_gateway: bool) -> Profile:
+    if entry.get("mode") == "responses":
+        return replace(profile, responses=True, prefers_responses=True)
+    return replace(profile, responses=False) if is_gateway else profile  # it may lack that API
 
 
 def _for_model(profile: Profile, name: str, model: str) -> Profile:

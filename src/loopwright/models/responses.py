@@ -16,6 +16,11 @@ from .profiles import Profile
 from .protocol import Request
 
 _ITEMS = "items"  # the key, in provider data, of a reply's output, less its text and arguments
+# Settings of chat completions that have no counterpart here.
+_CHAT_ONLY = frozenset(
+    {"stop", "seed", "logprobs", "logit_bias", "frequency_penalty", "presence_penalty"}
+    | {"prediction", "audio", "modalities"}
+)
 _GPT = re.compile(r"gpt-(\d+)(?:\.(\d+))?")
 
 
@@ -41,6 +46,7 @@ def profile_for(profile: Profile) -> Profile:
         documents=r"(application|text)/.+",
         document_urls=True,
         document_part="file",
+        refused_settings=profile.refused_settings | _CHAT_ONLY,
         reasoning_fields=("reasoning_items", "provider_specific_fields"),  # as litellm has them
     )
 
@@ -96,6 +102,8 @@ def _add_settings(body: Json, settings: Json) -> None:
         settings["tool_choice"] = {"type": "function", **choice["function"]}
     if "web_search_options" in settings:
         search = {"type": "web_search", **settings.pop("web_search_options")}
+        if place := (search.get("user_location") or {}).get("approximate"):
+            search["user_location"] = {"type": "approximate", **place}
         body["tools"] = [*body.get("tools", ()), search]
     options = {**settings.pop("stream_options", {})}
     options.pop("include_usage", None)
@@ -153,7 +161,7 @@ def _reply_items(message: Message, origin: str) -> Iterator[Json]:
             yield item
 
 
-class Reader:
+class ResponseReader:
     """Reads a response, or the events of one, into a `Decoder`.
 
     The reply is built from the finished response alone, so streaming cannot change it. The events
