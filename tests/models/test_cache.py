@@ -226,3 +226,25 @@ async def test_a_rerun_mends_an_agent_that_ran_out_of_tries(cache, replay, bad):
         await agent.call("x", cache=cache)
     assert [(await agent.call("x", cache=each)).output for each in (cache, replay)] == [4, 4]
     assert len(model.requests) == 4
+
+
+@pytest.mark.parametrize("adapter", ["openai", "anthropic"])
+async def test_each_server_keeps_its_own_reply_and_a_replay_takes_any(cache, replay, adapter):
+    with Provider(["base", "anew"]) as base, Provider(["tuned"]) as tuned, Provider([]) as moved:
+
+        async def ask(server, cache):
+            return (await LLMAgent(model=server.model(adapter)).call("Hi", cache=cache)).output
+
+        for used in cache, cache, replay:
+            assert [await ask(base, used), await ask(tuned, used)] == ["base", "tuned"]
+        assert await ask(moved, replay) == "base"
+        assert await ask(base, Cache(cache.folder, "refresh")) == "anew"
+        assert [await ask(base, cache), await ask(tuned, cache)] == ["anew", "tuned"]
+
+
+async def test_an_address_from_the_environment_counts_too(cache, monkeypatch):
+    agent = LLMAgent(model="hosted_vllm/default")
+    for text in "base", "tuned":
+        with Provider([text]) as server:
+            monkeypatch.setenv("HOSTED_VLLM_API_BASE", f"{server.url}/{text}")
+            assert (await agent.call("Hi", cache=cache)).output == text

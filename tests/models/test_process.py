@@ -66,6 +66,19 @@ def test_a_scripted_flow_loads_no_sdk_and_contacts_nobody(fake, tmp_path):
     run(code, fake, tmp_path)
 
 
+def test_a_named_model_needs_no_sdk(fake, tmp_path):
+    code = """
+        from loopwright import LLMAgent
+
+        os.environ.update(OPENAI_BASE_URL=url, OPENAI_API_KEY="a-key")
+        os.environ.update(GROQ_API_BASE=url, GROQ_API_KEY="a-key")
+        for name in "openai/gpt-4o", "groq/openai/gpt-oss-120b":
+            assert LLMAgent(model=name).call_sync("Hi").usage.cost > 0
+        assert not {"litellm", "openai"} & sys.modules.keys()
+    """
+    run(code, fake, tmp_path)
+
+
 def test_many_event_loops_leave_no_connection_open(fake, tmp_path):
     code = """
         import trio

@@ -75,6 +75,13 @@ class ModelBase(ABC):
         limits = concurrency, requests_per_minute, tokens_per_minute
         self._limits = None if limits == (None, None, None) else Limits(*limits)
 
+    def server_url(self) -> str:
+        """Return the URL that requests go to, or nothing if that is not known.
+
+        A cache keeps each server's replies apart by it. It may hold a password.
+        """
+        return ""
+
     async def prepare(self) -> None:  # noqa: B027
         """Get ready, for example by looking up the price. It is awaited before every use."""
 

@@ -1,12 +1,19 @@
-"""Answering a request from the call's `Cache`, and recording the replies that it lacks."""
+"""Answering a request from the call's `Cache`, and recording the replies that it lacks.
+
+Two servers can have different models under one name, so an entry records its server. That is not a
+part of its key: a replay must find it from any address, and release 0.2 recorded none. The first
+server to answer a request takes the plain key, and any other adds its own mark to that.
+"""
 
 from __future__ import annotations
 
 import json
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from urllib.parse import urlsplit
 
 import anyio.lowlevel
 import anyio.to_thread
@@ -24,7 +31,7 @@ from ..core.layers.cache import (
     write_entry,
 )
 from ..core.layers.events.channels import wants_text
-from ..core.values.errors import CacheMissError
+from ..core.values.errors import CacheMissError, StoreError
 from ..core.values.messages import Message, message_from_json, message_to_json
 from ..core.values.redaction import redact_plain, secrets_in
 from ..core.values.snapshot import fingerprint
@@ -46,8 +53,8 @@ async def recorded_reply(cache: Cache, exchanges: Sequence[Exchange]) -> Reply |
     if cache.mode == "refresh":
         return None
     for exchange in exchanges:
-        key = fingerprint(_sent(cache, exchange))
-        if (entry := read_entry(cache, key)) is not None:
+        key, entry = _find(cache, fingerprint(_sent(cache, exchange)), _server(exchange))
+        if entry is not None:
             try:
                 reply = Reply(message_from_json(entry["reply"]), usage_of(entry))
             except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -58,6 +65,23 @@ async def recorded_reply(cache: Cache, exchanges: Sequence[Exchange]) -> Reply |
         shown = _shown(_sent(cache, exchanges[0]))
         raise await anyio.to_thread.run_sync(_miss, cache, exchanges[0].call, shown)
     return None
+
+
+def _server(exchange: Exchange) -> str:
+    """Return a hash of the model's address, less any password or query, which may hold a key."""
+    url = urlsplit(exchange.model.server_url())
+    return fingerprint(url.netloc.rpartition("@")[2].lower() + url.path.rstrip("/"))[:8]
+
+
+def _find(cache: Cache, key: str, server: str) -> tuple[str, Entry | None]:
+    """Return the key under which this server's reply belongs, and the entry that is there."""
+    own_key = f"{key}-{server}"
+    if (own := read_entry(cache, own_key)) is not None:
+        return own_key, own
+    first = read_entry(cache, key)
+    if first is None or cache.mode == "replay" or first.get("server", server) == server:
+        return key, first
+    return own_key, None
 
 
 async def _deliver(cache: Cache, exchange: Exchange, reply: Reply) -> None:
@@ -83,7 +107,10 @@ def record_reply(cache: Cache, exchange: Exchange, reply: Reply) -> None:
         return
     sent = _sent(cache, exchange)
     usage = {} if reply.usage is None else {"usage": usage_to_json(reply.usage)}
-    write_entry(cache, fingerprint(sent), {"request": _shown(sent), "reply": message} | usage)
+    key, server = fingerprint(sent), _server(exchange)
+    with suppress(StoreError):  # a damaged entry, which a refresh replaces
+        key, _ = _find(cache, key, server)
+    write_entry(cache, key, {"request": _shown(sent), "server": server, "reply": message} | usage)
 
 
 def _sent(cache: Cache, exchange: Exchange) -> dict[str, Any]:

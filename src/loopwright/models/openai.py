@@ -82,7 +82,7 @@ class OpenAIModel(ModelBase):
         return self._dialect().profile.name
 
     def server_url(self) -> str:
-        """Return the URL that requests go to."""
+        """Return the URL that requests go to. It may hold a password."""
         return self._base_url or os.environ.get("OPENAI_BASE_URL") or OPENAI_URL
 
     async def prepare(self) -> None:

@@ -140,12 +140,14 @@ def _reply_items(message: Message, origin: str) -> Iterator[Json]:
         }
         for call in message.tool_calls
     ]
-    text, items = message.text, message.provider_data.get(origin, {}).get(_ITEMS, ())
+    text = message.text
+    kept = message.provider_data.get(origin, {})
+    items = kept.get(_ITEMS, ())
     size = sum(item.get("length", 0) for item in items)
-    if not items or (size, [i["type"] for i in items].count("function_call")) != (
-        len(text),
-        len(calls),
-    ):
+    call_count = sum(item["type"] == "function_call" for item in items)
+    if not items or size != len(text) or call_count != len(calls):
+        # A reply that came through litellm has its reasoning here, and no other items.
+        yield from (each for each in kept.get("reasoning_items", ()) if "encrypted_content" in each)
         if text.strip() or not calls:
             yield {"role": "assistant", "content": text if text.strip() else "(no reply)"}
         yield from calls
