@@ -113,13 +113,17 @@ async def test_a_missing_key_is_not_retried(fake, adapter, monkeypatch):
     for name in "OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN":
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("OPENAI_BASE_URL", fake.url)
-    hosted = {"openai": OpenAIModel("gpt-4o"), "litellm-openai": "openai/gpt-4o"}
-    error = await failure(hosted.get(adapter) or fake.model(adapter, api_key=None))
+    monkeypatch.setenv("ANTHROPIC_API_BASE", fake.url.removesuffix("/v1"))
+    hosted = {
+        "openai": OpenAIModel("gpt-4o"),
+        "litellm-openai": LiteLLMModel("openai/gpt-4o"),
+        "anthropic": "anthropic/claude-sonnet-4-5",
+    }
+    error = await failure(hosted[adapter])
     assert type(error) is AuthenticationError and "api_key=" in str(error)
     assert fake.count == 0
 
 
-@pytest.mark.parametrize("adapter", ["openai", "litellm-openai"])
 async def test_the_users_own_server_needs_no_key(fake, adapter, monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     result = await LLMAgent(model=fake.model(adapter, api_key=None)).call("Hi")

@@ -205,7 +205,7 @@ def check_parameters(schema):
 def _openai_rules(asked):
     body = asked.body
     for tool in body.get("tools", ()):
-        check_parameters(tool["function"]["parameters"])
+        check_parameters(tool["function"].get("parameters", {"type": "object"}))
     if format := (body.get("response_format") or {}).get("json_schema"):
         check_strict(format)
     if re.match(r"o\d|gpt-[5-9]", asked.model):  # openai SDK, completion_create_params.py

@@ -143,7 +143,10 @@ def _diagnose(status: int | None, clues: str, began: bool) -> tuple[type[ModelEr
     if status == 403 and re.search(_FILTERED, clues):
         return FilteredError, "filtered the request", "Reword it, or use another model."
     if status in (401, 403) or re.search(_NO_KEY, clues):
-        advice = "Pass api_key=, or set the provider's variable, such as OPENAI_API_KEY."
+        advice = (
+            "Pass api_key=, or set the provider's variable, such as OPENAI_API_KEY. "
+            "Another server that you name in code is sent only api_key=."
+        )
         return AuthenticationError, "has no valid API key, or no access", advice
     if status == 429 and re.search(_OVER_RATE, clues):
         advice = "Send less, or lower max_tokens or context_window=."
