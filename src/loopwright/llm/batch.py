@@ -12,7 +12,7 @@ from functools import partial
 from ..core.agents.branches import Branch, Job
 from ..core.agents.fanout import fan_out
 from ..core.values.messages import Message
-from ..core.values.result import Place
+from ..core.values.span import Place
 from .config import Config
 from .state import State, dialogue_of
 from .tool_step import ToolStep

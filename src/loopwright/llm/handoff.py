@@ -15,7 +15,7 @@ from ..core.layers.memory.conversation import Conversation
 from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..core.values.messages import Message
-from ..core.values.result import span_of
+from ..core.values.span import Role
 from ..core.values.stops import StoppedByFinish, StoppedByLimit
 from ..core.values.traits import Arrow, Traits
 from .agent import LLMAgent, keeps_the_calls_memory, seated
@@ -76,7 +76,7 @@ class HandoffFlow(Flow[Any, Any]):
             result = await context.step(agent, message)
             if seat.holder == holder:
                 return result
-            span_of(result).is_work = False  # its output only says where the conversation went
+            result.span.take_role(Role.HELPER)  # its output only says where the conversation went
             message = seat.message
         context.end(StoppedByLimit(self._limit), completed=False)
         return None

@@ -27,11 +27,10 @@ from ..core.values.errors import AnswerError, ConfigError
 from ..core.values.events import ToolCalled, ToolReturned
 from ..core.values.messages import NOT_RUN, Message, ToolCall
 from ..core.values.question import ASK_KIND
-from ..core.values.result import span_of
 from ..core.values.snapshot import snapshot
 from ..core.values.stops import StoppedByPermission
 from ..core.values.text import error_text, shorten, to_plain
-from ..core.values.traits import Traits
+from ..core.values.traits import Shape, Traits
 from .config import Config, Configured, config_of
 from .content import cut, misreading
 from .context import CallContext
@@ -58,7 +57,7 @@ class _CallAgain(ToolError):
 class ToolStep(BaseAgent[ToolCall, str]):
     """Runs one tool call. At every moment, `outcome` is what to tell the model if it ends then."""
 
-    _call_traits = Traits(kind="tool")
+    _call_traits = Traits(kind="tool", shape=Shape.TOOL)
 
     def __init__(self, config: Config, state: State, asked: ToolCall) -> None:
         dialogue = dialogue_of(state)
@@ -137,7 +136,7 @@ class ToolStep(BaseAgent[ToolCall, str]):
         given = call.recorder and call.recorder.given_hash
         ruling = await effect(call, partial(self._admit, call, ()), given, "admit", wait=False)
         # A permission of the user's own may have asked.
-        is_approved = any(span_of(step).kind == ASK_KIND for step in call.result.steps)
+        is_approved = any(step.span.kind == ASK_KIND for step in call.result.steps)
         if "question" in ruling:
             is_approved = True
             ruling = await self._seek_approval(call, ruling)

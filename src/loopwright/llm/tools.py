@@ -15,7 +15,7 @@ from ..core.values import checks
 from ..core.values.cached import cached_property
 from ..core.values.errors import ConfigError
 from ..core.values.hints import first_parameter
-from ..core.values.result import Result, span_of
+from ..core.values.result import Result
 from ..core.values.text import name_of
 from ..models.protocol import ToolSpec
 from .context import ContextParameter
@@ -170,7 +170,7 @@ class _FunctionTool(_LocalTool):
         args, kwargs = self._signature.bind(values, supplied)
         returned = await self._function(*args, **kwargs)
         is_an_agents = (
-            isinstance(returned, Result) and span_of(returned).kind
+            isinstance(returned, Result) and returned.span.is_call
         )  # not the tool's own making
         return self._finished(returned) if is_an_agents else returned
 

@@ -9,8 +9,8 @@ from typing import Any, NoReturn, Self
 from ..kernel.call import Call
 from ..kernel.protocols import Decision, Effect
 from ..kernel.scope import Handler
-from ..values.result import UNPLANNED, span_of
 from ..values.snapshot import fingerprint
+from ..values.span import UNPLANNED
 from ..values.usage import Usage
 from . import failures
 from .decisions import RecordedDecision
@@ -37,7 +37,7 @@ def recording(journal: Journal, is_watched: bool, proceed: Handler) -> Handler:
         return await look_up_first(call, await _awaited_child(call, parent))
 
     def run(call: Call) -> Awaitable[Any]:
-        span, parent = span_of(call.result), record_above(call, journal)
+        span, parent = call.result.span, record_above(call, journal)
         if parent is None:
             return look_up_first(call, CallRecorder(call, journal, None, ROOT).attach())
         if span.place[2] == UNPLANNED:
@@ -100,7 +100,7 @@ class CallRecorder(CallRecord):
         if journal.retry_failed and call.span.is_branch and "error" in entry:
             journal.revise()  # its own code may have failed, and may now succeed
         if "model" in entry:
-            call.span.model = entry["model"]
+            call.span.note_model(entry["model"])
         self.entry, self.replaying, self.calls_agents = entry, True, "calls" in entry
 
     @property

@@ -28,8 +28,9 @@ import anyio
 
 from ..values.cached import cached_property
 from ..values.errors import ConfigError
-from ..values.result import Place, Result
+from ..values.result import Result
 from ..values.snapshot import fingerprint, snapshot
+from ..values.span import Place
 from .call import Call
 from .scope import Key, Scoped
 
