@@ -7,9 +7,11 @@ from .core.agents.ask import ask
 from .core.agents.base import Agent, BaseAgent
 from .core.agents.context import FlowContext
 from .core.agents.current import CallInfo, current_call
+from .core.agents.current_cycle import CycleInfo, current_cycle
 from .core.agents.flow import Flow
 from .core.agents.functions import as_agent
 from .core.agents.options import CallOptions
+from .core.agents.rounds import Rounds
 from .core.agents.run import Run
 from .core.journal.answers import RUN_AGAIN
 from .core.journal.store import Store
@@ -81,7 +83,6 @@ from .core.values.verdict import Check, Review, Verdict
 from .core.values.warnings import LoopwrightWarning
 from .flows.branch import BranchFlow
 from .flows.cycle import CycleFlow
-from .flows.cycle_state import CycleInfo, current_cycle
 from .flows.limits import Throttle, Timeout
 from .flows.parallel import BroadcastFlow, MapFlow
 from .flows.recovery import Fallback, Retry
@@ -233,6 +234,7 @@ __all__ = [
     "Retrying",
     "Review",
     "Role",
+    "Rounds",
     "Run",
     "RunAbortedError",
     "RunFinishedError",

@@ -149,7 +149,6 @@ async def test_a_message_during_the_answer_gets_an_answer_too(steer):
     "build",
     [
         lambda step, model: SequentialFlow([step]),
-        lambda step, model: CycleFlow([step], observer=lambda _: Verdict(True), cycles=5),
         lambda step, model: CycleFlow([step], observer=model, break_signals=()),
         lambda step, model: step >> Race([model]),
     ],

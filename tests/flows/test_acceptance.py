@@ -1,18 +1,25 @@
 """A loop that says it is completed returns the draft that was accepted."""
 
+import threading
 from types import SimpleNamespace
 
 import pytest
 
 from loopwright import (
     BroadcastFlow,
+    Budget,
+    ConfigError,
     CycleFlow,
     Deny,
     LLMAgent,
-    LoopwrightWarning,
+    Result,
     StoppedByLimit,
+    StoppedByStall,
+    Usage,
     Verdict,
     as_agent,
+    current_cycle,
+    partial_result,
 )
 from loopwright.testing import ScriptedModel, tool_call
 from tests.support.cycles import says, write
@@ -36,10 +43,9 @@ def stopped_by_a_permission(*replies):
         (Verdict(True, score=8), None),
         (Verdict(True), None),
         ("done", None),
-        (Verdict(False, "more", 8), "draft 2".__eq__),
+        ("more", "draft 2".__eq__),
     ],
 )
-@pytest.mark.filterwarnings("ignore:until=.* rejected:loopwright.LoopwrightWarning")
 async def test_an_accepted_draft_beats_a_rejected_one_with_a_higher_score(reply, until):
     observer = says(Verdict(False, "more", 9), reply)
     flow = CycleFlow([write], observer=observer, until=until, cycles=3, returns="best")
@@ -47,12 +53,13 @@ async def test_an_accepted_draft_beats_a_rejected_one_with_a_higher_score(reply,
     assert (result.output, result.completed) == ("draft 2", True)
 
 
-@pytest.mark.parametrize("last", [Verdict(False, "more"), Verdict(True), "done"])
-async def test_best_with_no_scores_warns(last):
-    flow = CycleFlow([write], observer=says(Verdict(False, "more"), last), cycles=2, returns="best")
-    with pytest.warns(LoopwrightWarning, match="gave no score") as caught:
-        assert (await flow.call("")).output == "draft 2"
-    assert len(caught) == 1
+@pytest.mark.parametrize("reply", [Verdict(False, "more"), "Score: 7/10"])
+@pytest.mark.parametrize("option", ["returns", "revise"])
+async def test_best_with_no_score_is_refused_in_the_first_cycle(option, reply):
+    flow = CycleFlow([write], observer=says(reply), cycles=5, **{option: "best"})
+    with pytest.raises(ConfigError, match=f'{option}="best".*no score') as caught:
+        await flow.call("")
+    assert partial_result(caught.value).output == "draft 1"
 
 
 async def test_best_needs_no_score_from_an_approval():
@@ -60,17 +67,54 @@ async def test_best_needs_no_score_from_an_approval():
     assert (await flow.call("")).output == "draft 1"
 
 
-async def test_best_warns_when_its_draft_was_changed_in_place():
-    async def grow(_):
-        items.append(0)
-        return items
+def grow(_):
+    draft = current_cycle().draft or {"lines": []}
+    draft["lines"].append(current_cycle().number)
+    return draft
 
-    items = []
+
+async def test_a_draft_that_is_changed_in_place_is_kept_as_it_was_judged():
+    observer = says(*(Verdict(False, "more", score) for score in (9, 1, 2)))
+    result = await CycleFlow([grow], observer=observer, cycles=3, returns="best").call("")
+    assert (result.output, result.score) == ({"lines": [1]}, 9)
+    assert [record.draft["lines"] for record in result.history] == [[1], [1, 2], [1, 2, 3]]
+
+    result = await CycleFlow([grow], observer=observer, cycles=3, revise="best").call("")
+    assert [record.draft["lines"] for record in result.history] == [[1], [1, 2], [1, 3]]
+
+
+async def test_a_cycle_that_is_cut_short_does_not_spoil_the_draft_before_it():
+    def pay(draft):
+        return Result(draft, usage=Usage(requests=1))
+
+    result = await CycleFlow([grow, pay], cycles=3, budget=Budget(requests=1)).call("")
+    assert (result.output, result.completed) == ({"lines": [1]}, False)
+
+
+async def test_the_accepted_draft_is_returned_itself():
+    draft = ["a"]
+    assert (await CycleFlow([lambda _: draft], until=len).call("")).output is draft
+
+
+class Sketch:
+    lines = 0
+
+
+@pytest.mark.parametrize(("added", "stopped"), [(0, StoppedByStall()), (1, StoppedByLimit(4))])
+async def test_progress_is_seen_in_an_object_with_no_equality(added, stopped):
+    def draw(sketch):
+        sketch.lines += added
+        return sketch
+
+    assert (await CycleFlow([draw], cycles=4, patience=1).call(Sketch())).stopped == stopped
+
+
+async def test_a_draft_that_cannot_be_copied_is_refused_only_where_the_best_would_be_lost():
+    draft = [threading.Lock()]
     observer = says(Verdict(False, "more", 9), Verdict(False, "more", 1))
-    with pytest.warns(LoopwrightWarning, match="changed in place"):
-        await CycleFlow([grow], observer=observer, cycles=2, returns="best").call("")
-    copying = CycleFlow([grow, list], observer=observer, cycles=2, returns="best")
-    assert (await copying.call("")).output == [0, 0, 0]
+    assert (await CycleFlow([lambda _: draft], observer=observer, cycles=2).call("")).cycles == 2
+    with pytest.raises(ConfigError, match="same list, which cannot be copied"):
+        await CycleFlow([lambda _: draft], observer=observer, cycles=2, returns="best").call("")
 
 
 @pytest.mark.parametrize(
@@ -89,10 +133,10 @@ async def test_best_warns_when_its_draft_was_changed_in_place():
         ),
     ],
 )
-async def test_a_reply_that_only_looks_like_a_verdict_warns_once(observer):
-    with pytest.warns(LoopwrightWarning, match="cannot end the loop.*Verdict.*Panel") as caught:
-        result = await CycleFlow([write], observer=observer, cycles=2).call("")
-    assert (result.stopped, result.completed, len(caught)) == (StoppedByLimit(2), False, 1)
+async def test_a_reply_that_only_looks_like_a_verdict_is_refused_in_the_first_cycle(observer):
+    with pytest.raises(ConfigError, match="never end the loop.*Verdict.*Panel") as caught:
+        await CycleFlow([write], observer=observer, cycles=2).call("")
+    assert partial_result(caught.value).output == "draft 1"
 
 
 async def test_structured_feedback_is_no_mistake():

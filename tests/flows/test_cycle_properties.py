@@ -26,8 +26,6 @@ from loopwright.stores import SQLiteStore
 
 pytestmark = [
     pytest.mark.anyio,
-    pytest.mark.filterwarnings("ignore:.*gave no score:loopwright.LoopwrightWarning"),
-    pytest.mark.filterwarnings("ignore:until=.* rejected:loopwright.LoopwrightWarning"),
     pytest.mark.filterwarnings("ignore:.*before it can move on:loopwright.LoopwrightWarning"),
 ]
 
@@ -56,12 +54,12 @@ class Round:
 
 
 def random_round(rng):
-    approves = rng.random() < 0.2
-    if rng.random() < 0.7:
+    approves = rng.random() < 0.25
+    if rng.random() < 0.5:
         reply = Verdict(approves, "done? no", rng.choice([None, *range(5)]))
     else:
         reply = rng.choice(["Done.", "**DONE**"] if approves else ["Done? Not yet.", "Shorter."])
-    return Round(f"draft {rng.randrange(8)}", reply, approves, rng.random() < 0.15)
+    return Round(f"draft {rng.randrange(8)}", reply, approves, rng.random() < 0.3)
 
 
 class Case:
@@ -70,6 +68,7 @@ class Case:
     def __init__(self, seed):
         rng = random.Random(seed)
         self.rounds = [random_round(rng) for _ in range(CYCLES)]
+        self.rounds[0].reply = Verdict(self.rounds[0].approves, "more", 2)  # "best" needs a score
         self.written, self.accepted, self.scores = [], [], []
         self.abort_at = rng.randrange(12) if rng.random() < 0.3 else None
         self.waits_after_abort = rng.random() < 0.5
@@ -77,10 +76,12 @@ class Case:
         self.is_watched, self.is_stored = rng.random() < 0.3, rng.random() < 0.1
         self.fail_at = rng.randrange(1, 10) if rng.random() < 0.2 else None
         has_observer = rng.random() < 0.85
+        self.has_until = not has_observer or rng.random() < 0.4
+        self.has_observer = has_observer
         loop = CycleFlow(
             [rng.choice(WRITERS)(self.write)],
             observer=self.judge if has_observer else None,
-            until=self.until if not has_observer or rng.random() < 0.4 else None,
+            until=self.until if self.has_until else None,
             break_match="first-line",
             cycles=rng.randint(1, CYCLES),
             patience=rng.choice([None, 1, 2]),
@@ -111,12 +112,13 @@ class Case:
 
     async def judge(self, draft):
         await self.abort_if_due()
-        self.accepted += [draft] * self.round.approves
+        self.accepted += [draft] * (self.round.approves and not self.has_until)
         self.scores.append(getattr(self.round.reply, "score", None))
         return Result(self.round.reply, usage=PAID)
 
     def until(self, draft):
-        self.accepted += [draft] * self.round.meets_until
+        is_rejected = self.has_observer and getattr(self.round.reply, "done", True) is False
+        self.accepted += [draft] * (self.round.meets_until and not is_rejected)
         return self.round.meets_until
 
     async def result(self, store):

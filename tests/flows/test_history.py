@@ -13,7 +13,6 @@ from loopwright import (
     CycleRecord,
     Fallback,
     LLMAgent,
-    LoopwrightWarning,
     Paused,
     Race,
     Result,
@@ -139,9 +138,6 @@ async def test_a_model_with_a_conversation_is_told_which_draft_to_revise():
 async def test_revising_the_best_needs_scores():
     with pytest.raises(ConfigError, match='revise="best" needs an observer'):
         CycleFlow([write], revise="best")
-    flow = CycleFlow([write], observer=scores(None, None), cycles=2, revise="best")
-    with pytest.warns(LoopwrightWarning, match='revise="best".*gave no score'):
-        await flow.call("")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Loops that end without their observer's approval."""
+"""An observer beside `until`, a guard or a recorded ending."""
 
 import pytest
 
@@ -6,7 +6,6 @@ from loopwright import (
     CycleFlow,
     Deny,
     Guard,
-    LoopwrightWarning,
     Panel,
     StoppedByGuard,
     StoppedByUntil,
@@ -29,16 +28,44 @@ def is_long(draft):
     return len(draft) > 3
 
 
-async def test_until_warns_when_it_accepts_a_draft_that_the_observer_rejected():
-    with pytest.warns(LoopwrightWarning, match=r"until=is_long .* rejected.*Panel"):
-        result = await CycleFlow([write], observer=critic, until=is_long, cycles=5).call("x")
-    assert (result.output, result.completed) == ("x.!.", True)
-    assert result.stopped == StoppedByUntil("is_long")
+async def test_until_cannot_accept_a_draft_that_a_verdict_rejected():
+    result = await CycleFlow([write], observer=critic, until=is_long, cycles=3).call("x")
+    assert (result.output, result.completed, result.rejected) == ("x.!.!.", False, True)
 
 
-async def test_until_is_silent_beside_an_observer_that_only_advises():
+@pytest.mark.parametrize("approval", [Verdict(True), "Done."])
+async def test_an_observer_cannot_accept_a_draft_that_until_rejected(approval):
+    result = await CycleFlow([write], observer=lambda _: approval, until=is_long, cycles=3).call("")
+    assert [record.done for record in result.history] == [False, True]
+    assert result.output == "The draft does not meet the condition is_long.."
+
+
+async def test_until_judges_the_work_that_an_inner_loop_rejected():
+    inner = CycleFlow([write], observer=critic)
+    result = await CycleFlow([inner], until=is_long, cycles=5).call("x")
+    assert (result.output, result.completed) == ("x...", True)
+
+
+async def test_a_finished_run_keeps_its_ending_under_rules_that_would_go_on(tmp_path):
+    written = []
+
+    async def logged(text):
+        written.append(text)
+        return await write(text)
+
+    def flow(**options):
+        return CycleFlow([logged], observer=lambda draft: "Not done yet", cycles=5, **options)
+
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        first = await flow(break_match="contains").call("x", store=store, run_id="run")
+        again = await flow().resume("run", store=store)
+    assert (again.output, again.completed, again.stopped) == ("x.", True, first.stopped)
+    assert written == ["x"]
+
+
+async def test_until_accepts_beside_an_observer_that_only_advises():
     flow = CycleFlow([write], observer=lambda draft: f"{draft}!", until=is_long, cycles=5)
-    assert (await flow.call("x")).completed
+    assert (await flow.call("x")).stopped == StoppedByUntil("is_long")
 
 
 @pytest.mark.parametrize(("agree", "completed"), [("all", False), ("any", True)])

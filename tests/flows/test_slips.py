@@ -26,9 +26,11 @@ def test_a_verdict_is_true_if_it_is_done(kind):
     assert not kind(False, "No.", score=9)
 
 
-async def test_a_critic_that_is_listed_as_a_step_warns():
-    with pytest.warns(LoopwrightWarning, match="observer=critic"):
-        await CycleFlow([str, reject], cycles=2).call("a")
+async def test_a_critic_that_is_listed_as_a_step_is_refused_in_the_first_cycle():
+    drafts = []
+    with pytest.raises(ConfigError, match="observer=critic"):
+        await CycleFlow([drafts.append, reject], cycles=2).call("a")
+    assert drafts == ["a"]
     await CycleFlow([str, reject], cycles=2, until=lambda verdict: verdict.done).call("a")
 
 

@@ -10,7 +10,6 @@ from loopwright import (
     CycleFlow,
     Fallback,
     LLMAgent,
-    LoopwrightWarning,
     MapFlow,
     ModelError,
     Verdict,
@@ -62,19 +61,22 @@ FORGETFUL = {
 
 
 @pytest.mark.parametrize("shape", FORGETFUL)
-async def test_a_writer_that_is_sent_only_the_feedback_warns_once(shape):
-    flow = CycleFlow(FORGETFUL[shape](writer()[0]), observer=shorter, cycles=3)
-    with pytest.warns(LoopwrightWarning, match="'writer' is sent only.*Writer") as caught:
-        await flow.call(TASK)
-    assert len(caught) == 1
+async def test_a_writer_with_no_conversation_is_sent_the_task_and_the_draft(shape):
+    flow = CycleFlow(FORGETFUL[shape](writer()[0]), observer=shorter, cycles=2)
+    result = await flow.call(TASK)
+    spoken = [call for _, call in result.walk() if call.name == "writer"][-1]
+    (sent,) = (message.text for message in spoken.state.messages if message.role == "user")
+    assert f"<task>\n{TASK}\n</task>" in sent
+    assert f"<draft>\n{result.history[0].draft}\n</draft>" in sent
+    assert "<feedback>\nShorter.\n</feedback>" in sent
 
 
-async def test_a_writer_that_knows_its_task_does_not_warn(recwarn):
+async def test_a_writer_that_knows_its_task_and_its_draft_is_told_nothing_more():
     def briefed(message):
-        return f"{current_cycle().task} {message}"
+        return f"{current_cycle().task} {current_cycle().draft} {message}"
 
     def quoting(draft):
-        return Verdict(False, f'Make "{draft}" shorter.')
+        return Verdict(False, f'{TASK} Make "{draft}" shorter.')
 
     def forgetful(**options):
         return writer(remember=False, **options)[0]
@@ -87,8 +89,9 @@ async def test_a_writer_that_knows_its_task_does_not_warn(recwarn):
         CycleFlow([writer()[0], forgetful()], observer=shorter, cycles=3),
         CycleFlow([forgetful(system_prompt=lambda: briefed(""))], observer=shorter, cycles=3),
     ):
-        assert (await flow.call(TASK)).cycles == 3
-    assert not recwarn
+        states = [call.state for _, call in (await flow.call(TASK)).walk() if call.state]
+        assert len(states) >= 3
+        assert not any("<task>" in each.text for state in states for each in state.messages)
 
 
 async def test_an_agent_that_the_writer_consults_is_not_taken_for_the_writer(recwarn):

@@ -11,7 +11,9 @@ from typing import Any
 
 from ..core.agents.base import Agent, AgentLike, In, Out
 from ..core.agents.context import FlowContext
+from ..core.agents.current import current_call
 from ..core.agents.flow import Flow
+from ..core.agents.rounds import Rounds
 from ..core.values import checks
 from ..core.values.assignment import Assignment
 from ..core.values.errors import BudgetExceeded, ConfigError
@@ -19,7 +21,6 @@ from ..core.values.result import Result
 from ..core.values.stops import StoppedByBudget, StoppedByLimit, StoppedByVerdict
 from ..core.values.traits import Arrow, Traits
 from ..core.values.verdict import Verdict, standing
-from .cycle_state import running_cycles
 from .replies import judgement_of
 
 
@@ -78,13 +79,16 @@ class BestOf(Flow[In, Out]):
             )
             candidates.append(candidate := _Candidate(index, result))
             if result.completed or result.output is not None:
-                reply = await branch.within_budget(lambda: branch.judge(judge, result.output))
+                reply = await branch.within_budget(
+                    lambda: branch.judge(judge, result.output, keep_going=True)
+                )
                 candidate.judgement = self._checked(judgement_of(reply))
 
         def best() -> _Candidate | None:
             return max(candidates, key=_Candidate.rank, default=None)
 
-        context.share(Assignment(context.result, message))
+        context.share(Assignment(message))
+        context.result.span.note_task(message)
         try:
             outcomes = await context.parallel(
                 range(self._n),
@@ -126,8 +130,8 @@ class BestOf(Flow[In, Out]):
         if winner is None or (errors and not refusal and winner.judgement is None):
             raise refusal or errors[0]
         if refusal:
-            for cycle in running_cycles(under=refusal):
-                cycle.starved = True
+            for loop in current_call().shared(Rounds, under=refusal):
+                loop.stop(StoppedByBudget())
             context.end(StoppedByBudget(), completed=False, rejected=winner.is_rejected)
         elif not (isinstance(winner.judgement, Verdict) and winner.result.completed):
             own = winner.result

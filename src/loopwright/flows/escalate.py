@@ -7,15 +7,18 @@ from typing import Any
 
 from ..core.agents.base import Agent, In, Out
 from ..core.agents.context import FlowContext
+from ..core.agents.current import current_call
 from ..core.agents.flow import Flow
+from ..core.agents.rounds import Rounds
 from ..core.values import checks
 from ..core.values.errors import ConfigError
+from ..core.values.loop_rules import LoopRules, idle_cycles
 from ..core.values.traits import Arrow, Traits
-from .cycle_state import running_cycles
+from ..core.values.warnings import warn
 
 
 class Escalate(Flow[In, Out]):
-    """A step of a `CycleFlow` that runs its first agent, and moves on when the work stalls.
+    """A step of a loop that runs its first agent, and moves on when the work stalls.
 
     It takes the next agent after `patience` cycles in a row with no progress, and never goes
     back. Progress is a better score or, without scores, a changed draft.
@@ -34,28 +37,43 @@ class Escalate(Flow[In, Out]):
         self._patience = checks.count("patience", patience)
 
     async def orchestrate(self, context: FlowContext, message: Any) -> Any:
-        if not (cycles := running_cycles()):
+        if not (loops := current_call().shared(Rounds)):
             raise ConfigError(
                 f"{self.name!r} moves on when a loop stalls, so it must be a step of one: "
                 "CycleFlow([Escalate([cheap, strong])], observer=critic, cycles=6). "
                 "To move on after a failure, use Fallback."
             )
-        cycle = cycles[0]
-        if cycle.patience is not None and cycle.patience <= self._patience:
-            cycle.warn_once(
-                f"The loop round {self.name!r} gives up after patience={cycle.patience}, before "
-                f"it can move on. Give the CycleFlow a patience above {self._patience}, or none."
-            )
-        if len(self.parts) > 1 and cycle.limit < self._patience + 2:
-            cycle.warn_once(
-                f"The loop round {self.name!r} ends after cycles={cycle.limit}, before it can "
-                f"move on. Give the CycleFlow at least cycles={self._patience + 2}."
-            )
-        level = min(cycle.stalls(self, self._patience), len(self.parts) - 1)
+        level = min(self._stalls(loops[0]), len(self.parts) - 1)
         # A label only where the name does not tell the agents apart.
         is_alike = sum(part.name == self.parts[level].name for part in self.parts) > 1
         label = f"level {level + 1}" if is_alike else ""
         return await context.step(self.parts[level], message, index=level, label=label)
+
+    def _stalls(self, loop: Rounds) -> int:
+        """Return how often the work has stalled since this step first ran in the loop."""
+        state = loop.state
+        # Two of one name that wait equally long move on together, so they can share a note.
+        key = f"{self.name} {self._patience} {[part.name for part in self.parts]}"
+        if key not in state.notes:
+            self._warn_if_loop_ends_first(loop.rules)
+            loop.remember(self._patience + 1)
+        stalls, since = state.notes.setdefault(key, [0, state.number])
+        if state.number - since >= self._patience and idle_cycles(state.records) >= self._patience:
+            stalls += 1
+            state.notes[key] = [stalls, state.number]
+        return int(stalls)
+
+    def _warn_if_loop_ends_first(self, rules: LoopRules) -> None:
+        if rules.patience is not None and rules.patience <= self._patience:
+            warn(
+                f"The loop round {self.name!r} gives up after patience={rules.patience}, before "
+                f"it can move on. Give the CycleFlow a patience above {self._patience}, or none."
+            )
+        if len(self.parts) > 1 and rules.cycles < self._patience + 2:
+            warn(
+                f"The loop round {self.name!r} ends after cycles={rules.cycles}, before it can "
+                f"move on. Give the CycleFlow at least cycles={self._patience + 2}."
+            )
 
     def arrows(self) -> Iterable[Arrow]:
         for index in range(len(self.parts)):

@@ -17,8 +17,7 @@ from ..core.values.messages import Message
 from ..core.values.result import Result
 from ..core.values.stops import StoppedByFinish, StoppedByGuard
 from ..core.values.traits import Arrow, Shape, Traits
-from ..core.values.verdict import Verdict
-from .replies import is_bool
+from ..core.values.verdict import Verdict, is_bool
 from .sequential import in_line
 
 Checks = Iterable[AgentLike] | AgentLike

@@ -8,14 +8,15 @@ from typing import Any, Literal, get_args
 
 from ..core.agents.base import AgentLike, BaseAgent, In, Out
 from ..core.agents.context import FlowContext
+from ..core.agents.current import current_call
 from ..core.agents.flow import Flow
+from ..core.agents.rounds import Rounds
 from ..core.values import checks
 from ..core.values.errors import BudgetExceeded, ConfigError
 from ..core.values.result import Result, is_usable
 from ..core.values.stops import Stopped, StoppedByBudget, StoppedByError
 from ..core.values.text import to_text
 from ..core.values.traits import Traits
-from .cycle_state import running_cycles
 
 Errors = Literal["raise", "collect"]
 
@@ -50,8 +51,8 @@ class _Parallel(Flow[In, Out]):
                 items, job, concurrency=self._concurrency, errors=self._errors, fresh=fresh
             )
             for output in outputs:
-                if isinstance(output, BudgetExceeded) and running_cycles(under=output):
-                    raise output  # they must stop, not take this for a draft
+                if isinstance(output, BudgetExceeded) and _binds_a_loop(output):
+                    raise output  # which must stop, not take this for a draft
         except BaseException:
             numbers = range(1, max(finished, default=0) + 1)
             context.keep([finished[n].output if n in finished else None for n in numbers] or None)
@@ -70,6 +71,10 @@ class _Parallel(Flow[In, Out]):
         else:
             rejected = not all(map(is_usable, results))
         context.end(reasons[0], completed=False, rejected=rejected)
+
+
+def _binds_a_loop(refusal: BudgetExceeded) -> bool:
+    return bool(current_call().shared(Rounds, under=refusal))
 
 
 def _is_completed(outcome: Result[Any] | Exception) -> bool:

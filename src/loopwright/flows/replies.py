@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ..core.values.errors import ConfigError
 from ..core.values.result import Result
 from ..core.values.stops import StoppedByGuard
-from ..core.values.verdict import Verdict
+from ..core.values.verdict import Verdict, is_bool
 
 _APPROVAL_FIELDS = ("done", "is_done", "approved", "is_approved", "accepted", "passed")
 
@@ -19,17 +20,28 @@ def judgement_of(result: Result[Any]) -> Any:
     return Verdict(bool(result.output)) if is_bool(result.output) else result.output
 
 
-def is_bool(value: Any) -> bool:
-    """Whether a value is a bool, Python's or the kind that comparing NumPy's numbers gives."""
-    is_scalar = hasattr(value, "item") and getattr(value, "ndim", None) == 0
-    return isinstance(value.item() if is_scalar else value, bool)
-
-
-def looks_like_verdict(reply: Any) -> bool:
-    """Whether the reply is a judgement, or a list or mapping of judgements.
+def refuse_unclear_judgement(flow: str, reply: Any) -> None:
+    """Raise if an observer's reply could be meant as a verdict or as the next cycle's input.
 
     Other structured replies, such as a list of problems, are ordinary feedback.
     """
+    if isinstance(reply, str | Verdict):
+        return
+    if is_bool(reply):
+        raise ConfigError(
+            f"The observer of {flow!r} returned {reply}, which would be the next cycle's "
+            "input. Return Verdict(done, feedback), or pass a test of the draft as until=."
+        )
+    if _holds_judgement(reply):
+        raise ConfigError(
+            f"The observer of {flow!r} returned a {type(reply).__name__} that looks like a "
+            "verdict, but could never end the loop. Return one Verdict(done, feedback): give a "
+            "model output_type=Verdict, and join several judges with Panel([...]). If it is only "
+            "advice, return it as text."
+        )
+
+
+def _holds_judgement(reply: Any) -> bool:
     if isinstance(reply, list | tuple):
         return any(isinstance(item, bool) or _is_judgement(item) for item in reply)
     if isinstance(reply, Mapping) and any(map(_is_judgement, reply.values())):

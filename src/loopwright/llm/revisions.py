@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import dropwhile
 from typing import Any
 
-from ..core.agents.current import current_call
-from ..core.values.assignment import Assignment, CheckedInput
+from ..core.agents.current_cycle import surroundings
+from ..core.values.assignment import Assignment, CheckedInput, is_same, whole_task
 from ..core.values.errors import ConfigError
 from ..core.values.messages import Message
 from ..core.values.text import to_text
-from .config import Config
-from .content import content_of, is_blank
+from .content import as_message, content_of, is_blank
 from .dialogue import Changes
 from .markers import joined, marked
 
+REVISE_PROMPT = (
+    "Revise the draft so that it does the task and follows the feedback. If there is a "
+    "message, work from that too. Reply with the whole new version and nothing else."
+)
 _REVISE = (
     "Your draft was not accepted, and no reason was given. Revise it so that it does the task "
     "better, and reply with the whole new version."
@@ -28,7 +32,7 @@ def assignments(until: Any = Changes) -> Iterator[Assignment]:
 
     A tool hides those above it, because its agents get what a model chose to send them.
     """
-    for shared in current_call().shared(object):
+    for shared in surroundings():
         if isinstance(shared, until):
             return
         if isinstance(shared, Assignment):
@@ -50,28 +54,40 @@ def with_assignments(name: str, compose: Callable[[list[Assignment]], Message]) 
 def in_words(message: Any) -> Any:
     """Return `message`, with what a model must be told if it is an observer's feedback."""
     for cycle in assignments():
-        if cycle.is_revising and not cycle.is_judged and cycle.previous[1] is not None:
-            return joined(message, cycle.previous[1])  # sent to the run
+        if cycle.is_revising and not cycle.is_judged and cycle.feedback is not None:
+            return joined(message, cycle.feedback)  # sent to the run
         if cycle.is_feedback(message):
             message = _REVISE if is_blank(content_of(message)) else message
             if cycle.went_back:  # the model would apply it to its latest draft
-                return joined(_GO_BACK, marked("draft", cycle.previous[0]), message)
+                return joined(_GO_BACK, marked("draft", cycle.draft), message)
             break
     return message
 
 
-def warn_if_only_feedback(config: Config, message: Any, sent: str) -> None:
-    """Warn if all that a model is `sent` for `message` lacks both the task and the draft."""
-    for revision in assignments():
-        if revision.is_feedback(message):
-            text, needed = _words(sent), (_words(revision.task), _words(revision.previous[0]))
-            if not any(each and f" {each} " in f" {text} " for each in needed):
-                config.warn_once(
-                    f"The model of {config.name!r} is sent only the observer's feedback, with "
-                    "neither the task nor the draft, because it has no conversation from the "
-                    "earlier cycles. Use Writer(model=...), which is sent all three, or give it "
-                    "a system_prompt function that reads current_cycle()."
-                )
+def revision_request(message: Any, prompt: str, flows: list[Assignment]) -> Message:
+    """Return the task, the draft and the feedback, or only the message in a first cycle."""
+    flows = list(dropwhile(lambda flow: not flow.is_revising, flows))
+    if not flows:
+        return as_message(message)
+    task = whole_task(flows)
+    draft = flows[0].draft
+    feedback = flows[0].feedback
+    pieces = [marked("task", joined(*task)), marked("draft", draft)]
+    if not is_blank(content_of(feedback)):
+        pieces.append(marked("feedback", feedback))
+    if not any(is_same(message, known) for known in (*task, draft, feedback)):
+        pieces.append(marked("message", message))
+    return joined(*pieces, prompt)
+
+
+def lacks_what_to_revise(message: Any, told: str) -> bool:
+    """Say whether `message` is feedback, and all that a model is `told` lacks the task or draft."""
+    for loop in assignments():
+        if loop.is_feedback(message):
+            words = f" {_words(told)} "
+            needed = (_words(loop.task), _words(loop.draft))
+            return not all(each and f" {each} " in words for each in needed)
+    return False
 
 
 def _words(value: Any) -> str:

@@ -26,7 +26,7 @@ from .errors import InvalidOutputError
 from .fitting import limit_after_overflow, limit_to_fit, with_results_cut
 from .lenient import Invalid
 from .replies import well_formed
-from .revisions import warn_if_only_feedback
+from .revisions import REVISE_PROMPT, lacks_what_to_revise, revision_request, with_assignments
 from .streaming import announcing_output
 from .thought import Thought, thought_codec
 from .toolbox import Usable
@@ -40,8 +40,8 @@ async def think(config: Config, dialogue: Dialogue, *, tools: bool) -> Message:
     dialogue.skip_pending()
     if config not in dialogue.prompts:  # once a call: a changing prompt would defeat the cache
         dialogue.prompts[config] = await _system_prompt(config)
-        if len(dialogue.messages) == 1 and not callable(config.system_prompt):
-            warn_if_only_feedback(config, dialogue.call.message, dialogue.task.text)
+        if len(dialogue.messages) == 1:
+            _say_what_to_revise(config, dialogue)
     if dialogue.inbox:
         await dialogue.take_messages()
     attempt = _Attempt(config, dialogue, tools)
@@ -74,6 +74,15 @@ async def _system_prompt(config: Config) -> str | None:
                 f"not {type(prompt).__name__}."
             )
     return prompt or None
+
+
+def _say_what_to_revise(config: Config, dialogue: Dialogue) -> None:
+    """Give a model with no conversation the task and the draft, if it is sent only feedback."""
+    message = dialogue.call.message
+    if lacks_what_to_revise(message, f"{dialogue.prompts[config] or ''} {dialogue.task.text}"):
+        request = partial(revision_request, message, REVISE_PROMPT)
+        dialogue.task = with_assignments(config.name, request)
+        dialogue.transcript.messages[0] = dialogue.task
 
 
 @dataclass(slots=True)

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from functools import partial
-from itertools import dropwhile
 from typing import Any, Unpack, overload
 
 from ..core.agents.base import Out
-from ..core.values.assignment import Assignment, is_same, whole_task
 from ..core.values.errors import ConfigError
 from ..core.values.messages import Message
 from ..models.choose import ModelChoice
 from .agent import LLMAgent, TurnOptions
-from .content import as_message, content_of, is_blank
-from .markers import joined, marked
-from .revisions import with_assignments
+from .revisions import REVISE_PROMPT, revision_request, with_assignments
 
 
 class _Options(TurnOptions, total=False):
@@ -30,10 +26,7 @@ class Writer(LLMAgent[Out]):
     """
 
     name = "writer"
-    REVISE_PROMPT = (
-        "Revise the draft so that it does the task and follows the feedback. If there is a "
-        "message, work from that too. Reply with the whole new version and nothing else."
-    )
+    REVISE_PROMPT = REVISE_PROMPT
 
     @overload
     def __init__(self: Writer[str], *, model: ModelChoice, **options: Unpack[_Options]) -> None: ...
@@ -61,16 +54,4 @@ class Writer(LLMAgent[Out]):
         self._revise_prompt = revise_prompt
 
     def _opening(self, message: Any) -> Message:
-        return with_assignments(self.name, partial(self._compose, message))
-
-    def _compose(self, message: Any, flows: list[Assignment]) -> Message:
-        flows = list(dropwhile(lambda flow: not flow.is_revising, flows))
-        if not flows:
-            return as_message(message)
-        task, (draft, feedback) = whole_task(flows), flows[0].previous
-        pieces = [marked("task", joined(*task)), marked("draft", draft)]
-        if not is_blank(content_of(feedback)):
-            pieces.append(marked("feedback", feedback))
-        if not any(is_same(message, known) for known in (*task, draft, feedback)):
-            pieces.append(marked("message", message))
-        return joined(*pieces, self._revise_prompt)
+        return with_assignments(self.name, partial(revision_request, message, self._revise_prompt))

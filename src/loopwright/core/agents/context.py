@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple
 
 import anyio
 
 from ..journal.format.choices import ChoiceCodec
+from ..journal.history import recorded_ending
 from ..journal.set_order import has_loose_order, map_in_recorded_order
-from ..kernel.call import Callee, new_call
+from ..kernel.call import DEADLINE, Callee, new_call
 from ..kernel.effects import effect
 from ..layers import budget, hooks
-from ..layers.events.channels import CHANNELS, publish
+from ..layers.events.channels import publish
 from ..layers.inbox import SCREENS, claim_inbox
 from ..layers.memory.attempt import Attempt
 from ..layers.memory.session import HELD_LOCKS
@@ -24,17 +25,22 @@ from ..values import checks
 from ..values.budget import Budget
 from ..values.errors import ConfigError, is_catchable
 from ..values.events import Event
-from ..values.result import OBSERVER, Result
+from ..values.history import CycleRecord
+from ..values.loop_rules import LoopRules, Returns, Revise
+from ..values.result import OBSERVER, Result, is_denied
 from ..values.stops import Stopped
+from ..values.traits import Shape
 from .base import AgentLike
 from .branches import Branch
 from .cursor import Cursor
 from .fanout import fan_out, first_success, map_lazily
 from .functions import awaitable
+from .rounds import FIRST_MESSAGE, Rounds
 from .unfinished import FlowEnded
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+Args = TypeVarTuple("Args")
 
 
 class _Lock(Protocol):
@@ -106,15 +112,49 @@ class FlowContext(Cursor):
             self._unfinished.note(result, message, keep_going=keep_going)
         return result
 
-    def judge(self, agent: AgentLike, draft: Any) -> Awaitable[Result[Any]]:
-        """Run a child that looks at the work. Step hooks pass over it, and it is never the work."""
-        place = (self._label, self.number, self._next_index() if self._has_judged else OBSERVER)
-        self._has_judged = True
+    async def judge(self, agent: AgentLike, draft: Any, *, keep_going: bool = False) -> Result[Any]:
+        """Run a child that looks at the work. Step hooks pass over it, and it is never the work.
+
+        In a round, the draft and the reply become that cycle's record: a `Verdict` or a bool
+        accepts or rejects the draft, and anything else is feedback. A guard's denial ends the
+        flow, unless it is to `keep_going`.
+        """
+        rounds = self._rounds
+        # Further judges add to a draft's record, but after a further step there is a new draft.
+        if rounds is not None and self._recorded_after != self._steps_so_far:
+            self.record(draft)
+        place = (self._label, self.number, self._next_index() if self._judges else OBSERVER)
+        self._judges += 1
         if self._unfinished.held:
             self._unfinished.hand_to_judge(draft)
         child = self._child(agent, draft, place, self._outer)
         child.span.is_step = child.span.is_work = False
-        return child.begin()
+        result = await (child.begin() if rounds is None else rounds.review(child))
+        if is_denied(result) and not keep_going:
+            raise FlowEnded(result)
+        return result
+
+    def record(self, draft: Any, *, is_checked: bool = False) -> CycleRecord:
+        """Make this round a cycle with this draft, and return its record.
+
+        `judge` does so by itself. Call this in a loop that has no judge, or before a judge that
+        is given more than the draft. If the flow's own code will accept or reject the draft, it
+        `is_checked`: the record is then `interrupted` until that code says otherwise.
+        """
+        if self._rounds is None:
+            raise ConfigError(
+                f"{self._call.path!r} records a draft outside a round. Call record on the context "
+                "that `for round in context.rounds(...)` gives."
+            )
+        self._recorded_after = self._steps_so_far
+        is_missing = (
+            draft is None and self._latest is not None and not self._latest.result.completed
+        )
+        record = self._rounds.record(draft, is_missing)
+        if is_checked:
+            record.interrupted = True
+            self._unfinished.hand_to_judge(draft)
+        return record
 
     async def attempt(
         self, agent: AgentLike, message: Any, *, same_key: bool = True, keep_going: bool = False
@@ -146,9 +186,29 @@ class FlowContext(Cursor):
         recorder = self._call.recorder
         return bool(test(error)) if recorder is None else recorder.catches(error, test)
 
-    def rounds(self, label: str, limit: float = math.inf) -> Iterator[FlowContext]:
-        """Yield a context for each round of a loop, and forget old results to save memory."""
-        return self._rounds(label, limit)
+    def rounds(
+        self,
+        label: str,
+        limit: float = math.inf,
+        *,
+        task: Any = FIRST_MESSAGE,
+        patience: int | None = None,
+        returns: Returns = "steps",
+        revise: Revise = "latest",
+    ) -> Rounds[FlowContext]:
+        """Start a loop, which yields a context for each round and runs in constant memory.
+
+        Args:
+            task: What a `Writer`, a `Critic` and `current_cycle()` take for the loop's task. By
+                default it is the message of the first step.
+            patience: As for `CycleFlow`, once the flow asks `stop_reason()`.
+            returns: Likewise, once it returns `finish()`.
+            revise: Likewise.
+        """
+        rules = LoopRules(limit, patience, returns, revise)
+        if not self.number:
+            self._call.span.infer_shape(Shape.LOOP)
+        return Rounds(self._lane, self._open_group(), self._next_round, label, rules, task)
 
     async def parallel(
         self,
@@ -274,12 +334,14 @@ class FlowContext(Cursor):
         """Put the rest of this call under a budget. See `within_budget` for its seconds."""
         budget.open_meter(self._call, limit)
 
-    def within_budget(self, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
-        """Run `work()`, or raise `BudgetExceeded` when this call's budget runs out of seconds.
+    def within_budget(self, work: Callable[[*Args], Awaitable[T]], *args: *Args) -> Awaitable[T]:
+        """Run `work(*args)`, or raise `BudgetExceeded` when this call's budget runs out of seconds.
 
         A replay skips all of a work that ran out of time, so keep nothing from inside it.
         """
-        return budget.within_budget(self._lane, work)
+        if DEADLINE not in self._lane.scope:  # no budget has seconds
+            return work(*args)
+        return budget.within_budget(self._lane, partial(work, *args))
 
     def claim_messages(self) -> Callable[[], Awaitable[list[Any]]] | None:
         """Make this flow the loop that takes what is sent to its run, in place of any beneath it.
@@ -307,11 +369,7 @@ class FlowContext(Cursor):
         Without this, a flow is completed if all its steps were, or ends as the child whose
         `Result` it returns. An output that is `rejected` goes on only to a judge.
         """
-        call = self._call
-        call.result.stopped = stopped
-        call.result.completed = completed
-        call.result.rejected = rejected and not completed
-        call.has_ending = True
+        self._call.end(stopped, completed=completed, rejected=rejected)
 
     def share(self, state: object) -> None:
         """Let the calls beneath this one find `state`, with `current_call().shared(its_class)`."""
@@ -340,16 +398,6 @@ class FlowContext(Cursor):
         return self._call.recorder is not None and self._call.recorder.has_ended
 
     @property
-    def is_watched(self) -> bool:
-        """Whether anyone listens for events."""
-        return CHANNELS in self._call.scope
-
-    @property
-    def has_hooks(self) -> bool:
-        """Whether the flow has any hooks."""
-        return self._call.interceptor is not None
-
-    @property
-    def has_budget(self) -> bool:
-        """Whether this call, or one above it, has a budget."""
-        return budget.METERS in self._call.scope
+    def recorded_ending(self) -> Result[None] | None:
+        """How a call that `is_replay` ended then: its `stopped`, `completed` and `cycles`."""
+        return recorded_ending(self._call)

@@ -18,6 +18,7 @@ from ..values import checks
 from ..values.errors import BudgetExceeded, ConfigError, LoopwrightError, holder_depth
 from ..values.events import Emitted
 from .options import CONTEXT
+from .rounds import loops_round, with_children
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -90,11 +91,15 @@ class CallInfo:
     def shared(self, kind: type[T], *, under: BudgetExceeded | None = None) -> list[T]:
         """Return what the flows round this call share of this class, the innermost first.
 
-        With `under`, only the flows that this spent budget binds are asked.
+        A loop shares its `Rounds`. With `under`, only the flows that this spent budget binds are
+        asked.
         """
         depth = 0 if under is None else holder_depth(under)
-        calls = (call for call in self._call.lineage() if call.depth >= depth)
-        return [call.local for call in calls if isinstance(call.local, kind)]
+        found: list[object] = []
+        for call, child in with_children(self._call):
+            if call.depth >= depth:
+                found += [*loops_round(call, child), call.local]
+        return [each for each in found if each is not None and isinstance(each, kind)]
 
     def __repr__(self) -> str:
         return f"CallInfo(path={self.path!r})"

@@ -7,7 +7,7 @@ counts for itself, and runs only one child at a time.
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import count
 from time import perf_counter
@@ -17,7 +17,6 @@ import anyio
 
 from ..kernel.call import Call, Lane, new_call
 from ..kernel.once import Series, enter_branch
-from ..kernel.results import TRIM_ABOVE, trim
 from ..layers import deadline
 from ..values import checks
 from ..values.errors import ConfigError
@@ -25,6 +24,7 @@ from ..values.result import Place, Result
 from .base import AgentLike, BaseAgent
 from .branches import Branch, Job
 from .functions import as_agent
+from .rounds import Rounds
 from .unfinished import FlowEnded, UnfinishedWork
 
 Places = tuple[Place, ...]
@@ -48,23 +48,34 @@ class Cursor:
 
     __slots__ = (
         *("number", "_call", "_lane", "_outer", "_label", "_index", "_latest", "_is_simple"),
-        *("_has_group", "_has_judged", "_attempts", "_loop", "_unfinished"),
+        *(
+            "_has_group",
+            "_judges",
+            "_attempts",
+            "_parent",
+            "_rounds",
+            "_recorded_after",
+            "_unfinished",
+        ),
     )
     _is_simple: bool
 
     _unfinished: UnfinishedWork  # shared with its rounds; a branch has a copy
 
     def _open(self, call: Call, lane: Lane, outer: Places, label: str, number: int) -> Self:
-        # In place of a constructor, which would cost more. `_rounds` sets the same fields.
+        # In place of a constructor, which would cost more.
         self.number = number
         self._call = call
         self._lane = lane
         self._outer = outer
         self._label = label
-        self._loop: Self | None = None  # for a round, the cursor that runs its loop
+        self._parent: Self | None = None  # for a round, the cursor that runs its loop
+        self._rounds: Rounds[Any] | None = None  # and that loop
+        self._recorded_after = -1  # how many steps the round had run when it recorded its draft
         self._index = 0
         self._latest: Call | None = None  # its latest child; the flow's own call while it branches
-        self._has_group = self._has_judged = False
+        self._has_group = False
+        self._judges = 0
         self._attempts: Attempts | None = None
         # Whether a step needs nothing but its place: no branch, outer place or step hook.
         self._is_simple: bool = lane is call and not outer and call.interceptor is None
@@ -84,6 +95,8 @@ class Cursor:
             self._refuse_if_busy()
         if not isinstance(agent, BaseAgent):
             agent = as_agent(agent)
+        if self._rounds is not None and self._index == 1 and not self._judges:
+            self._rounds.note_first_message(message)
         child = self._latest = new_call(agent, message, call, place, lane.scope)
         if outer:
             child.span.outer = outer
@@ -143,21 +156,21 @@ class Cursor:
         self._has_group = True
         return ()
 
-    def _rounds(self, label: str, limit: float) -> Iterator[Self]:
-        kind, call, lane, outer, number = type(self), self._call, self._lane, self._open_group(), 1
-        span, is_simple = call.span, self._is_simple and not outer
-        while number <= limit:
-            each = kind()  # calling `_open` would slow a loop of plain steps
-            each.number, each._label, each._index = number, label, 0
-            each._call, each._lane, each._outer = call, lane, outer
-            each._loop, each._is_simple = self, is_simple
-            each._latest = each._attempts = None
-            each._unfinished = self._unfinished
-            each._has_group = each._has_judged = False
-            yield each
-            if span.descendants > TRIM_ABOVE:
-                trim(call.result)
-            number += 1
+    def _next_round(self, rounds: Rounds[Any], outer: Places) -> Self:
+        cursor = type(self)()._open(
+            self._call, self._lane, outer, rounds.label, rounds.state.number
+        )
+        cursor._parent = self
+        if cursor.number == 1:  # so that `_child` sees the loop's first message
+            cursor._is_simple = False
+        cursor._rounds = rounds
+        cursor._unfinished = self._unfinished
+        return cursor
+
+    @property
+    def _steps_so_far(self) -> int:
+        """How many places its steps and groups have taken. The first judge's lies apart."""
+        return self._index - self._judges + 1 if self._judges else self._index
 
     def _as_jobs(
         self,
@@ -207,8 +220,8 @@ class Cursor:
 
     def _set_latest(self, call: Call | None) -> None:
         self._latest = call
-        if self._loop is not None:
-            self._loop._set_latest(call)
+        if self._parent is not None:
+            self._parent._set_latest(call)
 
 
 def at_start(cursor: C, call: Call, unfinished: UnfinishedWork) -> C:

@@ -16,6 +16,7 @@ from .base import AgentLike, BaseAgent, In, Out, input_hint
 from .context import FlowContext
 from .cursor import at_start
 from .functions import as_agents
+from .rounds import history_loop
 from .unfinished import FlowEnded, UnfinishedWork
 
 
@@ -85,13 +86,22 @@ class Flow(BaseAgent[In, Out]):
 
     async def _run(self, call: Call, message: Any) -> Any:
         unfinished = UnfinishedWork()
+        call.given = message
         try:
             returned = await self.orchestrate(at_start(FlowContext(), call, unfinished), message)
-        except FlowEnded as ending:
-            return _end_at(call, ending.step)
+        except BaseException as error:
+            loop = history_loop(call)
+            if loop is not None:
+                loop.keep_draft()
+            output = _end_at(call, error.step) if isinstance(error, FlowEnded) else None
+            if loop is not None:
+                loop.report(call.result.output)
+            if isinstance(error, FlowEnded):
+                return output
+            raise
         output = _settle(call, returned)
-        if unfinished.failures and not call.has_ending and unfinished.has_failure(output):
-            call.result.completed = False
+        if call.loops and (loop := history_loop(call)) is not None:
+            loop.report(output)
         if not call.result.completed and unfinished.has_rejected(output):
             call.result.rejected = True
         return output

@@ -1,22 +1,128 @@
-"""A loop's history in a run's outcome, for a caller in another process who asks for it.
+"""The stored form of a loop's records and of its state.
 
-A journal's entries cannot serve that caller: they hold a draft as a change to the one before, or
+A run's outcome holds its loop's records for a caller in another process who asks for them. The
+journal's entries cannot serve that caller: they hold a draft as a change to the one before, or
 only as a preview, and only the flow's code could put it together again.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from ..kernel.call import Call
 from ..kernel.scope import Key
-from ..values.history import Row
-from ..values.result import Result, span_of
+from ..values.errors import StoreError
+from ..values.history import CycleRecord, LoopState
+from ..values.result import Result
 from ..values.text import to_plain
 from ..values.usage import NOTHING_SPENT, spent_since
-from .format.entries import Entry, usage_of, usage_to_json
+from .format.entries import (
+    Entry,
+    restore_ending,
+    stopped_from_json,
+    stopped_to_json,
+    usage_of,
+    usage_to_json,
+)
+from .record import record_of
 
-WANTS_HISTORY: Key[bool] = Key(False)  # whether the runs that a call queues are to keep theirs
+# Whether the loops beneath a call are to keep all their records, and queued runs to store them.
+WANTS_HISTORY: Key[bool] = Key(False)
+
+STATE_VERSION = 1
+
+Convert = Callable[[Any], Any]
+
+
+def _as_it_is(value: Any) -> Any:
+    return value
+
+
+def records_to_json(records: list[CycleRecord], encode: Convert = to_plain) -> list[Entry]:
+    """Return the stored form of records. Each has the usage of all up to and including itself."""
+    entries = []
+    spent = NOTHING_SPENT
+    for record in records:
+        spent += record.usage
+        said = [encode(record.draft), encode(record.feedback)]
+        score = None if record.score is None else to_plain(float(record.score))
+        done = None if record.interrupted else record.done
+        entry: Entry = {
+            "values": [record.number, *said, score, done, record.duration],
+            "usage": usage_to_json(spent),
+        }
+        if record.rejected:
+            entry["rejected"] = True
+        if record.sent:
+            entry["sent"] = list(map(encode, record.sent))
+        if record.approval is not None:
+            entry["approval"] = stopped_to_json(record.approval)
+        entries.append(entry)
+    return entries
+
+
+def records_from_json(entries: list[Entry], decode: Convert = _as_it_is) -> list[CycleRecord]:
+    records = []
+    spent = NOTHING_SPENT
+    for entry in entries:
+        number, draft, feedback, score, done, duration = entry["values"]
+        record = CycleRecord(
+            number,
+            decode(draft),
+            decode(feedback),
+            score=None if score is None else float(score),
+            done=bool(done),
+            usage=spent_since(spent, usage_of(entry)),
+            duration=duration,
+            interrupted=done is None,
+            rejected=entry.get("rejected", False),
+            sent=tuple(map(decode, entry.get("sent", ()))),
+            approval=stopped_from_json(entry["approval"]) if "approval" in entry else None,
+        )
+        records.append(record)
+        spent = usage_of(entry)
+    return records
+
+
+def state_to_json(state: LoopState, encode: Convert = to_plain) -> Entry:
+    """Return all that a loop needs to go on. `encode` stores its task, drafts and messages."""
+    return {
+        "version": STATE_VERSION,
+        "task": encode(state.task),
+        "number": state.number,
+        "cycles": records_to_json(state.records, encode),
+        "sent": list(map(encode, state.sent)),
+        "judged": state.is_judged,
+        "notes": to_plain(state.notes),
+    }
+
+
+def state_from_json(entry: Entry, decode: Convert = _as_it_is) -> LoopState:
+    if entry["version"] > STATE_VERSION:
+        raise StoreError(
+            f"A loop's state has version {entry['version']}, and this release reads versions up "
+            f"to {STATE_VERSION}. Upgrade loopwright."
+        )
+    return LoopState(
+        task=decode(entry["task"]),
+        number=entry["number"],
+        records=records_from_json(entry["cycles"], decode),
+        sent=tuple(map(decode, entry["sent"])),
+        is_judged=entry["judged"],
+        notes=dict(entry["notes"]),
+    )
+
+
+def recorded_ending(call: Call) -> Result[None] | None:
+    """Return how the call ended in an earlier run, if it did."""
+    record = record_of(call)
+    if record is None or record.entry is None or not record.has_ended:
+        return None
+    ending = Result(None)
+    restore_ending(ending, record.entry)
+    return ending
 
 
 def history_to_json(result: Result[Any]) -> Entry:
@@ -24,26 +130,18 @@ def history_to_json(result: Result[Any]) -> Entry:
     if not result.history:
         return {}
     loop = result
-    while inner := [step for step in loop.steps if span_of(step).cycles is span_of(loop).cycles]:
+    while inner := [step for step in loop.steps if step.span.cycles is loop.span.cycles]:
         loop = inner[-1]
-    spent, cycles = spent_since(loop.usage, result.usage), []
-    for each in result.history:
-        spent += each.usage
-        done = None if each.interrupted else each.done
-        values = [each.number, each.draft, each.feedback, each.score, done, each.duration]
-        cycles.append({"values": to_plain(values), "usage": usage_to_json(spent)})
-    return {"history": {"returns": span_of(loop).returns, "cycles": cycles}}
+    first, *rest = result.history
+    first = replace(first, usage=first.usage + spent_since(loop.usage, result.usage))
+    return {"history": {"returns": loop.span.returns, "cycles": records_to_json([first, *rest])}}
 
 
-def restore_history(
-    result: Result[Any], entry: Entry, decode: Callable[[Any], Any] = lambda draft: draft
-) -> None:
+def restore_history(result: Result[Any], entry: Entry, decode: Convert = _as_it_is) -> None:
+    """Give a result the history in an outcome, if that has one. `decode` is for the drafts."""
     if "history" not in entry:
         return
-    rows: list[Row] = [(0, None, None, None, False, NOTHING_SPENT, 0.0)]
-    for each in entry["history"]["cycles"]:
-        number, draft, feedback, score, done, duration = each["values"]
-        score = None if score is None else float(score)
-        rows.append((number, decode(draft), feedback, score, done, usage_of(each), duration))
-    span = span_of(result)
-    span.cycles, span.returns = rows, entry["history"]["returns"]
+    records = records_from_json(entry["history"]["cycles"])
+    for record in records:
+        record.draft = decode(record.draft)
+    result.span.keep_history(records, entry["history"]["returns"])

@@ -8,14 +8,14 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from ..values.history import KEPT_CYCLES, Row
+from ..values.history import KEPT_CYCLES, CycleRecord
+from ..values.loop_rules import add_reply
 from ..values.result import Result, work_so_far
 from ..values.snapshot import fingerprint
 from ..values.span import Role, Span
 from ..values.stops import StoppedBySignal, StoppedByUntil, StoppedByVerdict
 from ..values.traits import Shape, Traits
-from ..values.usage import NOTHING_SPENT
-from ..values.verdict import Verdict, verdict_from_json
+from ..values.verdict import verdict_from_json
 from ..values.withheld import empty
 from .format.entries import HEADER, ROOT, Entry, load, places_of, restore_ending, usage_of
 from .format.errors import error_from_json
@@ -154,17 +154,17 @@ def _rebuild_history(result: Result[Any]) -> None:
     drafts = [each for each in result.drafts if not each.writer.interrupted]
     is_judged = any(each.judge for each in drafts)
     is_accepted = isinstance(result.stopped, StoppedByVerdict | StoppedBySignal | StoppedByUntil)
-    rows: list[Row] = [(0, None, None, None, False, spent := NOTHING_SPENT, 0.0)]
+    records = []
     for each in drafts[-KEPT_CYCLES:]:
-        was_judged = each.judge is not None and not each.judge.interrupted
-        reply = each.judge.output if each.judge and was_judged else None
-        done = None if is_judged and not was_judged else is_accepted and each is drafts[-1]
-        feedback = reply.feedback if isinstance(reply, Verdict) else reply
-        score = reply.score if isinstance(reply, Verdict) else None
-        spent += each.usage
         took = sum(step.duration for step in each.steps)
-        rows.append((each.number, each.writer.output, feedback, score, done, spent, took))
-    result.span.keep_history(rows, "steps")
+        record = CycleRecord(each.number, each.writer.output, usage=each.usage, duration=took)
+        if each.judge is not None and not each.judge.interrupted:
+            add_reply(record, each.judge.output)
+        else:
+            record.interrupted = is_judged
+        record.done = is_accepted and each is drafts[-1] and not record.interrupted
+        records.append(record)
+    result.span.keep_history(records, "steps")
 
 
 def _settle(result: Result[Any]) -> None:

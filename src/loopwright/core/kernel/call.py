@@ -15,6 +15,7 @@ from ..values.checks import MAY_HOLD_COROUTINES, refuse_coroutines
 from ..values.errors import LoopwrightError
 from ..values.result import Result, work_so_far
 from ..values.span import NOWHERE, UNPLANNED, Place, Role, Span
+from ..values.stops import Stopped
 from ..values.traits import Shape, Traits
 from ..values.usage import Usage
 from .failure import mark_failure
@@ -112,6 +113,8 @@ class Call:
     options: Mapping[str, Any] = {}  # given to this very call
     resource: Resource | None = None
     local: Any = None  # the agent's own state, which descendants can find by `lineage`
+    given: Any = None  # a flow's message, as its hooks have left it
+    loops: tuple[Any, ...] = ()  # a flow's `Rounds`, which descendants find likewise
     on_idle: tuple[Callable[[], object], ...] = ()  # told once all of it waits for a person
     occasion: tuple[Any, ...] = ()  # see `ASIDE`
     has_ending = False  # whether the agent has set `stopped` and `completed` itself
@@ -273,6 +276,13 @@ class Call:
     def keep(self, output: Any) -> None:
         """Set the output that an abort or a failure would leave."""
         self.result.output = output
+
+    def end(self, stopped: Stopped | None, *, completed: bool, rejected: bool) -> None:
+        """Set how the call has ended, in place of what its children's results would say."""
+        self.result.stopped = stopped
+        self.result.completed = completed
+        self.result.rejected = rejected and not completed
+        self.has_ending = True
 
     def unwrap(self, returned: Any) -> Any:
         return self.adopt(returned) if isinstance(returned, Result) else returned

@@ -3,36 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from .result import Result, span_of
+from .history import CycleRecord
+from .messages import Message
+from .text import to_text
 
 
+@dataclass(frozen=True, slots=True)
 class Assignment:
-    """What a flow passes to `context.share`, so that the calls beneath it know its `task`.
+    """A loop as one of its children sees it, or a flow such as `BestOf` that has only a `task`.
 
     Attributes:
-        previous: The draft to revise, and the feedback on it.
+        number: The round in progress.
+        history: The cycles before it.
+        draft: The draft to revise.
+        feedback: The feedback on that draft, with the messages that were sent after it.
         sent: What has been sent to the run so far. It adds to the task.
-        is_revising: Whether the steps of a second or later cycle are running.
-        is_judged: Whether an observer gives feedback, which is then the first step's message.
-        went_back: Whether `previous` is an earlier and better draft than the latest.
+        is_revising: Whether the child is to revise that draft. A judge never is.
+        is_judged: Whether a judge gives the feedback.
+        went_back: Whether that draft is an earlier and better one than the latest.
     """
 
-    is_loop = False
-    __slots__ = ("is_judged", "is_revising", "previous", "sent", "task", "went_back")
-
-    def __init__(self, result: Result[Any], task: Any, *, is_judged: bool = False) -> None:
-        self.task = span_of(result).task = task
-        self.previous: tuple[Any, Any] = (None, None)
-        self.sent: tuple[Any, ...] = ()
-        self.is_revising = False
-        self.is_judged = is_judged
-        self.went_back = False
+    task: Any
+    is_loop: bool = False
+    number: int = 1
+    history: tuple[CycleRecord, ...] = ()
+    draft: Any = None
+    feedback: Any = None
+    sent: tuple[Any, ...] = ()
+    is_revising: bool = False
+    is_judged: bool = False
+    went_back: bool = False
 
     def is_feedback(self, message: Any) -> bool:
         """Say whether `message` is the feedback, or the part of it that a `MapFlow` hands out."""
-        feedback = self.previous[1]
+        feedback = self.feedback
         parts = feedback if isinstance(feedback, list | tuple) else ()
         is_sent = self.is_revising and self.is_judged
         return is_sent and any(is_same(message, each) for each in (feedback, *parts))
@@ -51,8 +58,7 @@ def whole_task(flows: Sequence[Assignment]) -> list[Any]:
     tasks: list[Any] = []
     for index, flow in enumerate(flows):
         is_revision = any(
-            outer.is_feedback(flow.task)
-            or (outer.is_revising and is_same(flow.task, outer.previous[0]))
+            outer.is_feedback(flow.task) or (outer.is_revising and is_same(flow.task, outer.draft))
             for outer in flows[index + 1 :]
         )
         if flow.is_loop or not is_revision:
@@ -60,6 +66,18 @@ def whole_task(flows: Sequence[Assignment]) -> list[Any]:
         if flow.is_loop and not is_revision:
             break
     return [*tasks, *(message for flow in flows for message in flow.sent)]
+
+
+def with_messages(feedback: Any, messages: Sequence[Any]) -> Any:
+    """Return the feedback, if there is any, and the messages after it as one value."""
+    is_blank = feedback is None or (isinstance(feedback, str) and not feedback)
+    parts = list(messages) if is_blank else [feedback, *messages]
+    if len(parts) == 1:
+        return parts[0]
+    text = "\n\n".join(map(to_text, parts))
+    images = [image for part in parts if isinstance(part, Message) for image in part.images]
+    files = [file for part in parts if isinstance(part, Message) for file in part.files]
+    return Message.user(text, images=images, files=files) if images or files else text
 
 
 def is_same(a: Any, b: Any) -> bool:

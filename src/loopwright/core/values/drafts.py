@@ -28,6 +28,14 @@ def copy_of(draft: Any) -> Any:
         return draft
 
 
+def can_be_copied(draft: Any) -> bool:
+    try:
+        deepcopy(draft)
+    except Exception:
+        return False
+    return True
+
+
 def is_unchanged(before: Any, after: Any) -> bool:
     """Say whether two drafts have the same content."""
     if type(before) in SCALARS or type(after) in SCALARS:

@@ -1,21 +1,14 @@
-"""What each cycle of a loop gave and cost."""
+"""What each cycle of a loop gave and cost, and what a loop carries from one to the next."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
 from .stops import Stopped
-from .usage import NOTHING_SPENT, Usage, spent_since
+from .usage import NOTHING_SPENT, Usage
 
-KEPT_CYCLES = 100
-
-# A cycle as its loop notes it, in a plain tuple for speed: a `CycleRecord`'s fields, but with all
-# that the loop had spent by then, and `done` as None if it was interrupted. A loop's first row is
-# no cycle, and only gives the start.
-Row = tuple[int, Any, Any, float | None, bool | None, Usage, float]
+KEPT_CYCLES = 100  # so that an endless loop runs in constant memory
 
 
 # Not frozen: a loop fills the record in as the cycle goes.
@@ -62,8 +55,29 @@ class CycleRecord:
         self.rejected = True
         self.approval = None
 
+    def interrupt(self) -> None:
+        """Note that the loop has ended before the review of this draft was over."""
+        self.done = False
+        self.interrupted = True
+        self.approval = None
 
-def records(rows: Iterable[Row]) -> Iterator[CycleRecord]:
-    for before, (number, draft, feedback, score, done, spent, duration) in pairwise(rows):
-        usage = spent_since(before[5], spent)
-        yield CycleRecord(number, draft, feedback, score, bool(done), usage, duration, done is None)
+
+@dataclass(slots=True)
+class LoopState:
+    """All that a loop needs to go on after a round. `journal/history.py` has its stored form.
+
+    Attributes:
+        task: What the loop is to do.
+        number: Its latest round.
+        records: Its latest cycles, after the best of those that it has dropped.
+        sent: All the messages from `run.send` that it has taken.
+        is_judged: Whether a judge has given feedback.
+        notes: JSON values that its steps keep between cycles, as `Escalate` keeps its level.
+    """
+
+    task: Any
+    number: int = 0
+    records: list[CycleRecord] = field(default_factory=list)
+    sent: tuple[Any, ...] = ()
+    is_judged: bool = False
+    notes: dict[str, Any] = field(default_factory=dict)

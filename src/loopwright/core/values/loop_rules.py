@@ -1,7 +1,8 @@
 """The rules of a loop: when to stop, what to revise and what to return.
 
-Each is a pure function of the loop's records, oldest first. So a running loop, `what_if` on
-recorded drafts and a report all come to the same answer.
+`add_reply` says what a judge's reply means for its cycle's record. Every other rule is a pure
+function of the loop's records, oldest first. So a running loop, `what_if` on recorded drafts and a
+report all come to the same answer.
 """
 
 from __future__ import annotations
@@ -9,12 +10,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from . import checks
+from .assignment import with_messages
 from .drafts import is_unchanged
 from .history import CycleRecord
 from .stops import Stopped, StoppedByLimit, StoppedByStall, StoppedByVerdict
+from .verdict import Verdict, is_bool
 
 Returns = Literal["steps", "observer", "best"]
 Revise = Literal["latest", "best"]
@@ -57,6 +60,27 @@ class LoopRules:
         if self.returns == "best" and not records[-1].done:
             return best_cycle(records) or records[-1]
         return records[-1]
+
+
+def add_reply(record: CycleRecord, reply: Any) -> None:
+    """Put a judge's reply in a record. Of several judges all must accept, and advice adds up."""
+    record.interrupted = False
+    if is_bool(reply):
+        reply = Verdict(bool(reply))
+    verdict = reply if isinstance(reply, Verdict) else None
+    feedback = reply if verdict is None else verdict.feedback
+    if record.feedback is None or record.done:
+        record.feedback = feedback
+    elif not verdict:
+        record.feedback = with_messages(record.feedback, [feedback])
+    if verdict is None:
+        return
+    if verdict.score is not None:
+        record.score = verdict.score
+    if not verdict.done:
+        record.reject()
+    elif not record.rejected:
+        record.accept(StoppedByVerdict())
 
 
 def best_cycle(records: Sequence[CycleRecord]) -> CycleRecord | None:

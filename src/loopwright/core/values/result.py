@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from typing_extensions import TypeVar
 
 from .display import Displayed
-from .history import CycleRecord, records
+from .history import CycleRecord
 from .span import NOWHERE as NOWHERE
 from .span import OBSERVER as OBSERVER
 from .span import UNPLANNED as UNPLANNED
@@ -45,9 +45,9 @@ class Result(Displayed, Generic[Out]):
         rejected: Whether the output is work that a `Verdict` or `until` rejected, or a list with
             such work or a gap in it. A flow passes it on only to a judge.
         error: What a failed child raised.
-        cycles: How many drafts a `CycleFlow` finished.
-        feedback: The observer's last word in a `CycleFlow`.
-        score: The score of the output, from a `CycleFlow`'s observer or a `BestOf`'s judge.
+        cycles: How many drafts a loop finished.
+        feedback: The last word of a loop's judge.
+        score: The score of the output, from the judge of a loop or of a `BestOf`.
         state: The final `State` of an `LLMAgent`.
         run_id: The id of the stored run that this call opened.
     """
@@ -154,8 +154,8 @@ class Result(Displayed, Generic[Out]):
 
     @property
     def history(self) -> tuple[CycleRecord, ...]:
-        """The latest 100 cycles of a `CycleFlow`, oldest first."""
-        return tuple(records(self.span.cycles))
+        """The latest 100 cycles of a loop, oldest first."""
+        return tuple(self.span.cycles)
 
     @property
     def unread(self) -> list[Any]:

@@ -9,7 +9,7 @@ from copy import copy
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
-from .history import Row
+from .history import CycleRecord
 from .messages import Message
 from .traits import Shape, Traits
 
@@ -66,7 +66,7 @@ class Span:
     recorded: tuple[float, float] | None = None  # a journal's start and duration for it
     task: Any = None  # the message of a loop or a contest
     model = ""  # the name of the model that gave a model agent its latest reply
-    cycles: Iterable[Row] = ()  # what `Result.history` is made from
+    cycles: Sequence[CycleRecord] = ()  # what `Result.history` is made from
     returns = "steps"  # a loop's choice among those drafts
     unread: Sequence[Any] = ()
     last_said: Message | None = None  # the last message that its `withhold` block let through
@@ -182,7 +182,7 @@ class Span:
     def note_model(self, name: str) -> None:
         self.model = name
 
-    def keep_history(self, cycles: Iterable[Row], returns: str) -> None:
+    def keep_history(self, cycles: Sequence[CycleRecord], returns: str) -> None:
         self.cycles = cycles
         self.returns = returns
 

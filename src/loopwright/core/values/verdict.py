@@ -59,6 +59,12 @@ def _gist(verdict: Verdict) -> tuple[bool, str, float | None]:
     return verdict.done, verdict.feedback, verdict.score
 
 
+def is_bool(value: Any) -> bool:
+    """Whether a value is a bool, Python's or the kind that comparing NumPy's numbers gives."""
+    is_scalar = hasattr(value, "item") and getattr(value, "ndim", None) == 0
+    return isinstance(value.item() if is_scalar else value, bool)
+
+
 def verdict_from_json(data: Mapping[str, Any]) -> Verdict:
     if isinstance(data.get("score"), str):  # an infinite one
         data = {**data, "score": float(data["score"])}

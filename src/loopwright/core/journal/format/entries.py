@@ -84,13 +84,28 @@ def usage_of(entry: Mapping[str, Any], field: str = "usage") -> Usage:
     return Usage(*entry[field]) if field in entry else NOTHING_SPENT
 
 
+def stopped_to_json(stopped: Stopped) -> Entry:
+    fields = {"type": type(stopped).__name__, **to_plain(stopped)}
+    if isinstance(stopped, StoppedByError):
+        fields["error"] = error_to_json(stopped.error)
+    return fields
+
+
+def stopped_from_json(entry: Entry) -> Stopped:
+    fields = dict(entry)
+    if "call" in fields:
+        fields["call"] = ToolCall(**fields["call"])
+    if "error" in fields:
+        fields["error"] = error_from_json(fields["error"])
+    stopped: Stopped = _STOPS[fields.pop("type")](**fields)
+    return stopped
+
+
 def ending_to_json(result: Result[Any]) -> Entry:
     """Return how a call ended, leaving out what is usual."""
     ending: Entry = {}
     if result.stopped is not None:
-        ending["stopped"] = {"type": type(result.stopped).__name__, **to_plain(result.stopped)}
-    if isinstance(result.stopped, StoppedByError):
-        ending["stopped"]["error"] = error_to_json(result.stopped.error)
+        ending["stopped"] = stopped_to_json(result.stopped)
     if result.score is not None:
         ending["score"] = to_plain(float(result.score))  # an infinite one is stored as text
     if not result.completed:
@@ -104,12 +119,7 @@ def ending_to_json(result: Result[Any]) -> Entry:
 
 def restore_ending(result: Result[Any], entry: Entry) -> None:
     if "stopped" in entry:
-        fields = dict(entry["stopped"])
-        if "call" in fields:
-            fields["call"] = ToolCall(**fields["call"])
-        if "error" in fields:
-            fields["error"] = error_from_json(fields["error"])
-        result.stopped = _STOPS[fields.pop("type")](**fields)
+        result.stopped = stopped_from_json(entry["stopped"])
     result.completed = entry.get("completed", True)
     if "rejected" in entry:
         result.rejected = True

@@ -1,0 +1,449 @@
+"""A loop in progress: its rounds, the records of its cycles, and how it ends.
+
+Every loop that `FlowContext.rounds` starts has one `Rounds`, in `CycleFlow` as in a user's flow.
+It holds the state and asks `LoopRules` what follows from it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
+
+from ..journal.history import WANTS_HISTORY
+from ..kernel.call import Call, Lane
+from ..kernel.results import TRIM_ABOVE, trim
+from ..layers.events.channels import CHANNELS, post
+from ..values.assignment import Assignment, with_messages
+from ..values.drafts import can_be_copied, copy_of
+from ..values.errors import BudgetExceeded, ConfigError, holder_depth
+from ..values.events import CycleFinished
+from ..values.history import KEPT_CYCLES, CycleRecord, LoopState
+from ..values.loop_rules import LoopRules, add_reply, without_old_cycles
+from ..values.result import Result, is_denied, is_unfinished_work
+from ..values.span import UNPLANNED, Place
+from ..values.stops import (
+    Stopped,
+    StoppedByBudget,
+    StoppedByError,
+    StoppedByLimit,
+)
+from ..values.usage import NOTHING_SPENT, spent_since
+
+Round = TypeVar("Round", covariant=True, default=Any)
+
+FIRST_MESSAGE: Any = object()  # as a task: whatever the loop's first step is given
+_SURPLUS = 50  # old records are dropped in batches of this many
+
+
+class Rounds(Generic[Round]):
+    """What `FlowContext.rounds` gives. Iterate over it for the context of each round.
+
+    A round becomes a cycle of the history when it has a draft judged, or records one.
+
+    Attributes:
+        rules: The loop's settings.
+        state: All that it carries from one round to the next.
+        draft: The latest draft itself, and not a copy.
+        has_draft: Whether any cycle has given one.
+    """
+
+    def __init__(
+        self,
+        lane: Lane,
+        outer: tuple[Place, ...],
+        open_round: Callable[[Rounds[Any], tuple[Place, ...]], Round],
+        label: str,
+        rules: LoopRules,
+        task: Any,
+    ) -> None:
+        self.label = label
+        self.rules = rules
+        self.state = LoopState(task)
+        self.draft: Any = None
+        self.has_draft = False
+        self._lane = lane
+        self._call = call = lane.call
+        self._outer = outer  # the places round its rounds
+        self._open_round = open_round
+        self._iterator: Iterator[Round] | None = None
+        self._is_in_round = False
+        self._is_resumed = call.replaying
+        self._keeps_all = WANTS_HISTORY.of(lane)
+        self._uses_best = "best" in (rules.returns, rules.revise)
+        self._kept = max(KEPT_CYCLES, (rules.patience or 0) + 1)
+        self._spent_before = NOTHING_SPENT  # when the round began
+        self._began = 0.0
+        self._amended: tuple[CycleRecord, Any] | None = None
+        self._revision: tuple[CycleRecord, Any, Any] | None = None  # see `_to_revise`
+        self._must_stop: Stopped | None = None
+        if task is not FIRST_MESSAGE and lane is call:
+            call.span.note_task(task)
+
+    # Going round
+
+    def __iter__(self) -> Iterator[Round]:
+        state = self.state
+        call = self._call
+        call.loops += (self,)
+        try:
+            while state.number < self.rules.cycles:
+                state.number += 1
+                self._is_in_round = True
+                self._spent_before = self._lane.usage
+                self._began = perf_counter()
+                yield self._open_round(self, self._outer)
+                self._end_round()
+                if call.span.descendants > TRIM_ABOVE:
+                    trim(call.result)
+        finally:  # also after a `break`, a `return` or an exception in the flow's own loop
+            self._end_round()
+            if not self.is_the_flows_history:
+                call.loops = tuple(loop for loop in call.loops if loop is not self)
+
+    def __next__(self) -> Round:
+        self._iterator = self._iterator or iter(self)
+        return next(self._iterator)
+
+    def _end_round(self) -> None:
+        if not self._is_in_round:
+            return
+        self._is_in_round = False
+        records = self.state.records
+        if not records or (record := records[-1]).number != self.state.number:
+            return
+        if (spent := self._lane.usage) is not self._spent_before:
+            record.usage = spent_since(self._spent_before, spent)
+        if self._is_resumed:  # a replay takes no time, so count what the steps took at first
+            record.duration = sum(step.time_taken for step in self._steps_of_round())
+        else:
+            record.duration = perf_counter() - self._began
+        if CHANNELS in self._call.scope and not record.interrupted:
+            said = {"draft": record.draft, "feedback": record.feedback, "score": record.score}
+            post(self._call, CycleFinished, number=record.number, **said)
+        if len(records) > self._kept + _SURPLUS and not self._keeps_all:
+            records[:] = without_old_cycles(records, self._kept)
+
+    # Recording
+
+    def record(self, draft: Any, is_missing: bool) -> CycleRecord:
+        """Make this the draft of the round in progress. `FlowContext.record` calls it."""
+        state = self.state
+        records = state.records
+        record = CycleRecord(state.number, copy_of(draft))
+        if records and records[-1].number == state.number:
+            records.pop()
+        elif self._uses_best and records and record.draft is records[-1].draft:
+            self._refuse_to_lose_the_best(draft)
+        records.append(record)
+        self.draft = draft
+        if state.task is FIRST_MESSAGE:  # the round began with branches or with a judge
+            state.task = self._call.given
+        if not is_missing:
+            self.has_draft = True
+        return record
+
+    def _refuse_to_lose_the_best(self, draft: Any) -> None:
+        if not can_be_copied(draft):
+            raise ConfigError(
+                f"{self._call.agent.name!r} keeps its best draft, but every cycle gives the same "
+                f"{type(draft).__name__}, which cannot be copied. Return a new one in each cycle."
+            )
+
+    async def review(self, judge: Call) -> Result[Any]:
+        """Run a judge, and put its reply in the latest record. `FlowContext.judge` calls it."""
+        record = self.state.records[-1]
+        try:
+            result = await judge.begin()
+        except BaseException:
+            record.interrupt()
+            raise
+        self.state.is_judged = True
+        self._revision = None
+        if is_denied(result):
+            record.interrupt()
+        else:
+            add_reply(record, result.output)
+        return result
+
+    def note_first_message(self, message: Any) -> None:
+        if self.state.task is FIRST_MESSAGE and self.state.number == 1:
+            self.state.task = message
+
+    def amend(self, output: Any) -> None:
+        """Have the loop return this in place of the latest draft, which stays in the history."""
+        self._amended = self.state.records[-1], output
+
+    def steer(self, messages: list[Any]) -> None:
+        """Add messages from `claim_messages` to the feedback on the latest draft, and to the task.
+
+        They change the goal, so the draft's approval and earlier scores no longer count.
+        """
+        if not messages:
+            return
+        record = self.state.records[-1]
+        record.sent += tuple(messages)
+        record.done = False
+        self.state.sent += tuple(messages)
+        self._revision = None
+
+    def restore(self, state: LoopState) -> None:
+        """Go on after the last round of a saved state. Call it before the first round."""
+        self.state = state
+        if state.records:
+            self.draft = copy_of(state.records[-1].draft)
+            self.has_draft = True
+
+    # Asking the rules
+
+    @property
+    def task(self) -> Any:
+        """What the loop is to do: its `task=`, or else the message of its first step."""
+        return self._call.given if self.state.task is FIRST_MESSAGE else self.state.task
+
+    @property
+    def history(self) -> tuple[CycleRecord, ...]:
+        """The latest 100 cycles, oldest first."""
+        records = self.state.records
+        return tuple(records if self._keeps_all else records[-KEPT_CYCLES:])
+
+    @property
+    def feedback(self) -> Any:
+        """What the next cycle should act on: the feedback on the draft that it is to revise."""
+        return self._to_revise(self.state.records)[1]
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether the loop has a round left, and has not been told to stop."""
+        return self.state.number < self.rules.cycles and self._must_stop is None
+
+    def stop(self, reason: Stopped) -> None:
+        """Make this the reason to stop after the cycle in progress, unless that is accepted."""
+        self._must_stop = reason
+
+    def stop_reason(self) -> Stopped | None:
+        """Return why the loop should stop after its latest cycle, or `None` if it should go on."""
+        records = self.state.records
+        if not records or (self._must_stop is not None and not records[-1].done):
+            return self._must_stop
+        return self.rules.stop_reason(records)
+
+    def remember(self, cycles: int) -> None:
+        """Keep at least this many of the latest records in `state`."""
+        self._kept = max(self._kept, cycles)
+
+    def _to_revise(self, records: list[CycleRecord]) -> tuple[Any, Any]:
+        """Return the draft and the feedback to work from after these cycles.
+
+        All who ask in one cycle get the same objects, by which a writer knows its message.
+        """
+        if not records:
+            return None, None
+        if self._revision is None or self._revision[0] is not records[-1]:
+            record = self.rules.to_revise(records)
+            is_at_hand = record is self.state.records[-1]
+            draft = self.draft if is_at_hand else self._bring_back(record)
+            feedback = record.feedback
+            if record.sent:  # the words of an approval that they overtook are no advice
+                feedback = with_messages(None if record.approval else feedback, record.sent)
+            self._revision = records[-1], draft, feedback
+        return self._revision[1:]
+
+    def _to_return(self) -> tuple[CycleRecord, Any]:
+        record = self.rules.to_return(self.state.records)
+        if self._amended is not None and self._amended[0] is record:
+            return self._amended
+        if record.number == self.state.number:
+            return record, self.draft
+        return record, self._bring_back(record)  # a later cycle may have changed it in place
+
+    def _bring_back(self, record: CycleRecord) -> Any:
+        """Return an earlier cycle's draft, for revising or returning: the opposite of `record`."""
+        return copy_of(record.draft)
+
+    # Ending
+
+    def finish(self, error: Exception | None = None, *, needs_approval: bool | None = None) -> Any:
+        """End the flow for the loop's reason to stop, and return the draft that the rules choose.
+
+        Args:
+            error: A failure or a spent budget that the flow has caught, and that ends the loop.
+            needs_approval: Whether using all the cycles leaves the work unfinished. By default it
+                does if a judge took part. After a rejection it always does.
+        """
+        self._end_round()
+        records = self.state.records
+        if not records:
+            raise error or ConfigError(
+                f"The loop of {self._call.agent.name!r} has no draft to return. In each round, "
+                "call round.judge(judge, draft) or round.record(draft)."
+            )
+        if needs_approval is None:
+            needs_approval = self.state.is_judged
+        is_rejected = any(record.rejected for record in records)
+        stopped = self._reason_for(error)
+        unfinished = list(filter(is_unfinished_work, self._steps_of_round()))
+        if error is not None or not records[-1].done:
+            is_enough = not (needs_approval or is_rejected or unfinished)
+            completed = is_enough and (stopped is None or isinstance(stopped, StoppedByLimit))
+        elif (cut_off := _cut_off_source(unfinished)) is not None:
+            stopped = cut_off.stopped
+            completed = False
+        else:
+            completed = self.has_draft
+        record, output = self._to_return()
+        self._call.end(stopped, completed=completed, rejected=self._awaits_approval(record))
+        self._call.result.score = record.score
+        return output
+
+    def _awaits_approval(self, record: CycleRecord) -> bool:
+        """Whether a draft lacks an approval that its loop asks for, as one with advice does not."""
+        if record.done:
+            return False
+        records = self.state.records
+        return records[0].interrupted or any(each.rejected or each.approval for each in records)
+
+    def _reason_for(self, error: Exception | None) -> Stopped | None:
+        if error is None:
+            return self.stop_reason()
+        if not isinstance(error, BudgetExceeded):
+            return StoppedByError(error)
+        # The loops round this one that the same budget binds could not pay for a cycle either.
+        for call, child in with_children(self._call):
+            if call.depth >= holder_depth(error):
+                for loop in loops_round(call, child):
+                    loop.stop(StoppedByBudget())
+        return StoppedByBudget()
+
+    def keep_draft(self) -> None:
+        """Leave the loop's draft as the work so far of a flow that was cut short in a round."""
+        self._end_round()
+        if self._call.span.is_kept or self._has_later_work():
+            return
+        record, draft = self._to_return()
+        self._call.keep(draft)
+        self._call.span.keep_output()
+        self._call.result.score = record.score
+
+    def report(self, output: Any) -> None:
+        """Tell of the loop in the result of its flow, which has ended with this output."""
+        self._end_round()
+        records = self.state.records
+        result = self._call.result
+        self._call.span.note_task(self.task)
+        self._call.span.keep_history(self.history, self.rules.returns)
+        result.cycles = records[-1].number
+        for record in records:
+            if record.feedback is not None:
+                result.feedback = record.feedback
+        # A flow that ends its loop by hand need not say again what its judge has said.
+        if output is self.draft and output is not None:
+            if result.score is None:
+                result.score = records[-1].score
+            if records[-1].rejected and not self._call.has_ending:
+                result.completed = False
+            if not result.completed and self._awaits_approval(records[-1]):
+                result.rejected = True
+
+    @property
+    def is_the_flows_history(self) -> bool:
+        """Whether the flow's result tells of this loop: it has cycles, and is in no other round."""
+        is_nested = any(number for _, number, _ in self._outer)  # or in a branch
+        return bool(self.state.records) and not is_nested
+
+    def _has_later_work(self) -> bool:
+        steps = (step for step in reversed(self._call.result.steps) if _is_planned(step))
+        latest = next(steps, None)
+        return latest is not None and not self._round_of(latest)
+
+    # What the calls beneath it see
+
+    def is_round(self, child: Call | None) -> bool:
+        """Say whether the loop is going round this child of its flow, or the flow's own code."""
+        if not self._is_in_round:
+            return False
+        if child is None or not _is_planned(child.result):
+            return self._lane is self._call
+        if not self._round_of(child.result):
+            return False
+        # Rounds that only line up judges, as a `Panel`'s do, must not hide the loop round them.
+        return child.span.is_work or any(step.span.is_work for step in self._call.result.steps)
+
+    def assignment(self, child: Call | None) -> Assignment:
+        """Return the loop as this child of its flow sees it."""
+        state = self.state
+        is_work = child is not None and child.span.is_work and _is_planned(child.result)
+        # A judge sees the cycles before its own. A step after the judge acts on what it said.
+        records = state.records
+        if records and records[-1].number == state.number and not is_work:
+            records = records[:-1]
+        draft, feedback = self._to_revise(records)
+        return Assignment(
+            self.task,
+            is_loop=True,
+            number=state.number,
+            history=tuple(records[-KEPT_CYCLES:]),
+            draft=draft,
+            feedback=feedback,
+            sent=state.sent,
+            is_revising=is_work and bool(records) and not records[-1].done,
+            is_judged=state.is_judged,
+            went_back=bool(records) and self.rules.to_revise(records) is not records[-1],
+        )
+
+    def _round_of(self, step: Result[Any]) -> int:
+        """Return the number of the round that a child of the flow is in, or 0 if it is in none."""
+        span = step.span
+        places = (*span.outer, span.place)
+        depth = len(self._outer)
+        if not _is_planned(step) or len(places) <= depth or places[:depth] != self._outer:
+            return 0
+        return places[depth][1]
+
+    def _steps_of_round(self) -> Iterator[Result[Any]]:
+        """Yield the results of the latest round's children, the last one first."""
+        for step in reversed(self._call.result.steps):
+            number = self._round_of(step)
+            if number == self.state.number:
+                yield step
+            elif number:
+                return
+
+
+def loops_round(call: Call, child: Call | None) -> Iterator[Rounds[Any]]:
+    """Yield the call's loops that are going round this child of it, the innermost first."""
+    return (loop for loop in reversed(call.loops) if loop.is_round(child))
+
+
+def with_children(call: Call) -> Iterator[tuple[Call, Call | None]]:
+    """Yield the call and those above it, each with its child on the way down to the first."""
+    child = None
+    for each in call.lineage():
+        yield each, child
+        child = each
+
+
+def history_loop(call: Call) -> Rounds[Any] | None:
+    """Return the loop that a flow's result tells of: the last of its own that has cycles."""
+    return next((loop for loop in reversed(call.loops) if loop.is_the_flows_history), None)
+
+
+def _is_planned(step: Result[Any]) -> bool:
+    return step.span.place[2] != UNPLANNED
+
+
+def _cut_off_source(unfinished: list[Result[Any]]) -> Result[Any] | None:
+    """Return the cut-off answer that a draft was made from, if these steps hold one.
+
+    An approval makes good an inner loop that ran out of cycles, but not half a text.
+    """
+    sources = list(unfinished)
+    for source in sources:
+        if source.span.is_cut_off:
+            return source
+        for step in source.steps:
+            if not step.completed and (source.stopped is None or step.output is source.output):
+                sources.append(step)
+    return None
