@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import Any, overload
+from typing import Any, Self, overload
 
 from ..core.agents.base import Agent, AgentLike, In, Out
 from ..core.agents.context import FlowContext
@@ -77,6 +77,8 @@ class Throttle(Flow[In, Out]):
         super().__init__([agent], name=name)
         if concurrency is None and per_second is None:
             raise ConfigError("Throttle needs concurrency=, per_second= or both.")
+        self._concurrency = concurrency
+        self._per_second = per_second
         self._places = (
             None if concurrency is None else Semaphore(checks.count("concurrency", concurrency))
         )
@@ -99,3 +101,10 @@ class Throttle(Flow[In, Out]):
 
     def caption(self) -> str:
         return self._limits
+
+    def _carry_over(self, original: Self) -> None:
+        # A copy with the same limit counts its calls together with the original's.
+        if self._concurrency == original._concurrency:
+            self._places = original._places
+        if self._per_second == original._per_second:
+            self._rate = original._rate

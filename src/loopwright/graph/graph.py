@@ -44,6 +44,7 @@ class Graph(BaseAgent[In, Out]):
 
     _call_traits = Traits(kind="graph", shape=Shape.GRAPH, fixed_parts=True)
     _own_options = ("max_iterations",)
+    _not_parameters = ("name", "shared", "entrypoint", "edges", "output")  # they are its wiring
 
     def __init__(
         self,

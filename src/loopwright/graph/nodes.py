@@ -8,9 +8,10 @@ from enum import StrEnum
 from functools import update_wrapper
 from inspect import isfunction
 from types import MethodType
-from typing import Any, Final, Generic, ParamSpec, TypeVar, get_args, get_origin
+from typing import Any, Final, Generic, ParamSpec, Self, TypeVar, get_args, get_origin
 
 from ..core.agents.base import BaseAgent, reply_type, unwrapped
+from ..core.values.built import Built
 from ..core.values.checks import nearest
 from ..core.values.hints import return_hint
 from ..core.values.text import shorten
@@ -106,7 +107,7 @@ class NodeSpec:
         )
 
 
-class Node(Generic[P, R]):
+class Node(Built, Generic[P, R]):
     """A step of a `Graph`, made by `node` or `route`. Calling it calls its function directly.
 
     Attributes:
@@ -142,6 +143,14 @@ class Node(Generic[P, R]):
         if instance is None or not isfunction(self._spec.source):
             return self
         return self._remake(MethodType(self._spec.source, instance))
+
+    def _build_arguments(self) -> dict[str, Any]:
+        spec = self._spec
+        outputs = spec.single_output or spec.data_outputs
+        return {**spec.options, "source": spec.source, "outputs": outputs, "targets": spec.targets}
+
+    def _build_again(self, changes: Mapping[str, Any]) -> Self:
+        return self._remake(changes["source"])  # type: ignore[return-value]
 
     def __repr__(self) -> str:
         arrow, after = ("=>", self.targets) if self.targets else ("->", self.data_outputs)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ..core.runtime.semaphore import Semaphore
 from ..core.runtime.tasks import uninterrupted
+from ..core.values.built import Built
 from ..core.values.errors import ConfigError
 from ..models.protocol import ToolSpec
 from .context import ContextParameter
@@ -58,7 +59,7 @@ class ToolServer(Protocol):
     def tools(self, connection: Connection) -> list[Usable]: ...
 
 
-class Served:
+class Served(Built):
     """The base of `MCPTools`, by which an agent knows one without importing it."""
 
     _server: ToolServer

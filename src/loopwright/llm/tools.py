@@ -12,6 +12,7 @@ from typing_extensions import ParamSpec, TypeVar
 from ..core.agents.base import Agent, BaseAgent, input_hint, unwrapped
 from ..core.agents.functions import FunctionAgent, as_agent, awaitable, is_async
 from ..core.values import checks
+from ..core.values.built import Built
 from ..core.values.cached import cached_property
 from ..core.values.errors import ConfigError
 from ..core.values.hints import first_parameter
@@ -40,7 +41,7 @@ class ToolOptions(TypedDict, total=False):
     max_result_chars: int
 
 
-class Tool(Generic[P, R]):
+class Tool(Built, Generic[P, R]):
     """A function or an agent that a model can call, as `@tool` makes it.
 
     A function stays directly callable. `spec` is what the model is shown.

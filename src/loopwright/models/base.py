@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, Self, TypedDict
 from urllib.parse import urlsplit
 
 from ..core.values import checks
+from ..core.values.built import Built
 from ..core.values.errors import ConfigError
 from .bill import Tariff
 from .catalog import Listing
@@ -32,7 +33,7 @@ class ModelOptions(TypedDict, total=False):
     tokens_per_minute: float | None
 
 
-class ModelBase(ABC):
+class ModelBase(Built, ABC):
     """The base of a model that takes the usual options. A subclass writes `complete`.
 
     `price` is a `Price` or an `(input, output)` pair, in USD per million tokens. `settings` go
@@ -74,6 +75,7 @@ class ModelBase(ABC):
         self.attempts = checks.count("attempts", attempts)
         limits = concurrency, requests_per_minute, tokens_per_minute
         self._limits = None if limits == (None, None, None) else Limits(*limits)
+        self._limit_options = limits
 
     def server_url(self) -> str:
         """Return the URL that requests go to, or nothing if that is not known.
@@ -82,7 +84,7 @@ class ModelBase(ABC):
         """
         return ""
 
-    async def prepare(self) -> None:  # noqa: B027
+    async def prepare(self) -> None:
         """Get ready, for example by looking up the price. It is awaited before every use."""
 
     @abstractmethod
@@ -94,6 +96,11 @@ class ModelBase(ABC):
         self.context_window = self.context_window or listing.context_window
         self.max_output = self.max_output or listing.max_output
         self._listing = listing
+
+    def _carry_over(self, original: Self) -> None:
+        # A copy with the same limits counts its requests together with the original's.
+        if self._limit_options == original._limit_options:
+            self._limits = original._limits
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"

@@ -40,6 +40,8 @@ def awaitable(function: Callable[..., Any], *, blocking: bool = True) -> Callabl
 
 
 class FunctionAgent(BaseAgent[Any, Any]):
+    _not_parameters = ("name", "source", "blocking", "at_most_once")
+
     def __init__(self, source: Any, name: str | None, blocking: bool, at_most_once: bool) -> None:
         function = source
         if isinstance(source, type) and hasattr(source, "call"):

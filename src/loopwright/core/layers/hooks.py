@@ -82,6 +82,12 @@ def with_hooks(
     return longer
 
 
+def hooks_of(chains: Interceptor | None) -> dict[str, list[Callable[[Any], Any]]]:
+    """Return the functions in an agent's chains, by the hook's name."""
+    known = chains if isinstance(chains, HookChains) else {}
+    return {name: [hook.function for hook in chain] for name, chain in known.items()}
+
+
 async def notify(call: Call, name: str, value: Any, about: Any = None) -> None:
     """Show a value to each hook of this name."""
     for hook in _chain(call, name):
