@@ -212,7 +212,27 @@ class PointsNowhere(SequentialFlow):
         return [Arrow(0, 1)]
 
 
+class IgnoresADenial(Flow):
+    async def orchestrate(self, context, message):
+        draft = await context.step(self.parts[0], message, keep_going=True)
+        return await context.step(self.parts[1], draft.output)
+
+
+class JudgesOutsideItsRounds(Flow):
+    async def orchestrate(self, context, message):
+        for round in context.rounds("round", 2):
+            draft = await round.step(self.parts[0], message)
+            await context.judge(self.parts[1], draft.output)
+        return draft
+
+
 NAIVE = {
+    "denial": (lambda part: IgnoresADenial([part(), part()]), ["A guard's denial"], "given None"),
+    "history": (
+        lambda part: JudgesOutsideItsRounds([part(), part(lambda _: Verdict(False))]),
+        ["A loop's steps and its history"],
+        "round.judge",
+    ),
     "race": (
         lambda part: NaiveRace(part(), part()),
         ["A replay gives the same result", "A failure reaches the caller as itself"],

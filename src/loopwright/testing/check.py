@@ -15,6 +15,8 @@ from ..core.values.errors import BudgetExceeded, ConfigError, Paused, ReplayErro
 from ..core.values.question import Question
 from ..core.values.result import Result
 from ..core.values.stops import StoppedByAbort
+from ..core.values.traits import Shape
+from ..core.values.verdict import Verdict
 from .clock import Clock, run_simulated
 from .evidence import (
     agents_in,
@@ -49,7 +51,8 @@ def check_flow(
     `build(part)` returns a new flow made of stand-ins, as in
     `check_flow(lambda part: BestOf(part(), 3, judge=part(len)))`. `part()` gives a new text in
     each call, and `part(function_or_agent)` gives what that returns. Each step in turn is then
-    slow, fails, is cut short, is aborted, finds the budget spent, asks a question and crashes.
+    slow, fails, is cut short, is denied by a guard, is aborted, finds the budget spent, asks a
+    question and crashes.
 
     It is a plain function, also in async code. Time is simulated, and no file is written.
 
@@ -99,6 +102,7 @@ class _Check:
         self._require_success(await Trial(self.subject).run(on_event=lambda _: None))
         self._check_diagram()
         self._check_rounds()
+        self._check_history()
         await self._check_ending(usual, "with nothing going wrong")
         await self._check_sharing()
         for at, step in enumerate(usual.steps):
@@ -110,6 +114,7 @@ class _Check:
             await self._check_failure(at, "failure")
             await self._check_failure(at, "outage")
             await self._check_unfinished(at)
+            await self._check_denial(at)
             await self._check_abort(at)
             await self._check_pause(at)
             await self._check_budget(at + 1)
@@ -215,6 +220,17 @@ class _Check:
             seen = f"{when}, the flow returned its output with completed=True"
             self._expect(is_seen or not is_own, Promise.COMPLETED, seen)
 
+    async def _check_denial(self, at: int) -> None:
+        trial = await Trial(self.subject, "denial", at).run()
+        when = f"when a guard denied {where(trial.victim)}"
+        has_tripped = isinstance(trial.error, AttributeError | TypeError)  # over the missing output
+        self._expect(not has_tripped, Promise.DENIAL, f"{when}, the flow {outcome_of(trial)}")
+        if any(step.call.message is None for step in self.usual.steps):
+            return  # None is an ordinary message in this flow
+        for step in trial.steps[at + 1 :]:
+            seen = f"{when}, {where(step)} was given None"
+            self._expect(step.call.message is not None, Promise.DENIAL, seen)
+
     async def _check_abort(self, at: int) -> None:
         trial = await Trial(self.subject, "abort", at).run()
         if trial.victim is None or (trial.result and trial.victim.call.result.stopped is None):
@@ -289,6 +305,17 @@ class _Check:
             if call.parent and times > max(2, call.parent.parts.count(call.agent)):
                 seen = f"{call.path!r} ran {times} times under that one path"
                 self._expect(call.span.is_branch or call.span.label, Promise.LOOP, seen)
+
+    def _check_history(self) -> None:
+        for call in calls_of(self.usual):
+            result = call.result
+            own = [step for step in result.steps if not step.span.is_branch]
+            judges = [step for step in own if isinstance(step.output, Verdict)]
+            writers = [step for step in own if step.label and step not in judges]
+            if result.shape is Shape.LOOP and judges and writers:
+                seen = f"{call.path!r} has no history, though {judges[0].name!r} judged its rounds"
+                # One verdict may be on the loop's last output, which is no cycle's.
+                self._expect(result.history or len(judges) == 1, Promise.HISTORY, seen)
 
     def _check_diagram(self) -> None:
         agents = list(agents_in(self.usual.flow))

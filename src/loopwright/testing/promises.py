@@ -56,6 +56,16 @@ class Promise(Enum):
         "Unfinished work is not called completed",
         "Return the part's Result and not its output, or call context.end(completed=False).",
     )
+    DENIAL = (
+        "A guard's denial is not taken for an output",
+        "Run parts with context.step and context.judge, which end the flow there. After "
+        "keep_going=True, look at the result's `stopped` before you use its output.",
+    )
+    HISTORY = (
+        "A loop's steps and its history know what the judge said",
+        "Run the judge with round.judge, on the round's own context. A Writer, Escalate and "
+        "current_cycle() read what that records.",
+    )
     LOOP = (
         "A loop labels its rounds and forgets old ones",
         "Loop with `for round in context.rounds(label, limit)`, and run parts with round.step.",

@@ -22,7 +22,7 @@ from ..core.layers.budget import reserve
 from ..core.layers.memory.memory import Memory
 from ..core.values.errors import ConfigError
 from ..core.values.result import Result
-from ..core.values.stops import StoppedByLimit
+from ..core.values.stops import StoppedByGuard, StoppedByLimit
 from ..core.values.traits import Traits
 from ..core.values.usage import Usage
 from .clock import Clock
@@ -30,7 +30,7 @@ from .scratch_store import ScratchStore
 
 Build = Callable[[Callable[..., BaseAgent[Any, Any]]], AgentLike]
 # "outage" fails the step and every later one. "unfinished" gives a result that is not completed.
-Fault = Literal["", "slow", "failure", "outage", "unfinished", "abort", "question"]
+Fault = Literal["", "slow", "failure", "outage", "unfinished", "denial", "abort", "question"]
 
 MAX_STEPS = 100
 PATIENCE = 1200  # simulated seconds with no step, after which a flow counts as stuck
@@ -191,9 +191,13 @@ class _StandIn(Flow[Any, Any]):
     async def orchestrate(self, context: FlowContext, message: Any) -> Any:
         trial, call, done = self._trial, _current(), list[Step]()
 
-        async def work(_: object) -> Result[str]:
+        async def work(_: object) -> Result[str | None]:
             done.append(await trial.perform(call))
-            result = Result(f"<draft {next(trial.subject.serials)}>")
+            result: Result[str | None] = Result(f"<draft {next(trial.subject.serials)}>")
+            if trial.fault == "denial" and done[0] is trial.victim:
+                result.output = None
+                result.completed = False
+                result.stopped = StoppedByGuard("check_flow denies this.")
             if trial.fault == "unfinished" and done[0] is trial.victim:
                 result.completed, result.stopped = False, StoppedByLimit(1)
             return result
