@@ -240,7 +240,11 @@ NAIVE = {
     ),
     "retry": (lambda part: NaiveRetry(part()), ["A retry keeps its idem"], "context.attempt"),
     "timeout": (lambda part: NaiveTimeout(part()), ["A replay gives the same"], "timeout="),
-    "loop": (lambda part: NaiveLoop(part()), ["Unfinished work", "A loop labels"], "rounds"),
+    "loop": (
+        lambda part: NaiveLoop(part()),
+        ["Unfinished work", "A guard", "A loop labels"],
+        "rounds",
+    ),
     "swallow": (lambda part: Swallows([part(), part()]), ["A spent budget"], "context.catches"),
     "judge": (lambda part: JudgesWithAStep([part(), part(len)]), ["An abort"], "context.judge"),
     "state": (lambda part: KeepsStateOnSelf([part(), part(len)]), ["Calls at the same"], "self"),
