@@ -130,6 +130,7 @@ async def test_a_chat_span_tells_of_the_provider_and_its_response(traces, name, 
         "gen_ai.usage.cache_write.input_tokens": 4,
         "gen_ai.usage.reasoning.output_tokens": 6,
     }
+    assert chat.attributes["server.address"] == "127.0.0.1"
     assert "secret" not in chat.to_json()
 
 

@@ -19,7 +19,7 @@ from ..core.values.assignment import Assignment
 from ..core.values.errors import BudgetExceeded, ConfigError
 from ..core.values.result import Result
 from ..core.values.stops import StoppedByBudget, StoppedByLimit, StoppedByVerdict
-from ..core.values.traits import Arrow, Traits
+from ..core.values.traits import Arrow, Shape, Traits
 from ..core.values.verdict import Verdict, standing
 from .replies import judgement_of
 
@@ -51,7 +51,7 @@ class BestOf(Flow[In, Out]):
     raised. An abort or a spent budget leaves the best so far.
     """
 
-    traits = Traits(kind="best_of", keeps_time=True)
+    traits = Traits(kind="best_of", shape=Shape.CONTEST, keeps_time=True)
 
     def __init__(
         self,

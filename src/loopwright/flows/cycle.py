@@ -26,7 +26,7 @@ from ..core.values.messages import Message
 from ..core.values.result import Result
 from ..core.values.stops import StoppedByLimit, StoppedBySignal, StoppedByStall, StoppedByUntil
 from ..core.values.text import name_of
-from ..core.values.traits import Arrow, Traits
+from ..core.values.traits import Arrow, Shape, Traits
 from ..core.values.verdict import Verdict
 from .replies import refuse_unclear_judgement
 from .sequential import in_line
@@ -68,6 +68,7 @@ class CycleFlow(Flow[In, Out]):
 
     traits = Traits(
         kind="cycle",
+        shape=Shape.LOOP,
         fixed_parts=True,
         keeps_time=True,
         hooks=tuple(name for name in CycleHooks.__annotations__ if name.endswith("_cycle")),
@@ -247,6 +248,9 @@ class CycleFlow(Flow[In, Out]):
 
     def expected_rounds(self, message: Any) -> int | None:
         return None if self._rules.cycles == math.inf else int(self._rules.cycles)
+
+    def output_parts(self) -> list[int]:
+        return [len(self._steps) - 1]
 
     def arrows(self) -> Iterable[Arrow]:
         last = len(self.parts) - 1

@@ -16,7 +16,7 @@ from ..core.values.errors import BudgetExceeded, ConfigError
 from ..core.values.result import Result, is_usable
 from ..core.values.stops import Stopped, StoppedByBudget, StoppedByError
 from ..core.values.text import to_text
-from ..core.values.traits import Traits
+from ..core.values.traits import Shape, Traits
 
 Errors = Literal["raise", "collect"]
 
@@ -95,7 +95,7 @@ class BroadcastFlow(_Parallel[In, Out]):
     is not `completed`.
     """
 
-    traits = Traits(kind="broadcast", fixed_parts=True)
+    traits = Traits(kind="broadcast", shape=Shape.PARALLEL, fixed_parts=True)
 
     def __init__(
         self,
@@ -133,7 +133,7 @@ class MapFlow(_Parallel[Iterable[Any] | AsyncIterable[Any], list[Any]]):
     Each item starts with no conversation. `errors` is as for `BroadcastFlow`.
     """
 
-    traits = Traits(kind="map")
+    traits = Traits(kind="map", shape=Shape.MAP)
 
     def __init__(
         self,

@@ -81,6 +81,9 @@ class SequentialFlow(Flow[In, Out]):
     def _reply_type(self) -> Any:
         return reply_type(self.parts[-1])
 
+    def output_parts(self) -> list[int]:
+        return [len(self.parts) - 1]
+
     def arrows(self) -> Iterable[Arrow]:
         return in_line([None, *range(len(self.parts)), None])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from urllib.parse import urlsplit
 
 from ..core.layers.events.channels import CHANNELS, post, publish, room, wants_text
 from ..core.values.events import (
@@ -41,7 +42,7 @@ async def report(proceed: Handler, exchange: Exchange) -> Reply:
         provider=provider_of(model),
         sampling=_sampling(exchange.request),
         request=_for_listeners(exchange.request),
-        server=None,
+        server=_server(model.server_url()),
     )
     failure = None
     try:
@@ -61,6 +62,13 @@ def _sampling(request: Request) -> dict[str, Any]:
     chosen = {name: request.settings.get(name) for name in _SAMPLING}
     chosen["max_tokens"] = output_limit(request)
     return {name: value for name, value in chosen.items() if value is not None}
+
+
+def _server(url: str) -> tuple[str, int] | None:
+    """Return a URL's host and port. The rest may hold a password."""
+    parts = urlsplit(url)
+    usual_port = 443 if parts.scheme == "https" else 80
+    return (parts.hostname, parts.port or usual_port) if parts.hostname else None
 
 
 def _for_listeners(request: Request) -> Request:

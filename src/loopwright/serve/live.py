@@ -104,9 +104,10 @@ class Translator:
             call.reply = None
         elif isinstance(event, Retrying) and not event.replayed:
             yield from self._retract(event, call)
-        elif isinstance(event, CycleFinished) and call.responder and event.draft is not None:
-            text = Result(_without_errors(event.draft)).text
-            yield self._draft(text=text, cycle=event.number, score=event.score)
+        elif isinstance(event, CycleFinished) and event.draft is not None:
+            if call.responder is not None and call.responder.shows_drafts:
+                text = Result(_without_errors(event.draft)).text
+                yield self._draft(text=text, cycle=event.number, score=event.score)
         elif isinstance(event, CallFinished):
             yield from self._finish(self._calls.pop(event.call_id))
 

@@ -10,7 +10,6 @@ from typing import Any, Literal
 from loopwright import (
     BaseAgent,
     BranchFlow,
-    CycleFlow,
     Escalate,
     Fallback,
     Flow,
@@ -19,7 +18,7 @@ from loopwright import (
     LLMAgent,
     Result,
     Retry,
-    SequentialFlow,
+    Shape,
     Throttle,
     Timeout,
 )
@@ -60,6 +59,13 @@ class Responder:
         only_passes_on = all(isinstance(each, Guard | HandoffFlow) for each in flows)
         return only_passes_on and any(isinstance(each, Guard) for each in agents)
 
+    @property
+    def shows_drafts(self) -> bool:
+        """Whether it is a loop whose drafts a client may see. A flow must say so itself."""
+        if not isinstance(self.agent, Flow):
+            return False
+        return self.agent.traits.shape is Shape.LOOP and bool(self.agent.output_parts())
+
     def speakers(self) -> dict[str, Voice]:
         """Return the names under which a memory may keep a conversation with the user."""
         if isinstance(self.agent, LLMAgent | HandoffFlow):
@@ -73,7 +79,7 @@ class Responder:
 
     def has_draft(self, result: Result[Any]) -> bool:
         """Say whether the work so far of a call is a draft, and not an inner step's output."""
-        if isinstance(self.agent, CycleFlow):
+        if self.shows_drafts:
             return bool(result.cycles)
         if isinstance(self.agent, Retry | Throttle | Timeout) and result.steps:
             part = self.parts.get(result.steps[-1].name)
@@ -125,11 +131,7 @@ def _leading_out(agent: BaseAgent[Any, Any], voice: Voice) -> tuple[Sequence[int
         return every, voice
     if isinstance(agent, BranchFlow):
         return every[1:], voice
-    if isinstance(agent, SequentialFlow):
-        return every[-1:], voice if voice == "draft" else "text"
-    if isinstance(agent, CycleFlow):
-        last_steps = [a.source or 0 for a in agent.arrows() if a.label in ("draft", "again")]
-        return last_steps, "draft"
     if agent.traits.wraps:
         return every[:1], "screened" if voice == "chat" else voice
-    return (), voice
+    is_draft = voice == "draft" or agent.traits.shape is Shape.LOOP
+    return agent.output_parts(), "draft" if is_draft else "text"

@@ -27,7 +27,8 @@ from ..values.errors import ConfigError, is_catchable
 from ..values.events import Event
 from ..values.history import CycleRecord
 from ..values.loop_rules import LoopRules, Returns, Revise
-from ..values.result import OBSERVER, Result, is_denied
+from ..values.result import Result, is_denied
+from ..values.span import OBSERVER, Role
 from ..values.stops import Stopped
 from ..values.traits import Shape
 from .base import AgentLike
@@ -128,7 +129,9 @@ class FlowContext(Cursor):
         if self._unfinished.held:
             self._unfinished.hand_to_judge(draft)
         child = self._child(agent, draft, place, self._outer)
-        child.span.is_step = child.span.is_work = False
+        child.span.take_role(Role.JUDGE)
+        if self._lane is not self._call:
+            self._call.span.infer_shape(Shape.CONTEST)
         result = await (child.begin() if rounds is None else rounds.review(child))
         if is_denied(result) and not keep_going:
             raise FlowEnded(result)
@@ -244,6 +247,8 @@ class FlowContext(Cursor):
             return await map_in_recorded_order(self._lane, items, again)
         ended: dict[int, FlowEnded] = {}
         are_rivals = keep_conversation is not None
+        if not self.number:
+            self._call.span.infer_shape(Shape.MAP if fresh else Shape.PARALLEL)
         jobs = map_lazily(self._as_jobs(job, label, ended, are_rivals=are_rivals), items)
         collect, keep = errors == "collect", keep_conversation
         values: list[Any] = await self._branching(
@@ -358,8 +363,8 @@ class FlowContext(Cursor):
 
     def keep(self, output: Any) -> None:
         """Set the output that an abort or a failure would leave, in place of the latest step's."""
-        call = self._call
-        call.result.output, call.span.is_kept = output, True
+        self._call.keep(output)
+        self._call.span.keep_output()
 
     def end(
         self, stopped: Stopped | None = None, *, completed: bool, rejected: bool = False

@@ -20,7 +20,8 @@ from ..kernel.once import Series, enter_branch
 from ..layers import deadline
 from ..values import checks
 from ..values.errors import ConfigError
-from ..values.result import Place, Result
+from ..values.result import Result
+from ..values.span import Place, Role
 from .base import AgentLike, BaseAgent
 from .branches import Branch, Job
 from .functions import as_agent
@@ -99,7 +100,7 @@ class Cursor:
             self._rounds.note_first_message(message)
         child = self._latest = new_call(agent, message, call, place, lane.scope)
         if outer:
-            child.span.outer = outer
+            child.span.nest_in(outer)
         if lane is not call and isinstance(lane, Branch):
             lane.admit(child)
         return child
@@ -109,7 +110,7 @@ class Cursor:
     ) -> Awaitable[Result[Any]]:
         child = self._child(agent, message, place, self._outer)
         if not is_work:
-            child.span.is_work = False
+            child.span.take_role(Role.HELPER)
         return child.begin()
 
     def _timed(
@@ -137,7 +138,7 @@ class Cursor:
         child = self._child(agent, message, ("attempt", number, 0), outer)
         series.alternatives.enter(child, number)
         child.shares_key = same_key
-        child.span.rivals_since = child.span.rivals_since or series.since
+        child.span.join_rivals(series.since)
         return child
 
     def _next_index(self) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from inspect import iscoroutinefunction
 from types import EllipsisType
 from typing import Any, ClassVar
@@ -51,7 +51,7 @@ class Flow(BaseAgent[In, Out]):
                 f"{cls.__name__} needs `async def orchestrate(self, context, message)`."
             )
         if isinstance(traits := vars(cls).get("traits"), Traits):
-            cls._call_traits, cls._call_kind = traits, traits.kind
+            cls._call_traits = traits
             if traits.kind != Flow.traits.kind and cls.name == cls.__name__:
                 cls.name = traits.kind
             for hook in traits.hooks:
@@ -75,6 +75,13 @@ class Flow(BaseAgent[In, Out]):
     def caption(self) -> str:
         """Return a few words on the flow's settings, for `draw`."""
         return ""
+
+    def output_parts(self) -> Sequence[int]:
+        """Return the indexes of the parts whose words a served client may see as they are written.
+
+        They are a reply or, if `traits` declare a loop, its drafts. By default there are none.
+        """
+        return ()
 
     def expected_rounds(self, message: In, /) -> int | None:
         """Return the number of rounds or items ahead, if it is known, for a progress display."""

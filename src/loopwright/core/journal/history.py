@@ -1,7 +1,7 @@
 """The stored form of a loop's records and of its state.
 
-A run's outcome holds its loop's records for a caller in another process who asks for them. The
-journal's entries cannot serve that caller: they hold a draft as a change to the one before, or
+A run's outcome holds its loop's records if they are short, or if an evaluation asks for them. The
+journal's entries give less: they hold a draft as a change to the one before, or
 only as a preview, and only the flow's code could put it together again.
 """
 
@@ -16,7 +16,7 @@ from ..kernel.scope import Key
 from ..values.errors import StoreError
 from ..values.history import CycleRecord, LoopState
 from ..values.result import Result
-from ..values.text import to_plain
+from ..values.text import to_plain, to_text
 from ..values.usage import NOTHING_SPENT, spent_since
 from .format.entries import (
     Entry,
@@ -32,6 +32,7 @@ from .record import record_of
 WANTS_HISTORY: Key[bool] = Key(False)
 
 STATE_VERSION = 1
+_LONGEST_HISTORY = 50_000  # characters; a reader rebuilds a longer one from the steps
 
 Convert = Callable[[Any], Any]
 
@@ -123,6 +124,17 @@ def recorded_ending(call: Call) -> Result[None] | None:
     ending = Result(None)
     restore_ending(ending, record.entry)
     return ending
+
+
+def short_history_to_json(result: Result[Any]) -> Entry:
+    """Return an outcome's field, unless the history is so large that it is not worth a copy."""
+    room = _LONGEST_HISTORY
+    for record in result.history:
+        room -= len(to_text(record.draft)) + len(to_text(record.feedback))
+        if room < 0:
+            return {}
+    cycles = records_to_json(list(result.history))
+    return {"history": {"returns": result.returns, "cycles": cycles}} if cycles else {}
 
 
 def history_to_json(result: Result[Any]) -> Entry:

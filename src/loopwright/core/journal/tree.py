@@ -8,8 +8,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from ..values.history import KEPT_CYCLES, CycleRecord
-from ..values.loop_rules import add_reply
+from ..values.history import KEPT_CYCLES
 from ..values.result import Result, work_so_far
 from ..values.snapshot import fingerprint
 from ..values.span import Role, Span
@@ -152,19 +151,19 @@ def _rebuild_history(result: Result[Any]) -> None:
             result.span.keep_history(loops[-1].span.cycles, loops[-1].span.returns)
         return
     drafts = [each for each in result.drafts if not each.writer.interrupted]
-    is_judged = any(each.judge for each in drafts)
-    is_accepted = isinstance(result.stopped, StoppedByVerdict | StoppedBySignal | StoppedByUntil)
-    records = []
-    for each in drafts[-KEPT_CYCLES:]:
-        took = sum(step.duration for step in each.steps)
-        record = CycleRecord(each.number, each.writer.output, usage=each.usage, duration=took)
-        if each.judge is not None and not each.judge.interrupted:
-            add_reply(record, each.judge.output)
-        else:
-            record.interrupted = is_judged
-        record.done = is_accepted and each is drafts[-1] and not record.interrupted
-        records.append(record)
+    if not (records := [each.to_record() for each in drafts[-KEPT_CYCLES:]]):
+        return
+    # No step shows what `until` or a signal decided, but the way that the loop went does.
+    for record in records[:-1]:
+        record.done = False
+    last = records[-1]
+    if drafts[-1].judge is None and any(each.judge for each in drafts):
+        last.interrupt()
+    elif result.stopped is not None and not last.interrupted:
+        last.done = isinstance(result.stopped, StoppedByVerdict | StoppedBySignal | StoppedByUntil)
     result.span.keep_history(records, "steps")
+    said = (record.feedback for record in reversed(records) if record.feedback is not None)
+    result.feedback = next(said, None)
 
 
 def _settle(result: Result[Any]) -> None:
@@ -197,8 +196,5 @@ def _value(entry: Entry, texts: Mapping[str, str]) -> Any:
 def _in_order(steps: list[Result[Any]]) -> Iterator[Result[Any]]:
     """Yield steps as they started, but a stretch of numbered ones, such as a map's, by number."""
     by_time = sorted(steps, key=lambda step: step.started)
-    for _, group in groupby(by_time, lambda step: (step.span.outer, not step.span.place[1])):
-        stretch = list(group)
-        if len({step.span.place[1] for step in stretch}) == len(stretch):
-            stretch.sort(key=lambda step: step.span.order)
-        yield from stretch
+    for _, stretch in groupby(by_time, lambda step: (step.span.outer, not step.span.place[1])):
+        yield from sorted(stretch, key=lambda step: step.span.place[1])

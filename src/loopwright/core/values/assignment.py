@@ -81,5 +81,5 @@ def with_messages(feedback: Any, messages: Sequence[Any]) -> Any:
 
 
 def is_same(a: Any, b: Any) -> bool:
-    """Say whether two messages are one object or equal texts. Other values may refuse `==`."""
+    """Say whether two values are one object or equal texts. Other values may refuse `==`."""
     return a is b or (type(a) is type(b) is str and a == b)

@@ -8,6 +8,9 @@ from decimal import Decimal
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+from .assignment import is_same
+from .history import CycleRecord
+from .loop_rules import add_reply
 from .span import UNPLANNED, Place, Role
 from .traits import Shape
 from .usage import NOTHING_SPENT, Usage
@@ -43,6 +46,17 @@ class Draft:
     @property
     def usage(self) -> Usage:
         return sum((step.usage for step in self.steps), NOTHING_SPENT)
+
+    def to_record(self) -> CycleRecord:
+        """Return the cycle that these calls show. A loop's own record also knows of `until`."""
+        took = sum(step.time_taken for step in self.steps)
+        record = CycleRecord(self.number, self.writer.output, usage=self.usage, duration=took)
+        for step in self.steps:
+            if step.role is Role.JUDGE and step.interrupted:
+                record.interrupt()
+            elif step.role is Role.JUDGE:
+                add_reply(record, step.output)
+        return record
 
 
 def judgement_in(reply: Any) -> Verdict | float | None:
@@ -105,8 +119,3 @@ def source_of(result: Result[Any]) -> Result[Any] | None:
         if step.role is Role.WORK and not step.interrupted and is_same(step.output, result.output):
             return step
     return None
-
-
-def is_same(a: Any, b: Any) -> bool:
-    """Say whether two values are one object or equal texts. Other values may refuse `==`."""
-    return a is b or (type(a) is type(b) is str and a == b)

@@ -10,19 +10,15 @@ from typing_extensions import TypeVar
 
 from .display import Displayed
 from .history import CycleRecord
-from .span import NOWHERE as NOWHERE
-from .span import OBSERVER as OBSERVER
-from .span import UNPLANNED as UNPLANNED
-from .span import Place as Place
-from .span import Role, wall_clock
-from .span import Span as Span
+from .provenance import Draft, drafts_of, source_of
+from .span import Place, Role, Span, wall_clock
 from .stops import Stopped, StoppedByGuard
 from .text import shorten, to_text
 from .traits import Shape, Traits
 from .usage import NOTHING_SPENT, Usage
 
 if TYPE_CHECKING:
-    from .provenance import Draft
+    from .loop_rules import Returns
 
 Out = TypeVar("Out", covariant=True, default=Any)
 
@@ -141,21 +137,22 @@ class Result(Displayed, Generic[Out]):
     @property
     def source(self) -> Result[Any] | None:
         """The step whose output it passed on, or `None` if it made the output itself."""
-        from .provenance import source_of
-
         return source_of(self)
 
     @property
     def drafts(self) -> tuple[Draft, ...]:
         """The calls behind each round of a loop, or each candidate of a contest, in `steps`."""
-        from .provenance import drafts_of
-
         return drafts_of(self)
 
     @property
     def history(self) -> tuple[CycleRecord, ...]:
         """The latest 100 cycles of a loop, oldest first."""
         return tuple(self.span.cycles)
+
+    @property
+    def returns(self) -> Returns:
+        """The rule by which a loop chose its output from its `history`."""
+        return self.span.returns
 
     @property
     def unread(self) -> list[Any]:
@@ -197,14 +194,6 @@ class Result(Displayed, Generic[Out]):
         return key in self.output  # type: ignore[operator]
 
     __iter__ = None  # or __getitem__ would make a result look like a list
-
-
-def span_of(result: Result[Any]) -> Span:
-    return result.span
-
-
-def time_taken(result: Result[Any]) -> float:
-    return result.time_taken
 
 
 def work_steps(result: Result[Any]) -> list[Result[Any]]:

@@ -14,6 +14,7 @@ from .messages import Message
 from .traits import Shape, Traits
 
 if TYPE_CHECKING:
+    from .loop_rules import Returns
     from .result import Result
 
 # Where a child stands in its parent: a word and a number for its path ("cycle", 3; the word may
@@ -67,7 +68,7 @@ class Span:
     task: Any = None  # the message of a loop or a contest
     model = ""  # the name of the model that gave a model agent its latest reply
     cycles: Sequence[CycleRecord] = ()  # what `Result.history` is made from
-    returns = "steps"  # a loop's choice among those drafts
+    returns: Returns = "steps"  # a loop's choice among those drafts
     unread: Sequence[Any] = ()
     last_said: Message | None = None  # the last message that its `withhold` block let through
     is_kept = False  # whether the result's output is the work so far, even if it is None
@@ -99,18 +100,10 @@ class Span:
     def is_work(self) -> bool:
         return self.role is Role.WORK
 
-    @is_work.setter
-    def is_work(self, _: bool) -> None:
-        self.take_role(Role.HELPER)
-
     @property
     def is_step(self) -> bool:
         """Whether its parent's step hooks see it."""
         return self.role is Role.WORK or self.role is Role.HELPER
-
-    @is_step.setter
-    def is_step(self, _: bool) -> None:
-        self.take_role(Role.JUDGE)
 
     @property
     def label(self) -> str:
@@ -182,7 +175,7 @@ class Span:
     def note_model(self, name: str) -> None:
         self.model = name
 
-    def keep_history(self, cycles: Sequence[CycleRecord], returns: str) -> None:
+    def keep_history(self, cycles: Sequence[CycleRecord], returns: Returns) -> None:
         self.cycles = cycles
         self.returns = returns
 

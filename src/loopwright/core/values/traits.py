@@ -68,12 +68,6 @@ class Traits:
     hides_message: bool = False
     hooks: tuple[str, ...] = ()
 
-    def __post_init__(self) -> None:
-        shapes = {"tool": "tool", "remote": "remote", "cycle": "loop", "best_of": "contest"}
-        shapes |= {"map": "map", "broadcast": "parallel"}
-        if self.shape is None and self.kind in shapes:
-            object.__setattr__(self, "shape", Shape(shapes[self.kind]))
-
 
 class Arrow(NamedTuple):
     """An arrow in a flow's diagram, between two of its parts by index.

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .errors import ConfigError
-from .result import Result
+
+if TYPE_CHECKING:
+    from .result import Result
 
 
 # The docstring is part of the JSON schema that a judging model reads, so it stays this plain.

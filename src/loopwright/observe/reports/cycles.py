@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ...core.values.history import CycleRecord
+from ...core.values.loop_rules import best_cycle, idle_cycles
+from ...core.values.provenance import Draft
 from ...core.values.result import Result
 from ...core.values.text import shorten
 from ...core.values.traits import Shape
-from ...core.values.usage import NOTHING_SPENT, Usage
-from ...core.values.verdict import Verdict
+from ...core.values.usage import NOTHING_SPENT
 from ..authors import author, lineage
 from ..formatting import (
     format_cost,
@@ -30,79 +31,67 @@ _FIRST, _LAST = 10, 40  # the cycles of a long loop whose drafts are shown, besi
 _LONGEST = 100_000  # characters of a draft
 
 
-@dataclass
-class _Cycle:
-    number: int
-    usage: Usage
-    duration: float
-    drafted: bool
-    draft: Any
-    reply: Any
-    writer: Result[Any]
-
-    @property
-    def score(self) -> float | None:
-        score = self.reply.score if isinstance(self.reply, Verdict) else None
-        return score if score is not None and math.isfinite(score) else None
-
-
 def loop_section(path: str, loop: Result[Any], *, opened: bool) -> Html | None:
     """Describe one call of a loop."""
-    if not (cycles := list(_cycles(loop))):
+    drafts = {draft.number: draft for draft in loop.drafts}
+    if not (cycles := _cycles(loop, drafts)):
         return None
-    scored = [cycle for cycle in cycles if cycle.score is not None]
-    best = max(scored, key=lambda cycle: cycle.score or 0, default=None)
+    best = best_cycle(cycles)
     reason = ending(loop).reason if "/" in path else ""  # the page opens with the root's
     note = None
     if cycles[0].number > 1:
         note = tag("p.note", f"The cycles before {cycles[0].number:,} were not kept in memory.")
+    written = [cycle for cycle in cycles if not _is_unwritten(cycle, drafts)]
     return tag(
         "details.card.loop",
         tag("summary", tag("h2", f"Cycles of {path}"), tag("span.note", reason)),
         task_line(loop) if "/" in path else None,
-        tag("p.finding", _finding(cycles, best)),
+        tag("p.finding", _finding(cycles, written)),
         note,
         _plot(cycles, best) if len(cycles) > 1 else None,
-        _drafts(cycles, best),
+        _sections(cycles, drafts, best),
         open=opened,
     )
 
 
-def _cycles(loop: Result[Any]) -> Iterator[_Cycle]:
-    for draft in loop.drafts:
-        writer = draft.writer
-        reply = draft.judge.output if draft.judge else None
-        duration = sum(step.time_taken for step in draft.steps)
-        drafted = not writer.interrupted
-        yield _Cycle(draft.number, draft.usage, duration, drafted, writer.output, reply, writer)
+def _cycles(loop: Result[Any], drafts: Mapping[int, Draft]) -> list[CycleRecord]:
+    """Return the loop's history, and any other cycles that its steps still show."""
+    cycles = {number: draft.to_record() for number, draft in drafts.items()}
+    cycles |= {record.number: record for record in loop.history}
+    return [cycles[number] for number in sorted(cycles)]
 
 
-def _finding(cycles: Sequence[_Cycle], best: _Cycle | None) -> str:
-    first = next((cycle for cycle in cycles if cycle.score is not None), cycles[0])
-    if len(cycles) == 1:
+def _is_unwritten(cycle: CycleRecord, drafts: Mapping[int, Draft]) -> bool:
+    return cycle.number in drafts and drafts[cycle.number].writer.interrupted
+
+
+def _finding(cycles: Sequence[CycleRecord], written: Sequence[CycleRecord]) -> str:
+    if len(cycles) == 1 or not written:
         return f"One cycle, which took {_price(cycles)}."
-    if best is None:
-        drafts = [cycle for cycle in cycles if cycle.drafted] or [first]
-        final = pretty_text(drafts[-1].draft)
-        while len(drafts) > 1 and pretty_text(drafts[-2].draft) == final:
-            drafts.pop()
-        best = drafts[-1]
-        gain, waste = f"The draft last changed in cycle {best.number:,}", "changed nothing"
+    scored = [cycle for cycle in written if cycle.score is not None]
+    compared = scored or written
+    first = compared[0]
+    last_gain = compared[-1 - idle_cycles(compared)]
+    high = format_score(last_gain.score)
+    if last_gain.score is None:
+        gain = f"The draft last changed in cycle {last_gain.number:,}"
+    elif last_gain is first:
+        gain = f"The best score, {high}, came in cycle {first.number:,}"
+    elif any(cycle.sent for cycle in compared):  # a message changed the goal, and so the scale
+        gain = f"The score came to {high} in cycle {last_gain.number:,}"
     else:
-        low, high = format_score(first.score), format_score(best.score)
-        rise = f"from {low} to {high} in cycle {best.number:,}"
-        gain, waste = f"The score rose {rise}", "did not beat it"
-        if best is first:
-            gain = f"The best score, {high}, came in cycle {best.number:,}"
-    useful = [cycle for cycle in cycles if first.number < cycle.number <= best.number]
-    later = [cycle for cycle in cycles if cycle.number > best.number]
+        low = format_score(first.score)
+        gain = f"The score rose from {low} to {high} in cycle {last_gain.number:,}"
+    useful = [cycle for cycle in cycles if first.number < cycle.number <= last_gain.number]
+    later = [cycle for cycle in cycles if cycle.number > last_gain.number]
     finding = f"{gain}, for a further {_price(useful)}." if useful else f"{gain}."
     if later:
+        waste = "did not beat it" if scored else "changed nothing"
         finding += f" {format_count(len(later), 'later cycle')} {waste}, and took {_price(later)}."
     return finding
 
 
-def _price(cycles: Sequence[_Cycle]) -> str:
+def _price(cycles: Sequence[CycleRecord]) -> str:
     usage = sum((cycle.usage for cycle in cycles), NOTHING_SPENT)
     time = format_duration(sum(cycle.duration for cycle in cycles))
     if usage.cost:
@@ -110,7 +99,7 @@ def _price(cycles: Sequence[_Cycle]) -> str:
     return f"{usage.total_tokens:,} tokens and {time}" if usage.total_tokens else time
 
 
-def _plot(cycles: Sequence[_Cycle], best: _Cycle | None) -> Html:
+def _plot(cycles: Sequence[CycleRecord], best: CycleRecord | None) -> Html:
     """Plot the scores as a line, above a bar for each cycle's cost."""
     left, width = 76, 940
     slot = width / len(cycles)
@@ -136,7 +125,8 @@ def _plot(cycles: Sequence[_Cycle], best: _Cycle | None) -> Html:
             marks.append(text("", labels[index], x(index), floor - height - 5))
         if index % math.ceil(len(cycles) / 14) == 0:
             marks.append(text("", f"cycle {cycle.number:,}", x(index), floor + 17))
-    if scores := {i: cycle.score for i, cycle in enumerate(cycles) if cycle.score is not None}:
+    scored = {i: cycle.score for i, cycle in enumerate(cycles) if cycle.score is not None}
+    if scores := {i: score for i, score in scored.items() if math.isfinite(score)}:
         low, high = min(scores.values()), max(scores.values())
         y = {
             i: round(112 - 88 * (score - low) / (high - low), 1) if high > low else 68
@@ -154,7 +144,7 @@ def _plot(cycles: Sequence[_Cycle], best: _Cycle | None) -> Html:
     return tag("svg.plot", marks, viewBox=size, role="img", aria_label=about)
 
 
-def _costs(cycles: Sequence[_Cycle]) -> tuple[str, Sequence[float], list[str]]:
+def _costs(cycles: Sequence[CycleRecord]) -> tuple[str, Sequence[float], list[str]]:
     costs = [cycle.usage.cost for cycle in cycles]
     if None not in costs and any(costs):
         return "cost", [cost or 0 for cost in costs], list(map(format_cost, costs))
@@ -164,7 +154,9 @@ def _costs(cycles: Sequence[_Cycle]) -> tuple[str, Sequence[float], list[str]]:
     return "time", times, list(map(format_duration, times))
 
 
-def _drafts(cycles: Sequence[_Cycle], best: _Cycle | None) -> Iterator[Html]:
+def _sections(
+    cycles: Sequence[CycleRecord], drafts: Mapping[int, Draft], best: CycleRecord | None
+) -> Iterator[Html]:
     skipped = 0
     for index, cycle in enumerate(cycles):
         if _FIRST <= index < len(cycles) - _LAST and cycle is not best:
@@ -173,32 +165,31 @@ def _drafts(cycles: Sequence[_Cycle], best: _Cycle | None) -> Iterator[Html]:
         if skipped:
             yield tag("p.note.gap", f"{format_count(skipped, 'cycle')} not shown here")
             skipped = 0
-        figures = ", ".join(
-            filter(None, [format_usage(cycle.usage), format_duration(cycle.duration)])
-        )
+        calls = drafts.get(cycle.number)  # a loop's history may reach further back than its steps
+        writer = None if calls is None or calls.writer.interrupted else calls.writer
+        if _is_unwritten(cycle, drafts):
+            text = tag("p.note", "It ended before there was a draft.")
+        else:
+            text = _text(cycle, cycles[index - 1] if index else None)
+        figures = [format_usage(cycle.usage), format_duration(cycle.duration)]
         score = format_score(cycle.score)
+        contests = (call for call in lineage(writer) if call.shape is Shape.CONTEST)
         yield tag(
             "section.cycle",
             tag(
                 "header",
                 tag("h3", f"Cycle {cycle.number:,}"),
-                tag("span.by", f"by {author(cycle.writer)}") if cycle.drafted else None,
+                tag("span.by", f"by {author(writer)}") if writer else None,
                 tag("span.pill", f"score {score}") if score else None,
                 tag("span.pill.finished", "best") if cycle is best else None,
-                tag("span.note", figures),
+                tag("span.note", ", ".join(filter(None, figures))),
             ),
-            tag(
-                "div",
-                _draft(cycle, cycles[index - 1] if index else None),
-                (candidate_list(c) for c in lineage(cycle.writer) if c.shape is Shape.CONTEST),
-            ),
-            _feedback(cycle.reply),
+            tag("div", text, map(candidate_list, contests)),
+            _feedback(cycle, calls),
         )
 
 
-def _draft(cycle: _Cycle, before: _Cycle | None) -> Html:
-    if not cycle.drafted:
-        return tag("p.note", "It ended before there was a draft.")
+def _text(cycle: CycleRecord, before: CycleRecord | None) -> Html:
     whole = pretty_text(cycle.draft)
     text = shorten(whole, _LONGEST)
     if before is None:
@@ -208,13 +199,13 @@ def _draft(cycle: _Cycle, before: _Cycle | None) -> Html:
     return tag("div.text.draft", diff(shorten(old, _LONGEST), text))
 
 
-def _feedback(reply: Any) -> Html | None:
-    if reply is None:
+def _feedback(cycle: CycleRecord, calls: Draft | None) -> Html | None:
+    if cycle.feedback is None:
         return None
-    done = isinstance(reply, Verdict) and reply.done
-    words = shorten(pretty_text(reply.feedback if isinstance(reply, Verdict) else reply), _LONGEST)
-    title = tag("h4", "Observer: done" if done else "Observer")
-    checks, said = check_list(reply), tag("div.text", words)
+    words = shorten(pretty_text(cycle.feedback), _LONGEST)
+    title = tag("h4", "Observer: done" if cycle.done else "Observer")
+    checks = check_list(calls.judgement) if calls else None
+    said = tag("div.text", words)
     if checks and words:  # which mostly repeats them
         said = tag("details.fold", tag("summary", "Feedback to the writer"), said)
     return tag("aside", title, checks, said)
