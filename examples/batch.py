@@ -37,12 +37,11 @@ def is_tight(draft: str) -> Verdict:
     return Verdict(not fillers, f"Cut these words: {', '.join(fillers)}." if fillers else "")
 
 
-def build(model, max_tokens: int = 2000) -> CycleFlow:
-    settings = {"max_tokens": max_tokens}  # which makes a budget in dollars a hard cap
+def build(model) -> CycleFlow:
     prompt = "Tighten the user's text and keep its meaning. Reply with the text alone."
-    writer = Writer(model=model, settings=settings, system_prompt=prompt)
+    writer = Writer(model=model, system_prompt=prompt)
     criteria = ["It says all that the text in the task says."]
-    critic = Critic(model=model, settings=settings, criteria=criteria)
+    critic = Critic(model=model, criteria=criteria)
     observer = Panel([is_tight, critic], short_circuit=True)  # the free check comes first
     return CycleFlow([writer], observer=observer, cycles=3, name="refine")
 
@@ -77,7 +76,6 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--model", help="a litellm name, such as openai/gpt-5.6-luna")
     parser.add_argument("--api-base", help="the URL of your own server for that model")
     parser.add_argument("--price", type=float, nargs=2, help="USD per million tokens: in, out")
-    parser.add_argument("--max-tokens", type=int, default=2000, help="per reply; default: 2000")
     args = parser.parse_args(arguments)
     paths = sorted(path for suffix in ("txt", "md") for path in args.source.glob(f"*.{suffix}"))
     if not paths:
@@ -90,7 +88,7 @@ def main(arguments: list[str] | None = None) -> int:
             model = LiteLLMModel(args.model, api_base=args.api_base, price=args.price)
         else:
             model = ScriptedModel(stand_in, price=args.price or (2.5, 10))
-        summary = anyio.run(refine_all, build(model, args.max_tokens), paths, args.out, args.usd)
+        summary = anyio.run(refine_all, build(model), paths, args.out, args.usd)
     except (LoopwrightError, OSError) as error:
         sys.exit(str(error))
     for name, error in summary.errors.items():

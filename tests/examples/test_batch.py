@@ -47,7 +47,7 @@ async def test_each_cost_is_what_the_provider_billed_for_that_document(source, t
 
 
 def test_a_second_run_goes_on_where_the_money_ran_out(source, tmp_path, capsys):
-    arguments = [str(source), str(out := tmp_path / "out.csv"), "--max-tokens", "50"]
+    arguments = [str(source), str(out := tmp_path / "out.csv")]
     assert EXAMPLE["main"]([*arguments, "--usd", "0.004"]) == 1
     assert 0 < sum(float(row["cost"]) for row in table(out).values()) <= 0.004
     assert EXAMPLE["main"](arguments) == 0

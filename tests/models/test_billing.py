@@ -5,6 +5,7 @@ Expected costs are worked out from the raw entries of litellm's list, so a new l
 
 import json
 import re
+from datetime import UTC, datetime, timedelta
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +14,8 @@ import pytest
 
 from loopwright import Budget, BudgetExceeded, ConfigError, LLMAgent, Usage, partial_result
 from loopwright.models import UnavailableError
+from loopwright.models.bill import Tariff
+from loopwright.models.catalog import listed_entry, listing
 from tests.support.provider import Say
 from tests.support.provider_routes import ROUTES, Route, route
 
@@ -270,3 +273,70 @@ async def test_the_responses_apis_own_limit_is_reserved(serve):
     agent = LLMAgent(model=model, settings={"max_output_tokens": 20_000})
     await agent.call("Hi", budget=Budget(usd=1))
     assert limit_in(fake.requests[0]) == 10_000
+
+
+def litellms_cost(name, figures, **options):
+    import litellm
+    from litellm.cost.shared.token_cost import generic_cost_per_token
+
+    provider, _, model = name.partition("/")
+    return sum(generic_cost_per_token(model, litellm.Usage(**figures), provider, **options))
+
+
+def our_cost(name, figures, host=""):
+    listed = listing(listed_entry(*name.split("/")), host)
+    return pytest.approx(Tariff(listed, {}).read_usage(figures, None).cost)
+
+
+def figures_of(given, **details):
+    return {"prompt_tokens": given, "completion_tokens": 1_000, "prompt_tokens_details": details}
+
+
+@pytest.mark.parametrize("given", [100_000, 300_000])
+def test_input_that_is_cached_for_twelve_hours_costs_what_litellm_says(given):
+    by_life = {"ttl_12h_tokens": 60_000, "ttl_30m_tokens": 30_000}
+    figures = figures_of(given, cache_write_tokens=90_000, cache_write_tokens_details=by_life)
+    # litellm's cost function takes the same figures under names of its own.
+    by_life = {"ephemeral_12h_input_tokens": 60_000, "ephemeral_30m_input_tokens": 30_000}
+    theirs = figures_of(given, cache_write_tokens=90_000, cache_creation_token_details=by_life)
+    cost = litellms_cost("openai/gpt-5.6", theirs)
+    assert our_cost("openai/gpt-5.6", figures) == cost == our_cost("openai/gpt-5.6", theirs)
+
+
+def test_a_budget_reserves_for_a_longer_cache_only_if_it_is_asked_for():
+    listed, rates = listing(entry("gpt-5.6")), entry("gpt-5.6")
+    usual, longer = (
+        Tariff(listed, settings).most(1_000, 0) / 1_000
+        for settings in ({}, {"prompt_cache_options": {"ttl": "12h"}})
+    )
+    assert usual == pytest.approx(rates["cache_creation_input_token_cost"])
+    assert longer == pytest.approx(rates["cache_creation_input_token_cost_above_12hr"])
+
+
+@pytest.mark.parametrize("suffix", ["acme:support:9xYz", "acme::9xYz", "acme::9x:ckpt-step-88"])
+async def test_a_fine_tune_has_its_listed_price(serve, suffix):
+    way = Route("openai", f"ft:gpt-4.1-2025-04-14:{suffix}", direct=True)
+    assert await cost_of(serve, way, None) == listed("ft:gpt-4.1-2025-04-14")
+
+
+def test_a_regional_address_costs_what_litellm_says():
+    name, figures = "openai/gpt-5.6", figures_of(10_000, cached_tokens=4_000)
+    theirs = litellms_cost(name, figures, data_residency="eu")
+    assert our_cost(name, figures, "eu.api.openai.com") == theirs > litellms_cost(name, figures)
+
+
+def test_off_peak_hours_cost_what_litellm_says():
+    listed, figures = listing(entry("deepseek/deepseek-flash")), figures_of(10_000)
+    costs = set()
+    for hours in range(7 * 24):
+        moment = datetime(2027, 1, 4, tzinfo=UTC) + timedelta(hours=hours)
+        costs.add(cost := Tariff(listed.at(moment), {}).cost(Usage(10_000, 1_000)))
+        theirs = litellms_cost("deepseek/deepseek-flash", figures, current_time=moment)
+        assert cost == pytest.approx(theirs), moment
+    assert len(costs) == 2 and Tariff(listed, {}).most(10_000, 1_000) == max(costs)
+
+
+def test_a_budget_reserves_for_reasoning_that_costs_more_than_output():
+    rates = entry("dashscope/qwen-turbo")
+    most = Tariff(listing(rates), {}).most(0, 1_000)
+    assert most == pytest.approx(1_000 * rates["output_cost_per_reasoning_token"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from typing import Any
 
 from ..core.values.usage import Usage
@@ -47,7 +48,11 @@ class Tariff:
             cost = summed
         if cost is None:
             served = {"speed": figures.get("speed"), "inference_geo": figures.get("inference_geo")}
-            cost = self.cost(usage, served | {"service_tier": tier}, long_writes)
+            # Only here: a reservation cannot count on a discount that may end before the reply.
+            now = self
+            if self.listing.off_peak:
+                now = replace(self, listing=self.listing.at(datetime.now(UTC)))
+            cost = now.cost(usage, served | {"service_tier": tier}, long_writes)
         return usage if cost is None else replace(usage, cost=round(cost, 12))
 
     def cost(
@@ -71,6 +76,8 @@ class Tariff:
         if long and self.listing.long_cache:
             dearer = self.listing.long_cache.price_for(usage.input_tokens, tier) or price
             cost += dearer.cost(long, 0, 0, long) - price.cost(long, 0, 0, long)
+        if self.listing.reasoning:
+            cost += usage.reasoning_tokens * max(self.listing.reasoning - price.output, 0) / 1e6
         surcharges = self.listing.surcharges
         return round(cost * surcharges.get(speed, 1) * surcharges.get(region, 1), 12)
 
@@ -82,9 +89,10 @@ class Tariff:
             tiers.append("priority")
         # Each provider has a setting of its own for a longer cache, with a "ttl" somewhere in it.
         may_last = any("cache" in name and "ttl" in str(value) for name, value in asked.items())
+        dearest = Usage(input_tokens, output_tokens, reasoning_tokens=output_tokens)
         return max(
             self.cost(
-                Usage(input_tokens, output_tokens, cache_write_tokens=written),
+                replace(dearest, cache_write_tokens=written),
                 {"service_tier": tier},
                 written if may_last else 0,
             )

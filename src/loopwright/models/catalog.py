@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +23,12 @@ _RATES = {
     "cached": "cache_read_input_token_cost",
     "cache_write": "cache_creation_input_token_cost",
 }
+# OpenAI's regional addresses cost more, by a factor that an entry has under these names.
+_UPLIFTS = {
+    "eu.api.openai.com": "regional_processing_uplift_multiplier_eu",
+    "us.api.openai.com": "regional_processing_uplift_multiplier_us",
+    "gov.api.openai.com": "fedramp_uplift_multiplier",
+}
 _LONG_CACHE = re.compile(r"_above_\d+hr")
 _SERVICE_TIER = re.compile(r"output_cost_per_token_(priority|flex|balanced|ultrafast)")
 # litellm signs in to these merely to resolve a name, and asks the others' servers about a model.
@@ -35,7 +42,8 @@ class Listing:
 
     `steps` are the prices above so many input tokens, and `service_tiers` those of each tier.
     `surcharges` are factors, by the speed or the region that brings them. `long_cache` has the
-    prices for input that is cached for hours.
+    prices for input that is cached for hours, and `off_peak` those in the `off_peak_hours` of a
+    week. `reasoning` is the price of a million tokens of it, where they cost more than output.
     """
 
     price: Price | None = None
@@ -45,6 +53,15 @@ class Listing:
     surcharges: Mapping[str, float] = field(default_factory=dict)
     max_output: int | None = None
     long_cache: Listing | None = None
+    off_peak: Listing | None = None
+    off_peak_hours: tuple[Entry, ...] = ()
+    reasoning: float | None = None
+
+    def at(self, moment: datetime) -> Listing:
+        """Return the prices at a moment in UTC."""
+        if self.off_peak and any(_is_within(window, moment) for window in self.off_peak_hours):
+            return self.off_peak
+        return self
 
     def price_for(self, input_tokens: int, tier: str | None) -> Price | None:
         """Return the rate for a request of this size in this service tier."""
@@ -53,8 +70,13 @@ class Listing:
         return next(steps, listed.price)
 
 
-def listing(entry: Entry) -> Listing:
-    """Read one entry of the list."""
+def listing(entry: Entry, host: str = "") -> Listing:
+    """Read one entry of the list, for a server at `host`."""
+    if uplift := entry.get(_UPLIFTS.get(host, "")):
+        entry = {
+            name: value * uplift if "cost" in name and isinstance(value, float) else value
+            for name, value in entry.items()
+        }
     names = (found[1] for found in map(_SERVICE_TIER.fullmatch, entry) if found)
     tiers = {name: _prices(entry, f"_{name}") for name in names}
     factors = entry.get("provider_specific_entry") or {}
@@ -62,14 +84,34 @@ def listing(entry: Entry) -> Listing:
         _LONG_CACHE.sub("", name): rate for name, rate in entry.items() if _LONG_CACHE.search(name)
     }
     others = {name: value for name, value in entry.items() if not _LONG_CACHE.search(name)}
+    discount = others.pop("off_peak_pricing", None) or {}
+    if "weekday_timezone" in discount:  # only providers that litellm serves, and sums, have one
+        discount = {}
+    reasoning = entry.get("output_cost_per_reasoning_token") or 0
     return replace(
         _ranged_prices(entry) or _prices(entry, ""),
         context_window=entry.get("max_input_tokens") or None,
         max_output=entry.get("max_output_tokens") or None,
         long_cache=listing(others | long_rates) if long_rates else None,
+        off_peak=listing({**others, **discount}) if discount else None,
+        off_peak_hours=(discount, *discount.get("windows", ())) if discount else (),
+        reasoning=reasoning * 1e6 if reasoning > entry.get("output_cost_per_token", 0) else None,
         service_tiers={name: listed for name, listed in tiers.items() if listed.price},
         surcharges={name: by for name, by in factors.items() if isinstance(by, int | float)},
     )
+
+
+def _is_within(window: Entry, moment: datetime) -> bool:
+    """Say whether a moment is in one of a window's spans, such as "22:00-06:00"."""
+    if moment.isoweekday() not in window.get("weekdays", range(1, 8)):
+        return False
+    spans, now = window.get("hours_utc", ()), f"{moment:%H:%M}"
+    for span in [spans] if isinstance(spans, str) else spans:
+        start, _, end = span.partition("-")
+        passes_midnight = end <= start
+        if (now >= start or now < end) if passes_midnight else start <= now < end:
+            return True
+    return False
 
 
 def _rates(entry: Entry, suffix: str) -> dict[str, float]:
