@@ -56,7 +56,8 @@ def _parts(message: Message) -> Iterator[dict[str, Any]]:
         yield {"type": "tool_call_response", "id": message.call_id, "response": message.text}
     elif message.text or not message.tool_calls:
         yield _text(message.text)
-    yield from map(_attachment, (*message.images, *message.files))
+    yield from map(_attachment, message.images)
+    yield from map(_attachment, message.files)
     for call in message.tool_calls:
         arguments = call.args if call.malformed is None else call.malformed
         yield {"type": "tool_call", "id": call.id, "name": call.name, "arguments": arguments}

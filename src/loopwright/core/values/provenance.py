@@ -111,7 +111,7 @@ def winner_among(candidates: Sequence[Draft], output: Any) -> Draft | None:
 def source_of(result: Result[Any]) -> Result[Any] | None:
     if result.output is None or result.shape is Shape.MODEL:  # whose reply may quote a tool's
         return None
-    steps = result.steps
+    steps: list[Result[Any]] = result.steps
     if result.shape is Shape.CONTEST:  # several candidates may be equal
         winner = winner_among(result.drafts, result.output)
         steps = [winner.writer] if winner else []
