@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -94,7 +95,8 @@ class StoredTree:
         result = Result.with_span(_span(key, entry, parent))
         result.name = entry["name"]
         result.usage = gathered.usage
-        result.steps.extend(_in_order(gathered.steps))
+        if gathered.steps:
+            result.steps.extend(_in_order(gathered.steps))
 
         last = max((step.started + step.duration for step in result.steps), default=entry["at"])
         worked = last - entry["at"]
@@ -134,9 +136,14 @@ class StoredTree:
         return preview
 
 
+@lru_cache(maxsize=256)  # making them anew would take a tenth of the time to read a run
+def _traits(kind: str, shape: Shape) -> Traits:
+    return Traits(kind=kind, shape=shape)
+
+
 def _span(key: str, entry: Entry, parent: Entry | None) -> Span:
     *outer, place = places_of(key, entry)
-    span = Span(Traits(kind=entry["kind"], shape=shape_of(entry)), place)
+    span = Span(_traits(entry["kind"], shape_of(entry)), place)
     span.nest_in(tuple(outer))
     span.take_role(role_of(entry, place, parent))
     span.note_model(entry.get("model", ""))
