@@ -17,8 +17,7 @@ from .core.journal.answers import RUN_AGAIN
 from .core.journal.store import Store
 from .core.kernel.failure import partial_result
 from .core.layers.cache import Cache
-from .core.layers.memory.memory import Memory
-from .core.layers.memory.record import TranscriptEntry
+from .core.layers.memory.memory import Memory, TranscriptEntry
 from .core.values.approval import Allow, Deny
 from .core.values.budget import Budget
 from .core.values.display import implements_display as _implements_display

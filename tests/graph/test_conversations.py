@@ -34,7 +34,7 @@ async def test_a_node_hears_the_nodes_before_it_while_others_run_beside_them():
     assert heard(model) == {"a": "a", "b": "ab", "c": "abc"}
 
 
-async def test_nodes_side_by_side_do_not_hear_each_other():
+async def test_nodes_side_by_side_do_not_hear_each_other_and_the_next_hears_both():
     model = ScriptedModel(["ok"] * 3)
     agent = LLMAgent(name="writer", model=model)
     nodes = [
@@ -44,4 +44,4 @@ async def test_nodes_side_by_side_do_not_hear_each_other():
         asking(agent, "c", ("from_a", "from_b")),
     ]
     await Graph(nodes).call({})
-    assert heard(model) == {"a": "a", "b": "b", "c": "c"}
+    assert heard(model) == {"a": "a", "b": "b", "c": "abc"}

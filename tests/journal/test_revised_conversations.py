@@ -61,7 +61,8 @@ async def test_a_larger_budget_adds_only_the_new_turns(agent, run, store):
     await agent.call("Meanwhile", memory=memory)
     await flow.call("Hello", **run, memory=memory, budget=Budget(requests=3))
     asked = [message.text for message in memory["chat"] if message.role == "user"]
-    assert asked == ["Hello", "Meanwhile", "re user", "re user"]
+    # The message that the budget left unanswered is said again, next to its reply.
+    assert asked == ["Hello", "re user", "Meanwhile", "re user", "re user"]
 
 
 async def test_a_replay_that_words_its_notices_anew_adds_nothing(run):

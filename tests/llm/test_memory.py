@@ -12,7 +12,6 @@ from loopwright import (
     LLMAgent,
     MapFlow,
     Memory,
-    ModelError,
     Retry,
     SequentialFlow,
     State,
@@ -23,7 +22,7 @@ from loopwright import (
 )
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
-from tests.support.conversations import recite, results, scripted, texts
+from tests.support.conversations import assert_valid, recite, results, scripted, texts
 
 pytestmark = pytest.mark.anyio
 
@@ -80,14 +79,6 @@ async def test_remember_false_never_remembers():
     assert list(memory) == []
 
 
-async def test_a_message_that_got_no_reply_is_not_kept():
-    agent = scripted("One", ModelError("Bad picture."), "Two", memory=Memory())
-    await agent.call("a")
-    with pytest.raises(ModelError):
-        await agent.call("b")
-    assert texts((await agent.call("c")).state.messages) == ["a", "One", "c", "Two"]
-
-
 async def test_a_hundred_interleaved_calls_share_nothing():
     everyone, arrived, outputs = anyio.Event(), [], {}
 
@@ -134,12 +125,53 @@ async def test_simultaneous_calls_on_one_memory_take_turns(own):
     assert replies == [" ".join(said[:n]) for n in (1, 2, 3)]
 
 
-async def test_branches_merge_unless_two_wrote_the_same_conversation():
-    alone, shared, memory = parrot("alone"), parrot("shared"), Memory()
-    await shared.call("before", memory=memory)
-    result = await BroadcastFlow([alone, shared, shared]).call("a", memory=memory)
-    assert result.output == ["a", "before a", "before a"]
-    assert (texts(memory["alone"]), texts(memory["shared"])) == (["a", "a"], ["before", "before"])
+async def test_the_turns_of_branches_are_appended_in_the_branches_order():
+    agent, memory, second_is_done = parrot(), Memory(), anyio.Event()
+
+    async def wait(_):
+        await second_is_done.wait()
+        return "a"
+
+    async def tell(message):
+        second_is_done.set()
+        return message
+
+    await agent.call("before", memory=memory)
+    flow = BroadcastFlow([wait >> agent, say("b") >> agent >> tell]) >> say("c") >> agent
+    result = await flow.call("", memory=memory)
+    assert result.steps[0].output == ["before a", "before b"]
+    assert texts(memory["parrot"][::2]) == ["before", "a", "b", "c"]
+    assert (await flow.call("")).output == "a b c"
+
+
+async def test_map_items_add_to_an_own_memory_in_their_order():
+    memory = Memory()
+    await MapFlow(parrot(memory=memory)).call(["a", "b"])
+    assert texts(memory["parrot"]) == ["a", "a", "b", "b"]
+
+
+async def test_a_failure_keeps_the_tools_that_ran_in_every_branch():
+    paid, both = [], anyio.Event()
+
+    async def refund(order: str):
+        paid.append(order)
+
+    async def script(request):
+        last = request.messages[-1]
+        if last.role == "user":
+            return tool_call("refund", order=last.text)
+        if request.messages[0].text == "B":
+            both.set()
+            await anyio.sleep_forever()
+        await both.wait()
+        raise ValueError("down")
+
+    agent, memory = LLMAgent(name="desk", model=ScriptedModel(script), tools=[refund]), Memory()
+    with pytest.raises(ValueError, match="down"):
+        await BroadcastFlow([say("A") >> agent, say("B") >> agent]).call("", memory=memory)
+    assert_valid(memory["desk"])
+    known = [call.args["order"] for message in memory["desk"] for call in message.tool_calls]
+    assert sorted(known) == sorted(paid) == ["A", "B"]
 
 
 async def test_failed_attempts_and_branches_leave_no_trace():

@@ -8,6 +8,7 @@ import pytest
 from loopwright import (
     ConfigError,
     LLMAgent,
+    Message,
     OwnershipError,
     RunAbortedError,
     StoreError,
@@ -104,10 +105,10 @@ async def test_an_append_is_all_or_nothing(store, bad):
 async def test_any_text_serves_as_an_id_a_name_or_a_memory(store):
     for text in AWKWARD:
         await store.claim(text, flow=text)
-        assert await store.write_memory(text, 0, text)
+        await store.memory(text).extend("chat", [Message.user(text)])
     assert [(run.run_id, run.flow) for run in await store.runs()] == [(t, t) for t in AWKWARD]
     for text in AWKWARD:
-        assert await store.read_memory(text) == (1, text)
+        assert [entry.message.text for entry in await store.memory(text).transcript()] == [text]
 
 
 async def test_runs_are_listed_oldest_first_and_by_status(store):
@@ -152,20 +153,6 @@ async def test_deleting_removes_one_run_and_its_journal(store, location):
     await store.delete("job")
     assert [run.run_id for run in await store.runs()] == ["keep"]
     assert sql(location, "SELECT body FROM loopwright_entries") == [("kept",)]
-
-
-async def test_a_memory_is_replaced_only_at_its_revision(store):
-    assert await store.read_memory("ann") == (0, None)
-    assert not await store.write_memory("ann", 1, "too early")
-    for revision in range(2):
-        won = await together(*(store.write_memory("ann", revision, f"{n}") for n in range(8)))
-        assert sorted(won) == [False] * 7 + [True]
-        assert await store.read_memory("ann") == (revision + 1, str(won.index(True)))
-
-
-async def test_of_two_equal_writes_to_a_memory_only_one_succeeds(store):
-    assert await store.write_memory("ann", 0, "hello")
-    assert not await store.write_memory("ann", 0, "hello")
 
 
 async def test_one_refusal_does_not_disturb_simultaneous_writes(store):

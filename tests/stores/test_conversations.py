@@ -14,7 +14,6 @@ from loopwright import (
     CycleFlow,
     File,
     LLMAgent,
-    LoopwrightWarning,
     Memory,
     Message,
     OwnershipError,
@@ -108,18 +107,21 @@ async def test_a_warm_process_reads_only_what_is_new(store, elsewhere, monkeypat
     assert len(rows) == 3  # the two messages, and the picture that one refers to
 
 
-async def test_a_transcript_survives_compaction_and_a_rewind_undoes_it(store, elsewhere):
-    memory, texts = store.memory("ann"), [f"{n:02} {'word ' * 100}" for n in range(12)]
+@pytest.mark.parametrize("is_stored", [True, False])
+async def test_a_transcript_survives_compaction_and_a_rewind_undoes_it(store, elsewhere, is_stored):
+    memory = store.memory("ann") if is_stored else Memory()
+    other = elsewhere.memory("ann") if is_stored else memory
+    texts = [f"{n:02} {'word ' * 100}" for n in range(12)]
     for text in texts[:6]:
         await chat(context_window=1000).call(text, memory=memory, store=store)
     later = iter(texts[7:])
     flow = CycleFlow([chat(context_window=1000), lambda _: next(later, "")], cycles=6)
     result = await flow.call(texts[6], memory=memory)
-    assert (await said(elsewhere.memory("ann")))[::2] == texts
-    now = await heard(elsewhere.memory("ann"))
+    assert (await said(other))[::2] == texts
+    now = await heard(other)
     assert now == [m.text for m in result.steps[-2].state.messages] and "The gist." in now[1]
     await memory.rewind((await memory.transcript())[4].id)
-    assert (await heard(elsewhere.memory("ann")))[::2] == texts[:2]
+    assert (await heard(other))[::2] == texts[:2]
 
 
 @pytest.mark.parametrize("wrap", [as_agent, Retry, lambda agent: Timeout(agent, 60)])
@@ -172,7 +174,7 @@ async def test_a_resume_adds_no_turn_twice(store, elsewhere, wish, meanwhile):
     assert (await store.memory("ann").transcript())[:3] == first
 
 
-async def test_a_question_that_waits_is_in_the_transcript_only_and_keeps_its_id(store):
+async def test_a_question_that_waits_is_heard_and_keeps_its_id(store):
     desk, memory = Desk(), store.memory("ann")
     agent = LLMAgent(
         name="chat",
@@ -183,7 +185,7 @@ async def test_a_question_that_waits_is_in_the_transcript_only_and_keeps_its_id(
     with pytest.raises(Paused):
         await agent.call("fail", store=store, run_id="job", memory=memory)
     [entry] = await memory.transcript()
-    assert (entry.message.text, await heard(memory)) == ("fail", [])
+    assert (entry.message.text, await heard(memory)) == ("fail", ["fail"])
     await agent.resume("job", store=store, human=lambda _: True)
     assert (await memory.transcript())[0].id == entry.id
     assert await said(memory) == await heard(memory)
@@ -227,17 +229,17 @@ async def test_calls_through_different_stores_take_turns(store, elsewhere):
     assert (await said(store.memory("ann")))[1::2] == ["1", "3", "5", "7", "9", "11"]
 
 
-async def test_a_call_that_outlasts_the_lease_keeps_its_turn(location, store):
+async def test_a_call_that_outlasts_the_lease_keeps_its_lock(location, store):
     async def slow(_):
         await anyio.sleep(3.1)
-        return await store.turn("ann").take()
+        return await store.memory_lock("ann").acquire()
 
     async with type(store)(location, lease=3) as brief:  # a renewal may be two seconds late
         assert (await as_agent(slow).call(None, memory=brief.memory("ann"))).output is False
-    assert await store.turn("ann").take()
+    assert await store.memory_lock("ann").acquire()
 
 
-async def test_a_cancelled_call_leaves_a_locked_store_and_keeps_its_turn(tmp_path):
+async def test_a_cancelled_call_leaves_a_locked_store_and_keeps_its_lock(tmp_path):
     async with open_store(path := tmp_path / "runs.db") as store:
         with ExitStack() as stack, anyio.CancelScope() as scope:
 
@@ -273,8 +275,7 @@ async def test_extend_and_rewind_keep_a_conversation_valid(store, is_stored):
         with pytest.raises(ConfigError, match=complaint):
             await memory.extend("chat", bad)
     await memory.extend("chat", [Message.user("Hi"), asks, two, one])
-    with pytest.warns(LoopwrightWarning, match="imported as 'chat'"):
-        await chat("other").call("Later", memory=memory)
+    await memory.extend("other", [Message.user("Later"), Message("assistant", "Yes")])
     with pytest.raises(ConfigError, match="no entry 'nope'"):
         await memory.rewind("nope")
     entries = await memory.transcript()
@@ -347,24 +348,18 @@ async def test_an_old_memory_keeps_its_ids_when_it_becomes_a_log(store, location
     assert await memory.transcript() == before[:2]
 
 
-async def test_a_memory_can_be_read_and_replaced_as_one_text(store, elsewhere):
-    await chat().call("Hi", memory=store.memory("ann"))
-    revision, text = await elsewhere.read_memory("ann")
-    assert json.loads(text)["conversations"]["chat"][0]["text"] == "Hi"
-    assert await elsewhere.write_memory("ann", revision, text.replace("Hi", "Ho"))
-    await chat().call("Hm", memory=store.memory("ann"))
-    assert await said(elsewhere.memory("ann")) == ["Ho", "re Ho", "Hm", "re Hm"]
-
-
-async def test_an_invalid_conversation_that_is_already_stored_can_be_cleared(store):
+async def test_an_invalid_conversation_that_is_already_stored_can_be_cleared(store, location):
     orphan = {"role": "tool", "text": "paid", "call_id": "1"}
     text = json.dumps({"version": 1, "conversations": {"chat": [orphan]}})
-    await store.write_memory("ann", 0, text)
+    await store.runs()
+    columns = "id, revision, generation, logged, copied, whole"
+    values = f"'ann', 1, '', 0, 0, '{text}'"
+    sql(location, f"INSERT INTO loopwright_memories ({columns}) VALUES ({values})")
     memory = store.memory("ann")
     assert await said(memory) == ["paid"]
     memory.clear()
     await memory.save()
-    assert "paid" not in (await store.read_memory("ann"))[1]
+    assert "paid" not in everything(location)
 
 
 async def test_random_use_leaves_warm_and_cold_readers_the_same_valid_conversation(store, location):

@@ -1,16 +1,17 @@
-"""The log behind a memory, and the turn that its callers take."""
+"""The log behind a memory, and the lock that its callers take."""
 
 import anyio
 import pytest
 
+from loopwright import OwnershipError
 from loopwright.stores import open_store
 from tests.support.stores import process, together
 
 pytestmark = pytest.mark.anyio
 
 
-async def write(store, seen, *rows, remove=(), generation="g"):
-    return await store.write_log("ann", seen, rows, remove=remove, generation=generation)
+async def write(store, seen, *rows, remove=(), generation="g", **options):
+    return await store.write_log("ann", seen, rows, remove=remove, generation=generation, **options)
 
 
 async def test_a_log_grows_only_from_what_its_writer_has_seen(store):
@@ -27,38 +28,47 @@ async def test_a_log_grows_only_from_what_its_writer_has_seen(store):
     assert (await store.read_log("bob")).rows == []
 
 
-async def test_a_whole_text_and_a_log_replace_each_other(store):
-    await store.write_memory("ann", 0, "whole")
-    first = await store.read_log("ann")
-    assert first[1:] == (1, "whole", [])
-    await write(store, first, "a")
-    assert await store.read_log("ann") == ("g", 2, None, [(2, "a")])
-    await store.write_memory("ann", 2, "again")
-    last = await store.read_log("ann")
-    assert last[1:] == (3, "again", []) and last.generation not in ("g", first.generation)
+async def test_of_two_equal_writes_only_one_succeeds(store):
+    seen = await store.read_log("ann")
+    assert [await write(store, seen, "hello") for _ in range(2)] == [True, False]
 
 
-async def test_one_caller_has_the_turn_until_it_ends(store):
-    turns = [store.turn("ann") for _ in range(8)]
-    taken = await together(*(turn.take() for turn in turns))
+@pytest.mark.parametrize("fate", ["claimed again", "deleted", "deleted and its id reused"])
+async def test_a_write_is_refused_once_its_run_is_no_longer_the_writers(store, fate):
+    lease = await store.claim("job", flow="f")
+    await store.release(lease, "cancelled")
+    assert await write(store, await store.read_log("ann"), "late", lease=lease)
+    if "deleted" in fate:
+        await store.delete("job")
+        await anyio.sleep(0.002)  # a clock's tick
+    if fate != "deleted":
+        await store.claim("job", flow="f")
+    with pytest.raises(OwnershipError):
+        await write(store, await store.read_log("ann"), "stale", lease=lease)
+    assert (await store.read_log("ann")).rows == [(1, "late")]
+
+
+async def test_one_caller_has_the_lock_until_it_ends(store):
+    locks = [store.memory_lock("ann") for _ in range(8)]
+    taken = await together(*(lock.acquire() for lock in locks))
     assert sorted(taken) == [False] * 7 + [True]
-    holder, waiter = turns[taken.index(True)], turns[taken.index(False)]
-    assert await holder.take() and await store.turn("bob").take()
-    await waiter.end()
-    assert not await waiter.take()
-    await holder.end()
-    assert await waiter.take()
+    holder, waiter = locks[taken.index(True)], locks[taken.index(False)]
+    assert await holder.acquire() and await store.memory_lock("bob").acquire()
+    await waiter.release()
+    assert not await waiter.acquire()
+    await holder.release()
+    assert await waiter.acquire()
 
 
-async def test_a_dead_process_loses_its_turn_at_once(store, location):
-    with process(location, "print(await store.turn('ann').take()); input()") as child:
+async def test_a_dead_process_loses_its_lock_at_once(store, location):
+    with process(location, "print(await store.memory_lock('ann').acquire()); input()") as child:
         assert child.stdout.readline() == "True\n"
-        assert not await store.turn("ann").take()
-    assert await store.turn("ann").take()
+        assert not await store.memory_lock("ann").acquire()
+    assert await store.memory_lock("ann").acquire()
 
 
-async def test_a_turn_that_is_not_renewed_lapses(store, location):
+async def test_a_lock_that_is_not_renewed_lapses(store, location):
     async with type(open_store(location))(location, lease=0.05) as brief:
-        assert await brief.turn("ann").take()
+        assert await brief.memory_lock("ann").acquire()
     await anyio.sleep(0.06)
-    assert await store.turn("ann").take()
+    assert await store.memory_lock("ann").acquire()

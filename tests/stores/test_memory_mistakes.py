@@ -3,10 +3,10 @@
 import pytest
 
 from loopwright import (
+    ConfigError,
     Guard,
     HandoffFlow,
     LLMAgent,
-    LoopwrightWarning,
     Memory,
     Message,
     Paused,
@@ -33,17 +33,24 @@ def desk():
 
 
 @pytest.mark.parametrize(("build", "name"), [(desk, "desk"), (lambda: agent("chat"), "chat")])
-async def test_a_chat_imported_under_another_name_is_pointed_out(store, location, build, name):
+async def test_a_chat_imported_under_another_name_is_refused(store, location, build, name):
     with open_store(location) as importer:
         await importer.memory("bob").extend("triage", CHAT)
     await (plain := Memory()).extend("triage", CHAT)
     for memory in (store.memory("bob"), plain):
-        with pytest.warns(LoopwrightWarning, match=f"imported as 'triage'.* as '{name}'"):
+        with pytest.raises(ConfigError, match=f"imported as 'triage'.* as '{name}'"):
             await build().call("Who am I?", memory=memory, store=store)
-        assert (await build().call("Well?", memory=memory)).output == "3"
+        assert list(memory) == ["triage"]
+        await memory.extend(name, CHAT)
+        assert (await build().call("Who am I?", memory=memory)).output == "3"
 
 
-async def test_an_imported_chat_that_is_continued_gives_no_warning(store):
+async def test_a_chat_may_be_imported_for_a_later_step():
+    await (memory := Memory()).extend("second", CHAT)
+    assert (await (agent("first") >> agent("second")).call("Hi", memory=memory)).output == "3"
+
+
+async def test_an_imported_chat_that_is_continued_lets_other_agents_speak(store):
     memory = store.memory("bob")
     await memory.extend("desk", CHAT)
     assert (await desk().call("Who am I?", memory=memory)).output == "3"
@@ -59,12 +66,20 @@ async def test_a_resume_writes_to_a_memory_of_a_store_that_was_opened_twice(stor
     assert said == ["Book it", "1", "The red one", "1"]
 
 
-async def test_a_resume_without_the_memory_of_another_store_warns(store, tmp_path):
-    flow = agent("first") >> confirm
-    with SQLiteStore(tmp_path / "other.db") as other, pytest.raises(Paused) as pause:
-        await flow.call("Book it", store=store, memory=other.memory("ada"), run_id="r")
-    with pytest.warns(LoopwrightWarning, match="Pass memory= to the resume"):
-        await flow.resume("r", store=store, answers={pause.value.questions[0].id: "Red"})
+@pytest.mark.parametrize("is_stored", [True, False])
+async def test_a_resume_without_its_memory_is_refused(store, tmp_path, is_stored):
+    flow = agent("first") >> confirm >> agent("second")
+    with SQLiteStore(tmp_path / "other.db") as other:
+        memory = other.memory("ada") if is_stored else Memory()
+        with pytest.raises(Paused) as pause:
+            await flow.call("Book it", store=store, memory=memory, run_id="r")
+        answers = {pause.value.questions[0].id: "Red"}
+        with pytest.raises(ConfigError, match="its new turns would not reach"):
+            await flow.resume("r", store=store, answers=answers)
+        assert (await store.run("r")).status == "paused"
+        await flow.resume("r", store=store, answers=answers, memory=memory)
+        assert len(await memory.transcript()) == 4
+    assert (await flow.resume("r", store=store)).output == "1"  # a mere replay adds nothing
 
 
 async def test_erase_says_whether_it_found_anything(store):

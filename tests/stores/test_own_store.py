@@ -1,4 +1,4 @@
-"""A store that a user wrote for the first release, which knows only the `Store` protocol."""
+"""A store that a user wrote, which has the `Store` protocol and nothing more."""
 
 import codecs
 
@@ -21,41 +21,44 @@ class Plain:
 
 
 class Scrambling(SQLiteStore):
-    async def read_memory(self, memory_id):
-        revision, text = await super().read_memory(memory_id)
-        return revision, text and codecs.decode(text, "rot13")
+    async def read_log(self, memory_id, **options):
+        page = await super().read_log(memory_id, **options)
+        return page._replace(rows=[(at, codecs.decode(row, "rot13")) for at, row in page.rows])
 
-    async def write_memory(self, memory_id, revision, text):
-        return await super().write_memory(memory_id, revision, codecs.encode(text, "rot13"))
+    async def write_log(self, memory_id, seen, rows, **options):
+        rows = [codecs.encode(row, "rot13") for row in rows]
+        return await super().write_log(memory_id, seen, rows, **options)
 
 
-async def test_runs_and_memories_work_as_before_and_have_transcripts(store):
+async def test_the_protocol_is_all_that_runs_and_memories_need(store):
     plain, desk = Plain(store), Desk()
     memory = stored_memory(plain, "ann")  # as a fleet's `memory_id` gives it
-    await desk.agent.call("Hi", store=plain, memory=memory)
+    await desk.agent.call("Hi", store=plain, memory=memory, tags={"user": "ann"})
     with pytest.raises(Paused):
         await desk.agent.call("wait", store=plain, run_id="job", memory=memory)
     for _ in range(2):
         result = await desk.agent.resume("job", store=plain, human=lambda _: True)
-    entries = await memory.transcript()
-    assert (result.output, len(entries), desk.ran) == ("Heard 7", 8, {"refund": 1})
-    await memory.rewind(entries[2].id)
-    assert await stored_memory(Plain(store), "ann").transcript() == entries[:2]
-    memory.clear()
-    await memory.save()
-    assert "Heard" not in (await store.read_memory("ann"))[1]
+    assert (result.output, len(await memory.transcript()), desk.ran) == (
+        "Heard 7",
+        8,
+        {"refund": 1},
+    )
 
 
-async def test_a_new_feature_says_what_it_needs_before_a_run_starts(store):
-    with pytest.raises(ConfigError, match=r"tags= needs .* Plain .*ExtendedStore"):
-        await Desk().agent.call("Hi", store=Plain(store), tags={"user": "ann"})
-    assert await store.runs() == []
-
-
-async def test_a_subclass_that_writes_memories_in_its_own_way_is_not_gone_round(tmp_path):
+async def test_a_subclass_can_write_memories_in_its_own_way(tmp_path):
     for expected in "Heard 1", "Heard 3":
         async with Scrambling(tmp_path / "runs.db") as store:
             result = await Desk().agent.call("Secret", memory=store.memory("ann"))
         assert result.output == expected
-    assert sql(store.path, "SELECT * FROM loopwright_log") == []
-    assert "Frperg" in str(sql(store.path, "SELECT * FROM loopwright_memories"))
+    assert "Frperg" in str(sql(store.path, "SELECT * FROM loopwright_log"))
+
+
+async def test_a_store_whose_own_way_would_be_passed_over_is_refused(tmp_path):
+    class Encrypting(SQLiteStore):
+        async def write_memory(self, memory_id, revision, text): ...
+
+    async with Encrypting(tmp_path / "runs.db") as store:
+        with pytest.raises(ConfigError, match=r"write_memory.*write_log"):
+            store.memory("ann")
+        with pytest.raises(ConfigError, match=r"write_memory.*write_log"):
+            await Desk().agent.call("Hi", store=store)

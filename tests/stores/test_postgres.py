@@ -86,8 +86,6 @@ async def test_a_commit_whose_reply_is_lost_counts_once(store, monkeypatch):
     assert await despite_loss(store.write_log("bob", seen, ["a"], remove=[], generation="g"))
     await despite_loss(store.release(lease, "failed"))
     await despite_loss(store.delete("job"))
-    assert await despite_loss(store.write_memory("ann", 0, "hello"))
-    assert await store.read_memory("ann") == (1, "hello")
 
 
 async def test_a_process_frozen_inside_a_transaction_cannot_hold_a_run(store, location):

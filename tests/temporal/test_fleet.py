@@ -1,6 +1,5 @@
 """Starting runs, and following them by id."""
 
-import json
 import signal
 import time
 from dataclasses import dataclass
@@ -280,7 +279,7 @@ async def test_runs_share_a_stored_memory(site, fleet, store):
         for text in "first", "second":
             await outcome(fleet, "chat", text, memory_id="ann")
     assert [message.text for message in model.requests[1].messages] == ["first", "one", "second"]
-    assert "second" in json.dumps(await store.read_memory("ann"))
+    assert "second" in repr(await store.memory("ann").transcript())
 
 
 async def test_a_cancelled_run_can_resume_and_an_aborted_one_cannot(site, fleet):

@@ -17,7 +17,7 @@ from ..core.kernel.failure import partial_result
 from ..core.kernel.results import trim
 from ..core.layers.budget import METERS
 from ..core.layers.cache import CACHE, Cache, for_sample
-from ..core.layers.memory.memory import Memory
+from ..core.layers.memory.memory import NO_MEMORY
 from ..core.runtime.tasks import undoing_cancel_requests
 from ..core.values import checks
 from ..core.values.errors import BudgetExceeded, ConfigError, OutcomeUnknown, UnknownRunError
@@ -152,7 +152,7 @@ class Runner(BaseAgent[Any, Any]):
             raise BudgetExceeded(
                 "The budget was spent before this row began.", refusal.resource, refusal.limit
             )
-        options = {**self._row_options, "memory": Memory(), "cache": self.cache_for(run_id)}
+        options = {**self._row_options, "memory": NO_MEMORY, "cache": self.cache_for(run_id)}
         if self._store is not None:
             options |= {"run_id": run_id, "answers": await self._answers_for(self._store, run_id)}
         return options

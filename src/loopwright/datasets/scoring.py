@@ -12,7 +12,7 @@ from ..core.agents.functions import awaitable
 from ..core.kernel.call import Call
 from ..core.kernel.failure import partial_result
 from ..core.layers.cache import Cache
-from ..core.layers.memory.memory import Memory
+from ..core.layers.memory.memory import NO_MEMORY
 from ..core.values import checks
 from ..core.values.errors import RUN_ERRORS, BudgetExceeded, ConfigError
 from ..core.values.history import CycleRecord
@@ -63,7 +63,7 @@ class Scorer(BaseAgent[tuple[Any, Row], float]):
 
     async def score(self, output: Any, row: Row, cache: Cache | None) -> float | Exception:
         try:
-            result = await self.call((output, row), memory=Memory(), cache=cache)
+            result = await self.call((output, row), memory=NO_MEMORY, cache=cache)
         except BaseException as error:
             self.usage += (partial_result(error) or Result(None)).usage
             if isinstance(error, RUN_ERRORS) or not isinstance(error, Exception):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from functools import partial
 
 import anyio
@@ -10,9 +9,7 @@ import anyio
 from ..core.agents.branches import Branch
 from ..core.agents.fanout import fan_out
 from ..core.kernel.call import Call
-from ..core.layers.memory.appending import Written
-from ..core.layers.memory.forks import Fork
-from ..core.layers.memory.session import fork_of
+from ..core.layers.forks import Fork
 from .order import members
 from .schedule import PlannedNode
 from .scheduler import Job, Scheduler
@@ -38,11 +35,7 @@ class Stage:
         self._nodes = self._scheduler.before_meeting(jobs)
         self._jobs = {job[0].index: job for job in jobs}
         steps = [self._scheduler.steps[index] for index in members(self._nodes)]
-        try:
-            await fan_out(self._call, [partial(self._take_turn, step) for step in steps])
-        finally:
-            if self._forks:
-                fork_of(self._call).written.update(self._conversations(self._nodes))
+        await fan_out(self._call, [partial(self._take_turn, step) for step in steps])
 
     async def _take_turn(self, step: PlannedNode, branch: Branch) -> None:
         scheduler = self._scheduler
@@ -52,12 +45,11 @@ class Stage:
                 await turn.wait()
         if (job := self._jobs.pop(step.index, None)) is None:
             return
-        if self._forks:
-            branch.fork.parent = Fork(branch.fork.parent)
-            branch.fork.parent.written = self._conversations(step.earlier)
+        if earlier := sorted(index for index in self._forks if step.earlier >> index & 1):
+            await branch.start_from([self._forks[index] for index in earlier])
         place = ("pass", scheduler.number, step.index)
         scheduler.finish(step, await branch.step(step.node.agent, job[1], place))
-        if branch.fork.written:
+        if branch.fork and branch.fork.has_changes:
             self._forks[step.index] = branch.fork
         followers = step.later & self._nodes & scheduler.unfinished
         settled = 0
@@ -67,16 +59,3 @@ class Stage:
         for index in members(settled | followers & ~scheduler.unfinished):
             if index in self._waiting:
                 self._waiting.pop(index).set()
-
-    def _conversations(self, nodes: int) -> dict[tuple[object, str], Written]:
-        """Return the conversations that `nodes` wrote, less those written side by side."""
-        writers: defaultdict[tuple[object, str], int] = defaultdict(int)
-        for index, fork in self._forks.items():
-            for key in fork.written if nodes >> index & 1 else ():
-                writers[key] |= 1 << index
-        return {
-            key: self._forks[index].written[key]
-            for key, who in writers.items()
-            for index in members(who)
-            if not who & self._scheduler.steps[index].beside
-        }

@@ -27,13 +27,14 @@ from .content import as_message, misreading
 from .dialogue import Dialogue
 from .loops import Block, check_block, default_loop
 from .output import OutputType
-from .owners import claim_conversation
+from .owners import claim_conversation, refuse_unread_import
 from .permissions import Permission
 from .revisions import in_words
 from .state import State, dialogue_of
 from .thinking import think
 from .toolbox import Served, by_name, close_all, server_of
 from .tools import agent_in, tool, usable
+from .unanswered import keep_unanswered
 
 _serials = count(1)
 
@@ -189,22 +190,28 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
         if mistake := misreading(message):
             self._config.warn_once(f"The message of {self.name!r} is {mistake}")
         conversation = await self._open_conversation(call) if self._remember else None
+        if conversation is not None:
+            refuse_unread_import(call, conversation)
         dialogue = self._begin(call, conversation, self._opening(message))
         state = call.local = call.result.state = State(dialogue)
+        early_failure = None  # before the model's first reply
         try:
             await self._loop(self, state)
             await dialogue.make_move("end")
         except BaseException as error:
             if isinstance(error, Exception) and dialogue.asker is None:
-                conversation = None  # a message that the provider refuses must not stay for ever
+                early_failure = error
             elif is_aborted(call):
                 state.stopped = StoppedByAbort()
             raise
         finally:
             toolboxes = dialogue.toolboxes.values()
             transcript = dialogue.close()
-            if conversation is not None:
+            if conversation is not None and early_failure is None:
                 conversation.save(transcript.release())
+            elif conversation is not None and early_failure is not None:
+                keep_unanswered(conversation, transcript.messages, early_failure)
+                early_failure = None  # or this frame and the error would hold each other
             await close_all(toolboxes)
         if conversation is not None:
             await conversation.report_end()

@@ -6,9 +6,11 @@ as the flow runs.
 
 from __future__ import annotations
 
+from ..core.agents.base import BaseAgent, conversation_names
 from ..core.kernel.call import Call
-from ..core.layers.memory.memory import Memory
-from ..core.layers.memory.session import fork_of
+from ..core.layers.memory.conversation import Conversation
+from ..core.layers.memory.memory import Memory, unread_imports
+from ..core.layers.memory.session import conversations_of
 from ..core.values.errors import ConfigError
 from .config import Config, Configured, config_of
 
@@ -18,11 +20,11 @@ def claim_conversation(call: Call, agent: Configured, name: str, serial: int | N
 
     `serial` tells apart agents that were given no name, and is `None` for the others.
     """
-    fork = fork_of(call)
+    fork = conversations_of(call)
     owner = fork.owners.setdefault(name, agent)
     if owner is agent:
         return name
-    if serial is not None and not isinstance(fork.default, Memory):
+    if serial is not None and not isinstance(fork.home, Memory):
         return f"{name} {serial}"  # which holds within a call only, so it cannot go in a memory
     if _identity(config_of(owner)) != _identity(config_of(agent)):
         raise ConfigError(
@@ -31,6 +33,23 @@ def claim_conversation(call: Call, agent: Configured, name: str, serial: int | N
             "agent whose prompt changes, pass a function as system_prompt=."
         )
     return name
+
+
+def refuse_unread_import(call: Call, conversation: Conversation) -> None:
+    """Refuse to begin anew, if a chat was imported under a name that this call has no use for."""
+    memory = conversation.memory
+    if memory is None or conversation.name in memory or not (imported := unread_imports(memory)):
+        return
+    names = set(conversations_of(call).owners)
+    for each in call.lineage():
+        if each is not call and isinstance(each.agent, BaseAgent):
+            names.update(conversation_names(each.agent))
+    if not any(name in memory for name in names):
+        raise ConfigError(
+            f"No model would be sent the messages that were imported as {imported[0]!r}: this call "
+            f"keeps its conversation as {conversation.name!r}. Give that name to memory.extend, or "
+            "give remember=False to an agent that is to go without them."
+        )
 
 
 def _identity(config: Config) -> tuple[object, ...]:

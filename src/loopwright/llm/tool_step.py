@@ -19,8 +19,7 @@ from ..core.kernel.call import Call
 from ..core.kernel.effects import effect
 from ..core.kernel.once import Claim, Once, Start
 from ..core.layers.events.channels import publish
-from ..core.layers.memory.forks import Fork
-from ..core.layers.memory.session import FORK, fork_of
+from ..core.layers.memory.session import starting_clean
 from ..core.values import checks
 from ..core.values.approval import Allow, Deny
 from ..core.values.errors import AnswerError, ConfigError
@@ -114,18 +113,15 @@ class ToolStep(BaseAgent[ToolCall, str]):
     async def _run(self, call: Call, message: ToolCall) -> str:
         call.identity = [message.name, message.args]  # a provider makes up a new id each attempt
         await publish(call, ToolCalled, call=message)
-        outer = fork_of(call)
-        if self.sequential:  # these share a branch, but each must start clean
-            FORK.set(call, Fork(outer, clean=True))
         try:
-            self.outcome = await self._settle(call)
+            # Tools that run in order share a branch, but each must start clean.
+            with starting_clean(call) if self.sequential else nullcontext():
+                self.outcome = await self._settle(call)
         except Exception as error:
             # Not its text, which was not written for a model and may hold a secret.
             self.outcome = Outcome(f"This call failed with {type(error).__name__}.", True)
             raise
         finally:
-            if self.sequential:
-                outer.merge([fork_of(call)])
             call.keep(None)
         text = self.outcome.text + self._edit_note
         await publish(call, ToolReturned, call=message, text=text, is_error=self.outcome.is_error)

@@ -1,16 +1,16 @@
-"""Memories: each a log of rows or one whole text, and the turn that its callers take."""
+"""Memories: each a log of rows, and the lock that its callers take."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
+from ..core.journal.store import Lease, LogPage
 from ..core.values.errors import OwnershipError
-from ..core.values.memory_log import LogPage
 from .database import Connection
 from .encoding import check_ascii, checksum, decoding, digest, escape, unescape, verified
 from .owner import Owner
 from .pool import Pool
+from .runs import refuse_if_superseded
 
 # One statement, so that the rows and the revision are of one moment.
 _PAGE = """
@@ -44,14 +44,19 @@ class Memories:
         rows: Sequence[str],
         remove: Sequence[int],
         generation: str,
+        lease: Lease | None,
     ) -> bool:
-        name, key, tried = escape(memory_id), digest(memory_id), False
+        name = escape(memory_id)
+        key = digest(memory_id)
+        tried = False  # the pool repeats work whose commit it did not hear of
         check_ascii("A row of a memory", *rows)
         revision = seen.revision + len(rows)
 
         def work(db: Connection) -> bool:
             nonlocal tried
-            if not _advance(db, name, seen.revision, seen.generation, revision, generation, None):
+            if lease is not None:
+                refuse_if_superseded(db, lease)
+            if not _advance(db, name, seen, revision, generation):
                 sql = "SELECT 1 FROM loopwright_log WHERE memory = ? AND position = ? AND body = ?"
                 return tried and all(
                     db.execute(sql, (key, position, body)).fetchall()
@@ -71,18 +76,6 @@ class Memories:
 
         return await self._pool.write(work)
 
-    async def replace(self, memory_id: str, revision: int, text: str) -> bool:
-        name, whole, generation = escape(memory_id), escape(text), os.urandom(8).hex()
-
-        def work(db: Connection) -> bool:
-            if _advance(db, name, revision, None, revision + 1, generation, whole):
-                db.execute("DELETE FROM loopwright_log WHERE memory = ?", (digest(memory_id),))
-                return True
-            sql = "SELECT 1 FROM loopwright_memories WHERE id = ? AND generation = ?"
-            return bool(db.execute(sql, (name, generation)).fetchall())
-
-        return await self._pool.write(work)
-
     async def is_copied(self, memory_id: str) -> bool:
         """Say whether journals may hold copies of the memory, as those of format 1 do."""
         sql = "SELECT 1 FROM loopwright_memories WHERE id = ? AND copied = 1"
@@ -94,7 +87,7 @@ class Memories:
 
 
 def remove_memory(db: Connection, memory_id: str) -> None:
-    """Delete a memory, or raise `OwnershipError` if a live caller has its turn."""
+    """Delete a memory, or raise `OwnershipError` if a live caller has its lock."""
     key = digest(memory_id)
     if _live_holder(db, key) is not None:
         raise OwnershipError(
@@ -104,34 +97,26 @@ def remove_memory(db: Connection, memory_id: str) -> None:
     db.execute("DELETE FROM loopwright_log WHERE memory = ?", (key,))
 
 
-def _advance(
-    db: Connection,
-    name: str,
-    revision: int,
-    generation: str | None,
-    new_revision: int,
-    new_generation: str,
-    whole: str | None,
-) -> bool:
-    """Move a memory on if it is at this revision and generation (`None` is any)."""
-    values = (new_revision, new_generation, whole or "", int(whole is None), name)
-    if revision == 0:
+def _advance(db: Connection, name: str, seen: LogPage, revision: int, generation: str) -> bool:
+    """Move a memory on to this revision and generation, if it is still as `seen`."""
+    values = (revision, generation, name)
+    if seen.revision == 0:
         sql = (
-            "INSERT INTO loopwright_memories (revision, generation, whole, logged, id, copied) "
-            "VALUES (?, ?, ?, ?, ?, 0) ON CONFLICT DO NOTHING"
+            "INSERT INTO loopwright_memories (revision, generation, id, whole, logged, copied) "
+            "VALUES (?, ?, ?, '', 1, 0) ON CONFLICT DO NOTHING"
         )
         return bool(db.execute(sql, values).rowcount)
     sql = (
-        "UPDATE loopwright_memories SET revision = ?, generation = ?, whole = ?, logged = ? "
-        "WHERE id = ? AND revision = ? AND generation = coalesce(?, generation)"
+        "UPDATE loopwright_memories SET revision = ?, generation = ?, whole = '', logged = 1 "
+        "WHERE id = ? AND revision = ? AND generation = ?"
     )
-    return bool(db.execute(sql, (*values, revision, generation)).rowcount)
+    return bool(db.execute(sql, (*values, seen.revision, seen.generation)).rowcount)
 
 
-class MemoryTurn:
-    """One caller's row in `loopwright_turns`.
+class RowLock:
+    """A `MemoryLock`: one caller's row in `loopwright_turns`.
 
-    The turn is free once its holder is seen to be dead, or has not renewed it for `seconds`.
+    The lock is free once its holder is seen to be dead, or has not renewed it for `seconds`.
     """
 
     def __init__(self, pool: Pool, memory_id: str, seconds: float) -> None:
@@ -140,7 +125,7 @@ class MemoryTurn:
         self._key = digest(memory_id)
         self._owner: Owner | None = None
 
-    async def take(self) -> bool:
+    async def acquire(self) -> bool:
         self._owner = self._owner or Owner.new()
         key, holder = self._key, self._owner.text()
 
@@ -156,7 +141,7 @@ class MemoryTurn:
 
         return await self._pool.write(work)
 
-    async def end(self) -> None:
+    async def release(self) -> None:
         if (owner := self._owner) is None:
             return
         self._owner = None
@@ -171,10 +156,10 @@ class MemoryTurn:
 
 
 def _live_holder(db: Connection, key: str) -> str | None:
-    """Return who has a memory's turn. A dead holder's row is deleted."""
+    """Return who has a memory's lock. A dead holder's row is deleted."""
     sql = "SELECT owner, expires - {now} FROM loopwright_turns WHERE memory = ? {lock}"
     for holder, seconds_left in db.execute(sql, (key,)).fetchall():
-        with decoding("The turn of a memory"):
+        with decoding("The lock of a memory"):
             if seconds_left > 0 and Owner.parse(holder).is_alive(lease_is_fresh=True):
                 return str(holder)
         db.execute("DELETE FROM loopwright_turns WHERE memory = ?", (key,))

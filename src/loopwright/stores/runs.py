@@ -256,6 +256,16 @@ def lock_own(db: Connection, claim: Claim) -> LockedRun:
     return found
 
 
+def refuse_if_superseded(db: Connection, lease: Lease) -> None:
+    """Lock a run's row, or raise `OwnershipError` if it has been claimed again or deleted."""
+    sql = "SELECT claims, created FROM loopwright_runs WHERE id = ? {lock}"
+    for claims, created in db.execute(sql, (escape(lease.run_id),)).fetchall():
+        # The time tells it from a later run that has been given the same id.
+        if (claims, datetime.fromtimestamp(created, UTC)) == (lease.epoch, lease.before.created):
+            return
+    raise ended(lease)
+
+
 def aborted(run_id: str) -> RunAbortedError:
     return RunAbortedError(f"Run {run_id!r} was aborted. Start again with a new run id.")
 

@@ -7,20 +7,28 @@ from threading import Thread
 from typing import Any, Self, get_args
 
 from ..core.journal.inbox import send_to
-from ..core.journal.store import Lease, Row, RunInfo, RunStatus, Signals, checked_tags
+from ..core.journal.store import (
+    Lease,
+    LogPage,
+    MemoryLock,
+    Row,
+    RunInfo,
+    RunStatus,
+    Signals,
+    checked_tags,
+)
+from ..core.journal.stored_log import StoredLog
 from ..core.journal.stored_memory import stored_memory, unload_memories
 from ..core.journal.writer import ThreadedStore
-from ..core.layers.memory.log import LogKeeper
+from ..core.layers.memory.log import transcript_of
 from ..core.layers.memory.memory import Memory
-from ..core.layers.memory.saved import record_to_json
 from ..core.runtime.tasks import Future, Running
 from ..core.values import checks
-from ..core.values.memory_log import LogPage, Turn
 from .database import Database
 from .encoding import escape
 from .entries import Entries
 from .inbox import Inboxes
-from .memories import Memories, MemoryTurn, remove_memory
+from .memories import Memories, RowLock, remove_memory
 from .pool import Pool
 from .runs import Claim, Runs
 
@@ -103,7 +111,7 @@ class SQLStore(ThreadedStore):
         """
         run_ids = set(await self._entries.runs_given(memory_id))
         if (page := await self.read_log(memory_id, limit=1)).rows:
-            entries = await LogKeeper(self, memory_id).transcript()
+            entries = transcript_of(await StoredLog(self, memory_id).read())
             run_ids |= {entry.run_id for entry in entries if entry.run_id}
         await self._runs.delete_all(list(run_ids), lambda db: remove_memory(db, memory_id))
         if memory_id:
@@ -141,11 +149,10 @@ class SQLStore(ThreadedStore):
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    # The rest is the library's side of `ExtendedStore`, and is documented there.
+    # The rest is the library's side of `Store`, and is documented there.
 
     @property
     def identity(self) -> str:
-        """A text that is equal for two objects that were opened on the same store."""
         return self._pool.database.identity
 
     async def claim(self, run_id: str, *, flow: str | None = None, force: bool = False) -> Lease:
@@ -184,16 +191,6 @@ class SQLStore(ThreadedStore):
     def signals(self, lease: Lease) -> Signals:
         return Claim.of(lease).signals[0]
 
-    async def read_memory(self, memory_id: str) -> tuple[int, str | None]:
-        page = await self.read_log(memory_id, limit=1)
-        if not page.rows:
-            return page.revision, page.text
-        await (log := LogKeeper(self, memory_id)).load()
-        return log.position, record_to_json(log.record)
-
-    async def write_memory(self, memory_id: str, revision: int, text: str) -> bool:
-        return await self._memories.replace(memory_id, revision, text)
-
     async def read_log(self, memory_id: str, *, after: int = 0, limit: int = 200) -> LogPage:
         return await self._memories.read(memory_id, after, checks.count("limit", limit))
 
@@ -205,11 +202,12 @@ class SQLStore(ThreadedStore):
         *,
         remove: Sequence[int],
         generation: str,
+        lease: Lease | None = None,
     ) -> bool:
-        return await self._memories.append(memory_id, seen, rows, remove, generation)
+        return await self._memories.append(memory_id, seen, rows, remove, generation, lease)
 
-    def turn(self, memory_id: str) -> Turn:
-        return MemoryTurn(self._pool, memory_id, self._lease)
+    def memory_lock(self, memory_id: str) -> MemoryLock:
+        return RowLock(self._pool, memory_id, self._lease)
 
     async def clear_copies(self, memory_id: str, agent: str | None) -> None:
         if await self._memories.is_copied(memory_id):

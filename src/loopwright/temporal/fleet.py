@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from ..core.journal.inbox import send_to
-from ..core.journal.store import Store
+from ..core.journal.store import Store, checked_store
 from ..core.journal.stored import read_run
 from ..core.journal.submit import create_run, hand_in
 from ..core.kernel.failure import mark_of
@@ -16,7 +16,7 @@ from ..core.values.errors import ConfigError
 from ..core.values.question import Question
 from ..core.values.result import Result
 from .connection import Connection
-from .ownership import checked_store, when_free
+from .ownership import when_free
 from .queue import QueueClient, RunQueue
 from .remote import RemoteFlow, decoded
 

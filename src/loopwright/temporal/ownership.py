@@ -7,16 +7,10 @@ from typing import Any, TypeVar
 
 import anyio
 
-from ..core.journal.store import Lease, Store, is_extended
-from ..core.values.errors import ConfigError, OwnershipError
+from ..core.journal.store import Lease, Store
+from ..core.values.errors import OwnershipError
 
 T = TypeVar("T")
-
-
-def checked_store(store: Store) -> Store:
-    if not hasattr(store, "claim"):  # not shown: it may be a URL with a password
-        raise ConfigError("store must be a store, such as store=PostgresStore(url).")
-    return store
 
 
 async def when_free(
@@ -52,8 +46,8 @@ class WorkerStore:
         return lease
 
     def pings(self) -> int | None:
-        """Return the run's count of pings, or `None` while there is no way to hear of one."""
-        if self.lease is None or not is_extended(self._store):
+        """Return the run's count of pings, or `None` until it has been claimed."""
+        if self.lease is None:
             return None
         return self._store.signals(self.lease).pings
 

@@ -7,7 +7,7 @@ import json
 import anyio
 
 from ..core.journal.format.errors import error_from_json
-from ..core.journal.store import Store, is_extended
+from ..core.journal.store import Store
 from ..core.journal.stored import StoredRun, read_run
 from ..core.journal.submit import hand_in
 from ..core.values import checks
@@ -28,10 +28,7 @@ class RunQueue:
         self._attempts = checks.count("attempts", attempts)
 
     async def cancel(self, run_id: str) -> None:
-        if is_extended(self.store):
-            await self.store.ping(run_id)  # so that its worker asks Temporal at once
-        else:
-            await self.store.run(run_id)
+        await self.store.ping(run_id)  # so that its worker asks Temporal at once
         await self.connection.cancel(run_id)
 
     async def status(self, run_id: str) -> str:

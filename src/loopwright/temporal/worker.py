@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 from ..core.agents.base import AgentLike, BaseAgent
 from ..core.agents.functions import as_agent
 from ..core.journal.format.errors import error_from_json, error_to_json
-from ..core.journal.store import Store
+from ..core.journal.store import Store, checked_store
 from ..core.journal.stored import read_run
 from ..core.kernel.call import CURRENT
 from ..core.runtime.background import RemoteTask, start_in_background
@@ -31,7 +31,7 @@ from ..core.values.errors import (
 from ..core.values.events import Event
 from .connection import Connection, TemporalError
 from .heartbeat import FASTEST, Heartbeat
-from .ownership import WorkerStore, checked_store, when_free
+from .ownership import WorkerStore, when_free
 from .payloads import ACTIVITY, ENDED, FAILED, HANDED_ON, PAUSED, RunRequest
 
 if TYPE_CHECKING:

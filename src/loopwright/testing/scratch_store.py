@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from ..core.journal.store import Lease, Row, RunInfo, RunStatus
+from ..core.journal.store import Lease, Row, RunInfo, RunStatus, Signals
 
 
 class ScratchStore:
     """The part of the `Store` protocol that running and resuming one run needs."""
+
+    identity = "scratch"
 
     def __init__(self) -> None:
         self._rows: dict[str, Row] = {}
@@ -41,3 +43,9 @@ class ScratchStore:
 
     async def find(self, run_id: str, key: str) -> Row | None:
         return self._rows.get(key)
+
+    async def read_inbox(self, run_id: str, *, after: int = 0) -> list[tuple[int, str]]:
+        return []  # no other process can reach it
+
+    def signals(self, lease: Lease) -> Signals:
+        return Signals(sent=0, pings=0)

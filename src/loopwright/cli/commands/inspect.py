@@ -11,7 +11,7 @@ from typing import Any, get_args
 import click
 
 from ... import observe
-from ...core.journal.store import RunStatus, extended
+from ...core.journal.store import RunStatus
 from ...core.values.errors import OutcomeUnknown, Paused
 from ...core.values.result import Result
 from ...core.values.text import to_plain
@@ -42,9 +42,7 @@ def runs(store: str, status: RunStatus | None, tags: tuple[str, ...], json_: boo
     wanted = dict(tag.split("=", 1) for tag in tags if "=" in tag)
     if len(wanted) < len(tags):
         raise CommandError("Give each --tag a name of its own and a value: --tag tenant=acme.")
-    found = read_store(
-        store, lambda opened: extended(opened, "--tag").runs(status=status, tags=wanted)
-    )
+    found = read_store(store, lambda opened: opened.runs(status=status, tags=wanted))
     if json_:
         print_json(to_plain(found))
     elif not found:

@@ -14,8 +14,7 @@ from ..journal.record import WORKING, record_of
 from ..kernel.call import CURRENT, Call
 from ..kernel.effects import effect
 from ..layers.events.channels import publish
-from ..layers.memory.forks import Fork
-from ..layers.memory.session import FORK, fork_of
+from ..layers.memory.session import starting_clean
 from ..values.errors import AnswerError, ConfigError
 from ..values.events import QuestionAsked
 from ..values.question import ASK_KIND, Question
@@ -87,11 +86,8 @@ class _Ask(BaseAgent[Any, Any]):
         if human is not None:
             await publish(call, QuestionAsked, question=question)
             # A replay skips the agents that it calls, so they stay out of the run's conversations.
-            outer = fork_of(call)
-            FORK.set(call, Fork(outer, clean=True))
-            answer = await self._hear(human, question)
-            outer.merge([fork_of(call)])
-            return answer
+            with starting_clean(call):
+                return await self._hear(human, question)
         if record is None:
             raise ConfigError(
                 f"{question.path!r} asks a person, but nobody can answer. Call the flow with "

@@ -259,6 +259,11 @@ def reply_type(agent: BaseAgent[Any, Any]) -> Any:
     return agent._reply_type()
 
 
+def conversation_names(agent: BaseAgent[Any, Any]) -> Iterable[str]:
+    """Return the names of the conversations that an agent's parts are known to keep."""
+    return agent._conversation_owners().keys()
+
+
 def unwrapped(agent: BaseAgent[Any, Any]) -> BaseAgent[Any, Any]:
     """Return the agent by which a tool or a node is known: the one inside a nameless wrapper."""
     while agent._call_traits.wraps and is_nameless(agent):

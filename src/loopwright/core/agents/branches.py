@@ -12,6 +12,7 @@ from collections.abc import (
     Container,
     Iterable,
     Iterator,
+    Sequence,
 )
 from contextlib import contextmanager
 from time import perf_counter
@@ -22,8 +23,7 @@ import anyio.lowlevel
 from ..journal.format.entries import segment_of
 from ..kernel.call import Call, Callee, Lane, new_call
 from ..layers.deadline import protecting_cancel
-from ..layers.memory.forks import Fork
-from ..layers.memory.session import FORK, fork_of
+from ..layers.forks import Fork
 from ..runtime.tasks import undoing_cancel_requests
 from ..values.errors import RUN_ERRORS
 from ..values.result import Result, is_unfinished_work
@@ -32,7 +32,7 @@ from ..values.usage import NOTHING_SPENT, Usage
 
 
 class Branch:
-    """One lane of a fan-out, with its own fork of the conversations."""
+    """One lane of a fan-out, with its own fork of the conversations and other such state."""
 
     prefix = ""
     on_idle: tuple[Callable[[], object], ...] = ()  # told once it waits for a person
@@ -40,14 +40,23 @@ class Branch:
     def __init__(self, group: BranchGroup, index: int) -> None:
         self.index = index
         self.call = group.lane.call
-        self.fork = Fork(group.fork, clean=group.clean)
-        self.scope = group.lane.scope.but(FORK, self.fork)
+        self.fork: Fork | None = None  # until its job starts
+        self.scope = group.lane.scope
         self._group = group
         self._results: list[Result[Any]] = []
 
     @property
     def usage(self) -> Usage:
         return sum((result.usage for result in self._results), NOTHING_SPENT)
+
+    async def start_from(self, earlier: Sequence[Fork] = ()) -> None:
+        """Give the branch its fork, with the changes of any branches that it has waited for."""
+        base = self._group.fork
+        if earlier:  # in a fork between the two, so that those do not count as this branch's own
+            base = await base.branch()
+            await base.merge(earlier)
+        self.fork = await base.branch(fresh=self._group.clean)
+        self.scope = self.fork.within(self.scope)
 
     def locate(self, *places: Place) -> None:
         """Give the branch a prefix for the journal keys of its own decisions and effects."""
@@ -116,9 +125,9 @@ class BranchGroup:
         self.lane = lane
         self.clean = clean
         self.collecting_since = perf_counter() if collect else 0.0
-        self.fork = fork_of(lane)
+        self.fork = Fork.of(lane)
         self.values: list[Any] = []
-        self.forks: dict[int, Fork] = {}  # of the branches that succeeded and wrote something
+        self.forks: dict[int, Fork] = {}  # of the branches that succeeded and changed something
         self.cut: dict[int, Branch] = {}  # running, or never finished
         self.failure: Exception | None = None
         self.winner: int | None = None
@@ -210,8 +219,9 @@ class BranchGroup:
         try:
             if not self._alone:  # a task can start after its group was cancelled
                 await anyio.lowlevel.checkpoint_if_cancelled()
+            await branch.start_from()
             value = self.values[branch.index] = await job(branch)
-            if branch.fork.outgoing():
+            if branch.fork and branch.fork.has_changes:
                 self.forks[branch.index] = branch.fork
             del self.cut[branch.index]
             if self._wins is not None and not self._is_decided and self._wins(value):

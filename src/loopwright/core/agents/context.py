@@ -17,8 +17,8 @@ from ..kernel.call import DEADLINE, Callee, new_call
 from ..kernel.effects import effect
 from ..layers import budget, hooks
 from ..layers.events.channels import publish
+from ..layers.forks import Attempt
 from ..layers.inbox import SCREENS, claim_inbox
-from ..layers.memory.attempt import Attempt
 from ..layers.memory.session import HELD_LOCKS
 from ..layers.withholding import Withholding
 from ..values import checks
@@ -170,7 +170,7 @@ class FlowContext(Cursor):
         Denials, rejected work and `keep_going` are as for `step`.
         """
         self._unfinished.end_flow_if_in(message)
-        with Attempt(self._lane):
+        async with Attempt(self._lane):
             result = await self._next_attempt(agent, message, same_key).begin()
         self._attempts = None
         self._unfinished.note(result, message, keep_going=keep_going)
@@ -234,8 +234,7 @@ class FlowContext(Cursor):
             fresh: Whether each branch starts with no conversations.
             keep_conversation: Picks, however the jobs end, the index of the one branch whose
                 conversations go on. It gets the values, with `None` for unfinished jobs. By
-                default, or if it returns `None`, a conversation goes on if just one branch added
-                to it.
+                default, or if it returns `None`, each branch's turns are appended in order.
         """
         checks.choice("errors", errors, ("raise", "collect"))
         if concurrency is not None:

@@ -7,8 +7,8 @@ was cancelled. So the outcome is recorded, and a replay runs only the branches t
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -44,7 +44,7 @@ async def fan_out(
     """
     cancellation = await decision(lane, "branches")
     group = BranchGroup(lane, jobs, concurrency=concurrency, collect=collect, clean=clean)
-    with _joining(group, keep):
+    async with _joining(group, keep):
         if (made := cancellation.made) is not None:
             # Only the branches that ended are run again: the others were cancelled half-way.
             await group.run(upto=made["started"], skip=set(made["cut"]), fail_fast=False)
@@ -80,7 +80,7 @@ async def first_success(lane: Lane, jobs: Sequence[Job], stagger: float) -> Any:
     if win.made is not None:
         group = BranchGroup(lane, iter(jobs))
         winner: int = win.made["winner"]
-        with _joining(group, None):
+        async with _joining(group, None):
             win.replay(None)
             await group.run(upto=winner + 1, skip=range(winner))
         if group.failure is not None:
@@ -88,7 +88,7 @@ async def first_success(lane: Lane, jobs: Sequence[Job], stagger: float) -> Any:
         return group.values[winner]
     paced = [partial(starts.run, job) for job in jobs]
     group = BranchGroup(lane, paced, collect=True, wins=_is_success)
-    with _joining(group, lambda _: group.winner):
+    async with _joining(group, lambda _: group.winner):
         await group.run()
         if group.failure is not None:
             raise group.failure
@@ -163,16 +163,16 @@ class _Starts:
         return value
 
 
-@contextmanager
-def _joining(group: BranchGroup, keep: Keep | None) -> Iterator[None]:
-    """However the branches end, take in their conversations and put their results in order."""
+@asynccontextmanager
+async def _joining(group: BranchGroup, keep: Keep | None) -> AsyncIterator[None]:
+    """However the branches end, put their results and merge their forks in order."""
     steps = group.lane.call.result.steps
     first = len(steps)
     try:
         yield
     finally:
         cancelled = group.cut if group.failure is None else {}
-        forks = group.forks | {index: branch.fork for index, branch in cancelled.items()}
+        forks = group.forks | {n: branch.fork for n, branch in cancelled.items() if branch.fork}
         kept = keep(group.values) if keep else None
-        group.fork.merge(fork for index, fork in forks.items() if kept in (None, index))
         steps[first:] = sorted(steps[first:], key=lambda step: step.span.order)
+        await group.fork.merge([forks[index] for index in sorted(forks) if kept in (None, index)])

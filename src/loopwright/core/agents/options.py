@@ -12,7 +12,7 @@ import anyio
 
 from ..journal.journal import JOURNAL
 from ..journal.runs import STORE, STORED_MESSAGE, recorded_run
-from ..journal.store import Store, checked_tags, extended
+from ..journal.store import Store, checked_store, checked_tags
 from ..kernel.call import Call
 from ..kernel.failure import attach
 from ..kernel.scope import Key
@@ -105,23 +105,21 @@ def accept(call: Call, options: Mapping[str, Any], own_names: Sequence[str]) -> 
         raise ConfigError('cache must be a Cache, such as cache=Cache("replies").')
     if not isinstance(given.get("answers", {}), Mapping):
         raise ConfigError("answers must map question ids to answers: answers={question.id: True}.")
-    if "store" in given and not hasattr(given["store"], "claim"):
-        raise ConfigError('store must be a store, such as store=SQLiteStore("runs.db").')
+    if "store" in given:
+        checked_store(given["store"])
     for name in given.keys() & _INHERITED:
         _INHERITED[name].set(call, given[name])
     call.options = given
     if "tags" in given:
         given["tags"] = checked_tags(given["tags"])
-    if (store := STORE.of(call)) is None:
+    if STORE.of(call) is None:
         for name in filter(given.get, ("run_id", "answers", "retry_failed", "tags")):
             raise ConfigError(f'{name} needs a store: add store=SQLiteStore("runs.db").')
-    elif given.get("tags"):
-        extended(store, "tags=")
-        if JOURNAL.of(call) and "run_id" not in given:
-            raise ConfigError(
-                "tags label a whole run, and this call is a part of one. "
-                "Pass them to the outermost call, or give this one a run_id."
-            )
+    elif given.get("tags") and JOURNAL.of(call) and "run_id" not in given:
+        raise ConfigError(
+            "tags label a whole run, and this call is a part of one. "
+            "Pass them to the outermost call, or give this one a run_id."
+        )
     if call.message is STORED_MESSAGE and "run_id" not in given:
         raise ConfigError("Pass a message, or store= and run_id= to resume a stored run.")
     if "store" in given and JOURNAL.of(call) is None:

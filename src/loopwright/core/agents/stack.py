@@ -13,7 +13,7 @@ from ..layers.abort import controller_of
 from ..layers.budget import budgeting
 from ..layers.events.channels import CHANNELS, announcing, backpressure
 from ..layers.inbox import INBOX
-from ..layers.memory.layer import remembering
+from ..layers.memory.session import remembering
 
 
 def compose_layers(call: Call) -> None:

@@ -1,26 +1,69 @@
-"""Recording the conversations that a run starts from."""
+"""A stored run's part in using a memory: where it started from, and whether it may still write."""
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..kernel.call import Call
-from ..layers.memory.appending import Author
-from ..layers.memory.log import LogKeeper
-from ..layers.memory.memory import Memory, keeper_of
-from ..layers.memory.record import Messages
+from ..layers.memory.legacy import referenced
+from ..layers.memory.log import Messages, Plan
+from ..layers.memory.memory import NO_MEMORY, Memory, log_of
 from ..layers.memory.saved import conversations_from_json, conversations_to_json
 from ..layers.memory.session import View
-from ..values.snapshot import fingerprint
+from ..layers.memory.writer import Author
+from ..values.errors import ConfigError, OwnershipError
+from .format.entries import Entry
 from .journal import Journal
 from .record import record_of
-from .stored_memory import StoredMemory
-
-_WORTH_A_REFERENCE = 20  # messages
+from .stored_memory import StoredMemory, stored_memory
 
 
-class RecordedConversations:
-    """The memory layer's `ConversationLog`, in one run's journal."""
+def memory_of_run(
+    call: Call, journal: Journal, header: Entry, given: Memory | None
+) -> Memory | None:
+    """Return the memory that a run goes on with, and note a new run's in its header.
+
+    A resume with another memory would mix two conversations, and one with none would lose turns.
+    """
+    if given is not None and given is not NO_MEMORY:
+        _note_memory(call, journal, header, given)
+        return given
+    if "memory" not in header:
+        return given
+    if header["memory"] is not None:
+        return stored_memory(journal.store, header["memory"])
+    may_do_more = journal.retry_failed or "budget" in call.options
+    if journal.lease.before.status != "finished" or may_do_more:
+        _refuse_missing_memory(journal.run_id, header)
+    return Memory()  # a mere replay needs only the journal's copy
+
+
+def _note_memory(call: Call, journal: Journal, header: Entry, memory: Memory) -> None:
+    memory_id = memory.id if isinstance(memory, StoredMemory) else None
+    if "memory" in header:
+        if (header["memory"] or header.get("memory_elsewhere")) != memory_id:
+            raise journal.replay_error(call, "the run began with another memory")
+    elif not isinstance(memory, StoredMemory):
+        header |= {"memory": None, "memory_in_process": True}
+    elif memory.is_in(journal.store):
+        header["memory"] = memory_id
+    else:
+        header |= {"memory": None, "memory_elsewhere": memory_id}
+
+
+def _refuse_missing_memory(run_id: str, header: Entry) -> None:
+    if "memory_elsewhere" in header:
+        raise ConfigError(
+            f"Run {run_id!r} began with a memory of another store, which its new turns would not "
+            f"reach. Pass memory=that_store.memory({header['memory_elsewhere']!r}) to the resume."
+        )
+    if "memory_in_process" in header:
+        raise ConfigError(
+            f"Run {run_id!r} began with a Memory(), which its new turns would not reach. Pass it "
+            "as memory= to the resume too or, if it is gone, pass memory=Memory()."
+        )
+
+
+class RecordedMemories:
+    """The memory layer's `RunMemories`, on one run's journal."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
@@ -31,26 +74,24 @@ class RecordedConversations:
         A chat makes a run of each turn, and each would keep a copy of all the turns before it. So
         a run only notes its position in a log that its own store holds.
         """
-        record, journal, keeper = record_of(call), self._journal, keeper_of(memory)
+        journal = self._journal
+        record = record_of(call)
         assert record is not None
         key = record.effect_key("memory")
-        is_here = isinstance(memory, StoredMemory) and memory.is_in(journal.store)
-        log = keeper if isinstance(keeper, LogKeeper) else None
-        if (entry := await journal.find(key)) is None:
-            found = view(keeper.record)
-            if log and is_here:
-                entry = {"state": "done", "position": log.position}
+        entry = await journal.find(key)
+        if entry and "position" in entry and isinstance(memory, StoredMemory):
+            return view(await memory.log.as_of(entry["position"]))
+        now = view(log_of(memory).contents)
+        if entry and "conversations" in entry:
+            return conversations_from_json(entry["conversations"]) | referenced(entry, now)
+        if entry is None:
+            if isinstance(memory, StoredMemory) and memory.is_in(journal.store):
+                entry = {"state": "done", "position": memory.log.position}
             else:
-                entry = {"state": "done", "conversations": conversations_to_json(found)}
+                entry = {"state": "done", "conversations": conversations_to_json(now)}
             record.announce()
             journal.note(key, entry)  # stored no later than the first effect that rests on it
-        elif "position" in entry:
-            found = view(await log.as_of(entry["position"]) if log else keeper.record)
-        else:
-            found = _restored(entry, view(keeper.record))
-        if is_here and (shorter := _with_references(entry)):
-            journal.once_finished[key] = shorter
-        return found
+        return now
 
     def author(self, call: Call) -> Author:
         assert call.recorder is not None
@@ -59,26 +100,22 @@ class RecordedConversations:
         revision = journal.header.get("revision", 0)
         return Author(writer, revision, journal.run_id, journal.redactions.hide_in_message)
 
-    @property
-    def is_broken(self) -> bool:
-        return self._journal.fault is not None
+    async def append(self, memory: Memory, plan: Plan) -> None:
+        """Write to the memory, unless this process has lost the run.
 
-
-def _with_references(entry: dict[str, Any]) -> dict[str, Any] | None:
-    """Return what does for a finished run in place of long copies, if the entry has any."""
-    copies = entry.get("conversations", {})
-    if not (long := {k: v for k, v in copies.items() if len(v) >= _WORTH_A_REFERENCE}):
-        return None
-    return entry | {
-        "conversations": {k: v for k, v in copies.items() if k not in long},
-        "references": {k: [len(v), fingerprint(v)] for k, v in long.items()},
-    }
-
-
-def _restored(entry: dict[str, Any], now: dict[str, Messages]) -> dict[str, Messages]:
-    found = conversations_from_json(entry["conversations"])
-    for name, (length, check) in entry.get("references", {}).items():
-        start = {name: now.get(name, ())[:length]}
-        if fingerprint(conversations_to_json(start)[name]) == check:  # else cleared or compacted
-            found |= start
-    return found
+        A worker that was frozen and replaced does not know it yet, and its write would undo its
+        successor's or bring back an erased user. So the store checks, as part of the write.
+        """
+        journal = self._journal
+        if journal.fault is not None:
+            return
+        try:
+            if not isinstance(memory, StoredMemory):
+                await log_of(memory).append(plan)
+            elif memory.is_in(journal.store):
+                await memory.log.append(plan, journal.lease)
+            else:  # no transaction spans two stores, so ask just before
+                await journal.store.append(journal.lease, [])
+                await memory.log.append(plan)
+        except OwnershipError as error:  # raised at the run's next step, and hides no cancellation
+            journal.broken = journal.broken or error

@@ -12,7 +12,7 @@ from ..values.errors import ConfigError
 from .format.codec import PLAIN, Unstorable
 from .format.entries import ROOT, Entry, dump
 from .journal import Journal
-from .store import Store, extended, is_extended
+from .store import Store
 
 
 def encode_sent(message: Any) -> Entry:
@@ -27,7 +27,7 @@ def encode_sent(message: Any) -> Entry:
 
 
 async def send_to(store: Store, run_id: str, message: Any) -> None:
-    await extended(store, "Sending a message").post(run_id, dump(encode_sent(message)))
+    await store.post(run_id, dump(encode_sent(message)))
 
 
 async def left_in_store(store: Store, run_id: str, fetched: int) -> list[Any]:
@@ -36,7 +36,7 @@ async def left_in_store(store: Store, run_id: str, fetched: int) -> list[Any]:
     `fetched` is the position of the last that it has. A cancellation may have come before the
     store was told so.
     """
-    rows = await store.read_inbox(run_id, after=fetched) if is_extended(store) else []
+    rows = await store.read_inbox(run_id, after=fetched)
     return [PLAIN.decode(json.loads(body), None) for _, body in rows]
 
 
@@ -62,7 +62,7 @@ class RecordedInbox:
         self._journal = journal
         self._inbox = inbox
         self._key = key
-        self._store = journal.store if key == ROOT and is_extended(journal.store) else None
+        self._store = journal.store if key == ROOT else None
 
     async def open(self) -> None:
         inbox, known = self._inbox, list[Entry]()

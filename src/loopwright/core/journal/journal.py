@@ -49,7 +49,6 @@ class Journal:
         self.broken: Exception | None = None  # raised again and again, in case a step swallows it
         self.changed = False
         self.retry_failed = retry_failed
-        self.once_finished: dict[str, Entry] = {}  # shorter entries, that do for a finished run
         self.claims: dict[str, list[Entry]] = {}  # of earlier runs, by series: see `kernel/once.py`
         self.redactions = Redactions()
         self.answers = Answers(self.note, self.write)

@@ -14,8 +14,7 @@ from ..kernel.failure import mark_of
 from ..kernel.scope import Key
 from ..layers.abort import is_aborted, own_controller
 from ..layers.inbox import own_inbox
-from ..layers.memory.memory import Memory
-from ..layers.memory.session import CONVERSATION_LOG
+from ..layers.memory.session import RUN_MEMORIES
 from ..runtime.tasks import Task, start_order, uninterrupted
 from ..values.budget import Budget
 from ..values.errors import (
@@ -31,10 +30,9 @@ from ..values.question import Question, answer_type_name
 from ..values.snapshot import fingerprint
 from ..values.stops import StoppedByAbort
 from ..values.text import to_plain
-from ..values.warnings import warn
 from .answers import offers
 from .closing import close_in_time, release, within_seconds
-from .conversations import RecordedConversations
+from .conversations import RecordedMemories, memory_of_run
 from .failures import reclassify
 from .format.codec import Codec, Unstorable
 from .format.entries import HEADER, OUTCOME, TOO_WIDE, Entry, dump, ending_to_json, usage_to_json
@@ -44,8 +42,7 @@ from .idle import can_pause
 from .inbox import encode_sent, left_in_store
 from .journal import FORMAT, JOURNAL, Journal
 from .record import place_in
-from .store import Lease, RunStatus, Store, extended
-from .stored_memory import StoredMemory, stored_memory
+from .store import Lease, RunStatus, Store
 
 STORE: Key[Store | None] = Key(None)
 _OFFERS: Key[Mapping[str, Entry]] = Key({})  # a run inside another finds its answers here
@@ -183,18 +180,10 @@ async def _open(
         header["budget"] = asdict(options["budget"])
     elif "budget" in header:  # a resume days later must not lose the cap
         options["budget"] = Budget(**header["budget"])
-    if "memory" in options:
-        _take_memory(call, journal, header, options["memory"])
-    elif "memory" in header:
-        memory_id = header["memory"]
-        if "memory_elsewhere" in header and lease.before.status != "finished":
-            warn(
-                "This run began with a memory of another store, and was resumed without it, so "
-                "its new turns do not reach that memory. Pass memory= to the resume too."
-            )
-        options["memory"] = Memory() if memory_id is None else stored_memory(store, memory_id)
+    if memory := memory_of_run(call, journal, header, options.get("memory")):
+        options["memory"] = memory
     if not options.get("tags", {}).items() <= lease.before.tags.items():
-        await extended(store, "tags=").tag(lease, options["tags"])
+        await store.tag(lease, options["tags"])
     if header != journal.header:
         journal.header = header
         journal.note(HEADER, header)
@@ -206,20 +195,8 @@ async def _open(
     journal.answers.offered = {**_OFFERS.of(call), **journal.answers.offered}
     call.options, call.nonce = options, journal.nonce
     JOURNAL.set(call, journal)
-    CONVERSATION_LOG.set(call, RecordedConversations(journal))
+    RUN_MEMORIES.set(call, RecordedMemories(journal))
     _OFFERS.set(call, dict(journal.answers.offered))
-
-
-def _take_memory(call: Call, journal: Journal, header: Entry, memory: Memory) -> None:
-    """Note a new run's memory. Refuse another on a resume, which would mix two conversations."""
-    memory_id = memory.id if isinstance(memory, StoredMemory) else None
-    if "memory" not in header:
-        is_here = isinstance(memory, StoredMemory) and memory.is_in(journal.store)
-        header["memory"] = memory_id if is_here else None
-        if memory_id and not is_here:
-            header["memory_elsewhere"] = memory_id
-    elif (header["memory"] or header.get("memory_elsewhere")) != memory_id:
-        raise journal.replay_error(call, "the run began with another memory")
 
 
 def _take_message(call: Call, journal: Journal, codec: Codec, new: Entry | None) -> None:
@@ -281,8 +258,6 @@ async def _conclude(
             journal.note(f"?{question.id}", {"state": "asked"})
     if status == "failed" and error is not None:
         reclassify(journal, error, "failed", "open")
-    for key, entry in journal.once_finished.items() if status == "finished" else ():
-        journal.note(key, entry)
     if not journal.changed and status == lease.before.status:
         return
     outcome = {"output": to_plain(result.output), "usage": usage_to_json(result.usage)}

@@ -1,14 +1,13 @@
-"""What the journal needs from a database. A store keeps texts, and never looks inside them."""
+"""What runs and memories need from a database. A store keeps texts, and never looks inside them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal, NamedTuple, Protocol, TypeGuard
+from typing import Literal, NamedTuple, Protocol
 
 from ..values.errors import ConfigError
-from ..values.memory_log import MemoryLogStore
 
 RunStatus = Literal["pending", "running", "paused", "finished", "failed", "cancelled", "aborted"]
 
@@ -46,11 +45,55 @@ class Row(NamedTuple):
     body: str
 
 
+class Signals(NamedTuple):
+    """What other processes have left for a run: `sent` messages in all, and so many `pings`."""
+
+    sent: int
+    pings: int
+
+
+class LogPage(NamedTuple):
+    """Part of a memory's log, and the state of the whole at the same moment.
+
+    Attributes:
+        generation: Changes when a reader must forget what it has read, and start again.
+        revision: The position of the latest row, or 0 for a memory that was never written.
+        text: A memory that an earlier release stored as one text, in place of rows. It comes
+            with the first page only.
+        rows: `(position, body)` pairs, in order.
+    """
+
+    generation: str
+    revision: int
+    text: str | None
+    rows: list[tuple[int, str]]
+
+
+class MemoryLock(Protocol):
+    """One caller's exclusive use of a memory. It lapses `seconds` after its last renewal."""
+
+    @property
+    def seconds(self) -> float: ...
+
+    async def acquire(self) -> bool:
+        """Take or renew the lock, and return false if a live caller has it."""
+        ...
+
+    async def release(self) -> None:
+        """Give the lock up. If this is cancelled, it goes on in the background."""
+        ...
+
+
 class Store(Protocol):
     """Where runs and memories are kept. Every method raises `StoreError` when it cannot work.
 
     Keys and bodies are printable ASCII. Run ids, flow names and memory ids are any text.
     """
+
+    @property
+    def identity(self) -> str:
+        """A text that is equal for two objects that were opened on the same store."""
+        ...
 
     async def claim(self, run_id: str, *, flow: str | None = None, force: bool = False) -> Lease:
         """Become the run's only owner, and mark it running unless it has finished.
@@ -85,37 +128,6 @@ class Store(Protocol):
         """Describe one run, or raise `UnknownRunError`."""
         ...
 
-    async def runs(self, *, status: RunStatus | None = None) -> list[RunInfo]:
-        """List runs, oldest first."""
-        ...
-
-    async def abort(self, run_id: str) -> None:
-        """End a run for good, even one that is live in another process. A finished one stays so."""
-        ...
-
-    async def delete(self, run_id: str) -> None:
-        """Remove a run and its journal. Raises `OwnershipError` while a live owner has it."""
-        ...
-
-    async def read_memory(self, memory_id: str) -> tuple[int, str | None]:
-        """Return a memory's revision and text: `(0, None)` if it was never written."""
-        ...
-
-    async def write_memory(self, memory_id: str, revision: int, text: str) -> bool:
-        """Replace a memory's text if it is still at `revision`, and say whether it was."""
-        ...
-
-
-class Signals(NamedTuple):
-    """What other processes have left for a run: `sent` messages in all, and so many `pings`."""
-
-    sent: int
-    pings: int
-
-
-class ExtendedStore(Store, MemoryLogStore, Protocol):
-    """A `Store` that also has tags, an inbox for each run, and memories that are appended to."""
-
     async def runs(
         self,
         *,
@@ -125,6 +137,14 @@ class ExtendedStore(Store, MemoryLogStore, Protocol):
         after: RunInfo | str | None = None,
     ) -> list[RunInfo]:
         """List up to `limit` runs that have all these tags, oldest first, from `after` on."""
+        ...
+
+    async def abort(self, run_id: str) -> None:
+        """End a run for good, even one that is live in another process. A finished one stays so."""
+        ...
+
+    async def delete(self, run_id: str) -> None:
+        """Remove a run and its journal. Raises `OwnershipError` while a live owner has it."""
         ...
 
     async def tag(self, lease: Lease, tags: Mapping[str, str]) -> None:
@@ -158,18 +178,46 @@ class ExtendedStore(Store, MemoryLogStore, Protocol):
         """Return the counts as of the lease's claim or latest `append`, with no query."""
         ...
 
+    async def read_log(self, memory_id: str, *, after: int = 0, limit: int = 200) -> LogPage:
+        """Return the first `limit` rows of a memory's log whose position is above `after`."""
+        ...
 
-def is_extended(store: object) -> TypeGuard[ExtendedStore]:
-    """Say whether a store is an `ExtendedStore`, even behind a wrapper's `__getattr__`."""
-    return hasattr(store, "read_log") and hasattr(store, "signals")
+    async def write_log(
+        self,
+        memory_id: str,
+        seen: LogPage,
+        rows: Sequence[str],
+        *,
+        remove: Sequence[int],
+        generation: str,
+        lease: Lease | None = None,
+    ) -> bool:
+        """Change a log if its generation and revision are as `seen`, and say whether they were.
+
+        In one transaction, `rows` (at least one) take the positions after the revision, the rows
+        at the positions in `remove` and any `text` go, and the generation is set. With a `lease`,
+        raises `OwnershipError` if its run has been claimed again or deleted. A mere release is no
+        bar: a cancelled run's last write may wait for a lock, and arrive after that.
+        """
+        ...
+
+    def memory_lock(self, memory_id: str) -> MemoryLock:
+        """Return a new caller's lock on a memory, not yet acquired."""
+        ...
+
+    async def clear_copies(self, memory_id: str, agent: str | None) -> None:
+        """Take a conversation, or all, out of the copies that earlier releases put in journals."""
+        ...
 
 
-def extended(store: Store, feature: str) -> ExtendedStore:
-    """Return the store, or raise `ConfigError` if it lacks what `feature` needs."""
-    if not is_extended(store):
+def checked_store(store: Store) -> Store:
+    """Return a store, or raise `ConfigError` for something else."""
+    if not hasattr(store, "claim"):  # it is not shown: it may be a URL with a password
+        raise ConfigError('store must be a store, such as store=SQLiteStore("runs.db").')
+    if hasattr(store, "write_memory"):  # which may encrypt, say, and must not be passed over
         raise ConfigError(
-            f"{feature} needs methods that {type(store).__name__} does not have. Use SQLiteStore "
-            "or PostgresStore, or implement the loopwright.stores.ExtendedStore protocol."
+            f"{type(store).__name__} has a write_memory, which would never be called: a memory is "
+            "a log. Give it read_log, write_log and the rest of loopwright.Store in its place."
         )
     return store
 

@@ -14,8 +14,8 @@ from ..kernel.effects import decision
 from ..runtime.tasks import undoing_cancel_requests
 from ..values.usage import spent_since
 from .events.channels import hurry
-from .memory.attempt import Attempt
-from .memory.session import FORK
+from .forks import Attempt
+from .memory.session import CONVERSATIONS
 
 T = TypeVar("T")
 
@@ -29,11 +29,12 @@ async def within(
         lateness.replay(error := expired())
         raise error
     before = lane.usage
-    with protecting_cancel(lane), Attempt(lane, keep_failures=True) as attempt:
-        with _cancel_scope(lane.call, deadline):
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            return await work()
-        attempt.discard()
+    with protecting_cancel(lane):
+        async with Attempt(lane, undone_by_failure=False) as attempt:
+            with _cancel_scope(lane.call, deadline):
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                return await work()
+            attempt.reject()
     error = expired()
     hurry(lane.call)
     lateness.record_soon(error, spent_since(before, lane.usage))
@@ -42,7 +43,7 @@ async def within(
 
 def protecting_cancel(lane: Lane) -> AbstractContextManager[None]:
     """Return `undoing_cancel_requests()`, unless no cancel scope of ours can be round the lane."""
-    if lane is lane.call and (lane.call.parent is None or FORK.of(lane) is None):
+    if lane is lane.call and (lane.call.parent is None or CONVERSATIONS.of(lane) is None):
         return nullcontext()
     return undoing_cancel_requests()
 

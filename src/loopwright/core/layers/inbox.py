@@ -12,7 +12,7 @@ from ..kernel.scope import Key
 from ..values.errors import InboxFullError, RunFinishedError
 from ..values.usage import NOTHING_SPENT
 from .abort import controller_of
-from .memory.session import fork_of
+from .memory.session import conversations_of
 
 MOST_UNREAD = 100
 
@@ -158,8 +158,8 @@ class InboxReader:
         else:
             return []
         if not self._taken:  # an attempt round the loop may fail after the loop has ended
-            for fork in fork_of(call).chain():
-                fork.on_drop.append(partial(inbox.give_back, self._name))
+            for fork in conversations_of(call).chain():
+                fork.on_rewind.append(partial(inbox.give_back, self._name))
         self._taken += numbers
         return await self._screened([inbox.messages[number] for number in numbers])
 

@@ -18,8 +18,8 @@ from ..values.messages import ToolCall
 from ..values.result import Result
 from ..values.withheld import emptied, empty, without_arguments, without_text
 from .events.channels import filter_events
-from .memory.forks import Fork
-from .memory.session import FORK, fork_of
+from .memory.forks import ConversationFork
+from .memory.session import CONVERSATIONS, conversations_of
 from .memory.unchecked import UncheckedTurns
 
 WITHHELD: Key[bool] = Key(False)
@@ -45,13 +45,14 @@ class Withholding:
 
     def __enter__(self) -> Self:
         lane = self._lane
-        self._scope, self._outer = lane.scope, fork_of(lane)
-        self._fork = Fork(self._outer, clean=not self._keeps_turns)
+        self._scope = lane.scope
+        self._outer = conversations_of(lane)
+        self._fork = ConversationFork(self._outer, fresh=not self._keeps_turns)
         self._turns = UncheckedTurns(self._outer, self._keeps_turns)
         self._fork.screen = self._turns.so_far
         self._proceed = lane.scope.handler or run_agent
         lane.scope = lane.scope.handled_by(self._watch)
-        FORK.set(lane, self._fork)
+        CONVERSATIONS.set(lane, self._fork)
         WITHHELD.set(lane, True)
         filter_events(lane, _screened)
         return self

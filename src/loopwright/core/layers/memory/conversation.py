@@ -1,86 +1,178 @@
-"""One agent's messages, as one call sees them."""
+"""One model agent's conversation: which one it gets, and where it leaves its turns."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
+from typing import Any
 
 from ...kernel.call import Call
 from ...values.messages import Message
-from .appending import Written, turns_added
-from .memory import Memory, keeper_of
-from .record import Messages
-from .session import fork_of, opener_of, sessions
+from ...values.span import UNPLANNED
+from .forks import ConversationFork, ConversationKey, History, is_same_context, messages_added
+from .log import Messages
+from .memory import Memory
+from .session import Session, conversations_of, opener_of, outermost_session
 
 
 class Conversation:
-    """What a model agent starts from, and where it leaves its turns."""
+    """A conversation in the hands of one call of a model agent."""
 
-    def __init__(self, call: Call, key: tuple[object, str], found: Written) -> None:
+    def __init__(self, call: Call, key: ConversationKey, found: History) -> None:
         self.messages = found.messages
         self._call = call
         self._key = key
+        self.name = key[1]
         self._origin = found.origin
-        self._memory = key[0] if isinstance(key[0], Memory) else None
-        self._keeps_all = self._memory is not None and keeper_of(self._memory).keeps_a_transcript
-        self._said: Messages = ()  # by this call, before its latest rewriting
-        self._start = len(found.messages)  # of what has been said since
+        self._context = found.context
+        self.memory = key[0] if isinstance(key[0], Memory) else None
+        # What this call has said is `_summarised`, and then its messages from `_start` on.
+        self._summarised: Messages = ()
+        self._start = len(found.messages)
 
     @classmethod
     async def open(cls, call: Call, name: str, own: Memory | None = None) -> Conversation:
-        """Find it in the agent's `own` memory, or else in the call's."""
-        fork = fork_of(call)
-        key = (fork.default if own is None else own, name)
+        """Find it in the agent's `own` memory, or the call's, or among the flow's earlier steps."""
+        fork = conversations_of(call)
+        if own is None and not isinstance(fork.home, Memory):
+            return cls(call, *_without_memory(call, fork, name))
+        key = (fork.home if own is None else own, name)
         origin: Messages = ()
         if own is not None:
-            session = opener_of(fork, own) or next(s for s in sessions(fork) if s.outermost)
-            if own not in session.opened:
-                await session.open(own, call)
+            session = opener_of(fork, own) or outermost_session(fork)
+            await session.open(own, call)
             if fork.read(key) is None:
                 origin = (await session.starting_from(call, own, name)).get(name, ())
-        return cls(call, key, fork.read(key) or Written(origin, origin))
+        return cls(call, key, fork.read(key) or History(origin, origin))
 
     def rewrite(self, old: Sequence[Message], new: Sequence[Message]) -> None:
         """Note that the agent goes on from other messages, such as a summary."""
-        if self._keeps_all:
-            self._said, self._start = (*self._said, *old[self._start :]), len(new)
+        if self.memory is not None:
+            self._summarised += tuple(old[self._start :])
+            self._start = len(new)
 
     def save(self, messages: Messages) -> None:
-        """Replace it. Turns that a simultaneous call added meanwhile stay ahead of these."""
-        written = fork_of(self._call).written[self._key] = self._with(messages)
-        self.messages, self._said, self._start = written.messages, (), len(written.messages)
+        """Leave the conversation as the agent's call ends, in the call's fork."""
+        history = self._history(messages)
+        conversations_of(self._call).write(self._key, history)
+        self.messages = history.messages
+        self._summarised = ()
+        self._start = len(history.messages)
 
     async def report_tools(self, messages: Sequence[Message]) -> None:
         """Say that tools have run, which must not be forgotten however the call ends."""
-        await self._report(messages, even_if_uncertain=True)
+        session = self._session()
+        if session and (history := self._shown_to(session, tuple(messages))):
+            await session.report(self._key, history)
 
     async def report_end(self) -> None:
-        """Show the saved turns in the transcript, while the flow round the agent goes on."""
-        if self._keeps_all:
-            await self._report(self.messages, even_if_uncertain=False)
-
-    async def _report(self, messages: Sequence[Message], *, even_if_uncertain: bool) -> None:
-        fork, memory = fork_of(self._call), self._memory
-        if memory is None or (session := opener_of(fork, memory)) is None:
+        """Show the saved turns in the transcript ahead of the flow, if they are sure to stay."""
+        session = self._session()
+        if session is None or session.call is self._call:  # which writes them next anyway
             return
-        between = list(takewhile(lambda each: each is not session, fork.chain()))
-        is_certain = all(each.is_passed_on for each in between)
-        if even_if_uncertain:
-            is_due = self._keeps_all or not is_certain
-        else:
-            is_due = is_certain and session.depth != self._call.depth
-        written = self._with(tuple(messages)) if is_due else None
-        for each in between:
-            if written and each.screen:
-                written = each.screen(self._key, written)
-        if written:
-            await session.report(memory, self._key[1], written)
+        if all(isinstance(fork, Session) for fork in self._forks_below(session)):
+            await session.report(self._key, self._history(self.messages))
 
-    def _with(self, messages: Messages) -> Written:
-        current = fork_of(self._call).read(self._key)
+    def report_unanswered(self) -> None:
+        """Say that the saved message got no reply, because the agent failed."""
+        session = self._session()
+        if session and (history := self._shown_to(session, self.messages)):
+            session.report_unanswered(self._key, history)
+
+    def _session(self) -> Session | None:
+        """Return the session that writes this conversation to its memory, if it has one."""
+        return opener_of(conversations_of(self._call), self.memory) if self.memory else None
+
+    def _forks_below(self, session: Session) -> list[ConversationFork]:
+        chain = conversations_of(self._call).chain()
+        return list(takewhile(lambda fork: fork is not session, chain))
+
+    def _shown_to(self, session: Session, messages: Messages) -> History | None:
+        """Return what the guards between the agent and the session let through for now."""
+        history: History | None = self._history(messages)
+        for fork in self._forks_below(session):
+            if history and fork.screen:
+                history = fork.screen(self._key, history)
+        return history
+
+    def _history(self, messages: Messages) -> History:
+        """Return the conversation with this call's turns, after any that were added meanwhile."""
+        current = conversations_of(self._call).read(self._key)
         said = None
-        if self._keeps_all:
-            said = (*(current.added if current else ()), *self._said, *messages[self._start :])
+        if self.memory is not None:
+            earlier = current.added if current else ()
+            said = earlier + self._summarised + messages[self._start :]
         if current is not None and current.messages is not self.messages:
-            messages = current.messages + turns_added(self.messages, messages)
-        return Written(self._origin, messages, said)
+            messages = current.messages + messages_added(self.messages, messages)
+        return History(self._origin, messages, said, self._context)
+
+
+# With no memory, a flow's steps and rounds carry a conversation on. User code is another matter: a
+# function that calls an agent twice may do so for two users, and neither may hear the other. Yet a
+# step such as `lambda text: agent.call(text.strip())` only wraps the agent, and stands for it.
+#
+# So the first call that a function makes gets the flow's conversation, and any other call of user
+# code starts a conversation that ends with it. A function that turns out to make a second call was
+# no wrapper, and leaves the flow's conversation as it found it. A wrapper that passes another
+# `context=` than last time is speaking for someone else, and starts anew as well.
+
+
+def _without_memory(
+    call: Call, fork: ConversationFork, name: str
+) -> tuple[ConversationKey, History]:
+    key: ConversationKey = (fork.home, name)
+    context: Any = None
+    for made in _made_by_user_code(call, fork.home):
+        context = made.options.get("context", context)
+        if not _is_wrapped(made, key):
+            key = (made, name)
+            if not fork.read(key):
+                made.on_end += (partial(_put_back, key, None),)
+    history = fork.read(key)
+    if history is None or not is_same_context(history.context, context):
+        history = History((), (), context=context)
+        if fork.read(key):
+            fork.write(key, history)
+    return key, history
+
+
+def _made_by_user_code(call: Call, home: object) -> list[Call]:
+    """Return the calls down to this one that user code made, since conversations began afresh."""
+    found = []
+    while (parent := call.parent) is not None:
+        if call.span.place[2] == UNPLANNED:
+            if conversations_of(parent).home is not home:
+                break
+            found.append(call)
+        call = parent
+    return found[::-1]
+
+
+class _FirstUses(dict[ConversationKey, tuple[int, History | None]]):
+    """Which of a running function's calls first used each conversation, and how it found it."""
+
+
+def _is_wrapped(made: Call, key: ConversationKey) -> bool:
+    """Say whether a call of user code may go on with the conversation of the step that made it."""
+    step = made.parent
+    assert step is not None
+    if step.traits.kind != "function" or made.occasion:  # a hook, say, or a flow's own code
+        return False
+    if not isinstance(step.local, _FirstUses):
+        step.local = _FirstUses()
+    first, before = step.local.setdefault(key, (made.id, conversations_of(step).read(key)))
+    if first != made.id:
+        step.on_end += (partial(_put_back, key, before),)
+    return first == made.id
+
+
+def _put_back(key: ConversationKey, history: History | None, ended: Call) -> None:
+    """Undo what a call that has just ended did to a conversation."""
+    fork = conversations_of(ended)
+    if isinstance(fork, Session) and fork.call is ended:  # which has passed its writes on by now
+        fork = fork.parent or fork
+    if history is None:
+        fork.unwrite(key)
+    else:
+        fork.write(key, history)

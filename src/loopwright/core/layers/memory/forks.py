@@ -1,48 +1,137 @@
-"""Conversations while a call runs: forked for a branch or an attempt, and merged again."""
+"""The conversations of a call in progress, as the `Forkable` state of `layers/forks.py`.
+
+A fork holds only the conversations that were written in it, and reads the others from its parent.
+Histories are immutable, so forking copies nothing and dropping a fork undoes everything.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from .appending import Written
-from .memory import Memory
+from .log import Messages
+
+ConversationKey = tuple[object, str]
+"""A conversation's home, which is a `Memory` or any object that stands for none, and its name."""
 
 
-class Fork:
-    """The conversations that one branch or attempt has written, over those of its parent."""
+class History(NamedTuple):
+    """One conversation, as a call has left it so far."""
 
-    def __init__(self, parent: Fork | None, *, clean: bool = False) -> None:
+    origin: Messages  # what the memory held when the call first read it
+    messages: Messages  # what the model is sent next
+    # All that was said since `origin`, summarised or not. Only a memory's transcript needs it, so
+    # without one it is `None`, and a long loop that compacts stays small.
+    said: Messages | None = None
+    context: Any = None  # without a memory, the `context=` that user code gave its calls
+
+    @property
+    def added(self) -> Messages:
+        return messages_added(self.origin, self.messages) if self.said is None else self.said
+
+    def followed_by(self, other: History, base: History | None) -> History:
+        """Return this history, and then what `other` has added to `base`."""
+        if not is_same_context(self.context, other.context):
+            return other
+        base = base or History(other.origin, other.origin)
+        new = messages_added(base.messages, other.messages)
+        if _is_unanswered(new) and self.messages[-len(new) :] == new:
+            return self  # rivals that were given one message, and all stopped before a reply
+        said = None if other.said is None else self.added + other.said[len(base.added) :]
+        return self._replace(messages=self.messages + new, said=said)
+
+
+class ConversationFork:
+    """The conversations as one branch or attempt sees them."""
+
+    def __init__(self, parent: ConversationFork | None, *, fresh: bool = False) -> None:
         self.parent = parent
-        self.is_attempt = False
-        self.is_passed_on = False  # whatever happens, unlike an attempt or a branch
-        # What a transcript may show of a conversation in it, if not all.
-        self.screen: Callable[[tuple[object, str], Written], Written | None] | None = None
-        self.on_drop: list[Callable[[], object]] = []  # told if it is an attempt's that is undone
-        self.written: dict[tuple[object, str], Written] = {}
-        # The memory of agents that have none of their own. A bare object stands for an empty one.
-        self.default: object = object() if clean or parent is None else parent.default
-        # Who has spoken under each name in it, so that two agents cannot share one by accident.
-        self.owners: dict[str, Any] = {} if clean or parent is None else parent.owners
+        self.written: dict[ConversationKey, History] = {}
+        self._bases: dict[ConversationKey, History | None] = {}  # what each was written over
+        self.is_attempt = False  # which a failure undoes
+        # Beneath a guard: gives what a transcript may show of a history before the guard's check.
+        self.screen: Callable[[ConversationKey, History], History | None] | None = None
+        self.on_rewind: list[Callable[[], object]] = []
+        # The home of agents with no memory of their own, and who has spoken there under each name.
+        self.home: object = object() if fresh or parent is None else parent.home
+        self.owners: dict[str, Any] = {} if fresh or parent is None else parent.owners
 
-    def chain(self) -> Iterator[Fork]:
-        fork: Fork | None = self
+    def chain(self) -> Iterator[ConversationFork]:
+        """Yield this fork, its parent, and so on."""
+        fork: ConversationFork | None = self
         while fork is not None:
             yield fork
             fork = fork.parent
 
-    def read(self, key: tuple[object, str]) -> Written | None:
+    def read(self, key: ConversationKey) -> History | None:
         return next((fork.written[key] for fork in self.chain() if key in fork.written), None)
 
-    def outgoing(self) -> dict[tuple[object, str], Written]:
-        """Return what it wrote that means something to its parent."""
-        assert self.parent is not None
-        private = self.default is not self.parent.default and not isinstance(self.default, Memory)
-        return {k: v for k, v in self.written.items() if not (private and k[0] is self.default)}
+    def write(self, key: ConversationKey, history: History) -> None:
+        if key not in self.written:
+            self._bases[key] = self.read(key)
+        self.written[key] = history
 
-    def merge(self, forks: Iterable[Fork]) -> None:
-        """Take in what these forks wrote, except conversations that two of them wrote."""
-        writes = [item for fork in forks for item in fork.outgoing().items()]
-        writers = Counter(key for key, _ in writes)
-        self.written.update((key, written) for key, written in writes if writers[key] == 1)
+    def unwrite(self, key: ConversationKey) -> None:
+        self.written.pop(key, None)
+        self._bases.pop(key, None)
+
+    def outgoing(self) -> dict[ConversationKey, History]:
+        """Return what it wrote, less the conversations that began fresh in it and end with it."""
+        assert self.parent is not None
+        if self.home is self.parent.home:
+            return self.written
+        return {key: each for key, each in self.written.items() if key[0] is not self.home}
+
+    def absorb(self, fork: ConversationFork) -> None:
+        """Take in what a fork wrote, after whatever has been written here since it began."""
+        for key, history in fork.outgoing().items():
+            current = self.read(key)
+            base = fork._bases[key]
+            if current is not None and current is not base:
+                history = current.followed_by(history, base)
+            self.write(key, history)
+
+    # The `Forkable` protocol.
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self.outgoing())
+
+    async def attempt(self, *, undone_by_failure: bool) -> ConversationFork:
+        fork = ConversationFork(self)
+        fork.is_attempt = undone_by_failure
+        return fork
+
+    async def keep(self) -> None:
+        assert self.parent is not None
+        self.parent.absorb(self)
+
+    async def rewind(self) -> None:
+        self.written.clear()
+        for callback in self.on_rewind:
+            callback()
+
+    async def branch(self, *, fresh: bool) -> ConversationFork:
+        return ConversationFork(self, fresh=fresh)
+
+    async def merge(self, branches: Sequence[ConversationFork]) -> None:
+        for branch in branches:
+            self.absorb(branch)
+
+
+def messages_added(before: Messages, after: Messages) -> Messages:
+    if after[: len(before)] == before:
+        return after[len(before) :]
+    old = set(map(id, before))  # it was compacted meanwhile
+    return tuple(message for message in after if id(message) not in old)
+
+
+def is_same_context(one: Any, other: Any) -> bool:
+    try:
+        return one is other or (one == other) is True
+    except (TypeError, ValueError):  # such as a dict that holds an array
+        return False
+
+
+def _is_unanswered(messages: Messages) -> bool:
+    return bool(messages) and all(message.role != "assistant" for message in messages)

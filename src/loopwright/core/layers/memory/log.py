@@ -1,239 +1,242 @@
-"""A memory that is kept as a log in a store, so that a turn reads and writes only what is new."""
+"""The log behind a memory.
+
+It has two readings. The *transcript* is its entries in order, for people. A *conversation* is what
+one agent's model is sent, which differs once old turns have been summarised.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Awaitable, Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, NamedTuple
 
 from ...runtime.semaphore import Semaphore
 from ...runtime.tasks import Future
-from ...values.errors import ConfigError, StoreError
-from ...values.memory_log import MemoryLogStore
-from .keeper import Keeper, Plan
-from .record import Change, Entry, Record, Removal, new_id, rewind_index
-from .rows import LogReader, Rewritten, Row, dump, files_of, to_rows
-from .saved import record_from_json
-from .turns import HeldTurn
+from ...values.errors import ConfigError
+from ...values.messages import Message
 
-T = TypeVar("T")
-Rows = list[tuple[int, Row]]
+Messages = tuple[Message, ...]
 
-_LASTING = ("receipt", "old receipts")
+IMPORTED = "added-"  # begins the id of an entry that `Memory.extend` made
 
 
-class LogKeeper(Keeper):
-    """Keeps the record in step with its log. Other processes may write to the log too.
+class LogEntry(NamedTuple):
+    """Adds a message to the end of an agent's conversation."""
 
-    A write succeeds only if the log is still as this process last read it, and is otherwise
-    planned again. So nothing is lost even by callers that go without the turn.
+    id: str
+    at: float | None
+    agent: str
+    message: Message
+    run_id: str | None = None
+    is_hidden: bool = False  # from the transcript, as a summary is
+    writer: str = ""  # the call that added it, and may revise it: see writer.py
+    digest: str = ""  # of the message, if there is a writer
+
+
+class Removal(NamedTuple):
+    """Takes back some of a writer's entries, such as those of an attempt that went on to fail."""
+
+    agent: str
+    writer: str
+    ids: Sequence[str]
+
+
+class Selection(NamedTuple):
+    """Makes a conversation just these of its entries, in this order. The transcript stays."""
+
+    agent: str
+    ids: Sequence[str]
+
+
+class Mark(NamedTuple):
+    """Stands for an entry that a writer has added, without its text."""
+
+    digest: str
+    id: str
+
+
+class Receipt(NamedTuple):
+    """Says that a call of a stored run has ended, so that a replay of it adds nothing.
+
+    It holds no text, so it can outlast a clear or a rewind, which no replay then undoes.
     """
 
-    keeps_a_transcript = True
+    writer: str
+    marks: Sequence[Mark]
+    outcome: str  # the run's revision and a digest of the last turn: equal in a mere replay
+    compacted: bool  # if so, taking the entries out would lose the turns that a summary replaced
 
-    def __init__(self, store: MemoryLogStore, memory_id: str) -> None:
-        super().__init__(memory_id)
-        self._store = store
-        self._id = memory_id
-        self._reader = LogReader(store, memory_id)
-        self._cleared: list[str | None] = []  # not yet saved
-        self._access = Semaphore(1)
-        self._held: HeldTurn | None = None
 
-    @property
-    def position(self) -> int:
-        """The last row that the record reflects."""
-        return self._reader.position
+class LegacyReceipts(NamedTuple):
+    """Receipts of format 1, by writer, which `legacy.py` reads."""
 
-    @property
-    def size(self) -> int:
-        return self._reader.size
+    receipts: dict[str, Sequence[Any]]
 
-    async def take_turn(self, *, wait: bool) -> bool:
-        if not await super().take_turn(wait=wait):
-            return False
-        self._held = None
-        try:
-            self._held = await HeldTurn.take(self._store.turn(self._id), wait=wait)
-        finally:
-            if self._held is None:
-                self._turn.release()
-        return self._held is not None
 
-    def end_turn(self) -> Future[None]:
-        assert self._held is not None
-        ending = self._held.end()
-        ending.then(self._turn.release)
-        return ending
+Change = LogEntry | Removal | Selection | Receipt | LegacyReceipts
+
+
+class Contents:
+    """What a log's changes add up to: the conversations, and what each writer has put in."""
+
+    def __init__(self, changes: Iterable[Change] = ()) -> None:
+        self.conversations: dict[str, list[LogEntry]] = {}
+        self.marks: dict[str, list[Mark]] = {}
+        self.receipts: dict[str, Receipt] = {}
+        self.legacy_receipts: dict[str, Sequence[Any]] = {}
+        self._messages: dict[str, Messages] = {}  # so that a turn need not go through all entries
+        for change in changes:
+            self.apply(change)
+
+    def messages(self, agent: str, without: str = "") -> Messages:
+        """Return a conversation, leaving out the entries of the writer `without`."""
+        entries = self.conversations.get(agent, [])
+        if left_out := {mark.id for mark in self.marks.get(without, ())}:
+            return tuple(entry.message for entry in entries if entry.id not in left_out)
+        known = self._messages.get(agent, ())
+        if len(known) < len(entries):
+            known += tuple(entry.message for entry in entries[len(known) :])
+            self._messages[agent] = known
+        return known
+
+    def apply(self, change: Change) -> None:
+        if isinstance(change, LogEntry):
+            self.conversations.setdefault(change.agent, []).append(change)
+            if change.writer:
+                self.marks.setdefault(change.writer, []).append(Mark(change.digest, change.id))
+        elif isinstance(change, Receipt):
+            self.marks[change.writer] = list(change.marks)
+            self.receipts[change.writer] = change
+            self.legacy_receipts.pop(change.writer, None)
+        elif isinstance(change, Removal):
+            gone = set(change.ids)
+            entries = self.conversations.get(change.agent, [])
+            self._replace(change.agent, [entry for entry in entries if entry.id not in gone])
+            self._unmark(change.writer, gone)
+        elif isinstance(change, Selection):
+            known = {entry.id: entry for entry in self.conversations.get(change.agent, [])}
+            self._replace(change.agent, [known[each] for each in change.ids if each in known])
+        else:
+            self.legacy_receipts = dict(change.receipts)
 
     def clear(self, agent: str | None) -> None:
-        super().clear(agent)
-        self._cleared.append(agent)
+        """Forget one conversation or all, ahead of the log itself."""
+        gone: set[str] = set()
+        for name in list(self.conversations):
+            if agent in (None, name):
+                gone.update(entry.id for entry in self.conversations[name])
+                self._replace(name, [])
+        for writer in self.marks.keys() - self.receipts.keys():
+            self._unmark(writer, gone)
+
+    def _unmark(self, writer: str, ids: set[str]) -> None:
+        self.marks[writer] = [mark for mark in self.marks.get(writer, []) if mark.id not in ids]
+
+    def _replace(self, agent: str, entries: list[LogEntry]) -> None:
+        self._messages.pop(agent, None)
+        if entries:
+            self.conversations[agent] = entries
+        else:
+            self.conversations.pop(agent, None)
+
+
+Plan = Callable[[Contents], Sequence[Change]]
+"""Gives the changes to make to these contents. It is asked again if someone else wrote first."""
+
+Filter = Callable[[list[Change]], list[Change]]
+"""Gives those of a log's changes that are to stay."""
+
+
+class Log:
+    """A log that is held in this process. `StoredLog` keeps the same changes in a store.
+
+    Its lock makes simultaneous calls wait for each other, so that each hears the one before.
+    Writing does not need it.
+    """
+
+    def __init__(self, changes: Iterable[Change] = ()) -> None:
+        self._changes = list(changes)
+        self.contents = Contents(self._changes)
+        # Locks are waited for in this order, so that two calls with two memories cannot deadlock.
+        self.rank = ("", id(self))
+        self._lock = Semaphore(1)
+
+    async def lock(self, *, wait: bool) -> bool:
+        """Take the lock, and say whether that was possible."""
+        if not wait:
+            return self._lock.try_acquire()
+        await self._lock.acquire()
+        return True
+
+    def unlock(self) -> Future[None] | None:
+        """Give the lock up. If that takes time, return what the caller must wait for."""
+        self._lock.release()
+        return None
 
     async def load(self) -> None:
-        async with self._access:
-            await self._refresh()
+        """Bring `contents` up to date with what other processes have written."""
 
     async def save(self) -> None:
-        async with self._access:
-            await self._settle()
+        """Make a `clear` known to other processes."""
 
-    async def change(self, plan: Plan) -> None:
-        async with self._access:
-            while True:
-                await self._settle()
-                if not (changes := plan(self.record)) or await self._append(changes):
-                    return
-                await self._refresh()
+    async def read(self) -> list[Change]:
+        """Return the whole log."""
+        return list(self._changes)
 
-    async def transcript(self) -> list[Entry]:
-        reader, found = await self._scan(_entries)
-        entries = found or self._from_text(reader).entries()
-        return [e for e in entries if None not in self._cleared and e.agent not in self._cleared]
+    async def append(self, plan: Plan) -> None:
+        for change in plan(self.contents):
+            if isinstance(change, Removal):  # what is taken back leaves the transcript too
+                gone = set(change.ids)
+                self._changes = [each for each in self._changes if _id_of(each) not in gone]
+            self._changes.append(change)
+            self.contents.apply(change)
 
-    async def rewind(self, entry_id: str) -> None:
-        def from_the_entry_on(rows: Rows) -> set[int]:
-            shown = [(at, row) for at, row in rows if _is_shown(row)]
-            index = rewind_index([(r["id"], r["message"]["role"]) for _, r in shown], entry_id)
-            return {at for at, _ in rows if at >= shown[index][0]}
+    async def forget(self, keep: Filter) -> None:
+        """Delete changes for good."""
+        self._filter(keep)
 
-        async with self._access:
-            await self._refresh()
-            await self._settle()
-            await self._forget(from_the_entry_on)
+    def clear(self, agent: str | None) -> None:
+        self._filter(partial(without_agents, [agent]))
 
-    async def as_of(self, position: int) -> Record:
-        """Return the record as it was at a position, without what has been forgotten since."""
-        if position == self.position:
-            return self.record
-        return (await self._scan(lambda reader: _replay(reader, Record(), position)))[1]
-
-    async def _refresh(self) -> None:
-        try:
-            if not self._reader.position:  # so the record is empty, or is that of a whole text
-                raise Rewritten
-            await _replay(self._reader, self.record)
-        except Rewritten:
-            reader, record = await self._scan(lambda reader: _replay(reader, Record()))
-            self.record = record if reader.position else self._from_text(reader)
-            self._reader = reader
-        for agent in self._cleared:
-            self.record.clear(agent)
-
-    async def _settle(self) -> None:
-        """Save any clears, and turn a memory that is one text, as in format 1, into a log."""
-        while self._cleared or self._reader.head.text is not None:
-            await self._refresh()
-            cleared = list(self._cleared)
-            if self._reader.head.text is not None:
-                old = {"kind": "old receipts", "receipts": self.record.old_receipts}
-                await self._write([old, *to_rows(_changes_of(self.record), ())], [], new_id())
-            elif cleared:
-                await self._forget(partial(_of_agents, cleared))
-                for agent in set(cleared):
-                    await self._store.clear_copies(self._id, agent)
-                del self._cleared[: len(cleared)]
-
-    async def _append(self, changes: Sequence[Change]) -> bool:
-        reader = self._reader
-        removed = [each for c in changes if isinstance(c, Removal) for each in c.ids]
-        remove = [reader.entries[each] for each in removed if each in reader.entries]
-        rows = list(to_rows(changes, reader.files))
-        if is_written := await self._write(rows, remove, reader.head.generation or new_id()):
-            for change in changes:
-                self.record.apply(change)
-        return is_written
-
-    async def _write(self, rows: list[Row], remove: list[int], generation: str) -> bool:
-        reader, bodies = self._reader, list(map(dump, rows))
-        if reader.head.text is None and reader.position != reader.head.revision:
-            return False  # a read was cancelled half way
-        write = partial(self._store.write_log, remove=remove, generation=generation)
-        if is_written := await write(self._id, reader.head, bodies):
-            reader.wrote(rows, sum(map(len, bodies)), generation)
-        return is_written
-
-    async def _forget(self, choose: Callable[[Rows], set[int]]) -> None:
-        """Delete the rows at the positions that `choose` gives, and files that nothing needs.
-
-        Receipts stay, which hold no text, so that no replay brings anything back.
-        """
-        while True:
-            reader, rows = await self._scan(_rows)
-            gone = choose(rows) - {at for at, row in rows if row["kind"] in _LASTING}
-            needed = {digest for at, row in rows if at not in gone for digest in files_of(row)}
-            gone |= {at for digest, at in reader.files.items() if digest not in needed}
-            remove = sorted(gone)
-            if not remove or await self._store.write_log(
-                self._id, reader.head, [dump({"kind": "cut"})], remove=remove, generation=new_id()
-            ):
-                return await self._refresh()
-
-    async def _scan(self, read: Callable[[LogReader], Awaitable[T]]) -> tuple[LogReader, T]:
-        """Read the whole log with a new reader, again if it is rewritten meanwhile."""
-        while True:
-            reader = LogReader(self._store, self._id)
-            try:
-                return reader, await read(reader)
-            except Rewritten:
-                continue
-
-    def _from_text(self, reader: LogReader) -> Record:
-        return stored_record(self._id, reader.head.text)
+    def _filter(self, keep: Filter) -> None:
+        self._changes = keep(self._changes)
+        self.contents = Contents(self._changes)
 
 
-def stored_record(memory_id: str, text: str | None) -> Record:
-    """Return the record of a memory that a store keeps as one text."""
-    try:
-        return Record() if text is None else record_from_json(text, strict=False)
-    except ConfigError as error:
-        raise StoreError(f"The stored memory {memory_id!r} cannot be read. {error}") from None
+def new_id() -> str:
+    return os.urandom(8).hex()
 
 
-def _changes_of(record: Record) -> list[Change]:
-    """Return the changes that build this record."""
-    marks = {m.id: (writer, m.check) for writer, marks in record.marks.items() for m in marks}
-    entries = [Entry(*entry[:6], *marks.get(entry.id, ())) for entry in record.entries()]
-    return [*entries, *record.receipts.values()]
+def transcript_of(changes: Iterable[Change]) -> list[LogEntry]:
+    return [change for change in changes if isinstance(change, LogEntry) and not change.is_hidden]
 
 
-async def _replay(reader: LogReader, record: Record, until: float = math.inf) -> Record:
-    async def apply(position: int, row: Row) -> None:
-        if row["kind"] == "old receipts":
-            record.old_receipts = row["receipts"]
-        elif position <= until and (change := await reader.change(row)):
-            record.apply(change)
-
-    await reader.read(apply)
-    return record
-
-
-async def _entries(reader: LogReader) -> list[Entry]:
-    found = []
-
-    async def take(_: int, row: Row) -> None:
-        if _is_shown(row) and isinstance(entry := await reader.change(row), Entry):
-            found.append(entry)
-
-    await reader.read(take)
-    return found
+def without_agents(agents: Sequence[str | None], changes: list[Change]) -> list[Change]:
+    """The filter of a clear. `None` stands for every agent."""
+    return [
+        change
+        for change in changes
+        if isinstance(change, Receipt | LegacyReceipts)
+        or not (None in agents or change.agent in agents)
+    ]
 
 
-async def _rows(reader: LogReader) -> Rows:
-    """Return every row, without the data of files."""
-    found = []
+def before_entry(entry_id: str, changes: list[Change]) -> list[Change]:
+    """The filter of a rewind. Later summaries go too, which brings back what they replaced."""
+    entries = transcript_of(changes)
+    ids = [entry.id for entry in entries]
+    if entry_id not in ids:
+        raise ConfigError(
+            f"This memory has no entry {entry_id!r}, so nothing was forgotten. "
+            "Pass the id of an entry of `await memory.transcript()`."
+        )
+    first = ids.index(entry_id)
+    while first and entries[first].message.role == "tool":  # no call may be left without a result
+        first -= 1
+    cut = next(index for index, change in enumerate(changes) if change is entries[first])
+    return changes[:cut] + without_agents([None], changes[cut:])
 
-    async def take(position: int, row: Row) -> None:
-        found.append((position, row | {"url": ""}))
 
-    await reader.read(take)
-    return found
-
-
-def _is_shown(row: Row) -> bool:
-    return bool(row["kind"] == "entry" and row.get("only") != "model")
-
-
-def _of_agents(agents: list[str | None], rows: Rows) -> set[int]:
-    return {at for at, row in rows if None in agents or row.get("agent") in agents}
+def _id_of(change: Change) -> str | None:
+    return change.id if isinstance(change, LogEntry) else None

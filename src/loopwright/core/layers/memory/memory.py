@@ -5,13 +5,39 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
 
 from ...values.conversation import check_conversation
 from ...values.errors import ConfigError, OwnershipError
 from ...values.messages import Message, message_to_json
-from .keeper import Keeper
-from .record import Entry, TranscriptEntry, imported_id
-from .saved import record_from_json, record_to_json
+from .log import IMPORTED, Log, LogEntry, before_entry, new_id, transcript_of
+from .saved import changes_from_json, contents_to_json
+
+
+@dataclass(frozen=True, slots=True)
+class TranscriptEntry:
+    """One message of `memory.transcript()`.
+
+    Attributes:
+        id: What `memory.rewind` takes.
+        at: When it was recorded, in UTC, or `None` if it was saved without a time.
+        agent: The name of the agent in whose conversation it is.
+        message: What was said.
+        run_id: The stored run that added it, if one did.
+    """
+
+    id: str
+    at: datetime | None
+    agent: str
+    message: Message
+    run_id: str | None
+
+    @property
+    def imported(self) -> bool:
+        """Whether `memory.extend` added it, rather than a call."""
+        return self.id.startswith(IMPORTED)
 
 
 class Memory:
@@ -22,31 +48,30 @@ class Memory:
     """
 
     def __init__(self) -> None:
-        self._keeper = Keeper()
+        self._log = Log()
 
     def __getitem__(self, name: str) -> list[Message]:
         if name not in self:
             raise KeyError(name)
-        return list(self._keeper.record.messages(name))
+        return list(self._log.contents.messages(name))
 
     def __contains__(self, name: object) -> bool:
-        return name in self._keeper.record.conversations
+        return name in self._log.contents.conversations
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._keeper.record.conversations))
+        return iter(list(self._log.contents.conversations))
 
     def __repr__(self) -> str:
-        conversations = self._keeper.record.conversations
+        conversations = self._log.contents.conversations
         sizes = ", ".join(f"{name!r}: {len(c)} messages" for name, c in conversations.items())
         return f"Memory({sizes})"
 
     async def transcript(self) -> list[TranscriptEntry]:
         """Return what has been said in all its conversations, oldest first.
 
-        That of a `store.memory(id)` includes what has been summarised, and the finished turns of
-        calls that are still at work.
+        That includes what has been summarised, and the finished turns of calls still at work.
         """
-        return [entry.shown() for entry in await self._keeper.transcript()]
+        return [_shown(entry) for entry in transcript_of(await self._log.read())]
 
     async def extend(self, name: str, messages: Iterable[Message]) -> None:
         """Add messages to the conversation of the agent with this name, as when importing a chat.
@@ -64,8 +89,8 @@ class Memory:
             json.dumps(list(map(message_to_json, messages)))
         except (TypeError, ValueError, AttributeError) as error:
             raise ConfigError(f"The messages to add must hold only JSON values: {error}.") from None
-        entries = [Entry(imported_id(), time.time(), name, message) for message in messages]
-        await self._keeper.change(lambda _: entries)
+        entries = [LogEntry(IMPORTED + new_id(), time.time(), name, each) for each in messages]
+        await self._log.append(lambda _: entries)
 
     async def rewind(self, entry_id: str) -> None:
         """Forget an entry of the transcript and all after it, to edit or regenerate from there.
@@ -73,40 +98,56 @@ class Memory:
         A tool's result takes the reply that called it along. Raises `ConfigError` for an unknown
         id, and `OwnershipError` while a call is using the memory.
         """
-        if not await self._keeper.take_turn(wait=False):
+        if not await self._log.lock(wait=False):
             raise OwnershipError(
                 "A call is using this memory, so it was not rewound. "
                 "Wait for the call to end, or abort it first."
             )
         try:
-            await self._keeper.rewind(entry_id)
+            await self._log.forget(partial(before_entry, entry_id))
         finally:
-            if ending := self._keeper.end_turn():
-                await ending.wait_shielded()
+            if unlocking := self._log.unlock():
+                await unlocking.wait_shielded()
 
     def clear(self, name: str | None = None) -> None:
         """Forget one agent's conversation, or all of them."""
-        self._keeper.clear(name)
+        self._log.clear(name)
 
     def to_json(self) -> str:
         """Return the conversations as JSON text, which every later release can read."""
-        return record_to_json(self._keeper.record)
+        return contents_to_json(self._log.contents)
 
     @staticmethod
     def from_json(text: str | bytes) -> Memory:
         """Read what `to_json` wrote. Raises `ConfigError` for anything else."""
         memory = Memory()
-        memory._keeper.record = record_from_json(text)
+        memory._log = Log(changes_from_json(text))
         return memory
 
     async def load(self) -> None:
         """Bring a `store.memory(id)` up to date, to look at it. Calls do this by themselves."""
-        await self._keeper.load()
+        await self._log.load()
 
     async def save(self) -> None:
         """Make a `clear` of a `store.memory(id)` permanent now, rather than at its next call."""
-        await self._keeper.save()
+        await self._log.save()
 
 
-def keeper_of(memory: Memory) -> Keeper:
-    return memory._keeper
+NO_MEMORY = Memory()
+"""As a call's `memory=`: it starts with no conversations, whatever memory is in force round it."""
+
+
+def log_of(memory: Memory) -> Log:
+    """Return a memory's log. This is for the library, and so is not a method that users see."""
+    return memory._log
+
+
+def unread_imports(memory: Memory) -> list[str]:
+    """Return the names of the conversations that no call has continued since an `extend`."""
+    conversations = memory._log.contents.conversations
+    return [name for name, entries in conversations.items() if entries[-1].id.startswith(IMPORTED)]
+
+
+def _shown(entry: LogEntry) -> TranscriptEntry:
+    at = None if entry.at is None else datetime.fromtimestamp(entry.at, UTC)
+    return TranscriptEntry(entry.id, at, entry.agent, entry.message, entry.run_id)

@@ -1,35 +1,47 @@
-"""A memory as one JSON text."""
+"""A memory as one JSON text. docs/reference/journal.md describes the format."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from datetime import UTC, datetime
+from heapq import merge
 from typing import Any
 
 from ...values.conversation import check_conversation, checked_message
 from ...values.errors import ConfigError
 from ...values.messages import message_from_json, message_to_json
 from ...values.snapshot import fingerprint
-from .record import Entry, Mark, Messages, Receipt, Record
+from .legacy import read_legacy_receipts
+from .log import Change, Contents, LogEntry, Mark, Messages, Receipt
 
 FORMAT = 1
 
 
-def record_to_json(record: Record) -> str:
-    talks = record.conversations
+def contents_to_json(contents: Contents) -> str:
+    conversations = contents.conversations
+    # Only a call of a stored run can come back, so other writers' marks would serve nobody.
+    writers = {entry.writer for each in conversations.values() for entry in each if entry.run_id}
+    writers |= contents.receipts.keys()
     optional = {
-        "entries": {k: [[e.id, e.at, e.run_id] for e in entries] for k, entries in talks.items()},
-        "marks": {writer: marks for writer, marks in record.marks.items() if marks},
-        "ended": {writer: [r.edition, r.compacted] for writer, r in record.receipts.items()},
-        "receipts": record.old_receipts,
+        "entries": {
+            agent: [[entry.id, entry.at, entry.run_id] for entry in entries]
+            for agent, entries in conversations.items()
+        },
+        "marks": {writer: marks for writer, marks in contents.marks.items() if writer in writers},
+        "ended": {
+            writer: [receipt.outcome, receipt.compacted]
+            for writer, receipt in contents.receipts.items()
+        },
+        "receipts": contents.legacy_receipts,
     }
-    conversations = conversations_to_json({agent: record.messages(agent) for agent in talks})
-    data = {"version": FORMAT, "conversations": conversations}
+    messages = conversations_to_json({agent: contents.messages(agent) for agent in conversations})
+    data = {"version": FORMAT, "conversations": messages}
     return json.dumps(data | {name: value for name, value in optional.items() if value})
 
 
-def record_from_json(text: str | bytes, *, strict: bool = True) -> Record:
-    """Read what `record_to_json` wrote, in any release. Raises `ConfigError` for anything else.
+def changes_from_json(text: str | bytes, *, strict: bool = True) -> list[Change]:
+    """Return a log with the contents that any release saved, or raise `ConfigError`.
 
     What a store already holds is not read strictly, so that it can always be shown and cleared.
     """
@@ -40,7 +52,7 @@ def record_from_json(text: str | bytes, *, strict: bool = True) -> Record:
         if not isinstance(data["version"], int | float):
             raise TypeError('its "version" is no number')
         if data["version"] == FORMAT:
-            return _record(data, strict)
+            return _changes(data, strict)
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as e:
         cause = e if isinstance(e, ConfigError) else f"{type(e).__name__}: {e}"
         raise ConfigError(
@@ -53,35 +65,49 @@ def record_from_json(text: str | bytes, *, strict: bool = True) -> Record:
     )
 
 
-def _record(data: dict[str, Any], strict: bool) -> Record:
-    record = Record()
-    for agent, items in data["conversations"].items():
-        if not isinstance(items, list):
-            raise TypeError(f"the conversation of {agent!r} is no list")
-        where = f"the conversation of {agent!r}"
-        if strict:
-            messages = [checked_message(m, f"Message {n} of {where}") for n, m in enumerate(items)]
-            check_conversation(messages, where)
-        else:
-            messages = list(map(message_from_json, items))
-        details = data.get("entries", {}).get(agent, [])
-        if len(details) != len(messages):  # they are of the first release, or have been edited
-            ids = (fingerprint([agent, n, m.role, m.text])[:16] for n, m in enumerate(messages))
-            details = [(each, None, None) for each in ids]
-        for message, (entry_id, at, run_id) in zip(messages, details, strict=True):
-            record.apply(entry := Entry(str(entry_id), at, agent, message, run_id))
-            entry.shown()  # raises if `at` is not a valid time
-    record.marks = {k: [Mark(*mark) for mark in v] for k, v in data.get("marks", {}).items()}
-    for writer, (edition, compacted) in data.get("ended", {}).items():
-        record.apply(Receipt(writer, record.marks.get(writer, []), edition, compacted))
-    for writer, (length, check, edition, compacted) in data.get("receipts", {}).items():
-        record.old_receipts[writer] = int(length), check, edition, compacted
-    return record
+def _changes(data: dict[str, Any], strict: bool) -> list[Change]:
+    marks = {writer: marks_from_json(each) for writer, each in data.get("marks", {}).items()}
+    writers = {mark.id: (writer, mark.digest) for writer, each in marks.items() for mark in each}
+    conversations = [_entries(data, agent, strict) for agent in data["conversations"]]
+    changes: list[Change] = []
+    for entry in merge(*conversations, key=lambda entry: entry.at or 0):
+        writer, digest = writers.get(entry.id, ("", ""))
+        changes.append(entry._replace(writer=writer, digest=digest))
+    changes += read_legacy_receipts(data)
+    for writer, (outcome, compacted) in data.get("ended", {}).items():
+        changes.append(Receipt(writer, marks.get(writer, []), outcome, compacted))
+    return changes
+
+
+def _entries(data: dict[str, Any], agent: str, strict: bool) -> list[LogEntry]:
+    items = data["conversations"][agent]
+    where = f"the conversation of {agent!r}"
+    if not isinstance(items, list):
+        raise TypeError(f"{where} is no list")
+    if strict:
+        messages = [checked_message(m, f"Message {n} of {where}") for n, m in enumerate(items)]
+        check_conversation(messages, where)
+    else:
+        messages = list(map(message_from_json, items))
+    details = data.get("entries", {}).get(agent, [])
+    if len(details) != len(messages):  # there are none, or someone has edited the messages
+        ids = (fingerprint([agent, n, m.role, m.text])[:16] for n, m in enumerate(messages))
+        details = [(each, None, None) for each in ids]
+    entries = []
+    for message, (entry_id, at, run_id) in zip(messages, details, strict=True):
+        if at is not None:
+            datetime.fromtimestamp(at, UTC)  # refuse a bad time now, rather than in a transcript
+        entries.append(LogEntry(str(entry_id), at, agent, message, run_id))
+    return entries
+
+
+def marks_from_json(data: Any) -> list[Mark]:
+    return [Mark(digest, entry_id) for digest, entry_id, *_ in data]
 
 
 def conversations_to_json(conversations: Mapping[str, Messages]) -> dict[str, Any]:
-    return {name: list(map(message_to_json, c)) for name, c in conversations.items()}
+    return {name: list(map(message_to_json, each)) for name, each in conversations.items()}
 
 
 def conversations_from_json(data: Mapping[str, Any]) -> dict[str, Messages]:
-    return {name: tuple(map(message_from_json, c)) for name, c in data.items()}
+    return {name: tuple(map(message_from_json, each)) for name, each in data.items()}

@@ -1,32 +1,37 @@
-"""Opening a call's memories, and putting its conversations back into them."""
+"""A call's use of its memories: lock, read, write as turns finish, write again at the end, unlock.
+
+A call has a session if it is the outermost, is a stored run, or was given `memory=`. The session is
+also the root of that call's forks, so what reaches it is what the call leaves behind.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Literal, Protocol
+from typing import Any, Protocol
 
 import anyio
 
-from ...kernel.call import Call, Lane
-from ...kernel.scope import Key
+from ...kernel.call import DEADLINE, Call, Lane
+from ...kernel.scope import Handler, Key
 from ...runtime.semaphore import Semaphore
 from ...runtime.tasks import Future, Task, uninterrupted
 from ...values.errors import StoreError
-from .appending import Author, Stage, TurnWriter, Written
-from .forks import Fork
-from .memory import Memory, keeper_of
-from .record import Change, Messages, Record
+from ...values.messages import Message
+from ..abort import controller_of, is_aborted
+from .forks import ConversationFork, ConversationKey, History
+from .log import Change, Contents, Messages, Plan
+from .memory import NO_MEMORY, Memory, log_of
+from .writer import Author, Stage, TurnWriter
 
-View = Callable[[Record], dict[str, Messages]]
-Ending = Literal["returned", "interrupted", "dropped"]  # the last is a failure inside an attempt
+View = Callable[[Contents], dict[str, Messages]]
 
-_PATIENCE = 0.5  # seconds
+_LATE_WRITE_SECONDS = 0.5  # how long a call that is out of time waits for its last write
 
 
-class ConversationLog(Protocol):
-    """What a stored run keeps of its conversations, so that a resume sees the same ones."""
+class RunMemories(Protocol):
+    """A stored run's part in using a memory, which `journal/conversations.py` implements."""
 
     async def starting_from(self, call: Call, memory: Memory, view: View) -> dict[str, Messages]:
         """Return the view of the memory as it was when the run first came here."""
@@ -34,161 +39,265 @@ class ConversationLog(Protocol):
     def author(self, call: Call) -> Author:
         """Return what identifies the call in every resume."""
 
-    @property
-    def is_broken(self) -> bool:
-        """Whether the run must not write, having lost its store or left its journal."""
+    async def append(self, memory: Memory, plan: Plan) -> None:
+        """Write to the memory, unless this process has lost the run."""
 
 
-CONVERSATION_LOG: Key[ConversationLog | None] = Key(None)
-FORK: Key[Fork | None] = Key(None)
+RUN_MEMORIES: Key[RunMemories | None] = Key(None)
+CONVERSATIONS: Key[ConversationFork | None] = Key(None)
 HELD_LOCKS: Key[tuple[object, ...]] = Key(())  # the limits in which the calls above have a place
 
 
-class Session(Fork):
+def remembering(memory: Memory | None, proceed: Handler) -> Handler:
+    """The layer that gives a call its session."""
+
+    async def run(call: Call) -> Any:
+        session = Session(call, conversations_of(call) if call.parent else None)
+        CONVERSATIONS.set(call, session)
+        stage = Stage.FINISHED
+        is_cancelled = False
+        try:
+            if memory is not None:
+                await session.make_home(memory)
+            return call.unwrap(await proceed(call))
+        except Exception:
+            if any(fork.is_attempt for fork in session.chain()) and not is_aborted(call):
+                session.written.clear()  # the attempt round it cannot undo a write to a memory
+            else:
+                stage = _stage_when_cut_short(call)
+            raise
+        except BaseException:
+            # A pause and an abort arrive as cancellations too, but they can wait for the store.
+            controller = controller_of(call)
+            is_cancelled = not (controller and controller.fired)
+            stage = _stage_when_cut_short(call)
+            if stage is Stage.STOPPED and not is_cancelled:
+                stage = Stage.PAUSED
+            raise
+        finally:
+            await session.close(stage, is_late=is_cancelled or _is_out_of_time(call))
+
+    return run
+
+
+def _stage_when_cut_short(call: Call) -> Stage:
+    return Stage.STOPPED if call.recorder and not is_aborted(call) else Stage.ABANDONED
+
+
+def _is_out_of_time(call: Call) -> bool:
+    deadline = DEADLINE.of(call)
+    return deadline is not None and deadline <= anyio.current_time()
+
+
+class Session(ConversationFork):
     """The fork of a call that opens memories, and puts their conversations back when it ends."""
 
-    def __init__(self, call: Call, parent: Fork | None) -> None:
+    def __init__(self, call: Call, parent: ConversationFork | None) -> None:
         super().__init__(parent)
-        self.is_passed_on = True
+        self.call = call
         # Beneath a guard, memories are left to the run round it, so that the guard has its say.
-        self.is_screened = any(fork.screen for fork in self.chain())
-        self.outermost = parent is None or (bool(call.nonce) and not self.is_screened)
-        self.depth = call.depth
-        self.opened: set[Memory] = set()
+        self._is_guarded = any(fork.screen for fork in self.chain())
+        self._is_outermost = parent is None or (bool(call.nonce) and not self._is_guarded)
+        self._run = RUN_MEMORIES.of(call)
+        self._is_closed = call.done
+        self._opened: set[Memory] = set()
+        self._opening: dict[Memory, Semaphore] = {}
         self._locked: list[Memory] = []
         self._unlocking: list[Future[None]] = []
-        self._opening: dict[Memory, Semaphore] = {}
         self._writers: dict[tuple[Memory, str], TurnWriter] = {}
-        self._progress: dict[tuple[Memory, str], Written] = {}
-        self._closed = call.done
-        self._log = log = CONVERSATION_LOG.of(call)
-        self._author: Callable[[], Author | None] = partial(log.author, call) if log else type(None)
-        call.on_idle += (self._unlock,)
+        # Turns that must outlast a failure, from whichever attempt or branch: see `report`.
+        self._reported: dict[ConversationKey, History] = {}
+        call.on_idle += (self._unlock,)  # nobody should wait for a call that waits for a person
+
+    async def make_home(self, memory: Memory) -> None:
+        """Make this the memory of the agents beneath that have none of their own."""
+        self.home = object() if memory is NO_MEMORY else memory
+        self.owners = {}
+        if memory is NO_MEMORY or opener_of(self, memory):
+            return
+        opener = outermost_session(self) if self._is_guarded else self
+        await opener.open(memory, self.call)
+        for name, messages in (await opener.starting_from(self.call, memory, None)).items():
+            opener.write((memory, name), History(messages, messages))
 
     async def open(self, memory: Memory, call: Call) -> None:
-        """Take the memory's turn for `call`, unless waiting for it could end in deadlock.
+        """Lock and load a memory for `call`, which is this session's or one beneath it.
 
-        Going without a turn is safe, because what this session adds is then appended.
+        Where waiting for the lock could end in deadlock, it goes without. That loses nothing,
+        because what the session adds is then appended to what others have added.
         """
-        opening = self._opening.setdefault(memory, Semaphore(1))  # against a parallel branch
-        if _may_wait(call, memory):
-            async with opening:
-                await self._open(memory, wait=True)
-        else:
+        if memory in self._opened:
+            return
+        rank = log_of(memory).rank
+        held = [each for session in _sessions(conversations_of(call)) for each in session._locked]
+        if HELD_LOCKS.of(call) or any(log_of(each).rank >= rank for each in held):
             await self._open(memory, wait=False)
+        else:
+            async with self._opening.setdefault(memory, Semaphore(1)):  # one branch at a time
+                await self._open(memory, wait=True)
 
     async def _open(self, memory: Memory, *, wait: bool) -> None:
-        if memory in self.opened:
+        if memory in self._opened:
             return
-        keeper = keeper_of(memory)
-        if memory not in self._locked and await keeper.take_turn(wait=wait):
+        if memory not in self._locked and await log_of(memory).lock(wait=wait):
             self._locked.append(memory)
-        if self._closed:  # by now the caller is a background task that outlived it
+        if self._is_closed:  # by now the caller is a background task that outlived the call
             self._unlock()
         await memory.load()
-        await keeper.save()
-        self.opened.add(memory)
-
-    def holds_only_before(self, memory: Memory) -> bool:
-        return all(keeper_of(held).rank < keeper_of(memory).rank for held in self._locked)
+        await memory.save()
+        self._opened.add(memory)
 
     async def starting_from(
         self, call: Call, memory: Memory, name: str | None
     ) -> dict[str, Messages]:
         """Return one of the memory's conversations, or all, without what this call has put in."""
 
-        def view(record: Record) -> dict[str, Messages]:
-            names = [each for each in record.conversations if name in (None, each)]
-            found = {each: record.messages(each, self._writer(memory, each).key) for each in names}
+        def view(contents: Contents) -> dict[str, Messages]:
+            found = {}
+            for each in contents.conversations:
+                if name in (None, each):
+                    found[each] = contents.messages(each, without=self._writer(memory, each).id)
             return {each: messages for each, messages in found.items() if messages}
 
-        if (log := CONVERSATION_LOG.of(call)) is None:
-            return view(keeper_of(memory).record)
-        return await log.starting_from(call, memory, view)
+        if (run := RUN_MEMORIES.of(call)) is None:
+            return view(log_of(memory).contents)
+        return await run.starting_from(call, memory, view)
 
-    async def report(self, memory: Memory, name: str, written: Written) -> None:
-        """Take note of finished turns, and show them in a transcript at once."""
-        if not self._closed:
-            self._progress[memory, name] = written
-            if keeper_of(memory).keeps_a_transcript:
-                with suppress(StoreError):  # they are written again when the call ends
-                    await self._write(memory, {name: written}, "live")
+    async def report(self, key: ConversationKey, history: History) -> None:
+        """Write finished turns at once, before it is known whether their branch will be kept.
 
-    async def close(
-        self, stage: Stage = "final", ending: Ending = "returned", *, is_late: bool = False
-    ) -> None:
-        """Put the conversations back, and give up the turns.
+        A call that is cut short, or killed, then leaves word of every tool that ran. One that
+        finishes takes back the turns of its failed attempts and losing branches.
+        """
+        memory, name = key
+        assert isinstance(memory, Memory)
+        if self._is_closed:
+            return
+        known = self._reported.get(key)
+        history = _with_missing_turns(known, history) if known else history
+        self._reported[key] = history
+        with suppress(StoreError):  # they are written again when the call ends
+            await self._write(memory, {name: history}, Stage.WORKING)
+
+    def report_unanswered(self, key: ConversationKey, history: History) -> None:
+        """Note a message that a failure left without a reply, in case the call fails with it."""
+        known = self._reported.get(key)
+        if known is None or history.added[: len(known.added)] == known.added:
+            self._reported[key] = history
+
+    async def close(self, stage: Stage = Stage.FINISHED, *, is_late: bool = False) -> None:
+        """Write the conversations to their memories, unlock those, and pass the others on.
 
         A call that `is_late` does not wait for a locked store. The writing then goes on behind it,
-        and keeps the turns until it is done, so that the next call still finds what was said.
+        and keeps the locks until it is done, so that the next call still finds what was said.
         """
-        self._closed = True
+        self._is_closed = True
         try:
-            if self.opened or self._locked:
-                outcomes = {memory: self._outcome(memory, ending) for memory in self.opened}
-                put_back = partial(self._put_back, outcomes, stage)
-                await uninterrupted(partial(_wait_briefly, Task(put_back)) if is_late else put_back)
+            if self._opened or self._locked:
+                outcomes = {memory: self._outcome(memory, stage) for memory in self._opened}
+                finish = partial(self._finish, outcomes, stage)
+                await uninterrupted(partial(_wait_briefly, Task(finish)) if is_late else finish)
         finally:
             if self.parent is not None:
-                self.written = {k: v for k, v in self.written.items() if k[0] not in self.opened}
-                self.parent.merge([self])
+                for key in [key for key in self.written if key[0] in self._opened]:
+                    self.unwrite(key)
+                self.parent.absorb(self)
 
-    async def _put_back(self, outcomes: dict[Memory, dict[str, Written]], stage: Stage) -> None:
-        try:
-            for memory, found in outcomes.items():
-                await self._write(memory, found, stage)
-        finally:
-            self._unlock()
-            for each in self._unlocking:
-                await each.wait()
+    def outgoing(self) -> dict[ConversationKey, History]:
+        # A memory that is still to be written is that of a session further out.
+        return self.written if isinstance(self.home, Memory) else super().outgoing()
 
-    def _outcome(self, memory: Memory, ending: Ending) -> dict[str, Written]:
-        """Return the memory's conversations as this call leaves them."""
-        found = {name: each for (owner, name), each in self.written.items() if owner is memory}
-        if ending == "dropped":
-            found = {}
-        found = {name: each for name, each in found.items() if each.messages is not each.origin}
-        for (owner, name), progress in self._progress.items():
-            if owner is memory:
-                nothing = Written(progress.origin, progress.origin, ())
-                added, reported = found.setdefault(name, nothing).added, progress.added
-                # The failure or the abort took an attempt or a branch with it, but its tools ran.
-                if ending == "interrupted" and reported[: len(added)] == added:
-                    found[name] = progress
+    def _outcome(self, memory: Memory, stage: Stage) -> dict[str, History]:
+        """Return the conversations of a memory that this call has a part in, as it leaves them."""
+        found = {}
+        for (home, name), history in self.written.items():
+            if home is memory and history.messages is not history.origin:
+                found[name] = history
+        if stage is not Stage.FINISHED:
+            for (home, name), reported in self._reported.items():
+                if home is memory:
+                    found[name] = _with_missing_turns(found.get(name, reported), reported)
+        # An offer of nothing takes back what a loser wrote, in this run or before a pause.
+        contents = log_of(memory).contents
+        for name in contents.conversations.keys() - found.keys():
+            if contents.marks.get(self._writer(memory, name).id):
+                found[name] = History((), ())
         return found
 
-    async def _write(self, memory: Memory, found: dict[str, Written], stage: Stage) -> None:
-        if self._log and self._log.is_broken:
-            return
+    async def _finish(self, outcomes: dict[Memory, dict[str, History]], stage: Stage) -> None:
+        try:
+            for memory, histories in outcomes.items():
+                if histories:
+                    await self._write(memory, histories, stage)
+                else:
+                    await memory.save()  # a step may have cleared it
+        finally:
+            self._unlock()
+            for unlocking in self._unlocking:
+                await unlocking.wait()
+
+    async def _write(self, memory: Memory, histories: dict[str, History], stage: Stage) -> None:
         author = self._author()
 
-        def plan(record: Record) -> Iterable[Change]:
-            for name, written in found.items():
-                yield from self._writer(memory, name).changes(record, written, stage, author)
+        def plan(contents: Contents) -> list[Change]:
+            changes = []
+            for name, history in histories.items():
+                changes += self._writer(memory, name).changes(contents, history, stage, author)
+            return changes
 
-        keeper = keeper_of(memory)
-        await (keeper.change(lambda record: list(plan(record))) if found else keeper.save())
+        await (self._run.append(memory, plan) if self._run else log_of(memory).append(plan))
+
+    def _author(self) -> Author | None:
+        return self._run.author(self.call) if self._run else None
 
     def _writer(self, memory: Memory, name: str) -> TurnWriter:
         if (memory, name) not in self._writers:
-            comes_back = keeper_of(memory).keeps_a_transcript
-            self._writers[memory, name] = TurnWriter(name, self._author(), comes_back=comes_back)
+            self._writers[memory, name] = TurnWriter(name, self._author())
         return self._writers[memory, name]
 
     def _unlock(self) -> None:
         while self._locked:
-            if ending := keeper_of(self._locked.pop()).end_turn():
-                self._unlocking.append(ending)
+            if unlocking := log_of(self._locked.pop()).unlock():
+                self._unlocking.append(unlocking)
 
 
 async def _wait_briefly(task: Task[None]) -> None:
-    with anyio.move_on_after(_PATIENCE):
+    with anyio.move_on_after(_LATE_WRITE_SECONDS):
         await task.get()
 
 
-def fork_of(lane: Lane) -> Fork:
-    """Return the lane's fork. A plain root has none until something needs it."""
-    if (fork := FORK.of(lane)) is not None:
+def _with_missing_turns(history: History, other: History) -> History:
+    """Return a history, and then the turns that only `other` has, if a tool ran in them."""
+    own = history.added
+    if other.added[: len(own)] == own:  # it has merely gone further
+        return other
+    known = {_identity(message) for message in own if message.role == "assistant"}
+    missing: list[Message] = []
+    lead_in: list[Message] = []
+    is_missing = False
+    for message in other.added:
+        if message.role == "assistant":
+            is_missing = _identity(message) not in known
+            if is_missing:
+                missing += [*lead_in, message]
+            lead_in = []
+        elif message.role != "tool":
+            lead_in.append(message)
+        elif is_missing:
+            missing.append(message)
+    if not any(message.tool_calls for message in missing):
+        return history
+    return history._replace(messages=(*history.messages, *missing), said=(*own, *missing))
+
+
+def _identity(reply: Message) -> object:
+    """Return what tells a reply from others, even after a guard has cut its text."""
+    return tuple((call.id, call.name) for call in reply.tool_calls) or reply.text
+
+
+def conversations_of(lane: Lane) -> ConversationFork:
+    """Return the lane's fork. A call with no options gets its session only when it is needed."""
+    if (fork := CONVERSATIONS.of(lane)) is not None:
         return fork
     root = lane.call
     while root.parent is not None:
@@ -198,16 +307,31 @@ def fork_of(lane: Lane) -> Fork:
     return session
 
 
-def sessions(fork: Fork | None) -> Iterable[Session]:
-    """Return the sessions round a fork, from the inside out."""
-    return (each for each in (fork.chain() if fork else ()) if isinstance(each, Session))
+@contextmanager
+def starting_clean(lane: Lane) -> Iterator[None]:
+    """Keep the agents that are called in the block out of the call's conversations.
+
+    Those with a memory of their own still use it.
+    """
+    outer = conversations_of(lane)
+    fork = ConversationFork(outer, fresh=True)
+    CONVERSATIONS.set(lane, fork)
+    try:
+        yield
+    finally:
+        CONVERSATIONS.set(lane, outer)
+        outer.absorb(fork)
 
 
-def opener_of(fork: Fork | None, memory: Memory) -> Session | None:
-    return next((session for session in sessions(fork) if memory in session.opened), None)
+def opener_of(fork: ConversationFork, memory: Memory) -> Session | None:
+    """Return the session round a fork that will write to this memory, if one has opened it."""
+    return next((session for session in _sessions(fork) if memory in session._opened), None)
 
 
-def _may_wait(call: Call, memory: Memory) -> bool:
-    """Turns are waited for in one order only, and never while holding a place under a limit."""
-    in_order = all(session.holds_only_before(memory) for session in sessions(fork_of(call)))
-    return in_order and not HELD_LOCKS.of(call)
+def outermost_session(fork: ConversationFork) -> Session:
+    """Return the session of the nearest stored run round a fork, or else that of the root."""
+    return next(session for session in _sessions(fork) if session._is_outermost)
+
+
+def _sessions(fork: ConversationFork) -> Iterator[Session]:
+    return (each for each in fork.chain() if isinstance(each, Session))

@@ -9,11 +9,8 @@ from typing import Any
 from ...values.messages import Message, ToolCall
 from ...values.result import Result, work_steps
 from ...values.text import to_text
-from .appending import Written, turns_added
-from .forks import Fork
-from .record import Messages
-
-ConversationKey = tuple[object, str]
+from .forks import ConversationFork, ConversationKey, History, is_same_context, messages_added
+from .log import Messages
 
 _NO_REPLY = "A guardrail withheld the reply, so the user has not seen it."
 _LEFT_OUT = "A guardrail left the reply out of this record."
@@ -28,7 +25,7 @@ class UncheckedTurns:
     user message or notice stays either, and no summary.
     """
 
-    def __init__(self, outer: Fork, keeps_turns: bool) -> None:
+    def __init__(self, outer: ConversationFork, keeps_turns: bool) -> None:
         self._outer = outer
         self._keeps_turns = keeps_turns
         self._task: str | None = None
@@ -44,51 +41,70 @@ class UncheckedTurns:
     def release(self, output: Any) -> None:
         self._released = to_text(output)
 
-    def so_far(self, key: ConversationKey, written: Written) -> Written | None:
+    def so_far(self, key: ConversationKey, history: History) -> History | None:
         """Return what a transcript may show while the work goes on."""
-        return self._cut(key, written, _Plan()) if self._keeps_turns else None
+        return self._cut(key, history, _Plan()) if self._keeps_turns else None
 
-    def merge(self, writes: Mapping[ConversationKey, Written], *, is_over: bool) -> Message | None:
+    def merge(self, writes: Mapping[ConversationKey, History], *, is_over: bool) -> Message | None:
         """Pass the conversations on, and return the end of the one that the output came from."""
         if not (writes and self._work):
             return None
-        last, last_said = self._work[-1], None
+        last = self._work[-1]
         endings = [ending for result in self._work for ending in _model_calls(result)]
-        ends = {id(written.messages[-1]) for written in writes.values() if written.messages}
-        standing = [(output, said) for output, said in endings if id(said) in ends]  # no losers
-        likely = [said for output, said in standing if output is last.output]
-        final = likely[-1] if likely else standing[-1][1] if standing else None
-        if not likely:  # a cycle may return an earlier draft
-            final = next((said for output, said in endings if output is last.output), final)
+        final = _final_reply(last.output, endings, writes.values())
         stopped = last.output if last.text != self._released else None
-        for key, written in writes.items():
-            plan = _Plan(stopped, closing=(_LEFT_OUT if self._released else _NO_REPLY) * is_over)
-            if any(message is final for message in reversed(written.messages)):
+        closing = ""
+        if is_over:
+            closing = _LEFT_OUT if self._released else _NO_REPLY
+        last_said = None
+        for key, history in writes.items():
+            plan = _Plan(stopped, closing=closing)
+            if any(message is final for message in reversed(history.messages)):
                 plan.is_sole = len(endings) == 1
-                plan.reply, plan.released = final, self._released
-            cut = self._outer.written[key] = self._cut(key, written, plan)
+                plan.reply = final
+                plan.released = self._released
+            cut = self._cut(key, history, plan)
+            self._outer.write(key, cut)
             if plan.reply and cut.messages:
                 last_said = cut.messages[-1]
         return last_said
 
-    def _cut(self, key: ConversationKey, written: Written, plan: _Plan) -> Written:
-        before = self._outer.read(key) or Written(written.origin, written.origin)
-        if written.said is None:
-            new = turns_added(before.messages, written.messages)
+    def _cut(self, key: ConversationKey, history: History, plan: _Plan) -> History:
+        """Return the conversation as it was outside the guard, and then what the plan keeps."""
+        before = self._outer.read(key)
+        if before is None or not is_same_context(before.context, history.context):
+            before = History(history.origin, history.origin)
+        if history.said is None:
+            new = messages_added(before.messages, history.messages)
         else:
-            new = turns_added(before.added, written.said)
+            new = messages_added(before.added, history.said)
         kept = {id(message): plan.keep(message, self._task) for message in new}
         added = _mapped(new, kept)
-        if not plan.is_sole and not any(each.role == "assistant" for each in added):
-            added = added if plan.reply else ()  # such as a critic's
-        if added and added[0].role == "assistant":
+        if not (plan.is_sole or plan.reply or any(each.role == "assistant" for each in added)):
+            added = ()  # nothing is left of it but the task, as of a critic's
+        if added and added[0].role == "assistant":  # a provider wants a message before a reply
             added = (Message.notice(_NO_TASK), *added)
+        closing: Messages = ()
         lost_reply = new and new[-1].role == "assistant" and kept[id(new[-1])] is None
-        lost_reply = lost_reply and not (plan.reply and plan.released)
-        closing = (Message.notice(plan.closing),) if added and lost_reply and plan.closing else ()
-        messages = _mapped(written.messages, kept) if plan.is_sole else before.messages + added
-        said = None if written.said is None else before.added + added + closing
-        return Written(written.origin, messages + closing, said)
+        if added and lost_reply and plan.closing and not (plan.reply and plan.released):
+            closing = (Message.notice(plan.closing),)
+        # A sole agent may keep its summary, so it goes on from its own messages.
+        messages = _mapped(history.messages, kept) if plan.is_sole else before.messages + added
+        said = None if history.said is None else before.added + added + closing
+        return history._replace(messages=messages + closing, said=said)
+
+
+def _final_reply(
+    output: Any, endings: list[tuple[Any, Message]], histories: Iterable[History]
+) -> Message | None:
+    """Return the message that the work's output came from, or else the last that was kept."""
+    ends = {id(history.messages[-1]) for history in histories if history.messages}
+    standing = [ending for ending in endings if id(ending[1]) in ends]  # so not a loser's
+    # A cycle may return an earlier draft, with which no conversation ends any more.
+    for its_output, message in [*reversed(standing), *endings]:
+        if its_output is output:
+            return message
+    return standing[-1][1] if standing else None
 
 
 class _Plan:
