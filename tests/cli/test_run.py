@@ -47,7 +47,7 @@ def test_a_failure_shows_the_users_frames_and_not_ours(command):
     assert error == {"type": "ZeroDivisionError", "message": "division by zero", "path": "divide"}
 
 
-@pytest.mark.parametrize("flag", ["--max-requests=2", "--max-tokens=12", "--max-usd=1"])
+@pytest.mark.parametrize("flag", ["--max-requests=2", "--max-tokens=200", "--max-usd=18"])
 def test_a_budget_leaves_an_incomplete_result(command, flag):
     code, out, err = command("run", "app.py:chatty", "hi", flag)
     assert (code, out) == (4, "more\n")

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from loopwright import Budget, BudgetExceeded, ConfigError, LLMAgent, Usage, partial_result
-from loopwright.models import UnavailableError
+from loopwright.models import LiteLLMModel, OpenAIModel, UnavailableError
 from loopwright.models.bill import Tariff
 from loopwright.models.catalog import listed_entry, listing
 from tests.support.provider import Say
@@ -283,8 +283,8 @@ def litellms_cost(name, figures, **options):
     return sum(generic_cost_per_token(model, litellm.Usage(**figures), provider, **options))
 
 
-def our_cost(name, figures, host=""):
-    listed = listing(listed_entry(*name.split("/")), host)
+def our_cost(name, figures, url=""):
+    listed = listing(listed_entry(*name.split("/")), url)
     return pytest.approx(Tariff(listed, {}).read_usage(figures, None).cost)
 
 
@@ -322,7 +322,20 @@ async def test_a_fine_tune_has_its_listed_price(serve, suffix):
 def test_a_regional_address_costs_what_litellm_says():
     name, figures = "openai/gpt-5.6", figures_of(10_000, cached_tokens=4_000)
     theirs = litellms_cost(name, figures, data_residency="eu")
-    assert our_cost(name, figures, "eu.api.openai.com") == theirs > litellms_cost(name, figures)
+    assert (
+        our_cost(name, figures, "https://eu.api.openai.com/v1")
+        == theirs
+        > litellms_cost(name, figures)
+    )
+
+
+@pytest.mark.parametrize("make", [OpenAIModel, LiteLLMModel])
+async def test_a_model_at_a_regional_address_has_that_price(make, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://eu.api.openai.com/v1")
+    model, rates = make("gpt-5.6" if make is OpenAIModel else "openai/gpt-5.6"), entry("gpt-5.6")
+    await model.prepare()  # which sends nothing
+    uplift = rates["regional_processing_uplift_multiplier_eu"]
+    assert model.price.cost(10_000, 1_000) == pytest.approx(uplift * listed(rates))
 
 
 def test_off_peak_hours_cost_what_litellm_says():

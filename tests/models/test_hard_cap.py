@@ -17,6 +17,7 @@ from loopwright import (
     MapFlow,
     Message,
     StoppedByBudget,
+    Timeout,
     Usage,
     as_agent,
     partial_result,
@@ -29,7 +30,7 @@ from loopwright.models import (
     UnavailableError,
 )
 from loopwright.stores import SQLiteStore
-from loopwright.testing import ScriptedModel, ScriptedReply
+from loopwright.testing import ScriptedModel, ScriptedReply, tool_call
 from tests.support.nestings import Boom, World, random_shape
 
 pytestmark = pytest.mark.anyio
@@ -126,6 +127,32 @@ async def test_a_batch_stays_within_its_budget():
     rows = [{"text": f"row {number}"} for number in range(30)]
     summary = await run_rows(LLMAgent(model=model), rows, budget=Budget(usd=0.05))
     assert 0.04 < summary.spent.cost <= 0.05
+
+
+@pytest.mark.parametrize("tokens", [6_000, 12_000, 20_000])
+async def test_summaries_stay_within_the_budget_too(tokens):
+    def read() -> str:
+        """Read a page."""
+        return words(300)
+
+    def reply(request):
+        if not request.tools:
+            return words(150)
+        return ScriptedReply(words(100), tool_calls=[tool_call("read")])
+
+    model = ScriptedModel(reply, context_window=1_500)
+    result = await outcome(LLMAgent(model=model, tools=[read]), "go", budget=Budget(tokens=tokens))
+    assert isinstance(result.error, BudgetExceeded) and result.usage.total_tokens <= tokens
+    summaries = [request for request in model.requests if not request.tools]
+    assert all(map(limit_of, summaries)) and (summaries or tokens == 6_000)
+
+
+@pytest.mark.steady_clock
+async def test_a_request_that_is_cancelled_unheard_is_charged_for_its_time():
+    model = ScriptedModel([ScriptedReply(delay=60)])
+    with pytest.raises(TimeoutError) as raised:
+        await Timeout(LLMAgent(model=model), 1.2).call("go")
+    assert partial_result(raised.value).usage.output_tokens >= 100
 
 
 def meeting(count):

@@ -11,6 +11,8 @@ from loopwright import (
     BroadcastFlow,
     Budget,
     BudgetExceeded,
+    Cache,
+    ConfigError,
     CycleFlow,
     LLMAgent,
     MapFlow,
@@ -159,6 +161,11 @@ async def test_a_step_that_built_on_a_run_cut_at_its_share_is_not_repeated(site,
         both = BroadcastFlow([fleet.flow("long"), fleet.flow("short")])
         result = await both.call("a", budget=Budget(requests=6))
     assert (sent, result.completed) == (["more"], False)
+
+
+async def test_a_cache_in_replay_mode_refuses_a_remote_flow(fleet, tmp_path):
+    with pytest.raises(ConfigError, match="replay mode"):
+        await fleet.flow("loop").call("a", cache=Cache(tmp_path, mode="replay"))
 
 
 async def cancel_by_scope(call, started):

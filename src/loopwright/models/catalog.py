@@ -12,6 +12,7 @@ from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from .price import Price
 
@@ -70,9 +71,9 @@ class Listing:
         return next(steps, listed.price)
 
 
-def listing(entry: Entry, host: str = "") -> Listing:
-    """Read one entry of the list, for a server at `host`."""
-    if uplift := entry.get(_UPLIFTS.get(host, "")):
+def listing(entry: Entry, url: str = "") -> Listing:
+    """Read one entry of the list, for a server at `url`."""
+    if uplift := entry.get(_UPLIFTS.get(urlsplit(url).hostname or "", "")):
         entry = {
             name: value * uplift if "cost" in name and isinstance(value, float) else value
             for name, value in entry.items()

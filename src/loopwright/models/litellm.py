@@ -123,7 +123,7 @@ class LiteLLMModel(ModelBase):
                 f"'openai/{self.name}', 'anthropic/{self.name}' or 'ollama_chat/{self.name}'."
             ) from None
         entry = litellm_entry(litellm, model, provider, self.settings)
-        listed = listing(entry)
+        listed = listing(entry, self.server_url())
         claude = provider == "anthropic" or ("claude" in model.lower() and provider != "openai")
         in_environment = os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
         openai_url = self._api_base or litellm.api_base or in_environment or OPENAI_URL

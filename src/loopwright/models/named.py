@@ -135,7 +135,7 @@ class NamedModel(OpenAIModel):
 
     def _load(self) -> Listing:
         load_http()
-        return listing(listed_entry(self._prefix, self._served_name))
+        return listing(listed_entry(self._prefix, self._served_name), self.server_url())
 
     def _dialect_at(self, url: str) -> Dialect:
         checked_url(self._url_variables[0], url or None)
@@ -215,7 +215,7 @@ class NamedModel(OpenAIModel):
         usage = reply.usage
         if usage is None or usage.cost is not None or reply.model is None:
             return reply
-        listed = listing(listed_entry(self._prefix, reply.model))
+        listed = listing(listed_entry(self._prefix, reply.model), self.server_url())
         cost = Tariff(listed, request.settings).cost(usage)
         return reply if cost is None else replace(reply, usage=replace(usage, cost=cost))
 

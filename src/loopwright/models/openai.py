@@ -92,7 +92,8 @@ class OpenAIModel(ModelBase):
 
     def _load(self) -> Listing:
         load_http()
-        return listing(listed_entry(self.provider, self.name) or listed_entry("openai", self.name))
+        entry = listed_entry(self.provider, self.name) or listed_entry("openai", self.name)
+        return listing(entry, self.server_url())
 
     def _dialect(self) -> Dialect:
         url = self.server_url()

@@ -25,6 +25,7 @@ from ..core.kernel.effects import effect
 from ..core.kernel.failure import mark_of
 from ..core.kernel.idempotency import idempotency_key
 from ..core.layers.budget import METERS
+from ..core.layers.cache import CACHE
 from ..core.runtime.tasks import uninterrupted
 from ..core.values.budget import Budget
 from ..core.values.errors import (
@@ -67,6 +68,11 @@ class RemoteFlow(BaseAgent[Any, Out]):
         self._returns = returns
 
     async def _run(self, call: Call, message: Any) -> Any:
+        if (cache := CACHE.of(call)) is not None and cache.mode == "replay":
+            raise ConfigError(
+                f"A cache does not reach the workers of {self._flow!r}, so in replay mode they "
+                "would still ask their models. Replay the flow itself, in this process."
+            )
         run = _Run(self._queue, self._flow, call, message, self._decoded_draft)
         call.result.run_id = call.result.run_id or run.id
         given = call.recorder and fingerprint(message)
