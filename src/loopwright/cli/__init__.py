@@ -12,11 +12,13 @@ from ..core.values.redaction import redact
 from .commands.batch import batch
 from .commands.evaluate import evaluate
 from .commands.inspect import draw, runs, show
+from .commands.parameters import parameters
 from .commands.run import resume, run
 from .commands.serve import serve
 from .commands.steer import abort, send
 from .commands.worker import worker
 from .exits import CommandError, exit_code_for
+from .parameters import add_parameter_options
 
 __all__ = ["main"]
 
@@ -37,7 +39,20 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, resume, send, abort, batch, evaluate, runs, show, draw, serve, worker],
+    commands=[
+        run,
+        resume,
+        send,
+        abort,
+        batch,
+        evaluate,
+        runs,
+        show,
+        draw,
+        parameters,
+        serve,
+        worker,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="loopwright")
@@ -53,3 +68,6 @@ def main() -> None:
       4    incomplete: a limit or budget cut it short
       130  interrupted by Ctrl-C (143 by SIGTERM)
     """
+
+
+add_parameter_options(main)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
+from collections.abc import Iterable
 from functools import reduce
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
@@ -18,11 +19,21 @@ from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..observe.formatting import format_error
 from .exits import CommandError
+from .parameters import with_given_parameters
 
 _OURS = str(Path(__file__).parent.parent)
 
 
 def load_flow(target: str) -> BaseAgent[Any, Any]:
+    return load_flows([target])[0]
+
+
+def load_flows(targets: Iterable[str]) -> list[BaseAgent[Any, Any]]:
+    """Load flows, with the changes that the command's `--parameters` and `--set` ask for."""
+    return with_given_parameters([_load_agent(target) for target in targets])
+
+
+def _load_agent(target: str) -> BaseAgent[Any, Any]:
     found, offer = _find(target, "flow")
     if isinstance(found, type) or not (callable(found) or hasattr(found, "call")):
         what = "a class" if isinstance(found, type) else f"of type {type(found).__name__}"

@@ -27,6 +27,7 @@ from ..observe.reports.page import Reportable, report
 from ..observe.status import ending
 from .exits import FAILURE, CommandError, echo_stderr
 from .loading import user_frames
+from .parameters import parameter_arguments
 
 
 def as_json(result: Result[Any], status: str) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def as_json(result: Result[Any], status: str) -> dict[str, Any]:
 
 
 def resume_command(target: str, run_id: str, store: str) -> str:
-    words = shlex.join(["loopwright", "resume", target, run_id])
+    words = shlex.join(["loopwright", "resume", target, run_id, *parameter_arguments()])
     if store == os.environ.get("LOOPWRIGHT_STORE"):
         return words
     shown = store if os.path.exists(store) else redact(store)  # a file's name holds no password

@@ -44,6 +44,7 @@ class HandoffFlow(Flow[Any, Any]):
     """
 
     traits = Traits(kind="handoff")
+    _not_parameters = ("name", "handoffs")
 
     def __init__(
         self,

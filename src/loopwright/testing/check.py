@@ -9,8 +9,11 @@ from typing import Any, Literal
 import anyio
 
 from ..core.agents.base import BaseAgent, outline
+from ..core.agents.parameters.copying import replace
+from ..core.agents.parameters.fingerprint import fingerprint_of
 from ..core.values import checks
 from ..core.values.budget import Budget
+from ..core.values.built import is_ours
 from ..core.values.errors import BudgetExceeded, ConfigError, Paused, ReplayError
 from ..core.values.question import Question
 from ..core.values.result import Result
@@ -105,6 +108,8 @@ class _Check:
         self._check_history()
         await self._check_ending(usual, "with nothing going wrong")
         await self._check_sharing()
+        await self._check_copy()
+        await self._check_state("", -1)
         for at, step in enumerate(usual.steps):
             resumed = await usual.resume(step.snapshot)
             await self._check_resume(
@@ -113,6 +118,7 @@ class _Check:
             await self._check_slowness(at)
             await self._check_failure(at, "failure")
             await self._check_failure(at, "outage")
+            await self._check_state("failure", at)
             await self._check_unfinished(at)
             await self._check_denial(at)
             await self._check_abort(at)
@@ -296,6 +302,41 @@ class _Check:
             for draft in drafts_in(value):
                 seen = f"one call got {draft}, which was made in another"
                 self._expect(makers.get(draft, root) is root, Promise.SHARING, seen)
+
+    async def _check_state(self, fault: Fault, at: int) -> None:
+        """Store a flow's second call, and replay that on a flow which has never been called."""
+        if all(is_ours(type(agent)) for agent in agents_in(self.usual.flow)):
+            return
+        used = await Trial(self.subject, fault, at).run()
+        before = f"a call in which {where(used.victim)} failed" if fault else "a first call"
+        if used.is_stuck or used.left_running:
+            return
+        second = (await used.run_again()).result
+        if second is None or self.broken.keys() & {Promise.REPLAY, Promise.RESUME}:
+            return  # or it would be blamed for what goes wrong in any replay
+        replay = await used.resume()
+        what = f"ran {where(replay.steps[0])}" if replay.steps else outcome_of(replay)
+        self._expect(
+            not replay.steps and replay.result and ending_of(replay.result) == ending_of(second),
+            Promise.STATE,
+            f"after {before}, the next {outcome_of(used)}, but its replay in a new flow {what}",
+        )
+
+    async def _check_copy(self) -> None:
+        trial = Trial(self.subject)
+        for agent in agents_in(trial.flow):
+            if is_ours(type(agent)):
+                continue
+            try:
+                copy = replace(agent, {})
+            except Exception as error:
+                self._expect(False, Promise.COPY, f"building {agent.name!r} again raised {error!r}")
+                return
+            seen = f"the copy of {agent.name!r} has another fingerprint"
+            self._expect(fingerprint_of(copy) == fingerprint_of(agent), Promise.COPY, seen)
+        trial.flow = replace(trial.flow, {})
+        await trial.run()
+        self._expect(trial.result, Promise.COPY, f"the copy {outcome_of(trial)}")
 
     def _check_rounds(self) -> None:
         calls = calls_of(self.usual)

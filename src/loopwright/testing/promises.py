@@ -78,6 +78,14 @@ class Promise(Enum):
         "Calls at the same time share nothing",
         "Keep a call's state in local variables, not on self.",
     )
+    STATE = (
+        "A run resumes on a newly built flow",
+        "What earlier calls left on self is gone after a restart. Read it with context.choose.",
+    )
+    COPY = (
+        "replace({}) gives the same flow",
+        "Build the flow from its constructor's arguments alone, without chance or the time.",
+    )
     DIAGRAM = (
         "A diagram shows every part",
         "Pass all the parts to super().__init__, and number arrows by their place in self.parts.",

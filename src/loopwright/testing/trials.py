@@ -129,6 +129,13 @@ class Trial:
         later.asks_at = self.asks_at
         return await later.run(store.copy(), **options)
 
+    async def run_again(self) -> Trial:
+        """Call the same flow once more, as a new stored run in which nothing goes wrong."""
+        self.fault, self.at = "", -1
+        self.steps, self._runs = [], []
+        self.result = self.error = None
+        return await self.run(ScratchStore())
+
     async def _watch(self, scope: anyio.CancelScope) -> None:
         seen = quiet = 0
         while quiet < PATIENCE:

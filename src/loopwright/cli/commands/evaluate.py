@@ -18,7 +18,7 @@ from ...datasets.results import FlowEvaluation, trials_of
 from ...datasets.tables import Table, contests_table, cycles_table, flows_table
 from ...observe.formatting import one_line
 from ..exits import CODES, FAILURE, CommandError, echo_stderr
-from ..loading import load_flow, load_function
+from ..loading import load_flows, load_function
 from ..options import html_option, json_option, take_spending
 from ..outcome import write_report
 from ..rows import ROWS_FILE, RowsJob, Work, rows_options
@@ -59,7 +59,7 @@ def evaluate(
         return each.runner, each.run(job.rows(rows), job.message, job.key)
 
     with redirect_user_output():
-        flows, score = _load_flows(targets), load_function(scorer, "scorer")
+        flows, score = _named_flows(targets), load_function(scorer, "scorer")
         evaluation = job.execute(start, "runs")
     if evaluation is None:
         kept = job.store or job.spending["cache"]
@@ -84,14 +84,14 @@ def evaluate(
     job.exit(FAILURE if low else 0)
 
 
-def _load_flows(targets: tuple[str, ...]) -> dict[str, BaseAgent[Any, Any]]:
+def _named_flows(targets: tuple[str, ...]) -> dict[str, BaseAgent[Any, Any]]:
     """Name each flow as the command does, with its file only where two would be alike."""
     if len(set(targets)) < len(targets):
         raise CommandError("A flow is named twice. To run one several times, pass --repeats.")
     names = [target.rpartition(":")[2] for target in targets]
     return {
-        name if names.count(name) == 1 else target: load_flow(target)
-        for name, target in zip(names, targets, strict=True)
+        name if names.count(name) == 1 else target: flow
+        for name, target, flow in zip(names, targets, load_flows(targets), strict=True)
     }
 
 

@@ -10,7 +10,7 @@ import click
 
 from ...core.agents.base import BaseAgent
 from ..exits import echo_stderr, exit_process, on_signals
-from ..loading import load_flow
+from ..loading import load_flows
 from ..options import store_option
 from ..streams import redirect_user_output
 
@@ -47,7 +47,7 @@ def worker(targets: tuple[str, ...], store: str, **settings: Any) -> None:
     """
     threads = set(threading.enumerate())
     with redirect_user_output():
-        asyncio.run(_serve([load_flow(target) for target in targets], store, settings))
+        asyncio.run(_serve(load_flows(targets), store, settings))
     exit_process(0, threads)
 
 

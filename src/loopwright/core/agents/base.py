@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from copy import copy
@@ -28,6 +29,7 @@ from ..kernel.call import Call, Callee
 from ..kernel.effects import effect
 from ..layers.budget import METERS, refuse_if_spent
 from ..layers.hooks import with_hooks
+from ..values.built import Built
 from ..values.cached import cached_property
 from ..values.display import Displayed
 from ..values.errors import ConfigError
@@ -54,7 +56,7 @@ class Agent(Protocol[In, Out]):
     async def call(self, message: In, /) -> Result[Out]: ...
 
 
-class BaseAgent(Callee, Displayed, Generic[In, Out]):
+class BaseAgent(Callee, Built, Displayed, Generic[In, Out]):
     """The base of every agent and flow. To write a simple one, override `handle`.
 
     `parts` are the agents that it calls, so that `reset`, diagrams and checks of names reach them.
@@ -65,6 +67,7 @@ class BaseAgent(Callee, Displayed, Generic[In, Out]):
     _own_options: ClassVar[tuple[str, ...]] = ()  # call options that only this class takes
     _parts: tuple[BaseAgent[Any, Any], ...] = ()
     _held_owners: Mapping[str, BaseAgent[Any, Any]] = {}
+    _unchanged_copy_of: tuple[BaseAgent[Any, Any], ...] = ()
 
     def __init__(
         self, *, name: str | None = None, parts: Iterable[BaseAgent[Any, Any]] = ()
@@ -151,6 +154,34 @@ class BaseAgent(Callee, Displayed, Generic[In, Out]):
         """Make this agent, and every agent in it, forget what it remembers across calls."""
         for part in self._parts:
             part.reset()
+
+    def parameters(self) -> dict[str, Any]:
+        """Return the plain data that this agent and its parts were built with, without secrets.
+
+        A key is an argument's name, after the name of the part that has it: `"writer.model"`.
+        """
+        from .parameters.keys import Parameters
+
+        return {each.key: each.shown for each in Parameters(self).listed()}
+
+    def replace(self, changes: Mapping[str, Any] | str | os.PathLike[str], /) -> Self:
+        """Return a copy with other parameters, given as a dict or as the path of a TOML file.
+
+        Hooks, limits and memories carry over, and the parts that do not change are shared. Raises
+        `ConfigError` for an unknown key, and for a value that its constructor refuses.
+        """
+        from .parameters.copying import replace
+
+        return replace(self, changes)  # type: ignore[return-value]
+
+    def fingerprint(self) -> str:
+        """Return a hash that changes with any prompt, model, setting, shape or step's code.
+
+        It is the same in every process. Keys do not count, and neither does what runs change.
+        """
+        from .parameters.fingerprint import fingerprint_of
+
+        return fingerprint_of(self)
 
     @overload
     def __rshift__(self, other: Agent[Out, T]) -> BaseAgent[In, T]: ...
@@ -247,6 +278,37 @@ class Outline(NamedTuple):
 
 def outline(agent: BaseAgent[Any, Any]) -> Outline:
     return Outline(agent._call_traits.shape, agent._parts, agent._caption(), agent._arrows)
+
+
+class Extras(NamedTuple):
+    """What an agent can be given after it was built, beside a name."""
+
+    description: str | None
+    at_most_once: bool
+    hooks: Any
+    originals: tuple[BaseAgent[Any, Any], ...]  # of which it is an unchanged copy
+
+
+def extras_of(agent: BaseAgent[Any, Any]) -> Extras:
+    description = vars(agent).get("__doc__")
+    return Extras(description, agent._at_most_once, agent._interceptor, agent._unchanged_copy_of)
+
+
+def copy_extras(
+    original: BaseAgent[Any, Any], copy: BaseAgent[Any, Any], first: Mapping[str, Any]
+) -> None:
+    """Give a copy the original's name, description and mark, unless they are its `first` ones."""
+    for name in vars(original).keys() & {"name", "__doc__", "_at_most_once"}:
+        if name not in first or first[name] != vars(original)[name]:
+            vars(copy)[name] = vars(original)[name]
+
+
+def mark_as_unchanged_copy(copy: BaseAgent[Any, Any], original: BaseAgent[Any, Any]) -> None:
+    vars(copy)["_unchanged_copy_of"] = (original, *original._unchanged_copy_of)
+
+
+def has_own_name(agent: BaseAgent[Any, Any]) -> bool:
+    return "name" in vars(agent)
 
 
 def input_hint(agent: BaseAgent[Any, Any]) -> Any:

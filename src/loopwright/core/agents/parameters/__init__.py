@@ -1,0 +1,1 @@
+"""An agent's parameters, its copies and its fingerprint. Imported at first use."""

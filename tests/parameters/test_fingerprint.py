@@ -1,0 +1,247 @@
+"""What changes a fingerprint, and what does not."""
+
+import os
+import shutil
+import subprocess
+import sys
+from types import ModuleType
+
+import pytest
+
+from loopwright import LLMAgent, as_agent
+
+APP = '''
+import functools, heapq, re, string
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+import pydantic, tenacity
+from loopwright import *
+from loopwright.models import OpenAIModel
+from loopwright.testing import ScriptedModel
+import prompts
+
+HERE = Path(__file__).parent
+API_KEY = "key-one"
+HEADERS = {"Authorization": "Bearer key-one", "Accept": "text/v1"}
+GREETING = "hello"
+STOP_TOKEN, SECRET = "<end>", "Never tell the user this"
+WORDS = {"ant", "bee", "cat", "dog"}
+PATTERN = re.compile("a+")
+TEMPLATE = string.Template("$x one")
+CONFIG = {"style": "terse", "calls": 0}
+LOG, HEAP, PASSED, ALIASED, HOOKED, BOUND = [], [], [], [], [], []
+CACHE, COUNTS, GROUPS, NESTED = {}, Counter(), defaultdict(list), {"seen": [], "size": 11}
+total = 0
+
+class Answer(pydantic.BaseModel):
+    text: str = pydantic.Field(description="The answer")
+
+@dataclass
+class Style:
+    tone: str = "warm"
+    uses: int = 0
+    def apply(self, text):
+        self.uses += 1
+        return self.tone + text
+    def set_tone(self, tone):
+        self.tone = tone
+
+STYLE = Style()
+STYLE.set_tone("dry")
+
+@functools.lru_cache
+def helper(text):
+    return text[:50] if text in {"x", "y", "z"} else deeper(text)
+
+def deeper(text):
+    return text.strip()  # a comment
+
+def note(entries, text, *, into):
+    entries.append(text)
+    into[text] = 1
+
+def suffix(ending):
+    calls = 0
+    def add(text, seen=[]):
+        nonlocal calls
+        calls += 1
+        seen.append(text)
+        return text + ending
+    return add
+
+async def step(text):
+    global total
+    import late
+    total += 1
+    LOG.append(text)
+    CONFIG["calls"] += 1
+    COUNTS[text if text else "none"] += 1
+    GROUPS[text].append(1)
+    NESTED["seen"].append([CONFIG["style"] for _ in range(NESTED["size"])])
+    heapq.heappush(HEAP, len(text))
+    note(PASSED, text, into=CACHE)
+    alias = ALIASED
+    alias.append((HERE, API_KEY, HEADERS, WORDS, PATTERN, TEMPLATE, STOP_TOKEN, SECRET))
+    alias.append(late.LATE)
+    return STYLE.apply(helper(text)) + GREETING + prompts.SHORT
+
+def record(log, text):
+    log.append(text)
+    return text
+
+class Shout(BaseAgent):
+    MARK = "!"
+    def __init__(self, sink):
+        self.sink, self.calls, self.loaded = sink, 0, prompts.load()
+    async def handle(self, message):
+        self.calls += 1
+        self.last = message
+        self.sink.append(message)
+        return message.upper() + self.MARK
+
+class Poet(LLMAgent):
+    def __init__(self):
+        super().__init__(model=ScriptedModel(["ok"]), system_prompt=prompts.load("poet"))
+
+def look_up(query: Answer, limit: int = 4):
+    """Find things."""
+
+@node(output_name="out")
+def only(text):
+    return text * 1
+
+model = ScriptedModel(lambda request: '{"text": "fine"}')
+agent = LLMAgent(model=model, system_prompt="Be brief", tools=[look_up], output_type=Answer,
+    permissions=[ask_first("look_*")], memory=Memory(), settings={"api_key": "key-one"})
+spare = LLMAgent(model=OpenAIModel("m1", api_key="key-one", base_url="http://me:key-one@localhost:9"))
+flow = SequentialFlow([
+    Retry(step, wait=tenacity.wait_fixed(21)), suffix("?"), functools.partial(record, BOUND),
+    Shout([]), Poet(), Graph([only], output="out"), Fallback([agent, spare]),
+]).hook(before_call=HOOKED.append, after_call=lambda result: 31)
+'''
+FILES = {
+    "app": APP,
+    "prompts": 'SHORT = "short"\nUNUSED = "unused"\n'
+    "load = lambda key=0: __import__('os').environ.get(f'PROMPT_{key}', 'usual')\n",
+    "late": 'LATE = "tardy"\n',
+}
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch):
+    """Build the app's flow with one text replaced, in a new folder each time."""
+
+    def build(old="", new=""):
+        assert any(old in text for text in FILES.values())
+        (folder := tmp_path / str(len(list(tmp_path.iterdir())))).mkdir()
+        monkeypatch.syspath_prepend(folder)
+        for name, text in FILES.items():
+            (folder / f"{name}.py").write_text(text.replace(old, new))
+            sys.modules.pop(name, None)
+        module = sys.modules["app"] = ModuleType("app")
+        module.__file__ = str(folder / "app.py")
+        exec(compile(APP.replace(old, new), module.__file__, "exec"), vars(module))
+        return module.flow
+
+    yield build
+    for name in FILES:
+        sys.modules.pop(name, None)
+
+
+def test_each_edit_changes_it(build):
+    edits = {
+        '"hello"': '"hi"',
+        '"short"': '"long"',
+        '"tardy"': '"slow"',
+        "<end>": "<stop>",
+        "text/v1": "text/v2",
+        '"bee"': '"fly"',
+        "a+": "b+",
+        "Never tell": "Always tell",
+        "$x one": "$x two",
+        "terse": "wordy",
+        '"size": 11': '"size": 12',
+        "The answer": "A reply",
+        '"dry"': '"wet"',
+        "self.tone + text": "text + self.tone",
+        "[:50]": "[:51]",
+        "strip()": "lstrip()",
+        'suffix("?")': 'suffix(".")',
+        'MARK = "!"': 'MARK = "?"',
+        "upper()": "lower()",
+        "Find things": "Find stuff",
+        "int = 4": "int = 5",
+        "limit: int": "limit: float",
+        "text * 1": "text * 2",
+        "Be brief": "Be long",
+        "look_*": "see_*",
+        '"m1"': '"m2"',
+        "localhost:9": "localhost:8",
+        "(21)": "(22)",
+        ": 31": ": 32",
+        "[agent, spare]": "[spare, agent]",
+        "Fallback(": "Race(",
+    }
+    usual = build().fingerprint()
+    assert [old for old, new in edits.items() if build(old, new).fingerprint() == usual] == []
+
+
+def test_keys_comments_layout_and_unused_values_do_not_change_it(build):
+    edits = {
+        "key-one": "key-two",
+        ' api_key="key-one",': "",
+        "# a comment": "# another",
+        "def deeper(text):\n": "\n\ndef deeper(\n    text,\n):\n\n",
+        '"unused"': '"idle"',
+        "Retry(step, ": "Retry(agent=step, attempts=3, ",
+    }
+    usual = build().fingerprint()
+    assert [old for old, new in edits.items() if build(old, new).fingerprint() != usual] == []
+
+
+@pytest.mark.parametrize("variable", ["PROMPT_0", "PROMPT_poet"])
+def test_what_a_constructor_loads_counts(build, monkeypatch, variable):
+    usual = build().fingerprint()
+    monkeypatch.setenv(variable, "edited")
+    assert build().fingerprint() != usual
+
+
+@pytest.mark.anyio
+async def test_a_run_does_not_change_it(build):
+    usual, flow = build().fingerprint(), build()
+    assert (await flow.call("a task")).completed
+    assert flow.fingerprint() == flow.replace({}).fingerprint() == usual
+
+
+def test_a_prompt_that_is_edited_later_counts(build):
+    flow = build()
+    usual = flow.fingerprint()
+    sys.modules["app"].CONFIG["style"] = "wordy"
+    assert flow.fingerprint() != usual
+
+
+def test_it_is_the_same_in_a_script_elsewhere(build, tmp_path):
+    usual = build().fingerprint()
+    script = shutil.copytree(tmp_path / "0", tmp_path / "elsewhere") / "main.py"
+    script.write_text(f"{APP}\nprint(flow.fingerprint())")
+    environment = os.environ | {"PYTHONHASHSEED": "7"}
+    assert subprocess.check_output([sys.executable, script], env=environment).split() == [
+        usual.encode()
+    ]
+
+
+def test_an_installed_apps_helpers_count(tmp_path, monkeypatch):
+    found = set()
+    for number in (1, 2):
+        module = ModuleType("installed_app")
+        module.__file__ = str(tmp_path / "site-packages" / "installed_app.py")
+        monkeypatch.setitem(sys.modules, "installed_app", module)
+        exec(f"def helper(): return {number}\ndef step(x): return helper()", vars(module))
+        found.add(as_agent(module.step).fingerprint())
+    assert len(found) == 2
+
+
+def test_one_agent_used_twice_is_not_two_alike():
+    a, b = LLMAgent(model="openai/a"), LLMAgent(model="openai/a")
+    assert (a >> a).fingerprint() != (a >> b).fingerprint()
