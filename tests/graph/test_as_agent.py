@@ -281,3 +281,23 @@ async def test_a_graph_that_finished_no_node_has_no_work_of_its_own():
         with pytest.raises(ZeroDivisionError) as failure:
             await flow.call(0)
         assert partial_result(failure.value).output == work
+
+
+async def test_what_a_nested_graph_omits_is_not_taken_from_an_earlier_pass():
+    seen = []
+    inner = Graph(
+        [
+            gate("pick", ["search", END], lambda n: "search" if n == 1 else END),
+            step("search", "found", lambda: "page"),
+        ]
+    )
+    graph = Graph(
+        [
+            step("count", "n", lambda n=0: n + 1),
+            node(inner),
+            step("join", "both", lambda found=None: seen.append(found)),
+            gate("again", ["count", END], lambda n, both: "count" if n < 2 else END),
+        ]
+    )
+    await graph.call({})
+    assert seen == ["page", None]

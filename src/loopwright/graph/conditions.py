@@ -42,6 +42,7 @@ class Conditions:
         return self._apart.partners(item)
 
     def _needs(self, index: int) -> tuple[int, ...]:
+        """Return the sets of nodes and choices, of each of which a node needs one."""
         order = self._order
         sources = order.sources(index, "read", "wait", "edge", "count")
         deps = order.deps[index]
@@ -74,7 +75,9 @@ class Conditions:
         return sources & order.reached_from(targets & ~order.leading_to(routes))
 
     def _add_choices(self, route: int) -> None:
-        order, ahead = self._order, self._ahead[route]
+        """Give each choice of a route a bit, which is apart from the bits of the others."""
+        order = self._order
+        ahead = self._ahead[route]
         others = self.apart(route)
         targets = list(members(union(order.targets(route))))
         if END in order.nodes[route].targets:
@@ -109,7 +112,8 @@ class _Pairs:
         self._items = self._inverted = 0
 
     def add(self, item: int, partners: int) -> None:
-        bit, marked = 1 << item, partners & self._items
+        bit = 1 << item
+        marked = partners & self._items
         if marked.bit_count() * 2 > len(self._rows):
             self._inverted |= bit
             marked ^= self._items

@@ -94,6 +94,7 @@ def find_counters(order: PassOrder, loops: Sequence[Loop]) -> dict[int, list[Loo
     counters = {}
     for index, node in enumerate(order.nodes if loops else ()):
         bit = 1 << index
+        # The values of which it is the last producer, and either the only one or read by a route.
         names = [
             name
             for name in node.inputs
@@ -170,7 +171,8 @@ def _edge_targets(order: PassOrder, listing: Listing, writer: int, name: str, am
     certain = later & ~order.reached_from(later & order.routes)
     carrying = leading = 0
     for edge in listing.edges or ():
-        source, target = order.index[edge.source], among & 1 << order.index[edge.target]
+        source = order.index[edge.source]
+        target = among & 1 << order.index[edge.target]
         if source == writer and name in edge.names:
             carrying |= target
         elif certain >> source & 1 and listing.ordered_by_edges(name):
@@ -187,24 +189,30 @@ def _has_own_route_back(order: PassOrder, rewrite: Loop, writer: int, back: Sequ
     """
     branch = order.reached_from(rewrite.targets)
     others = order.targets(rewrite.route)[0] & ~rewrite.targets
-    joined = order.reached_from(others & ~order.up[writer])
+    after_branch = order.reached_from(others & ~order.up[writer])
     loops = [loop for loop in back if branch >> loop.route & 1]
-    if END in order.nodes[rewrite.route].targets and order.readers[rewrite.name] >> writer & 1:
-        # END leads to a revision's later readers, so a loop after or around them is not its own.
+
+    # With `decide => revise | END`, the way out is whatever reads the draft after `revise`. So a
+    # loop that begins at such a reader follows this one, and one that passes it encloses this one.
+    is_revision = order.readers[rewrite.name] >> writer & 1
+    if is_revision and END in order.nodes[rewrite.route].targets:
         readers = order.readers[rewrite.name] & order.following(writer)
-        joined |= order.reached_from(readers)
+        after_branch |= order.reached_from(readers)
         exits = union(1 << i for i in members(readers) if order.feeders(i, rewrite.name) & ~branch)
-        around = order.leading_to(rewrite.heads) & ~rewrite.heads
+        before = order.leading_to(rewrite.heads) & ~rewrite.heads
         beyond = order.reached_from(exits)
-        loops = [loop for loop in loops if not (loop.heads & around and beyond >> loop.route & 1)]
-    # A loop within the branch counts, unless it is over before the writer runs, needs a target
-    # that is skipped, or has one that would get what was worked out from the old value.
+        loops = [loop for loop in loops if not (loop.heads & before and beyond >> loop.route & 1)]
+
+    # A loop within the branch takes the value back, as `compose, critic, judge` does after a
+    # cache's short cut. But its route has to run after the writer, and on the new value. With
+    # `retrieve, decide => rewrite | generate`, a check of `generate` would get the old documents.
     stale = order.reached_from(rewrite.heads) & order.up[rewrite.route]
     misled = union(1 << i for i in members(others & branch) if order.sources(i, "read") & stale)
-    excluded = order.up[writer] | order.reached_from(misled)
-    excluded |= order.depending_on(others & ~branch, union(1 << loop.route for loop in loops))
-    if any(loop.heads & branch & ~joined and not excluded >> loop.route & 1 for loop in loops):
+    unfit = order.up[writer] | order.reached_from(misled)
+    unfit |= order.depending_on(others & ~branch, union(1 << loop.route for loop in loops))
+    if any(loop.heads & branch & ~after_branch and not unfit >> loop.route & 1 for loop in loops):
         return True
+
     # So does a route that goes back out of the branch, unless it belongs to another target.
     leaving = union(1 << loop.route for loop in loops if not loop.heads & branch)
     return order.depending_on(others, leaving) != leaving
@@ -222,7 +230,8 @@ def defer_rewrites(order: PassOrder, listing: Listing) -> PassOrder:
     for route, _, writer, name, targets in loops:
         if writer is None:
             continue
-        after, later = order.reached_from(1 << route), order.reached_from(1 << writer)
+        after = order.reached_from(1 << route)
+        later = order.reached_from(1 << writer)
         # A route further on that chooses the same branch comes before it too, and not after.
         sharing = union(1 << loop.route for loop in back if loop.heads & targets) & later
         for reader in members(later & (order.readers[name] | order.leading_to(sharing))):
@@ -233,7 +242,7 @@ def defer_rewrites(order: PassOrder, listing: Listing) -> PassOrder:
             elif not any(dep.sources & ~after for dep in reads) or any(
                 dep.sources & after for dep in own if dep not in reads
             ):
-                continue
+                continue  # It has no other source of the value, or is part of the branch.
             held = (dep._replace(sources=dep.sources & ~(1 << writer)) for dep in reads)
             deps[reader] = [*(dep for dep in own if dep not in reads), *held]
     if deps == order.deps:

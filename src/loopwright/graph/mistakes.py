@@ -222,9 +222,7 @@ def _stale_values(
     """Find a parameter with a default that would get what a skipped branch made a pass ago."""
     if not loops:
         return
-    # A value that some node carries is the loop's state, which is meant to outlast a pass.
-    state = {name for index in range(len(order.nodes)) for name in order.carried(index)}
-    state.update(listing.shared)
+    state = order.all_carried().union(listing.shared)
     for index, node in enumerate(order.nodes):
         for name in sorted(node.defaults - state):
             if not (feeders := order.feeders(index, name)):

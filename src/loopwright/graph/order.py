@@ -87,8 +87,11 @@ class PassOrder:
 
     def add(self, dep: Dependency) -> int:
         """Add a dependency, without the sources that would close a circle. Return those."""
-        bit, up = 1 << dep.target, self.up
-        followed, refused = bit & self._followed, bit & dep.sources
+        up = self.up
+        bit = 1 << dep.target
+        # Most nodes are added before anything follows them, and then no circle is possible.
+        followed = bit & self._followed
+        refused = bit & dep.sources
         if followed and self.leading_to(dep.sources) & bit:
             refused |= union(1 << source for source in members(dep.sources) if up[source] & bit)
         if sources := dep.sources & ~refused if refused else dep.sources:
@@ -158,6 +161,10 @@ class PassOrder:
         """Return the names that a node reads from the previous pass."""
         names = self.nodes[reader].inputs
         return [name for name in names if self.producers[name] and not self.feeders(reader, name)]
+
+    def all_carried(self) -> set[str]:
+        """Return the names that any node carries: the state that is meant to outlast a pass."""
+        return {name for index in range(len(self.nodes)) for name in self.carried(index)}
 
     def first(self, nodes: int) -> int:
         """Return those of `nodes` that come after none of the others."""

@@ -48,11 +48,11 @@ class PlannedNode:
     node: NodeSpec
     index: int
     bit: int
-    earlier: int
-    later: int
+    earlier: int  # all that it comes after
+    later: int  # all that comes after it
     reads: tuple[tuple[str, int], ...]  # each parameter, and who feeds it within a pass
-    needs: tuple[int, ...]
-    unless: int
+    needs: tuple[int, ...]  # it runs if something in each of these ran or was chosen
+    unless: int  # and none of these has sent a value round
     after: int  # in a pass in which one of these has asked for another, `put_off` do not run
     put_off: int  # the node and what follows it, except a counter that only follows its loop
     ahead: dict[str, int] = field(default_factory=dict)  # the bit of each choice
@@ -79,6 +79,10 @@ class Schedule:
         refuse_mistakes(listing, order, plain, self.loops, conditions, undeclared)
         uncounted = order.without("count") if waits else order
         self.counters = find_counters(order, self.loops)
+        # What a nested graph may leave out of its result, and that no node carries.
+        self.omissible = {name for n in order.nodes if n.may_omit for name in n.data_outputs}
+        if self.omissible:
+            self.omissible -= plain.all_carried().union(listing.shared)
         self.steps = [
             PlannedNode(
                 node,
@@ -102,7 +106,8 @@ class Schedule:
             self._add_start(loop, conditions)
 
     def _add_start(self, loop: Loop, conditions: Conditions) -> None:
-        order, route = self.order, self.steps[loop.route]
+        order = self.order
+        route = self.steps[loop.route]
         nodes = scope(order, loop, self.loops, self.counters)
         forget = nodes | union(
             bit for (by, _), bit in conditions.choices.items() if nodes >> by & 1

@@ -28,6 +28,8 @@ class Scheduler:
         self.steps = schedule.steps
         self._keeps_going = keeps_going  # whether rejected work may go on to any node
         self._rejections = Rejections(schedule)
+        self._omissible = schedule.omissible
+        self._inputs = dict(values) if schedule.omissible else values
         self._values = values  # as this pass found them
         self._made: dict[int, dict[str, Any]] = {}  # in this pass, by node
         self._fresh = 0  # the nodes in `_made`
@@ -167,7 +169,10 @@ class Scheduler:
                 return None
         arguments = {}
         for name, feeders in step.reads:
-            ran, found = feeders & self._fresh, self._values
+            ran = feeders & self._fresh
+            found = self._values
+            if name in self._omissible and ran == feeders and name in step.node.defaults:
+                found = self._inputs  # What a nested graph left out is not its earlier value.
             while ran:  # from the last feeder back, as a nested graph may omit an output
                 last = ran.bit_length() - 1
                 if name in self._made[last]:

@@ -114,7 +114,8 @@ class Waiting:
 
     def _split(self, loop: Loop) -> tuple[int, list[Loop]]:
         """Return the nodes that feed a loop's next pass, and the loops after or around it."""
-        order, again = self._order, self._order.reached_from(loop.heads)
+        order = self._order
+        again = order.reached_from(loop.heads)
         body = self._bodies[loop]
         others = [other for other in self._loops if again >> other.route & 1]
         # A route that goes back into the body is another way round the same loop.
@@ -124,7 +125,7 @@ class Waiting:
         # So is whatever produces a value that the body carries into its next pass.
         theirs = union(self._bodies[other] for other in others)
         decided = order.reached_from(union(1 << other.route for other in others))
-        own, found = body, body
+        own = found = body
         while found:
             feeding = 0
             for index in members(found):
