@@ -85,7 +85,7 @@ class Graph(BaseAgent[In, Out]):
         def keeps_going() -> bool:
             return self._keep_going or _replays_unrejected_ending(call)
 
-        scheduler = call.local = Scheduler(self._schedule, values, keeps_going=keeps_going)
+        scheduler = call.local = Scheduler(self._schedule, values, keeps_going)
         while scheduler.starts:
             if scheduler.number >= limit:
                 raise self._endless(scheduler)

@@ -81,14 +81,15 @@ class Interface:
     def check_none_is_dropped(self, graph: str, values: Mapping[str, Any]) -> None:
         """Raise `GraphInputError` for an input that a node would replace before any reads it."""
         # A graph accepts its own result, which it knows by the values that every result has.
-        if not values.keys() >= self._always_made:
-            for name in sorted(self._dropped.intersection(values)):
-                producer = self.producers[name].name
-                raise GraphInputError(
-                    f"Graph {graph!r} would drop the input {name!r}: node {producer!r} produces "
-                    "that name, and no node reads it before then. Leave it out, or give "
-                    f"{producer!r} a parameter {name!r} to start from it."
-                )
+        if self._dropped.isdisjoint(values) or values.keys() >= self._always_made:
+            return
+        name = min(self._dropped.intersection(values))
+        producer = self.producers[name].name
+        raise GraphInputError(
+            f"Graph {graph!r} would drop the input {name!r}: node {producer!r} produces that "
+            f"name, and no node reads it before then. Leave it out, or give {producer!r} a "
+            f"parameter {name!r} to start from it."
+        )
 
     def _only_input(self) -> str | None:
         names = self.inputs.required or self.inputs.optional

@@ -23,12 +23,12 @@ class Scheduler:
     """
 
     def __init__(
-        self, schedule: Schedule, values: dict[str, Any], *, keeps_going: Callable[[], bool]
+        self, schedule: Schedule, values: dict[str, Any], keeps_going: Callable[[], bool]
     ) -> None:
         self.steps = schedule.steps
         self._keeps_going = keeps_going  # whether rejected work may go on to any node
-        self._rejections = Rejections(schedule)
-        self._omissible = schedule.omissible
+        self._schedule = schedule
+        self._rejections: Rejections | None = None  # most calls never need one
         self._inputs = dict(values) if schedule.omissible else values
         self._values = values  # as this pass found them
         self._made: dict[int, dict[str, Any]] = {}  # in this pass, by node
@@ -38,7 +38,6 @@ class Scheduler:
         self._going_round = 0  # the nodes that have asked for another pass
         self._choices = -1 << len(self.steps)  # the bits above those of the nodes
         self._lacking: dict[int, str] = {}  # nodes that were due, and the value that they lacked
-        self._has_unusable = False  # whether any result so far was rejected or missing
         self.number = 0
         self.unfinished = 0
         self.cut_short = 0  # the nodes whose latest result is not `completed`
@@ -48,7 +47,8 @@ class Scheduler:
     def begin(self) -> list[Job]:
         """Start the next pass, and return its first jobs."""
         self._settle(self._values)
-        self._rejections.end_pass(self._made)
+        if self._rejections:
+            self._rejections.end_pass(self._made)
         self._made.clear()
         self._fresh = self._chosen = self._going_round = 0
         for start in self.starts:
@@ -72,7 +72,7 @@ class Scheduler:
                 if (arguments := self._arguments(step)) is None:
                     self.unfinished ^= step.bit
                     continue
-                if (self._has_unusable or step.after) and self._is_withheld(step, arguments):
+                if self._rejections and self._is_withheld(step, arguments):
                     continue
                 bare = step.node.bare_input
                 jobs.append((step, arguments if bare is None else arguments[bare]))
@@ -98,14 +98,17 @@ class Scheduler:
                 self.stops[step.index] = Rejection(output, result.stopped, result.feedback)
                 self.unfinished ^= step.bit  # as if skipped, so that nothing runs on its account
                 return
-            self._rejections.note_unusable(step.index, result)
-            self._has_unusable = True
+            self._open_rejections().note_unusable(step.index, result)
         if not node.targets:
-            name = node.single_output
-            made = self._made[step.index] = {name: output} if name else node.unpack(output)
-            for value in made.values():
-                if isinstance(value, Verdict):
-                    self._rejections.note_verdict(step.index, value)
+            if name := node.single_output:
+                self._made[step.index] = {name: output}
+                if isinstance(output, Verdict):
+                    self._open_rejections().note_verdict(step.index, output)
+            else:
+                made = self._made[step.index] = node.unpack(output)
+                for value in made.values():
+                    if isinstance(value, Verdict):
+                        self._open_rejections().note_verdict(step.index, value)
             self._fresh |= step.bit
             for choices, start in step.rewrites:
                 if choices & self._done:
@@ -129,6 +132,8 @@ class Scheduler:
 
     def final_rejection(self, output: str | None) -> Rejection | None:
         """Return what stands against the graph's output, once the last pass has ended."""
+        if self._rejections is None:
+            return None
         self._rejections.end_pass(self._made)
         return self._rejections.at_end(output, self._done)
 
@@ -145,9 +150,14 @@ class Scheduler:
                 "a signal that the branch emits."
             )
 
+    def _open_rejections(self) -> Rejections:
+        if self._rejections is None:
+            self._rejections = Rejections(self._schedule)
+        return self._rejections
+
     def _is_withheld(self, step: PlannedNode, arguments: dict[str, Any]) -> bool:
         """End the graph at a node that would be given rejected work, and say whether it was."""
-        rejection = self._rejections.withheld_from(step, arguments, self._fresh, self._done)
+        rejection = self._open_rejections().withheld_from(step, arguments, self._fresh, self._done)
         if rejection is None or self._keeps_going():
             return False
         self.stops[step.index] = rejection
@@ -171,7 +181,7 @@ class Scheduler:
         for name, feeders in step.reads:
             ran = feeders & self._fresh
             found = self._values
-            if name in self._omissible and ran == feeders and name in step.node.defaults:
+            if name in step.node.defaults and ran == feeders and name in self._schedule.omissible:
                 found = self._inputs  # What a nested graph left out is not its earlier value.
             while ran:  # from the last feeder back, as a nested graph may omit an output
                 last = ran.bit_length() - 1
