@@ -77,7 +77,9 @@ class Graph(BaseAgent[In, Out]):
         return Plan(self._schedule)
 
     async def _run(self, call: Call, message: Any) -> Any:
-        limit = _checked_limit((call.options or {}).get("max_iterations", self._max_iterations))
+        limit = self._max_iterations
+        if "max_iterations" in (call.options or ()):
+            limit = _checked_limit(call.options["max_iterations"])
         values = self._interface.starting_values(self.name, message)
         if call.recorder is None or call.recorder.has_caught_up:  # or it has begun with these
             self._interface.check_none_is_dropped(self.name, values)

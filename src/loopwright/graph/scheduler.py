@@ -63,7 +63,8 @@ class Scheduler:
         """Return the jobs among `candidates` that can start, and skip the nodes that never will."""
         jobs = []
         while candidates := candidates & self.unfinished:
-            step = self.steps[(candidates & -candidates).bit_length() - 1]
+            # The first of them. No set is negated here, which is slow for a wide integer.
+            step = self.steps[(candidates ^ (candidates - 1)).bit_length() - 1]
             candidates ^= step.bit
             if not step.earlier & self.unfinished:
                 if step.after & self._going_round:  # the next pass has this node in its scope
@@ -76,7 +77,7 @@ class Scheduler:
                     continue
                 bare = step.node.bare_input
                 jobs.append((step, arguments if bare is None else arguments[bare]))
-            candidates &= ~step.later
+            candidates ^= candidates & step.later
         return jobs
 
     def before_meeting(self, jobs: list[Job]) -> int:
