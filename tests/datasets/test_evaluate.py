@@ -10,6 +10,7 @@ from loopwright import (
     CacheMissError,
     ConfigError,
     CycleFlow,
+    Flow,
     LLMAgent,
     LoopwrightWarning,
     Result,
@@ -17,7 +18,6 @@ from loopwright import (
     SequentialFlow,
     Usage,
     Verdict,
-    as_agent,
     current_cycle,
 )
 from loopwright.datasets import evaluate, run_rows
@@ -60,9 +60,13 @@ async def test_each_cap_has_its_score_its_cost_and_the_rows_that_moved():
 async def test_what_if_equals_a_real_run_under_that_rule(seed):
     chance = random.Random(seed)
 
+    uses_best = seed % 3 == 1 or seed >= 6  # which needs a score from the first cycle on
+
     def row():
         ratings = chance.choice([[None], [1, 2, 3], [None, 1, 2, 3]])
         verdicts = [(chance.random() < 0.1, chance.choice(ratings)) for _ in range(6)]
+        if uses_best:
+            verdicts[0] = (verdicts[0][0], chance.choice([1, 2, 3]))
         parts = {"drafts": chance.choices(range(3), k=6), "verdicts": verdicts}
         if chance.random() < 0.3:
             parts[chance.choice(list(parts))][chance.randrange(6)] = "error"
@@ -74,7 +78,7 @@ async def test_what_if_equals_a_real_run_under_that_rule(seed):
     rows = [row() for _ in range(25)]
     own = {
         "returns": ["steps", "best", "observer"][seed % 3],
-        "revise": chance.choice(["latest", "best"]),
+        "revise": chance.choice(["latest", "best"]) if uses_best else "latest",
         "errors": ["raise", "stop"][seed % 2],
         "patience": chance.choice([None, 3]),
         "budget": chance.choice([None, None, Budget(requests=7)]),
@@ -86,7 +90,8 @@ async def test_what_if_equals_a_real_run_under_that_rule(seed):
         recorded.cost,
     )
     for _ in range(8):
-        choices = {"cycles": range(1, 7), "patience": [1, 2, 3], "returns": ["steps", "best"]}
+        returns = ["steps", "best"] if uses_best else ["steps"]
+        choices = {"cycles": range(1, 7), "patience": [1, 2, 3], "returns": returns}
         rule = {
             name: chance.choice(each) for name, each in choices.items() if chance.random() < 0.6
         }
@@ -230,7 +235,7 @@ async def test_a_loop_inside_a_flow_is_named():
         return Result(f"{draft} published", usage=CALL)
 
     flows = {
-        "whole": SequentialFlow([scripted_loop(3), publish]),
+        "whole": SequentialFlow([scripted_loop(3), publish], keep_going=True),
         "b": Retry(scripted_loop(2, "b")),
     }
     unnamed = await evaluate(flows, ROWS, scorer=itself)
@@ -240,16 +245,36 @@ async def test_a_loop_inside_a_flow_is_named():
     assert (whole.what_if(returns="best").mean, whole.false_approvals) == (0.75, 1)
 
 
-async def test_drafts_that_cannot_be_replayed_are_said_aloud():
+async def test_every_draft_counts_though_it_is_changed_in_place_or_the_loop_is_long():
     async def grow(items):
         items.append(1)
         return items
 
-    with pytest.warns(LoopwrightWarning, match="same object as two drafts"):
-        await evaluate(CycleFlow([grow], cycles=2), [{"a": []}], scorer=lambda out, _: len(out))
-    long = CycleFlow([as_agent(abs, blocking=False)], cycles=101)
-    with pytest.warns(LoopwrightWarning, match="more cycles than its history keeps"):
-        assert (await evaluate(long, [{"a": 1}], scorer=itself))["cycle"].by_cycle == ()
+    flow = CycleFlow([grow], cycles=160)
+    loop = (await evaluate(flow, [{"a": []}], message="a", scorer=lambda out, _: len(out)))["cycle"]
+    assert [cap.mean for cap in loop.by_cycle] == list(range(1, 161))
+    with pytest.raises(ConfigError, match="needs scores"):
+        loop.what_if(returns="best")
+
+
+async def test_a_loop_of_your_own_has_the_figures_of_ours():
+    class Own(Flow):
+        async def orchestrate(self, context, message):
+            writer, judge = self.parts
+            rounds = context.rounds("round", 3)
+            for each in rounds:
+                draft = await each.step(writer, message)
+                await each.judge(judge, draft.output)
+                if rounds.stop_reason():
+                    break
+            return rounds.finish()
+
+    built_in = scripted_loop(3)
+    flows = {"ours": built_in, "own": Own(built_in.parts), "inside": Own(built_in.parts) >> abs}
+    ours, own, inside = (await evaluate(flows, ROWS, scorer=itself, loop="Own")).values()
+    assert len(own.by_cycle) == len(inside.by_cycle) == 3
+    assert own.by_cycle == ours.by_cycle
+    assert own.what_if(returns="best", patience=1) == ours.what_if(returns="best", patience=1)
 
 
 @pytest.fixture

@@ -109,7 +109,7 @@ async def test_a_journal_longer_than_the_readers_window_replays(steps, run, monk
 
 async def test_a_long_cycle_holds_no_more_objects_later_than_earlier(run, monkeypatch):
     monkeypatch.setattr("loopwright.core.kernel.results.KEPT_DESCENDANTS", 10)
-    for module in ("kernel.results", "agents.cursor"):
+    for module in ("kernel.results", "agents.rounds"):
         monkeypatch.setattr(f"loopwright.core.{module}.TRIM_ABOVE", 11)
     counts = []
 

@@ -9,6 +9,7 @@ import pytest
 from loopwright import (
     BestOf,
     BranchFlow,
+    CycleFlow,
     Flow,
     LLMAgent,
     MapFlow,
@@ -145,6 +146,34 @@ async def test_flows_of_your_own_are_shown_as_ours_are():
     page = report(await Cheapest([numbered, len]).call("go", on_event=Progress(log)))
     assert page.index("Candidate 1") < page.index(">chosen<") < page.index("Candidate 2")
     assert "bid 2 by numbered, score 2" in log.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("task", "is_scanned"), [("go", False), ("go" * 20_000, True)], ids=["short", "long"]
+)
+async def test_a_history_needs_the_steps_only_if_it_is_long(task, is_scanned, store, monkeypatch):
+    flow = CycleFlow([grow], observer=loud_enough, cycles=5)
+    live = await flow.call(task, store=store, run_id="job")
+    scans, read = [], store.read
+    monkeypatch.setattr(store, "read", lambda *a, **k: scans.append(a) or read(*a, **k))
+    brief = (await read_run("job", store=store, steps=False)).result
+    assert described(brief)[0]["history"] == described(live)[0]["history"]
+    assert bool(scans) is is_scanned
+
+
+async def test_a_stored_history_has_what_no_step_shows(store):
+    flow = CycleFlow([grow], until=lambda text: len(text) > 4, cycles=5)
+    live = await flow.call("go", store=store, run_id="job")
+    stored = await read_result("job", store=store)
+    assert stored.history == live.history
+    assert [cycle.rejected for cycle in stored.history] == [True, True, False]
+
+
+async def test_what_a_step_repeats_of_its_message_is_restored_or_marked(store):
+    flow = SequentialFlow([lambda text: {"text": text + "?"}, lambda asked: [asked["text"]], len])
+    await flow.call("x" * 300, store=store, run_id="job")
+    first, second, _ = (await read_result("job", store=store)).steps
+    assert (first.output, second.output) == ({"text": "x" * 300 + "?"}, ["..."])
 
 
 async def test_a_paused_run_reads_the_same_by_every_road(store):

@@ -268,3 +268,9 @@ async def test_an_answer_that_the_worker_refuses_is_asked_for_again(site, fleet,
             await remote.resume("job", store=local, answers={paused.value.questions[0].id: 5})
         answers = {again.value.questions[0].id: Address("Oslo")}
         assert (await remote.resume("job", store=local, answers=answers)).output == "Oslo"
+
+
+async def test_a_remote_loop_has_its_history(site, fleet):
+    async with Worker([CycleFlow([spend], cycles=2, name="loop")], **site):
+        result = await fleet.flow("loop").call("go")
+    assert [(cycle.draft, cycle.usage) for cycle in result.history] == [("go", ONE), ("go", ONE)]

@@ -65,7 +65,7 @@ class Findings:
     def is_share(self) -> bool:
         """Whether every score is from 0 to 1, and so reads best as a percentage."""
         trials = (trial for flow in self.flows for _, trial in trials_of(flow))
-        scores = ([t.ending.score, *(draft.score for draft in t.drafts)] for t in trials)
+        scores = ([t.ending.score, *(draft.score for draft in t.drafts.values())] for t in trials)
         return all(min(each) >= 0 and max(each) <= 1 for each in scores)
 
     @cached_property

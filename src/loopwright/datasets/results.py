@@ -13,7 +13,7 @@ from ..core.values.cached import cached_property
 from ..core.values.errors import ConfigError
 from ..core.values.usage import NOTHING_SPENT, Usage
 from . import stats
-from .trials import Rule, Trial
+from .trials import Trial
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +98,7 @@ class FlowEvaluation:
         self.name = name
         self._keys = keys
         self._trials = trials  # by row, and then by repeat
-        self._as_run = self._estimate(None)
+        self._as_run = self._estimate({})
 
     @property
     def mean(self) -> float:
@@ -150,7 +150,7 @@ class FlowEvaluation:
         caps: list[CycleEstimate] = []
         most = max(trial.cycles_begun for row in self._trials for trial in row)
         for number in range(1, most + 1):
-            now = self._estimate(Rule(cycles=number))
+            now = self._estimate({"cycles": number})
             changes = stats.differences(now.scores, caps[-1].scores) if caps else []
             moved = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
             figures = now.mean, now.interval, now.usage, now.observer_mean, now.scores
@@ -176,20 +176,21 @@ class FlowEvaluation:
             checks.choice("returns", returns, ("steps", "best"))
         if not any(trial.drafts for row in self._trials for trial in row):
             raise ConfigError(
-                f"No drafts of {self.name!r} were recorded. Evaluate a CycleFlow, or name the one "
+                f"No drafts of {self.name!r} were recorded. Evaluate a loop, or name the one "
                 "inside the flow with loop=."
             )
-        rule = Rule(cycles, patience, returns)
+        given = {"cycles": cycles, "patience": patience, "returns": returns}
+        changes = {name: value for name, value in given.items() if value is not None}
         for row in self._trials:
             for trial in row:
-                trial.check_covers(rule)
-        return self._estimate(rule)
+                trial.check_covers(changes)
+        return self._estimate(changes)
 
     def __repr__(self) -> str:
         return f"FlowEvaluation(name={self.name!r}, mean={self.mean:.4g})"
 
-    def _estimate(self, rule: Rule | None) -> Estimate:
-        rows = [[t.under(rule) if rule else t.ending for t in row] for row in self._trials]
+    def _estimate(self, changes: Mapping[str, Any]) -> Estimate:
+        rows = [[t.under(changes) if changes else t.ending for t in row] for row in self._trials]
         scores = tuple(fmean(ending.score for ending in row) for row in rows)
         endings = [ending for row in rows for ending in row]
         rated = [each.observer_score for each in endings if each.observer_score is not None]

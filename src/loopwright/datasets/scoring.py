@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -14,10 +15,11 @@ from ..core.kernel.failure import partial_result
 from ..core.layers.cache import Cache
 from ..core.layers.memory.memory import NO_MEMORY
 from ..core.values import checks
+from ..core.values.drafts import is_unchanged
 from ..core.values.errors import RUN_ERRORS, BudgetExceeded, ConfigError
 from ..core.values.history import CycleRecord
+from ..core.values.loop_rules import LoopRules
 from ..core.values.result import Result
-from ..core.values.snapshot import SCALARS, fingerprint
 from ..core.values.text import shorten
 from ..core.values.traits import Shape
 from ..core.values.usage import NOTHING_SPENT, spent_since
@@ -28,7 +30,7 @@ from ..observe.status import is_accepted
 from .cases import Row
 from .lines import describe
 from .runner import status_of
-from .trials import Draft, Scored, Setback, Trial
+from .trials import Scored, Setback, Trial
 
 _FAILURES_BEFORE_GIVING_UP = 20
 _LONGEST_TEXT = 20_000
@@ -121,50 +123,39 @@ class TrialScoring:
         score = self._failure_score if isinstance(outcome, Exception) else outcome
         run = loop and _run_of(loop, result)
         history = run.history if run else ()
-        drafts = await self._drafts(result, run, loop) if run and loop else ()
+        drafts, reply_scores = await self._score_cycles(result, run) if run else ({}, {})
         is_whole_flow = loop is None or loop.is_whole_flow
-        judged = score if is_whole_flow or not drafts else drafts[-1].score
+        judged = score if is_whole_flow or not history else drafts[history[-1].number].score
         return Trial(
-            Scored(score, result.score if has_output else None, result.usage),
-            describe(outcome) if isinstance(outcome, Exception) else None,
-            self._is_out_of_budget
+            ending=Scored(score, result.score if has_output else None, result.usage),
+            error=describe(outcome) if isinstance(outcome, Exception) else None,
+            is_out_of_budget=self._is_out_of_budget
             or (result.error is not None and status_of(result) == "incomplete"),
-            drafts,
-            run.stopped if run and not run.interrupted else None,
-            (run or result).span.returns,
-            is_whole_flow and has_output,
-            is_accepted(run or result) and judged == 0 and not failed,
-            _setback(history, drafts, run.output) if run and drafts and not failed else None,
+            records=tuple(_without_texts(history)),
+            drafts=drafts,
+            reply_scores=reply_scores,
+            stopped=run.stopped if run and not run.interrupted else None,
+            rules=LoopRules(returns=(run or result).returns),
+            is_whole_flow=is_whole_flow and has_output,
+            is_false_approval=is_accepted(run or result) and judged == 0 and not failed,
+            setback=_setback(history, drafts, run.output)
+            if run and drafts and not failed
+            else None,
         )
 
-    async def _drafts(
-        self, result: Result[Any], run: Result[Any], loop: ScoredLoop
-    ) -> tuple[Draft, ...]:
-        history, drafts = run.history, list[Draft]()
-        if history and history[0].number != 1:
-            warn(
-                f"The loop {loop.name!r} ran more cycles than its history keeps, so by_cycle and "
-                "what_if give such rows their final score. Evaluate it with at most 100 cycles."
-            )
-            return ()
+    async def _score_cycles(
+        self, result: Result[Any], run: Result[Any]
+    ) -> tuple[dict[int, Scored], dict[int, float]]:
+        """Score each draft of the loop `run`, and each reply that it would have returned."""
+        drafts: dict[int, Scored] = {}
+        reply_scores: dict[int, float] = {}
         usage = spent_since(run.usage, result.usage)  # outside the loop
-        for record, before in zip(history, (None, *history), strict=False):
-            if before and before.draft is record.draft and not isinstance(record.draft, Hashable):
-                warn(
-                    f"The loop {loop.name!r} gave the same object as two drafts. If it was changed "
-                    "in place, by_cycle sees only its last state: have the steps return a copy."
-                )
+        for record in run.history:
             usage += record.usage
-            returns_reply = run.span.returns == "observer" and record.feedback is not None
-            is_new = before is None or not _are_equal(before.draft, record.draft)
-            reply = (
-                await self._score(record.feedback) if returns_reply and not record.done else None
-            )
-            score = await self._score(record.draft)
-            drafts.append(
-                Draft(score, record.score, usage, is_new, record.done, record.interrupted, reply)
-            )
-        return tuple(drafts)
+            if run.returns == "observer" and record.feedback is not None and not record.done:
+                reply_scores[record.number] = await self._score(record.feedback)
+            drafts[record.number] = Scored(await self._score(record.draft), record.score, usage)
+        return drafts, reply_scores
 
     async def _score(self, output: Any) -> float:
         outcome = await self._outcome(output)
@@ -172,7 +163,7 @@ class TrialScoring:
 
     async def _outcome(self, output: Any) -> float | Exception:
         for known, outcome in self._known:
-            if _are_equal(known, output):
+            if is_unchanged(known, output):
                 return outcome
         outcome = await self._score_anew(output)
         self._is_out_of_budget |= isinstance(outcome, BudgetExceeded)
@@ -180,12 +171,13 @@ class TrialScoring:
         return outcome
 
 
-def _are_equal(a: Any, b: Any) -> bool:
-    if a is b or type(a) is not type(b):
-        return a is b
-    equal = a == b
-    equal = equal.all() if hasattr(equal, "all") else equal  # arrays compare by item
-    return bool(equal) and (type(a) in SCALARS or fingerprint(a) == fingerprint(b))
+def _without_texts(history: Sequence[CycleRecord]) -> Iterator[CycleRecord]:
+    """Yield records that hold only what the rules read, since all rows' are kept to the end."""
+    version = 0
+    for before, record in zip((None, *history), history, strict=False):
+        if before is None or not is_unchanged(before.draft, record.draft):
+            version += 1
+        yield replace(record, draft=version, feedback=None)
 
 
 def _run_of(loop: ScoredLoop, result: Result[Any]) -> Result[Any] | None:
@@ -209,17 +201,20 @@ def _loops_named(name: str, result: Result[Any]) -> Iterator[Result[Any]]:
 
 
 def _setback(
-    history: tuple[CycleRecord, ...], drafts: tuple[Draft, ...], output: Any
+    history: tuple[CycleRecord, ...], drafts: Mapping[int, Scored], output: Any
 ) -> Setback | None:
     """Compare the draft that the loop returned with the best one before it."""
     last = len(history) - 1
-    final = next((n for n in range(last, -1, -1) if _are_equal(history[n].draft, output)), last)
-    best = max(range(final, -1, -1), key=lambda index: drafts[index].score)
+    final = next((n for n in range(last, -1, -1) if is_unchanged(history[n].draft, output)), last)
+    scores = [drafts[record.number].score for record in history]
+    best = max(range(final, -1, -1), key=scores.__getitem__)
     if best == final:
         return None
     draft, feedback, final_draft = (
         shorten(pretty_text(value), _LONGEST_TEXT)
         for value in (history[best].draft, history[best].feedback, history[final].draft)
     )
-    scores = drafts[best].score, drafts[final].score
-    return Setback(best + 1, scores[0], draft, feedback, final + 1, scores[1], final_draft)
+    numbers = history[best].number, history[final].number
+    return Setback(
+        numbers[0], scores[best], draft, feedback, numbers[1], scores[final], final_draft
+    )

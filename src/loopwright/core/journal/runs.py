@@ -37,7 +37,7 @@ from .failures import reclassify
 from .format.codec import Codec, Unstorable
 from .format.entries import HEADER, OUTCOME, TOO_WIDE, Entry, dump, ending_to_json, usage_to_json
 from .format.errors import error_to_json
-from .history import history_to_json
+from .history import history_to_json, short_history_to_json
 from .idle import can_pause
 from .inbox import encode_sent, left_in_store
 from .journal import FORMAT, JOURNAL, Journal
@@ -264,6 +264,8 @@ async def _conclude(
     outcome |= ending_to_json(result)
     if "history" in journal.header:
         outcome |= history_to_json(result)
+    else:
+        outcome |= short_history_to_json(result)
     if result.feedback is not None:
         outcome["feedback"] = to_plain(result.feedback)
     if result.unread:

@@ -17,6 +17,7 @@ from ..values.stops import StoppedBySignal, StoppedByUntil, StoppedByVerdict
 from ..values.traits import Shape, Traits
 from ..values.verdict import verdict_from_json
 from ..values.withheld import empty
+from .format.deltas import unpack, with_gaps
 from .format.entries import HEADER, ROOT, Entry, load, places_of, restore_ending, usage_of
 from .format.errors import error_from_json
 from .format.shapes import role_of, shape_of
@@ -187,17 +188,11 @@ def _settle(result: Result[Any]) -> None:
 def _value(entry: Entry, texts: Mapping[str, str]) -> Any:
     """Return a leaf's value. What it shares with its message is known only if that is a text."""
     value = entry["value"]
-    if entry.get("form") in ("Verdict", "Review"):
-        return verdict_from_json(value)
-    for path, source_path, side in entry.get("shared", ()):
-        if not path and isinstance(value, dict):
-            return {"...": "...", **value}
-        if not path:
-            rest: Any = ["..."]
-            if isinstance(value, str):
-                rest = "..." if source_path else texts.get(entry["check"], "...")
-            return rest + value if side == "start" else value + rest
-    return value
+    if (shared := entry.get("shared")) and entry["check"] in texts:
+        value = unpack(value, shared, texts[entry["check"]])
+    elif shared:
+        value = with_gaps(value, shared)
+    return verdict_from_json(value) if entry.get("form") in ("Verdict", "Review") else value
 
 
 def _in_order(steps: list[Result[Any]]) -> Iterator[Result[Any]]:

@@ -111,10 +111,11 @@ def winner_among(candidates: Sequence[Draft], output: Any) -> Draft | None:
 def source_of(result: Result[Any]) -> Result[Any] | None:
     if result.output is None or result.shape is Shape.MODEL:  # whose reply may quote a tool's
         return None
-    steps: list[Result[Any]] = result.steps
+    steps = result.steps
     if result.shape is Shape.CONTEST:  # several candidates may be equal
         winner = winner_among(result.drafts, result.output)
         steps = [winner.writer] if winner else []
+    step: Result[Any]
     for step in reversed(steps):
         if step.role is Role.WORK and not step.interrupted and is_same(step.output, result.output):
             return step

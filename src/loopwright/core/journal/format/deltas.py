@@ -5,6 +5,7 @@ A replayed step is given its input anew, so an entry refers to that and never to
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ...values.snapshot import same, snapshot, starts_with
@@ -46,10 +47,21 @@ def _packed(node: Any, path: Path, sources: Sources, shared: list[Any]) -> Any:
 
 def unpack(value: Any, shared: list[Any], given: Any) -> Any:
     """The reverse of `pack`. It changes `value`, and shares nothing with `given`."""
+    return _joined(value, shared, lambda source_path, _: snapshot(_at(given, source_path)))
+
+
+def with_gaps(value: Any, shared: list[Any]) -> Any:
+    """Like `unpack`, for a reader who lacks the input: `...` stands for each part of that."""
+    gaps = {str: "...", list: ["..."], dict: {"...": "..."}}
+    return _joined(value, shared, lambda _, rest: gaps[type(rest)])
+
+
+def _joined(value: Any, shared: list[Any], source_for: Callable[[Path, Any], Any]) -> Any:
     top = [value]
     for path, source_path, side in shared:
-        keys = [0, *path]
-        holder, last, source = _at(top, keys[:-1]), keys[-1], snapshot(_at(given, source_path))
+        *above, last = [0, *path]
+        holder = _at(top, above)
+        source = source_for(source_path, holder[last])
         first, second = (source, holder[last]) if side == "start" else (holder[last], source)
         holder[last] = first | second if type(source) is dict else first + second
     return top[0]
