@@ -22,10 +22,11 @@ from typing import Any
 from .bars import Results, judged, peer_bars, scaling_bars
 from .child import ROOT, Child
 from .compare import compare
-from .page import write_docs
+from .page import write_docs, write_readme
 from .peers import PEERS
 from .scaling import scale
-from .tables import COLUMNS, bars_table, workload_table
+from .tables import bars_table, workload_table
+from .work import COLUMNS
 
 WORKLOADS = [*COLUMNS, "scaling"]
 
@@ -50,7 +51,7 @@ def main() -> int:
     parser.add_argument("--only", default=",".join(PEERS), help=f"of {', '.join(PEERS)}")
     parser.add_argument("--workload", default=",".join(WORKLOADS), help="default: %(default)s")
     parser.add_argument("--json", action="store_true", help="JSON on stdout, the tables on stderr")
-    parser.add_argument("--write-docs", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write-docs", action="store_true", help="update the docs and the README")
     args = parser.parse_args()
     names, workloads = list(dict.fromkeys(args.only.split(","))), args.workload.split(",")
     if unknown := (set(names) - set(PEERS)) | (set(workloads) - set(WORKLOADS)):
@@ -91,6 +92,7 @@ def main() -> int:
         sys.exit("Some measurements failed" + args.write_docs * ", so the docs are unchanged" + ".")
     if args.write_docs:
         write_docs(report, ROOT / "docs")
+        write_readme(results, ROOT / "README.md")
     return 0
 
 

@@ -1,10 +1,10 @@
 """The bars that loopwright holds itself to, judged on the figures of one run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .peers import RELEASE
 from .scaling import SCALES
+from .work import COLUMNS
 
 Results = dict[str, dict[str, dict[str, Any]]]  # by workload, then by peer or scenario
 
@@ -24,31 +24,37 @@ class Bar(NamedTuple):
         return self.value <= self.limit
 
 
-# Workload, figure, title, the peer to divide by, and the highest ratio allowed.
+AGENT_LIBRARIES = "pydantic-ai", "openai-agents"
+
+# Workload, figure, title, the peers to divide by, and the highest ratio allowed. Of several peers
+# the fastest counts, also where the figure is their memory.
 RATIOS = [
-    ("cycle", "cpu_us", "cycle: CPU per step, against 0.1", RELEASE, 1),
-    ("cycle", "cpu_us", "cycle: CPU per step, against PocketFlow", "pocketflow", 0.75),
-    ("watched", "cpu_us", "step with a listener: CPU, against 0.1", RELEASE, 0.75),
-    ("graph", "cpu_us", "graph: CPU per node, against PocketFlow", "pocketflow", 3),
-    ("concurrent", "wall_ms", "1,000 runs: wall time, against asyncio", "bare-await", 1.5),
-    ("concurrent", "rss_mb", "1,000 runs: peak memory, against asyncio", "bare-await", 1.25),
-    ("durable", "cpu_us", "durable step: CPU, against LangGraph's delta", "langgraph-delta", 1 / 3),
-    ("durable", "cpu_us", "durable step: CPU, against 0.1", RELEASE, 2 / 3),
-    ("durable", "cpu_us", "durable step: CPU, against bare SQLite", "bare-await", 3.5),
-    ("replay", "cpu_us", "replayed step: CPU, against 0.1", RELEASE, 0.75),
-    ("import", "wall_ms", "import, against asyncio, anyio and pydantic", "bare-pydantic", 2),
-    ("model", "cpu_us", "model call: CPU, against 0.1", RELEASE, 1),
-    ("model", "cpu_us", "model call: CPU, against the openai SDK", "bare-openai", 1.25),
-    ("model", "cpu_us", "model call: CPU, against pydantic-ai", "pydantic-ai", 1),
-    ("model", "cpu_us", "model call: CPU, against the OpenAI Agents SDK", "openai-agents", 1),
-    ("stream", "cpu_us", "streamed token: CPU, against pydantic-ai", "pydantic-ai", 1),
-    ("stream", "cpu_us", "streamed token: CPU, against the OpenAI Agents SDK", "openai-agents", 1),
+    ("cycle", "cpu_us", "cycle: CPU per step", ("pocketflow",), 0.75),
+    ("graph", "cpu_us", "graph: CPU per node", ("pocketflow",), 3),
+    ("concurrent", "wall_ms", "1,000 runs: wall time", ("bare-await",), 1.5),
+    ("concurrent", "rss_mb", "1,000 runs: peak memory", ("bare-await",), 1.25),
+    ("durable", "cpu_us", "durable step: CPU", ("langgraph-delta",), 1 / 3),
+    ("durable", "cpu_us", "durable step: CPU", ("bare-await",), 3.5),
+    ("import", "wall_ms", "import: wall time", ("bare-pydantic",), 2),
+    ("first", "cpu_ms", "import and first call: CPU", AGENT_LIBRARIES, 0.6),
+    ("first", "rss_mb", "import and first call: peak memory", AGENT_LIBRARIES, 0.8),
+    ("model", "cpu_us", "later model call: CPU", AGENT_LIBRARIES, 0.5),
+    ("model", "cpu_us", "later model call: CPU", ("bare-openai",), 1.25),
+    ("stream", "cpu_us", "streamed token: CPU", AGENT_LIBRARIES, 0.5),
 ]
 
 
 def judged(workload: str) -> set[str]:
     """Return the peers whose figures decide a bar."""
-    return {*SYNC_AND_AWAITED, *(peer for each, _, _, peer, _ in RATIOS if each == workload)}
+    rivals = (peer for each, _, _, peers, _ in RATIOS if each == workload for peer in peers)
+    return {*SYNC_AND_AWAITED, *rivals}
+
+
+def fastest(results: Results, workload: str, peers: Sequence[str]) -> str | None:
+    """Return the one of `peers` that took the least, or None unless all were measured."""
+    key = next(iter(COLUMNS[workload]))
+    figures = {peer: figure(results, workload, peer, key) for peer in peers}
+    return None if None in figures.values() else min(figures, key=figures.__getitem__)
 
 
 def figure(results: Results, workload: str, name: str, key: str) -> Any:
@@ -57,10 +63,12 @@ def figure(results: Results, workload: str, name: str, key: str) -> Any:
 
 
 def peer_bars(results: Results) -> Iterator[Bar]:
-    for workload, key, title, peer, limit in RATIOS:
-        ours, theirs = (figure(results, workload, name, key) for name in ("loopwright", peer))
-        if ours is not None and theirs is not None:
-            yield Bar(title, ours / theirs, limit)
+    for workload, key, title, peers, limit in RATIOS:
+        ours = figure(results, workload, "loopwright", key)
+        peer = fastest(results, workload, peers)
+        if ours is not None and peer is not None:
+            theirs = figure(results, workload, peer, key)
+            yield Bar(f"{title}, against {peer}", ours / theirs, limit)
     sync, awaited = (figure(results, "model", name, "cpu_us") for name in SYNC_AND_AWAITED)
     if sync is not None and awaited is not None:
         yield Bar("model call: CPU of call_sync, against an awaited call", sync / awaited, 2)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from .bars import Results
-from .peers import RELEASE
-from .tables import COLUMNS, number, ranked
+from .tables import number, ranked
+from .work import COLUMNS
 
 TITLES = {
     "cycle": "Cycle",
@@ -16,7 +16,7 @@ TITLES = {
     "durable": "Durable step",
     "model": "Model call",
     "stream": "Streamed token",
-    "replay": "Replayed step",
+    "first": "Import and first call",
 }
 WIDTH, NAMES, PLOT, ROW = 440, 140, 230, 19
 STYLE = """
@@ -65,7 +65,7 @@ def panel(workload: str, peers: dict[str, Any]) -> Iterator[str]:
         label = f'x="{x(tick)}" y="{bottom + 14}" text-anchor="middle"'
         yield f'<text class="faint" {label}>{number(tick)}</text>'
     for index, (name, value) in enumerate(rows, 1):
-        family = "" if name == RELEASE else name.partition("-")[0]
+        family = name.partition("-")[0]
         kind = {"loopwright": "ours", "bare": "faint"}.get(family, "peer")
         y = ROW * index + 5
         yield (

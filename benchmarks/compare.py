@@ -11,8 +11,8 @@ from typing import Any
 
 from .child import Child, ChildFailed, ask_once
 from .peers import PEERS
-from .release import unpack_source
 from .sample import Sample
+from .work import FIRST_CALLS
 
 ROUNDS = 25
 SECONDS = 1.5  # for one peer on one workload: a slow one sits out some of the rounds
@@ -35,13 +35,14 @@ def compare(
     with ExitStack() as children:
 
         def sampler(name: str) -> Callable[[], Sample]:
-            commit = PEERS[name].commit
-            source = unpack_source(commit, scratch) if commit else None
             if workload == "import":
                 code = _TIMED_IMPORT.format(imports=PEERS[name].imports)
-                return partial(ask_once, "-c", code, scratch=scratch, source=source)
+                return partial(ask_once, "-c", code, scratch=scratch)
+            if workload in FIRST_CALLS:
+                arguments = "-m", "benchmarks.first_call", name, workload, url
+                return partial(ask_once, *arguments, scratch=scratch)
             arguments = "-m", "benchmarks.sample", name, workload, url
-            return children.enter_context(Child(*arguments, scratch=scratch, source=source)).ask
+            return children.enter_context(Child(*arguments, scratch=scratch)).ask
 
         samplers = {name: sampler(name) for name in names if PEERS[name].does(workload)}
         return take_turns(samplers, judged)

@@ -1,12 +1,31 @@
-"""Writing a run into docs/performance.md, between its markers, and drawing its chart."""
+"""Writing a run into docs/performance.md, its chart and the README's table."""
 
 import re
 import textwrap
 from pathlib import Path
 from typing import Any
 
+from .bars import AGENT_LIBRARIES, Results, fastest, figure
 from .chart import TITLES, chart
-from .tables import workload_table
+from .tables import number, workload_table
+
+# The README's rows: the first cell, the workload, the figure, its unit, and the peers.
+HEADLINES = [
+    ("CPU for a step of a cycle", "cycle", "cpu_us", "µs", ("langgraph",)),
+    ("CPU for a node of a graph", "graph", "cpu_us", "µs", ("langgraph",)),
+    ("1,000 runs at once", "concurrent", "wall_ms", "ms", ("langgraph",)),
+    ("CPU for a stored step", "durable", "cpu_us", "µs", ("langgraph", "langgraph-delta")),
+    ("CPU for import and a first model call", "first", "cpu_ms", "ms", AGENT_LIBRARIES),
+    ("memory after that call", "first", "rss_mb", "MB", AGENT_LIBRARIES),
+    ("CPU for a later model call", "model", "cpu_us", "µs", AGENT_LIBRARIES),
+    ("CPU for a streamed token", "stream", "cpu_us", "µs", AGENT_LIBRARIES),
+]
+NAMES = {
+    "langgraph": "LangGraph",
+    "langgraph-delta": "LangGraph with delta storage",
+    "openai-agents": "OpenAI Agents SDK",
+    "pydantic-ai": "pydantic-ai",
+}
 
 
 def write_docs(report: dict[str, Any], docs: Path) -> None:
@@ -31,3 +50,19 @@ def write_docs(report: dict[str, Any], docs: Path) -> None:
     if results.keys() >= TITLES.keys():
         (docs / "images" / "performance.svg").write_text(chart(results), encoding="utf-8")
     page.write_text(text, encoding="utf-8")
+
+
+def write_readme(results: Results, readme: Path) -> None:
+    """Rewrite the rows of the README's table for the workloads that were run."""
+    text = readme.read_text(encoding="utf-8")
+    for title, workload, key, unit, peers in HEADLINES:
+        if (peer := fastest(results, workload, peers)) is None:
+            continue
+        ours, theirs = (
+            number(figure(results, workload, each, key)) for each in ("loopwright", peer)
+        )
+        row = f"| {title} | {ours} {unit} | {theirs} {unit} | {NAMES[peer]} |"
+        text, found = re.subn(rf"(?m)^\| {re.escape(title)} \|.*$", row, text)
+        if not found:
+            raise ValueError(f"{readme} needs a row that begins '| {title} |'.")
+    readme.write_text(text, encoding="utf-8")

@@ -7,18 +7,7 @@ from typing import Any
 from .bars import Bar
 from .peers import PEERS
 from .scaling import SCALES
-
-COLUMNS = {  # the first is the one that ranks the peers
-    "cycle": {"cpu_us": "CPU µs a step", "wall_us": "wall µs"},
-    "watched": {"cpu_us": "CPU µs a step", "wall_us": "wall µs"},
-    "graph": {"cpu_us": "CPU µs a node", "wall_us": "wall µs"},
-    "concurrent": {"wall_ms": "wall ms", "cpu_ms": "CPU ms", "rss_mb": "peak MB"},
-    "durable": {"cpu_us": "CPU µs a step", "wall_us": "wall µs", "db_mb": "MB on disk"},
-    "replay": {"cpu_us": "CPU µs a step", "wall_us": "wall µs"},
-    "model": {"cpu_us": "CPU µs a call", "wall_us": "wall µs"},
-    "stream": {"cpu_us": "CPU µs a token", "wall_us": "wall µs"},
-    "import": {"wall_ms": "wall ms", "cpu_ms": "CPU ms"},
-}
+from .work import COLUMNS
 
 
 def number(value: float) -> str:

@@ -37,7 +37,31 @@ WORKLOADS = {
     "durable": Work(("a", "b"), rounds=500),
     "replay": Work(("a", "b"), rounds=300),
     "model": Work(("ask",), rounds=50),
+    "model-anthropic": Work(("ask",), rounds=20),
+    "model-gemini": Work(("ask",), rounds=20),
     "stream": Work(("token",), rounds=1000),
+}
+# Each of these times a new process up to the first call of another workload.
+FIRST_CALLS = {
+    "first": "model",
+    "first-anthropic": "model-anthropic",
+    "first-gemini": "model-gemini",
+}
+
+# What each workload reports.
+COLUMNS = {  # the first is the one that ranks the peers
+    "cycle": {"cpu_us": "CPU µs a step", "wall_us": "wall µs"},
+    "watched": {"cpu_us": "CPU µs a step", "wall_us": "wall µs"},
+    "graph": {"cpu_us": "CPU µs a node", "wall_us": "wall µs"},
+    "concurrent": {"wall_ms": "wall ms", "cpu_ms": "CPU ms", "rss_mb": "peak MB"},
+    "durable": {"cpu_us": "CPU µs a step", "wall_us": "wall µs", "db_mb": "MB on disk"},
+    "replay": {"cpu_us": "CPU µs a step", "wall_us": "wall µs"},
+    "model": {"cpu_us": "CPU µs a call", "wall_us": "wall µs"},
+    "model-anthropic": {"cpu_us": "CPU µs a call", "wall_us": "wall µs"},
+    "model-gemini": {"cpu_us": "CPU µs a call", "wall_us": "wall µs"},
+    **{name: {"cpu_ms": "CPU ms", "rss_mb": "peak MB"} for name in FIRST_CALLS},
+    "stream": {"cpu_us": "CPU µs a token", "wall_us": "wall µs"},
+    "import": {"wall_ms": "wall ms", "cpu_ms": "CPU ms"},
 }
 
 # An adapter builds the flow, then yields a function that runs it once and returns the counter,

@@ -13,23 +13,22 @@ import pytest
 from benchmarks.bars import peer_bars, scaling_bars
 from benchmarks.child import ROOT, ChildFailed, ask_once
 from benchmarks.compare import FEWEST, ROUNDS, medians, take_turns
-from benchmarks.page import write_docs
-from benchmarks.peers import PEERS, RELEASE
-from benchmarks.release import unpack_source
+from benchmarks.echo import echo as repeat
+from benchmarks.page import HEADLINES, write_docs, write_readme
+from benchmarks.peers import PEERS
 from benchmarks.sample import sample
 from benchmarks.scaling import SCALES
 from benchmarks.scenarios import SCENARIOS, Place
 from benchmarks.soak.audit import Holdings, disagreements, leaks
 from benchmarks.soak.ledger import Account, Ledger
 from benchmarks.soak.runs import Record
-from benchmarks.tables import COLUMNS
-from benchmarks.work import WORKLOADS
+from benchmarks.work import COLUMNS, WORKLOADS
 from tests.support.provider import Provider
 
 
 @pytest.fixture(scope="module")
 def echo():
-    with Provider(lambda body: body["messages"][-1]["content"], keep=False) as provider:
+    with Provider(repeat, keep=False) as provider:
         yield provider.url
 
 
@@ -51,8 +50,18 @@ def test_the_workload_of_call_sync_gives_the_right_result(echo):
 
 
 def test_a_peer_that_gives_a_wrong_reply_is_not_measured():
-    with Provider() as provider, pytest.raises(AssertionError, match="counted .0., not 3"):
-        asyncio.run(sample(PEERS["loopwright"].adapters["model"], small("model", provider.url)))
+    adapter = PEERS["loopwright"].adapters["model"]
+    with Provider() as provider:
+        with pytest.raises(AssertionError, match="first reply is wrong"):
+            asyncio.run(sample(adapter, small("model", provider.url)))
+        provider.reset(lambda body: repeat(body) if provider.count == 1 else "Wrong.")
+        with pytest.raises(AssertionError, match="counted .0., not 3"):
+            asyncio.run(sample(adapter, small("model", provider.url)))
+
+
+def test_a_first_call_is_measured_in_a_new_process(echo):
+    figures = ask_once("-m", "benchmarks.first_call", "loopwright", "first", echo)
+    assert figures.keys() == COLUMNS["first"].keys()
 
 
 def test_the_scenarios_give_the_right_result(tmp_path, echo):
@@ -125,6 +134,14 @@ def test_a_run_fills_the_page_and_the_next_one_replaces_it(tmp_path):
     assert texts[0] == texts[2]
 
 
+def test_a_run_fills_the_readmes_rows_for_its_workloads_alone(tmp_path):
+    readme = shutil.copy(ROOT / "README.md", tmp_path / "README.md")
+    write_readme(made_up_results(765, 10), readme)
+    assert readme.read_text("utf-8").count("| 765 ") == len(HEADLINES)
+    write_readme({"stream": made_up_results(1, 10)["stream"]}, readme)
+    assert readme.read_text("utf-8").count("| 765 ") == len(HEADLINES) - 1
+
+
 def run(*arguments):
     command = [sys.executable, "-m", *arguments]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
@@ -135,14 +152,6 @@ def test_the_command_measures_what_it_is_asked_for():
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["results"]["cycle"].keys() == {"loopwright", "bare-await"}
     assert "unknown name: 'nope'" in run("benchmarks", "--only", "nope").stderr
-
-
-def test_the_first_release_is_imported_in_place_of_todays_source(tmp_path):
-    if not (ROOT / ".git").exists() or (ROOT / ".git" / "shallow").exists():
-        pytest.skip("needs the git history")
-    source = unpack_source(PEERS[RELEASE].commit, str(tmp_path))
-    code = "import json, loopwright; print(json.dumps(hasattr(loopwright, 'Writer')))"
-    assert [ask_once("-c", code, source=each) for each in (source, None)] == [False, True]
 
 
 def test_a_tiny_soak_holds():

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from ..work import Flow, Work
+from ..work import FIRST_CALLS, Flow, Work
 from . import bare, clients, graphs, ours, runtimes, streams
 
 Adapter = Callable[[Work], AsyncIterator[Flow]]
@@ -16,10 +16,14 @@ class Peer:
     adapters: dict[str, Adapter] = field(default_factory=dict)  # by workload
     imports: str = ""  # what a user needs to build and run a flow
     storage: str = ""  # journal_mode/synchronous; every peer waits for each write
-    commit: str = ""  # for an earlier loopwright, which is taken from git
+    starts: bool = True  # its first call is measured too
 
     def does(self, workload: str) -> bool:
-        return bool(self.imports) if workload == "import" else workload in self.adapters
+        if workload == "import":
+            return bool(self.imports)
+        if workload in FIRST_CALLS:
+            return self.starts and FIRST_CALLS[workload] in self.adapters
+        return workload in self.adapters
 
 
 def on(workloads: str, adapter: Adapter) -> dict[str, Adapter]:
@@ -32,11 +36,12 @@ def graph_library(package: str, adapter: Adapter, imports: str, storage: str = "
     return Peer(package, on(workloads, adapter), imports, storage)
 
 
-RELEASE = "loopwright-0.1"
 _OURS = on("cycle graph concurrent durable", ours.loopwright) | {
     "watched": ours.watched,
     "replay": ours.replayed,
     "model": clients.loopwright,
+    "model-anthropic": partial(clients.loopwright, name=f"anthropic/{clients.CLAUDE}"),
+    "model-gemini": partial(clients.loopwright, name=f"gemini/{clients.GEMINI}"),
     "stream": streams.loopwright,
 }
 _OUR_IMPORTS = "from loopwright import CycleFlow, Graph, LLMAgent"
@@ -53,14 +58,22 @@ PEERS = {
         "pydantic", imports="import asyncio, anyio; from pydantic import BaseModel"
     ),
     "bare-openai": Peer("openai", {"model": clients.openai_sdk, "stream": streams.openai_sdk}),
-    "bare-openai-post": Peer("openai", on("model", partial(clients.openai_sdk, raw=True))),
-    "bare-litellm": Peer("litellm", on("model", clients.litellm_sdk)),
+    "bare-openai-post": Peer(
+        "openai", on("model", partial(clients.openai_sdk, raw=True)), starts=False
+    ),
+    "bare-litellm": Peer(
+        "litellm",
+        {
+            "model": clients.litellm_sdk,
+            "model-anthropic": partial(clients.litellm_sdk, name=f"anthropic/{clients.CLAUDE}"),
+            "model-gemini": partial(clients.litellm_sdk, name=f"gemini/{clients.GEMINI}"),
+        },
+    ),
     "loopwright": Peer("loopwright", _OURS, _OUR_IMPORTS, "WAL/FULL"),
-    RELEASE: Peer("", _OURS, _OUR_IMPORTS, "WAL/FULL", commit="ba4262d"),
     "loopwright-litellm": Peer(
         "loopwright", on("model", partial(clients.loopwright, litellm=True))
     ),
-    "loopwright-sync": Peer("loopwright", on("model", clients.loopwright_sync)),
+    "loopwright-sync": Peer("loopwright", on("model", clients.loopwright_sync), starts=False),
     "pocketflow": graph_library("pocketflow", graphs.pocketflow, "import pocketflow"),
     "alpineagents": Peer(
         "alpineagents",
@@ -88,7 +101,12 @@ PEERS = {
     "dbos": Peer("dbos", on("durable", runtimes.dbos), "from dbos import DBOS", "DELETE/FULL"),
     "pydantic-ai": Peer(
         "pydantic-ai-slim",
-        {"model": clients.pydantic_ai, "stream": streams.pydantic_ai},
+        {
+            "model": clients.pydantic_ai,
+            "model-anthropic": clients.pydantic_ai_anthropic,
+            "model-gemini": clients.pydantic_ai_gemini,
+            "stream": streams.pydantic_ai,
+        },
         "from pydantic_ai import Agent",
     ),
     "openai-agents": Peer(

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from ..work import Flow, Work
-from .clients import KEY, MODEL, SYSTEM, messages
+from .clients import KEY, MODEL, SYSTEM, messages, named_providers
 
 
 async def reading(w: Work, read: Callable[[str], Awaitable[list[str]]]) -> Flow:
@@ -32,16 +32,16 @@ async def openai_sdk(w: Work) -> AsyncIterator[Flow]:
 
 async def loopwright(w: Work) -> AsyncIterator[Flow]:
     from loopwright import CycleFlow, LLMAgent, SequentialFlow, TextDelta
-    from loopwright.models import OpenAIModel
 
-    agent = LLMAgent(model=OpenAIModel(MODEL, base_url=w.url, api_key=KEY), system_prompt=SYSTEM)
+    agent = LLMAgent(model=f"openai/{MODEL}", system_prompt=SYSTEM)
     flow: Any = SequentialFlow([CycleFlow([SequentialFlow([agent])])])
 
     async def read(prompt: str) -> list[str]:
         async with flow.stream(prompt) as run:
             return [event.text async for event in run if isinstance(event, TextDelta)]
 
-    yield await reading(w, read)
+    with named_providers(w):
+        yield await reading(w, read)
 
 
 async def pydantic_ai(w: Work) -> AsyncIterator[Flow]:
