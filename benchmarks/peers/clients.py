@@ -10,7 +10,7 @@ from typing import Any
 from ..work import TEXT, Flow, Work
 
 MODEL, KEY, SYSTEM = "gpt-4o", "unused", "Repeat the user's message."
-CLAUDE, GEMINI = "claude-sonnet-4-5", "gemini-2.5-flash"
+CLAUDE, GEMINI = "claude-sonnet-5-5", "gemini-3.8-flash"
 
 
 @contextmanager

@@ -96,8 +96,11 @@ class Decoder:
         self._add_delta(choice["message"] if whole else choice.get("delta") or {}, whole)
 
     def _add_delta(self, delta: Json, whole: bool) -> None:
-        self._add_reasoning(delta, whole)
         content = delta.get("content") or ""
+        if len(delta) == 1 and content and isinstance(content, str):  # as nearly every chunk is
+            self._add_text(content, whole)
+            return
+        self._add_reasoning(delta, whole)
         if isinstance(content, str):
             self._add_text(content, whole)
         else:

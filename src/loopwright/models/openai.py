@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from codecs import BOM_UTF8
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, Unpack
@@ -280,7 +281,7 @@ class _Attempt:
 def _parse_whole(content: bytes) -> tuple[object, list[object]]:
     """Return a JSON body, or else the chunks of a server that streamed though not asked to."""
     try:
-        return _parse(content), []
+        return _parse(content.removeprefix(BOM_UTF8)), []
     except ValueError:  # with no events either, it is left for the decoder to refuse
         events = EventParser().feed(content + b"\n\n")
     return None, [_parse(data) for data in events if data != _DONE]
@@ -288,7 +289,7 @@ def _parse_whole(content: bytes) -> tuple[object, list[object]]:
 
 def _parse(data: bytes) -> object:
     """Return a body or a chunk, or raise the error that it holds."""
-    body = json.loads(data)
+    body = json.loads(data.decode(errors="surrogatepass"))
     if isinstance(body, dict):
         kind = body.get("type")
         if body.get("error") or kind == "error":

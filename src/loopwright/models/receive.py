@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Awaitable
 from dataclasses import replace
 from typing import Any
 
 import anyio
 
-from ..core.layers.events.channels import publish, wants_text
+from ..core.layers.events.channels import CHANNELS, post, room, wants_text
 from ..core.values.errors import ConfigError
 from ..core.values.events import Event, ReasoningDelta, TextDelta, ToolArgumentsDelta
 from ..core.values.messages import Message
@@ -23,6 +24,7 @@ from .protocol import Reply, Request
 _CHARACTERS_PER_TOKEN = 16
 _SPARE_CHARACTERS = 10_000
 _SPARE_REASONING = 1_000_000
+_TIMEOUT_STEP = 0.01  # the share of its timeout by which a stream may wait longer
 
 
 async def reject_incomplete(proceed: Handler, exchange: Exchange) -> Reply:
@@ -94,17 +96,17 @@ class _Receiver:
                 raise self._cut_off(message.text, estimate.reply_tokens(message), reply.usage)
         return reply
 
-    async def _on_text(self, text: str) -> None:
+    def _on_text(self, text: str) -> Awaitable[None]:
         self._written += len(text)
-        await self._pass_on(TextDelta, text)
+        return self._pass_on(TextDelta, text)
 
-    async def _on_reasoning(self, text: str) -> None:
+    def _on_reasoning(self, text: str) -> Awaitable[None]:
         self._reasoned += len(text)
-        await self._pass_on(ReasoningDelta, text)
+        return self._pass_on(ReasoningDelta, text)
 
-    async def _on_arguments(self, id: str, name: str, text: str) -> None:
+    def _on_arguments(self, id: str, name: str, text: str) -> Awaitable[None]:
         self._written += len(text)
-        await self._pass_on(ToolArgumentsDelta, text, id=id, name=name)
+        return self._pass_on(ToolArgumentsDelta, text, id=id, name=name)
 
     async def _pass_on(self, event: type[Event], text: str, **fields: Any) -> None:
         exchange, timer = self._exchange, self.timer
@@ -113,11 +115,16 @@ class _Receiver:
             if self._is_runaway(self._written, self._reasoned):
                 written = "".join(exchange.streamed.get(TextDelta, ()))
                 raise self._cut_off(written, estimate.pieces_tokens(exchange.streamed.values()))
-            if timer:  # the time that a slow reader takes is not the provider's
-                timer.deadline = math.inf
-            await publish(exchange.call, event, text=text, **fields)
-        if timer and exchange.model.timeout:
-            timer.deadline = anyio.current_time() + exchange.model.timeout
+            post(exchange.call, event, text=text, **fields)
+            if any(channel.is_full for channel in CHANNELS.of(exchange.call)):
+                if timer:  # the time that a slow reader takes is not the provider's
+                    timer.deadline = math.inf
+                await room(exchange.call)
+        if timer and (timeout := exchange.model.timeout):
+            # Moving a deadline costs more than reading a piece, so it moves in steps.
+            earliest = anyio.current_time() + timeout
+            if not earliest <= timer.deadline < math.inf:
+                timer.deadline = earliest + timeout * _TIMEOUT_STEP
 
     def _is_runaway(self, written: int, reasoned: int) -> bool:
         return written > self._bound or reasoned > self._bound + _SPARE_REASONING
