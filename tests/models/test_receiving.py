@@ -38,6 +38,7 @@ def pieces(events):
     return [(type(event), event.text) for event in events if isinstance(event, kinds)]
 
 
+@pytest.mark.steady_clock
 async def test_each_kind_of_piece_is_published_and_restarts_the_timeout():
     deadlines = []
 
@@ -47,13 +48,13 @@ async def test_each_kind_of_piece_is_published_and_restarts_the_timeout():
             lambda: request.on_arguments("c1", "add", "{"),
             lambda: request.on_text("Hi"),
         ):
-            await anyio.sleep(0.002)
+            await anyio.sleep(0.03)  # more than the step by which a deadline moves
             await piece()
             deadlines.append(anyio.current_effective_deadline())
         return Message("assistant", "Hi", reasoning="Hm.")
 
     events = []
-    await LLMAgent(model=Streams(write)).call("Hello", on_event=events.append)
+    await LLMAgent(model=Streams(write, timeout=2)).call("Hello", on_event=events.append)
     assert pieces(events) == [(ReasoningDelta, "Hm."), (ToolArgumentsDelta, "{"), (TextDelta, "Hi")]
     assert deadlines[0] < deadlines[1] < deadlines[2]
 
