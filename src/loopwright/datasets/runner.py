@@ -145,7 +145,7 @@ class Runner(BaseAgent[Any, Any]):
     async def _options_for(self, run_id: str) -> dict[str, Any]:
         """Return a row's options, or raise `BudgetExceeded` if it should not start."""
         for meter in METERS.of(self._call):
-            if self._refusal is None and (resource := meter.shortfall((0, 0, 0))):
+            if self._refusal is None and (resource := meter.shortfall()):
                 self._refusal = meter.exceeded(resource)
         # A stored row may need no more money, but once the call has ended nothing would bind it.
         if (refusal := self._refusal) and (self._call.done or not await self._is_stored(run_id)):

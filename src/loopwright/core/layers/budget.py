@@ -40,8 +40,12 @@ class Amounts(NamedTuple):
         return cls(usage.requests, usage.total_tokens, usage.cost or 0)
 
     def plus(self, other: Amounts, times: float = 1) -> Amounts:
-        # Rounded as a cost is, so that reserving and releasing leave no dust behind.
-        return Amounts(*(round(a + times * b, 12) for a, b in zip(self, other, strict=True)))
+        return Amounts(
+            self.requests + times * other.requests,
+            self.tokens + times * other.tokens,
+            # Rounded as a cost is, so that reserving and releasing leave no dust behind.
+            round(self.usd + times * other.usd, 12),
+        )
 
 
 NOTHING = Amounts()
@@ -62,12 +66,14 @@ class Meter:
         self.is_renewed = False  # in each call, so that what it once refused may be tried again
         self.longest_reply = 0  # in tokens: what later requests should expect to need
         self._limits = Amounts(*(getattr(budget, name) or math.inf for name in Amounts._fields))
+        self._left = self._limits.plus(Amounts.of(self.spent), -1)
         self._reserved = NOTHING
         self._released: Future[None] = Future()
         self._line = Semaphore(1)
 
     def charge(self, usage: Usage, reporter: object | None) -> None:
         self.spent += usage
+        self._left = self._limits.plus(Amounts.of(self.spent), -1)
         if reporter is not None:
             self.spenders[id(reporter)] = reporter
 
@@ -79,7 +85,7 @@ class Meter:
                 f"The budget of {self.path!r} is in dollars, but a step reported usage with "
                 "no cost. Have it return Usage(..., cost=dollars), or give its model a price=."
             )
-        return self._limits.plus(Amounts.of(self.spent), -1)
+        return self._left
 
     @property
     def free(self) -> Amounts:
