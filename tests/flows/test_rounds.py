@@ -255,7 +255,7 @@ async def test_a_step_after_the_loop_is_outside_it():
 async def test_a_draft_is_recorded_only_in_a_round():
     class Lost(Flow):
         async def orchestrate(self, context, message):
-            context.record(message)
+            context.rounds("round").record(message)
 
     with pytest.raises(ConfigError, match="outside a round"):
         await Lost().call("task")

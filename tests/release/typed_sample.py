@@ -1,6 +1,6 @@
 """What a type checker must infer. It must reject exactly the lines that say so."""
 
-from typing import assert_type
+from typing import Any, assert_type
 
 from loopwright import (
     Agent,
@@ -67,6 +67,10 @@ async def accepted() -> None:
     assert_type((strip >> words >> count >> Doubler() >> halve).call_sync("a").output, float)
     assert_type((await (count >> Foreign()).call([])).output, bytes)
     assert_type((await Retry(Timeout(count, 1)).call([])).output, int)
+    assert_type((await CycleFlow((strip, words), observer=count).call("a")).output, list[str])
+    assert_type((await CycleFlow((words, count, halve), cycles=2).call("a")).output, float)
+    assert_type((await CycleFlow(LLMAgent(model="m"), returns="best").call("a")).output, str)
+    assert_type((await CycleFlow((strip,), returns="observer").call("a")).output, Any)
     assert_type((await Retry(halve).call(1)).output, float)
     assert_type((await Retry(strip).call("a")).output, str)
     assert_type((await SequentialFlow((strip, words, count)).call("a")).output, int)

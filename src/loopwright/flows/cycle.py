@@ -7,11 +7,11 @@ Each cycle writes a draft, has it reviewed, and asks the rules whether to go on.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from inspect import isawaitable
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack, overload
 
-from ..core.agents.base import AgentLike, In, Out
+from ..core.agents.base import Agent, AgentLike, In, Out
 from ..core.agents.context import FlowContext
 from ..core.agents.flow import Flow
 from ..core.agents.functions import as_agent, as_agents
@@ -42,8 +42,31 @@ class CycleHooks(Hooks, total=False):
     after_cycle: Chain[Any]
 
 
+class _Settings(TypedDict, total=False):
+    name: str | None
+    cycles: float
+    observer: AgentLike | None
+    break_signals: Iterable[str]
+    break_match: BreakMatch
+    until: Callable[[Any], object] | None
+    patience: int | None
+    revise: Revise
+    errors: Literal["raise", "stop"]
+    budget: Budget | None
+
+
+class _Options(_Settings, total=False):
+    returns: Literal["steps", "best"]  # with which the output is always a draft
+
+
+class _AnyOptions(_Settings, total=False):
+    returns: Returns
+
+
 class CycleFlow(Flow[In, Out]):
     """Runs its steps again and again, each cycle's output being the next one's input.
+
+    With one agent or a tuple for its `steps`, its output has the type of the last step's.
 
     Args:
         cycles: The most cycles to run; `math.inf` for no limit. At the default of 1, an observer
@@ -74,9 +97,30 @@ class CycleFlow(Flow[In, Out]):
         hooks=tuple(name for name in CycleHooks.__annotations__ if name.endswith("_cycle")),
     )
 
+    # A list's type says nothing of its order, so only a tuple's last step can type the output.
+    @overload
+    def __init__(
+        self, steps: tuple[*tuple[AgentLike, ...], Agent[Any, Out]], **options: Unpack[_Options]
+    ) -> None: ...
+    @overload
     def __init__(
         self,
-        steps: Iterable[AgentLike],
+        steps: tuple[*tuple[AgentLike, ...], Callable[[Any], Awaitable[Out]]],
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        steps: tuple[*tuple[AgentLike, ...], Callable[[Any], Out]],
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
+    def __init__(self, steps: Agent[Any, Out], **options: Unpack[_Options]) -> None: ...
+    @overload
+    def __init__(self, steps: Iterable[AgentLike], **options: Unpack[_AnyOptions]) -> None: ...
+    def __init__(
+        self,
+        steps: Iterable[AgentLike] | AgentLike,
         *,
         name: str | None = None,
         cycles: float = 1,
@@ -135,12 +179,14 @@ class CycleFlow(Flow[In, Out]):
         take_messages = context.claim_messages() if self._rules.cycles > 1 else None
         recorded = context.recorded_ending
         is_reviewed = self._observer or self._until or self._interceptor
+        # Each half has the budget's deadline, so that a finished draft survives it.
+        write = context.timed(self._write)
+        review = context.timed(self._review)
         for cycle in rounds:
-            # Each half has the budget's deadline, so that a finished draft survives it.
-            record = await cycle.within_budget(self._write, cycle, rounds, message)
+            record = await write(cycle, rounds, message)
             message = rounds.draft
             if is_reviewed:
-                message = await cycle.within_budget(self._review, cycle, rounds, record)
+                message = await review(cycle, rounds, record)
             if take_messages is not None and rounds.can_go_on:
                 rounds.steer(await take_messages())
             if recorded is not None and recorded.cycles == cycle.number:
@@ -161,7 +207,7 @@ class CycleFlow(Flow[In, Out]):
         if message is None and not result.completed:  # cut short, so the last draft stands
             message = rounds.draft
         is_checked = self._observer is not None or self._until is not None
-        record = cycle.record(message, is_checked=is_checked)
+        record = rounds.record(message, is_checked)
         if not is_checked and isinstance(message, Verdict) and not cycle.is_replay:
             raise ConfigError(
                 f"The last step of {self.name!r} returned a Verdict, which would take the draft's "

@@ -25,7 +25,6 @@ from ..values import checks
 from ..values.budget import Budget
 from ..values.errors import ConfigError, is_catchable
 from ..values.events import Event
-from ..values.history import CycleRecord
 from ..values.loop_rules import LoopRules, Returns, Revise
 from ..values.result import Result, is_denied
 from ..values.span import OBSERVER, Role
@@ -63,7 +62,7 @@ class FlowContext(Cursor):
 
     __slots__ = ()
 
-    async def step(
+    def step(
         self,
         agent: AgentLike,
         message: Any,
@@ -73,7 +72,7 @@ class FlowContext(Cursor):
         index: int | None = None,
         is_work: bool = True,
         keep_going: bool = False,
-    ) -> Result[Any]:
+    ) -> Awaitable[Result[Any]]:
         """Run a child, and give its `Result`.
 
         A guard's denial ends the flow here. So does a `message` that is, or holds, an earlier
@@ -96,19 +95,26 @@ class FlowContext(Cursor):
             raise ConfigError(f"{self._call.path!r} has used the index {index}. Use a higher one.")
         self._index = index + 1
         place = (self._label if label is None else label, self.number, index)
-        call, latest = self._call, self._latest
         if timeout is not None:
-            result = await self._timed(agent, message, place, is_work, timeout)
-        elif (
-            self._is_simple
-            and is_work
-            and isinstance(agent, Callee)
-            and (latest is None or latest.done)
-        ):
+            work = self._timed(agent, message, place, is_work, timeout)
+        elif self._is_simple and is_work and not keep_going and isinstance(agent, Callee):
+            call = self._call
+            latest = self._latest
+            if latest is not None and not latest.done:
+                self._refuse_if_busy()
+            # With no hook or deadline round it, the child can itself tell of a bad ending. A
+            # coroutine here to wait for that would add a tenth to every plain step.
             child = self._latest = new_call(agent, message, call, place, call.scope)
-            result = await child.invoke()
+            child.ledger = self._unfinished
+            return child.invoke()
         else:
-            result = await self._begin(agent, message, place, is_work)
+            work = self._begin(agent, message, place, is_work)
+        return self._noting(work, message, keep_going)
+
+    async def _noting(
+        self, step: Awaitable[Result[Any]], message: Any, keep_going: bool
+    ) -> Result[Any]:
+        result = await step
         if not result.completed:
             self._unfinished.note(result, message, keep_going=keep_going)
         return result
@@ -121,11 +127,12 @@ class FlowContext(Cursor):
         flow, unless it is to `keep_going`.
         """
         rounds = self._rounds
-        # Further judges add to a draft's record, but after a further step there is a new draft.
-        if rounds is not None and self._recorded_after != self._steps_so_far:
-            self.record(draft)
-        place = (self._label, self.number, self._next_index() if self._judges else OBSERVER)
-        self._judges += 1
+        if rounds is not None:
+            follows_judge = self._latest is not None and self._latest.span.role is Role.JUDGE
+            if rounds.is_new_draft(follows_judge):
+                rounds.record(draft)
+        place = (self._label, self.number, self._next_index() if self._has_judged else OBSERVER)
+        self._has_judged = True
         if self._unfinished.held:
             self._unfinished.hand_to_judge(draft)
         child = self._child(agent, draft, place, self._outer)
@@ -136,28 +143,6 @@ class FlowContext(Cursor):
         if is_denied(result) and not keep_going:
             raise FlowEnded(result)
         return result
-
-    def record(self, draft: Any, *, is_checked: bool = False) -> CycleRecord:
-        """Make this round a cycle with this draft, and return its record.
-
-        `judge` does so by itself. Call this in a loop that has no judge, or before a judge that
-        is given more than the draft. If the flow's own code will accept or reject the draft, it
-        `is_checked`: the record is then `interrupted` until that code says otherwise.
-        """
-        if self._rounds is None:
-            raise ConfigError(
-                f"{self._call.path!r} records a draft outside a round. Call record on the context "
-                "that `for round in context.rounds(...)` gives."
-            )
-        self._recorded_after = self._steps_so_far
-        is_missing = (
-            draft is None and self._latest is not None and not self._latest.result.completed
-        )
-        record = self._rounds.record(draft, is_missing)
-        if is_checked:
-            record.interrupted = True
-            self._unfinished.hand_to_judge(draft)
-        return record
 
     async def attempt(
         self, agent: AgentLike, message: Any, *, same_key: bool = True, keep_going: bool = False
@@ -211,7 +196,7 @@ class FlowContext(Cursor):
         rules = LoopRules(limit, patience, returns, revise)
         if not self.number:
             self._call.span.infer_shape(Shape.LOOP)
-        return Rounds(self._lane, self._open_group(), self._next_round, label, rules, task)
+        return self._loop(label, rules, task)
 
     async def parallel(
         self,
@@ -338,14 +323,18 @@ class FlowContext(Cursor):
         """Put the rest of this call under a budget. See `within_budget` for its seconds."""
         budget.open_meter(self._call, limit)
 
-    def within_budget(self, work: Callable[[*Args], Awaitable[T]], *args: *Args) -> Awaitable[T]:
-        """Run `work(*args)`, or raise `BudgetExceeded` when this call's budget runs out of seconds.
+    def within_budget(self, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        """Run `work()`, or raise `BudgetExceeded` when this call's budget runs out of seconds.
 
         A replay skips all of a work that ran out of time, so keep nothing from inside it.
         """
+        return budget.within_budget(self._lane, work)
+
+    def timed(self, work: Callable[[*Args], Awaitable[T]]) -> Callable[[*Args], Awaitable[T]]:
+        """Return a function that runs `within_budget` each time that it is called."""
         if DEADLINE not in self._lane.scope:  # no budget has seconds
-            return work(*args)
-        return budget.within_budget(self._lane, partial(work, *args))
+            return work
+        return lambda *args: self.within_budget(partial(work, *args))
 
     def claim_messages(self) -> Callable[[], Awaitable[list[Any]]] | None:
         """Make this flow the loop that takes what is sent to its run, in place of any beneath it.

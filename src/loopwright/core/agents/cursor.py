@@ -20,6 +20,7 @@ from ..kernel.once import Series, enter_branch
 from ..layers import deadline
 from ..values import checks
 from ..values.errors import ConfigError
+from ..values.loop_rules import LoopRules
 from ..values.result import Result
 from ..values.span import Place, Role
 from .base import AgentLike, BaseAgent
@@ -48,39 +49,23 @@ class Cursor:
     """Where a flow, or one of its rounds or branches, has got to. The base of `FlowContext`."""
 
     __slots__ = (
-        *("number", "_call", "_lane", "_outer", "_label", "_index", "_latest", "_is_simple"),
-        *(
-            "_has_group",
-            "_judges",
-            "_attempts",
-            "_parent",
-            "_rounds",
-            "_recorded_after",
-            "_unfinished",
-        ),
+        *("number", "_call", "_lane", "_outer", "_label", "_unfinished", "_parent", "_rounds"),
+        *("_index", "_latest", "_attempts", "_is_simple", "_has_group", "_has_judged"),
     )
-    _is_simple: bool
-
+    number: int
+    _call: Call
+    _lane: Lane
+    _outer: Places
+    _label: str
     _unfinished: UnfinishedWork  # shared with its rounds; a branch has a copy
-
-    def _open(self, call: Call, lane: Lane, outer: Places, label: str, number: int) -> Self:
-        # In place of a constructor, which would cost more.
-        self.number = number
-        self._call = call
-        self._lane = lane
-        self._outer = outer
-        self._label = label
-        self._parent: Self | None = None  # for a round, the cursor that runs its loop
-        self._rounds: Rounds[Any] | None = None  # and that loop
-        self._recorded_after = -1  # how many steps the round had run when it recorded its draft
-        self._index = 0
-        self._latest: Call | None = None  # its latest child; the flow's own call while it branches
-        self._has_group = False
-        self._judges = 0
-        self._attempts: Attempts | None = None
-        # Whether a step needs nothing but its place: no branch, outer place or step hook.
-        self._is_simple: bool = lane is call and not outer and call.interceptor is None
-        return self
+    _parent: Cursor | None  # for a round, the cursor that runs its loop
+    _rounds: Rounds[Any] | None  # and that loop
+    _index: int
+    _latest: Call | None  # its latest child; the flow's own call while it branches
+    _attempts: Attempts | None
+    _is_simple: bool  # whether a step needs nothing but its place: no branch, outer place or hook
+    _has_group: bool
+    _has_judged: bool
 
     def _refuse_if_busy(self) -> None:
         if (latest := self._latest) is not None and not latest.done and latest.span.started:
@@ -96,7 +81,7 @@ class Cursor:
             self._refuse_if_busy()
         if not isinstance(agent, BaseAgent):
             agent = as_agent(agent)
-        if self._rounds is not None and self._index == 1 and not self._judges:
+        if self._rounds is not None and self.number == self._index == 1 and not self._has_judged:
             self._rounds.note_first_message(message)
         child = self._latest = new_call(agent, message, call, place, lane.scope)
         if outer:
@@ -157,21 +142,11 @@ class Cursor:
         self._has_group = True
         return ()
 
-    def _next_round(self, rounds: Rounds[Any], outer: Places) -> Self:
-        cursor = type(self)()._open(
-            self._call, self._lane, outer, rounds.label, rounds.state.number
-        )
-        cursor._parent = self
-        if cursor.number == 1:  # so that `_child` sees the loop's first message
-            cursor._is_simple = False
-        cursor._rounds = rounds
-        cursor._unfinished = self._unfinished
-        return cursor
-
-    @property
-    def _steps_so_far(self) -> int:
-        """How many places its steps and groups have taken. The first judge's lies apart."""
-        return self._index - self._judges + 1 if self._judges else self._index
+    def _loop(self, label: str, rules: LoopRules, task: Any) -> Rounds[Self]:
+        outer = self._open_group()
+        shared = (type(self), self._call, self._lane, self._unfinished, outer, label)
+        open_round = partial(_new_cursor, *shared, self._is_simple and not outer, self)
+        return Rounds(self._lane, outer, open_round, self._unfinished, rules, task)
 
     def _as_jobs(
         self,
@@ -194,8 +169,19 @@ class Cursor:
         def for_item(item: Any) -> Job:
             async def run(branch: Branch) -> Any:
                 enter(branch, branch.index + 1)
-                cursor = type(self)()._open(call, branch, outer, label, branch.index + 1)
-                cursor._unfinished = unfinished.copy()
+                number = branch.index + 1
+                cursor = _new_cursor(
+                    type(self),
+                    call,
+                    branch,
+                    unfinished.copy(),
+                    outer,
+                    label,
+                    False,
+                    None,
+                    None,
+                    number,
+                )
                 if call.recorder is not None:
                     branch.locate(*outer, (label, cursor.number, 0))
                 try:
@@ -225,7 +211,39 @@ class Cursor:
             self._parent._set_latest(call)
 
 
-def at_start(cursor: C, call: Call, unfinished: UnfinishedWork) -> C:
-    """Set a new cursor to the start of a flow's call."""
+def at_start(kind: type[C], call: Call, unfinished: UnfinishedWork) -> C:
+    """Return a cursor at the start of a flow's call."""
+    is_simple = call.interceptor is None
+    return _new_cursor(kind, call, call, unfinished, (), "", is_simple, None, None, 0)
+
+
+def _new_cursor(
+    kind: type[C],
+    call: Call,
+    lane: Lane,
+    unfinished: UnfinishedWork,
+    outer: Places,
+    label: str,
+    is_simple: bool,
+    parent: Cursor | None,
+    rounds: Rounds[Any] | None,
+    number: int,
+) -> C:
+    """Make a cursor. A loop makes one in every round, and a constructor would cost more."""
+    cursor = kind()
+    cursor.number = number
+    cursor._call = call
+    cursor._lane = lane
     cursor._unfinished = unfinished
-    return cursor._open(call, call, (), "", 0)
+    cursor._outer = outer
+    cursor._label = label
+    # The steps of a first round go through `_child`, which sees the loop's first message.
+    cursor._is_simple = is_simple and number != 1
+    cursor._parent = parent
+    cursor._rounds = rounds
+    cursor._index = 0
+    cursor._latest = None
+    cursor._attempts = None
+    cursor._has_group = False
+    cursor._has_judged = False
+    return cursor

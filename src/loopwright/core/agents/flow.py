@@ -95,7 +95,7 @@ class Flow(BaseAgent[In, Out]):
         unfinished = UnfinishedWork()
         call.given = message
         try:
-            returned = await self.orchestrate(at_start(FlowContext(), call, unfinished), message)
+            returned = await self.orchestrate(at_start(FlowContext, call, unfinished), message)
         except BaseException as error:
             loop = history_loop(call)
             if loop is not None:

@@ -31,11 +31,12 @@ from ..values.stops import (
     StoppedByLimit,
 )
 from ..values.usage import NOTHING_SPENT, spent_since
+from .unfinished import UnfinishedWork
 
 Round = TypeVar("Round", covariant=True, default=Any)
 
 FIRST_MESSAGE: Any = object()  # as a task: whatever the loop's first step is given
-_SURPLUS = 50  # old records are dropped in batches of this many
+_SURPLUS = 100  # old records are dropped in batches of this many
 
 
 class Rounds(Generic[Round]):
@@ -54,12 +55,11 @@ class Rounds(Generic[Round]):
         self,
         lane: Lane,
         outer: tuple[Place, ...],
-        open_round: Callable[[Rounds[Any], tuple[Place, ...]], Round],
-        label: str,
+        open_round: Callable[[Rounds[Any], int], Round],
+        unfinished: UnfinishedWork,
         rules: LoopRules,
         task: Any,
     ) -> None:
-        self.label = label
         self.rules = rules
         self.state = LoopState(task)
         self.draft: Any = None
@@ -68,14 +68,16 @@ class Rounds(Generic[Round]):
         self._call = call = lane.call
         self._outer = outer  # the places round its rounds
         self._open_round = open_round
+        self._unfinished = unfinished
+        self._has_reply = False  # whether a judge has seen the latest record's draft
         self._iterator: Iterator[Round] | None = None
         self._is_in_round = False
         self._is_resumed = call.replaying
         self._keeps_all = WANTS_HISTORY.of(lane)
         self._uses_best = "best" in (rules.returns, rules.revise)
         self._kept = max(KEPT_CYCLES, (rules.patience or 0) + 1)
-        self._spent_before = NOTHING_SPENT  # when the round began
-        self._began = 0.0
+        self._spent = NOTHING_SPENT  # by its lane, when the round in progress began
+        self._clock = 0.0  # likewise
         self._amended: tuple[CycleRecord, Any] | None = None
         self._revision: tuple[CycleRecord, Any, Any] | None = None  # see `_to_revise`
         self._must_stop: Stopped | None = None
@@ -87,16 +89,18 @@ class Rounds(Generic[Round]):
     def __iter__(self) -> Iterator[Round]:
         state = self.state
         call = self._call
+        span = call.span
+        limit = self.rules.cycles
         call.loops += (self,)
+        self._spent = self._lane.usage
+        self._clock = perf_counter()
         try:
-            while state.number < self.rules.cycles:
+            while state.number < limit:
                 state.number += 1
                 self._is_in_round = True
-                self._spent_before = self._lane.usage
-                self._began = perf_counter()
-                yield self._open_round(self, self._outer)
+                yield self._open_round(self, state.number)
                 self._end_round()
-                if call.span.descendants > TRIM_ABOVE:
+                if span.descendants > TRIM_ABOVE:
                     trim(call.result)
         finally:  # also after a `break`, a `return` or an exception in the flow's own loop
             self._end_round()
@@ -111,15 +115,19 @@ class Rounds(Generic[Round]):
         if not self._is_in_round:
             return
         self._is_in_round = False
+        spent_before = self._spent
+        began = self._clock
+        self._spent = self._lane.usage
+        self._clock = perf_counter()
         records = self.state.records
         if not records or (record := records[-1]).number != self.state.number:
             return
-        if (spent := self._lane.usage) is not self._spent_before:
-            record.usage = spent_since(self._spent_before, spent)
+        if self._spent is not spent_before:
+            record.usage = spent_since(spent_before, self._spent)
         if self._is_resumed:  # a replay takes no time, so count what the steps took at first
             record.duration = sum(step.time_taken for step in self._steps_of_round())
         else:
-            record.duration = perf_counter() - self._began
+            record.duration = self._clock - began
         if CHANNELS in self._call.scope and not record.interrupted:
             said = {"draft": record.draft, "feedback": record.feedback, "score": record.score}
             post(self._call, CycleFinished, number=record.number, **said)
@@ -128,22 +136,45 @@ class Rounds(Generic[Round]):
 
     # Recording
 
-    def record(self, draft: Any, is_missing: bool) -> CycleRecord:
-        """Make this the draft of the round in progress. `FlowContext.record` calls it."""
+    def record(self, draft: Any, is_checked: bool = False) -> CycleRecord:
+        """Make the round in progress a cycle with this draft, and return its record.
+
+        `judge` does so by itself. Call this in a loop that has no judge, or before a judge that
+        is given more than the draft. If the flow's own code will accept or reject the draft, it
+        `is_checked`: it may then be rejected work, and is `interrupted` until that code decides.
+        """
+        if not self._is_in_round:
+            raise ConfigError(
+                f"{self._call.path!r} records a draft outside a round. Call record inside "
+                "`for round in rounds`."
+            )
         state = self.state
         records = state.records
         record = CycleRecord(state.number, copy_of(draft))
-        if records and records[-1].number == state.number:
+        if not records:
+            self.note_first_message(self._call.given)  # if it began with branches or a judge
+        elif records[-1].number == state.number:
             records.pop()
-        elif self._uses_best and records and record.draft is records[-1].draft:
+        elif self._uses_best and record.draft is records[-1].draft:
             self._refuse_to_lose_the_best(draft)
         records.append(record)
         self.draft = draft
-        if state.task is FIRST_MESSAGE:  # the round began with branches or with a judge
-            state.task = self._call.given
-        if not is_missing:
-            self.has_draft = True
+        self._has_reply = False
+        if not self.has_draft:  # None is no draft if it is all that a step cut short has left
+            last = next(self._steps_of_round(), None) if draft is None else None
+            self.has_draft = last is None or last.completed
+        if is_checked:
+            record.interrupted = True
+            if self._unfinished.held:
+                self._unfinished.hand_to_judge(draft)
         return record
+
+    def is_new_draft(self, follows_judge: bool) -> bool:
+        """Say whether a judge's draft needs a record. Judges in a row add to the same one."""
+        records = self.state.records
+        if not records or records[-1].number != self.state.number:
+            return True
+        return self._has_reply and not follows_judge
 
     def _refuse_to_lose_the_best(self, draft: Any) -> None:
         if not can_be_copied(draft):
@@ -160,6 +191,7 @@ class Rounds(Generic[Round]):
         except BaseException:
             record.interrupt()
             raise
+        self._has_reply = True
         self.state.is_judged = True
         self._revision = None
         if is_denied(result):
@@ -169,7 +201,7 @@ class Rounds(Generic[Round]):
         return result
 
     def note_first_message(self, message: Any) -> None:
-        if self.state.task is FIRST_MESSAGE and self.state.number == 1:
+        if self.state.task is FIRST_MESSAGE:
             self.state.task = message
 
     def amend(self, output: Any) -> None:
@@ -278,13 +310,15 @@ class Rounds(Generic[Round]):
         if not records:
             raise error or ConfigError(
                 f"The loop of {self._call.agent.name!r} has no draft to return. In each round, "
-                "call round.judge(judge, draft) or round.record(draft)."
+                "call round.judge(judge, draft) or rounds.record(draft)."
             )
         if needs_approval is None:
             needs_approval = self.state.is_judged
         is_rejected = any(record.rejected for record in records)
         stopped = self._reason_for(error)
-        unfinished = list(filter(is_unfinished_work, self._steps_of_round()))
+        unfinished = []
+        if not all(step.completed for step in self._call.result.steps):
+            unfinished = list(filter(is_unfinished_work, self._steps_of_round()))
         if error is not None or not records[-1].done:
             is_enough = not (needs_approval or is_rejected or unfinished)
             completed = is_enough and (stopped is None or isinstance(stopped, StoppedByLimit))

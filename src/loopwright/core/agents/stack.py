@@ -31,7 +31,7 @@ def compose_layers(call: Call) -> None:
         # Outermost, so that an abort cuts through every wait below.
         (controller.guarding if controller and is_run else None, False),
         # Before events, so that an event can say whether its call is replayed.
-        (partial(recording, journal, bool(watched)) if journal else None, True),
+        (partial(recording, journal) if journal else None, True),
         (partial(receiving, journal, inbox) if journal and inbox and is_run else None, False),
         (announcing if watched else None, True),
         # Round the budget, so that the turns of a call that ran out of time can be dropped.

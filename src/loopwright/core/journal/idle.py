@@ -35,13 +35,10 @@ class Activity:
         self.is_idle = False  # all of it waits for a person, so its parent's `running` lacks it
         self.idle_children = 0
         if parent is not None:
-            parent.count_child()
+            parent.started += 1
+            if parent.is_idle:
+                parent.wake()
             parent.running[self] = None
-
-    def count_child(self) -> None:
-        self.started += 1
-        if self.is_idle:
-            self.wake()
 
     def count_branches(self, change: int) -> None:
         self.branches += change

@@ -18,14 +18,13 @@ from .effect import RecordedEffect
 from .endings import close_record
 from .format.entries import ROOT, Entry, is_replaceable
 from .journal import Journal
-from .leaves import replay_leaf
 from .moves import check_move
 from .order import ChildOrder
 from .reader import IN_STORE
 from .record import CallRecord, record_above
 
 
-def recording(journal: Journal, is_watched: bool, proceed: Handler) -> Handler:
+def recording(journal: Journal, proceed: Handler) -> Handler:
     """The layer that gives each call its recorder, with what an earlier run left under its key."""
 
     async def look_up_first(call: Call, recorder: CallRecorder) -> Any:
@@ -43,11 +42,8 @@ def recording(journal: Journal, is_watched: bool, proceed: Handler) -> Handler:
         if span.place[2] == UNPLANNED:
             return wait_for_key(call, parent)
         segment = parent.admit_at(span)
-        entry = journal.find_at_hand(f"{parent.key}/{segment}")
-        # A listener asks the recorder whether the call is replayed.
-        if entry and not is_watched and (leaf := replay_leaf(call, span, parent, segment, entry)):
-            return leaf
         recorder = CallRecorder(call, journal, parent, segment).attach()
+        entry = journal.find_at_hand(recorder.key)
         if entry is IN_STORE:
             return look_up_first(call, recorder)
         if entry is not None:

@@ -19,7 +19,7 @@ from ..values.stops import Stopped
 from ..values.traits import Shape, Traits
 from ..values.usage import Usage
 from .failure import mark_failure
-from .protocols import Account, Canceller, Codec, Recorder, Resource
+from .protocols import Account, Canceller, Recorder, Resource
 from .results import is_counted
 from .scope import Handler, Key, Scope
 
@@ -52,6 +52,13 @@ class Interceptor(Protocol):
         """Run `child.invoke()`."""
 
 
+class Ledger(Protocol):
+    """A flow's account of the steps that were not completed."""
+
+    def note(self, step: Result[Any], given: Any, *, keep_going: bool) -> None:
+        """Take note of such a step, or raise to end the flow."""
+
+
 class Callee:
     """What the kernel needs of an agent. Other modules reach these members through `Call`."""
 
@@ -60,7 +67,6 @@ class Callee:
     _interceptor: Interceptor | None = None
     _at_most_once = False
     _parts: tuple[Callee, ...] = ()
-    _leaf_codec: Codec | None = None  # if all that `_run` does is one effect on the message
 
     def _run(self, call: Call, message: Any) -> Awaitable[Any]:
         """Return the output, or a child's `Result` to end as that child did."""
@@ -94,7 +100,7 @@ class Call:
     # Every call sets these, and slots are the cheapest way to hold them.
     __slots__ = (
         *("agent", "message", "parent", "depth", "scope", "handler", "recorder", "result"),
-        *("done", "running", "on_end", "_id", "_path", "__dict__", "__weakref__"),
+        *("done", "running", "on_end", "ledger", "_id", "_path", "__dict__", "__weakref__"),
     )
     agent: Callee
     message: Any
@@ -107,6 +113,7 @@ class Call:
     done: bool
     running: int  # children that have not ended
     on_end: tuple[Callable[[Call], object], ...]  # told once its result is final
+    ledger: Ledger | None
     _id: int
     _path: str
     # A default on the class is free to set up but slower to read: it suits what few calls use.
@@ -188,6 +195,8 @@ class Call:
             if self.on_end:
                 for callback in self.on_end:
                     callback(self)
+        if not result.completed and self.ledger is not None:
+            self.ledger.note(result, self.message, keep_going=False)
         return result
 
     def run(self, message: Any) -> Awaitable[Any]:
@@ -203,7 +212,7 @@ class Call:
 
     @property
     def span(self) -> Span:
-        return self.result.span
+        return self.result._span or self.result.span
 
     @property
     def call(self) -> Call:
@@ -228,12 +237,6 @@ class Call:
     @property
     def at_most_once(self) -> bool:
         return self.agent._at_most_once
-
-    @property
-    def leaf_codec(self) -> Codec | None:
-        """The codec of the call's output, if the call is one effect with nothing round it."""
-        agent = self.agent
-        return agent._leaf_codec if agent._interceptor is None else None
 
     @property
     def total(self) -> int | None:
@@ -336,6 +339,7 @@ def new_call(agent: Callee, message: Any, parent: Call | None, place: Place, sco
     call.done = False
     call.running = 0
     call.on_end = ()
+    call.ledger = None
     call._id = 0
     call._path = ""
     if depth > MAX_DEPTH:

@@ -46,12 +46,14 @@ class CycleRecord:
     def accept(self, reason: Stopped) -> None:
         """Accept the draft, so that the loop stops for this reason."""
         self.done = True
+        self.interrupted = False
         self.rejected = False
         self.approval = reason
 
     def reject(self) -> None:
         """Turn the draft down, even if it has been accepted."""
         self.done = False
+        self.interrupted = False
         self.rejected = True
         self.approval = None
 

@@ -21,6 +21,8 @@ from .verdict import Verdict, is_bool
 
 Returns = Literal["steps", "observer", "best"]
 Revise = Literal["latest", "best"]
+_RETURNS = get_args(Returns)
+_REVISE = get_args(Revise)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +37,8 @@ class LoopRules:
     def __post_init__(self) -> None:
         if self.patience is not None:
             checks.count("patience", self.patience)
-        checks.choice("returns", self.returns, get_args(Returns))
-        checks.choice("revise", self.revise, get_args(Revise))
+        checks.choice("returns", self.returns, _RETURNS)
+        checks.choice("revise", self.revise, _REVISE)
 
     def stop_reason(self, records: Sequence[CycleRecord]) -> Stopped | None:
         """Return why the loop stops after these cycles, or `None` if it goes on."""
