@@ -84,15 +84,20 @@ class Tariff:
     def most(self, input_tokens: int, output_tokens: int) -> float:
         """Return the most that so many tokens can cost, or 0 if the price is unknown."""
         # A provider may fall back to its standard tier, which can be dearer; "auto" lets it choose.
-        asked, tiers = self._asked(), [None, "default"]
+        asked = self._asked()
+        tiers = [None, "default"] if asked.get("service_tier") else [None]
         if asked.get("service_tier") == "auto":
             tiers.append("priority")
         # Each provider has a setting of its own for a longer cache, with a "ttl" somewhere in it.
         may_last = any("cache" in name and "ttl" in str(value) for name, value in asked.items())
-        dearest = Usage(input_tokens, output_tokens, reasoning_tokens=output_tokens)
         return max(
             self.cost(
-                replace(dearest, cache_write_tokens=written),
+                Usage(
+                    input_tokens,
+                    output_tokens,
+                    reasoning_tokens=output_tokens,
+                    cache_write_tokens=written,
+                ),
                 {"service_tier": tier},
                 written if may_last else 0,
             )
