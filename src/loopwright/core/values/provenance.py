@@ -115,8 +115,6 @@ def source_of(result: Result[Any]) -> Result[Any] | None:
     if result.shape is Shape.CONTEST:  # several candidates may be equal
         winner = winner_among(result.drafts, result.output)
         steps = [winner.writer] if winner else []
-    step: Result[Any]
-    for step in reversed(steps):
-        if step.role is Role.WORK and not step.interrupted and is_same(step.output, result.output):
-            return step
-    return None
+    written = [step for step in steps if step.role is Role.WORK and not step.interrupted]
+    passed_on: list[Result[Any]] = [step for step in written if is_same(step.output, result.output)]
+    return passed_on[-1] if passed_on else None

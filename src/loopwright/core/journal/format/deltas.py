@@ -59,8 +59,9 @@ def with_gaps(value: Any, shared: list[Any]) -> Any:
 def _joined(value: Any, shared: list[Any], source_for: Callable[[Path, Any], Any]) -> Any:
     top = [value]
     for path, source_path, side in shared:
-        *above, last = [0, *path]
-        holder = _at(top, above)
+        keys = [0, *path]
+        holder = _at(top, keys[:-1])
+        last = keys[-1]
         source = source_for(source_path, holder[last])
         first, second = (source, holder[last]) if side == "start" else (holder[last], source)
         holder[last] = first | second if type(source) is dict else first + second
