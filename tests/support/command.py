@@ -78,7 +78,7 @@ def charge(text) -> int:
     return 1
 
 
-doomed = SequentialFlow([capped, charge])
+doomed = SequentialFlow([capped, charge], keep_going=True)
 
 
 def picky(item):

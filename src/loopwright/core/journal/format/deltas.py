@@ -52,7 +52,7 @@ def unpack(value: Any, shared: list[Any], given: Any) -> Any:
 
 def with_gaps(value: Any, shared: list[Any]) -> Any:
     """Like `unpack`, for a reader who lacks the input: `...` stands for each part of that."""
-    gaps = {str: "...", list: ["..."], dict: {"...": "..."}}
+    gaps: dict[type, Any] = {str: "...", list: ["..."], dict: {"...": "..."}}
     return _joined(value, shared, lambda _, rest: gaps[type(rest)])
 
 
