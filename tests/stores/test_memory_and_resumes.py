@@ -5,7 +5,7 @@ from contextlib import suppress
 import anyio
 import pytest
 
-from loopwright import Fallback, LLMAgent, Memory, OwnershipError, Paused, Race, ask
+from loopwright import Fallback, LLMAgent, Memory, OwnershipError, Paused, Race, as_agent, ask
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
 from tests.support.conversations import recite
@@ -44,6 +44,32 @@ async def test_a_loser_that_had_paused_leaves_no_turns(store, kind, is_stored):
         assert "draft" not in await said(memory)
         await flow.resume("job", answers={again.questions[0].id: True}, **options)
     assert await said(memory) == ["before", "before"]
+
+
+@pytest.mark.parametrize(
+    ("has_memory", "messages", "expected"),
+    [(True, "a", "a z"), (False, "a", "a z"), (True, "ab", "a b z"), (False, "ab", "z")],
+)
+async def test_a_step_that_a_resume_skips_leaves_the_same_turns(
+    store, has_memory, messages, expected
+):
+    agent = LLMAgent(name="chat", model=ScriptedModel(recite))
+
+    @as_agent(at_most_once=True)
+    async def once(_: str) -> str:
+        for message in messages:
+            await agent.call(message)
+        return "z"
+
+    flow, memory = once >> review >> agent, store.memory("ann") if has_memory else None
+    assert (
+        await flow.call("", human=lambda _: True, memory=Memory() if memory else None)
+    ).output == expected
+    with pytest.raises(Paused):
+        await flow.call("", store=store, run_id="job", memory=memory)
+    assert (await flow.resume("job", store=store, human=lambda _: True)).output == expected
+    if memory:
+        assert (await said(memory))[::2] == expected.split()
 
 
 @pytest.mark.parametrize("is_elsewhere", [False, True])

@@ -13,6 +13,8 @@ from ..kernel.idempotency import idempotency_key
 from ..kernel.once import Claim, Once, Start, take_over
 from ..kernel.protocols import Codec, Effect
 from ..layers.budget import METERS
+from ..layers.memory.conversation import SkippedTurns
+from ..layers.memory.saved import conversations_from_json, conversations_to_json
 from ..values.errors import RUN_ERRORS, AnswerError, OutcomeUnknown, Paused, StoreError
 from ..values.snapshot import capture
 from ..values.usage import NOTHING_SPENT, Usage, spent_since
@@ -178,15 +180,20 @@ class RecordedEffect(Working):
             for meter in () if self._tag else METERS.of(self._call):
                 meter.charge(NOTHING_SPENT, self._call.agent)
 
-    def _replay(self, entry: Entry) -> Any:
+    def _replay_skipped(self, entry: Entry) -> None:
         self._count(entry, "skipped")
+        if "turns" in entry:
+            SkippedTurns.replay(self._call, conversations_from_json(entry["turns"]))
+
+    def _replay(self, entry: Entry) -> Any:
+        self._replay_skipped(entry)
         if not self._tag:
             self.record.is_leaf = True
             restore_ending(self._call.result, entry)
         return decoded(self._journal, self._call, self._codec, entry, self._base)
 
     def _replay_failure(self, entry: Entry) -> Exception:
-        self._count(entry, "skipped")
+        self._replay_skipped(entry)
         self.record.is_leaf |= not self._tag
         error = error_from_json(entry["error"])
         link_entry(self._journal, error, self.key, entry)
@@ -211,20 +218,22 @@ class RecordedEffect(Working):
         if self._tag:
             record.announce()
         before, token = call.result.usage, WORKING.set(self)
+        turns = SkippedTurns(call) if self._once and not self._tag else None
         try:
             value = await work(self._effect.given)
             if not self._tag:
                 value = call.unwrap(value)
         except BaseException as error:
+            skipped = self._skipped(before, turns)
             if self._is_pausing(error):
                 self._leave_open()
             elif self._once or not self.children:
-                await self._record_failure(error, self._skipped(before))
+                await self._record_failure(error, skipped)
             raise
         finally:
             WORKING.reset(token)
         if self._effect.final or self._once or not self.children:
-            return await self._record_value(value, self._skipped(before))
+            return await self._record_value(value, self._skipped(before, turns))
         if not self._tag and record.order is not None:
             record.order.finish()
         if not self._tag and has_loose_order(value):
@@ -246,12 +255,16 @@ class RecordedEffect(Working):
         record.entry = record.describe("begun") | record.spending(self._earlier)
         self._journal.note(self.key, record.entry)
 
-    def _skipped(self, before: Usage) -> Entry:
-        """Return what the children of a recorded effect spent, since a replay skips them."""
+    def _skipped(self, before: Usage, turns: SkippedTurns | None) -> Entry:
+        """Return what the children of a recorded effect spent and said: a replay skips them."""
+        said = turns.finish() if turns else None
         if not self.children:
             return {}
         own = before + self.record.unrecorded
-        return {"skipped": usage_to_json(spent_since(own, self._call.result.usage))}
+        entry: Entry = {"skipped": usage_to_json(spent_since(own, self._call.result.usage))}
+        if said:
+            entry["turns"] = conversations_to_json(said)
+        return entry
 
     async def _record_value(self, value: Any, more: Entry) -> Any:
         try:

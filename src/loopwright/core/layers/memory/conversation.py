@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -13,7 +13,7 @@ from ...values.span import UNPLANNED
 from .forks import ConversationFork, ConversationKey, History, is_same_context, messages_added
 from .log import Messages
 from .memory import Memory
-from .session import Session, conversations_of, opener_of, outermost_session
+from .session import CONVERSATIONS, Session, conversations_of, opener_of, outermost_session
 
 
 class Conversation:
@@ -108,6 +108,43 @@ class Conversation:
         return History(self._origin, messages, said, self._context)
 
 
+class SkippedTurns:
+    """The turns of a step's agents, for a step that a replay skips, as it does `at_most_once` ones.
+
+    The journal keeps them with the step's value, so that a resume has the same conversations.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._outer = conversations_of(call)
+        self._fork = ConversationFork(self._outer)
+        CONVERSATIONS.set(call, self._fork)
+
+    def finish(self) -> dict[str, Messages]:
+        """Pass the turns on as the step's work ends, and return them by conversation."""
+        uses = self._call.local
+        undone = uses.repeated if isinstance(uses, _FirstUses) else ()
+        turns = {}
+        for key, history in self._fork.written.items():
+            # A journal can name neither an agent's own memory nor a `context`.
+            if key[0] is self._outer.home and key not in undone and history.context is None:
+                before = self._outer.read(key)
+                turns[key[1]] = messages_added(before.added if before else (), history.added)
+        CONVERSATIONS.set(self._call, self._outer)
+        self._outer.absorb(self._fork)
+        return turns
+
+    @staticmethod
+    def replay(call: Call, turns: Mapping[str, Messages]) -> None:
+        fork = conversations_of(call)
+        for name, messages in turns.items():
+            history = fork.read((fork.home, name)) or History((), ())
+            said = history.added + messages if isinstance(fork.home, Memory) else None
+            fork.write(
+                (fork.home, name), History(history.origin, history.messages + messages, said)
+            )
+
+
 # With no memory, a flow's steps and rounds carry a conversation on. User code is another matter: a
 # function that calls an agent twice may do so for two users, and neither may hear the other. Yet a
 # step such as `lambda text: agent.call(text.strip())` only wraps the agent, and stands for it.
@@ -149,8 +186,13 @@ def _made_by_user_code(call: Call, home: object) -> list[Call]:
     return found[::-1]
 
 
-class _FirstUses(dict[ConversationKey, tuple[int, History | None]]):
-    """Which of a running function's calls first used each conversation, and how it found it."""
+class _FirstUses:
+    """What a running function has done with its flow's conversations."""
+
+    def __init__(self) -> None:
+        # The id of the first of its calls to use each, and how that call found it.
+        self.first: dict[ConversationKey, tuple[int, History | None]] = {}
+        self.repeated: set[ConversationKey] = set()
 
 
 def _is_wrapped(made: Call, key: ConversationKey) -> bool:
@@ -161,8 +203,10 @@ def _is_wrapped(made: Call, key: ConversationKey) -> bool:
         return False
     if not isinstance(step.local, _FirstUses):
         step.local = _FirstUses()
-    first, before = step.local.setdefault(key, (made.id, conversations_of(step).read(key)))
-    if first != made.id:
+    uses = step.local
+    first, before = uses.first.setdefault(key, (made.id, conversations_of(step).read(key)))
+    if first != made.id and key not in uses.repeated:
+        uses.repeated.add(key)
         step.on_end += (partial(_put_back, key, before),)
     return first == made.id
 

@@ -92,7 +92,7 @@ class TurnWriter:
         old_ids = {mark.digest: mark.id for mark in marks[kept:]} if can_revise else {}
         ids = [mark.id for mark in marks[:kept]]
         for message, digest in zip(said[kept:], digests[kept:], strict=True):
-            ids.append(old_ids.pop(digest, None) or new_id())
+            ids.append(old_ids.pop(digest, "") or new_id())
             changes.append(self._entry(ids[-1], message, digest))
         self._seen.update(ids)
 
