@@ -8,7 +8,6 @@ import pytest
 from loopwright import (
     ConfigError,
     LLMAgent,
-    Message,
     OwnershipError,
     RunAbortedError,
     StoreError,
@@ -105,10 +104,11 @@ async def test_an_append_is_all_or_nothing(store, bad):
 async def test_any_text_serves_as_an_id_a_name_or_a_memory(store):
     for text in AWKWARD:
         await store.claim(text, flow=text)
-        await store.memory(text).extend("chat", [Message.user(text)])
+        seen = await store.read_log(text)
+        assert await store.write_log(text, seen, [ascii(text)], remove=[], generation="g")
     assert [(run.run_id, run.flow) for run in await store.runs()] == [(t, t) for t in AWKWARD]
     for text in AWKWARD:
-        assert [entry.message.text for entry in await store.memory(text).transcript()] == [text]
+        assert (await store.read_log(text)).rows == [(1, ascii(text))]
 
 
 async def test_runs_are_listed_oldest_first_and_by_status(store):
