@@ -113,6 +113,8 @@ if TYPE_CHECKING:
         InvalidOutputError,
         LLMAgent,
         Loop,
+        MCPPrompt,
+        MCPResource,
         MCPServerError,
         MCPTools,
         ModelError,
@@ -139,7 +141,8 @@ else:
         graph="END Graph GraphConfigError GraphError GraphInputError InfiniteLoopError Node "
         "node route",
         llm="CompactIfFull Context Critic HandoffFlow InvalidOutputError LLMAgent Loop "
-        "MCPServerError MCPTools ModelError Permission State Tool ToolError Writer "
+        "MCPPrompt MCPResource MCPServerError MCPTools "
+        "ModelError Permission State Tool ToolError Writer "
         "allow_only ask_first compact_if_full default_loop loop tool waiting_for_user "
         "wrap_up_loop",
         observe="Progress Tracing ask_terminal draw read_result report",
@@ -207,6 +210,8 @@ __all__ = [
     "Loop",
     "LoopwrightError",
     "LoopwrightWarning",
+    "MCPPrompt",
+    "MCPResource",
     "MCPServerError",
     "MCPTools",
     "MapFlow",

@@ -18,10 +18,16 @@ if TYPE_CHECKING:
     from .critic import Critic
     from .handoff import HandoffFlow
     from .mcp import MCPTools
+    from .mcp_resources import MCPPrompt, MCPResource
     from .writer import Writer
 else:
     __getattr__, __dir__ = lazy_exports(
-        globals(), critic="Critic", handoff="HandoffFlow", mcp="MCPTools", writer="Writer"
+        globals(),
+        critic="Critic",
+        handoff="HandoffFlow",
+        mcp="MCPTools",
+        mcp_resources="MCPPrompt MCPResource",
+        writer="Writer",
     )
 
 __all__ = [
@@ -34,6 +40,8 @@ __all__ = [
     "InvalidOutputError",
     "LLMAgent",
     "Loop",
+    "MCPPrompt",
+    "MCPResource",
     "MCPServerError",
     "MCPTools",
     "ModelError",

@@ -23,4 +23,9 @@ class ResumeNeedsContextError(ConfigError, ReplayError):
 
 
 class MCPServerError(LoopwrightError):
-    """An MCP server could not be started or reached, or went away."""
+    """An MCP server could not be started or reached, refused a request, or went away.
+
+    `status` is the HTTP status, such as 401, if that is how it refused.
+    """
+
+    status: int | None = None

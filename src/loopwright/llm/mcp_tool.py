@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
@@ -22,7 +21,6 @@ from .toolbox import Arguments, Rules, legal_name
 
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _DOCUMENTS = ("application/pdf", "text/")
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 def distinct_names(names: Iterable[str]) -> list[str]:
@@ -41,8 +39,6 @@ class RemoteTool:
     contexts: Sequence[ContextParameter] = ()
 
     def __init__(self, name: str, rules: Rules, connection: Connection, listed: Any) -> None:
-        # In place, because the SDK checks each result against this very output schema.
-        _describe_foreign_patterns([listed.input_schema, listed.output_schema])
         schema = {"type": "object", "properties": {}, **listed.input_schema}
         self.spec = ToolSpec(name, listed.description or "", schema)
         self.rules = rules
@@ -80,8 +76,9 @@ class RemoteTool:
         return args
 
     async def use(self, values: dict[str, Any], supplied: Mapping[type, object]) -> Message:
-        result = await self._connection.call(self._own_name, values)
-        pieces = list(map(_piece, result.content))
+        name = self._own_name
+        result = await self._connection.send(repr(name), lambda c: c.call_tool(name, values))
+        pieces = list(map(piece_of, result.content))
         texts = [piece for piece in pieces if isinstance(piece, str)]
         if (data := result.structured_content) is not None and not _is_told(data, texts):
             texts.append(to_text(data))
@@ -99,39 +96,6 @@ def _mistyped(errors: Iterable[Any]) -> Iterator[Path]:
         yield from _mistyped(error.context)  # of each choice in an anyOf
 
 
-def _describe_foreign_patterns(schema: Any) -> None:
-    r"""Move each pattern that Python cannot compile, such as `\p{L}`, into the description.
-
-    Patterns are written for JavaScript. The model still reads these, and the server checks them.
-    """
-    if isinstance(schema, list):
-        for each in schema:
-            _describe_foreign_patterns(each)
-    elif isinstance(schema, dict):
-        notes = []
-        if _is_foreign(schema.get("pattern")):
-            notes.append(f"It must match /{schema.pop('pattern')}/.")
-        keyed = schema.get("patternProperties")
-        for pattern in list(filter(_is_foreign, keyed)) if isinstance(keyed, dict) else ():
-            notes.append(f"Keys that match /{pattern}/ take {json.dumps(keyed.pop(pattern))}.")  # type: ignore[union-attr]
-            schema.pop("additionalProperties", None)
-        if notes:
-            schema["description"] = f"{schema.get('description', '')} {' '.join(notes)}".strip()
-        for key, inner in schema.items():
-            if key in _SCHEMA_MAPS and isinstance(inner, dict):
-                _describe_foreign_patterns(list(inner.values()))
-            elif key not in ("const", "default", "enum", "examples"):
-                _describe_foreign_patterns(inner)
-
-
-def _is_foreign(pattern: Any) -> bool:
-    try:
-        re.compile(pattern if isinstance(pattern, str) else "")
-    except (re.error, OverflowError):
-        return True
-    return False
-
-
 def _is_told(data: Any, texts: list[str]) -> bool:
     """Say whether the texts repeat the structured content, as most servers make them."""
     values = []
@@ -144,8 +108,10 @@ def _is_told(data: Any, texts: list[str]) -> bool:
     return any(data in (form, {"result": form}) for form in forms)  # Python's SDK wraps it so
 
 
-def _piece(block: Any) -> str | Image | File:
-    if block.type == "resource_link":
+def piece_of(block: Any) -> str | Image | File:
+    """Return what a model is given for a block of content, or for the contents of a resource."""
+    form = getattr(block, "type", "binary")
+    if form == "resource_link":
         about = ": ".join(filter(None, [block.title or block.name, block.description]))
         return f"[a link to {block.uri} ({about})]"
     source = getattr(block, "resource", block)
@@ -157,6 +123,4 @@ def _piece(block: Any) -> str | Image | File:
             return Image(f"data:{kind};base64,{data}")
         if kind.startswith(_DOCUMENTS):
             return File(f"data:{kind};base64,{data}", uri.rpartition("/")[2])
-    return (
-        f"[{' '.join(filter(None, [kind or block.type, 'content', uri]))}, which cannot be shown]"
-    )
+    return f"[{' '.join(filter(None, [kind or form, 'content', uri]))}, which cannot be shown]"

@@ -115,11 +115,9 @@ class Toolbox:
         for server in self._servers:
             self.connections.append(connection := await server.connect())
             found += (offered := server.tools(connection))
-            if offered and connection.instructions:
+            if offered and (said := connection.session.instructions):
                 names = ", ".join(each.spec.name for each in offered)
-                instructions.append(
-                    f"The server of the tools {names} says:\n{connection.instructions}"
-                )
+                instructions.append(f"The server of the tools {names} says:\n{said}")
         self.instructions = instructions
         self._tools, self._opening = by_name(self._agent, found), None
 
