@@ -85,7 +85,7 @@ class Tariff:
         """Return the most that so many tokens can cost, or 0 if the price is unknown."""
         # A provider may fall back to its standard tier, which can be dearer; "auto" lets it choose.
         asked = self._asked()
-        tiers = [None, "default"] if asked.get("service_tier") else [None]
+        tiers: list[str | None] = [None, "default"] if asked.get("service_tier") else [None]
         if asked.get("service_tier") == "auto":
             tiers.append("priority")
         # Each provider has a setting of its own for a longer cache, with a "ttl" somewhere in it.
