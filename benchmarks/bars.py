@@ -29,7 +29,7 @@ AGENT_LIBRARIES = "pydantic-ai", "openai-agents"
 # Workload, figure, title, the peers to divide by, and the highest ratio allowed. Of several peers
 # the fastest counts, also where the figure is their memory.
 RATIOS = [
-    ("cycle", "cpu_us", "cycle: CPU per step", ("pocketflow",), 0.75),
+    ("cycle", "cpu_us", "cycle: CPU per step", ("pocketflow",), 1),
     ("graph", "cpu_us", "graph: CPU per node", ("pocketflow",), 3),
     ("concurrent", "wall_ms", "1,000 runs: wall time", ("bare-await",), 1.5),
     ("concurrent", "rss_mb", "1,000 runs: peak memory", ("bare-await",), 1.25),

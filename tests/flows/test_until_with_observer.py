@@ -68,6 +68,15 @@ async def test_until_accepts_beside_an_observer_that_only_advises():
     assert (await flow.call("x")).stopped == StoppedByUntil("is_long")
 
 
+async def test_a_finished_run_fires_no_hook_for_a_draft_that_it_had_accepted(tmp_path):
+    seen = []
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        for until in (None, is_long):
+            flow = CycleFlow([write], observer=lambda _: Verdict(True), until=until, cycles=3)
+            result = await flow.hook(after_cycle=seen.append).call("x", store=store, run_id="run")
+            assert (result.output, result.completed, seen) == ("x.", True, [])
+
+
 @pytest.mark.parametrize(("agree", "completed"), [("all", False), ("any", True)])
 async def test_a_panel_says_whether_one_approval_is_enough(agree, completed):
     flow = CycleFlow([write], observer=Panel([is_long, critic], agree=agree), cycles=3)

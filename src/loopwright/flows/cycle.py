@@ -24,7 +24,13 @@ from ..core.values.hooks import Chain, Hooks
 from ..core.values.loop_rules import LoopRules, Returns, Revise
 from ..core.values.messages import Message
 from ..core.values.result import Result
-from ..core.values.stops import StoppedByLimit, StoppedBySignal, StoppedByStall, StoppedByUntil
+from ..core.values.stops import (
+    StoppedByLimit,
+    StoppedBySignal,
+    StoppedByStall,
+    StoppedByUntil,
+    StoppedByVerdict,
+)
 from ..core.values.text import name_of
 from ..core.values.traits import Arrow, Shape, Traits
 from ..core.values.verdict import Verdict
@@ -156,6 +162,7 @@ class CycleFlow(Flow[In, Out]):
         super().__init__([*self._steps, *filter(None, [self._observer])], name=name)
         self._signals = Signals(break_signals, break_match)
         self._until = until
+        self._is_checked = observer is not None or until is not None
         self._stops_on_error = errors == "stop"
         self._budget = checked_budget(budget)
 
@@ -177,20 +184,15 @@ class CycleFlow(Flow[In, Out]):
 
     async def _go_round(self, context: FlowContext, rounds: Rounds, message: Any) -> None:
         take_messages = context.claim_messages() if self._rules.cycles > 1 else None
-        recorded = context.recorded_ending
-        is_reviewed = self._observer or self._until or self._interceptor
+        is_reviewed = self._is_checked or self._interceptor is not None  # which holds its hooks
         # Each half has the budget's deadline, so that a finished draft survives it.
         write = context.timed(self._write)
         review = context.timed(self._review)
         for cycle in rounds:
             record = await write(cycle, rounds, message)
-            message = rounds.draft
-            if is_reviewed:
-                message = await review(cycle, rounds, record)
+            message = await review(cycle, rounds, record) if is_reviewed else rounds.draft
             if take_messages is not None and rounds.can_go_on:
                 rounds.steer(await take_messages())
-            if recorded is not None and recorded.cycles == cycle.number:
-                _end_as(recorded, rounds, record)
             if rounds.stop_reason() is not None:
                 break
             if self._observer is not None:
@@ -198,7 +200,7 @@ class CycleFlow(Flow[In, Out]):
 
     async def _write(self, cycle: FlowContext, rounds: Rounds, message: Any) -> CycleRecord:
         """Run the steps, and record their draft."""
-        if self._interceptor is not None:  # it has hooks
+        if self._interceptor is not None:
             message = await cycle.alter("alter_message_before_cycle", message)
             await cycle.notify("before_cycle", message)
         for step in self._steps:
@@ -206,9 +208,8 @@ class CycleFlow(Flow[In, Out]):
             message = result.output
         if message is None and not result.completed:  # cut short, so the last draft stands
             message = rounds.draft
-        is_checked = self._observer is not None or self._until is not None
-        record = rounds.record(message, is_checked)
-        if not is_checked and isinstance(message, Verdict) and not cycle.is_replay:
+        record = rounds.record(message, self._is_checked)
+        if not self._is_checked and isinstance(message, Verdict) and not cycle.is_replay:
             raise ConfigError(
                 f"The last step of {self.name!r} returned a Verdict, which would take the draft's "
                 "place and end no loop. Write CycleFlow([writer], observer=critic)."
@@ -223,6 +224,9 @@ class CycleFlow(Flow[In, Out]):
                 self._read_reply(cycle, rounds, record, reply.output)
             if self._until is not None:
                 await self._apply_until(rounds.draft, record)
+            recorded = cycle.recorded_ending
+            if recorded is not None and recorded.cycles == cycle.number:
+                _end_as(recorded, rounds, record)
             message = await self._after_cycle(cycle, rounds, record)
         except BaseException:
             record.interrupt()
@@ -332,7 +336,7 @@ def _end_as(recorded: Result[Any], rounds: Rounds, record: CycleRecord) -> None:
 
     Another cycle would do new work inside a call that has finished.
     """
-    if isinstance(recorded.stopped, StoppedByLimit | StoppedByStall):
-        rounds.stop(recorded.stopped)
-    elif recorded.completed and recorded.stopped is not None:
+    if isinstance(recorded.stopped, StoppedByVerdict | StoppedBySignal | StoppedByUntil):
         record.accept(recorded.stopped)
+    elif isinstance(recorded.stopped, StoppedByLimit | StoppedByStall):
+        rounds.stop(recorded.stopped)

@@ -12,7 +12,7 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from ..journal.history import WANTS_HISTORY
+from ..journal.history import WANTS_HISTORY, recorded_ending
 from ..kernel.call import Call, Lane
 from ..kernel.results import TRIM_ABOVE, trim
 from ..layers.events.channels import CHANNELS, post
@@ -73,6 +73,7 @@ class Rounds(Generic[Round]):
         self._iterator: Iterator[Round] | None = None
         self._is_in_round = False
         self._is_resumed = call.replaying
+        self._is_watched = CHANNELS in call.scope
         self._keeps_all = WANTS_HISTORY.of(lane)
         self._uses_best = "best" in (rules.returns, rules.revise)
         self._kept = max(KEPT_CYCLES, (rules.patience or 0) + 1)
@@ -128,7 +129,7 @@ class Rounds(Generic[Round]):
             record.duration = sum(step.time_taken for step in self._steps_of_round())
         else:
             record.duration = self._clock - began
-        if CHANNELS in self._call.scope and not record.interrupted:
+        if self._is_watched and not record.interrupted:
             said = {"draft": record.draft, "feedback": record.feedback, "score": record.score}
             post(self._call, CycleFinished, number=record.number, **said)
         if len(records) > self._kept + _SURPLUS and not self._keeps_all:
@@ -377,7 +378,9 @@ class Rounds(Generic[Round]):
             if result.score is None:
                 result.score = records[-1].score
             if records[-1].rejected and not self._call.has_ending:
-                result.completed = False
+                # A run that an earlier release called completed keeps its result.
+                recorded = recorded_ending(self._call)
+                result.completed = recorded is not None and recorded.completed
             if not result.completed and self._awaits_approval(records[-1]):
                 result.rejected = True
 

@@ -132,7 +132,5 @@ def without_old_cycles(records: Sequence[CycleRecord], keep: int) -> list[CycleR
 
 def _since_last_message(records: Sequence[CycleRecord]) -> Sequence[CycleRecord]:
     """A message from `run.send` changes the goal, so the cycles before it no longer count."""
-    for index in range(len(records) - 1, -1, -1):
-        if records[index].sent:
-            return records[index + 1 :]
-    return records
+    steered = [index for index, record in enumerate(records) if record.sent]
+    return records[steered[-1] + 1 :] if steered else records
