@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..core.agents.base import BaseAgent, In, Out
-from ..core.journal.record import record_of
+from ..core.journal.history import went_on
 from ..core.kernel.call import Call
 from ..core.kernel.results import trim
 from ..core.values import checks
@@ -85,7 +85,7 @@ class Graph(BaseAgent[In, Out]):
             self._interface.check_none_is_dropped(self.name, values)
 
         def keeps_going() -> bool:
-            return self._keep_going or _replays_unrejected_ending(call)
+            return self._keep_going or went_on(call)
 
         scheduler = call.local = Scheduler(self._schedule, values, keeps_going)
         while scheduler.starts:
@@ -106,7 +106,7 @@ class Graph(BaseAgent[In, Out]):
         scheduler.check_nothing_is_left()
         call.result.completed = not scheduler.cut_short
         rejection = scheduler.final_rejection(self._interface.output)
-        if rejection is not None and not _replays_unrejected_ending(call):
+        if rejection is not None and not went_on(call):
             _end_with(call, rejection)
             call.result.rejected = True
         return self._interface.result(self.name, scheduler.values())
@@ -155,17 +155,6 @@ def _end_with(call: Call, rejection: Rejection) -> None:
     result.completed = False
     result.stopped = rejection.stopped
     result.feedback = rejection.feedback
-
-
-def _replays_unrejected_ending(call: Call) -> bool:
-    """Say whether the call is the replay of one that finished, and held nothing back.
-
-    An older release handed rejected work on. Its runs must still give the result that they had.
-    """
-    if not call.replaying:
-        return False
-    record = record_of(call)
-    return record is not None and record.has_ended and "rejected" not in (record.entry or {})
 
 
 def _checked_limit(limit: Any) -> float:

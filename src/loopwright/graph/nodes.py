@@ -8,14 +8,13 @@ from enum import StrEnum
 from functools import update_wrapper
 from inspect import isfunction
 from types import MethodType
-from typing import Any, Final, Generic, ParamSpec, Self, TypeVar, get_args, get_origin
+from typing import Any, Final, Generic, ParamSpec, Self, TypeVar
 
-from ..core.agents.base import BaseAgent, reply_type, unwrapped
+from ..core.agents.base import BaseAgent, holds_verdict, is_judge
 from ..core.values.built import Built
 from ..core.values.checks import nearest
 from ..core.values.hints import return_hint
 from ..core.values.text import shorten
-from ..core.values.verdict import Verdict
 from .errors import GraphConfigError, GraphError
 
 P = ParamSpec("P")
@@ -56,14 +55,9 @@ class NodeSpec:
 
     def is_judge(self) -> bool:
         """Say whether the node is declared to return a `Verdict`, alone or in a tuple."""
-        hints = [reply_type(self.agent)]
-        if isinstance(self.source, BaseAgent):  # such as `class Panel(Flow[Any, Review])`
-            for base in getattr(unwrapped(self.source), "__orig_bases__", ()):
-                hints += get_args(base)[-1:]
-        else:
-            returned = return_hint(getattr(self.source, "call", self.source))
-            hints += get_args(returned) if get_origin(returned) is tuple else [returned]
-        return any(isinstance(hint, type) and issubclass(hint, Verdict) for hint in hints)
+        if isinstance(self.source, BaseAgent):
+            return is_judge(self.source)
+        return holds_verdict(return_hint(getattr(self.source, "call", self.source)))
 
     def fits(self, returned: Any) -> bool:
         """Say whether a value can be taken as the node's choice or its outputs."""

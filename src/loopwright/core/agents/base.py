@@ -17,6 +17,8 @@ from typing import (
     Protocol,
     Self,
     Unpack,
+    get_args,
+    get_origin,
     overload,
 )
 
@@ -33,10 +35,11 @@ from ..values.built import Built
 from ..values.cached import cached_property
 from ..values.display import Displayed
 from ..values.errors import ConfigError
-from ..values.hints import first_parameter_hint
+from ..values.hints import first_parameter_hint, return_hint
 from ..values.hooks import Hooks
 from ..values.result import Result
 from ..values.traits import Arrow, Shape
+from ..values.verdict import Verdict
 from .options import CallOptions, ResumeOptions, accept, begin_with_options
 from .run import Run
 from .sync import run_from_sync
@@ -228,10 +231,6 @@ class BaseAgent(Callee, Built, Displayed, Generic[In, Out]):
     def _codec(self) -> Codec:
         return Codec.returned_by(self.handle)
 
-    @cached_property
-    def _leaf_codec(self) -> Codec | None:  # type: ignore[override]
-        return self._codec if type(self)._run is BaseAgent._run else None
-
     def _hold(self, parts: Iterable[BaseAgent[Any, Any]]) -> None:
         """Set the agent's parts, and refuse two that would share a conversation by name."""
         self._parts = tuple(parts)
@@ -252,6 +251,15 @@ class BaseAgent(Callee, Built, Displayed, Generic[In, Out]):
     def _input_hint(self) -> Any:
         """Return the type by which a stored run's first message is decoded."""
         return first_parameter_hint(self.handle)
+
+    def _output_hint(self) -> Any:
+        """Return the type that the agent is declared to give."""
+        if self._call_traits.wraps:
+            return self._parts[0]._output_hint()
+        for base in getattr(self, "__orig_bases__", ()):  # as in `class Panel(Flow[Any, Review])`
+            if (types := get_args(base)) and isinstance(types[-1], type):
+                return types[-1]
+        return self._reply_type() or return_hint(self.handle)
 
     def _reply_type(self) -> Any:
         """Return the type of the output if that is a model's own reply, and otherwise `None`."""
@@ -314,6 +322,17 @@ def has_own_name(agent: BaseAgent[Any, Any]) -> bool:
 def input_hint(agent: BaseAgent[Any, Any]) -> Any:
     """Return the type of the agent's message."""
     return agent._input_hint()
+
+
+def is_judge(agent: BaseAgent[Any, Any]) -> bool:
+    """Say whether an agent is declared to give a `Verdict`."""
+    return holds_verdict(agent._output_hint())
+
+
+def holds_verdict(hint: Any) -> bool:
+    """Say whether a type is a `Verdict`, alone or in a tuple."""
+    hints = get_args(hint) if get_origin(hint) is tuple else (hint,)
+    return any(isinstance(each, type) and issubclass(each, Verdict) for each in hints)
 
 
 def reply_type(agent: BaseAgent[Any, Any]) -> Any:

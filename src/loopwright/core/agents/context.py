@@ -23,7 +23,7 @@ from ..layers.memory.session import HELD_LOCKS
 from ..layers.withholding import Withholding
 from ..values import checks
 from ..values.budget import Budget
-from ..values.errors import ConfigError, is_catchable
+from ..values.errors import BudgetExceeded, ConfigError, is_catchable
 from ..values.events import Event
 from ..values.loop_rules import LoopRules, Returns, Revise
 from ..values.result import Result, is_denied
@@ -88,7 +88,7 @@ class FlowContext(Cursor):
                 its work may go on to other steps even if it is rejected or missing.
         """
         if self._unfinished.held and is_work:
-            self._unfinished.end_flow_if_in(message)
+            self._unfinished.hand_to(agent, message)
         if index is None:
             index = self._index
         elif index < self._index:
@@ -154,7 +154,7 @@ class FlowContext(Cursor):
         What is `at_most_once` or approved starts in only one of them.
         Denials, rejected work and `keep_going` are as for `step`.
         """
-        self._unfinished.end_flow_if_in(message)
+        self._unfinished.hand_to(agent, message)
         async with Attempt(self._lane):
             result = await self._next_attempt(agent, message, same_key).begin()
         self._attempts = None
@@ -214,8 +214,8 @@ class FlowContext(Cursor):
         Args:
             concurrency: The most jobs at once. Items are read only as places come free.
             errors: `"raise"` cancels the other jobs and raises the first failure. `"collect"`
-                puts the exception in its job's place, and the flow is then not completed unless
-                `end` says so.
+                puts the exception in its job's place. The flow is then not completed if its
+                output holds the exception, or if that is a spent budget.
             fresh: Whether each branch starts with no conversations.
             keep_conversation: Picks, however the jobs end, the index of the one branch whose
                 conversations go on. It gets the values, with `None` for unfinished jobs. By
@@ -242,8 +242,11 @@ class FlowContext(Cursor):
         )
         if ended:
             raise ended[min(ended)]
-        if collect and any(isinstance(value, Exception) for value in values):
-            self._call.result.completed = False
+        if collect:
+            failures = tuple(value for value in values if isinstance(value, Exception))
+            self._unfinished.failures = failures
+            if any(isinstance(failure, BudgetExceeded) for failure in failures):
+                self._call.result.completed = False
         return values
 
     async def race(

@@ -74,9 +74,14 @@ async def first_success(lane: Lane, jobs: Sequence[Job], stagger: float) -> Any:
 
     A job that the budget stops has not lost: with more money it might have won. So from then on
     no job starts, and only one that has paid for a request can win. Otherwise a canned reply would
-    pass for the answer.
+    pass for the answer. A job that finished but was barred would replay at once on a resume, and
+    win after all, so it is recorded and then waits until the others have lost.
     """
-    win, starts = await decision(lane, "race"), _Starts(len(jobs), stagger)
+    win = await decision(lane, "race")
+    barring = await decision(lane, "barred")
+    if barring.made is not None:
+        barring.replay(None)
+    starts = _Starts(len(jobs), stagger, last=barring.made["jobs"] if barring.made else ())
     if win.made is not None:
         group = BranchGroup(lane, iter(jobs))
         winner: int = win.made["winner"]
@@ -95,6 +100,8 @@ async def first_success(lane: Lane, jobs: Sequence[Job], stagger: float) -> Any:
         if group.winner is None:
             for value in group.values:
                 if isinstance(value, BudgetExceeded):
+                    if starts.barred and barring.made is None:
+                        await barring.record(None, NOTHING_SPENT, jobs=sorted(starts.barred))
                     raise value
             failed = [isinstance(value, Exception) or value is _BARRED for value in group.values]
             if all(failed):
@@ -133,8 +140,10 @@ def _is_success(value: Any) -> bool:
 class _Starts:
     """Starts each job of a race `stagger` seconds after the one before, or when that has ended."""
 
-    def __init__(self, jobs: int, stagger: float) -> None:
+    def __init__(self, jobs: int, stagger: float, last: Sequence[int]) -> None:
         self.branches: list[Branch] = []
+        self.barred: list[int] = []
+        self._last = last
         self._stagger = stagger
         self._has_met_budget = False
         self._started = [anyio.Event() for _ in range(jobs)]
@@ -148,8 +157,16 @@ class _Starts:
                 await self._lost[index - 1].wait()
         self.branches.append(branch)
         self._started[index].set()
+        if index in self._last:
+            with branch.idle():
+                for other, lost in enumerate(self._lost):
+                    if other not in self._last:
+                        await lost.wait()
         try:
-            value = _BARRED if self._has_met_budget else await job(branch)
+            if self._has_met_budget:
+                self._lost[index].set()
+                return _BARRED
+            value = await job(branch)
         except Exception as error:
             self._has_met_budget |= isinstance(error, BudgetExceeded)
             self._lost[index].set()
@@ -158,6 +175,7 @@ class _Starts:
             self._has_met_budget = True
         elif self._has_met_budget and not branch.usage.requests:
             value = _BARRED
+            self.barred.append(index)
         if not _is_success(value):
             self._lost[index].set()
         return value

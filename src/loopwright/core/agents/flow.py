@@ -7,10 +7,11 @@ from inspect import iscoroutinefunction
 from types import EllipsisType
 from typing import Any, ClassVar
 
+from ..journal.history import went_on
 from ..kernel.call import Call
 from ..layers.hooks import HOOK_OWNERS
 from ..values.errors import ConfigError
-from ..values.result import Result, is_unfinished_work
+from ..values.result import Result, is_denied, is_unfinished_work
 from ..values.traits import Arrow, Traits
 from .base import AgentLike, BaseAgent, In, Out, input_hint
 from .context import FlowContext
@@ -92,7 +93,7 @@ class Flow(BaseAgent[In, Out]):
         return input_hint(self._parts[0]) if self._parts else Any
 
     async def _run(self, call: Call, message: Any) -> Any:
-        unfinished = UnfinishedWork()
+        unfinished = UnfinishedWork(keeps_going=call.recorder is not None and went_on(call))
         call.given = message
         try:
             returned = await self.orchestrate(at_start(FlowContext, call, unfinished), message)
@@ -109,6 +110,8 @@ class Flow(BaseAgent[In, Out]):
         output = _settle(call, returned)
         if call.loops and (loop := history_loop(call)) is not None:
             loop.report(output)
+        if unfinished.failures and not call.has_ending and unfinished.has_failure(output):
+            call.result.completed = False
         if not call.result.completed and unfinished.has_rejected(output):
             call.result.rejected = True
         return output
@@ -154,4 +157,6 @@ def _end_at(call: Call, step: Result[Any]) -> Any:
         result.completed = False
         result.rejected = True
         return result.output
-    return call.adopt(step)
+    output = call.adopt(step)
+    result.rejected = not is_denied(step)
+    return output

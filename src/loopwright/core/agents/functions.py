@@ -11,7 +11,7 @@ from ..journal.format.codec import Codec
 from ..runtime.threads import in_thread
 from ..values import checks
 from ..values.errors import ConfigError
-from ..values.hints import first_parameter_hint
+from ..values.hints import first_parameter_hint, return_hint
 from ..values.result import Result
 from ..values.text import name_of
 from .base import Agent, AgentLike, BaseAgent, variant
@@ -82,6 +82,9 @@ class FunctionAgent(BaseAgent[Any, Any]):
 
     def _input_hint(self) -> Any:
         return first_parameter_hint(self._function)
+
+    def _output_hint(self) -> Any:
+        return return_hint(self._function)
 
 
 def _way_to_a_step(source: Any) -> str:

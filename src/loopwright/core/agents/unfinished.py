@@ -13,6 +13,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..values.result import Result, is_denied, is_usable
+from .base import AgentLike, is_judge
+from .functions import as_agent
 
 _REMEMBERED = 1000  # an endless loop must not grow
 _DEEPEST = 3  # how far into nested lists and dicts work is looked for
@@ -41,22 +43,25 @@ class _Held(NamedTuple):
 class UnfinishedWork:
     """The rejected and missing work of one flow's steps, which no judge has seen since."""
 
-    __slots__ = ("failures", "held")
+    __slots__ = ("failures", "held", "keeps_going")
 
-    def __init__(self, held: Iterable[_Held] = ()) -> None:
+    def __init__(self, held: Iterable[_Held] = (), *, keeps_going: bool = False) -> None:
+        self.keeps_going = keeps_going  # after every step
         self.held = deque(held, maxlen=_REMEMBERED)
         self.failures: tuple[Exception, ...] = ()  # that the latest `parallel` has collected
 
     def note(self, step: Result[Any], given: Any, *, keep_going: bool) -> None:
         """Take note of a step that was not completed. A guard's denial ends the flow at once."""
+        keep_going = keep_going or self.keeps_going
         if is_denied(step) and not keep_going:
             raise FlowEnded(step)
         if not is_usable(step):
             self.held.append(_Held(step, step.output, given, keep_going))
 
-    def end_flow_if_in(self, message: Any) -> None:
+    def hand_to(self, agent: AgentLike, message: Any) -> None:
+        """End the flow if a step would be given such work, unless that step is itself a judge."""
         for each in reversed(self.held):
-            if not each.may_go_on and each.is_in(message):
+            if not each.may_go_on and each.is_in(message) and not is_judge(as_agent(agent)):
                 raise FlowEnded(each.step)
 
     def hand_to_judge(self, draft: Any) -> None:
@@ -74,7 +79,7 @@ class UnfinishedWork:
         return any(_holds(output, failure) for failure in self.failures)
 
     def copy(self) -> UnfinishedWork:
-        return UnfinishedWork(self.held)
+        return UnfinishedWork(self.held, keeps_going=self.keeps_going)
 
     def add_new(self, branch: UnfinishedWork, before: UnfinishedWork) -> None:
         """Take in what a branch has noted since it began as a copy of `before`."""

@@ -15,6 +15,7 @@ from ..kernel.protocols import Codec, Effect
 from ..layers.budget import METERS
 from ..layers.memory.conversation import SkippedTurns
 from ..layers.memory.saved import conversations_from_json, conversations_to_json
+from ..values.checks import MAY_HOLD_COROUTINES, refuse_coroutines
 from ..values.errors import RUN_ERRORS, AnswerError, OutcomeUnknown, Paused, StoreError
 from ..values.snapshot import capture
 from ..values.usage import NOTHING_SPENT, Usage, spent_since
@@ -270,6 +271,8 @@ class RecordedEffect(Working):
         try:
             fields, value = self._codec.encode(value, self._base)
         except Unstorable as problem:
+            if type(value) in MAY_HOLD_COROUTINES:  # the same error as with no store
+                refuse_coroutines(value, self._call.agent.name)
             self._refuse(str(problem))
         if self._journal.redactions.rewrite is not None:
             self._journal.redactions.follow(self._call, fields["value"])

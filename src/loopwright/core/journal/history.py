@@ -16,6 +16,7 @@ from ..kernel.scope import Key
 from ..values.errors import StoreError
 from ..values.history import CycleRecord, LoopState
 from ..values.result import Result
+from ..values.stops import StoppedByGuard
 from ..values.text import to_plain, to_text
 from ..values.usage import NOTHING_SPENT, spent_since
 from .format.entries import (
@@ -124,6 +125,17 @@ def recorded_ending(call: Call) -> Result[None] | None:
     ending = Result(None)
     restore_ending(ending, record.entry)
     return ending
+
+
+def went_on(call: Call) -> bool:
+    """Say whether the call replays one that finished, and that no step's bad ending cut short.
+
+    Up to 0.2.0 flows went on past rejected work and denials. Those runs keep their results.
+    """
+    ending = recorded_ending(call)
+    return ending is not None and not (
+        ending.rejected or isinstance(ending.stopped, StoppedByGuard)
+    )
 
 
 def short_history_to_json(result: Result[Any]) -> Entry:

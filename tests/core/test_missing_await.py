@@ -1,0 +1,32 @@
+import pytest
+
+from loopwright import ConfigError, Flow, SequentialFlow
+from loopwright.stores import SQLiteStore
+
+pytestmark = pytest.mark.anyio
+
+
+async def save(message):
+    return "saved"
+
+
+async def forgets(message):
+    return save(message)
+
+
+async def forgets_many(message):
+    return [save(each) for each in message]
+
+
+class Hasty(Flow):
+    async def orchestrate(self, context, message):
+        return context.step(self.parts[0], message)
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("step", [forgets, forgets_many, Hasty([save])])
+async def test_work_that_was_never_awaited_is_an_error(step, is_stored, tmp_path):
+    with SQLiteStore(tmp_path / "runs.db") as store:
+        options = {"store": store} if is_stored else {}
+        with pytest.raises(ConfigError, match="Add an `await`"):
+            await SequentialFlow([step]).call("ab", **options)

@@ -1,0 +1,284 @@
+"""Work that was rejected, or is missing, goes on only to a judge."""
+
+import random
+from itertools import count
+
+import pytest
+
+import loopwright as lw
+from loopwright import (
+    BestOf,
+    BroadcastFlow,
+    CycleFlow,
+    Deny,
+    Flow,
+    Guard,
+    LLMAgent,
+    MapFlow,
+    SequentialFlow,
+    StoppedByGuard,
+    StoppedByLimit,
+    Verdict,
+    as_agent,
+)
+from loopwright.stores import SQLiteStore
+from loopwright.testing import ScriptedModel, tool_call
+
+pytestmark = pytest.mark.anyio
+
+
+def reject(draft):
+    return Verdict(False, "Rude.")
+
+
+def rude(**options):
+    return CycleFlow([lambda _: "rude draft"], cycles=2, **options or {"observer": reject})
+
+
+def speechless():
+    def search() -> str:
+        return "nothing"
+
+    model = ScriptedModel(lambda _: tool_call("search"))
+    two_turns = lw.loop(until=lw.waiting_for_user, limit=2)(lw.default_loop.turn)
+    return LLMAgent(model=model, tools=[search], loop=two_turns)
+
+
+def denied():
+    return Guard(str, input=[lambda _: Deny("No.")])
+
+
+class Sender:
+    def __init__(self):
+        self.sent = []
+
+    async def call(self, message):
+        self.sent.append(message)
+        return "sent"
+
+
+def in_function(agent):
+    async def wrapper(message):
+        return await agent.call(message)
+
+    return as_agent(wrapper)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        rude,
+        lambda: rude(until=lambda _: False),
+        lambda: BestOf(lambda _: "rude draft", 2, judge=reject),
+        lambda: lw.Retry(lw.Timeout(rude(), 60)),
+        lambda: lw.Race([rude()]),
+        lambda: Guard(rude(), output=[str.strip]),
+        lambda: SequentialFlow([str, rude()], name="inner"),
+        lambda: in_function(rude()),
+    ],
+)
+async def test_a_sequence_ends_with_the_rejected_draft_and_its_reason(source, tmp_path):
+    send = Sender()
+    with SQLiteStore(tmp_path / "runs.db") as store:
+        stored = {"store": store, "run_id": "r"}
+        for options in ({}, {"on_event": lambda _: None}, stored, stored):
+            result = await (source() >> send).call("x", **options)
+            assert (result.output, result.stopped) == ("rude draft", StoppedByLimit(2))
+            assert (result.completed, result.rejected, send.sent) == (False, True, [])
+
+
+async def test_a_missing_answer_is_not_sent_to_the_next_model():
+    model = ScriptedModel(["A summary."])
+    result = await (speechless() >> LLMAgent(name="next", model=model)).call("x")
+    assert (result.output, result.completed, result.stopped) == (None, False, StoppedByLimit(2))
+    assert model.requests == []
+
+
+async def test_a_missing_choice_picks_no_branch():
+    send = Sender()
+    result = await lw.BranchFlow(speechless(), {"a": send}, default=send).call("x")
+    assert (result.completed, send.sent) == (False, [])
+
+
+@pytest.mark.parametrize("part", [rude, speechless, denied])
+@pytest.mark.parametrize(
+    "holder",
+    [
+        lambda part: BroadcastFlow([str, part]),
+        lambda part: BroadcastFlow([str, part], separator=" "),
+        lambda part: as_agent(lambda x: [x]) >> MapFlow(part),
+    ],
+)
+async def test_a_list_with_such_work_in_it_goes_no_further(holder, part):
+    send = Sender()
+    result = await (holder(part()) >> send).call("x")
+    assert (result.completed, result.rejected, send.sent) == (False, True, [])
+    assert result.output and result.stopped
+
+
+async def test_collected_failures_go_on_but_leave_the_flow_incomplete():
+    mapped = await MapFlow(int, errors="collect").call(["1", "two"])
+    assert (mapped.completed, type(mapped.stopped.error)) == (False, ValueError)
+    result = await (MapFlow(int, errors="collect") >> len).call(["1", "two"])
+    assert (result.output, result.completed) == (2, False)
+
+
+@pytest.mark.parametrize(("keep", "completed"), [(list, False), (lambda values: values[0], True)])
+async def test_a_flow_that_collects_is_completed_if_it_returns_no_failure(keep, completed):
+    class Survivors(Flow):
+        async def orchestrate(self, context, message):
+            async def job(branch, item):
+                return (await branch.step(self.parts[0], item)).output
+
+            return keep(await context.parallel(message, job, errors="collect"))
+
+    assert (await Survivors([int]).call(["1", "two"])).completed is completed
+
+
+async def test_keep_going_goes_on_but_not_past_a_denial():
+    send = Sender()
+    result = await (SequentialFlow([rude(), send], keep_going=True) >> str.upper).call("x")
+    assert (result.output, result.completed, send.sent) == ("SENT", False, ["rude draft"])
+    result = await SequentialFlow([denied(), send], keep_going=True).call("x")
+    assert (result.stopped, len(send.sent)) == (StoppedByGuard("No."), 1)
+
+
+async def test_an_observer_that_only_advises_rejects_nothing():
+    send = Sender()
+    await (rude(observer=lambda _: "Be kinder.") >> send).call("x")
+    assert send.sent == ["rude draft"]
+
+
+async def test_an_outer_judge_may_accept_what_an_inner_one_rejected():
+    send = Sender()
+    outer = CycleFlow([rude()], observer=lambda _: Verdict(True), cycles=2)
+    assert (await (outer >> send).call("x")).completed
+    assert send.sent == ["rude draft"]
+
+
+async def test_a_step_that_is_declared_to_be_a_judge_is_given_the_work():
+    def second_opinion(draft) -> Verdict:
+        return Verdict(True, draft)
+
+    for judge in (second_opinion, lw.Retry(lw.Panel([second_opinion]))):
+        assert (await (rude() >> judge).call("x")).output.done
+
+
+class Then(Flow):
+    """Runs two parts. The second's message is made from the task and the first one's output."""
+
+    def __init__(self, first, second, make=lambda task, output: output, **options):
+        super().__init__([first, second])
+        self.make, self.options = make, options
+
+    async def orchestrate(self, context, message):
+        first = await context.step(self.parts[0], message, **self.options)
+        return await context.step(self.parts[1], self.make(message, first.output))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda task, draft: draft,
+        lambda task, draft: f"Dear customer, {draft}",
+        lambda task, draft: {"to": task, "parts": [draft]},
+    ],
+)
+async def test_a_flow_of_ones_own_ends_where_it_would_pass_the_work_on(make):
+    send = Sender()
+    result = await Then(rude(), send, make).call("x")
+    assert (result.output, result.rejected, send.sent) == ("rude draft", True, [])
+    assert (await Then(rude(), send, make, keep_going=True).call("x")).output == "sent"
+
+
+@pytest.mark.parametrize("first", [rude, speechless])
+async def test_a_flow_may_try_another_agent_on_the_task(first):
+    cascade = Then(first(), str.upper, lambda task, _: f"again: {task}")
+    assert (await cascade.call("no rude draft")).output == "AGAIN: NO RUDE DRAFT"
+
+
+async def test_a_denial_ends_a_flow_of_ones_own_unless_it_asks_to_handle_it():
+    send = Sender()
+    result = await Then(denied(), send, lambda task, _: task).call("x")
+    assert (result.output, result.stopped, send.sent) == (None, StoppedByGuard("No."), [])
+    await Then(denied(), send, lambda task, _: task, keep_going=True).call("x")
+    assert send.sent == ["x"]
+
+
+async def test_a_denial_in_one_branch_lets_the_others_finish():
+    class Both(Flow):
+        async def orchestrate(self, context, message):
+            await context.parallel(self.parts, lambda branch, part: branch.step(part, message))
+            return "went on"
+
+    send = Sender()
+    result = await Both([denied(), send]).call("x")
+    assert (result.output, result.stopped, send.sent) == (None, StoppedByGuard("No."), ["x"])
+
+
+def random_flow(seed, given):
+    """Return a nesting whose plain steps log their message. Every rejected draft says BAD."""
+    chance, numbers = random.Random(seed), count()
+
+    def step():
+        async def plain(message):
+            given.append(message)
+            return f"fine {message}"
+
+        return as_agent(plain, name=f"plain{next(numbers)}")
+
+    def source():
+        async def write(_):
+            return f"BAD {number}"
+
+        number = next(numbers)
+        return chance.choice(
+            [
+                lambda: CycleFlow([write], observer=reject, cycles=2),
+                lambda: CycleFlow([write], until=lambda _: False, cycles=2),
+                lambda: BestOf(write, 2, judge=reject),
+                lambda: Guard(write, output=[lambda _: Deny("No.")]),
+            ]
+        )()
+
+    def grow(depth):
+        if chance.random() < depth / 4:
+            return source() if chance.random() < 0.3 else step()
+        a, b = grow(depth + 1), grow(depth + 1)
+        return chance.choice(
+            [
+                lambda: a >> b,
+                lambda: Then(a, b),
+                lambda: Then(a, b, lambda task, output: [task, output]),
+                lambda: CycleFlow([a, b], cycles=2),
+                lambda: BroadcastFlow([a, b]),
+                lambda: as_agent(lambda x: [x, x], blocking=False) >> MapFlow(a),
+                lambda: BestOf(a, 2, judge=lambda _: 1) >> b,
+                lambda: lw.Race([a, b]),
+                lambda: lw.Fallback([a, b]),
+                lambda: lw.Retry(a) >> b,
+                lambda: lw.BranchFlow(lambda _: "a", {"a": a}) >> b,
+                lambda: Guard(a, output=[lambda _: None]) >> b,
+                lambda: in_function(a) >> b,
+                lambda: lw.Graph(
+                    [
+                        lw.node(a, name="a", input_name="x", output_name="y"),
+                        lw.node(b, name="b", input_name="y", output_name="z"),
+                    ],
+                    output="z",
+                ),
+            ]
+        )()
+
+    return grow(0)
+
+
+async def test_no_step_but_a_judge_is_given_rejected_work():
+    held_back = 0
+    for seed in range(200):
+        given = []
+        result = await (random_flow(seed, given) >> as_agent(given.append)).call("task")
+        assert not any(word in repr(given) for word in ("BAD", "None")), seed
+        assert not (result.completed and "BAD" in repr(result.output)), seed
+        held_back += result.rejected
+    assert 40 < held_back < 160
