@@ -12,14 +12,15 @@ from loopwright import LLMAgent, as_agent
 
 APP = '''
 import functools, heapq, re, string
-from collections import Counter, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 import pydantic, tenacity
 from loopwright import *
 from loopwright.models import OpenAIModel
 from loopwright.testing import ScriptedModel
-import prompts
+from typing import NamedTuple
+import prompts, styles
 
 HERE = Path(__file__).parent
 API_KEY = "key-one"
@@ -33,6 +34,14 @@ CONFIG = {"style": "terse", "calls": 0}
 LOG, HEAP, PASSED, ALIASED, HOOKED, BOUND = [], [], [], [], [], []
 CACHE, COUNTS, GROUPS, NESTED = {}, Counter(), defaultdict(list), {"seen": [], "size": 11}
 total = 0
+LAYERS = ChainMap({"layer": "top"})
+
+class Login(NamedTuple):
+    password: str
+    def greet(self):
+        return "welcome"
+
+LOGIN = Login("key-one")
 
 class Answer(pydantic.BaseModel):
     text: str = pydantic.Field(description="The answer")
@@ -83,7 +92,7 @@ async def step(text):
     note(PASSED, text, into=CACHE)
     alias = ALIASED
     alias.append((HERE, API_KEY, HEADERS, WORDS, PATTERN, TEMPLATE, STOP_TOKEN, SECRET))
-    alias.append(late.LATE)
+    alias.append((late.LATE, LAYERS, LOGIN.greet(), getattr(styles, "BOLD")))
     return STYLE.apply(helper(text)) + GREETING + prompts.SHORT
 
 def record(log, text):
@@ -124,6 +133,7 @@ FILES = {
     "app": APP,
     "prompts": 'SHORT = "short"\nUNUSED = "unused"\n'
     "load = lambda key=0: __import__('os').environ.get(f'PROMPT_{key}', 'usual')\n",
+    "styles": 'BOLD = "**"\n',
     "late": 'LATE = "tardy"\n',
 }
 
@@ -158,6 +168,9 @@ def test_each_edit_changes_it(build):
         "text/v1": "text/v2",
         '"bee"': '"fly"',
         "a+": "b+",
+        '"**"': '"__"',
+        '"top"': '"bottom"',
+        "welcome": "goodbye",
         "Never tell": "Always tell",
         "$x one": "$x two",
         "terse": "wordy",

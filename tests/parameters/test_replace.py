@@ -19,15 +19,18 @@ from loopwright import (
     HandoffFlow,
     LLMAgent,
     Memory,
+    Paused,
     Retry,
     SequentialFlow,
     Throttle,
     Writer,
     as_agent,
+    ask,
     node,
     tool,
 )
 from loopwright.models import LiteLLMModel, OpenAIModel
+from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
 
 pytestmark = pytest.mark.anyio
@@ -289,3 +292,30 @@ async def test_new_settings_keep_the_hidden_ones():
     agent = LLMAgent(model=model, settings={"api_key": "k", "seed": 1})
     await agent.replace({"settings": {"top_p": 0.5}}).call("x")
     assert model.requests[0].settings == {"api_key": "k", "top_p": 0.5}
+
+
+async def test_a_copy_resumes_the_originals_run(tmp_path):
+    model = echoing()
+    flow = LLMAgent(model=model, system_prompt="a") >> ask >> Writer(model=model)
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        with pytest.raises(Paused) as pause:
+            await flow.call("x", store=store, run_id="r")
+        copy = flow.replace({"writer.system_prompt": "b"})
+        result = await copy.resume("r", store=store, answers={pause.value.questions[0].id: "y"})
+    assert (result.output, len(model.requests)) == ("b", 2)
+
+
+def test_a_remote_flow_is_known_by_its_name_and_its_queue(tmp_path):
+    pytest.importorskip("temporalio")
+    from loopwright.temporal import Fleet
+
+    def remote(name, queue):
+        return Fleet(store=store, task_queue=queue).flow(name)
+
+    with SQLiteStore(tmp_path / "runs.db") as store:
+        flow = remote("a", "live")
+        assert flow.parameters() == {}
+        assert Retry(flow).replace({"attempts": 1}).parts == (flow,)
+        assert flow.replace({}).fingerprint() == remote("a", "live").fingerprint()
+        others = remote("b", "live"), remote("a", "staging")
+        assert len({each.fingerprint() for each in (flow, *others)}) == 3

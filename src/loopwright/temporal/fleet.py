@@ -12,6 +12,7 @@ from ..core.journal.stored import read_run
 from ..core.journal.submit import create_run, hand_in
 from ..core.kernel.failure import mark_of
 from ..core.values.budget import Budget, checked_budget
+from ..core.values.built import Built
 from ..core.values.errors import ConfigError
 from ..core.values.question import Question
 from ..core.values.result import Result
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Fleet(QueueClient):
+class Fleet(QueueClient, Built):
     """The client of the workers on one Temporal task queue. It needs none of the flows' code.
 
     `store` is the one that the workers use. `temporal` is an address or a `temporalio` client;

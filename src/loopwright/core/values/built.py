@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache, wraps
-from inspect import Parameter, Signature, signature, unwrap
+from dataclasses import dataclass
+from functools import lru_cache, partial, wraps
+from inspect import BoundArguments, Parameter, Signature, signature, unwrap
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -12,15 +13,20 @@ _MUTABLE = frozenset({list, dict, set})
 _READ_ONCE = frozenset(
     {GeneratorType, map, filter, zip, reversed, type(iter([])), type(iter(())), type(reversed([]))}
 )
-_NEEDS_CARE = _MUTABLE | _READ_ONCE
 
 
-class Construction(NamedTuple):
+@dataclass(slots=True)
+class Construction:
     """One call of a constructor. For a user's class, `attributes` are those that it left."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    values: list[Any]
+    keywords: tuple[str, ...]  # of the last of the values
     attributes: Mapping[str, Any]
+
+    def bind(self, cls: type) -> BoundArguments:
+        count = len(self.values) - len(self.keywords)
+        named = dict(zip(self.keywords, self.values[count:], strict=True))
+        return _signature(cls).bind(None, *self.values[:count], **named)
 
 
 class Declared(NamedTuple):
@@ -31,7 +37,7 @@ class Declared(NamedTuple):
 
 
 class Built:
-    """The base of agents, models, tools and nodes. It records the call of the constructor.
+    """The base of agents and of the objects that they are given. It records its constructor's call.
 
     Building only keeps the arguments. Matching them with their names waits until someone asks.
     """
@@ -56,8 +62,7 @@ class Built:
     def _build_again(self, changes: Mapping[str, Any]) -> Self:
         """Call the constructor again, with some other arguments."""
         cls: Any = type(self)
-        built = self._built_with or Construction((), {}, {})
-        bound = _signature(cls).bind(None, *built.args, **built.kwargs)
+        bound = (self._built_with or Construction([], (), {})).bind(cls)
         bound.apply_defaults()
         rest = next((p for p in bound.signature.parameters.values() if _takes_keywords(p)), None)
         for name, value in changes.items():
@@ -148,7 +153,7 @@ def _signature(cls: type) -> Signature:
 def _by_name(cls: type, built: Construction | None) -> dict[str, Any]:
     if built is None:  # it was made without its constructor
         return {}
-    bound = _signature(cls).bind(None, *built.args, **built.kwargs)
+    bound = built.bind(cls)
     given: dict[str, Any] = {}
     for name, value in list(bound.arguments.items())[1:]:
         given |= value if _takes_keywords(bound.signature.parameters[name]) else {name: value}
@@ -173,13 +178,20 @@ def _start_recording(cls: Any) -> None:
             slot = "_base_built_with"
         else:
             return constructor(self, *args, **kwargs)
+        # The caller may go on to change a list, so keep a copy. A generator is used up by then.
+        kept: list[Any] = []
+        needs_care = is_users
         for value in (*args, *kwargs.values()):
-            if type(value) in _NEEDS_CARE:
-                args, kwargs = _build_with_care(constructor, self, args, kwargs, is_users)
-                break
+            kind = type(value)
+            kept.append(value.copy() if kind in _MUTABLE else value)
+            needs_care = needs_care or kind in _READ_ONCE
+        if needs_care:
+            _build_with_care(
+                partial(constructor, self), args, kwargs, kept, self if is_users else None
+            )
         else:
             constructor(self, *args, **kwargs)
-        made = Construction(args, kwargs, dict(vars(self)) if is_users else {})
+        made = Construction(kept, tuple(kwargs), dict(vars(self)) if is_users else {})
         return object.__setattr__(self, slot, made)  # a frozen dataclass refuses the usual way
 
     record.recorded = own  # type: ignore[attr-defined]
@@ -191,34 +203,30 @@ def _start_recording(cls: Any) -> None:
 
 
 def _build_with_care(
-    constructor: Callable[..., None],
-    self: Any,
+    build: Callable[..., None],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    is_users: bool,
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Run a constructor, and return arguments that would build the same object again.
+    kept: list[Any],
+    users_object: Any,
+) -> None:
+    """Run a constructor, and mend the `kept` arguments so that they would build the same again.
 
-    A generator is used up by then, and the caller may go on to change a list, so both are copied.
-    But a list that a user's class holds on to, such as a log, stays that very list.
+    A generator that it reads to the end becomes a list. A list that a user's object holds on to,
+    such as a log, stays that very list, unless the constructor has added to it.
     """
     given = [*args, *kwargs.values()]
-    kept = given.copy()
     for index, value in enumerate(given):
-        if type(value) in _MUTABLE:
-            kept[index] = value.copy()
-        elif type(value) in _READ_ONCE:
+        if type(value) in _READ_ONCE:
             given[index] = _Reading(value, kept, index)
     count = len(args)
-    constructor(self, *given[:count], **dict(zip(kwargs, given[count:], strict=True)))
+    build(*given[:count], **dict(zip(kwargs, given[count:], strict=True)))
     for index, value in enumerate(given):
         if type(value) is _Reading:
             value.items = None  # an endless one must not be kept for ever
-        elif is_users and type(value) in _MUTABLE and len(value) == len(kept[index]):
-            is_held = any(value is each for each in vars(self).values())
-            if is_held or not value:
+        elif users_object is not None and type(value) in _MUTABLE:
+            is_held = not value or any(value is each for each in vars(users_object).values())
+            if is_held and len(value) == len(kept[index]):
                 kept[index] = value
-    return tuple(kept[:count]), dict(zip(kwargs, kept[count:], strict=True))
 
 
 class _Reading:

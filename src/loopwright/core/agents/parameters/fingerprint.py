@@ -43,7 +43,8 @@ _SCALARS = (int, float, bool, complex, bytes, range, slice, type(None), type(...
 _SHOWN_BY_REPR = frozenset(
     {"datetime", "decimal", "fractions", "uuid", "zoneinfo", "operator", "ipaddress", "typing"}
 )
-_PLAIN_RECORDS = frozenset({"types", "string", "argparse", "textwrap"})  # SimpleNamespace, Template
+# Standard modules whose objects are only their attributes, such as a Template or a ChainMap.
+_PLAIN_RECORDS = frozenset({"types", "string", "argparse", "textwrap", "collections"})
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _BOOKKEEPING = re.compile(r"__\w+__|_abc_impl|_recorded_(class|base)|_call_(kind|traits)")
 
@@ -114,13 +115,26 @@ class Survey:
         if issubclass(kind, partial):
             self.state.read(value)
             return map(self._hash, (value.func, value.args, value.keywords))
-        if issubclass(kind, ModuleType):  # what is read from it is counted where it is read
-            return ["module"] if self._is_followed(value) else [value.__name__]
+        if issubclass(kind, ModuleType):
+            return self._module(value) if self._is_followed(value) else [value.__name__]
         if (origin := get_origin(value)) is not None:
             return ["generic", self._hash(origin), *map(self._hash, get_args(value))]
         if issubclass(kind, type):
             return self._class(value)
+        if issubclass(kind, str | dict | list | tuple | Enum) and self._is_followed(kind):
+            self.state.read_object(value)
+            return [self._hash(kind), *self._data(value)]  # it may have methods
         return self._data(value)
+
+    def _module(self, module: ModuleType) -> Iterator[str]:
+        """Describe a module that is passed round whole, as in `getattr(prompts, name)`."""
+        members = [
+            (name, member)
+            for name, member in sorted(vars(module).items(), key=_first)
+            if not (name.startswith("__") or isinstance(member, ModuleType))
+            and not self.state.changes(vars(module), name)
+        ]
+        return self._named(module, members)
 
     def _data(self, value: Any) -> Iterable[str]:
         kind = type(value)
@@ -137,7 +151,8 @@ class Survey:
         if issubclass(kind, dict) or kind.__name__ == "mappingproxy":
             return self._named(value, list(value.items()))
         if issubclass(kind, list | tuple | deque):
-            return self._named(value, enumerate(list(value)))
+            names = getattr(kind, "_fields", None) or range(len(value))
+            return self._named(value, zip(names, list(value), strict=False))
         if issubclass(kind, Set):
             return ["set", *sorted(map(self._hash, list(value)))]
         if kind.__module__ in _SHOWN_BY_REPR or issubclass(kind, int | float):
@@ -254,7 +269,10 @@ class Survey:
     def _outer_values(self, function: FunctionType, scope: Scope) -> Iterator[str]:
         """Describe the variables, of closures and of modules, that a function reads."""
         seen = set()
-        for name, *steps in accesses_of(function.__code__).reads:
+        accesses = accesses_of(function.__code__)
+        passed = {path for _, arguments in accesses.calls for path in arguments.values()}
+        for path in accesses.reads:
+            name, *steps = path
             if name.startswith("__") or self.state.changes(*scope.place_of(name)):
                 continue
             value = scope.outer_value(name)
@@ -266,6 +284,8 @@ class Survey:
                     vars(module), name
                 )
                 value = MISSING if is_state else vars(module).get(name, MISSING)
+            if type(value) is ModuleType and self._is_followed(value) and path not in passed:
+                continue  # only what is read from it counts
             if value is not MISSING and (name, id(value)) not in seen:
                 seen.add((name, id(value)))
                 yield from self._named(None, [(name, value)])

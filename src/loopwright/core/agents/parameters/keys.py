@@ -145,9 +145,9 @@ class Parameters:
             ]
         near = near or get_close_matches(key, keys, n=3, cutoff=0.7)
         advice = f"Did you mean {_either(near)}?" if near else f"It has {', '.join(keys[:30])}."
-        raise ConfigError(
-            f"{self.flow.name!r} has no parameter {key!r}. {advice if keys else 'It has none.'}"
-        )
+        if not keys:
+            advice = "It has none: only agents that were given to a flow as arguments have them."
+        raise ConfigError(f"{self.flow.name!r} has no parameter {key!r}. {advice}")
 
 
 def options_of(value: Any) -> Mapping[str, Any]:
