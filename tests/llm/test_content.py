@@ -2,19 +2,25 @@
 
 import io
 import json
+import signal
+from array import array
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
+from pydantic import BaseModel
 
 from loopwright import (
     ConfigError,
     File,
     Image,
     LLMAgent,
-    LoopwrightWarning,
     Message,
     PartialOutput,
     ReasoningDelta,
+    Result,
     as_agent,
     read_result,
     tool,
@@ -64,30 +70,89 @@ async def test_a_list_of_texts_and_files_is_stored(tmp_path):
         assert replay.steps[1].state.messages == first.steps[1].state.messages
 
 
+@dataclass
+class Scan:
+    source: Path
+    page: object
+
+
+class Upload(BaseModel):
+    scans: list[File]
+
+
+class Table:
+    """Clipped when printed, as a DataFrame is."""
+
+    def __repr__(self):
+        return "n\n0\n..."
+
+    def to_csv(self):
+        return "n\n0\n1\n2\n"
+
+
+class Clipped:
+    def __repr__(self):
+        return "Clipped([0, ..., 9])"
+
+
+ILLEGIBLE = [
+    (b"%PDF\xff", "not UTF-8"),
+    ({"scan": [bytearray(b"\x89PNG")]}, "Image.from_bytes"),
+    (["Read.", io.BytesIO(b"%PDF")], "an open file"),
+    ((n for n in range(3)), "Make a list"),
+    (Scan(Path("a"), map(str, [1])), "Make a list"),
+    (object(), "__str__"),
+    ([Clipped()], "type Clipped"),
+]
+AMBIGUOUS = [
+    (Path("notes.txt"), r"str\(path\)"),
+    (["Read.", Path("scan.PNG")], "File.from_file"),
+    ({"file": Path("a.pdf")}, "File.from_file"),
+    ([Message.user("Hi.")], "Memory"),
+]
+
+
+@pytest.mark.parametrize(("given", "fix"), ILLEGIBLE + AMBIGUOUS)
+async def test_a_message_that_would_be_misread_is_refused_before_any_request(given, fix):
+    model = ScriptedModel([])
+    with pytest.raises(ConfigError, match=fix):
+        await LLMAgent(model=model).call(given)
+    assert not model.requests
+
+
+@pytest.mark.parametrize(("given", "fix"), ILLEGIBLE)
+async def test_so_is_such_a_result_of_a_tool(given, fix):
+    agent = scripted(tool_call("get"), tools=[tool(lambda: given, name="get")])
+    with pytest.raises(ConfigError, match=f"'get' returned.*{fix}|{fix}.*'get' returned"):
+        await agent.call("Go.")
+
+
 @pytest.mark.parametrize(
-    ("given", "fix"),
+    ("given", "text", "files"),
     [
-        (b"%PDF", "File.from_bytes"),
-        (["Read.", bytearray(b"%PDF")], "File.from_bytes"),
-        ({"scan": b"%PDF"}, "File.from_bytes"),
-        ({"scan": PDF}, "Use a list"),
-        ([Message.user("Hi.")], "Memory"),
-        (Path("a.pdf"), "only its name"),
-        (["Read.", Path("scan.PNG")], "only its name"),
-        (["Read.", io.BytesIO(b"%PDF")], "an open file"),
-        (["Read.", [PDF]], "one flat list"),
+        ("é".encode(), "é", ()),
+        (Table(), "n\n0\n1\n2\n", ()),
+        ({"rows": Table()}, r'{"rows": "n\n0\n1\n2\n"}', ()),
+        ([array("i", range(2000))], json.dumps([list(range(2000))]), ()),
+        ({"a": 1}.values(), "[1]", ()),
+        (Result([b"done"]), '["done"]', ()),
+        ({"scan": PDF}, '{"scan": "[file 1]"}', (PDF,)),
+        ([PDF, ["Too:", PDF]], '["Too:", "[file 2]"]', (PDF, PDF)),
+        (Scan(Path("a.pdf"), PDF), '{"source": "a.pdf", "page": "[file 1]"}', (PDF,)),
+        (Upload(scans=[PDF]), '{"scans": ["[file 1]"]}', (PDF,)),
+        ([date(2026, 1, 2), Decimal("1.5"), signal.SIGINT], '["2026-01-02", "1.5", 2]', ()),
     ],
+    ids=lambda value: type(value).__name__,
 )
-async def test_a_message_that_would_be_misread_warns_once(given, fix):
-    agent = scripted("Ok.", "Ok.")
-    with pytest.warns(LoopwrightWarning, match=fix) as caught:
-        assert [(await agent.call(given)).output for _ in range(2)] == ["Ok."] * 2
-    assert len(caught) == 1
+async def test_a_value_reaches_the_model_whole(given, text, files):
+    agent = scripted(tool_call("get"), "Ok.", tools=[tool(lambda: given, name="get")])
+    task, _, returned, _ = (await agent.call(given)).state.messages
+    assert (task.text, task.files) == (returned.text, returned.files) == (text, files)
 
 
-async def test_a_path_that_is_meant_as_a_name_gives_no_warning():
-    agent = scripted(tool_call("get"), "Ok.", tools=[tool(lambda: Path("a.pdf"), name="get")])
-    assert (await agent.call(["Mend.", Path("main.py")])).output == "Ok."
+async def test_a_path_that_a_tool_returns_is_a_name():
+    agent = scripted(tool_call("get"), "Ok.", tools=[tool(lambda: [Path("a.pdf")], name="get")])
+    assert (await agent.call("List.")).steps[0].output == '["a.pdf"]'
 
 
 @pytest.mark.parametrize(
@@ -96,12 +161,6 @@ async def test_a_path_that_is_meant_as_a_name_gives_no_warning():
 def test_a_message_refuses_what_is_no_list_of_files(given):
     with pytest.raises(ConfigError, match=r"from_file\(path\)"):
         Message.user("Read.", **given)
-
-
-async def test_a_tool_that_returns_bytes_warns():
-    agent = scripted(tool_call("get"), "Ok.", tools=[tool(lambda: b"%PDF", name="get")])
-    with pytest.warns(LoopwrightWarning, match="'get' returned raw bytes"):
-        await agent.call("Go.")
 
 
 DOCSTRINGS = {

@@ -228,3 +228,14 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
     with pytest.raises(ConfigError, match=r"\[mcp\] extra"):
         MCPTools("server")
+
+
+@pytest.mark.parametrize("is_beneath", [False, True])
+async def test_a_pattern_is_checked_against_the_servers_tools_before_a_request(url, is_beneath):
+    def agent(pattern, *replies):
+        tools = [scripted(tools=MCPTools(url))] if is_beneath else [MCPTools(url)]
+        return scripted(*replies, tools=tools, permissions=[ask_first(pattern)])
+
+    with pytest.raises(ConfigError, match=r"'file_delete'.*'files_delete'"):
+        await agent("file_delete").call("Go.")
+    assert (await agent("files_*", "Done.").call("Go.")).completed

@@ -1,4 +1,5 @@
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import pytest
 
@@ -7,6 +8,8 @@ from loopwright import (
     AnswerError,
     ConfigError,
     Deny,
+    HandoffFlow,
+    LLMAgent,
     Retry,
     SequentialFlow,
     StoppedByPermission,
@@ -14,7 +17,7 @@ from loopwright import (
     ask_first,
     tool,
 )
-from loopwright.testing import tool_call
+from loopwright.testing import ScriptedModel, tool_call
 from tests.support.conversations import assert_valid, results, scripted, texts
 
 pytestmark = pytest.mark.anyio
@@ -115,7 +118,7 @@ async def test_nobody_is_asked_twice_or_about_a_denied_call(payer, paid):
         return True
 
     await payer(ask_first("*"), halt).call("Go.", human=human)
-    await payer(ask_first("other")).call("Go.", human=human)
+    await payer(ask_first("pay", when=lambda call: False)).call("Go.", human=human)
     assert (len(asked), len(paid)) == (0, 1)
     await payer(ask_first("*"), ask_first("pay")).call("Go.", human=human)
     assert (len(asked), len(paid)) == (1, 2)
@@ -202,3 +205,58 @@ async def test_bytes_are_judged_as_the_text_that_the_model_sent():
     call = tool_call("write", data="rm -r")
     agent = scripted(call, "Done.", tools=[write], permissions=lambda c: Deny(c.args["data"]))
     assert texts(results(await agent.call("Go."))) == ["Not allowed: rm -r"]
+
+
+def _clerk(*replies, name="clerk", **options):
+    return LLMAgent(name=name, model=ScriptedModel(replies), **options)
+
+
+def _refund(amount: int) -> str:
+    return "Refunded."
+
+
+REFUND = tool(_refund, name="refund")
+
+
+@pytest.mark.parametrize("pattern", ["refunds", "Refund", "refund_*"])
+def test_a_pattern_that_matches_no_tool_is_refused(pattern):
+    with pytest.raises(ConfigError, match=r"nobody would be asked.*'refund'"):
+        _clerk(tools=[REFUND], permissions=[ask_first("refund", pattern)])
+
+
+async def test_a_pattern_may_match_a_tool_further_down():
+    inner = Retry(_clerk(tool_call("refund", amount=9), "No.", tools=[REFUND]))
+    replies = tool_call("clerk", message="Pay."), "Ok."
+    boss = _clerk(*replies, name="boss", tools=[inner], permissions=[ask_first("refund")])
+    asked = []
+    await boss.call("Go.", human=lambda question: bool(asked.append(question.data.name)))
+    assert asked == ["refund"]
+
+
+async def test_a_handoffs_permissions_bind_all_its_agents():
+    with pytest.raises(ConfigError, match=r"HandoffFlow\(permissions=\)"):
+        _clerk(name="triage", permissions=[ask_first("refund")])
+    triage = _clerk(tool_call("transfer_to_billing"), name="triage")
+    billing = _clerk(tool_call("refund", amount=9), "No.", name="billing", tools=[REFUND])
+    with pytest.raises(ConfigError, match="'refunds'"):
+        HandoffFlow([triage, billing], permissions=[ask_first("refunds")])
+    with pytest.raises(ConfigError, match="'transfer_to_biling'"):
+        HandoffFlow([_clerk(permissions=[ask_first("transfer_to_biling")]), billing])
+    desk = HandoffFlow([triage, billing], permissions=[ask_first("refund")])
+    result = await desk.call("Go.", human=lambda question: False)
+    assert "declined" in result.state.messages[-2].text
+
+
+async def test_bytes_at_any_depth_are_judged_as_text():
+    @dataclass
+    class Script:
+        body: bytes
+
+    def write(files: dict[str, list[bytes]], script: Script, lines: list[Iterable[str]]):
+        raise AssertionError
+
+    args = {"files": {"a": ["rm é"]}, "script": {"body": "rm"}, "lines": [["rm"]]}
+    judged = []
+    rule = [lambda call: judged.append(call.args) or Deny("No.")]
+    await _clerk(tool_call("write", **args), "Ok.", tools=[write], permissions=rule).call("Go.")
+    assert judged == [args]

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from copy import copy
+from collections.abc import Awaitable, Iterable, Mapping
 from inspect import signature
 from itertools import count
-from typing import Any, Literal, Protocol, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from ..core.agents.base import BaseAgent, Out
 from ..core.kernel.call import Call
@@ -22,18 +21,20 @@ from ..core.values.traits import Shape, Traits
 from ..models.base import check_settings
 from ..models.choose import ModelChoice, as_models
 from .batch import use_tools
-from .config import Config, Configured, SystemPrompt
-from .content import as_message, misreading
-from .dialogue import Dialogue
+from .config import Config, Configured, SystemPrompt, tools_within
+from .content import as_message
+from .dialogue import Dialogue, Host
 from .loops import Block, check_block, default_loop
 from .output import OutputType
 from .owners import claim_conversation, refuse_unread_import
-from .permissions import Permission
+from .patterns import PatternCheck
+from .permissions import Permission, asked_patterns, checked_permissions
 from .revisions import in_words
 from .state import State, dialogue_of
 from .thinking import think
-from .toolbox import Served, by_name, close_all, server_of
+from .toolbox import Served, ToolServer, by_name, close_all, server_of
 from .tools import agent_in, tool, usable
+from .transfers import is_about_handoffs
 from .unanswered import keep_unanswered
 
 _serials = count(1)
@@ -79,7 +80,6 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
     """
 
     _call_traits = Traits(kind="llm", shape=Shape.MODEL)
-    _begin: Callable[[Call, Conversation | None, Message], Dialogue] = Dialogue
 
     @overload
     def __init__(
@@ -121,28 +121,37 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
         if not isinstance(settings or {}, Mapping):
             raise ConfigError('settings must be a dict, such as settings={"max_tokens": 500}.')
         check_settings(settings := dict(settings or {}))
-        permissions = _listed("permissions", permissions)
-        for permission in permissions:
-            checks.function("A permission", permission)
-            checks.takes_one_argument("A permission", permission)
+        permissions = checked_permissions(permissions)
         listed = _listed("tools", tools)
         own = [tool(each) for each in listed if not isinstance(each, Served)]
+        named = by_name(self.name, map(usable, own))
+        servers = tuple(server_of(each) for each in listed if isinstance(each, Served))
+        self._parts = tuple(filter(None, map(agent_in, own)))
         self._config = Config(
             name=self.name,
             models=as_models(model),
             settings=settings,
             system_prompt=system_prompt,
             output=OutputType(output_type),
-            tools=by_name(self.name, map(usable, own)),
-            servers=tuple(server_of(each) for each in listed if isinstance(each, Served)),
+            tools=named,
+            servers=servers,
             permissions=permissions,
+            pattern_check=self._check_patterns(asked_patterns(permissions), named, servers),
             accepts_truncated=on_truncated == "accept",
         )
-        self._parts = tuple(filter(None, map(agent_in, own)))
         self._loop = loop
         self._serial = next(_serials)
         self._memory = memory
         self._remember = remember
+
+    def _check_patterns(
+        self, patterns: list[str], own: Iterable[str], servers: Iterable[ToolServer]
+    ) -> PatternCheck:
+        names, servers_within = tools_within(self._parts if patterns else ())
+        names.update(own)
+        # A `HandoffFlow` adds its tools later, and then checks the patterns for those.
+        patterns = [each for each in patterns if not is_about_handoffs(each, names)]
+        return PatternCheck(self.name, patterns, names, [*servers, *servers_within])
 
     def _reply_type(self) -> Any:
         return self._config.output.hint
@@ -187,12 +196,14 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
         super().reset()
 
     async def _run(self, call: Call, message: Any) -> Any:
-        if mistake := misreading(message):
-            self._config.warn_once(f"The message of {self.name!r} is {mistake}")
-        conversation = await self._open_conversation(call) if self._remember else None
-        if conversation is not None:
+        host = call.parent and call.parent.local
+        if isinstance(host, Host) and host.hosts(call):
+            dialogue = await host.begin(call, message)
+        else:
+            own = await self._open_conversation(call) if self._remember else None
+            dialogue = Dialogue(call, own, self._opening(message))
+        if (conversation := dialogue.conversation) is not None:
             refuse_unread_import(call, conversation)
-        dialogue = self._begin(call, conversation, self._opening(message))
         state = call.local = call.result.state = State(dialogue)
         early_failure = None  # before the model's first reply
         try:
@@ -241,25 +252,6 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
 
     def _caption(self) -> str:
         return self._config.models[0].name
-
-
-class Seat(Protocol):
-    """A place in a conversation that is not the agent's own."""
-
-    def open(self, call: Call) -> Awaitable[Conversation]: ...
-
-    def opening(self, message: Any) -> Message: ...
-
-    def begin(self, call: Call, conversation: Conversation | None, task: Message) -> Dialogue: ...
-
-
-def seated(agent: LLMAgent[Out], config: Config, seat: Seat) -> LLMAgent[Out]:
-    """Return a copy of the agent as it is now, with another `config`, that speaks in `seat`."""
-    agent = copy(agent)
-    vars(agent).update(
-        _config=config, _open_conversation=seat.open, _opening=seat.opening, _begin=seat.begin
-    )
-    return agent
 
 
 def keeps_the_calls_memory(agent: LLMAgent[Any]) -> bool:

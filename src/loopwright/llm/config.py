@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..core.agents.base import BaseAgent, outline
 from ..core.values.warnings import warn
 from ..models.choose import Models
 from .output import OutputType
+from .patterns import PatternCheck
 from .permissions import Permission
 from .toolbox import ToolServer, Usable
 
@@ -27,6 +29,7 @@ class Config:
     tools: Mapping[str, Usable]
     servers: tuple[ToolServer, ...]
     permissions: tuple[Permission, ...]
+    pattern_check: PatternCheck
     accepts_truncated: bool
     _warned: set[str] = field(default_factory=set, init=False)
 
@@ -51,3 +54,18 @@ class Configured:
 
 def config_of(agent: Configured) -> Config:
     return agent._config
+
+
+def tools_within(agents: Iterable[BaseAgent[Any, Any]]) -> tuple[set[str], list[ToolServer]]:
+    """Return the tools' names and the servers of these agents, and of all their parts."""
+    names: set[str] = set()
+    servers: list[ToolServer] = []
+    waiting, seen = list(agents), set()
+    while waiting:
+        if id(agent := waiting.pop()) not in seen:
+            seen.add(id(agent))
+            waiting += outline(agent).parts
+            if isinstance(agent, Configured):
+                names.update(agent._config.tools)
+                servers += agent._config.servers
+    return names, servers

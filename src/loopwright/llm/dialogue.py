@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ from ..core.values.stops import (
 )
 from .config import Config
 from .content import as_message
+from .patterns import PatternCheck
+from .permissions import Permission
 from .repeats import Failures
 from .toolbox import Toolbox
 from .transcript import History, Transcript
@@ -37,12 +40,28 @@ class Changes:
     ending: Ending | None = None
 
 
+class Host(ABC):
+    """What a flow shares with model agents that speak in its conversation, and not in their own."""
+
+    permissions: tuple[Permission, ...]  # which bind all of them
+
+    @abstractmethod
+    def hosts(self, call: Call) -> bool:
+        """Say whether this child of the flow is one of them. A hook may call an agent too."""
+
+    @abstractmethod
+    async def begin(self, call: Call, message: Any) -> Dialogue:
+        """Open the conversation for such a call."""
+
+
 class Dialogue:
     """The owner of all that changes in a call. Users see it through `State`.
 
     Whatever is done to it, the conversation stays valid: each tool call is followed at once by
     its result, and a message that arrives in between is held until no result is owed.
     """
+
+    pattern_checks: tuple[PatternCheck, ...] = ()  # beside the agent's own
 
     def __init__(self, call: Call, conversation: Conversation | None, task: Message) -> None:
         self.task = task

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 from ..core.agents.base import BaseAgent
@@ -15,17 +15,19 @@ from ..core.layers.memory.conversation import Conversation
 from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..core.values.messages import Message
-from ..core.values.span import Role
+from ..core.values.span import UNPLANNED, Role
 from ..core.values.stops import StoppedByFinish, StoppedByLimit
 from ..core.values.traits import Arrow, Traits
-from .agent import LLMAgent, keeps_the_calls_memory, seated
-from .config import config_of
+from .agent import LLMAgent, keeps_the_calls_memory
+from .config import Config, config_of, tools_within
 from .content import as_message
-from .dialogue import Changes, Dialogue
+from .dialogue import Changes, Dialogue, Host
 from .owners import claim_conversation
+from .patterns import PatternCheck
+from .permissions import Permission, asked_patterns, checked_permissions
 from .revisions import in_words
-from .toolbox import by_name
-from .transfers import Transfers, announcement
+from .toolbox import Toolbox, Usable, by_name
+from .transfers import Transfers, announcement, is_about_handoffs
 
 Member = LLMAgent[Any] | str
 
@@ -41,6 +43,7 @@ class HandoffFlow(Flow[Any, Any]):
         handoffs: For each agent or name, those that it may pass to. An agent that is left out may
             pass to nobody. By default, each may pass to all the others.
         limit: The most handoffs that one call follows. Another ends it with `StoppedByLimit`.
+        permissions: Those that bind all the agents, beside each one's own.
     """
 
     traits = Traits(kind="handoff")
@@ -52,33 +55,65 @@ class HandoffFlow(Flow[Any, Any]):
         *,
         handoffs: Mapping[Any, Iterable[Member] | Member] | None = None,
         limit: int = 10,
+        permissions: Iterable[Permission] = (),
         name: str | None = None,
     ) -> None:
         super().__init__(agents, name=name)
         self._agents = _by_name(self.parts)
         self._limit = checks.count("limit", limit)
-        self._targets = _targets(list(self._agents), handoffs)
+        self._handoffs = None if handoffs is None else _checked(list(self._agents), handoffs)
         self._transfers = Transfers(list(self._agents))
-        self._configs = {}
+        self._permissions = checked_permissions(permissions)
+        # Every agent may have a tool for every other, so an agent gets them when it first speaks.
+        self._tools: dict[str, Mapping[str, Usable]] = {}
+        handoff_tools = {each.spec.name for each in self._transfers.tools.values()}
         for each, agent in self._agents.items():
-            config = config_of(agent)
-            tools = [*config.tools.values(), *self._transfers.tools(self._targets[each])]
-            self._configs[each] = replace(config, tools=by_name(each, tools))
+            self._check_member(each, config_of(agent), handoff_tools)
+        patterns = asked_patterns(self._permissions)
+        names, servers = tools_within(self.parts if patterns else ())
+        self._pattern_check = PatternCheck(self.name, patterns, names | handoff_tools, servers)
+
+    def _check_member(self, name: str, config: Config, handoff_tools: set[str]) -> None:
+        if not handoff_tools.isdisjoint(config.tools):
+            self._tools_of(name)  # which refuses two tools with one name
+        patterns = asked_patterns(config.permissions)
+        if patterns := [each for each in patterns if is_about_handoffs(each, config.tools)]:
+            names, servers = tools_within([self._agents[name]])
+            PatternCheck(name, patterns, names | set(self._tools_of(name)), servers)
+
+    def _targets(self, name: str) -> list[str]:
+        if self._handoffs is not None:
+            return self._handoffs.get(name, [])
+        return [other for other in self._agents if other != name]
+
+    def _tools_of(self, name: str) -> Mapping[str, Usable]:
+        if name not in self._tools:
+            own = config_of(self._agents[name]).tools.values()
+            transfers = map(self._transfers.tools.__getitem__, self._targets(name))
+            self._tools[name] = by_name(name, [*own, *transfers])
+        return self._tools[name]
 
     async def orchestrate(self, context: FlowContext, message: Any) -> Any:
         call = CURRENT.get()
         assert call is not None
         claim_conversation(call, next(iter(self._agents.values())), self.name, None)
-        seat = _Seat(self.name, self._transfers)
-        seat.holder = self._transfers.holder((await seat.open(call)).messages)
+        so_far = (await Conversation.open(call, self.name)).messages
+        shared = _SharedConversation(
+            self.name,
+            self._transfers,
+            self._tools_of,
+            self._permissions,
+            self._pattern_check,
+            holder=self._transfers.holder(so_far),
+        )
+        context.share(shared)
         for _ in range(self._limit + 1):
-            holder = seat.holder
-            agent = seated(self._agents[holder], self._configs[holder], seat)
-            result = await context.step(agent, message)
-            if seat.holder == holder:
+            holder = shared.holder
+            result = await context.step(self._agents[holder], message)
+            if shared.holder == holder:
                 return result
             result.span.take_role(Role.HELPER)  # its output only says where the conversation went
-            message = seat.message
+            message = shared.message
         context.end(StoppedByLimit(self._limit), completed=False)
         return None
 
@@ -86,7 +121,7 @@ class HandoffFlow(Flow[Any, Any]):
         index = {name: number for number, name in enumerate(self._agents)}
         yield Arrow(None, 0)
         for name, source in index.items():
-            for target in map(index.__getitem__, self._targets[name]):
+            for target in map(index.__getitem__, self._targets(name)):
                 yield Arrow(source, target, "handoff", back=target < source)
             yield Arrow(source, None)
 
@@ -97,39 +132,46 @@ class HandoffFlow(Flow[Any, Any]):
         return {self.name: self}
 
 
-class _Seat:
+@dataclass(eq=False)
+class _SharedConversation(Host):
     """The one conversation of a call, and who has it."""
 
-    def __init__(self, name: str, transfers: Transfers) -> None:
-        self.holder = ""
-        self.transfers = transfers
-        self.task: Message | None = None  # as the conversation has it, once an agent has begun
-        self.message: Any = None  # as the latest agent's hooks left it
-        self._name = name
+    name: str
+    transfers: Transfers
+    tools_of: Callable[[str], Mapping[str, Usable]]
+    permissions: tuple[Permission, ...]
+    pattern_check: PatternCheck
+    holder: str
+    task: Message | None = None  # as the conversation has it, once an agent has begun
+    message: Any = None  # as the latest agent's hooks left it
 
-    def open(self, call: Call) -> Awaitable[Conversation]:
-        return Conversation.open(call, self._name)
+    def hosts(self, call: Call) -> bool:
+        return call.span.place[2] != UNPLANNED
 
-    def opening(self, message: Any) -> Message:
+    async def begin(self, call: Call, message: Any) -> Dialogue:
+        conversation = await Conversation.open(call, self.name)
         self.message = message
-        return as_message(in_words(message))
-
-    def begin(self, call: Call, conversation: Conversation | None, task: Message) -> Dialogue:
-        return _Shift(call, conversation, task, self)
+        return _HolderDialogue(call, conversation, as_message(in_words(message)), self)
 
 
-class _Shift(Dialogue):
+class _HolderDialogue(Dialogue):
     """One agent's part of the conversation, which ends when a transfer tool has run."""
 
     def __init__(
-        self, call: Call, conversation: Conversation | None, task: Message, seat: _Seat
+        self, call: Call, conversation: Conversation, task: Message, shared: _SharedConversation
     ) -> None:
         super().__init__(call, conversation, task)
-        self._seat = seat
-        if seat.task is not None and task == seat.task:  # the conversation has it already
+        self._shared = shared
+        self.pattern_checks = (shared.pattern_check,)
+        assert isinstance(call.agent, LLMAgent)
+        config = config_of(call.agent)
+        self.toolboxes[config] = Toolbox(
+            config.name, shared.tools_of(shared.holder), config.servers
+        )
+        if shared.task is not None and task == shared.task:  # the conversation has it already
             self.transcript.messages.pop()
-            self.task = seat.task
-        seat.task = self.task
+            self.task = shared.task
+        shared.task = self.task
 
     @contextmanager
     def block(self, name: str) -> Iterator[None]:
@@ -138,15 +180,15 @@ class _Shift(Dialogue):
             yield
         # Only now, so that a `finish` or a permission's stop in the same turn comes first.
         if start is not None and self.ending is None:
-            seat = self._seat
-            if target := seat.transfers.latest(self.transcript.messages[start:]):
-                seat.holder = target
+            shared = self._shared
+            if target := shared.transfers.latest(self.transcript.messages[start:]):
+                shared.holder = target
                 self.apply(Changes(ending=StoppedByFinish(announcement(target))))
 
     def rewrite(self, messages: Iterable[Message]) -> None:
         """Say after a summary who has the conversation, if the summary took that handoff in."""
-        kept, holder = list(messages), self._seat.holder
-        if self._seat.transfers.holder(kept) != holder:
+        kept, holder = list(messages), self._shared.holder
+        if self._shared.transfers.holder(kept) != holder:
             kept.insert(2, Message.notice(announcement(holder)))  # after the task and the summary
         super().rewrite(kept)
 
@@ -170,23 +212,24 @@ def _by_name(parts: Sequence[BaseAgent[Any, Any]]) -> dict[str, LLMAgent[Any]]:
     return agents
 
 
-def _targets(names: list[str], handoffs: object) -> dict[str, list[str]]:
-    if handoffs is None:
-        return {name: [other for other in names if other != name] for name in names}
+def _checked(names: list[str], handoffs: object) -> dict[str, list[str]]:
+    """Return those that each agent may pass to, in the flow's order."""
     if not isinstance(handoffs, Mapping):
         raise ConfigError("handoffs must be a dict, such as handoffs={triage: [billing, tech]}.")
 
+    order = {name: number for number, name in enumerate(names)}
+
     def name_of(member: object) -> str:
-        if (name := str(getattr(member, "name", member))) not in names:
+        if (name := str(getattr(member, "name", member))) not in order:
             raise ConfigError(
                 f"handoffs has {name!r}, which is not among the flow's agents."
                 f"{checks.nearest(name, names)}"
             )
         return name
 
-    targets: dict[str, list[str]] = {name: [] for name in names}
+    targets: dict[str, list[str]] = {}
     for source, given in handoffs.items():
         listed = map(name_of, [given] if isinstance(given, str | BaseAgent) else given or ())
         allowed = set(listed) - {name_of(source)}
-        targets[name_of(source)] = [name for name in names if name in allowed]
+        targets[name_of(source)] = sorted(allowed, key=order.__getitem__)
     return targets

@@ -28,11 +28,11 @@ class Outcome:
     files: tuple[File, ...] = ()
 
     @classmethod
-    def of(cls, returned: Any, limit: int) -> Outcome:
+    def of(cls, returned: Any, limit: int, tool: str) -> Outcome:
         """Return the outcome of a tool that returned this value."""
         if isinstance(returned, Outcome):
             return returned
-        content = content_of(returned)
+        content = content_of(returned, tool=tool)
         text, images, files = content.text, content.images, content.files
         if not text.strip():  # providers refuse a blank result
             blank = "Done." if returned is None else "(empty)"
@@ -49,7 +49,9 @@ def outcome_codec(asked: ToolCall, answers: Codec, limit: int) -> Codec:
     """`answers` stores what `finish` was given. A plain result is stored as its text."""
 
     def to_json(value: Any) -> Any:
-        outcome = Outcome.of(value, limit)  # a person may have supplied the return value
+        outcome = Outcome.of(
+            value, limit, asked.name
+        )  # a person may have supplied the return value
         ending = outcome.changes.ending
         more = {
             "is_error": outcome.is_error,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from fnmatch import fnmatchcase
 from inspect import isawaitable
@@ -31,11 +31,11 @@ class _AskFirst:
         self, patterns: tuple[str, ...], when: Callable[[ToolCall], object] | None, editable: bool
     ):
         self.editable = editable
-        self._patterns = patterns
+        self.patterns = patterns
         self._when = when
 
     async def applies(self, call: ToolCall) -> bool:
-        if not _matches(call, self._patterns):
+        if not _matches(call, self.patterns):
             return False
         met = self._when is None or self._when(deepcopy(call))
         return bool(await met if isawaitable(met) else met)
@@ -46,7 +46,7 @@ class _AskFirst:
         return await approval(question_about(call), call, editable=self.editable)
 
     def __repr__(self) -> str:
-        return f"ask_first({', '.join(map(repr, self._patterns))})"
+        return f"ask_first({', '.join(map(repr, self.patterns))})"
 
 
 def ask_first(
@@ -57,7 +57,8 @@ def ask_first(
     With `when`, a plain or async function of the `ToolCall`, it asks only if that is true.
     The question's `data` is the call and its answer is a bool, from `human=` or after a pause.
     With `editable`, it may also be `Deny(reason)`, or `Allow(args=...)` to change arguments.
-    Nobody is asked about a call that another permission denies.
+    Nobody is asked about a call that another permission denies. An approval allows one start.
+    A pattern that matches no tool of the agent, or of those in it, is a `ConfigError`.
     """
     _check_patterns("ask_first", patterns)
     if when is not None:
@@ -76,6 +77,25 @@ def allow_only(*patterns: str) -> Permission:
         return Deny(f"Only these tools may be used: {', '.join(patterns)}.")
 
     return allow_only
+
+
+def checked_permissions(given: Any) -> tuple[Permission, ...]:
+    """Return a `permissions=` argument as a tuple. A single one counts as a list of one."""
+    if isinstance(given, str | Mapping):
+        raise ConfigError(
+            "permissions takes a list of functions, such as permissions=[first, second]."
+        )
+    listed = tuple(given) if isinstance(given, Iterable) else () if given is None else (given,)
+    for permission in listed:
+        checks.function("A permission", permission)
+        checks.takes_one_argument("A permission", permission)
+    return listed
+
+
+def asked_patterns(permissions: Iterable[Permission]) -> list[str]:
+    """Return the patterns of the `ask_first`s among these."""
+    askers = (each for each in permissions if isinstance(each, _AskFirst))
+    return [pattern for asker in askers for pattern in asker.patterns]
 
 
 def _matches(call: ToolCall, patterns: Iterable[str]) -> bool:

@@ -112,6 +112,9 @@ class _Attempt:
         config, dialogue = self.config, self.dialogue
         toolbox, notice = dialogue.toolbox(config), dialogue.failures.notice
         tools = await toolbox.tools() if self.offers_tools else {}
+        for check in (config.pattern_check, *dialogue.pattern_checks):
+            if check.unmatched:
+                await check.finish(tools)
         request = Request(
             [*dialogue.messages, Message.notice(notice)] if notice else dialogue.messages,
             "\n\n".join(filter(None, [dialogue.prompts[config], *toolbox.instructions])) or None,

@@ -31,9 +31,9 @@ from ..core.values.stops import StoppedByPermission
 from ..core.values.text import error_text, shorten, to_plain
 from ..core.values.traits import Shape, Traits
 from .config import Config, Configured, config_of
-from .content import cut, misreading
+from .content import cut
 from .context import CallContext
-from .dialogue import Changes
+from .dialogue import Changes, Host
 from .errors import AnswerNeedsContextError, ResumeNeedsContextError, ToolError
 from .outcome import Outcome, outcome_codec
 from .permissions import Permission, Ruling, approval, judge, refusal
@@ -166,7 +166,7 @@ class ToolStep(BaseAgent[ToolCall, str]):
             work = partial(self._use, call, ruling.get("args"), limit)
             once = self._once(ruling) if is_approved or self._at_most_once else None
         outcome = await effect(call, work, self.asked, "", codec, once or False)
-        return Outcome.of(outcome, limit)
+        return Outcome.of(outcome, limit, self.name)
 
     def _once(self, ruling: Ruling) -> Once:
         """Return the rule under which it starts once. It is known by the model's arguments."""
@@ -283,9 +283,7 @@ class ToolStep(BaseAgent[ToolCall, str]):
             self.outcome = Outcome(_CANCELLED, True)
             supplied = {State: self._state, CallContext: CONTEXT.of(call)}
             returned = await tool.use(arguments.values, supplied)
-            outcome = Outcome.of(returned := call.unwrap(returned), limit)
-            if mistake := misreading(returned, is_result=True):
-                self._config.warn_once(f"The tool {self.name!r} returned {mistake}")
+            outcome = Outcome.of(call.unwrap(returned), limit, self.name)
         except ToolError as error:
             outcome = Outcome(cut(error_text(error) or "The tool failed.", limit), True)
         # Kept here, because a cancellation that waited for this tool arrives before its value.
@@ -336,9 +334,12 @@ async def _refuse(ruling: Ruling, asked: ToolCall) -> Outcome:
 def _in_force(call: Call) -> list[Permission]:
     """Return the permissions of every agent above, the outermost first."""
     found: list[Permission] = []
-    for agent in (each.agent for each in call.lineage()):
+    for each in call.lineage():
+        agent = each.agent
         if isinstance(agent, ToolStep):
             found[:0] = agent.permissions
         elif isinstance(agent, Configured):
             found[:0] = config_of(agent).permissions
+        elif isinstance(each.local, Host):
+            found[:0] = each.local.permissions
     return list({id(each): each for each in found}.values())

@@ -5,20 +5,31 @@ The conversation is the only record of that, so a rewind, a retry and a replay a
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, cast
 
 from ..core.values.errors import ConfigError
 from ..core.values.messages import Message
 from ..models.protocol import ToolSpec
+from .config import Configured, config_of
 from .context import ContextParameter
 from .errors import ToolError
-from .state import State
-from .toolbox import MAX_RESULT_CHARS, Arguments, Rules, Usable, legal_name
+from .state import State, dialogue_of
+from .toolbox import MAX_RESULT_CHARS, Arguments, Rules, legal_name
+
+_PREFIX = "transfer_to_"
 
 
 def announcement(name: str) -> str:
     return f"The conversation is now with {name}."
+
+
+def is_about_handoffs(pattern: str, other_tools: Iterable[str]) -> bool:
+    """Say whether a pattern is meant for a `transfer_to_` tool, and not for one of these."""
+    if any(name.startswith(_PREFIX) for name in other_tools):
+        return False
+    return pattern.startswith(_PREFIX) or fnmatchcase(_PREFIX, pattern)
 
 
 class Transfers:
@@ -26,18 +37,14 @@ class Transfers:
 
     def __init__(self, names: Sequence[str]) -> None:
         self._first = names[0]
-        self._by_tool = {legal_name(f"transfer_to_{name}"): name for name in names}
+        self._by_tool = {legal_name(_PREFIX + name): name for name in names}
+        self.tools = {name: _Transfer(tool, name) for tool, name in self._by_tool.items()}
         self._by_notice = {announcement(name): name for name in names}
         if len(self._by_tool) < len(names):
             raise ConfigError(
                 f"Two of {', '.join(map(repr, names))} would have the same handoff tool. Name "
                 "them with ASCII letters, digits, _ and -, and keep the names short."
             )
-
-    def tools(self, targets: Sequence[str]) -> Iterator[Usable]:
-        """Yield the tools of an agent that may pass to these."""
-        offered = {tool: name for tool, name in self._by_tool.items() if name in targets}
-        return (_Transfer(tool, name, offered) for tool, name in offered.items())
 
     def holder(self, messages: Sequence[Message]) -> str:
         return self.latest(messages) or self._first
@@ -63,11 +70,10 @@ class _Transfer:
     may_finish = False
     contexts: Sequence[ContextParameter] = ()
 
-    def __init__(self, tool: str, target: str, offered: Collection[str]) -> None:
+    def __init__(self, tool: str, target: str) -> None:
         purpose = f"Hand the conversation to {target}, who reads all of it and answers the user."
         self.spec = ToolSpec(tool, purpose, {"type": "object", "properties": {}})
         self._target = target
-        self._offered = offered
 
     def check(self, args: dict[str, Any]) -> Arguments:
         return Arguments({}, {})  # a reason that a model volunteers stays in the conversation
@@ -75,7 +81,10 @@ class _Transfer:
     async def use(self, values: dict[str, Any], supplied: Mapping[type, object]) -> str:
         state = supplied[State]
         assert isinstance(state, State)
-        first = next(call.name for call in state.pending_calls if call.name in self._offered)
+        dialogue = dialogue_of(state)
+        offered = await dialogue.toolbox(config_of(cast(Configured, dialogue.call.agent))).tools()
+        asked = (call.name for call in state.pending_calls)
+        first = next(name for name in asked if isinstance(offered.get(name), _Transfer))
         if first != self.spec.name:
             raise ToolError(f"Not handed over: only a reply's first handoff, {first}, counts.")
         return announcement(self._target)

@@ -9,7 +9,7 @@ from ...values.redaction import HIDDEN, names_a_secret, redact
 
 _SECRET_NAME = re.compile(
     r"((api|access|private|auth|secret).?key|token|secret|passw(or)?d|passphrase|authorization"
-    r"|credentials?|cookies?|(api|access|private|secret).?keys|access_key_id)$",
+    r"|^auth|credentials?|cookies?|(api|access|private|secret).?keys|access_key_id)$",
     re.IGNORECASE,
 )
 _MARKER = re.compile(r"(stop|end|eos|bos|pad|start|sep|mask|per).?token$", re.IGNORECASE)
