@@ -252,6 +252,20 @@ async def test_a_step_after_the_loop_is_outside_it():
     assert (result.output, result.cycles, result.history[0].draft) == ([], 1, "draft 1")
 
 
+async def test_drafts_that_the_flow_withholds_reach_no_history_and_no_event():
+    class Discreet(Flow):
+        async def orchestrate(self, context, message):
+            for round in context.rounds("round", 2):
+                with round.withhold():
+                    await round.judge(len, (await round.step(self.parts[0], message)).output)
+            return "checked"
+
+    events = []
+    result = await Discreet([write]).call("task", on_event=events.append)
+    assert (result.output, result.history, result.feedback) == ("checked", (), None)
+    assert "draft 1" not in repr(events)
+
+
 async def test_a_draft_is_recorded_only_in_a_round():
     class Lost(Flow):
         async def orchestrate(self, context, message):

@@ -26,7 +26,7 @@ from ..values.span import Place, Role
 from .base import AgentLike, BaseAgent
 from .branches import Branch, Job
 from .functions import as_agent
-from .rounds import Rounds
+from .flow_loop import FlowLoop
 from .unfinished import FlowEnded, UnfinishedWork
 
 Places = tuple[Place, ...]
@@ -59,7 +59,7 @@ class Cursor:
     _label: str
     _unfinished: UnfinishedWork  # shared with its rounds; a branch has a copy
     _parent: Cursor | None  # for a round, the cursor that runs its loop
-    _rounds: Rounds[Any] | None  # and that loop
+    _rounds: FlowLoop[Any] | None  # and that loop
     _index: int
     _latest: Call | None  # its latest child; the flow's own call while it branches
     _attempts: Attempts | None
@@ -142,11 +142,11 @@ class Cursor:
         self._has_group = True
         return ()
 
-    def _loop(self, label: str, rules: LoopRules, task: Any) -> Rounds[Self]:
+    def _loop(self, label: str, rules: LoopRules, task: Any) -> FlowLoop[Self]:
         outer = self._open_group()
         shared = (type(self), self._call, self._lane, self._unfinished, outer, label)
         open_round = partial(_new_cursor, *shared, self._is_simple and not outer, self)
-        return Rounds(self._lane, outer, open_round, self._unfinished, rules, task)
+        return FlowLoop(self._lane, outer, open_round, self._unfinished, rules, task)
 
     def _as_jobs(
         self,
@@ -226,7 +226,7 @@ def _new_cursor(
     label: str,
     is_simple: bool,
     parent: Cursor | None,
-    rounds: Rounds[Any] | None,
+    rounds: FlowLoop[Any] | None,
     number: int,
 ) -> C:
     """Make a cursor. A loop makes one in every round, and a constructor would cost more."""

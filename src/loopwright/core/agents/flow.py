@@ -17,7 +17,7 @@ from .base import AgentLike, BaseAgent, In, Out, input_hint
 from .context import FlowContext
 from .cursor import at_start
 from .functions import as_agents
-from .rounds import history_loop
+from .flow_loop import take_history_loop
 from .unfinished import FlowEnded, UnfinishedWork
 
 
@@ -97,18 +97,14 @@ class Flow(BaseAgent[In, Out]):
         call.given = message
         try:
             returned = await self.orchestrate(at_start(FlowContext, call, unfinished), message)
-        except BaseException as error:
-            loop = history_loop(call)
-            if loop is not None:
-                loop.keep_draft()
-            output = _end_at(call, error.step) if isinstance(error, FlowEnded) else None
-            if loop is not None:
-                loop.report(call.result.output)
-            if isinstance(error, FlowEnded):
-                return output
+        except FlowEnded as ending:
+            _leave_draft(call)
+            return _end_at(call, ending.step)
+        except BaseException:
+            _leave_draft(call)
             raise
         output = _settle(call, returned)
-        if call.loops and (loop := history_loop(call)) is not None:
+        if call.loops and (loop := take_history_loop(call)) is not None:
             loop.report(output)
         if unfinished.failures and not call.has_ending and unfinished.has_failure(output):
             call.result.completed = False
@@ -127,6 +123,13 @@ class Flow(BaseAgent[In, Out]):
 
     def _input_hint(self) -> Any:
         return self.message_type()
+
+
+def _leave_draft(call: Call) -> None:
+    """Give a flow that was cut short the draft and the history of its loop, if it has one."""
+    if (loop := take_history_loop(call)) is not None:
+        loop.keep_draft()
+        loop.report(call.result.output)
 
 
 def _settle(call: Call, returned: Any) -> Any:

@@ -1,7 +1,8 @@
 """A loop in progress: its rounds, the records of its cycles, and how it ends.
 
 Every loop that `FlowContext.rounds` starts has one `Rounds`, in `CycleFlow` as in a user's flow.
-It holds the state and asks `LoopRules` what follows from it.
+It holds the state and asks `LoopRules` what follows from it. This is the part that a flow uses;
+`flow_loop.py` adds what the core does with it.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from ..journal.history import WANTS_HISTORY, recorded_ending
 from ..kernel.call import Call, Lane
 from ..kernel.results import TRIM_ABOVE, trim
 from ..layers.events.channels import CHANNELS, post
+from ..layers.withholding import WITHHELD
 from ..values.assignment import Assignment, with_messages
 from ..values.drafts import can_be_copied, copy_of
 from ..values.errors import BudgetExceeded, ConfigError, holder_depth
@@ -55,7 +57,7 @@ class Rounds(Generic[Round]):
         self,
         lane: Lane,
         outer: tuple[Place, ...],
-        open_round: Callable[[Rounds[Any], int], Round],
+        open_round: Callable[[Any, int], Round],
         unfinished: UnfinishedWork,
         rules: LoopRules,
         task: Any,
@@ -73,6 +75,7 @@ class Rounds(Generic[Round]):
         self._iterator: Iterator[Round] | None = None
         self._is_in_round = False
         self._is_resumed = call.replaying
+        self._is_withheld = False  # by its own flow, so its drafts reach no event and no result
         self._is_watched = CHANNELS in call.scope
         self._keeps_all = WANTS_HISTORY.of(lane)
         self._uses_best = "best" in (rules.returns, rules.revise)
@@ -105,7 +108,7 @@ class Rounds(Generic[Round]):
                     trim(call.result)
         finally:  # also after a `break`, a `return` or an exception in the flow's own loop
             self._end_round()
-            if not self.is_the_flows_history:
+            if not self._is_the_flows_history:
                 call.loops = tuple(loop for loop in call.loops if loop is not self)
 
     def __next__(self) -> Round:
@@ -129,7 +132,7 @@ class Rounds(Generic[Round]):
             record.duration = sum(step.time_taken for step in self._steps_of_round())
         else:
             record.duration = self._clock - began
-        if self._is_watched and not record.interrupted:
+        if self._is_watched and not (record.interrupted or self._is_withheld):
             said = {"draft": record.draft, "feedback": record.feedback, "score": record.score}
             post(self._call, CycleFinished, number=record.number, **said)
         if len(records) > self._kept + _SURPLUS and not self._keeps_all:
@@ -153,12 +156,14 @@ class Rounds(Generic[Round]):
         records = state.records
         record = CycleRecord(state.number, copy_of(draft))
         if not records:
-            self.note_first_message(self._call.given)  # if it began with branches or a judge
+            state.task = self.task  # which is still open if it began with branches or a judge
         elif records[-1].number == state.number:
             records.pop()
         elif self._uses_best and record.draft is records[-1].draft:
             self._refuse_to_lose_the_best(draft)
         records.append(record)
+        if WITHHELD in self._lane.scope and not _is_withheld_above(self._call):
+            self._is_withheld = True
         self.draft = draft
         self._has_reply = False
         if not self.has_draft:  # None is no draft if it is all that a step cut short has left
@@ -170,40 +175,12 @@ class Rounds(Generic[Round]):
                 self._unfinished.hand_to_judge(draft)
         return record
 
-    def is_new_draft(self, follows_judge: bool) -> bool:
-        """Say whether a judge's draft needs a record. Judges in a row add to the same one."""
-        records = self.state.records
-        if not records or records[-1].number != self.state.number:
-            return True
-        return self._has_reply and not follows_judge
-
     def _refuse_to_lose_the_best(self, draft: Any) -> None:
         if not can_be_copied(draft):
             raise ConfigError(
                 f"{self._call.agent.name!r} keeps its best draft, but every cycle gives the same "
                 f"{type(draft).__name__}, which cannot be copied. Return a new one in each cycle."
             )
-
-    async def review(self, judge: Call) -> Result[Any]:
-        """Run a judge, and put its reply in the latest record. `FlowContext.judge` calls it."""
-        record = self.state.records[-1]
-        try:
-            result = await judge.begin()
-        except BaseException:
-            record.interrupt()
-            raise
-        self._has_reply = True
-        self.state.is_judged = True
-        self._revision = None
-        if is_denied(result):
-            record.interrupt()
-        else:
-            add_reply(record, result.output)
-        return result
-
-    def note_first_message(self, message: Any) -> None:
-        if self.state.task is FIRST_MESSAGE:
-            self.state.task = message
 
     def amend(self, output: Any) -> None:
         """Have the loop return this in place of the latest draft, which stays in the history."""
@@ -352,90 +329,31 @@ class Rounds(Generic[Round]):
                     loop.stop(StoppedByBudget())
         return StoppedByBudget()
 
-    def keep_draft(self) -> None:
-        """Leave the loop's draft as the work so far of a flow that was cut short in a round."""
-        self._end_round()
-        if self._call.span.is_kept or self._has_later_work():
-            return
-        record, draft = self._to_return()
-        self._call.keep(draft)
-        self._call.span.keep_output()
-        self._call.result.score = record.score
-
-    def report(self, output: Any) -> None:
-        """Tell of the loop in the result of its flow, which has ended with this output."""
-        self._end_round()
-        records = self.state.records
-        result = self._call.result
-        self._call.span.note_task(self.task)
-        self._call.span.keep_history(self.history, self.rules.returns)
-        result.cycles = records[-1].number
-        for record in records:
-            if record.feedback is not None:
-                result.feedback = record.feedback
-        # A flow that ends its loop by hand need not say again what its judge has said.
-        if output is self.draft and output is not None:
-            if result.score is None:
-                result.score = records[-1].score
-            if records[-1].rejected and not self._call.has_ending:
-                # A run that an earlier release called completed keeps its result.
-                recorded = recorded_ending(self._call)
-                result.completed = recorded is not None and recorded.completed
-            if not result.completed and self._awaits_approval(records[-1]):
-                result.rejected = True
-
     @property
-    def is_the_flows_history(self) -> bool:
+    def _is_the_flows_history(self) -> bool:
         """Whether the flow's result tells of this loop: it has cycles, and is in no other round."""
         is_nested = any(number for _, number, _ in self._outer)  # or in a branch
-        return bool(self.state.records) and not is_nested
+        return bool(self.state.records) and not (is_nested or self._is_withheld)
 
-    def _has_later_work(self) -> bool:
-        steps = (step for step in reversed(self._call.result.steps) if _is_planned(step))
-        latest = next(steps, None)
-        return latest is not None and not self._round_of(latest)
+    # Which calls are in it
 
-    # What the calls beneath it see
-
-    def is_round(self, child: Call | None) -> bool:
+    def _is_round(self, child: Call | None) -> bool:
         """Say whether the loop is going round this child of its flow, or the flow's own code."""
         if not self._is_in_round:
             return False
-        if child is None or not _is_planned(child.result):
+        if child is None or not is_planned(child.result):
             return self._lane is self._call
         if not self._round_of(child.result):
             return False
         # Rounds that only line up judges, as a `Panel`'s do, must not hide the loop round them.
         return child.span.is_work or any(step.span.is_work for step in self._call.result.steps)
 
-    def assignment(self, child: Call | None) -> Assignment:
-        """Return the loop as this child of its flow sees it."""
-        state = self.state
-        is_work = child is not None and child.span.is_work and _is_planned(child.result)
-        # A judge sees the cycles before its own. A step after the judge acts on what it said.
-        records = state.records
-        if records and records[-1].number == state.number and not is_work:
-            records = records[:-1]
-        draft, feedback = self._to_revise(records)
-        return Assignment(
-            self.task,
-            is_loop=True,
-            number=state.number,
-            history=tuple(records[-KEPT_CYCLES:]),
-            draft=draft,
-            feedback=feedback,
-            sent=state.sent,
-            is_revising=is_work and bool(records) and not records[-1].done,
-            is_judged=state.is_judged,
-            went_back=bool(records) and self.rules.to_revise(records) is not records[-1],
-        )
-
     def _round_of(self, step: Result[Any]) -> int:
         """Return the number of the round that a child of the flow is in, or 0 if it is in none."""
         span = step.span
         places = (*span.outer, span.place)
         depth = len(self._outer)
-        if not _is_planned(step) or len(places) <= depth or places[:depth] != self._outer:
+        if not is_planned(step) or len(places) <= depth or places[:depth] != self._outer:
             return 0
         return places[depth][1]
 
@@ -449,9 +367,9 @@ class Rounds(Generic[Round]):
                 return
 
 
-def loops_round(call: Call, child: Call | None) -> Iterator[Rounds[Any]]:
+def loops_round(call: Call, child: Call | None) -> Iterator[Any]:
     """Yield the call's loops that are going round this child of it, the innermost first."""
-    return (loop for loop in reversed(call.loops) if loop.is_round(child))
+    return (loop for loop in reversed(call.loops) if loop._is_round(child))
 
 
 def with_children(call: Call) -> Iterator[tuple[Call, Call | None]]:
@@ -462,12 +380,12 @@ def with_children(call: Call) -> Iterator[tuple[Call, Call | None]]:
         child = each
 
 
-def history_loop(call: Call) -> Rounds[Any] | None:
-    """Return the loop that a flow's result tells of: the last of its own that has cycles."""
-    return next((loop for loop in reversed(call.loops) if loop.is_the_flows_history), None)
+def _is_withheld_above(call: Call) -> bool:
+    return call.parent is not None and WITHHELD.of(call.parent)
 
 
-def _is_planned(step: Result[Any]) -> bool:
+def is_planned(step: Result[Any]) -> bool:
+    """Say whether its flow gave a step its place, as it does not for what a hook calls."""
     return step.span.place[2] != UNPLANNED
 
 

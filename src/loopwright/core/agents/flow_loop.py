@@ -1,0 +1,125 @@
+"""What the core does with a loop: run its judges, show it to its steps, and report on it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..journal.history import recorded_ending
+from ..kernel.call import Call
+from ..values.assignment import Assignment
+from ..values.history import KEPT_CYCLES
+from ..values.loop_rules import add_reply
+from ..values.result import Result, is_denied
+from .rounds import FIRST_MESSAGE, Round, Rounds, is_planned
+
+
+class FlowLoop(Rounds[Round]):
+    """`Rounds`, with the methods that are no part of the public API."""
+
+    # For its context
+
+    def note_first_message(self, message: Any) -> None:
+        if self.state.task is FIRST_MESSAGE:
+            self.state.task = message
+
+    def is_new_draft(self, follows_judge: bool) -> bool:
+        """Say whether a judge's draft needs a record. Judges in a row add to the same one."""
+        records = self.state.records
+        if not records or records[-1].number != self.state.number:
+            return True
+        return self._has_reply and not follows_judge
+
+    async def review(self, judge: Call) -> Result[Any]:
+        """Run a judge, and put its reply in the latest record. `FlowContext.judge` calls it."""
+        record = self.state.records[-1]
+        try:
+            result = await judge.begin()
+        except BaseException:
+            record.interrupt()
+            raise
+        self._has_reply = True
+        self.state.is_judged = True
+        self._revision = None
+        if is_denied(result):
+            record.interrupt()
+        else:
+            add_reply(record, result.output)
+        return result
+
+    # For the calls beneath it
+
+    def assignment(self, child: Call | None) -> Assignment:
+        """Return the loop as this child of its flow sees it."""
+        state = self.state
+        is_work = child is not None and child.span.is_work and is_planned(child.result)
+        # A judge sees the cycles before its own. A step after the judge acts on what it said.
+        records = state.records
+        if records and records[-1].number == state.number and not is_work:
+            records = records[:-1]
+        draft, feedback = self._to_revise(records)
+        return Assignment(
+            self.task,
+            is_loop=True,
+            number=state.number,
+            history=tuple(records[-KEPT_CYCLES:]),
+            draft=draft,
+            feedback=feedback,
+            sent=state.sent,
+            is_revising=is_work and bool(records) and not records[-1].done,
+            is_judged=state.is_judged,
+            went_back=bool(records) and self.rules.to_revise(records) is not records[-1],
+        )
+
+    # For its flow's result
+
+    def keep_draft(self) -> None:
+        """Leave the loop's draft as the work so far of a flow that was cut short in a round."""
+        self._end_round()
+        if self._call.span.is_kept or self._has_later_work():
+            return
+        record, draft = self._to_return()
+        self._call.keep(draft)
+        self._call.span.keep_output()
+        self._call.result.score = record.score
+        self._call.result.rejected = self._awaits_approval(record)
+
+    def report(self, output: Any) -> None:
+        """Tell of the loop in the result of its flow, which has ended with this output."""
+        self._end_round()
+        records = self.state.records
+        result = self._call.result
+        self._call.span.note_task(self.task)
+        self._call.span.keep_history(self.history, self.rules.returns)
+        result.cycles = records[-1].number
+        for record in records:
+            if record.feedback is not None:
+                result.feedback = record.feedback
+        # A flow that ends its loop by hand need not say again what its judge has said.
+        if output is self.draft and output is not None:
+            if result.score is None:
+                result.score = records[-1].score
+            if records[-1].rejected and not self._call.has_ending:
+                # A run that an earlier release called completed keeps its result.
+                recorded = recorded_ending(self._call)
+                result.completed = recorded is not None and recorded.completed
+            if not result.completed and self._awaits_approval(records[-1]):
+                result.rejected = True
+
+    def _has_later_work(self) -> bool:
+        steps = (step for step in reversed(self._call.result.steps) if is_planned(step))
+        latest = next(steps, None)
+        return latest is not None and not self._round_of(latest)
+
+    @property
+    def is_the_flows_history(self) -> bool:
+        return self._is_the_flows_history
+
+
+def take_history_loop(call: Call) -> FlowLoop[Any] | None:
+    """Return the loop that the result of a flow tells of: the last of its own that has cycles.
+
+    The flow has ended. Its loops refer to its call, so it lets go of them to be freed at once.
+    """
+    loops: tuple[FlowLoop[Any], ...] = call.loops
+    call.loops = ()
+    return next((loop for loop in reversed(loops) if loop.is_the_flows_history), None)
