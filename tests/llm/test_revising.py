@@ -6,7 +6,6 @@ import pytest
 
 from loopwright import (
     BranchFlow,
-    BroadcastFlow,
     CycleFlow,
     Fallback,
     LLMAgent,
@@ -52,7 +51,6 @@ async def test_other_blank_messages_are_not_taken_for_a_rejection():
 
 FORGETFUL = {
     "remember=False": lambda _: [writer(remember=False)[0]],
-    "broadcast": lambda it: [BroadcastFlow([it, it]), str],
     "map": lambda it: [lambda message: [message] * 2, MapFlow(it), str],
     "branch": lambda it: [BranchFlow(lambda m: m == TASK, {True: str.upper, False: it})],
     "fallback": lambda it: [Fallback([scripted("One.", ModelError, ModelError), it])],

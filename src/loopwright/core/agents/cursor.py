@@ -25,8 +25,8 @@ from ..values.result import Result
 from ..values.span import Place, Role
 from .base import AgentLike, BaseAgent
 from .branches import Branch, Job
-from .functions import as_agent
 from .flow_loop import FlowLoop
+from .functions import as_agent
 from .unfinished import FlowEnded, UnfinishedWork
 
 Places = tuple[Place, ...]

@@ -16,8 +16,8 @@ from ..values.traits import Arrow, Traits
 from .base import AgentLike, BaseAgent, In, Out, input_hint
 from .context import FlowContext
 from .cursor import at_start
-from .functions import as_agents
 from .flow_loop import take_history_loop
+from .functions import as_agents
 from .unfinished import FlowEnded, UnfinishedWork
 
 

@@ -13,18 +13,18 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from ..journal.history import WANTS_HISTORY, recorded_ending
+from ..journal.history import WANTS_HISTORY
 from ..kernel.call import Call, Lane
 from ..kernel.results import TRIM_ABOVE, trim
 from ..layers.events.channels import CHANNELS, post
 from ..layers.withholding import WITHHELD
-from ..values.assignment import Assignment, with_messages
+from ..values.assignment import with_messages
 from ..values.drafts import can_be_copied, copy_of
 from ..values.errors import BudgetExceeded, ConfigError, holder_depth
 from ..values.events import CycleFinished
 from ..values.history import KEPT_CYCLES, CycleRecord, LoopState
-from ..values.loop_rules import LoopRules, add_reply, without_old_cycles
-from ..values.result import Result, is_denied, is_unfinished_work
+from ..values.loop_rules import LoopRules, without_old_cycles
+from ..values.result import Result, is_unfinished_work
 from ..values.span import UNPLANNED, Place
 from ..values.stops import (
     Stopped,
