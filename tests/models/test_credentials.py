@@ -5,7 +5,7 @@ import pytest
 from loopwright import ConfigError, LLMAgent, ModelError
 from loopwright.models import LiteLLMModel, OpenAIModel, litellm_setup
 from tests.support.provider import KEY, Fault
-from tests.support.provider_routes import ROUTES
+from tests.support.provider_routes import ROUTES, route
 
 pytestmark = pytest.mark.anyio
 
@@ -49,6 +49,15 @@ async def test_nothing_of_the_environment_is_sent(serve, ambient, monkeypatch, w
 async def test_an_address_in_the_settings_is_named_in_code_too(serve, ambient):
     fake = serve("openai", ["Hi."])
     await LLMAgent(model="openai/gpt-4o", settings={"api_base": fake.url}).call("Hi")
+    assert SECRET not in str(fake.headers)
+
+
+async def test_aws_credentials_that_are_given_are_the_only_ones_sent(serve, ambient):
+    fake = serve("bedrock", ["Hi."])
+    settings = {"aws_access_key_id": "given-id", "aws_secret_access_key": "given-secret"}
+    way = route("bedrock/us.anthropic.claude-sonnet-5-5")
+    await LLMAgent(model=way.model(fake, api_key=None, settings=settings)).call("Hi")
+    assert "given-id" in fake.headers[0]["authorization"]
     assert SECRET not in str(fake.headers)
 
 

@@ -44,7 +44,8 @@ async def run(
     async def emit(piece: Piece) -> None:
         nonlocal outgoing
         receipt: Future[None] = Future()
-        current, outgoing = outgoing, Future()
+        current = outgoing
+        outgoing = Future()
         current.resolve((piece, receipt, outgoing))
         await receipt.wait()
 
@@ -102,7 +103,8 @@ class _Handoffs:
         self.futures: list[futures.Future[Any]] | None = []
 
     def close(self) -> None:
-        futures, self.futures = self.futures or [], None
+        futures = self.futures or []
+        self.futures = None
         for future in futures:
             future.add_done_callback(self._close_unstarted)
 
@@ -115,7 +117,8 @@ class _Handoffs:
 
 class _Executor(futures.ThreadPoolExecutor):
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> futures.Future[T]:
-        future, handoffs = super().submit(fn, *args, **kwargs), _handoffs.get()
+        future = super().submit(fn, *args, **kwargs)
+        handoffs = _handoffs.get()
         if handoffs is not None and handoffs.futures is not None:
             handoffs.futures.append(future)
         return future

@@ -107,7 +107,8 @@ def record_reply(cache: Cache, exchange: Exchange, reply: Reply) -> None:
         return
     sent = _sent(cache, exchange)
     usage = {} if reply.usage is None else {"usage": usage_to_json(reply.usage)}
-    key, server = fingerprint(sent), _server(exchange)
+    key = fingerprint(sent)
+    server = _server(exchange)
     with suppress(StoreError):  # a damaged entry, which a refresh replaces
         key, _ = _find(cache, key, server)
     write_entry(cache, key, {"request": _shown(sent), "server": server, "reply": message} | usage)

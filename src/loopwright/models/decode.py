@@ -13,8 +13,8 @@ from .bill import Tariff
 from .citations import placed, read_citation
 from .dialect import Dialect, Fitted
 from .encode import Json
-from .endings import FOR_TOOLS, Ending, ending_of, gravest
 from .errors import ContextOverflowError, ModelError, UnavailableError
+from .finish_reasons import FOR_TOOLS, FinishKind, gravest, kind_of
 from .json_values import storable
 from .protocol import Reply, Request
 from .reasoning import ThinkTags, began_in_thought, split
@@ -72,7 +72,8 @@ class Decoder:
             self._add_chunk(chunk, whole)
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
             self.unreadable()
-        pieces, self._pieces = self._pieces, []
+        pieces = self._pieces
+        self._pieces = []
         return pieces
 
     def _add_chunk(self, chunk: Json, whole: bool) -> None:
@@ -89,7 +90,7 @@ class Decoder:
             self.finishes.append(str(finish))
             extra = choice.get("provider_specific_fields") or choice
             # OpenRouter and litellm pass on the provider's own word beside theirs.
-            if ending_of(native := str(extra.get("native_finish_reason"))) != "unknown":
+            if kind_of(native := str(extra.get("native_finish_reason"))) != "unknown":
                 self.finishes.append(native)
         if choice.get("error"):
             self.finishes.append("error")
@@ -228,7 +229,7 @@ class Decoder:
                 usage=usage or Usage(estimated=True),
             )
 
-    def _ending(self, usage: Usage) -> Ending:
+    def _ending(self, usage: Usage) -> FinishKind:
         whole = self._request.profile.finish_reasons
         ending, word = gravest(self.finishes, whole) if self.finishes else ("broken", "")
         shown = repr(word[:60])
@@ -267,7 +268,8 @@ class Decoder:
         if self.citations:
             in_bytes = self._request.profile.cites_bytes
             citations = placed(self.citations, written, text, in_bytes=in_bytes)
-        origin, kept = self._request.origin, self._provider_data()
+        origin = self._request.origin
+        kept = self._provider_data()
         return Message(
             "assistant",
             "".join(self._refusal) or text,
@@ -278,7 +280,8 @@ class Decoder:
         )
 
     def _provider_data(self) -> Json:
-        profile, kept = self._request.profile, self.kept
+        profile = self._request.profile
+        kept = self.kept
         for field, blocks in self._blocks.items():
             if field in profile.reasoning_fields:
                 kept[field] = [_joined(block, field) for block in blocks]

@@ -101,7 +101,8 @@ def _in_order(encoded: Json, order: list[list[Any]]) -> list[Json]:
 
     litellm puts one message's thoughts before its text and calls, but joins messages as they come.
     """
-    thoughts, calls = encoded["thinking_blocks"], encoded.get("tool_calls", [])
+    thoughts = encoded["thinking_blocks"]
+    calls = encoded.get("tool_calls", [])
     text = encoded["content"] or ""
     kinds = [kind for kind, _ in order]
     counts = kinds.count("thinking"), kinds.count("call"), sum(length for _, length in order)
@@ -112,7 +113,8 @@ def _in_order(encoded: Json, order: list[list[Any]]) -> list[Json]:
     for kind, length in order:
         blocks.append({"role": "assistant", "content": None})
         if kind == "text":
-            blocks[-1]["content"], text = text[:length], text[length:]
+            blocks[-1]["content"] = text[:length]
+            text = text[length:]
         else:
             field, source = sources[kind]
             blocks[-1][field] = list(islice(source, 1))

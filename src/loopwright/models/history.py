@@ -62,7 +62,8 @@ class _History:
         self._fitted.append(message)
 
     def add_result(self, message: Message) -> None:
-        text, id = message.text, self._owed.pop(message.call_id, None)
+        text = message.text
+        id = self._owed.pop(message.call_id, None)
         if message.is_error and not text.startswith("Error"):
             text = f"Error: {text}"
         if not text or text.isspace():  # which Bedrock refuses
@@ -95,7 +96,8 @@ class _History:
         return call if id == call.id and name == call.name else replace(call, id=id, name=name)
 
     def _end_turn(self) -> None:
-        fitted, said = self._fitted, self._waiting
+        fitted = self._fitted
+        said = self._waiting
         if self._owed:
             missing = "Error: no result of this call was recorded."
             fitted += (Message("tool", missing, call_id=id) for id in self._owed.values())

@@ -6,6 +6,7 @@ import asyncio
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,9 +21,9 @@ from .catalog import SIGNS_IN, Listing, listing, litellm_entry
 from .decode import Decoder, relay
 from .dialect import Dialect, Fitted
 from .encode import Json, encode
-from .endings import checked_finish_reasons
 from .errors import ModelError, RefittedError
 from .faults import translate
+from .finish_reasons import checked_finish_reasons
 from .litellm_reply import Emit, LiteLLMReader
 from .openai import NO_KEY, OPENAI_URL, openai_headers
 from .profiles import litellm_profile
@@ -116,7 +117,8 @@ class LiteLLMModel(ModelBase):
         try:
             if provider not in SIGNS_IN:
                 model, provider, *_ = litellm.get_llm_provider(self.name, api_base=self._api_base)
-                usual_url = litellm.get_llm_provider(f"{provider}/{model}")[3]
+                with suppress(Exception):  # some providers have no address but the user's own
+                    usual_url = litellm.get_llm_provider(f"{provider}/{model}")[3]
         except litellm.BadRequestError:
             raise ConfigError(
                 f"No provider is known for the model {self.name!r}. Put one in front, as in "
@@ -244,6 +246,13 @@ class LiteLLMModel(ModelBase):
                     "If that is meant, give them as settings={'vertex_credentials': ...}."
                 )
             arguments["api_key"] = arguments["api_key"] or NO_KEY
+        elif facts.provider.startswith("bedrock"):  # which fills in None, but not a blank
+            arguments["api_key"] = arguments["api_key"] or ""
+            if "aws_access_key_id" in arguments:
+                arguments.setdefault("aws_session_token", "")
+        if facts.provider.startswith(("anthropic", "bedrock", "gemini", "vertex_ai")):
+            return
+        # The openai SDK serves most others, and adds headers that can be replaced but not removed.
         given = arguments.get("extra_headers", {})
         named = {name.lower() for name in given}
         blanks = {name: "" for name in openai_headers() if name not in named}

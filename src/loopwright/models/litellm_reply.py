@@ -17,7 +17,7 @@ from uuid import uuid4
 
 from .decode import Decoder, Piece
 from .encode import ORDER, Json
-from .endings import ending_of
+from .finish_reasons import kind_of
 from .litellm_setup import finish_reasons
 
 Emit: TypeAlias = Callable[[list[Piece]], Awaitable[None]]
@@ -50,7 +50,8 @@ class LiteLLMReader:
             return arguments
         if "/responses/" in arguments["model"]:
             return self._watch_bridge(litellm, arguments)
-        theirs, raw = arguments.get("logger_fn"), self._raw
+        theirs = arguments.get("logger_fn")
+        raw = self._raw
 
         def note(details: Json) -> None:
             if isinstance(body := details.get("original_response"), str):
@@ -187,8 +188,10 @@ class LiteLLMReader:
             self._note_event(event, raw)
         parsed = parse()
         if self._provider == "ollama_chat" and parsed.choices:  # litellm removes think tags
-            delta, sent = parsed.choices[0].delta, raw.get("message") or {}
-            delta.content, delta.reasoning_content = sent.get("content"), sent.get("thinking")
+            delta = parsed.choices[0].delta
+            sent = raw.get("message") or {}
+            delta.content = sent.get("content")
+            delta.reasoning_content = sent.get("thinking")
         return parsed
 
     def _note_event(self, event: Any, raw: Json) -> None:
@@ -207,7 +210,7 @@ class LiteLLMReader:
             block["citations"] += filter(None, [raw["delta"].get("citation")])
         for choice in raw.get("choices") or ():
             self._saw_whole |= "delta" not in choice and "message" in choice
-            if ending_of(native := str(choice.get("native_finish_reason"))) != "unknown":
+            if kind_of(native := str(choice.get("native_finish_reason"))) != "unknown":
                 self._finishes.append(native)
 
     def _see_claude_usage(self, usage: Json) -> None:

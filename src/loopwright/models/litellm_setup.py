@@ -243,11 +243,13 @@ def _separate_callbacks() -> None:
 
 def _separate_clients(litellm: Any) -> None:
     """Keep our connections out of the cache that litellm and the application close at will."""
-    shared, close_cached = litellm.in_memory_llm_clients_cache, litellm.close_litellm_async_clients
+    shared = litellm.in_memory_llm_clients_cache
+    close_cached = litellm.close_litellm_async_clients
     ours = _divert(shared, "get_cache", "set_cache")
 
     async def close() -> None:
-        theirs, shared.cache_dict = shared.cache_dict, ours().cache_dict
+        theirs = shared.cache_dict
+        shared.cache_dict = ours().cache_dict
         try:
             await close_cached()
         finally:

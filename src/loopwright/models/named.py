@@ -90,8 +90,13 @@ _PLAIN_SETTINGS = frozenset(
     store stream_options temperature tool_choice top_k top_logprobs top_p user verbosity
     """.split()  # noqa: SIM905
 )
-# Ways to route or to sign in that only litellm has.
-_LITELLM_VARIABLES = ("USE_LITELLM_PROXY", "OPENAI_IDENTITY_TOKEN_FILE")
+# Ways to route, to connect or to sign in that only litellm has.
+_LITELLM_VARIABLES = (
+    "USE_LITELLM_PROXY",
+    "SSL_VERIFY",
+    "SSL_CERTIFICATE",
+    "OPENAI_IDENTITY_TOKEN_FILE",
+)
 _OPENAI_WITHOUT_PREFIX = re.compile(r"(ft:)?(gpt-\d|chatgpt-|o\d)[^/]*")
 _AZURE_API_VERSION = "2025-02-01-preview"  # litellm's default
 
@@ -169,7 +174,8 @@ class NamedModel(OpenAIModel):
             return True
         if _first_set(_LITELLM_VARIABLES):
             return True
-        prefix, model = self._prefix, self._served_name
+        prefix = self._prefix
+        model = self._served_name
         if prefix == "azure" and not self._is_plain_azure():
             return True
         if prefix not in ("openai", "openrouter") and "claude" in model.lower():

@@ -22,9 +22,9 @@ from .connections import EventParser, EventStream, Server, current_pool, load_ht
 from .decode import Decoder, relay
 from .dialect import Dialect, Fitted
 from .encode import Json, encode
-from .endings import checked_finish_reasons
 from .errors import AuthenticationError, ModelError, RefittedError
 from .faults import ServerError, translate
+from .finish_reasons import checked_finish_reasons
 from .profiles import PROVIDERS, compatible_profile, provider_at
 from .protocol import Reply, Request
 
@@ -149,9 +149,9 @@ class OpenAIModel(ModelBase):
             as_response = self._api == "responses"
         server = self._server(as_response)
         fitted = dialect.fit(request, responses.profile_for(profile) if as_response else None)
-        attempt = _Attempt(self.name, server, dialect, fitted, as_response)
+        trip = _RoundTrip(self.name, server, dialect, fitted, as_response)
         try:
-            response = await attempt.post(self, self._body(fitted, as_response))
+            response = await trip.post(self, self._body(fitted, as_response))
         except ModelError as error:
             was_guess = as_response and self._api == "auto" and profile.name == "unknown"
             if not (was_guess and error.status in (404, 405, 501)):
@@ -159,10 +159,10 @@ class OpenAIModel(ModelBase):
             dialect.amend(responses=False)  # a gateway without that API
             raise RefittedError(str(error), status=error.status) from None
         if fitted.stream:
-            await attempt.read_stream(response, request)
+            await trip.read_stream(response, request)
         else:
-            attempt.read_whole(response.content)
-        return attempt.decoder.reply(tariff_of(self, request))
+            trip.read_whole(response.content)
+        return trip.decoder.reply(tariff_of(self, request))
 
     def _body(self, request: Fitted, as_response: bool) -> Json:
         body = responses.encode(request) if as_response else encode(request)
@@ -196,7 +196,7 @@ def openai_headers() -> dict[str, str]:
     return headers
 
 
-class _Attempt:
+class _RoundTrip:
     """Sends one request, and reads its reply into `decoder`.
 
     Each failure is raised after its `except` block has ended. The HTTP client's error holds the

@@ -47,7 +47,8 @@ class ThinkTags:
 
     def feed(self, piece: str) -> Iterator[Part]:
         """Yield what is certain after `piece`, holding back what may be the start of a tag."""
-        text, self._held = self._held + piece, ""
+        text = self._held + piece
+        self._held = ""
         while text:
             if self._answering:
                 yield "text", text
@@ -57,17 +58,20 @@ class ThinkTags:
                 continue
             thought, tag, rest = text.partition(self._closing)
             if tag:
-                self._closing, self.closed = None, True
+                self._closing = None
+                self.closed = True
             else:
                 held = _start_of(self._closing, thought)
-                thought, self._held = thought[: len(thought) - len(held)], held
+                thought = thought[: len(thought) - len(held)]
+                self._held = held
             if thought:
                 yield "reasoning", thought
             text = rest
 
     def end(self) -> Iterator[Part]:
         """Yield what was held back."""
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         if self._closing is None and self.closed:
             held = held.lstrip()
         if held:

@@ -33,7 +33,8 @@ def is_needed(model: str, profile: Profile, request: Request) -> bool:
         return True
     if request.tools and (gpt := _GPT.match(model)) and "search-" not in model:
         # From 5.4 tools and reasoning do not go together there, and from 5.6 reasoning is on.
-        version, effort = (int(gpt[1]), int(gpt[2] or 0)), settings.get("reasoning_effort")
+        version = (int(gpt[1]), int(gpt[2] or 0))
+        effort = settings.get("reasoning_effort")
         if effort != "none" and version >= ((5, 6) if effort is None else (5, 4)):
             return True
     return not all(takes(profile, file) for message in request.messages for file in message.files)
@@ -156,7 +157,8 @@ def _reply_items(message: Message, origin: str) -> Iterator[Json]:
         if item["type"] == "function_call":
             yield item | calls.pop(0)
         elif "length" in item:
-            said, text = text[: item["length"]], text[item["length"] :]
+            said = text[: item["length"]]
+            text = text[item["length"] :]
             content = [{"type": "output_text", "text": said, "annotations": []}]
             yield {name: item[name] for name in item if name != "length"} | {"content": content}
         else:
@@ -194,7 +196,8 @@ class ResponseReader:
         return self._live.end()
 
     def _delta(self, event: Json) -> Json | None:
-        kind, place = event["type"], event.get("output_index")
+        kind = event["type"]
+        place = event.get("output_index")
         if kind in ("response.output_item.added", "response.output_item.done"):
             self._items[place] = event["item"]
             return None
@@ -207,7 +210,8 @@ class ResponseReader:
         if kind == "response.output_text.delta" and item.get("phase") != "commentary":
             return {"content": event["delta"]}
         if kind.endswith("_text.delta"):  # reasoning, its summary, or commentary
-            last, self._thought = self._thought, (place, event.get("summary_index"))
+            last = self._thought
+            self._thought = (place, event.get("summary_index"))
             gap = "" if last in (None, self._thought) else "\n\n"
             return {"reasoning": gap + event["delta"]}
         return None

@@ -42,8 +42,10 @@ class ToolCalls:
 
     def add(self, delta: dict[str, Any], *, whole: bool) -> tuple[str, str, str] | None:
         """Take in a call or a piece of one. Returns its id, name and new arguments, if any."""
-        function, index = delta.get("function") or {}, delta.get("index")
-        id, name = str(delta.get("id") or ""), str(function.get("name") or "")
+        function = delta.get("function") or {}
+        index = delta.get("index")
+        id = str(delta.get("id") or "")
+        name = str(function.get("name") or "")
         id = "" if id == "null" else id  # as Mistral writes it
         call = self._at.get(index)
         if whole or call is None or (name and _is_another(call, id, name, function)):
@@ -57,7 +59,8 @@ class ToolCalls:
         call.kept |= {extra: delta[extra] for extra in _EXTRAS if delta.get(extra)}
         if not call.name or call.shown == len(call.parts):
             return None
-        text, call.shown = "".join(call.parts[call.shown :]), len(call.parts)
+        text = "".join(call.parts[call.shown :])
+        call.shown = len(call.parts)
         return self._id(call), call.name, text
 
     def finished(self, origin: str) -> tuple[ToolCall, ...]:
@@ -130,7 +133,8 @@ def _one_value(text: str) -> Any:
         found, end = _DECODER.raw_decode(text)
         if value and found and found != value:
             break
-        value, text = value or found, text[end:].lstrip()
+        value = value or found
+        text = text[end:].lstrip()
     raise ValueError("more than one value")
 
 

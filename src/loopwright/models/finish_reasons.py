@@ -8,10 +8,10 @@ from typing import Literal, TypeAlias
 
 from ..core.values.errors import ConfigError
 
-Ending: TypeAlias = Literal["broken", "overflow", "filtered", "length", "unknown", "stop"]
+FinishKind: TypeAlias = Literal["broken", "overflow", "filtered", "length", "unknown", "stop"]
 
 # The gravest first, since litellm and gateways report a milder word beside the provider's own.
-_WORDS: dict[Ending, str] = {
+_WORDS: dict[FinishKind, str] = {
     "broken": (
         r".*(error|fail|abort|cancel|malformed|invalid|timeout|insufficient|interrupt).*"
         r"|pause_turn|compaction|repetition|other|(un)?load|incomplete|steered|max_messages"
@@ -31,11 +31,11 @@ _WORDS: dict[Ending, str] = {
     ),
 }
 FOR_TOOLS = frozenset({"tool_calls", "tool_call", "tool_use", "function_call"})
-_GRAVITY: tuple[Ending, ...] = ("broken", "overflow", "filtered", "length", "unknown", "stop")
+_GRAVITY: tuple[FinishKind, ...] = ("broken", "overflow", "filtered", "length", "unknown", "stop")
 _PATTERNS = {ending: re.compile(words, re.IGNORECASE) for ending, words in _WORDS.items()}
 
 
-def ending_of(word: str) -> Ending:
+def kind_of(word: str) -> FinishKind:
     """Return the meaning of one finish reason."""
     if word in ("stop", "tool_calls"):
         return "stop"
@@ -44,13 +44,13 @@ def ending_of(word: str) -> Ending:
     return next((each for each, words in _PATTERNS.items() if words.fullmatch(word)), "unknown")
 
 
-def gravest(words: Iterable[str], whole: Container[str]) -> tuple[Ending, str]:
+def gravest(words: Iterable[str], whole: Container[str]) -> tuple[FinishKind, str]:
     """Return the gravest meaning among a reply's finish reasons, and the word that has it.
 
     `whole` has the words that this server is known to use for a whole answer.
     """
-    meanings: list[tuple[Ending, str]] = [
-        ("stop" if word in whole else ending_of(word), word) for word in words
+    meanings: list[tuple[FinishKind, str]] = [
+        ("stop" if word in whole else kind_of(word), word) for word in words
     ]
     return min(meanings, key=lambda meaning: _GRAVITY.index(meaning[0]))
 
