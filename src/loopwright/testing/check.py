@@ -109,7 +109,6 @@ class _Check:
         await self._check_ending(usual, "with nothing going wrong")
         await self._check_sharing()
         await self._check_copy()
-        await self._check_state("", -1)
         for at, step in enumerate(usual.steps):
             resumed = await usual.resume(step.snapshot)
             await self._check_resume(
@@ -118,12 +117,15 @@ class _Check:
             await self._check_slowness(at)
             await self._check_failure(at, "failure")
             await self._check_failure(at, "outage")
-            await self._check_state("failure", at)
             await self._check_unfinished(at)
             await self._check_denial(at)
             await self._check_abort(at)
             await self._check_pause(at)
             await self._check_budget(at + 1)
+        # These come last, when it is known whether replays work at all.
+        await self._check_state("", -1)
+        for at in range(len(usual.steps)):
+            await self._check_state("failure", at)
         return self
 
     def _expect(self, holds: object, promise: Promise, seen: str) -> None:
