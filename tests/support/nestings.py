@@ -228,10 +228,13 @@ class World:
             return ScriptedReply(tool_calls=[tool_call("transfer_to_back")], usage=usage)
         if last.text.startswith("The conversation is now with"):
             last = request.messages[-3]
+        # A model that joins a loop late is sent the task and the draft as well as its message.
+        revision = re.search(r"<feedback>\n(.*)\n</feedback>", last.text)
+        text = revision[1] if revision else last.text
         if request.tools and last.role == "user":
-            return ScriptedReply(tool_calls=[tool_call("consult", text=last.text)], usage=usage)
+            return ScriptedReply(tool_calls=[tool_call("consult", text=text)], usage=usage)
         turns = sum(message.role == "user" for message in request.messages)
-        return ScriptedReply(mix(request.system, last.text, turns), usage=usage)
+        return ScriptedReply(mix(request.system, text, turns), usage=usage)
 
     def watched(self, agent):
         return agent.hook(after_call=lambda _: self.finished.add(self.place()))
