@@ -12,6 +12,7 @@ from loopwright import (
     Fallback,
     LLMAgent,
     MapFlow,
+    Memory,
     OutcomeUnknown,
     Paused,
     Race,
@@ -245,3 +246,28 @@ async def test_an_approved_agent_can_pause_in_its_turn(run):
         answers = {question.id: True for question in paused.value.questions}
     result = await boss.call("Go.", answers=answers, **run)
     assert (result.output, bank.paid, result.usage.requests) == ("Ok.", [5], 4)
+
+
+def counter():
+    model = ScriptedModel(lambda request: str(len(request.messages)))
+    return LLMAgent(name="counter", model=model, memory=Memory())
+
+
+async def test_an_approved_agent_keeps_its_own_memory_across_a_pause(run):
+    count = tool_call("counter", message="Count.")
+    boss = clerk([count, count, "Ok."], counter(), permissions=[ask_first("counter")])
+    answers = {}
+    for _ in range(2):
+        with pytest.raises(Paused) as paused:
+            await boss.call("Go.", answers=answers, **run)
+        answers = {question.id: True for question in paused.value.questions}
+    result = await boss.call("Go.", answers=answers, **run)
+    assert ([step.output for step in result.steps], result.usage.requests) == (["1", "3"], 5)
+
+
+async def test_a_step_that_a_resume_skips_cannot_use_an_agents_own_memory(run):
+    async def send(text):
+        return await counter().call(text)
+
+    with pytest.raises(ConfigError, match="a step or as a tool of its own"):
+        await as_agent(send, at_most_once=True).call("Go.", **run)

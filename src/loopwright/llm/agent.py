@@ -40,7 +40,7 @@ from .unanswered import keep_unanswered
 _serials = count(1)
 
 
-class TurnOptions(TypedDict, total=False):
+class AgentOptions(TypedDict, total=False):
     name: str | None
     system_prompt: SystemPrompt
     tools: Iterable[object]
@@ -50,7 +50,7 @@ class TurnOptions(TypedDict, total=False):
     on_truncated: Literal["raise", "accept"]
 
 
-class _Options(TurnOptions, total=False):
+class _Options(AgentOptions, total=False):
     memory: Memory | None
     remember: bool
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import AsyncIterable, Iterator, Mapping, MappingView, Set
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, MappingView, Set
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from io import IOBase
 from operator import is_
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 
 from ..core.values.errors import ConfigError
 from ..core.values.messages import File, Image, Message
@@ -54,7 +54,7 @@ class Legible:
         if isinstance(value, Mapping):
             return self._named(value, dict(value), depth, is_field)
         if isinstance(value, list | tuple | Set | deque | MappingView):
-            given = list(value)  # type: ignore[call-overload]
+            given: list[Any] = list(cast(Iterable[Any], value))
             items = [self.of(item, depth + 1, is_field=is_field) for item in given]
             is_usual = isinstance(value, list | tuple | set | frozenset)
             return value if is_usual and all(map(is_, items, given)) else items
@@ -96,7 +96,7 @@ class Legible:
 
     def _printable(self, value: Any) -> Any:
         """Refuse an object whose `repr` stands for its text, and admits to leaving things out."""
-        if type(value).__str__ is object.__str__:
+        if not any("__str__" in vars(kind) for kind in type(value).__mro__[:-1]):
             shown = repr(value)
             if (shown.startswith("<") and " " in shown) or "..." in shown:
                 fix = "Use a text, a dict or a dataclass, or give the class a __str__."

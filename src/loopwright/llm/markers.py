@@ -11,7 +11,7 @@ from ..core.values.messages import Message
 from .content import content_of
 
 _UNSEEN = r"\xad\u200b-\u200f\u2060-\u2064\ufeff"
-# A self-hosted server reads these as its chat template's own, so they would end the whole turn.
+# A self-hosted server reads these as its chat template's own, so they would end the whole message.
 _TURN_TOKEN = r"[|\uff5c][\w\u2581]+[|\uff5c]>|(?:start|end)_of_turn>|\|turn>|turn\|>"
 
 
@@ -19,7 +19,7 @@ def marked(name: str, value: Any, *, beside: Iterable[str] = ()) -> Message:
     """Return `value` between `<name>` and `</name>`.
 
     Inside it, `&lt;` begins what a model could read as that marker, as one of those that stand
-    `beside` it in the prompt, or as the end of the turn.
+    `beside` it in the prompt, or as the end of the message.
     """
     content = content_of(value)
     names = "|".join(f"[{_UNSEEN}]*+".join(each) for each in (name, *beside))

@@ -42,10 +42,6 @@ from .toolbox import MAX_RESULT_CHARS, Arguments, Usable, legal_name
 
 _CANCELLED = "This call was cancelled before it finished. It may have had an effect."
 _STOPPED_FIRST = f"{NOT_RUN} The run was cancelled or stopped first."
-_RAN_BEFORE = (
-    "{} An earlier attempt at this task already called {} with {}, which may have had its effect. "
-    "Call it again only if one more call is needed beside that one."
-).format
 _EDITED = "\n[A person changed the arguments of this call to {}.]"
 
 
@@ -171,11 +167,21 @@ class ToolStep(BaseAgent[ToolCall, str]):
     def _once(self, ruling: Ruling) -> Once:
         """Return the rule under which it starts once. It is known by the model's arguments."""
         about = json.dumps(ruling.get("args", self.asked.args), ensure_ascii=False)
-        is_approval = not ruling.get("once")
-        return Once(is_approval, self.asked.args, shorten(about, 1000), self._tell_of)
+        return Once(
+            is_approval=not ruling.get("once"),
+            only_delegates=self._toolbox.is_agent(self.asked.name),
+            given=self.asked.args,
+            about=shorten(about, 1000),
+            instead=self._tell_of,
+        )
 
     def _tell_of(self, call: Call, other: Start) -> Outcome:
-        return Outcome(_RAN_BEFORE(NOT_RUN, self.name, other.about), True)
+        return Outcome(
+            f"{NOT_RUN} An earlier attempt at this task already called {self.name} with "
+            f"{other.about}, which may have had its effect. Call it again only if one more call "
+            "is needed beside that one.",
+            is_error=True,
+        )
 
     async def _seek_approval(self, call: Call, ruling: Ruling) -> Ruling:
         """Ask a person. An edit is admitted anew, and may raise another permission's question."""

@@ -30,6 +30,7 @@ class Rules(NamedTuple):
     sequential: bool | None  # `None` keeps the model's order, but has all its calls judged at once
     at_most_once: bool
     max_result_chars: int
+    is_agent: bool = False  # and so has no code of its own
 
 
 class Usable(Protocol):
@@ -102,6 +103,9 @@ class Toolbox:
             return self._own[name].rules.sequential
         rules = {each.rules.sequential for each in self._servers if name.startswith(each.prefix)}
         return True if True in rules else None if None in rules else False
+
+    def is_agent(self, name: str) -> bool:
+        return name in self._own and self._own[name].rules.is_agent
 
     async def tools(self) -> Mapping[str, Usable]:
         if self._opening is not None:

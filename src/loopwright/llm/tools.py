@@ -144,7 +144,8 @@ class _LocalTool:
         description = made._options.get("description", description)
         self.spec = ToolSpec(made.name, description, parameters.schema)
         sequential = made._options.get("sequential", None if made.sequential else False)
-        self.rules = Rules(sequential, made.at_most_once, made.max_result_chars)
+        is_agent = made._agent is not None
+        self.rules = Rules(sequential, made.at_most_once, made.max_result_chars, is_agent)
         self._parameters = parameters
 
     def check(self, args: dict[str, Any]) -> Arguments:

@@ -9,11 +9,11 @@ from ..core.agents.base import Out
 from ..core.values.errors import ConfigError
 from ..core.values.messages import Message
 from ..models.choose import ModelChoice
-from .agent import LLMAgent, TurnOptions
+from .agent import AgentOptions, LLMAgent
 from .revisions import REVISE_PROMPT, revision_request, with_assignments
 
 
-class _Options(TurnOptions, total=False):
+class _Options(AgentOptions, total=False):
     revise_prompt: str
 
 
@@ -44,7 +44,7 @@ class Writer(LLMAgent[Out]):
         model: ModelChoice,
         output_type: Any = str,
         revise_prompt: str = REVISE_PROMPT,
-        **options: Unpack[TurnOptions],
+        **options: Unpack[AgentOptions],
     ) -> None:
         if not isinstance(revise_prompt, str):
             raise ConfigError('revise_prompt must be a text, such as "Change only what is asked."')

@@ -129,8 +129,8 @@ def as_agent(
     """Make an agent of a function or of an object with a `call` method. Also a decorator.
 
     A plain function runs in a worker thread unless `blocking=False`, and a cancellation abandons
-    it there. With `at_most_once=True` a cancellation waits for the step, and a stored run never
-    repeats it without being told to. An agent is returned as it is, or as a renamed copy.
+    it there. With `at_most_once=True` a cancellation waits for the step, and neither a retry nor a
+    resume repeats it. An agent is returned as it is, or as a renamed copy.
     """
     if x is ...:
         return partial(as_agent, name=name, blocking=blocking, at_most_once=at_most_once)

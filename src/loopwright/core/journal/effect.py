@@ -78,6 +78,8 @@ class RecordedEffect(Working):
             case Action.REPLAY_VALUE:
                 if self._claim is not None:
                     self._share_replayed(entry, clash)
+                if "delegated" in entry and self._once and self._once.only_delegates:
+                    return await self._replay_children(entry)
                 return self._replay(entry)
             case Action.RUN:
                 pass
@@ -193,6 +195,16 @@ class RecordedEffect(Working):
             restore_ending(self._call.result, entry)
         return decoded(self._journal, self._call, self._codec, entry, self._base)
 
+    async def _replay_children(self, entry: Entry) -> Any:
+        """Replay a value, and the agent that gave it, which restores that agent's own memory."""
+        self.record.is_leaf = True
+        token = WORKING.set(self)
+        try:
+            await self._effect.work(self._effect.given)
+        finally:
+            WORKING.reset(token)
+        return decoded(self._journal, self._call, self._codec, entry, self._base)
+
     def _replay_failure(self, entry: Entry) -> Exception:
         self._replay_skipped(entry)
         self.record.is_leaf |= not self._tag
@@ -219,7 +231,9 @@ class RecordedEffect(Working):
         if self._tag:
             record.announce()
         before, token = call.result.usage, WORKING.set(self)
-        turns = SkippedTurns(call) if self._once and not self._tag else None
+        turns = None
+        if self._once and not self._tag:
+            turns = SkippedTurns(call, may_be_replayed=self._once.only_delegates)
         try:
             value = await work(self._effect.given)
             if not self._tag:
@@ -263,6 +277,8 @@ class RecordedEffect(Working):
             return {}
         own = before + self.record.unrecorded
         entry: Entry = {"skipped": usage_to_json(spent_since(own, self._call.result.usage))}
+        if turns and turns.must_be_replayed:
+            entry["delegated"] = True
         if said:
             entry["turns"] = conversations_to_json(said)
         return entry

@@ -103,6 +103,7 @@ class Once:
     Attributes:
         is_approval: It runs once only because a person's approval allows one start. It can then
             be cancelled and can pause, and what is approved apart from it is another effect.
+        only_delegates: All that it does is call an agent, so a replay may go through it again.
         given: What it is known by beside its name, if that is not the call's message.
         about: See `Start.about`.
         instead: Gives the value of a call that must not start, and has no outcome to take over:
@@ -110,6 +111,7 @@ class Once:
     """
 
     is_approval: bool = False
+    only_delegates: bool = False
     given: Any = None
     about: str = ""
     instead: Callable[[Call, Start], Any] = _refuse

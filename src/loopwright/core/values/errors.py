@@ -95,7 +95,7 @@ class CacheMissError(ReplayError):
 
 
 class OutcomeUnknown(LoopwrightError):
-    """An `at_most_once` step was under way when its run stopped, and may have had its effect.
+    """An `at_most_once` step or an approved tool started, and its run has no result of it.
 
     Find out, then resume with `answers={error.id: its_return_value}`, or with
     `answers={error.id: RUN_AGAIN}` if it had none. `key` is the step's idempotency key.
@@ -103,7 +103,7 @@ class OutcomeUnknown(LoopwrightError):
 
     def __init__(self, run_id: str, path: str, id: str, key: str) -> None:
         super().__init__(
-            f"The outcome of {path!r} in run {run_id!r} is unknown: it is at_most_once, and it "
+            f"The outcome of {path!r} in run {run_id!r} is unknown: it runs at most once, and it "
             f"started (with idempotency key {key}) but recorded no result. If it had its effect, "
             f"resume with answers={{{id!r}: its_return_value}}; if not, with "
             f"answers={{{id!r}: loopwright.RUN_AGAIN}}."

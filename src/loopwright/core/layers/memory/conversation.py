@@ -8,12 +8,16 @@ from itertools import takewhile
 from typing import Any
 
 from ...kernel.call import Call
+from ...kernel.scope import Key
+from ...values.errors import ConfigError
 from ...values.messages import Message
 from ...values.span import UNPLANNED
 from .forks import ConversationFork, ConversationKey, History, is_same_context, messages_added
 from .log import Messages
 from .memory import Memory
 from .session import CONVERSATIONS, Session, conversations_of, opener_of, outermost_session
+
+_SKIPPED: Key[tuple[SkippedTurns, ...]] = Key(())  # of the steps round a call
 
 
 class Conversation:
@@ -40,6 +44,8 @@ class Conversation:
         key = (fork.home if own is None else own, name)
         origin: Messages = ()
         if own is not None:
+            for step in _SKIPPED.of(call):
+                step.note_own_memory(call, own)
             session = opener_of(fork, own) or outermost_session(fork)
             await session.open(own, call)
             if fork.read(key) is None:
@@ -114,11 +120,26 @@ class SkippedTurns:
     The journal keeps them with the step's value, so that a resume has the same conversations.
     """
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, *, may_be_replayed: bool) -> None:
+        self.must_be_replayed = False
+        self._may_be_replayed = may_be_replayed
         self._call = call
         self._outer = conversations_of(call)
         self._fork = ConversationFork(self._outer)
         CONVERSATIONS.set(call, self._fork)
+        _SKIPPED.set(call, (*_SKIPPED.of(call), self))
+
+    def note_own_memory(self, agent: Call, memory: Memory) -> None:
+        """Only a replay of the agent itself finds its own memory, which a journal cannot name."""
+        if memory is self._outer.home:
+            return
+        if not self._may_be_replayed:
+            raise ConfigError(
+                f"{agent.agent.name!r} has a memory= of its own, which a resume would leave "
+                f"without this turn: it skips {self._call.path!r}, which runs at most once. Call "
+                "the agent in a step or as a tool of its own, or pass that memory= to the run."
+            )
+        self.must_be_replayed = True
 
     def finish(self) -> dict[str, Messages]:
         """Pass the turns on as the step's work ends, and return them by conversation."""
