@@ -68,6 +68,7 @@ class Rounds(Generic[Round]):
         self.has_draft = False
         self._lane = lane
         self._call = call = lane.call
+        self._payer: Result[Any] | Lane = call.result if lane is call else lane
         self._outer = outer  # the places round its rounds
         self._open_round = open_round
         self._unfinished = unfinished
@@ -80,7 +81,7 @@ class Rounds(Generic[Round]):
         self._keeps_all = WANTS_HISTORY.of(lane)
         self._uses_best = "best" in (rules.returns, rules.revise)
         self._kept = max(KEPT_CYCLES, (rules.patience or 0) + 1)
-        self._spent = NOTHING_SPENT  # by its lane, when the round in progress began
+        self._spent = NOTHING_SPENT  # by its payer, when the round in progress began
         self._clock = 0.0  # likewise
         self._amended: tuple[CycleRecord, Any] | None = None
         self._revision: tuple[CycleRecord, Any, Any] | None = None  # see `_to_revise`
@@ -96,7 +97,7 @@ class Rounds(Generic[Round]):
         span = call.span
         limit = self.rules.cycles
         call.loops += (self,)
-        self._spent = self._lane.usage
+        self._spent = self._payer.usage
         self._clock = perf_counter()
         try:
             while state.number < limit:
@@ -121,7 +122,7 @@ class Rounds(Generic[Round]):
         self._is_in_round = False
         spent_before = self._spent
         began = self._clock
-        self._spent = self._lane.usage
+        self._spent = self._payer.usage
         self._clock = perf_counter()
         records = self.state.records
         if not records or (record := records[-1]).number != self.state.number:

@@ -14,6 +14,7 @@ from ..runtime.trampoline import flattened
 from ..values.checks import MAY_HOLD_COROUTINES, refuse_coroutines
 from ..values.errors import LoopwrightError
 from ..values.result import Result, work_so_far
+from ..values.snapshot import SCALARS
 from ..values.span import NOWHERE, UNPLANNED, Place, Role, Span
 from ..values.stops import Stopped
 from ..values.traits import Shape, Traits
@@ -175,10 +176,11 @@ class Call:
                 output = await self.agent._run(self, self.message)
             else:
                 output = await (self.handler or run_agent)(self)
-            if isinstance(output, Result):
-                output = self.adopt(output)
-            if type(output) in MAY_HOLD_COROUTINES:
-                refuse_coroutines(output, self.agent.name)
+            if type(output) not in SCALARS:
+                if isinstance(output, Result):
+                    output = self.adopt(output)
+                if type(output) in MAY_HOLD_COROUTINES:
+                    refuse_coroutines(output, self.agent.name)
             result.output = output
         except BaseException as error:
             self.interrupt(error)
