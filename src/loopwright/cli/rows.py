@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 import click
 
+from ..datasets.cases import Column
 from ..datasets.files import read_rows
 from ..datasets.runner import Runner
 from .bar import progress_bar
@@ -31,7 +32,12 @@ Work = tuple[Runner, Coroutine[Any, Any, T]]
 
 ROWS_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 rows_options = with_options(
-    click.option("--message", metavar="COLUMN", help="By default the row, or its only column."),
+    click.option(
+        "--message",
+        metavar="COLUMN",
+        callback=lambda _context, _option, column: dict if column == "*" else column,
+        help="Or '*' for the whole row. By default the row, or its only column.",
+    ),
     click.option("--key", metavar="COLUMN", help="Tells rows apart. By default they are numbered."),
     click.option("--encoding", metavar="NAME", help="Of the rows, if not Unicode."),
     click.option("--delimiter", metavar="CHARACTER", help="Of the rows, if that is ambiguous."),
@@ -50,7 +56,7 @@ class RowsJob:
     """One `batch` or `eval`, with the options that both commands take."""
 
     spending: dict[str, Any]
-    message: str | None
+    message: Column
     key: str | None
     encoding: str | None
     delimiter: str | None

@@ -6,27 +6,25 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Unpack
-
-import anyio.lowlevel
+from typing import Any, Unpack, get_args
 
 from ..core.agents.base import AgentLike
 from ..core.agents.functions import as_agent
 from ..core.agents.options import CallOptions
-from ..core.values.errors import ConfigError, Paused
+from ..core.values import checks
+from ..core.values.errors import Paused
 from ..core.values.question import Question
 from ..core.values.result import Result
 from ..core.values.usage import NOTHING_SPENT, Usage
-from ..core.values.warnings import warn
-from .cases import Cases, Column, Rows
-from .lines import Line, line_for
+from .batch_output import IfChanged, Output, row_name
+from .cases import Case, Cases, Column, Rows
+from .lines import describe
 from .out_file import OutFile
-from .runner import Runner
+from .runner import Runner, status_of
 
 _KEPT_ERRORS = 10
-_USAGE_FIELDS = [each.name for each in fields(Usage)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +67,7 @@ async def run_rows(
     message: Column = None,
     key: Column = None,
     out: str | os.PathLike[str] | None = None,
+    if_changed: IfChanged = "refuse",
     concurrency: int = 16,
     **options: Unpack[CallOptions],
 ) -> BatchSummary:
@@ -78,17 +77,18 @@ async def run_rows(
     `ConfigError` before any row runs. A `budget` covers what this call spends on all the rows
     together, and with a `store` each row is a run of its own.
 
-    A row is known by the flow's name, its key and its message, so an edit to the flow is not
-    noticed. To run finished rows on a new version, give it another name and another `out`.
+    A row's run is known by its key and its message, the flow's fingerprint, the `tags` and a
+    `context` of plain data. So a store replays nothing that another version of the flow made.
 
     Args:
         rows: Any iterable of mappings, such as `read_rows(path)`.
         message: A column, or a function of the row. By default the row, or its only column.
         key: A column or a function that tells rows apart. By default they are numbered.
-        out: A file that gets a line as each row ends: CSV or TSV by its suffix, else JSON Lines.
+        out: A file for the rows and their results: CSV or TSV by its suffix, else JSON Lines.
+        if_changed: What to do if `out` holds another version's rows: `"redo"` or `"keep"` them.
         concurrency: The most rows that run at once.
     """
-    return await Batch(flow, concurrency, options).run(rows, message, key, out)
+    return await Batch(flow, concurrency, options).run(rows, message, key, out, if_changed)
 
 
 class Batch:
@@ -97,7 +97,7 @@ class Batch:
     def __init__(self, flow: AgentLike, concurrency: int, options: Mapping[str, Any]) -> None:
         self._flow = as_agent(flow)
         self.runner = Runner(concurrency, options)
-        self._out: OutFile | None = None
+        self._out: Output | None = None
         self._counts: Counter[str] = Counter()
         self._usage = NOTHING_SPENT
         self._skipped = 0
@@ -120,70 +120,44 @@ class Batch:
         )
 
     async def run(
-        self, rows: Rows, message: Column, key: Column, out: str | os.PathLike[str] | None
+        self,
+        rows: Rows,
+        message: Column,
+        key: Column,
+        out: str | os.PathLike[str] | None,
+        if_changed: IfChanged,
     ) -> BatchSummary:
+        checks.choice("if_changed", if_changed, get_args(IfChanged))
         file = None if out is None else OutFile(out)
         with ExitStack() as stack:
             cases = stack.enter_context(Cases(message, key))
             await cases.load(rows)
             if file is not None:
-                self._out = stack.enter_context(file)
-                await self._keep_earlier(file, cases)
+                version = self.runner.version_of(self._flow)
+                self._out = Output(stack.enter_context(file), cases, self._flow.name, version)
+                await self._out.keep_earlier(if_changed, self._skip)
             work = partial(self._run_row, cases)
             await self.runner.work_through(cases.pending(), work, cases.count - self._skipped)
         return self.summary
 
-    async def _keep_earlier(self, out: OutFile, cases: Cases) -> None:
-        """Keep the lines of rows that have ended for good, and of rows that are not in `cases`."""
-        first: tuple[Any, str] | None = None  # of the rows that have ended
-        displaced = 0  # ended rows whose key another row has now
-        with out.rewriting() as lines:
-            for count, line in enumerate(lines):
-                flow, _, digest = str(line["run_id"]).rpartition("-")
-                if flow != self._flow.name:
-                    raise ConfigError(
-                        f"{out.name} holds the output of the flow {flow!r}, not of "
-                        f"{self._flow.name!r}. Name another file, or delete it."
-                    )
-                if first is None and line["error"] is None:
-                    first = line["key"], digest
-                if line["error"] is None and (number := cases.mark_done(digest)):
-                    out.write(line if cases.is_keyed else line | {"key": number})
-                    usage = {name: line["usage"].get(name, 0) for name in _USAGE_FIELDS}
-                    self._count(line, Usage(**usage))
-                    self._skipped += 1
-                elif not cases.has(line["key"], digest):
-                    out.write(line)
-                else:
-                    displaced += line["error"] is None
-                if count % 100 == 0:
-                    await anyio.lowlevel.checkpoint()
-            if first and not self._skipped and cases.has_under_another_key(*first):
-                warn(
-                    f"{out.name} has these rows under other keys, so they all run and are paid for "
-                    "again. To go on with that batch, stop this one and give the key that it had."
-                )
-            elif displaced > 1 and not (self._skipped or cases.is_keyed):
-                raise ConfigError(
-                    f"{out.name} holds the output of other rows, which these would replace, since "
-                    "both are numbered from 1. Name another file, or delete it."
-                )
-
     async def _run_row(self, cases: Cases, number: int) -> None:
         case = await cases.case(number)
-        run_id = f"{self._flow.name}-{case.digest}"
-        await self.runner.run_row(self._flow, case, run_id, partial(self._end, case.key, run_id))
+        name = row_name(self._flow.name, case.digest)
+        version = self._out and self._out.version_for(number)
+        await self.runner.run_row(self._flow, case, name, partial(self._end, case), version)
 
-    def _end(self, key: Any, run_id: str, result: Result[Any]) -> None:
-        line = line_for(key, run_id, result)
+    def _end(self, case: Case, result: Result[Any]) -> None:
         if self._out is not None:
-            self._out.write(line)
-        self._count(line, result.usage)
+            self._out.add(case, result)
+        status = status_of(result)
+        self._counts[status] += 1
+        self._usage += result.usage
         if isinstance(result.error, Paused):
             self._questions += result.error.questions
-        elif line["status"] == "failed" and len(self._errors) < _KEPT_ERRORS:
-            self._errors[str(key)] = line["error"]
+        elif result.error and status == "failed" and len(self._errors) < _KEPT_ERRORS:
+            self._errors[str(case.key)] = describe(result.error)
 
-    def _count(self, line: Line, usage: Usage) -> None:
-        self._counts[line["status"]] += 1
+    def _skip(self, status: str, usage: Usage) -> None:
+        self._counts[status] += 1
         self._usage += usage
+        self._skipped += 1

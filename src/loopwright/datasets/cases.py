@@ -6,7 +6,7 @@ import pickle
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from inspect import isawaitable
 from os import PathLike
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import anyio.lowlevel
 
@@ -16,13 +16,14 @@ from ..core.values.snapshot import SCALARS, fingerprint
 from ..core.values.text import shorten, to_plain, to_text
 from .columns import TableRow, find_column
 
+if TYPE_CHECKING:
+    from sqlite3 import Connection
+
 Row = Mapping[str, Any]
 Rows = Iterable[Row] | AsyncIterable[Row]
 Column = str | Callable[[Any], Any] | None
 
 _SCHEMA = """
-PRAGMA temp_store = FILE;
-PRAGMA cache_size = -1000;
 CREATE TABLE cases (
     number INTEGER PRIMARY KEY, name TEXT UNIQUE, content TEXT, copy INTEGER, digest TEXT UNIQUE,
     body BLOB, done INTEGER DEFAULT 0
@@ -46,21 +47,28 @@ class UnknownColumn(ConfigError):
     """A row lacks the column that was named."""
 
 
+def temporary_database(schema: str) -> Connection:
+    """Return a database that holds little in memory, and is deleted even after a kill."""
+    import sqlite3
+
+    database = sqlite3.connect("", check_same_thread=False)
+    database.executescript(f"PRAGMA temp_store = FILE; PRAGMA cache_size = -1000; {schema}")
+    return database
+
+
 class Cases:
-    """The rows in a temporary database, which SQLite deletes even if the process is killed."""
+    """The rows, numbered from 1. `columns` has the names of all their columns, in order."""
 
     def __init__(self, message: Column, key: Column) -> None:
-        import sqlite3
-
         for name, value in (("message", message), ("key", key)):
             if not (value is None or isinstance(value, str) or callable(value)):
                 raise ConfigError(f"{name} must be a column's name or a function of the row.")
         self._message, self._key = message, key
-        self._database = sqlite3.connect("", check_same_thread=False)
-        self._database.executescript(_SCHEMA)
+        self._database = temporary_database(_SCHEMA)
         self._objects: dict[int, tuple[Any, Row]] = {}  # rows that a copy could not stand for
         self._problem_of_all: Exception | None = None  # the first, while no row has a message
         self.count = 0
+        self.columns: dict[Any, None] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -106,18 +114,25 @@ class Cases:
         message, problem = (kept[0], None) if kept else await self._message_of(row)
         return Case(number, key, digest, row, message, problem)
 
-    def mark_done(self, digest: str) -> int | None:
-        """Mark the row with this digest, and return its number unless it was marked already."""
-        query = "SELECT number FROM cases WHERE digest = ? AND NOT done"
-        if (found := self._database.execute(query, (digest,)).fetchone()) is None:
-            return None
-        self._database.execute("UPDATE cases SET done = 1 WHERE number = ?", found)
-        return int(found[0])
+    def row(self, number: int) -> tuple[Any, Row]:
+        """Return a row's key and the row, which no step has seen if it is plain data."""
+        query = "SELECT body FROM cases WHERE number = ?"
+        (body,) = self._database.execute(query, (number,)).fetchone()
+        key, row, *_ = self._objects[number] if body is None else pickle.loads(body)
+        return key, row
 
-    def has(self, key: Any, digest: str) -> bool:
-        """Say whether some row has this key or this digest."""
-        query = "SELECT 1 FROM cases WHERE name = ? OR digest = ?"
-        return self._database.execute(query, (_name(key), digest)).fetchone() is not None
+    def number_with_digest(self, digest: str) -> int | None:
+        found = self._database.execute("SELECT number FROM cases WHERE digest = ?", (digest,))
+        return next((int(number) for (number,) in found), None)
+
+    def number_with_key(self, key: Any) -> int | None:
+        found = self._database.execute("SELECT number FROM cases WHERE name = ?", (_name(key),))
+        return next((int(number) for (number,) in found), None)
+
+    def mark_done(self, number: int) -> bool:
+        """Leave a row out of `pending`, and say whether it was in there."""
+        query = "UPDATE cases SET done = 1 WHERE number = ? AND NOT done"
+        return self._database.execute(query, (number,)).rowcount > 0
 
     def has_under_another_key(self, key: Any, digest: str) -> bool:
         """Say whether this is the digest of some row's message, under this key or under none."""
@@ -138,6 +153,7 @@ class Cases:
                 f"Row {self.count} is a {type(row).__name__}, but rows must be mappings, such "
                 'as {"question": "Why?"}. For a data frame, pass frame.to_dict("records").'
             )
+        self.columns.update(dict.fromkeys(row))
         key = await self._key_of(row)
         message, problem = await self._message_of(row)
         self._add(key, row, message, problem)

@@ -19,7 +19,7 @@ from ..core.values.traits import Shape
 from ..core.values.usage import Usage
 from ..core.values.warnings import warn
 from ..observe.notebook import Page
-from .cases import Cases, Column, Row, Rows
+from .cases import Cases, Column, Rows
 from .findings import Findings
 from .page import evaluation_page
 from .results import Comparison, FlowEvaluation, at_equal_cost, capped, paired
@@ -165,7 +165,7 @@ class Evaluator:
             if not cases.count:
                 raise ConfigError("There are no rows to evaluate.")
             if message is None:
-                self._warn_of_shown_answers((await cases.case(1)).row)
+                self._refuse_to_show_answers(list(cases.columns))
             # Row by row, so that a budget which runs out cuts every flow short alike.
             jobs = ((n, r, name) for n in cases.pending() for r in repeats for name in self._flows)
             total = cases.count * self._repeats * len(self._flows)
@@ -181,12 +181,13 @@ class Evaluator:
         }
         return Evaluation(flows, len(keys), self._repeats, self._scorer.usage)
 
-    def _warn_of_shown_answers(self, row: Row) -> None:
-        if len(row) > 1 and any(map(_starts_with_model, self._flows.values())):
-            warn(
-                f"A model is sent each whole row ({shorten(', '.join(map(str, row)), 200)}), so it "
-                "sees any column that holds the answer, and its score is then too high. Name the "
-                "column to send with message= or --message. If all may be seen, pass message=dict."
+    def _refuse_to_show_answers(self, columns: list[Any]) -> None:
+        if len(columns) > 1 and any(map(_starts_with_model, self._flows.values())):
+            names = shorten(", ".join(map(str, columns)), 200)
+            raise ConfigError(
+                f"A model would be sent each whole row ({names}), and so any column that holds "
+                "the answer. Name the column to send, with message= or --message. If all may be "
+                "seen, pass message=dict or --message '*'."
             )
 
     async def _try(self, cases: Cases, job: tuple[int, int, str]) -> None:
@@ -245,6 +246,8 @@ def _starts_with_model(flow: BaseAgent[Any, Any]) -> bool:
     shape, parts, _, arrows = outline(flow)
     if shape in (Shape.MODEL, Shape.GRAPH, Shape.MAP):
         return shape is Shape.MODEL
+    if shape is None and not list(arrows()):  # a user's flow may hand it to any of its parts
+        return any(map(_starts_with_model, parts))
     # A part that only chooses the way hands the message on as it came.
     first = {arrow.target for arrow in arrows() if arrow.source is None}
     chosen = {arrow.target for arrow in arrows() if arrow.choice and arrow.source in first}

@@ -1,42 +1,58 @@
-"""A row's outcome as a line of a batch's output, in JSON Lines or CSV."""
+"""A row's outcome as a line of a batch's output, and the lines that an earlier batch left."""
 
 from __future__ import annotations
 
 import csv
-import io
 import json
-import re
-from collections.abc import Iterator
-from dataclasses import asdict
-from typing import Any, Protocol, TextIO
+from collections.abc import Generator, Iterator
+from dataclasses import fields
+from typing import Any, TextIO
 
 from ..core.kernel.failure import mark_of
-from ..core.values.errors import Paused
+from ..core.values.errors import ConfigError, Paused
 from ..core.values.redaction import redact
 from ..core.values.result import Result
-from ..core.values.text import to_plain, to_text
+from ..core.values.text import to_plain
+from ..core.values.usage import Usage
 from ..observe.formatting import format_error
 from .delimited import allow_long_cells
+from .formats import Line, text_of_cell
+from .out_file import OutFile
 from .runner import status_of
 
-VERSION = 1
-Line = dict[str, Any]
+VERSION = 2  # version 1 had no input columns and no `flow_version`
+
+_COUNTS = ("requests", "input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
+_USAGE_COLUMNS = ("cost", *_COUNTS, "reasoning_tokens", "estimated")
+_OUTCOME = ("status", "output", "stopped", "cycles", "score", "error")
+COLUMNS = (*_OUTCOME, *_USAGE_COLUMNS, "run_id", "flow_version", "version")  # after the input's
+FIELDS = frozenset((*COLUMNS, "usage"))
+
+_USAGE_FIELDS = [each.name for each in fields(Usage)]
+_NUMBERS = frozenset(("cycles", "score", *_USAGE_COLUMNS, "version"))
+_REQUIRED = frozenset(("key", "status", "usage", "error", "run_id", "version"))
 
 
-def line_for(key: Any, run_id: str, result: Result[Any]) -> Line:
-    error, stopped = result.error, result.stopped
+def outcome_of(result: Result[Any], run_id: str, flow_version: str) -> Line:
+    """Return the fields of a line that follow the key and the input's columns."""
+    error = result.error
+    stopped = result.stopped
     return {
-        "key": key,
         "status": status_of(result),
         "output": to_plain(result.output),
         "stopped": stopped and redact(str(stopped)),
         "cycles": result.cycles,
         "score": to_plain(result.score),
-        "usage": asdict(result.usage),
+        "usage": {name: getattr(result.usage, name) for name in _USAGE_FIELDS},
         "error": error and describe(error),
         "run_id": run_id,
+        "flow_version": flow_version,
         "version": VERSION,
     }
+
+
+def usage_in(line: Line) -> Usage:
+    return Usage(**{name: line["usage"].get(name, 0) for name in _USAGE_FIELDS})
 
 
 def describe(error: Exception) -> str:
@@ -48,85 +64,74 @@ def describe(error: Exception) -> str:
     return redact(f"{text} (in {path})" if path else text)
 
 
-class Format(Protocol):
-    start: str  # what a file begins with
-
-    def write(self, line: Line) -> str: ...
-
-    def read(self, file: TextIO) -> Iterator[Line]:
-        """Yield the lines, but not a last one that a crash cut off. Raises `ValueError`."""
-
-
-class JsonLines:
-    start = ""
-    # JSON allows these in a text, but terminals obey some, and some readers end a line at others.
-    _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-    def write(self, line: Line) -> str:
-        text = json.dumps(line, ensure_ascii=False)
-        return self._UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
-
-    def read(self, file: TextIO) -> Iterator[Line]:
-        for text in filter(str.strip, file):
-            try:
-                yield json.loads(text)
-            except ValueError:
-                if text.endswith("\n") or not '{"key": '.startswith(text[:8]):
-                    raise
+def earlier_columns(out: OutFile) -> list[str]:
+    """Return the columns of a table that are not a batch's own: the input's, or a person's."""
+    if out.delimiter is None:
+        return []
+    allow_long_cells()
+    with out.open_text() as file:
+        header = next(csv.reader(file, delimiter=out.delimiter), [])
+    return [text_of_cell(name) for name in header if name != "key" and name not in FIELDS]
 
 
-class Delimited:
-    """CSV or TSV, in which an apostrophe goes before any text that could become a formula."""
+def earlier_lines(out: OutFile, flow_version: str) -> Generator[Line]:
+    """Yield the file's lines in today's format, but not a last one that a crash cut off.
 
-    _COUNTS = ("requests", "input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
-    _USAGE = ("cost", *_COUNTS, "reasoning_tokens", "estimated")
-    _FIRST = ("key", "status", "output", "stopped", "cycles", "score", "error")
-    _COLUMNS = (*_FIRST, *_USAGE, "run_id", "version")
-    _NUMBERS = frozenset(("cycles", "score", *_USAGE, "version"))
-    # Text that begins with apostrophes gets one more, so that reading it back is unambiguous.
-    _FORMULA = re.compile("'*(?:[\t\r\n]|[\\s\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20])")
-
-    def __init__(self, delimiter: str) -> None:
-        self._delimiter = delimiter
-        self.start = "\ufeff" + delimiter.join(self._COLUMNS) + "\r\n"  # Excel needs the mark
-
-    def write(self, line: Line) -> str:
-        values = {**line, **line["usage"]}
-        text = io.StringIO()
-        writer = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
-        writer.writerow(self._cell(name, values[name]) for name in self._COLUMNS)
-        return text.getvalue()
-
-    def read(self, file: TextIO) -> Iterator[Line]:
-        allow_long_cells()
-        records = csv.reader(file, delimiter=self._delimiter)
-        if tuple(next(records, self._COLUMNS)) != self._COLUMNS:
-            raise ValueError("the header differs")
-        for cells in filter(None, records):
-            if len(cells) != len(self._COLUMNS) or not cells[-1]:
-                if next(records, None) is None:
-                    return
-                raise ValueError("a row has other columns")
-            line = {
-                name: self._value(name, cell)
-                for name, cell in zip(self._COLUMNS, cells, strict=True)
-            }
-            line["usage"] = {name: line.pop(name) for name in self._USAGE}
-            yield line
-
-    def _cell(self, name: str, value: Any) -> str:
-        if name in self._NUMBERS and isinstance(value, int | float):
-            return json.dumps(value)
-        text = to_text(value).replace("\0", "\\x00")
-        return f"'{text}" if self._FORMULA.match(text) else text
-
-    def _value(self, name: str, cell: str) -> Any:
-        if name in self._NUMBERS and cell and "inf" not in cell:
-            return json.loads(cell.lower())
-        is_guarded = cell.startswith("'") and self._FORMULA.match(cell)
-        return cell[1:] if is_guarded else cell or None
+    A line of version 1 does not say what made it, and is taken for `flow_version`'s.
+    """
+    count = 0
+    with out.open_text() as file:
+        lines = _json_lines(file) if out.delimiter is None else _table_lines(file, out.delimiter)
+        try:
+            for line in lines:
+                if not isinstance(line, dict) or not line.keys() >= _REQUIRED:
+                    raise ValueError("fields are missing")
+                if (version := line.pop("version")) not in (1, VERSION):
+                    raise ValueError("a later version of loopwright wrote it")
+                if version != 1 and not line.get("flow_version"):
+                    raise ValueError("it has no flow_version")
+                line.setdefault("flow_version", flow_version)
+                line["version"] = VERSION
+                yield line
+                count += 1
+        except ValueError as error:
+            raise ConfigError(
+                f"{out.name} exists, and its row {count + 1} is not a batch's output ({error}). "
+                "It is left as it is: name another file, or delete it."
+            ) from None
 
 
-def format_for(suffix: str) -> Format:
-    delimiter = {".csv": ",", ".tsv": "\t"}.get(suffix.lower())
-    return JsonLines() if delimiter is None else Delimited(delimiter)
+def _json_lines(file: TextIO) -> Iterator[Any]:
+    for text in filter(str.strip, file):
+        try:
+            yield json.loads(text)
+        except ValueError:
+            is_cut_off = not text.endswith("\n") and '{"key": '.startswith(text[:8])
+            if not is_cut_off:
+                raise
+
+
+def _table_lines(file: TextIO, delimiter: str) -> Iterator[Line]:
+    records = csv.reader(file, delimiter=delimiter)
+    if (header := next(records, None)) is None:
+        return
+    header = list(map(text_of_cell, header))
+    if not {"key", *COLUMNS} - {"flow_version"} <= set(header):
+        raise ValueError("the header differs")
+    if len(set(header)) < len(header):
+        raise ValueError("two columns have one name")
+    version = header.index("version")
+    for cells in filter(any, records):
+        if len(cells) != len(header) or not cells[version]:
+            if next(records, None) is None:  # cut off
+                return
+            raise ValueError("a row has other columns")
+        line = {name: _value(name, cell) for name, cell in zip(header, cells, strict=True)}
+        line["usage"] = {name: line.pop(name) for name in _USAGE_COLUMNS}
+        yield line
+
+
+def _value(name: str, cell: str) -> Any:
+    if name in _NUMBERS and cell and "inf" not in cell:
+        return json.loads(cell.lower())  # a spreadsheet saves false as FALSE
+    return text_of_cell(cell) or None

@@ -1,63 +1,110 @@
-"""A batch's output file, which holds each key once however the batch ends.
+"""A file of results, which holds each row once however the program ends, and in order if it can.
 
 While rows run, the file is only appended to, a whole line in one write. So a crash can leave at
-most a piece of a line at its end. Before rows run, the lines that stay are copied to a new file,
-which replaces the old one in one step, so a row that runs again never meets its earlier line.
+most a piece of a line at its end. Every other change is made in a new file, which replaces the old
+one in one step: choosing the lines that stay before rows run, and sorting them afterwards.
+
+    with OutFile(path) as out:
+        with out.rewriting(inputs, fields):
+            out.write(line, place)  # what takes the place of the old contents
+        out.write(line, place)  # what is added, in any order
 """
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO, Self, TextIO
 
 from ..core.values.errors import ConfigError
+from .cases import temporary_database
 from .files import NOT_TEXT
-from .lines import VERSION, Line, format_for
-
-_FIELDS = frozenset(("key", "status", "usage", "error", "run_id", "version"))
+from .formats import Delimited, Format, JsonLines, Line, delimiter_for
 
 
 class OutFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(path)
+        self.delimiter = delimiter_for(Path(path).suffix)
         self._path = Path(path).resolve()
-        self._format = format_for(Path(path).suffix)
         if Path(path).suffix.lower() in NOT_TEXT:
             raise ConfigError(
-                f"A batch cannot write {self.name}. Name a .csv file, which a spreadsheet opens, "
-                "or a .tsv or .jsonl file."
+                f"Results cannot be written to {self.name}. Name a .csv file, which a spreadsheet "
+                "opens, or a .tsv or .jsonl file."
             )
         if not self._path.parent.is_dir():
             raise ConfigError(f"There is no folder {Path(path).parent} for {self.name}.")
         if Path(path).exists() and not Path(path).is_file():
             raise ConfigError(f"{self.name} is not a file. Name one, such as out.jsonl or out.csv.")
         self._files = ExitStack()
+        self._format: Format = JsonLines()
+        self._size = 0
+        self._last_place = 0.0
+        self._is_sorted = True
+        self._is_rewritten = False
 
     def __enter__(self) -> Self:
         self._file = self._open(self._path)
+        # Where each line is, so that sorting parses none and holds none in memory.
+        schema = "CREATE TABLE lines (place REAL, start INTEGER, size INTEGER);"
+        self._index = self._files.enter_context(closing(temporary_database(schema)))
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._files.close()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        with self._files:
+            # After an error such as a full disk, the next run sorts the file.
+            if self._is_rewritten and not self._is_sorted and not isinstance(error, Exception):
+                self._sort()
 
-    def write(self, line: Line) -> None:
-        self._write(self._format.write(line))
+    def open_text(self) -> TextIO:
+        return self._path.open(encoding="utf-8-sig", errors="replace", newline="")
 
     @contextmanager
-    def rewriting(self) -> Iterator[Iterator[Line]]:
-        """Give the earlier lines. What the block writes takes their place, unless it fails."""
-        old, draft = self._file, self._path.with_name(f".{self._path.name}.new")
+    def rewriting(self, inputs: Sequence[str], fields: Sequence[str]) -> Iterator[None]:
+        """What the block writes takes the place of the file's contents, unless the block fails.
+
+        A table has the columns `key`, `inputs` and `fields`.
+        """
+        if self.delimiter is not None:
+            self._format = Delimited(self.delimiter, inputs, fields)
+        with self._replacing():
+            yield
+        self._is_rewritten = True
+
+    def write(self, line: Line, place: float) -> None:
+        """Add a line. At the end the lines are sorted by `place`, and then by when they came."""
+        start = self._size
+        self._append(self._format.write(line))
+        if self._is_rewritten:
+            self._file.flush()
+        self._index.execute(
+            "INSERT INTO lines VALUES (?, ?, ?)", (place, start, self._size - start)
+        )
+        self._is_sorted &= place >= self._last_place
+        self._last_place = place
+
+    def _sort(self) -> None:
+        query = "SELECT start, size FROM lines ORDER BY place, start"
+        with self._replacing(), self._path.open("rb") as unsorted:
+            for start, size in self._index.execute(query):
+                unsorted.seek(start)
+                self._file.write(unsorted.read(size))
+
+    @contextmanager
+    def _replacing(self) -> Iterator[None]:
+        old = self._file
+        draft = self._path.with_name(f".{self._path.name}.new")
         draft.unlink(missing_ok=True)
         self._file = self._open(draft)
+        self._size = 0
         try:
             draft.chmod(self._path.stat().st_mode)
-            self._write(self._format.start)
-            with self._path.open(encoding="utf-8-sig", errors="replace", newline="") as text:
-                yield self._checked(self._format.read(text))
+            self._append(self._format.start)
+            yield
+            self._file.flush()
             os.fsync(self._file.fileno())
         except BaseException:
             self._file.close()
@@ -70,22 +117,6 @@ class OutFile:
             self._file = self._open(self._path)
         else:
             draft.replace(self._path)
-
-    def _checked(self, lines: Iterator[Line]) -> Iterator[Line]:
-        count = 0
-        try:
-            for line in lines:
-                if not isinstance(line, dict) or not line.keys() >= _FIELDS:
-                    raise ValueError("fields are missing")
-                if line["version"] != VERSION:
-                    raise ValueError("another version of loopwright wrote it")
-                yield line
-                count += 1
-        except ValueError as error:
-            raise ConfigError(
-                f"{self.name} exists, and its row {count + 1} is not a batch's output ({error}). "
-                "It is left as it is: name another file, or delete it."
-            ) from None
 
     def _open(self, path: Path) -> BinaryIO:
         """Open a file to append to, and lock it against another batch."""
@@ -105,6 +136,5 @@ class OutFile:
                 )
         return file
 
-    def _write(self, text: str) -> None:
-        self._file.write(text.encode("utf-8", "backslashreplace"))
-        self._file.flush()
+    def _append(self, text: str) -> None:
+        self._size += self._file.write(text.encode("utf-8", "backslashreplace"))

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
+import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import anyio.lowlevel
 
 from ..core.agents.base import BaseAgent
+from ..core.agents.options import CONTEXT
 from ..core.journal.history import WANTS_HISTORY
-from ..core.journal.store import Store
+from ..core.journal.store import RunInfo, Store, checked_store, checked_tags
 from ..core.journal.stored import read_run
-from ..core.kernel.call import ACCOUNTS, Call
-from ..core.kernel.failure import partial_result
+from ..core.kernel.call import ACCOUNTS, CURRENT, Call
+from ..core.kernel.failure import mark_of, partial_result
 from ..core.kernel.results import trim
 from ..core.layers.budget import METERS
 from ..core.layers.cache import CACHE, Cache, for_sample
@@ -27,6 +29,7 @@ from ..core.values.traits import Traits
 from ..core.values.usage import NOTHING_SPENT, Usage
 from ..observe.status import ending
 from .cases import Case
+from .versions import ADOPTED_BY, can_adopt, run_id_of, version_of
 
 T = TypeVar("T")
 RowStatus = Literal["completed", "incomplete", "paused", "failed"]
@@ -40,6 +43,27 @@ _REFUSED = {
 
 class Interrupted(Exception):
     """Stands in a row's result for the cancellation that cut it short."""
+
+
+class StrayCancellation(Exception):
+    """Stands for a `CancelledError` that came out of a row although nobody cancelled the rows."""
+
+
+def unless_stray(error: BaseException) -> BaseException:
+    """Return the error, or an ordinary one in place of a cancellation that is the row's own.
+
+    On asyncio, awaiting a task that was cancelled raises `CancelledError`, and a task group takes
+    that as the order to end quietly. A real cancellation reaches a row only through the scope of
+    the runner's task group, so the state of that scope tells the two apart.
+    """
+    if not isinstance(error, asyncio.CancelledError):
+        return error
+    if anyio.current_effective_deadline() == -math.inf:
+        return error
+    stray = StrayCancellation("A CancelledError was raised, as by awaiting a cancelled task.")
+    stray.__cause__ = error
+    mark_of(stray).path = mark_of(error).path
+    return stray
 
 
 def status_of(result: Result[Any]) -> RowStatus:
@@ -67,13 +91,15 @@ class Runner(BaseAgent[Any, Any]):
         self._concurrency = checks.count("concurrency", concurrency)
         self._row_options = {name: given.pop(name) for name in _OF_EACH_ROW if name in given}
         self._store: Store | None = self._row_options.get("store")
-        if self._store is not None and not hasattr(self._store, "claim"):
-            raise ConfigError('store must be a store, such as store=SQLiteStore("runs.db").')
+        if self._store is not None:
+            checked_store(self._store)
+        self._tags = checked_tags(self._row_options.get("tags", {}))
         self._answers: Mapping[str, Any] = given.pop("answers", {})
         if self._store is None and (self._answers or self._row_options.get("retry_failed")):
             name = "answers" if self._answers else "retry_failed"
             raise ConfigError(f'{name} needs a store: add store=SQLiteStore("runs.db").')
         self._options = given
+        self._versions: dict[BaseAgent[Any, Any], str] = {}
         self._refusal: BudgetExceeded | None = None
         self.total = 0  # jobs, once the rows have been read
         self.ended = self.failed = 0
@@ -86,7 +112,7 @@ class Runner(BaseAgent[Any, Any]):
         """Do `work` for each job. Jobs that the budget's seconds left over are refused in turn."""
         self._jobs, self._work, self.total = jobs, work, total
         if self._store is not None:
-            await self._is_stored("-")  # a store that is down is one error, not one for each row
+            await self._stored("-")  # a store that is down is one error, not one for each row
         try:
             await self.call(None, **self._options)
         except BudgetExceeded as error:
@@ -96,33 +122,49 @@ class Runner(BaseAgent[Any, Any]):
                 await work(job)
                 self.ended += 1
 
+    def version_of(self, flow: BaseAgent[Any, Any]) -> str:
+        """Return a hash of the flow, the context and the tags, as they were before any row ran."""
+        if flow not in self._versions:
+            context = self._options.get("context")
+            if context is None and (caller := CURRENT.get()) is not None:
+                context = CONTEXT.of(caller)
+            self._versions[flow] = version_of(flow, context, self._row_options)
+        return self._versions[flow]
+
     async def run_row(
         self,
         flow: BaseAgent[Any, Any],
         case: Case,
-        run_id: str,
+        name: str,
         take: Callable[[Result[Any]], None],
+        version: str | None = None,
     ) -> None:
-        """Run one row, and hand `take` its result however it ends, even in a cancellation."""
-        result: Result[Any] | None
+        """Run one row, and hand `take` its result however it ends, even in a cancellation.
+
+        `name` tells this run from the others of the flow. With a store, its id has the `version`
+        too, which is by default the flow's own.
+        """
+        if self._store is not None:
+            version = version or self.version_of(flow)
         try:
             if case.problem is not None:
                 raise case.problem
             message = self.convert(flow, case.message)
-            result = await flow.call(message, **await self._options_for(run_id))
+            result = await flow.call(message, **await self._options_for(name, version))
             if not result.completed and self._is_out_of_budget(result):
                 result.error = BudgetExceeded("The budget was spent.", "", 0)
-        except Exception as error:
-            result = partial_result(error)
-            if result is None or result is self._call.result or error is case.problem:
+        except BaseException as raised:
+            error = unless_stray(raised)
+            result = partial_result(raised) or Result(None)
+            if result is self._call.result or error is case.problem:  # none of this row's work
                 result = Result(None)
-            result.error, result.completed = error, False
+            result.completed = False
+            if not isinstance(error, Exception):
+                result.error = Interrupted("The row was cancelled.")
+                take(result)
+                raise
+            result.error = error
             self.failed += status_of(result) == "failed"
-        except BaseException as error:
-            result = partial_result(error) or Result(None)
-            result.error, result.completed = Interrupted("The row was cancelled."), False
-            take(result)
-            raise
         take(result)
 
     def cache_for(self, sample: str) -> Cache | None:
@@ -142,23 +184,33 @@ class Runner(BaseAgent[Any, Any]):
             return any(meter.has_refused for meter in METERS.of(self._call))
         return any(map(self._is_out_of_budget, result.steps))
 
-    async def _options_for(self, run_id: str) -> dict[str, Any]:
+    async def _options_for(self, name: str, version: str | None) -> dict[str, Any]:
         """Return a row's options, or raise `BudgetExceeded` if it should not start."""
+        options = {**self._row_options, "memory": NO_MEMORY, "cache": self.cache_for(name)}
+        if self._store is not None and version is not None:
+            options |= await self._run_in_store(name, version)
+            options["answers"] = await self._answers_for(self._store, options["run_id"])
         for meter in METERS.of(self._call):
             if self._refusal is None and (resource := meter.shortfall()):
                 self._refusal = meter.exceeded(resource)
+        if (refusal := self._refusal) is None:
+            return options
         # A stored row may need no more money, but once the call has ended nothing would bind it.
-        if (refusal := self._refusal) and (self._call.done or not await self._is_stored(run_id)):
-            raise BudgetExceeded(
-                "The budget was spent before this row began.", refusal.resource, refusal.limit
-            )
-        options = {**self._row_options, "memory": NO_MEMORY, "cache": self.cache_for(run_id)}
-        if self._store is not None:
-            options |= {"run_id": run_id, "answers": await self._answers_for(self._store, run_id)}
-        return options
+        if not self._call.done and await self._stored(options.get("run_id", name)):
+            return options
+        raise BudgetExceeded(
+            "The budget was spent before this row began.", refusal.resource, refusal.limit
+        )
+
+    async def _run_in_store(self, name: str, version: str) -> dict[str, Any]:
+        """Return the options that name a row's run, which release 0.2 may have begun."""
+        old = await self._stored(name)
+        if old is not None and can_adopt(old, version, self._tags):
+            return {"run_id": name, "tags": self._tags | {ADOPTED_BY: version}}
+        return {"run_id": run_id_of(name, version)}
 
     async def _answers_for(self, store: Store, run_id: str) -> dict[str, Any]:
-        if not self._answers or not await self._is_stored(run_id):
+        if not self._answers or not await self._stored(run_id):
             return {}
         run = await read_run(run_id, store=store, steps=False)
         asked = [question.id for question in run.questions]
@@ -166,10 +218,11 @@ class Runner(BaseAgent[Any, Any]):
             asked.append(run.result.error.id)
         return {each: self._answers[each] for each in asked if each in self._answers}
 
-    async def _is_stored(self, run_id: str) -> bool:
-        with suppress(UnknownRunError):
-            return self._store is not None and bool(await self._store.run(run_id))
-        return False
+    async def _stored(self, run_id: str) -> RunInfo | None:
+        try:
+            return None if self._store is None else await self._store.run(run_id)
+        except UnknownRunError:
+            return None
 
     async def _run(self, call: Call, message: Any) -> None:
         self._call = call
@@ -189,7 +242,13 @@ class Runner(BaseAgent[Any, Any]):
         with undoing_cancel_requests():
             await anyio.lowlevel.checkpoint_if_cancelled()
             for job in self._jobs:
-                await self._work(job)
+                try:
+                    await self._work(job)
+                except asyncio.CancelledError as error:
+                    # From outside a row's run. It must not pass for the end of the rows.
+                    if (stray := unless_stray(error)) is not error:
+                        raise stray from error
+                    raise
                 self.ended += 1
                 trim(self._call.result)
                 await anyio.lowlevel.checkpoint()

@@ -29,7 +29,7 @@ from ..observe.formatting import pretty_text
 from ..observe.status import is_accepted
 from .cases import Row
 from .lines import describe
-from .runner import status_of
+from .runner import status_of, unless_stray
 from .trials import Scored, Setback, Trial
 
 _FAILURES_BEFORE_GIVING_UP = 20
@@ -66,7 +66,8 @@ class Scorer(BaseAgent[tuple[Any, Row], float]):
     async def score(self, output: Any, row: Row, cache: Cache | None) -> float | Exception:
         try:
             result = await self.call((output, row), memory=NO_MEMORY, cache=cache)
-        except BaseException as error:
+        except BaseException as raised:
+            error = unless_stray(raised)
             self.usage += (partial_result(error) or Result(None)).usage
             if isinstance(error, RUN_ERRORS) or not isinstance(error, Exception):
                 raise

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from ...datasets.batch import Batch, BatchSummary
+from ...datasets.batch_output import IfChanged
 from ...observe.formatting import format_count, one_line
 from ...observe.status import Status
 from ..exits import CODES, FAILURE, CommandError, echo_stderr
@@ -25,20 +26,25 @@ from ..streams import print_result, redirect_user_output
     "--out",
     required=True,
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Gets a line as each row ends: CSV or TSV by its suffix, else JSON Lines.",
+    help="For the rows and their results: CSV or TSV by its suffix, else JSON Lines.",
+)
+@click.option(
+    "--if-changed",
+    type=click.Choice(get_args(IfChanged)),
+    default="refuse",
+    help="What to do if --out holds rows that another version of the flow made.",
 )
 @rows_options
-def batch(target: str, rows: Path, out: Path, **settings: Any) -> None:
-    """Run a flow on each row of a CSV, TSV or JSON file.
+def batch(target: str, rows: Path, out: Path, if_changed: IfChanged, **settings: Any) -> None:
+    """Run a flow on each row of a CSV, TSV, Excel or JSON file.
 
-    The same command again goes on with the rows that are missing, mended or failed. It does not
-    notice an edit to the flow: give a new version another name and another --out.
+    The same command again goes on with the rows that are missing, mended or failed.
     """
     job, batches = RowsJob(take_spending(settings), **settings), list[Batch]()
 
     def start(options: dict[str, Any]) -> Work[BatchSummary]:
         batches.append(each := Batch(flow, job.concurrency, options))
-        return each.runner, each.run(job.rows(rows), job.message, job.key, out)
+        return each.runner, each.run(job.rows(rows), job.message, job.key, out, if_changed)
 
     with redirect_user_output():
         flow = load_flow(target)
