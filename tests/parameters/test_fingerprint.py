@@ -188,7 +188,7 @@ def test_each_edit_changes_it(build):
         "limit: int": "limit: float",
         "text * 1": "text * 2",
         "Be brief": "Be long",
-        "look_*": "see_*",
+        "look_*": "look*",
         '"m1"': '"m2"',
         "localhost:9": "localhost:8",
         "(21)": "(22)",

@@ -13,8 +13,10 @@ from ..core.agents.branches import Branch, Job
 from ..core.agents.fanout import fan_out
 from ..core.values.messages import Message
 from ..core.values.span import Place
+from ..core.values.stops import StoppedByPermission
 from .config import Config
 from .state import State, dialogue_of
+from .tool_order import Ticket
 from .tool_step import ToolStep
 
 Line = list[tuple[ToolStep, Place]]  # the calls of one branch
@@ -27,15 +29,15 @@ async def use_tools(config: Config, state: State) -> list[Message]:
     steps = [ToolStep(config, state, asked) for asked in dialogue.pending]
     lines: list[Line] = []
     shared: Line = []
-    previous: ToolStep | None = None
+    previous: Ticket | None = None
     for step in steps:
         line = shared if step.sequential else []
         if not line:
             lines.append(line)
         line.append((step, dialogue.next_place()))
         if step.sequential is not False:
-            step.follow(previous)
-            previous = step
+            step.ticket.previous = previous
+            previous = step.ticket
     jobs: list[Job] = [partial(_one_by_one, line) for line in lines]
     try:
         if jobs:
@@ -51,13 +53,14 @@ async def use_tools(config: Config, state: State) -> list[Message]:
 
 async def _one_by_one(line: Line, branch: Branch) -> None:
     for step, _ in line:
-        step.is_due = True
+        step.ticket.begin()
     try:
         for step, place in line:
             await branch.step(step, step.asked, place)
-            step.let_next_go()
-            if step.stops_the_agent:
+            is_stop = isinstance(step.outcome.changes.ending, StoppedByPermission)
+            step.ticket.end(stops_the_rest=is_stop)
+            if is_stop:
                 return
     finally:
         for step, _ in line:
-            step.let_next_go()
+            step.ticket.end()

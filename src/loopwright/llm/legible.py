@@ -16,6 +16,7 @@ from ..core.values.messages import File, Image, Message
 from ..core.values.result import Result
 
 _DEEPEST = 60  # as for `to_plain`, which writes "..." below that
+_AS_THEY_ARE = (str, int, float, type(None), Enum, BaseException)
 
 # The methods that give all of a table or an array: pandas', polars', Arrow's and numpy's.
 _EXPORTS = ("to_csv", "write_csv", "to_pylist", "tolist", "to_list")
@@ -38,10 +39,14 @@ class Legible:
         self._tool = tool  # that returned the value, if it is not a message
 
     def of(self, value: Any, depth: int = 0, *, is_field: bool = False) -> Any:
-        if value is None or isinstance(value, str | int | float | Enum | BaseException):
+        if isinstance(value, _AS_THEY_ARE):
             return value
         if depth > _DEEPEST:
             raise self._refusal(f"a value nested over {_DEEPEST} deep", "Flatten it.")
+        if type(value) is dict:  # with lists, nearly all that there is in a large value
+            return self._named(value, value, depth, is_field)
+        if type(value) is list:
+            return self._listed(value, value, depth, is_field)
         if isinstance(value, Image | File):
             self.attached.append(value)
             number = sum(type(each) is type(value) for each in self.attached)
@@ -54,10 +59,9 @@ class Legible:
         if isinstance(value, Mapping):
             return self._named(value, dict(value), depth, is_field)
         if isinstance(value, list | tuple | Set | deque | MappingView):
-            given: list[Any] = list(cast(Iterable[Any], value))
-            items = [self.of(item, depth + 1, is_field=is_field) for item in given]
-            is_usual = isinstance(value, list | tuple | set | frozenset)
-            return value if is_usual and all(map(is_, items, given)) else items
+            items = list(cast(Iterable[Any], value))
+            has_json_form = isinstance(value, list | tuple | set | frozenset)
+            return self._listed(value if has_json_form else items, items, depth, is_field)
         if not isinstance(value, type):
             if (record := _fields_of(value)) is not None:
                 return self._named(value, record, depth, True)
@@ -67,6 +71,10 @@ class Legible:
                 if hasattr(type(value), export):
                     return self.of(getattr(value, export)(), depth + 1, is_field=True)
         return self._printable(value)
+
+    def _listed(self, value: Any, given: list[Any], depth: int, is_field: bool) -> Any:
+        items = [self.of(item, depth + 1, is_field=is_field) for item in given]
+        return value if all(map(is_, items, given)) else items
 
     def _named(self, value: Any, given: dict[Any, Any], depth: int, is_field: bool) -> Any:
         items = {key: self.of(item, depth + 1, is_field=is_field) for key, item in given.items()}

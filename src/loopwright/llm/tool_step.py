@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import anyio.lowlevel
-
 from ..core.agents.ask import Vet
 from ..core.agents.base import BaseAgent
 from ..core.agents.options import CONTEXT
@@ -38,6 +36,7 @@ from .errors import AnswerNeedsContextError, ResumeNeedsContextError, ToolError
 from .outcome import Outcome, outcome_codec
 from .permissions import Permission, Ruling, approval, judge, refusal
 from .state import State, dialogue_of
+from .tool_order import Ticket
 from .toolbox import MAX_RESULT_CHARS, Arguments, Usable, legal_name
 
 _CANCELLED = "This call was cancelled before it finished. It may have had an effect."
@@ -67,39 +66,7 @@ class ToolStep(BaseAgent[ToolCall, str]):
         self._state = state
         self._arguments: Arguments | None = None
         self._edit_note = ""
-        self.is_due = False  # whether its branch is running
-        self._previous: ToolStep | None = None
-        self._ended: anyio.Event | None = None  # if a later call waits for this one
-
-    def follow(self, previous: ToolStep | None) -> None:
-        """Run the tool only once this other call, and those that it follows, have ended."""
-        self._previous = previous
-        if previous is not None:
-            previous._ended = anyio.Event()
-
-    def let_next_go(self) -> None:
-        self.is_due = False
-        if self._ended is not None:
-            self._ended.set()
-
-    @property
-    def stops_the_agent(self) -> bool:
-        return isinstance(self.outcome.changes.ending, StoppedByPermission)
-
-    async def _wait_for_previous(self, call: Call) -> bool:
-        """Wait for the calls that this one follows, and say whether it may still run."""
-        await anyio.lowlevel.checkpoint()  # trio starts the branches in any order
-        earlier = self._previous
-        while earlier is not None:
-            # One that is not due has ended, or was cut off in the run that this one replays.
-            if earlier.is_due and earlier._ended is not None:
-                with call.recorder.held_back() if call.recorder else nullcontext():
-                    await earlier._ended.wait()
-            if earlier.stops_the_agent:
-                return False
-            earlier = earlier._previous
-        await anyio.lowlevel.checkpoint_if_cancelled()  # as it is if one of them has failed
-        return True
+        self.ticket = Ticket(None)
 
     def as_result(self) -> Message:
         """Return what the model is told."""
@@ -127,24 +94,20 @@ class ToolStep(BaseAgent[ToolCall, str]):
         # Recorded even when there is no permission: a deploy may add or remove one, or a tool.
         given = call.recorder and call.recorder.given_hash
         ruling = await effect(call, partial(self._admit, call, ()), given, "admit", wait=False)
-        # A permission of the user's own may have asked.
-        is_approved = any(step.span.kind == ASK_KIND for step in call.result.steps)
+        # A permission of the user's own may have asked, as well as `ask_first`.
+        was_asked = any(step.span.kind == ASK_KIND for step in call.result.steps)
         if "question" in ruling:
-            is_approved = True
+            was_asked = True
             ruling = await self._seek_approval(call, ruling)
-        is_replayed = self._arguments is None
-        if (
-            is_replayed
-            and "refusal" not in ruling
-            and "repeat" not in ruling
-            and call.recorder
-            and call.recorder.is_yet_to_run
-        ):
-            ruling = await self._confirm(call, ruling)
         is_live = call.recorder is None or call.recorder.is_yet_to_run
-        must_wait = self._previous is not None and is_live and "refusal" not in ruling
-        if must_wait and not await self._wait_for_previous(call):
+        was_admitted_earlier = self._arguments is None
+        if is_live and was_admitted_earlier and ruling.keys().isdisjoint(("refusal", "repeat")):
+            ruling = await self._confirm(call, ruling)
+        if is_live and "refusal" not in ruling and not await self.ticket.wait(call):
             ruling = ruling | {"refusal": _STOPPED_FIRST}
+        return await self._carry_out(call, ruling, was_asked=was_asked)
+
+    async def _carry_out(self, call: Call, ruling: Ruling, *, was_asked: bool) -> Outcome:
         self._at_most_once = ruling.get("once", False)  # not before, or it could not have paused
         limit = ruling.get("limit", MAX_RESULT_CHARS)
         codec = (
@@ -157,10 +120,11 @@ class ToolStep(BaseAgent[ToolCall, str]):
             work = partial(_refuse, ruling)
         elif "repeat" in ruling:  # nobody was asked, so whatever happens, it must not start
             work = partial(_refuse, {"refusal": "This call needs approval. Call it again."})
-            once, self._edit_note = self._once(ruling), ruling["repeat"]
+            once = self._once(ruling)
+            self._edit_note = ruling["repeat"]
         else:
             work = partial(self._use, call, ruling.get("args"), limit)
-            once = self._once(ruling) if is_approved or self._at_most_once else None
+            once = self._once(ruling) if was_asked or self._at_most_once else None
         outcome = await effect(call, work, self.asked, "", codec, once or False)
         return Outcome.of(outcome, limit, self.name)
 

@@ -15,7 +15,6 @@ and the agents of a `Fallback` have other shapes. So an effect is known by its n
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -29,7 +28,7 @@ import anyio
 from ..values.cached import cached_property
 from ..values.errors import ConfigError
 from ..values.result import Result
-from ..values.snapshot import fingerprint, snapshot
+from ..values.snapshot import capture, fingerprint
 from ..values.span import Place
 from .call import Call
 from .scope import Key, Scoped
@@ -38,7 +37,7 @@ Route = dict[
     str, int
 ]  # for each series round a call, by its id, the alternative that the call is in
 
-_OPAQUE = re.compile(r'"<\w+>"')  # how a snapshot shows an object that it cannot see into
+_OPAQUE = re.compile(r"'<\w+>'")  # how a snapshot shows an object that it cannot see into
 
 
 @dataclass(eq=False, slots=True)
@@ -197,11 +196,14 @@ class Claim:
             series.load(self._known)
         name = call.agent.name
         given = call.message if once.given is None else once.given
-        self._same_branch = fingerprint([name, branches])[:12]
-        self._same_call = fingerprint([name, given, branches])[:24]
+        tree, digest = capture(given)
+        # The marks by which a start is found. A name may be long, so each is a short hash.
+        self._same_branch = fingerprint(f"{name} {branches}")[:12]
+        self._same_call = fingerprint(f"{name} {branches} {digest}")[:24]
+        self._same_message = fingerprint(f"{name} {digest}")[:24]
         # All objects of a class that we cannot see into look alike. Only the branch tells which.
-        is_opaque = _OPAQUE.search(json.dumps(snapshot(given)))
-        self._same_message = self._same_call if is_opaque else fingerprint([name, given])[:24]
+        if _OPAQUE.search(repr(tree)):
+            self._same_message = self._same_call
         self._marks = list(dict.fromkeys([self._same_call, self._same_message, self._same_branch]))
 
     @classmethod
