@@ -176,12 +176,12 @@ async def test_a_damaged_entry_is_reported(key, body, steps, store, run):
 
 async def test_a_newer_format_is_refused_untouched(steps, store, run):
     await steps("a").call("x", **run)
-    header = json.dumps({"format": 3})
+    header = json.dumps({"format": 4})
     lease = await store.claim("run")
     await store.append(lease, [("run", header)])
     await store.release(lease, "finished")
     before = await contents(store)
-    with pytest.raises(StoreError, match=r"format 3.*Upgrade"):
+    with pytest.raises(StoreError, match=r"format 4.*Upgrade"):
         await steps("a").call("x", **run)
     assert (await contents(store), await status(store)) == (before, "finished")
 

@@ -186,8 +186,8 @@ async def test_a_newer_format_is_refused_and_left_alone(store, location):
     await store.claim("job", flow="f")
     await store.aclose()
     postgres = "://" in location
-    sql(location, ("UPDATE loopwright_format SET " if postgres else "PRAGMA user_") + "version=3")
-    with pytest.raises(StoreError, match=r"format 3.*Upgrade loopwright"):
+    sql(location, ("UPDATE loopwright_format SET " if postgres else "PRAGMA user_") + "version=4")
+    with pytest.raises(StoreError, match=r"format 4.*Upgrade loopwright"):
         await store.claim("new", flow="f")
     assert sql(location, "SELECT id FROM loopwright_runs") == [("job",)]
 

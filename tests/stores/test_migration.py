@@ -46,7 +46,7 @@ async def assert_resumes(store):
 async def test_paused_failed_and_killed_runs_resume(store, location, fixture):
     restore(fixture, location)
     await assert_resumes(store)
-    assert version(location) == 2
+    assert version(location) == 3
 
 
 async def test_a_record_of_format_2_keeps_its_transcript_tags_and_messages(store, location):
@@ -130,21 +130,22 @@ KILLS = """
 """
 
 
-async def test_a_kill_at_any_statement_loses_nothing(store, location):
-    restore("version1_chats", location)
+@pytest.mark.parametrize("fixture", FORMATS)
+async def test_a_kill_at_any_statement_loses_nothing(store, location, fixture):
+    restore(fixture, location)
     before = journals(location)
     with process(location, KILLS) as child:
         assert int(child.communicate(timeout=100)[0]) > 12
-    assert (version(location), journals(location)) == (2, before)
+    assert (version(location), journals(location)) == (3, before)
     await assert_resumes(store)
 
 
-async def test_the_first_releases_statements_fail_after_a_migration(store, location):
+async def test_the_statements_of_earlier_releases_fail_after_a_migration(store, location):
     restore("version1_chats", location)
     await store.runs()
-    for old in "SELECT epoch FROM loopwright_runs", "SELECT body FROM loopwright_memories":
+    for column, table in ("epoch", "runs"), ("claims", "runs"), ("body", "memories"):
         with pytest.raises(Exception, match=r"no such column|does not exist"):
-            sql(location, old)
+            sql(location, f"SELECT {column} FROM loopwright_{table}")
 
 
 def test_an_old_file_that_is_read_only_can_be_read():

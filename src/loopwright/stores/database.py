@@ -9,7 +9,7 @@ from typing import Any
 from ..core.journal.store import Signals
 from ..core.values.errors import StoreError
 
-FORMAT = 2
+FORMAT = 3
 Pair = tuple[str, str]  # a journal entry's key and body
 
 

@@ -13,6 +13,7 @@ from ..core.values.redaction import redact
 from ..core.values.snapshot import fingerprint
 from .database import FORMAT, Connection, Database, check_format
 from .encoding import checksum
+from .schema import version_3
 from .sql import SQLStore
 
 # Ids and keys are indexed by hash, because a b-tree refuses long ones.
@@ -55,7 +56,13 @@ CREATE TABLE loopwright_turns (
     memory text PRIMARY KEY, owner text NOT NULL, expires float8 NOT NULL);
 UPDATE loopwright_format SET version = 2;
 """
-_MIGRATIONS = (_VERSION_1, _VERSION_2)
+_VERSION_3 = ";".join(
+    [
+        *version_3(integer="bigint", real="float8", small_rows=""),
+        "UPDATE loopwright_format SET version = 3;",
+    ]
+)
+_MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)
 
 # One statement: one round trip, and no lock that a frozen owner could keep from its successor.
 _APPEND = """

@@ -14,6 +14,7 @@ from .database import Connection
 from .encoding import decoding, digest, escape, unescape
 from .owner import Owner
 from .pool import Job, Pool, wait_briefly
+from .schema import TABLES_OF_A_RUN
 
 _INFO = "id, flow, status, created, updated, tags, number"
 _STATUSES = {status: status for status in get_args(RunStatus)}
@@ -105,7 +106,7 @@ class Runs:
             nonlocal claim
             if (found := lock(db, name)) is None and flow_name is not None:
                 db.execute(
-                    "INSERT INTO loopwright_runs (id, flow, status, created, updated, claims) "
+                    "INSERT INTO loopwright_runs (id, flow, status, created, updated, claimed) "
                     "VALUES (?, ?, 'pending', {now}, {now}, 0) ON CONFLICT DO NOTHING",
                     (name, flow_name),
                 )
@@ -119,7 +120,8 @@ class Runs:
             if not force:
                 found.refuse_if_owned()
             db.execute(
-                "UPDATE loopwright_runs SET claims = claims + 1, owner = ?, expires = {now} + ?, "
+                "UPDATE loopwright_runs SET claimed = claimed + 1, owner = ?, "
+                "expires = {now} + ?, due = NULL, "
                 "status = CASE status WHEN 'finished' THEN status ELSE 'running' END, "
                 "updated = {now} WHERE number = ?",
                 (holder, self._lease, found.info.position),
@@ -236,7 +238,7 @@ class Runs:
 def lock(db: Connection, name: str) -> LockedRun | None:
     """Read the run with this escaped id, and lock its row."""
     rows = db.execute(
-        f"SELECT {_INFO}, claims, owner, expires - {{now}}, sent, pings, taken "
+        f"SELECT {_INFO}, claimed, owner, expires - {{now}}, sent, pings, taken "
         "FROM loopwright_runs WHERE id = ? {lock}",
         (name,),
     ).fetchall()
@@ -258,7 +260,7 @@ def lock_own(db: Connection, claim: Claim) -> LockedRun:
 
 def refuse_if_superseded(db: Connection, lease: Lease) -> None:
     """Lock a run's row, or raise `OwnershipError` if it has been claimed again or deleted."""
-    sql = "SELECT claims, created FROM loopwright_runs WHERE id = ? {lock}"
+    sql = "SELECT claimed, created FROM loopwright_runs WHERE id = ? {lock}"
     for claims, created in db.execute(sql, (escape(lease.run_id),)).fetchall():
         # The time tells it from a later run that has been given the same id.
         if (claims, datetime.fromtimestamp(created, UTC)) == (lease.epoch, lease.before.created):
@@ -279,8 +281,8 @@ def ended(lease: Lease) -> OwnershipError:
 
 def _remove(db: Connection, info: RunInfo) -> None:
     _untag(db, info)
-    db.execute("DELETE FROM loopwright_entries WHERE run = ?", (info.position,))
-    db.execute("DELETE FROM loopwright_inbox WHERE run = ?", (info.position,))
+    for table in TABLES_OF_A_RUN:
+        db.execute(f"DELETE FROM {table} WHERE run = ?", (info.position,))
     db.execute("DELETE FROM loopwright_runs WHERE number = ?", (info.position,))
 
 

@@ -16,6 +16,7 @@ from ..core.journal.store import Signals
 from ..core.values.errors import ConfigError, StoreError
 from .database import FORMAT, Connection, Database, Pair, check_format
 from .encoding import checksum
+from .schema import version_3
 from .sql import SQLStore
 
 APPLICATION_ID = int.from_bytes(b"LOOP")
@@ -59,7 +60,8 @@ _VERSION_2 = (
     """CREATE TABLE loopwright_turns (
         memory TEXT PRIMARY KEY, owner TEXT NOT NULL, expires REAL NOT NULL) WITHOUT ROWID""",
 )
-_MIGRATIONS = (_VERSION_1, _VERSION_2)
+_VERSION_3 = version_3(integer="INTEGER", real="REAL", small_rows="WITHOUT ROWID")
+_MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)
 _INSERT = "INSERT INTO loopwright_entries (run, key, body, checksum)"
 _OR_REPLACE = (
     "ON CONFLICT (run, key) DO UPDATE SET body = excluded.body, checksum = excluded.checksum"

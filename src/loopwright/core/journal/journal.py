@@ -18,8 +18,8 @@ from .redactions import Redactions
 from .store import Lease, Row, Store
 from .writer import BatchWriter
 
-FORMAT = 2
-_READABLE = (1, 2)
+FORMAT = 3
+_READABLE = (1, 2, 3)
 
 
 def checked_header(run_id: str, header: Entry) -> Entry:
