@@ -134,3 +134,14 @@ async def test_a_missing_key_or_address_names_its_variable(serve, monkeypatch):
     monkeypatch.setenv("HOSTED_VLLM_API_BASE", "localhost:8000")
     with pytest.raises(ConfigError, match="HOSTED_VLLM_API_BASE must start with http"):
         await LLMAgent(model="hosted_vllm/house-model").call("Hi")
+
+
+@pytest.mark.parametrize(("host", "path"), [("openai", "responses"), (None, "chat/completions")])
+async def test_tools_get_the_responses_api_at_openai_but_not_at_a_gateway(
+    serve, monkeypatch, host, path
+):
+    monkeypatch.setattr("loopwright.models.profiles.provider_at", lambda url: host)
+    fake = serve(host, [Say(calls=[("look_up", {"topic": "tides"})]), "Oslo."])
+    WAYS["openai/gpt-4o"].point_at(fake)
+    result = await LLMAgent(model="openai/gpt-5.6", tools=[look_up]).call("Which city?")
+    assert result.output == "Oslo." and fake.paths == [f"/v1/{path}"] * 2

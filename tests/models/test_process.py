@@ -153,6 +153,12 @@ def test_litellm_is_quiet_offline_and_leaves_the_process_alone(fake, tmp_path):
             and args[0].startswith("litellm")
             and importers.add(threading.current_thread())
         )
+        thresholds = set()
+        sys.addaudithook(
+            lambda event, args: event == "import"
+            and args[0] == "litellm.main"
+            and thresholds.add(gc.get_threshold()[0])
+        )
         os.environ["TIKTOKEN_CACHE_DIR"] = os.getcwd()
         before = dict(os.environ)
         gpt = LiteLLMModel("openai/gpt-4o", api_base=url, api_key="none")
@@ -176,6 +182,7 @@ def test_litellm_is_quiet_offline_and_leaves_the_process_alone(fake, tmp_path):
         assert set(contacted) == {"127.0.0.1"}, contacted
         assert importers and threading.main_thread() not in importers
         assert os.environ == before and os.listdir() == [".env"]
+        assert gc.get_threshold()[0] == 200_000 and thresholds == {1_000_000}
     """
     run(code, fake, tmp_path)
     assert fake.count == 24

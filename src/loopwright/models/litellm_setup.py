@@ -9,6 +9,7 @@ A function that stands in for one of litellm's passes on any arguments, since re
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import sys
@@ -87,7 +88,7 @@ def load() -> Any:
 def _load() -> Any:
     first = "litellm" not in sys.modules
     tiktoken_cache = os.environ.get("TIKTOKEN_CACHE_DIR")
-    with _environment(_WHILE_IMPORTING if first else {}):
+    with _environment(_WHILE_IMPORTING if first else {}), _fewer_collections():
         litellm: Any = import_module("litellm")
         if first:
             litellm.disable_hf_tokenizer_download = True
@@ -216,6 +217,23 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
     finally:
         for name in added:
             os.environ.pop(name, None)
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Keep the collector from going over litellm again and again while it is imported.
+
+    litellm does the same, but only in a process with one thread, and we import it on a second.
+    """
+    before = gc.get_threshold()
+    during = (1_000_000, *before[1:])
+    if 0 < before[0] < during[0]:
+        gc.set_threshold(*during)
+    try:
+        yield
+    finally:
+        if gc.get_threshold() == during:  # or the application has set its own meanwhile
+            gc.set_threshold(*before)
 
 
 def _silence_banners(module: str) -> None:
