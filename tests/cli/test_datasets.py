@@ -174,6 +174,29 @@ def test_a_cell_or_a_row_becomes_the_type_that_the_flow_takes(command, folder):
         (folder / "out.jsonl").unlink()
 
 
+def test_a_list_with_no_header_loses_no_row(command, folder):
+    (folder / "list.txt").write_text("What is it?\nWho wrote it?\n")
+    arguments = ["batch", "rows.py:shout", "list.txt", "--out", "out.jsonl"]
+    code, _, err = command(*arguments)
+    assert (code, "--no-header" in err) == (2, True)
+    assert command(*arguments, "--no-header").code == 0
+    assert outputs(folder) == [(1, "WHAT IS IT?"), (2, "WHO WROTE IT?")]
+
+
+def test_an_edited_flow_is_refused_until_the_command_says_what_to_do(command, folder):
+    assert command(*batch("shout")).code == 0
+    edited = batch("shout", "--set", "system_prompt=Be loud.")
+    code, _, err = command(*edited)
+    assert (code, "--if-changed redo" in err) == (2, True)
+    for choice, requests in [("keep", 3), ("redo", 6)]:
+        assert (command(*edited, "--if-changed", choice).code, len(paid(folder))) == (0, requests)
+
+
+def test_a_star_sends_the_whole_row(command, folder):
+    assert command(*batch("shout", "--message", "*")).code == 0
+    assert json.loads(outputs(folder)[0][1]) == {"ID": "0", "QUESTION": "A", "NEEDS": "1"}
+
+
 def test_a_cache_serves_run_and_batch(command, folder):
     assert command("run", "rows.py:shout", "x", "--cache", "c", "--cache-mode", "replay").code == 2
     for out in ("first.jsonl", "second.jsonl"):

@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from loopwright import ConfigError
-from loopwright.datasets import read_rows
+from loopwright.datasets import read_rows, run_rows
 
 ROWS = [
     {"id": "007", "question": "What is 2, plus 2?", "answer": "4.0"},
@@ -59,11 +59,11 @@ FORMS = {
     "title with a comma": f"Cases, March\n\n{CLEAN}",
     "title with another delimiter": "Cases, as of March\n" + table(";"),
     "comments": f"# exported: today\n{CLEAN}",
-    "empty last cells left out": CLEAN.replace('line",\n', 'line"\n'),
     "empty last columns": f"{HEADER},,\n{BODY}",
     "header repeated": CLEAN + HEADER,
     "json lines": LINES,
     "json lines, loosely": "\n" + LINES.replace("\n", "\r\n\r\n"),
+    "json, wrapped": json.dumps({"count": 3, "data": ROWS}),
     "json array": json.dumps(ROWS),
     "json array, indented": json.dumps(ROWS, indent=2).encode("utf-16"),
 }
@@ -120,7 +120,23 @@ def test_a_file_with_no_rows(read, content, name):
         ("id,Q,q \n1,2,3\n", "line 1: 2 columns are named 'q'"),
         ("id;price,net\n1;2,5\n", "line 1: the columns could be separated by ',' or by ';'"),
         ("Cases\n\nquestion\nWhy?\n", "line 1 could be the header, or a title .* in line 3"),
-        ("place\nParis, France\nRome, Italy\n", "line 1 could be the header, or a title"),
+        ("Place\nParis, France\nRome, Italy\n", "line 1 could be the header, or a title"),
+        ("Summarise the report\nWrite a slogan\n", "line 1: .* the header or the first row"),
+        ("1,Late order\n2,Cracked lid\n", "the header or the first row"),
+        ("q1,Late,5\nq2,Lid,7\n", "the header or the first row"),
+        ("late,bad\nlid,good\nlost,bad\n", "the header or the first row"),
+        ("Why?\nWho wrote Emma?\n", "the header or the first row"),
+        ("Hello\nWho wrote Emma?\n", "the header or the first row"),
+        ("apple\npear\nplum\n", "the header or the first row"),
+        ("text,,\nlate,Ann,Oslo\nlid,Bo,Rome\n", "line 1 could be the header, or a title"),
+        ("name,note\nAnn,late,again\nBo,lid,off\n", "line 1 could be the header, or a title"),
+        ("Report,March\n\nask,say\nWhy?,No\n", "line 1 could be the header, or a title"),
+        ("id,q,a\n1,late,ship\n2,bill\n", "line 3: .* 3 columns, and this row has 2"),
+        ("id,q,sum\n1,late,5\n2,lid,7\nTotal,,12\n", "line 4: this looks like a line of totals"),
+        ('id,q\n1,"open\n2,fine\n3,is 15"\n', "line 2: a quotation mark joins lines 2 to 4"),
+        ('{"q": {"0": "a", "1": "b"}}', "one object, which could be a row or hold the rows in 'q'"),
+        ('{"messages": [{"role": "user"}]}', "one object, which could be a row"),
+        ('{"a": 1}\n// note\n', "line 2: JSON has no comments"),
         ("```csv\nquestion\nWhy?\n```\n", "line 1: this is a Markdown fence"),
         ("id,q\n1,café\n".encode("cp1252"), "not valid UTF-8 text .line 2, byte 0xe9.*cp1252"),
         (b"id,q\n1,a\0b\n", "line 2, a NUL"),
@@ -146,11 +162,60 @@ def test_options_settle_what_is_ambiguous(read):
     assert len(read("Cases\n\nquestion\nWhy?\n", header=1)) == 2
 
 
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ("Why, then?\n\"No\" he said\n", {"header": False}, ["Why, then?", '"No" he said']),
+        ("1,Late\n2,Lid\n", {"header": False}, ["1|Late", "2|Lid"]),
+        ("apple\npear\n", {"header": 1}, ["pear"]),
+        ("sql\nuse a;use b\nuse c;use d\n", {}, ["use a;use b", "use c;use d"]),
+        ("question\nHello,world\nYes,please\n", {}, ["Hello,world", "Yes,please"]),
+        ("# of tickets\n12\n15\n", {}, ["12", "15"]),
+        ("When,How was your order?\n2026-03-01,Late\n", {}, ["2026-03-01|Late"]),
+        ("q,a\nSum of 2 and 3,5\n", {}, ["Sum of 2 and 3|5"]),
+        ('id\tq\n1\t"Late" is mild\n2\tok\n', {}, ['1|"Late" is mild', "2|ok"]),
+        ('id\tq\n1\t"open\n2\tis 15"\n', {}, ['1|"open', '2|is 15"']),
+        ('id,q\n1,"open\n2,is 15"\n', {"quotes": False}, ['1|"open', '2|is 15"']),
+        ('id,q\n1,"open\n2,is 15"\n', {"quotes": True}, ["1|open\n2,is 15"]),
+        ('id,q\n1,"Hello\nAnn,my lid"\n', {}, ["1|Hello\nAnn,my lid"]),
+        ('["a", "b"]', {}, ["a", "b"]),
+        ('{"q": "a", "n": "1"}', {}, ["a|1"]),
+    ],
+)  # fmt: skip
+def test_no_row_is_lost(read, content, options, expected):
+    assert ["|".join(row.values()) for row in read(content, **options)] == expected
+
+
+def test_a_quoted_cell_of_a_tsv_file_may_be_longer_than_the_lines_that_are_sampled(read):
+    rows = [{"id": "1", "text": "line\n" * 2000}]
+    assert read(table("\t", rows)) == rows
+
+
+def test_one_line_of_json_lines_is_a_row(read):
+    assert read('{"data": [{"a": 1}]}', "cases.jsonl") == [{"data": [{"a": 1}]}]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("content", ["Fruit\nApple\nPear\n", "Stock\nFruit,From\nFig,A\nPear,B\n"])
+async def test_a_named_column_shows_where_the_header_is(read, tmp_path, content):
+    with pytest.raises(ConfigError, match="could be the header"):
+        read(content)
+    assert (await run_rows(len, read_rows(tmp_path / "cases.csv"), message="fruit")).completed == 2
+
+
+@pytest.mark.parametrize(
+    ("start", "piece"), [("id,q\n1,", "x"), ('id,q\n1,"', "x" * 99 + "\n"), ('\n{"q": "', "x")]
+)
+def test_a_row_past_the_limit_is_refused(read, start, piece):
+    with pytest.raises(ConfigError, match="line 2: this row is longer than 10,000,000 characters"):
+        read(start + piece * (10_200_000 // len(piece)))
+
+
 def test_a_wrong_path_is_refused_at_once(read, tmp_path):
     with pytest.raises(FileNotFoundError):
         read_rows(tmp_path / "missing.csv")
     with pytest.raises(ConfigError, match="Save it as CSV"):
-        read(b"PK", "cases.xlsx")
+        read(b"PAR1", "cases.parquet")
 
 
 def test_any_table_that_the_csv_module_writes_is_read_back(read):

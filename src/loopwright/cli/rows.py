@@ -42,6 +42,9 @@ rows_options = with_options(
     click.option("--encoding", metavar="NAME", help="Of the rows, if not Unicode."),
     click.option("--delimiter", metavar="CHARACTER", help="Of the rows, if that is ambiguous."),
     click.option("--header", type=click.IntRange(1), metavar="LINE", help="Likewise."),
+    click.option("--no-header", is_flag=True, help="The first line is a row."),
+    click.option("--quotes/--no-quotes", default=None, help="Whether they enclose cells."),
+    click.option("--sheet", metavar="NAME", help="Of a workbook that has several."),
     click.option(
         "--concurrency", type=click.IntRange(1), default=16, metavar="N", help="Rows at once (16)."
     ),
@@ -61,6 +64,9 @@ class RowsJob:
     encoding: str | None
     delimiter: str | None
     header: int | None
+    no_header: bool
+    quotes: bool | None
+    sheet: str | None
     concurrency: int
     store: str | None
     quiet: bool
@@ -69,7 +75,16 @@ class RowsJob:
 
     def rows(self, path: Path) -> Iterable[dict[str, Any]]:
         delimiter = "\t" if self.delimiter == "\\t" else self.delimiter
-        return read_rows(path, encoding=self.encoding, delimiter=delimiter, header=self.header)
+        if self.no_header and self.header:
+            raise CommandError("Give --header or --no-header, not both.")
+        return read_rows(
+            path,
+            encoding=self.encoding,
+            delimiter=delimiter,
+            header=False if self.no_header else self.header,
+            quotes=self.quotes,
+            sheet=self.sheet,
+        )
 
     def execute(self, start: Callable[[dict[str, Any]], Work[T]], noun: str) -> T | None:
         """Run what `start` makes of the call's options. After a signal, return nothing."""

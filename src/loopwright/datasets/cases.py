@@ -15,6 +15,7 @@ from ..core.values.errors import ConfigError
 from ..core.values.snapshot import SCALARS, fingerprint
 from ..core.values.text import shorten, to_plain, to_text
 from .columns import TableRow, find_column
+from .files import RowFile
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
@@ -85,6 +86,9 @@ class Cases:
                 f"rows must be an iterable of mappings, not a {type(rows).__name__}. "
                 'For a file, pass read_rows("cases.csv").'
             )
+        if isinstance(rows, RowFile):
+            named = [each for each in (self._message, self._key) if isinstance(each, str)]
+            rows = rows.with_columns(*named)
         if isinstance(rows, AsyncIterable):
             async for row in rows:
                 await self._take(row)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+ONLY_COLUMN = "text"  # of a list, which names none
+
 
 def column_name(text: str) -> str:
     return " ".join(text.split()).lower()

@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterator
 from ..core.values.errors import ConfigError
 
 PIECE = 1 << 16  # characters
+LONGEST_ROW = 10_000_000  # characters. Reading a row takes several times its size in memory
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or a byte that could not be decoded
 
 
@@ -38,16 +39,30 @@ def read_pieces(file: io.BufferedReader, source: str, encoding: str | None) -> G
             raise _not_text(source, name, f"line {line} or later") from None
 
 
-def whole_lines(pieces: Iterator[str]) -> Iterator[str]:
+def whole_lines(pieces: Iterator[str], source: str) -> Iterator[str]:
     """Join the pieces of each line."""
+    line = 1
     held: list[str] = []
     for piece in pieces:
-        held.append(piece)
-        if piece.endswith("\n"):
-            yield "".join(held)
+        if not piece.endswith("\n"):
+            held.append(piece)
+            if (len(held) - 1) * PIECE > LONGEST_ROW:
+                raise too_long(source, line)
+            continue
+        if held:
+            piece = "".join([*held, piece])
             held.clear()
+        yield piece
+        line += 1
     if held:
         yield "".join(held)
+
+
+def too_long(source: str, line: int, hint: str = "") -> ConfigError:
+    return ConfigError(
+        f"{source}, line {line}: this row is longer than {LONGEST_ROW:,} characters. Put a large "
+        f"text in a file of its own, and its path in the row. {hint}".rstrip()
+    )
 
 
 def _not_text(source: str, encoding: str, where: str) -> ConfigError:
