@@ -134,7 +134,7 @@ async def test_data_that_an_error_happens_to_quote_stays_whole(steps, run):
     assert tries == [url, url]
 
 
-async def test_a_run_of_format_1_turns_2_only_when_it_gains_an_entry(tmp_path):
+async def test_a_run_of_format_1_turns_3_only_when_it_gains_an_entry(tmp_path):
     async def format_of(run_id):
         return json.loads((await store.find(run_id, "run")).body)["format"]
 
@@ -143,4 +143,4 @@ async def test_a_run_of_format_1_turns_2_only_when_it_gains_an_entry(tmp_path):
         await flows.everything.resume("finished", store=store)
         await flows.failing.resume("failed", store=store)
         await as_agent(str).call("x", store=store, run_id="new")
-        assert [await format_of(name) for name in ("finished", "failed", "new")] == [1, 2, 2]
+        assert [await format_of(name) for name in ("finished", "failed", "new")] == [1, 3, 3]
