@@ -1,8 +1,10 @@
 """An edited flow, another context or other tags never get the results of an earlier version."""
 
+import itertools
 import json
 import shutil
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,6 +17,7 @@ from tests.fixtures import kit2
 pytestmark = pytest.mark.anyio
 
 ROWS = [{"text": text} for text in "abc"]
+CALLS = itertools.count()
 
 
 @pytest.fixture
@@ -89,14 +92,20 @@ class Tenant:
     client: object
 
 
+class Session:
+    def __init__(self, name, client):
+        self.name, self.client, self.calls = name, client, next(CALLS)
+
+
 def whose(_):
     return current_call().context.name
 
 
 @pytest.mark.parametrize("is_inherited", [False, True])
-async def test_a_context_gets_its_own_results(store, tmp_path, is_inherited):
+@pytest.mark.parametrize("kind", [Tenant, Session, lambda name, _: SimpleNamespace(name=name)])
+async def test_a_context_gets_its_own_results(store, tmp_path, is_inherited, kind):
     for number, name in enumerate(["ann", "bo", "ann"]):
-        out, context = tmp_path / f"{number}.csv", Tenant(name, object())
+        out, context = tmp_path / f"{number}.csv", kind(name, object())
         if is_inherited:
             batch = as_agent(lambda out: run_rows(whose, ROWS, out=out, store=store))
             await batch.call(out, context=context)

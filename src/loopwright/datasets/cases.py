@@ -64,7 +64,8 @@ class Cases:
         for name, value in (("message", message), ("key", key)):
             if not (value is None or isinstance(value, str) or callable(value)):
                 raise ConfigError(f"{name} must be a column's name or a function of the row.")
-        self._message, self._key = message, key
+        self._message = message
+        self._key = key
         self._database = temporary_database(_SCHEMA)
         self._objects: dict[int, tuple[Any, Row]] = {}  # rows that a copy could not stand for
         self._problem_of_all: Exception | None = None  # the first, while no row has a message
@@ -115,7 +116,9 @@ class Cases:
         query = "SELECT digest, body FROM cases WHERE number = ?"
         digest, body = self._database.execute(query, (number,)).fetchone()
         key, row, *kept = self._objects[number] if body is None else pickle.loads(body)
-        message, problem = (kept[0], None) if kept else await self._message_of(row)
+        if kept:
+            return Case(number, key, digest, row, kept[0], None)
+        message, problem = await self._message_of(row)
         return Case(number, key, digest, row, message, problem)
 
     def row(self, number: int) -> tuple[Any, Row]:
@@ -167,12 +170,10 @@ class Cases:
             await anyio.lowlevel.checkpoint()
 
     def _add(self, key: Any, row: Row, message: Any, problem: Exception | None) -> None:
-        execute, name, content, copy = self._database.execute, _name(key), fingerprint(message), 0
-        if found := execute("SELECT number FROM cases WHERE name = ?", (name,)).fetchone():
-            raise ConfigError(
-                f"Rows {found[0]} and {self.count} have the same key, {shorten(repr(key), 80)}. "
-                "Give each row a key of its own, or name no key to have the rows numbered."
-            )
+        execute = self._database.execute
+        name = _name(key)
+        content = fingerprint(message)
+        copy = 0
         if not self.is_keyed:  # its number would change with the order, so equal rows are counted
             query = "SELECT max(copy) FROM cases WHERE content = ? AND copy > 0"
             copy = (execute(query, (content,)).fetchone()[0] or 0) + 1
@@ -184,7 +185,12 @@ class Cases:
             self._objects[self.count] = key, row
         digest = _digest(copy or name, content)
         values = (self.count, name, content, copy, digest, body)
-        execute("INSERT INTO cases VALUES (?, ?, ?, ?, ?, ?, 0)", values)
+        if not execute("INSERT OR IGNORE INTO cases VALUES (?, ?, ?, ?, ?, ?, 0)", values).rowcount:
+            raise ConfigError(
+                f"Rows {self.number_with_key(key)} and {self.count} have the same key, "
+                f"{shorten(repr(key), 80)}. Give each row a key of its own, or name no key to have "
+                "the rows numbered."
+            )
 
     async def _key_of(self, row: Row) -> Any:
         if self._key is None:
@@ -224,7 +230,7 @@ def cell(row: Row, column: str) -> Any:
 
 async def _pick(row: Row, column: str | Callable[[Any], Any]) -> Any:
     value = column(row) if callable(column) else cell(row, column)
-    return await value if isawaitable(value) else value
+    return await value if type(value) is not str and isawaitable(value) else value
 
 
 def _digest(label: str | int, content: str) -> str:
@@ -244,5 +250,7 @@ def _is_plain(value: Any, depth: int = 0) -> bool:
     if type(value) in (dict, TableRow):
         value = [*value, *value.values()]
     if type(value) in (list, tuple):
+        if SCALARS.issuperset(map(type, value)):  # as in any row of a table
+            return True
         return depth < 20 and all(_is_plain(item, depth + 1) for item in value)
     return type(value) in SCALARS

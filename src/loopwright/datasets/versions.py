@@ -8,6 +8,7 @@ by its name alone, since it tells requests apart itself, and an edit should keep
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,13 +22,28 @@ ADOPTED_BY = "flow_version"
 
 
 def version_of(flow: BaseAgent[Any, Any], context: Any, options: Mapping[str, Any]) -> str:
-    """Hash a flow with its options. An object that is not plain data counts by its class alone."""
-    if isinstance(context, SimpleNamespace):
-        context = vars(context)
+    """Hash a flow with the context and the options that its rows get."""
     tags = options.get("tags") or {}
-    return fingerprint(
-        [flow.fingerprint(), snapshot(context), tags, options.get("max_iterations")]
-    )[:16]
+    parts = [flow.fingerprint(), _data_in(context), tags, options.get("max_iterations")]
+    return fingerprint(parts)[:16]
+
+
+def _data_in(context: Any) -> Any:
+    """Return plain data whole, and of any other object what says whose it is: its texts and ids.
+
+    Its clients, locks and counters differ from run to run, and would have every row paid again.
+    """
+    if isinstance(context, SimpleNamespace):
+        return snapshot(vars(context))
+    is_record = is_dataclass(context) or hasattr(type(context), "model_fields")
+    if is_record or not hasattr(context, "__dict__"):
+        return snapshot(context)
+    telling = {
+        name: value
+        for name, value in vars(context).items()
+        if isinstance(value, str) or name.rpartition("_")[2] == "id"
+    }
+    return snapshot([context, telling])
 
 
 def run_id_of(name: str, version: str) -> str:
