@@ -16,6 +16,14 @@ def anyio_backend(request):
     return request.param
 
 
+@pytest.fixture(scope="session", autouse=True)
+def snapshots_apart(tmp_path_factory):
+    """Keep the snapshots of the tests' workspaces out of the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOOPWRIGHT_SNAPSHOTS", str(tmp_path_factory.mktemp("snapshots")))
+        yield
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_call(item):
     """Give a marked test the steady clock. One with an async fixture has its loop already."""

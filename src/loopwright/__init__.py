@@ -20,6 +20,7 @@ from .core.layers.cache import Cache
 from .core.layers.memory.memory import Memory, TranscriptEntry
 from .core.values.approval import Allow, Deny
 from .core.values.budget import Budget
+from .core.values.changes import FileChanges
 from .core.values.display import implements_display as _implements_display
 from .core.values.errors import (
     AnswerError,
@@ -36,6 +37,7 @@ from .core.values.errors import (
     RunFinishedError,
     StoreError,
     UnknownRunError,
+    WorkspaceError,
 )
 from .core.values.events import (
     CallFinished,
@@ -80,6 +82,7 @@ from .core.values.traits import Arrow, Shape, Traits
 from .core.values.usage import Usage
 from .core.values.verdict import Check, Review, Verdict
 from .core.values.warnings import LoopwrightWarning
+from .core.workspace.settings import Workspace
 from .flows.branch import BranchFlow
 from .flows.cycle import CycleFlow
 from .flows.limits import Throttle, Timeout
@@ -194,6 +197,7 @@ __all__ = [
     "Event",
     "Fallback",
     "File",
+    "FileChanges",
     "Flow",
     "FlowContext",
     "Graph",
@@ -275,6 +279,8 @@ __all__ = [
     "UnknownRunError",
     "Usage",
     "Verdict",
+    "Workspace",
+    "WorkspaceError",
     "Writer",
     "allow_only",
     "as_agent",

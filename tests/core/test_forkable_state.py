@@ -26,6 +26,11 @@ class Notes:
     async def keep(self):
         pass
 
+    mixes_rivals = True
+
+    async def close(self, *, is_cut_short):
+        pass
+
     async def rewind(self):
         del self.lines[self.start :]
 

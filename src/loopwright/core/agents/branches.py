@@ -26,7 +26,7 @@ from ..layers.deadline import protecting_cancel
 from ..layers.forks import Fork
 from ..runtime.tasks import undoing_cancel_requests
 from ..values.errors import RUN_ERRORS
-from ..values.result import Result, is_unfinished_work
+from ..values.result import Result, is_unfinished_work, work_so_far
 from ..values.span import Place, Role
 from ..values.usage import NOTHING_SPENT, Usage
 
@@ -57,6 +57,19 @@ class Branch:
             await base.merge(earlier)
         self.fork = await base.branch(fresh=self._group.clean)
         self.scope = self.fork.within(self.scope)
+
+    async def run(self, job: Job) -> Any:
+        is_cut_short = True
+        try:
+            value = await job(self)
+            is_cut_short = False
+            return value
+        finally:
+            if self.fork is not None:
+                await self.fork.close(is_cut_short=is_cut_short)
+
+    def has_given(self, work: Any) -> bool:
+        return work is not None and any(result.output is work for result in self._results)
 
     def locate(self, *places: Place) -> None:
         """Give the branch a prefix for the journal keys of its own decisions and effects."""
@@ -127,7 +140,8 @@ class BranchGroup:
         self.collecting_since = perf_counter() if collect else 0.0
         self.fork = Fork.of(lane)
         self.values: list[Any] = []
-        self.forks: dict[int, Fork] = {}  # of the branches that succeeded and changed something
+        self._changed: dict[int, Branch] = {}  # the branches that succeeded and changed something
+        self._failed: dict[int, Branch] = {}  # likewise, those whose failure was collected
         self.cut: dict[int, Branch] = {}  # running, or never finished
         self.failure: Exception | None = None
         self.winner: int | None = None
@@ -142,6 +156,10 @@ class BranchGroup:
         self._vacancy: anyio.Event | None = None
         self._scope: anyio.CancelScope | None = None
         self._stray: BaseException | None = None
+
+    @property
+    def forks(self) -> dict[int, Fork]:
+        return {index: branch.fork for index, branch in self._changed.items() if branch.fork}
 
     @property
     def started(self) -> int:
@@ -220,9 +238,9 @@ class BranchGroup:
             if not self._alone:  # a task can start after its group was cancelled
                 await anyio.lowlevel.checkpoint_if_cancelled()
             await branch.start_from()
-            value = self.values[branch.index] = await job(branch)
+            value = self.values[branch.index] = await branch.run(job)
             if branch.fork and branch.fork.has_changes:
-                self.forks[branch.index] = branch.fork
+                self._changed[branch.index] = branch
             del self.cut[branch.index]
             if self._wins is not None and not self._is_decided and self._wins(value):
                 self.winner = branch.index
@@ -232,6 +250,8 @@ class BranchGroup:
                 self.values[branch.index] = error
                 if self._recorder is not None:
                     self._recorder.collect(error)
+                if branch.fork and branch.fork.has_changes:
+                    self._failed[branch.index] = branch
                 del self.cut[branch.index]
             elif self._fail(error):
                 del self.cut[branch.index]
@@ -241,6 +261,25 @@ class BranchGroup:
         finally:
             self.count_busy(-1)
             self.vacate(branch)
+
+    async def join(self, kept: int | None, *, is_undecided: bool) -> None:
+        """Merge the fork of the branch that is `kept`, or else those of all that did not fail.
+
+        Branches that were rivals, and were stopped before one had won, are undecided.
+        """
+        branches = self._changed | (self.cut if self.failure is None else {})
+        if kept is not None:
+            # A candidate may win although its judge has failed, as when the budget ran out.
+            winner = branches.get(kept) or self._failed.get(kept)
+            branches = {} if winner is None else {kept: winner}
+        ordered = [branches[index] for index in sorted(branches)]
+        forks = [branch.fork for branch in ordered if branch.fork]
+        if not is_undecided:
+            await self.fork.merge(forks)
+            return
+        work = work_so_far(self.lane.call.result)
+        leaders = [branch.fork for branch in ordered if branch.fork and branch.has_given(work)]
+        await self.fork.merge_rivals(forks, leaders[-1:])
 
     def _fail(self, error: Exception) -> bool:
         """Make `error` the group's failure, unless it has one, and say whether it did."""

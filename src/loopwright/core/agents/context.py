@@ -30,6 +30,7 @@ from ..values.result import Result, is_denied
 from ..values.span import OBSERVER, Role
 from ..values.stops import Stopped
 from ..values.traits import Shape
+from ..workspace import files_of
 from .base import AgentLike
 from .branches import Branch
 from .cursor import Cursor
@@ -353,9 +354,14 @@ class FlowContext(Cursor):
         SCREENS.set(self._lane, (*SCREENS.of(self._lane), screen))
 
     def keep(self, output: Any) -> None:
-        """Set the output that an abort or a failure would leave, in place of the latest step's."""
+        """Set the output that an abort or a failure would leave, in place of the latest step's.
+
+        A workspace would be left with the files that it has now.
+        """
         self._call.keep(output)
         self._call.span.keep_output()
+        if (files := files_of(self._call)) is not None:
+            files.note_kept(self._call)
 
     def end(
         self, stopped: Stopped | None = None, *, completed: bool, rejected: bool = False

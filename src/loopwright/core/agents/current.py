@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from functools import partial, wraps
 from inspect import iscoroutinefunction
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from ..kernel.call import CURRENT, Call
 from ..kernel.idempotency import idempotency_key
@@ -17,8 +17,12 @@ from ..runtime.threads import BRIDGE, Bridge
 from ..values import checks
 from ..values.errors import BudgetExceeded, ConfigError, LoopwrightError, holder_depth
 from ..values.events import Emitted
+from ..workspace import files_of
 from .options import CONTEXT
 from .rounds import loops_round, with_children
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,6 +43,16 @@ class CallInfo:
     def context(self) -> Any:
         """The `context=` of the nearest call that was given one."""
         return CONTEXT.of(self._call)
+
+    @property
+    def workspace(self) -> Path:
+        """The folder to work in: that of `workspace=`, or in a parallel branch its own copy."""
+        files = files_of(self._call)
+        if files is None:
+            raise ConfigError(
+                f'{self.path!r} works on files, and the call has no folder. Pass workspace="repo".'
+            )
+        return files.path()
 
     @property
     def key(self) -> str:

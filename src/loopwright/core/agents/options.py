@@ -28,6 +28,7 @@ from ..values.errors import ConfigError
 from ..values.events import Event
 from ..values.question import Question
 from ..values.result import Result
+from ..workspace.settings import Workspace, as_workspace
 from .stack import compose_layers
 
 CONTEXT: Key[Any] = Key(None)
@@ -40,6 +41,7 @@ class ResumeOptions(TypedDict, total=False):
     memory: Memory | None
     budget: Budget | None
     cache: Cache | None
+    workspace: Workspace | str | os.PathLike[str] | None
     context: Any
     on_event: Callable[[Event], object] | Sequence[Callable[[Event], object]] | None
     human: Callable[[Question], Any] | None
@@ -56,6 +58,7 @@ class CallOptions(ResumeOptions, total=False):
         memory: The conversations to continue.
         budget: A limit on what this call spends.
         cache: Recorded model replies, to use in place of new requests.
+        workspace: A folder whose files are the draft, as a `Workspace` or a path.
         context: Any object of the application's, for `current_call().context`.
         on_event: A plain or async function that hears every event, or a list of them.
         human: A plain or async function that answers a `Question`.
@@ -105,6 +108,8 @@ def accept(call: Call, options: Mapping[str, Any], own_names: Sequence[str]) -> 
         raise ConfigError('cache must be a Cache, such as cache=Cache("replies").')
     if not isinstance(given.get("answers", {}), Mapping):
         raise ConfigError("answers must map question ids to answers: answers={question.id: True}.")
+    if "workspace" in given:
+        given["workspace"] = as_workspace(given["workspace"])
     if "store" in given:
         checked_store(given["store"])
     for name in given.keys() & _INHERITED:

@@ -33,6 +33,7 @@ from ..values.stops import (
     StoppedByLimit,
 )
 from ..values.usage import NOTHING_SPENT, spent_since
+from ..workspace import files_of
 from .unfinished import UnfinishedWork
 
 Round = TypeVar("Round", covariant=True, default=Any)
@@ -69,6 +70,7 @@ class Rounds(Generic[Round]):
         self._lane = lane
         self._call = call = lane.call
         self._payer: Result[Any] | Lane = call.result if lane is call else lane
+        self._files = files_of(lane)
         self._outer = outer  # the places round its rounds
         self._open_round = open_round
         self._unfinished = unfinished
@@ -101,6 +103,8 @@ class Rounds(Generic[Round]):
         self._clock = perf_counter()
         try:
             while state.number < limit:
+                if self._files is not None and state.records:
+                    self._go_back_to_revise()
                 state.number += 1
                 self._is_in_round = True
                 yield self._open_round(self, state.number)
@@ -115,6 +119,15 @@ class Rounds(Generic[Round]):
     def __next__(self) -> Round:
         self._iterator = self._iterator or iter(self)
         return next(self._iterator)
+
+    def _go_back_to_revise(self) -> None:
+        records = self.state.records
+        if (record := self.rules.to_revise(records)) is not records[-1]:
+            self._restore_files(record)
+
+    def _restore_files(self, record: CycleRecord) -> None:
+        if self._files is not None:
+            self._files.bring_back(record.changes)
 
     def _end_round(self) -> None:
         if not self._is_in_round:
@@ -135,7 +148,7 @@ class Rounds(Generic[Round]):
             record.duration = self._clock - began
         if self._is_watched and not (record.interrupted or self._is_withheld):
             said = {"draft": record.draft, "feedback": record.feedback, "score": record.score}
-            post(self._call, CycleFinished, number=record.number, **said)
+            post(self._call, CycleFinished, number=record.number, changes=record.changes, **said)
         if len(records) > self._kept + _SURPLUS and not self._keeps_all:
             records[:] = without_old_cycles(records, self._kept)
 
@@ -174,6 +187,10 @@ class Rounds(Generic[Round]):
             record.interrupted = True
             if self._unfinished.held:
                 self._unfinished.hand_to_judge(draft)
+        if self._files is not None:
+            record.changes = self._files.record(f"cycle {state.number}")
+            if self._files.broken_protection():
+                record.reject()  # so that `until` cannot accept it either
         return record
 
     def _refuse_to_lose_the_best(self, draft: Any) -> None:
@@ -206,6 +223,7 @@ class Rounds(Generic[Round]):
         if state.records:
             self.draft = copy_of(state.records[-1].draft)
             self.has_draft = True
+            self._restore_files(state.records[-1])
 
     # Asking the rules
 
@@ -307,6 +325,7 @@ class Rounds(Generic[Round]):
         else:
             completed = self.has_draft
         record, output = self._to_return()
+        self._restore_files(record)
         self._call.end(stopped, completed=completed, rejected=self._awaits_approval(record))
         self._call.result.score = record.score
         return output

@@ -14,6 +14,7 @@ from ..layers.budget import budgeting
 from ..layers.events.channels import CHANNELS, announcing, backpressure
 from ..layers.inbox import INBOX
 from ..layers.memory.session import remembering
+from ..workspace import FILES
 
 
 def compose_layers(call: Call) -> None:
@@ -34,6 +35,8 @@ def compose_layers(call: Call) -> None:
         (partial(recording, journal) if journal else None, True),
         (partial(receiving, journal, inbox) if journal and inbox and is_run else None, False),
         (announcing if watched else None, True),
+        # Inside events, so that the last one tells of the files, and outside all that may wait.
+        *_file_layers(call),
         # Round the budget, so that the turns of a call that ran out of time can be dropped.
         (partial(remembering, memory) if opens_memory else None, False),
         (partial(budgeting, budget) if budget else None, False),
@@ -45,6 +48,16 @@ def compose_layers(call: Call) -> None:
     call.handler = _composed([layer for layer, _ in layers if layer])
     inherited = _composed([layer for layer, is_inherited in layers if layer and is_inherited])
     call.scope = call.scope.handled_by(inherited)
+
+
+def _file_layers(call: Call) -> list[tuple[Layer | None, bool]]:
+    workspace = call.options.get("workspace")
+    if workspace is None and FILES.of(call) is None:
+        return []
+    from ..workspace.session import working_in
+    from ..workspace.steps import tracking
+
+    return [(partial(working_in, workspace) if workspace else None, False), (tracking, True)]
 
 
 def _composed(layers: list[Layer]) -> Handler | None:

@@ -7,12 +7,14 @@ only as a preview, and only the flow's code could put it together again.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from ..kernel.call import Call
 from ..kernel.scope import Key
+from ..values.changes import changes_from_json, changes_to_json
 from ..values.errors import StoreError
 from ..values.history import CycleRecord, LoopState
 from ..values.result import Result
@@ -61,6 +63,8 @@ def records_to_json(records: list[CycleRecord], encode: Convert = to_plain) -> l
             entry["sent"] = list(map(encode, record.sent))
         if record.approval is not None:
             entry["approval"] = stopped_to_json(record.approval)
+        if record.changes is not None:
+            entry["changes"] = changes_to_json(record.changes)
         entries.append(entry)
     return entries
 
@@ -82,6 +86,7 @@ def records_from_json(entries: list[Entry], decode: Convert = _as_it_is) -> list
             rejected=entry.get("rejected", False),
             sent=tuple(map(decode, entry.get("sent", ()))),
             approval=stopped_from_json(entry["approval"]) if "approval" in entry else None,
+            changes=changes_from_json(entry.get("changes")),
         )
         records.append(record)
         spent = usage_of(entry)
@@ -140,7 +145,8 @@ def went_on(call: Call) -> bool:
 
 def short_history_to_json(result: Result[Any]) -> Entry:
     """Return an outcome's field, unless the history is so large that it is not worth a copy."""
-    room = _LONGEST_HISTORY
+    # The steps cannot give a cycle's files, so a history that has them is always worth it.
+    room = _LONGEST_HISTORY if result.changes is None else math.inf
     for record in result.history:
         room -= len(to_text(record.draft)) + len(to_text(record.feedback))
         if room < 0:

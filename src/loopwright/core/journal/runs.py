@@ -17,6 +17,7 @@ from ..layers.inbox import own_inbox
 from ..layers.memory.session import RUN_MEMORIES
 from ..runtime.tasks import Task, start_order, uninterrupted
 from ..values.budget import Budget
+from ..values.changes import changes_to_json
 from ..values.errors import (
     AnswerError,
     ConfigError,
@@ -173,6 +174,11 @@ async def _open(
     header = dict(journal.header or new or {})
     if journal.header:
         _take_message(call, journal, Codec(message_hint), new)
+    if "workspace" in header and "workspace" not in options:
+        raise ConfigError(
+            f"Run {journal.run_id!r} works on files. Resume it with workspace="
+            f"{header['workspace']!r}, or with the Workspace that it began with."
+        )
     given = await offers(store, journal.run_id, options.get("answers", {}))
     if call.traits.hides_message:
         header["hides_message"] = True
@@ -268,6 +274,8 @@ async def _conclude(
         outcome |= short_history_to_json(result)
     if result.feedback is not None:
         outcome["feedback"] = to_plain(result.feedback)
+    if result.changes is not None:
+        outcome["changes"] = changes_to_json(result.changes)
     if result.unread:
         outcome["unread"] = list(map(encode_sent, result.unread))
     if fetched := own_inbox(call).position:

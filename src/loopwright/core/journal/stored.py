@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..kernel.failure import mark_of
+from ..values.changes import changes_from_json
 from ..values.errors import Paused, UnknownRunError
 from ..values.messages import ToolCall
 from ..values.question import Question, answer_type
@@ -116,6 +117,7 @@ def _restore_outcome(result: Result[Any], outcome: Entry) -> None:
     # The steps have spent more if a process went on with the run, and died.
     result.usage = max(usage_of(outcome), result.usage, key=_size)
     result.feedback = outcome.get("feedback")
+    result.changes = changes_from_json(outcome.get("changes"))
     restore_ending(result, outcome)
     restore_history(result, outcome)
     if "error" in outcome:

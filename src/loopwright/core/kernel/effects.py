@@ -12,8 +12,13 @@ from ..runtime.tasks import uninterrupted
 from .call import Call, Lane
 from .once import AT_MOST_ONCE, Claim, Once, Start, take_over
 from .protocols import Codec, Decision, Effect
+from .scope import Key
 
 Work = Callable[[Any], Awaitable[Any]]
+Perform = Callable[[Call, Effect], Awaitable[Any]]
+
+# For state that a step's code changes beside its value, such as files, and a replay must restore.
+AROUND_EFFECTS: Key[Callable[[Call, Effect, Perform], Awaitable[Any]] | None] = Key(None)
 
 
 def effect(
@@ -41,9 +46,19 @@ def effect(
     With `once`, neither a resume nor another attempt starts it again. `True` is `at_most_once`.
     """
     rule = AT_MOST_ONCE if once is True else once or None
+    if AROUND_EFFECTS in call.scope and (around := AROUND_EFFECTS.of(call)) is not None:
+        return around(call, Effect(work, given, tag, codec, rule, wait, final), _perform)
     if call.recorder is not None:
         return call.recorder.perform(Effect(work, given, tag, codec, rule, wait, final))
     return work(given) if rule is None else _once(call, work, given, rule)
+
+
+def _perform(call: Call, wrapped: Effect) -> Awaitable[Any]:
+    if call.recorder is not None:
+        return call.recorder.perform(wrapped)
+    if wrapped.once is None:
+        return wrapped.work(wrapped.given)
+    return _once(call, wrapped.work, wrapped.given, wrapped.once)
 
 
 async def decision(lane: Lane, tag: str, number: int | None = None) -> Decision:

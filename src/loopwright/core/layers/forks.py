@@ -18,9 +18,15 @@ from .memory.session import CONVERSATIONS, conversations_of
 class Forkable(Protocol):
     """One kind of state, as one line of work sees it.
 
-    `keep`, `rewind` and `merge` are also awaited in a task that has been cancelled, so one that
-    really waits must shield itself.
+    `keep`, `rewind`, `close` and `merge` are also awaited in a task that has been cancelled, so
+    one that really waits must shield itself.
+
+    Attributes:
+        mixes_rivals: Whether all the rivals are merged if they are stopped before one has won.
+            Otherwise only the one whose work the flow reports is.
     """
+
+    mixes_rivals: bool
 
     async def attempt(self, *, undone_by_failure: bool) -> Self:
         """Return the state for work that may be undone, and that this line of work waits for.
@@ -40,6 +46,10 @@ class Forkable(Protocol):
 
     async def branch(self, *, fresh: bool) -> Self:
         """Return a copy for work that runs beside other work. A `fresh` one has a new subject."""
+        ...
+
+    async def close(self, *, is_cut_short: bool) -> None:
+        """End a branch's work, and let go of all that `merge` does not need."""
         ...
 
     async def merge(self, branches: Sequence[Self]) -> None:
@@ -111,8 +121,16 @@ class Fork:
             states[key] = await state.branch(fresh=fresh)
         return Fork(states)
 
+    async def close(self, *, is_cut_short: bool) -> None:
+        for state in self._states.values():
+            await state.close(is_cut_short=is_cut_short)
+
     async def merge(self, branches: Sequence[Fork]) -> None:
+        await self.merge_rivals(branches, branches)
+
+    async def merge_rivals(self, rivals: Sequence[Fork], leaders: Sequence[Fork]) -> None:
         for key, state in self._states.items():
+            branches = rivals if state.mixes_rivals else leaders
             await state.merge([branch._states[key] for branch in branches])
 
 

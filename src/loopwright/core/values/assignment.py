@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .changes import FileChanges
 from .history import CycleRecord
 from .messages import Message
 from .text import to_text
@@ -24,6 +25,7 @@ class Assignment:
         is_revising: Whether the child is to revise that draft. A judge never is.
         is_judged: Whether a judge gives the feedback.
         went_back: Whether that draft is an earlier and better one than the latest.
+        changes: That draft's files, if there is a workspace.
     """
 
     task: Any
@@ -36,6 +38,7 @@ class Assignment:
     is_revising: bool = False
     is_judged: bool = False
     went_back: bool = False
+    changes: FileChanges | None = None
 
     def is_feedback(self, message: Any) -> bool:
         """Say whether `message` is the feedback, or the part of it that a `MapFlow` hands out."""

@@ -94,6 +94,10 @@ class CacheMissError(ReplayError):
     """A `Cache` in replay mode has no reply. The message shows how the request has changed."""
 
 
+class WorkspaceError(LoopwrightError):
+    """A workspace cannot be used as it is. No file was overwritten without being saved."""
+
+
 class OutcomeUnknown(LoopwrightError):
     """An `at_most_once` step or an approved tool started, and its run has no result of it.
 

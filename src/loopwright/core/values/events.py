@@ -6,6 +6,7 @@ import json
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from .changes import FileChanges
 from .messages import Message, ToolCall
 from .request import Request
 from .result import Result
@@ -114,13 +115,17 @@ _OF_CALL_FINISHED = [each.name for each in fields(CallFinished)]
 
 @dataclass(frozen=True, slots=True)
 class CycleFinished(Event):
-    """A cycle ended, with the steps' `draft` and the observer's `feedback` and `score`."""
+    """A cycle ended, with the steps' `draft` and the observer's `feedback` and `score`.
+
+    With a workspace, `changes` has the cycle's files.
+    """
 
     type = "cycle_finished"
     number: int
     draft: Any
     feedback: Any = None
     score: float | None = None
+    changes: FileChanges | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from .changes import FileChanges
 from .stops import Stopped
 from .usage import NOTHING_SPENT, Usage
 
@@ -28,6 +29,7 @@ class CycleRecord:
         rejected: Whether a `Verdict` or `until` turned the draft down. Mere advice does not.
         sent: The messages from `run.send` that the loop took after this cycle.
         approval: What accepted the draft, as the loop's reason to stop.
+        changes: With a workspace, how this cycle's files differ from those at the call's start.
     """
 
     number: int
@@ -42,6 +44,7 @@ class CycleRecord:
     rejected: bool = field(default=False, compare=False)
     sent: tuple[Any, ...] = field(default=(), compare=False)
     approval: Stopped | None = field(default=None, compare=False, repr=False)
+    changes: FileChanges | None = field(default=None, repr=False)
 
     def accept(self, reason: Stopped) -> None:
         """Accept the draft, so that the loop stops for this reason."""

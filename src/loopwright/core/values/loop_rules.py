@@ -100,6 +100,7 @@ def idle_cycles(records: Sequence[CycleRecord]) -> int:
     """Return how many of the latest cycles in a row made no progress.
 
     Progress is a score above all earlier ones or, for a cycle with no score, a changed draft.
+    With a workspace, that is a change of files.
     With the scores 1, 3, 2, 3 the last two cycles are idle.
     """
     records = _since_last_message(records)
@@ -113,10 +114,16 @@ def idle_cycles(records: Sequence[CycleRecord]) -> int:
     idle = 0
     for index in range(len(records) - 1, start, -1):
         record = records[index]
-        if record.score is None and not is_unchanged(records[index - 1].draft, record.draft):
+        if record.score is None and _has_changed(records[index - 1], record):
             break
         idle += 1
     return idle
+
+
+def _has_changed(before: CycleRecord, after: CycleRecord) -> bool:
+    if before.changes is not None and after.changes is not None:
+        return before.changes.snapshot != after.changes.snapshot
+    return not is_unchanged(before.draft, after.draft)
 
 
 def without_old_cycles(records: Sequence[CycleRecord], keep: int) -> list[CycleRecord]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from typing_extensions import TypeVar
 
+from .changes import FileChanges
 from .display import Displayed
 from .history import CycleRecord
 from .provenance import Draft, drafts_of, source_of
@@ -46,6 +47,7 @@ class Result(Displayed, Generic[Out]):
         score: The score of the output, from the judge of a loop or of a `BestOf`.
         state: The final `State` of an `LLMAgent`.
         run_id: The id of the stored run that this call opened.
+        changes: What the call has done to the files, if it was given `workspace=`.
     """
 
     # Slots for what every call sets, and defaults on the class for the rest, keep a step cheap.
@@ -69,6 +71,7 @@ class Result(Displayed, Generic[Out]):
     score: float | None = None
     state: Any = None
     run_id: str | None = None
+    changes: FileChanges | None = None
 
     def __init__(self, output: Out, *, usage: Usage = NOTHING_SPENT) -> None:
         self.output = output

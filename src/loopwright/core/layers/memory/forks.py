@@ -93,6 +93,8 @@ class ConversationFork:
 
     # The `Forkable` protocol.
 
+    mixes_rivals = True
+
     @property
     def has_changes(self) -> bool:
         return bool(self.outgoing())
@@ -113,6 +115,9 @@ class ConversationFork:
 
     async def branch(self, *, fresh: bool) -> ConversationFork:
         return ConversationFork(self, fresh=fresh)
+
+    async def close(self, *, is_cut_short: bool) -> None:
+        pass
 
     async def merge(self, branches: Sequence[ConversationFork]) -> None:
         for branch in branches:

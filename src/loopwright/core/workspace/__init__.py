@@ -1,0 +1,30 @@
+"""A folder of files as the draft of a call. Read the modules in this order:
+
+    settings.py   `Workspace`, which says which folder and how
+    snapshots.py  our own git store: snapshots, and the differences and merges between them
+    folder.py     a folder on a disk: taking its snapshot, and making it hold another
+    tree.py       the files as one line of work sees them, and their forks
+    steps.py      what each step and judge does to them, and how a stored run replays that
+    session.py    the start and the end of a call that has `workspace=`
+    locks.py      taking turns on a folder, and clearing away what nobody uses
+    commands.py   running a command in a folder
+
+Only this module and `settings.py` are imported by a program that uses no workspace.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..kernel.scope import Key, Scoped
+
+if TYPE_CHECKING:
+    from .tree import FileFork, WorkingTree
+
+FILES: Key[FileFork | None] = Key(None)
+
+
+def files_of(lane: Scoped) -> WorkingTree | None:
+    """Return the files that a call or a branch works on, if it has a workspace."""
+    fork = FILES.of(lane)
+    return None if fork is None else fork.tree

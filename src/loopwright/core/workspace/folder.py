@@ -1,0 +1,325 @@
+"""A folder on a disk: taking its snapshot, and making it hold another. Every method blocks."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+import subprocess
+import time
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ..values.errors import WorkspaceError
+from .snapshots import (
+    Snapshot,
+    SnapshotStore,
+    joined,
+    parents_of,
+    split,
+    without_git_variables,
+)
+
+MAX_FILES = 200_000
+MAX_BYTES = 1_000_000_000
+_ALWAYS_IGNORED = ("__pycache__/",)
+_MANY = 100  # more files than this go into one pack, which is faster to write and to read
+_SAME_SECOND = 1_100_000_000  # nanoseconds
+_EMPTY_BLOB = "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391"
+
+
+class Folder:
+    """One folder, with a git index of ours that says what it held when it was last looked at.
+
+    Attributes:
+        snapshot: What it held then.
+        ignored: The rules that apply beside its own `.gitignore` files.
+    """
+
+    snapshot: Snapshot
+
+    def __init__(self, store: SnapshotStore, path: Path, notes: Path, ignored: list[str]) -> None:
+        self.path = path
+        self.ignored: list[str] = []
+        self._store = store
+        self._index = notes / "index"
+        self._rules = notes / "ignored"
+        self._modes: dict[str, int] = {}
+        # Git compares whole seconds, so it can miss a second change within one. These files
+        # were that new when they were looked at, and each has its exact time here.
+        self._recent: dict[str, int] = {}
+        self._usual = _usual_mode(notes)
+        self._ignore([*_ALWAYS_IGNORED, *ignored])
+
+    def _ignore(self, rules: Iterable[str]) -> None:
+        self.ignored = list(dict.fromkeys([*self.ignored, *rules]))
+        self._rules.write_bytes(os.fsencode("\n".join(self.ignored) + "\n"))
+
+    def _git(self, *arguments: str, given: bytes = b"", index: Path | None = None) -> bytes:
+        return self._store.git(
+            *("-c", f"core.excludesFile={self._rules}", *arguments),
+            given=given,
+            index=index or self._index,
+            folder=self.path,
+            may_fail=arguments[0] == "check-ignore",  # as it does if nothing is ignored
+        )
+
+    def paths(self) -> list[str]:
+        return split(self._git("ls-files", "-z"))
+
+    def is_ignored(self, path: str) -> bool:
+        return bool(self._git("check-ignore", "-z", "--stdin", given=joined([f"./{path}"])))
+
+    # Taking snapshots
+
+    def scan(self, *, also: Iterable[str] = (), never: Collection[str] = ()) -> Snapshot:
+        """Take a first snapshot, with the files in `also` even if they are ignored.
+
+        What is ignored now stays so. Otherwise a draft that removed a `.gitignore` would seem to
+        have added the user's `.env`, and a rollback would take that away.
+        """
+        self._index.with_suffix(".lock").unlink(missing_ok=True)  # left by a kill
+        self._ignore(map(rule_for, never))
+        ignored, tracked = self._ask_the_users_repository()
+        self._ignore(map(rule_for, ignored))
+        with self._store.scratch() as scratch:
+            empty = scratch / "index"
+            paths = set(self._new_files(empty))
+            ignored = self._git(*_IGNORED_PATHS, index=empty)
+        self._ignore(map(rule_for, _innermost(split(ignored))))
+        paths.update(path for path in (*tracked, *also) if self._is_file(path))
+        paths -= {path for path in paths if never and _is_within(path, never)}
+        self._update(paths, gone=set(self.paths()) - paths)
+        return self._conclude(self._new_folders())
+
+    def look(self) -> Snapshot:
+        """Take a snapshot. It costs little more than `git status`."""
+        if not self.path.is_dir():
+            raise self._store.failure("the folder has been removed")
+        changed = set(split(self._git("diff-files", "-z", "--name-only")))
+        recent, self._recent = self._recent, {}
+        missed = set()
+        for path, known in recent.items():
+            if path not in changed and self._note(path) and self._changed_at(path) != known:
+                missed.add(path)
+        new = self._new_entries()
+        if any(not path.endswith("/") or os.listdir(self.path / path) for path in new):
+            changed.update(self._new_files(self._index))
+        if changed or missed:
+            self._update(changed | missed, gone=missed)
+            return self._conclude(self._new_folders() if new else self._emptied(changed))
+        return self._conclude(new, tree=self.snapshot.tree)
+
+    def _new_entries(self) -> list[str]:
+        """Return the files that the index lacks, and the folders of which it has nothing."""
+        return split(self._git("ls-files", "-z", "--others", "--exclude-standard", "--directory"))
+
+    def _new_folders(self) -> list[str]:
+        return [path for path in self._new_entries() if path.endswith("/")]
+
+    def _emptied(self, changed: Iterable[str]) -> list[str]:
+        """Return the folders with no file of the draft, if a removal may have left one."""
+        return [] if all(map(self._is_file, changed)) else self._new_folders()
+
+    def _new_files(self, index: Path) -> list[str]:
+        """Return the files that an index lacks, also those in repositories within the folder.
+
+        Git looks into such a repository only if the index has a path beneath it. So it is given
+        one that does not exist, which the next update removes.
+        """
+        bait: list[str] = []
+        while True:
+            found = split(
+                self._git("ls-files", "-z", "--others", "--exclude-standard", index=index)
+            )
+            self._refuse_too_many(len(found), 0)
+            nested = [f"{path}.loopwright-bait" for path in found if path.endswith("/")]
+            if not set(nested) - set(bait):
+                return [*found, *bait]
+            lines = joined(f"100644 {_EMPTY_BLOB}\t{path}" for path in nested)
+            self._git("update-index", "-z", "--index-info", given=lines, index=index)
+            bait += nested
+
+    def _update(self, paths: Collection[str], gone: Collection[str]) -> None:
+        """Read these files into the index again, having first taken those that are `gone` out."""
+        for path in gone:
+            self._modes.pop(path, None)
+        sizes = {path: found.st_size for path in paths if (found := self._note(path))}
+        self._refuse_too_many(len(sizes), sum(sizes.values()))
+        folders = {parent for path in paths for parent in parents_of(path)}
+        for folder in folders:
+            self._note_folder(folder)
+        # A path beneath what is now a link would be read through it.
+        links = {folder for folder in folders if (self.path / folder).is_symlink()}
+        present = [path for path in sizes if not (links and _is_within(path, links))]
+        if removed := {*gone, *paths}.difference(present).union(gone):
+            self._git("update-index", "-z", "--force-remove", "--stdin", given=joined(removed))
+        packing = ("-c", "core.bigFileThreshold=1") if len(present) > _MANY else ()
+        adding = ("update-index", "-z", "--add", "--replace", "--stdin")
+        self._git(*packing, *adding, given=joined(sorted(present)))
+
+    def _conclude(self, bare_folders: Iterable[str], tree: str = "") -> Snapshot:
+        """Make the snapshot. `bare_folders` are those that hold no file of the draft."""
+        for path in [path for path in self._modes if path.endswith("/")]:
+            self._note_folder(path[:-1])
+        modes = dict(self._modes)
+        for top in bare_folders:
+            modes.update(self._empty_folders(top.rstrip("/")))
+        tree = tree or self._git("write-tree").decode().strip()
+        self.snapshot = self._store.snapshot(tree, modes)
+        return self.snapshot
+
+    def _empty_folders(self, folder: str) -> Iterator[tuple[str, int]]:
+        with suppress(OSError):  # it has just gone, or is not ours to read
+            entries = list((self.path / folder).iterdir())
+            if not entries:
+                yield f"{folder}/", stat.S_IMODE((self.path / folder).stat().st_mode)
+            elif all(map(_is_plain_folder, entries)):
+                for entry in entries:
+                    yield from self._empty_folders(f"{folder}/{entry.name}")
+
+    def _stat(self, path: str) -> os.stat_result | None:
+        try:
+            return os.lstat(f"{self.path}/{path}")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def _is_file(self, path: str) -> bool:
+        found = self._stat(path)
+        return found is not None and (stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode))
+
+    def _changed_at(self, path: str) -> int:
+        found = self._stat(path)
+        return 0 if found is None else found.st_ctime_ns
+
+    def _note(self, path: str) -> os.stat_result | None:
+        """Take note of a file's mode and time, and return its status unless it is no file."""
+        self._modes.pop(path, None)
+        found = self._stat(path)
+        if found is None or not (stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode)):
+            return None
+        mode = stat.S_IMODE(found.st_mode)
+        if stat.S_ISREG(found.st_mode) and mode not in (self._usual, self._usual & 0o666):
+            self._modes[path] = mode
+        if time.time_ns() - found.st_ctime_ns < _SAME_SECOND:
+            self._recent[path] = found.st_ctime_ns
+        return found
+
+    def _note_folder(self, path: str) -> None:
+        self._modes.pop(f"{path}/", None)
+        found = self._stat(path)
+        if found and stat.S_ISDIR(found.st_mode) and stat.S_IMODE(found.st_mode) != self._usual:
+            self._modes[f"{path}/"] = stat.S_IMODE(found.st_mode)
+
+    def _refuse_too_many(self, files: int, size: int) -> None:
+        if files > MAX_FILES or size > MAX_BYTES:
+            amount = f"{files:,} files" if files > MAX_FILES else f"{size / 1e9:.1f} GB"
+            raise WorkspaceError(
+                f"The workspace {str(self._store.path)!r} has {amount}, and the limits are "
+                f"{MAX_FILES:,} files and {MAX_BYTES / 1e9:g} GB. Name a smaller folder, or list "
+                "what is no part of the work in .gitignore or in Workspace(ignore=[...])."
+            )
+
+    def _ask_the_users_repository(self) -> tuple[list[str], list[str]]:
+        """Return what it ignores by rules of its own, and what it tracks regardless."""
+
+        def ask(*arguments: str) -> list[str]:
+            command = [self._store.program, "-c", "core.fsmonitor=false", *arguments]
+            environment = without_git_variables() | {"GIT_OPTIONAL_LOCKS": "0"}
+            ran = subprocess.run(
+                command, input=b".\0", capture_output=True, cwd=self.path, env=environment
+            )
+            return split(ran.stdout)
+
+        if not any((folder / ".git").exists() for folder in (self.path, *self.path.parents)):
+            return [], []
+        is_top = (self.path / ".git").exists()
+        if not is_top and ask("check-ignore", "-z", "--stdin"):  # all of it, so it is no project's
+            return [], []
+        tracked = ask("ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
+        return _innermost(ask(*_IGNORED_PATHS)), tracked
+
+    # Putting snapshots back
+
+    def fill(self, snapshot: Snapshot) -> None:
+        """Make a new, empty folder hold a snapshot."""
+        self._git("read-tree", "--reset", "-u", snapshot.tree)
+        self._set_modes(snapshot, self.paths())
+
+    def check_out(self, snapshot: Snapshot) -> None:
+        """Make the folder hold a snapshot. Git refuses if a file changed after the last look."""
+        before = self._store.modes(self.snapshot)
+        after = self._store.modes(snapshot)
+        changed = self._store.changed_paths(self.snapshot, snapshot)
+        for path in sorted(before.keys() - after.keys(), reverse=True):
+            self._drop_mode(path)
+        if self.snapshot.tree != snapshot.tree:
+            self._git("update-index", "-q", "--refresh")  # a change of mode must not look like one
+            self._git("read-tree", "-m", "-u", self.snapshot.tree, snapshot.tree)
+        self._set_modes(snapshot, changed)
+
+    def _drop_mode(self, path: str) -> None:
+        """Remove an empty folder, or give a path the usual mode."""
+        if (found := self._stat(path.rstrip("/"))) is None or stat.S_ISLNK(found.st_mode):
+            return
+        is_plain = stat.S_ISREG(found.st_mode) and not found.st_mode & stat.S_IXUSR
+        os.chmod(self.path / path, self._usual & 0o666 if is_plain else self._usual)
+        if path.endswith("/"):
+            with suppress(OSError):  # at the first that is not empty
+                for folder in parents_of(path):
+                    os.rmdir(self.path / folder)
+
+    def _set_modes(self, snapshot: Snapshot, written: Collection[str]) -> None:
+        modes = self._store.modes(snapshot)
+        for path, mode in sorted(modes.items(), reverse=True):  # a folder after what is in it
+            target = self.path / path
+            if target.resolve() != target:  # a merge has put a link in its place
+                continue
+            if path.endswith("/"):
+                with suppress(FileExistsError, NotADirectoryError):  # or a file
+                    target.mkdir(parents=True, exist_ok=True)
+            found = self._stat(path)
+            if found is not None and stat.S_IMODE(found.st_mode) != mode:
+                target.chmod(mode)
+        self._modes = dict(modes)
+        for path in written:
+            self._note(path)
+        self.snapshot = snapshot
+
+    def disown_new_files(self) -> None:
+        """Ignore from now on all that has appeared since the last look."""
+        modes = self._store.modes(self.snapshot)
+        empty = {f"{parent}/" for path in modes for parent in parents_of(path)}
+        self._ignore(rule_for(path) for path in self._new_entries() if path not in empty)
+
+
+_IGNORED_PATHS = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+
+
+def rule_for(path: str) -> str:
+    """Return the line of a `.gitignore` that matches this one path."""
+    return "/" + re.sub(r"[\r\n]", "?", re.sub(r"([\\*?\[ ])", r"\\\1", path))
+
+
+def _innermost(ignored: list[str]) -> list[str]:
+    """Drop the folders that git lists only because all that is now in them is ignored."""
+    outer = {f"{parent}/" for path in ignored for parent in parents_of(path.rstrip("/"))}
+    return [path for path in ignored if path not in outer and "__pycache__/" not in path]
+
+
+def _is_within(path: str, tops: Collection[str]) -> bool:
+    return path in tops or any(parent in tops for parent in parents_of(path))
+
+
+def _is_plain_folder(path: Path) -> bool:
+    return path.name != ".git" and path.is_dir() and not path.is_symlink()
+
+
+def _usual_mode(folder: Path) -> int:
+    """Return the mode of a new folder. `os.umask` can be read only by changing it for all."""
+    probe = folder / f"probe-{os.urandom(4).hex()}"
+    probe.mkdir()
+    mode = probe.stat().st_mode & 0o777
+    probe.rmdir()
+    return mode

@@ -1,0 +1,304 @@
+"""The start and the end of a call that has `workspace=`.
+
+A resume replays from the files that the run began with, so it is about to overwrite whatever the
+folder holds now. That is right only if the run itself left those files. So a stored run records
+how it left the folder, and while it works it touches a note once a second: after a kill, a file
+that is newer than the note is someone else's.
+"""
+
+from __future__ import annotations
+
+import os
+from base64 import b64decode
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from threading import Event, Thread
+from typing import Any
+
+from ..journal.format.entries import HEADER
+from ..journal.journal import JOURNAL
+from ..journal.record import record_of
+from ..journal.runs import STORE
+from ..kernel.call import Call
+from ..kernel.effects import AROUND_EFFECTS
+from ..kernel.scope import Handler
+from ..layers.cache import CACHE
+from ..layers.forks import carry
+from ..values.changes import FileChanges, some_of
+from ..values.errors import RUN_ERRORS, Paused, ReplayError, WorkspaceError
+from ..values.snapshot import fingerprint
+from . import FILES, files_of
+from .commands import off_loop, stoppable
+from .folder import Folder
+from .locks import open_store, take_turn
+from .settings import Workspace, refuse_if_missing
+from .snapshots import Snapshot, SnapshotStore, parents_of, state_folder
+from .steps import pack_to_json, perform_tracked, protection_complaint
+from .tree import FileFork, Project, WorkingTree
+
+VERSION = 1
+_BEAT = 1.0
+_AFTER_LAST_BEAT = 3.0  # seconds in which a killed run may still have written
+
+
+class CannotResume(WorkspaceError, ReplayError):
+    """The folder does not fit the run. Like any `ReplayError`, it leaves the run as it was."""
+
+
+def working_in(workspace: Workspace, proceed: Handler) -> Handler:
+    """The layer round a call that was given a workspace."""
+
+    async def run(call: Call) -> Any:
+        outer = files_of(call)
+        if outer is not None and outer.is_in(workspace.path):
+            return await _within(outer, workspace, call, proceed)
+        session = Session(workspace, call)
+        try:
+            tree = await session.open()
+            carry(call, FILES, FileFork(tree))
+            AROUND_EFFECTS.set(call, perform_tracked)
+            try:
+                output = call.unwrap(await proceed(call))
+            except BaseException as error:
+                await session.close(tree, error)
+                raise
+            call.keep(output)
+            await session.close(tree, None)
+            return output
+        finally:
+            await off_loop(session.held.close)
+
+    return run
+
+
+async def _within(outer: WorkingTree, workspace: Workspace, call: Call, proceed: Handler) -> Any:
+    """Run a call whose folder a call above it has. Waiting for a turn would never end."""
+    settings = outer.project.workspace
+    is_same = set(workspace.protect) <= set(settings.protect) and not workspace.copy
+    if workspace is not settings and not is_same:
+        raise WorkspaceError(
+            f"{call.path!r} has other settings for a workspace that a call above it is working "
+            "in. Give them to the outermost call. The calls beneath it need no workspace=."
+        )
+    try:
+        return await proceed(call)
+    finally:
+        call.result.changes = await off_loop(outer.changes)
+
+
+class Session:
+    """One call's hold on its workspace."""
+
+    def __init__(self, workspace: Workspace, call: Call) -> None:
+        self.held = ExitStack()
+        self._workspace = workspace
+        self._call = call
+        self._store = SnapshotStore(workspace.path)
+        self._record = record = record_of(call)
+        self._key = "" if record is None else f"{record.key}:workspace"
+        self._entry: dict[str, Any] | None = None
+        self._note: Path | None = None
+        self._folder: Folder | None = None
+        self._left: Snapshot | None = None  # what an earlier run left, if it was not killed
+        # Later steps of the run may have changed the folder, so a mere replay leaves it alone.
+        self._is_past = record is not None and record.parent is not None and record.has_ended
+
+    async def open(self) -> WorkingTree:
+        record = self._record
+        if record is None:
+            return await stoppable(self._open)
+        self._note = self._store.home / f"run-{fingerprint([record.journal.nonce, self._key])[:20]}"
+        self._entry = await record.journal.find(self._key)
+        try:
+            tree = await stoppable(self._open)
+        except WorkspaceError as error:
+            if self._entry is None:
+                raise
+            record.journal.fail(CannotResume(str(error)))
+        if self._entry is None:
+            project = tree.project
+            pack = await off_loop(lambda: self._store.pack(project.base, project.base))
+            self._entry = {"state": "done", "version": VERSION, "base": project.base.id}
+            self._entry |= {"ignored": project.ignored, "pack": pack_to_json(pack)}
+            record.announce()
+            if record.parent is None:
+                record.journal.header["workspace"] = str(self._workspace.path)
+                record.journal.note(HEADER, record.journal.header)
+            await record.journal.write(self._key, self._entry)
+        return tree
+
+    def _open(self, stop: Event) -> WorkingTree:
+        workspace = self._workspace
+        store = self._store
+        refuse_if_missing(workspace)
+        with self._explaining():
+            copies = open_store(store, self.held, stop)
+            turn = self.held.enter_context(ExitStack())
+            take_turn(store, turn, stop)
+            folder = self._scan()
+            base = draft = folder.snapshot
+            if workspace.start is not None:
+                base, draft = self._start_from(workspace.start)
+            elif self._entry is not None:
+                base = draft = self._take_up(self._entry, folder)
+            store.keep(base, "at the start of a call")
+            project = Project(workspace, store, base, folder.ignored, copies)
+            if workspace.copy:
+                turn.close()
+                return WorkingTree(project, draft)
+            self._folder = folder
+            if self._is_past:
+                return WorkingTree(project, draft)
+            if self._note is not None:
+                self.held.enter_context(_beating(self._note))
+            return WorkingTree(project, draft, folder)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._store.failure(error) from error
+
+    def _scan(self) -> Folder:
+        store = self._store
+        entry = self._entry or {}
+        if entry.get("version", VERSION) > VERSION:
+            raise WorkspaceError("A later release recorded this run's files. Upgrade loopwright.")
+        if entry.get("pack"):
+            store.unpack(b64decode(entry["pack"]))
+        noted = self._note.read_text() if self._note and self._note.exists() else entry.get("left")
+        self._left = Snapshot.parse(noted) if noted else None
+        # The run may have changed the rules, so go by what it ignored and by what it did not.
+        ignored = [*self._workspace.ignore, *entry.get("ignored", ())]
+        also = store.paths(self._left) if self._left and store.has(self._left) else ()
+        folder = Folder(store, store.path, store.home, ignored)
+        folder.scan(also=also, never=list(self._own_files()))
+        return folder
+
+    def _own_files(self) -> Iterator[str]:
+        """Yield where the library keeps its own data in the folder, which no rollback may touch."""
+        journal = JOURNAL.of(self._call)
+        paths = [state_folder(), getattr(CACHE.of(self._call), "folder", None)]
+        stores = [STORE.of(self._call), journal and journal.store]
+        paths += [getattr(store, "path", None) for store in stores]
+        for path in (Path(each).resolve() for each in paths if isinstance(each, str | Path)):
+            if path == self._store.path:
+                raise WorkspaceError(
+                    f"{str(path)!r} is both the workspace and a cache or the place for snapshots. "
+                    "Give that a folder of its own."
+                )
+            if path.is_relative_to(self._store.path):
+                name = path.relative_to(self._store.path).as_posix()
+                yield from (name + ending for ending in ("", "-wal", "-shm", "-journal"))
+
+    def _start_from(self, changes: FileChanges) -> tuple[Snapshot, Snapshot]:
+        base = Snapshot.parse(changes.base)
+        draft = Snapshot.parse(changes.snapshot)
+        if not (self._store.has(base) and self._store.has(draft)):
+            raise WorkspaceError(f"The snapshot {draft.label} is no longer in {self._store.home}.")
+        return base, draft
+
+    def _take_up(self, entry: dict[str, Any], folder: Folder) -> Snapshot:
+        """Return the files that the run began with, unless it must not go on in this folder."""
+        store = self._store
+        base = Snapshot.parse(entry["base"])
+        try:
+            store.paths(base)
+        except WorkspaceError:
+            raise WorkspaceError(
+                f"{str(store.path)!r} does not hold the files that this run began with, and they "
+                "are in no snapshot. Resume it in a fresh checkout of those files."
+            ) from None
+        if not (self._workspace.copy or self._is_past):
+            self._refuse_to_overwrite(folder.snapshot, base)
+        return base
+
+    def _refuse_to_overwrite(self, found: Snapshot, base: Snapshot) -> None:
+        store = self._store
+        if found.tree == base.tree:  # as in a fresh checkout
+            return
+        left = self._left if self._left and store.has(self._left) else base
+        changed = store.changed_paths(left, found)
+        if self._left is None and self._note is not None and self._note.exists():
+            killed = self._note.stat().st_mtime + _AFTER_LAST_BEAT
+            changed = [path for path in changed if _changed_at(store.path, path) > killed]
+        if changed:
+            store.keep(found, "found by a resume")
+            store.keep(left, "expected by a resume")
+            raise WorkspaceError(
+                f"Someone has changed {some_of(changed)} in {str(store.path)!r} since this run "
+                "stopped, and it would overwrite that. Nothing was touched. Undo those changes, or "
+                "resume in a fresh checkout, or set them aside with "
+                f"`loopwright snapshots {store.path} --restore {left.label}`."
+            )
+
+    async def close(self, tree: WorkingTree, error: BaseException | None) -> None:
+        """Leave in the folder the draft that the result reports."""
+        is_refused = isinstance(error, RUN_ERRORS) and not isinstance(error, Paused)
+        if is_refused and self._folder is not None and not tree.has_been_used:
+            await off_loop(lambda: self._sign_off(self._folder))  # a part of a replay is no draft
+            return
+        await off_loop(lambda: self._close(tree))
+        if self._record is not None and self._entry is not None and self._folder is not None:
+            await self._record_ending(tree)
+
+    def _close(self, tree: WorkingTree) -> None:
+        result = self._call.result
+        folder = self._folder
+        with self._explaining():
+            tree.look()
+            result.changes = tree.record("at the end of a call")
+            if broken := tree.broken_protection():
+                result.completed = False
+                result.rejected = True
+                result.feedback = protection_complaint(broken)
+            if folder is not None and not self._is_past:
+                tree.prepare()
+                self._sign_off(folder)
+            elif folder is not None and tree.draft != self._left:  # it went further this time
+                self._refuse_to_overwrite(folder.look(), tree.project.base)
+                WorkingTree(tree.project, tree.draft, folder).prepare()
+                self._sign_off(folder)
+            tree.close()
+
+    def _sign_off(self, folder: Folder | None) -> None:
+        if self._note is not None and folder is not None:
+            self._note.write_text(folder.snapshot.id)
+
+    async def _record_ending(self, tree: WorkingTree) -> None:
+        """Record how the folder is left, and the way back, in case its snapshots are cleared."""
+        assert self._record is not None and self._entry is not None
+        journal = self._record.journal
+        if self._entry.get("left") != tree.draft.id and journal.fault is None:
+            pack = await off_loop(lambda: self._store.pack(tree.draft, tree.project.base))
+            journal.note(
+                self._key, self._entry | {"left": tree.draft.id, "pack": pack_to_json(pack)}
+            )
+
+
+def _changed_at(folder: Path, path: str) -> float:
+    """Return when a file last changed or, if it has gone, when the folder round it did."""
+    there = (each for each in (path, *parents_of(path), ".") if os.path.lexists(folder / each))
+    return (folder / next(there)).lstat().st_ctime
+
+
+@contextmanager
+def _beating(note: Path) -> Iterator[None]:
+    """Empty the note, and keep its time current. A thread goes on while the event loop is held."""
+    stop = Event()
+
+    def beat() -> None:
+        while not stop.wait(_BEAT):
+            with suppress(OSError):
+                os.utime(note)
+
+    note.write_text("")
+    thread = Thread(target=beat, name="loopwright-workspace", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()

@@ -1,0 +1,376 @@
+"""Snapshots of one folder, as objects in a git store of our own.
+
+The user's repository is never written, and none of their git settings apply: a filter or a rule
+for line ends would change bytes on the way in or out. Every method here blocks.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from hashlib import sha256
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from ..values.changes import FileChanges, some_of
+from ..values.errors import WorkspaceError
+
+KEPT_DAYS = 14
+DAY = 24 * 60 * 60
+_LONGEST_DIFF = 1_000_000
+_ABSENT = "000000"  # git's mode for the side of a difference that has no file
+_FOLDER = "040000"
+
+_CONFIG = """\
+[core]
+    repositoryformatversion = 0
+    bare = true
+    logAllRefUpdates = false
+    protectNTFS = false
+    protectHFS = false
+    quotePath = false
+    compression = 1
+    attributesFile = /dev/null
+    excludesFile = /dev/null
+[index]
+    version = 4
+[gc]
+    auto = 0
+"""
+# These outrank every `.gitattributes` in the folder.
+_ATTRIBUTES = "* -text -crlf -filter -ident !eol !working-tree-encoding !diff !merge\n"
+
+Modes = Mapping[str, int]
+
+
+class Snapshot(NamedTuple):
+    """The files of a folder at one moment.
+
+    Git knows only whether a file can be run, and no empty folders. So `modes` names a blob with
+    the rest: each unusual mode, and each empty folder, whose path ends in `/`. Most have none.
+    """
+
+    tree: str
+    modes: str = ""
+
+    @property
+    def id(self) -> str:
+        return f"{self.tree}-{self.modes}" if self.modes else self.tree
+
+    @property
+    def label(self) -> str:
+        """A short form of `id`, for people."""
+        return f"{self.tree[:10]}-{self.modes[:4]}" if self.modes else self.tree[:10]
+
+    @classmethod
+    def parse(cls, text: str) -> Snapshot:
+        tree, _, modes = text.partition("-")
+        return cls(tree, modes)
+
+
+class Difference(NamedTuple):
+    """One path in two trees, with its mode and object in each."""
+
+    old_mode: str
+    new_mode: str
+    old: str
+    new: str
+
+
+class LogLine(NamedTuple):
+    at: float
+    snapshot: Snapshot
+    why: str
+
+
+class Clash(WorkspaceError):
+    """Two sets of changes cannot both be applied."""
+
+
+def state_folder() -> Path:
+    """Return the folder that holds the snapshots of all workspaces."""
+    if chosen := os.environ.get("LOOPWRIGHT_SNAPSHOTS"):
+        return Path(chosen).expanduser().resolve()
+    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    return Path(state, "loopwright", "snapshots").expanduser().resolve()
+
+
+def without_git_variables() -> dict[str, str]:
+    """Return the environment, less what a git hook round this process has pointed elsewhere."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+
+
+def joined(paths: Iterable[str]) -> bytes:
+    return b"".join(os.fsencode(path) + b"\0" for path in paths)
+
+
+def split(output: bytes) -> list[str]:
+    return os.fsdecode(output).split("\0")[:-1]
+
+
+class SnapshotStore:
+    """The snapshots of the folder at `path`. They are in `home`, with a log of those to keep."""
+
+    def __init__(self, path: Path) -> None:
+        program = shutil.which("git")
+        if program is None:
+            raise WorkspaceError(
+                "A workspace needs git for its snapshots, and there is none on PATH. Install it. "
+                "The folder itself need not be a repository."
+            )
+        self.program = program
+        self.path = path
+        self.home = state_folder() / sha256(os.fsencode(path)).hexdigest()[:20]
+        self._git = self.home / "git"
+        self._log = self.home / "log"
+        self._modes: dict[str, Modes] = {"": {}}
+        self._environment = without_git_variables() | {
+            "GIT_DIR": str(self._git),
+            "GIT_CONFIG_GLOBAL": os.devnull,
+            "GIT_CONFIG_NOSYSTEM": "1",
+            "GIT_ATTR_NOSYSTEM": "1",
+            "HOME": str(self.home),
+            "XDG_CONFIG_HOME": str(self.home),
+            "LC_ALL": "C",
+        }
+
+    def create(self) -> None:
+        """Make the store unless it exists. `HEAD` comes last, so that a kill leaves no half."""
+        if (self._git / "HEAD").exists():
+            return
+        for name in ("objects", "refs", "info"):
+            (self._git / name).mkdir(parents=True, exist_ok=True)
+        (self._git / "config").write_text(_CONFIG)
+        (self._git / "info" / "attributes").write_text(_ATTRIBUTES)
+        (self._git / "HEAD.new").write_text("ref: refs/heads/none\n")
+        (self._git / "HEAD.new").replace(self._git / "HEAD")
+
+    def git(
+        self,
+        *arguments: str,
+        given: bytes = b"",
+        index: Path | None = None,
+        folder: Path | None = None,
+        may_fail: bool = False,
+    ) -> bytes:
+        """Run git on the store, and return what it prints. With `may_fail`, a failure gives b""."""
+        environment = dict(self._environment)
+        if index is not None:
+            environment["GIT_INDEX_FILE"] = str(index)
+        if folder is not None:
+            environment["GIT_WORK_TREE"] = str(folder)
+        ran = subprocess.run(
+            [self.program, *arguments],
+            input=given,
+            capture_output=True,
+            cwd=folder or self.home,
+            env=environment,
+            start_new_session=True,  # so that Ctrl-C at a terminal cannot cut a checkout in half
+        )
+        if ran.returncode == 0:
+            return ran.stdout
+        if may_fail:
+            return b""
+        said = ran.stderr.decode(errors="replace").strip()[-500:]
+        raise self.failure(said or f"git ended with status {ran.returncode}")
+
+    @staticmethod
+    def is_out_of_space(cause: object) -> bool:
+        return any(words in str(cause) for words in ("No space left", "quota", "diskspace"))
+
+    def failure(self, cause: object) -> WorkspaceError:
+        is_full = self.is_out_of_space(cause)
+        advice = "The disk is full: free some space, and call again. " if is_full else ""
+        return WorkspaceError(
+            f"The files of {str(self.path)!r} could not be saved or put back ({cause}). {advice}"
+            f"Nothing is overwritten before it is saved. `loopwright snapshots {self.path}` lists "
+            f"the saved versions, which are in {self.home}."
+        )
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        with TemporaryDirectory(dir=self.home, prefix="scratch-") as name:
+            yield Path(name)
+
+    # Reading
+
+    def has(self, snapshot: Snapshot) -> bool:
+        asked = "".join(f"{name}\n" for name in snapshot if name)
+        return b"missing" not in self.git("cat-file", "--batch-check", given=asked.encode())
+
+    def paths(self, snapshot: Snapshot) -> list[str]:
+        return split(self.git("ls-tree", "-r", "-z", "--name-only", snapshot.tree))
+
+    def modes(self, snapshot: Snapshot) -> Modes:
+        if snapshot.modes not in self._modes:
+            self._modes[snapshot.modes] = json.loads(self.git("cat-file", "blob", snapshot.modes))
+        return self._modes[snapshot.modes]
+
+    def snapshot(self, tree: str, modes: Modes) -> Snapshot:
+        """Return the snapshot that is made of a tree and these modes."""
+        for name, known in list(self._modes.items()):
+            if known == modes:
+                return Snapshot(tree, name)
+        name = self._add_blob(json.dumps(modes, sort_keys=True).encode())
+        self._modes[name] = dict(modes)
+        return Snapshot(tree, name)
+
+    def _add_blob(self, content: bytes) -> str:
+        return self.git("hash-object", "-w", "--stdin", given=content).decode().strip()
+
+    def differences(self, old: Snapshot, new: Snapshot) -> dict[str, Difference]:
+        return dict(self._compare(old, new))
+
+    def _compare(
+        self, old: Snapshot, new: Snapshot, *options: str
+    ) -> Iterator[tuple[str, Difference]]:
+        if old.tree == new.tree:
+            return
+        fields = split(self.git("diff-tree", "-r", "-z", *options, old.tree, new.tree))
+        for line, path in zip(fields[::2], fields[1::2], strict=True):
+            yield path, Difference(*line[1:].split()[:4])
+
+    def changed_paths(self, old: Snapshot, new: Snapshot) -> list[str]:
+        """Return the files whose content or mode differs."""
+        modes = _changed_keys(self.modes(old), self.modes(new))
+        files = {path for path in modes if not path.endswith("/")}
+        return sorted(files | self.differences(old, new).keys())
+
+    def changes(self, old: Snapshot, new: Snapshot) -> FileChanges:
+        files = tuple(self.changed_paths(old, new))
+        diff = ""
+        if old.tree != new.tree:
+            diff = self.git("diff-tree", "-p", old.tree, new.tree).decode(errors="replace")
+        if len(diff) > _LONGEST_DIFF:
+            diff = diff[:_LONGEST_DIFF].rpartition("\n")[0] + "\n[The rest is cut.]\n"
+        return FileChanges(files, diff, new.id, old.id)
+
+    def diff_of(self, path: str, old: bytes, new: bytes) -> str:
+        """Return the diff between two contents of one file."""
+        diff = self.git("diff", "--text", self._add_blob(old), self._add_blob(new))
+        hunks = diff[diff.find(b"\n@@") :].decode(errors="replace").removesuffix("\n")
+        return f"--- a/{path}\n+++ b/{path}{hunks}"
+
+    # Merging
+
+    def apply(self, old: Snapshot, new: Snapshot, onto: Snapshot, *, merge: bool) -> Snapshot:
+        """Return `onto` with the changes from `old` to `new`.
+
+        A file that `onto` has changed too is replaced, or with `merge` is merged line by line,
+        which may raise `Clash`.
+        """
+        if onto in (old, new):
+            return new
+        if old == new:
+            return onto
+        wanted = self.differences(old, new)
+        modes = dict(self.modes(onto))
+        changed_modes = _changed_keys(self.modes(old), self.modes(new))
+        if merge:
+            theirs = _changed_keys(self.modes(old), modes)
+            differing = changed_modes & theirs & _changed_keys(self.modes(new), modes)
+            wanted = self._merged(wanted, self.differences(old, onto), differing)
+        for path in changed_modes:
+            modes.pop(path, None)
+            if path in self.modes(new):
+                modes[path] = self.modes(new)[path]
+        lines = (f"{each.new_mode} {each.new}\t{path}" for path, each in wanted.items())
+        with self.scratch() as scratch:
+            index = scratch / "index"
+            self.git("read-tree", onto.tree, index=index)
+            self.git("update-index", "-z", "--index-info", given=joined(lines), index=index)
+            tree = self.git("write-tree", index=index).decode().strip()
+        return self.snapshot(tree, modes)
+
+    def _merged(
+        self, ours: dict[str, Difference], theirs: dict[str, Difference], clashes: set[str]
+    ) -> dict[str, Difference]:
+        merged = {path: each for path, each in ours.items() if path not in theirs}
+        for path in ours.keys() & theirs.keys():
+            if ours[path] == theirs[path]:
+                continue
+            if (both := self._merged_file(ours[path], theirs[path])) is None:
+                clashes.add(path)
+            else:
+                merged[path] = both
+        # One side has a file where the other has a folder.
+        files = {path for path, each in (theirs | ours).items() if each.new_mode != _ABSENT}
+        clashes |= files & {parent for path in files for parent in parents_of(path)}
+        if clashes:
+            raise Clash(f"changed {some_of(sorted(clashes))} in different ways")
+        return merged
+
+    def _merged_file(self, ours: Difference, theirs: Difference) -> Difference | None:
+        modes = (ours.old_mode, ours.new_mode, theirs.new_mode)
+        if not all(mode.startswith("100") for mode in modes):  # added, removed or a link
+            return None
+        mode = theirs.new_mode if ours.new_mode == ours.old_mode else ours.new_mode
+        if ours.old in (ours.new, theirs.new):  # one side changed only the mode
+            return ours._replace(
+                new_mode=mode, new=theirs.new if ours.old == ours.new else ours.new
+            )
+        with self.scratch() as scratch:
+            names = [ours.new, ours.old, theirs.new]
+            for name in names:
+                (scratch / name).write_bytes(self.git("cat-file", "blob", name))
+            content = self.git("merge-file", "-p", *names, folder=scratch, may_fail=True)
+        return ours._replace(new_mode=mode, new=self._add_blob(content)) if content else None
+
+    # Moving between stores
+
+    def pack(self, old: Snapshot, new: Snapshot) -> bytes:
+        """Return what a store needs to apply the changes from `old` to `new`."""
+        names = {*old, *new} - {""}
+        for _, each in self._compare(old, new, "-t"):
+            if each.new_mode != _ABSENT:
+                names.add(each.new)
+            if each.old_mode == _FOLDER:
+                names.add(each.old)
+        return self.git("pack-objects", "--stdout", "-q", given="\n".join(names).encode() + b"\n")
+
+    def unpack(self, pack: bytes) -> None:
+        self.git("unpack-objects", "-q", given=pack)
+
+    # Keeping and clearing
+
+    def keep(self, snapshot: Snapshot, why: str) -> None:
+        """Put a snapshot in the log, which keeps it for `KEPT_DAYS`."""
+        with self._log.open("a") as log:
+            log.write(f"{time.time():.3f} {snapshot.id} {why}\n")
+
+    def log(self) -> list[LogLine]:
+        lines = self._log.read_text().splitlines() if self._log.exists() else []
+        fields = (line.split(" ", 2) for line in lines)
+        whole = (each for each in fields if len(each) == 3)  # a full disk may have cut one
+        return [LogLine(float(at), Snapshot.parse(name), why) for at, name, why in whole]
+
+    def clear_old(self) -> None:
+        """Drop the snapshots that are no longer in the log. Nobody may be using the store."""
+        log = self.log()
+        since = time.time() - KEPT_DAYS * DAY
+        if not log or log[0].at >= since - DAY:  # so that it is done at most once a day
+            return
+        kept = [line for line in log if line.at >= since]
+        names = sorted({name for line in kept for name in line.snapshot if name})
+        (self._git / "packed-refs").write_text("".join(f"{n} refs/kept/{n}\n" for n in names))
+        (self.home / "index").unlink(missing_ok=True)  # it may name objects that are about to go
+        shorter = self.home / "log.new"
+        shorter.write_text("".join(f"{at:.3f} {each.id} {why}\n" for at, each, why in kept))
+        shorter.replace(self._log)
+        self.git("gc", "--quiet", "--prune=now")
+
+
+def parents_of(path: str) -> Iterator[str]:
+    """Yield the folders that a relative path is in, the innermost first."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def _changed_keys(old: Modes, new: Modes) -> set[str]:
+    return {path for path, _ in old.items() ^ new.items()}

@@ -1,0 +1,179 @@
+"""What each step and judge does to the files, and how a stored run replays that.
+
+A replay skips a step's code, and so its writes. So the entry that holds a step's value also holds
+its edit: the snapshots before and after, and the objects between them. They are stored together or
+not at all. A step that fails or is cancelled leaves no edit, in the journal or in the folder.
+"""
+
+from __future__ import annotations
+
+import math
+from base64 import b64decode, b64encode
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any
+
+from ..journal.format.codec import PLAIN
+from ..kernel.call import Call
+from ..kernel.protocols import Effect
+from ..kernel.scope import Handler
+from ..values.changes import some_of
+from ..values.snapshot import fingerprint
+from ..values.span import Role
+from ..values.stops import StoppedByGuard
+from ..values.verdict import Verdict
+from . import files_of
+from .commands import off_loop
+from .snapshots import Snapshot
+from .tree import Edit, WorkingTree
+
+_LARGEST_PACK = 10_000_000  # bytes; a larger edit is only in the snapshot store
+
+
+def pack_to_json(pack: bytes) -> str:
+    return b64encode(pack).decode() if len(pack) <= _LARGEST_PACK else ""
+
+
+def tracking(proceed: Handler) -> Handler:
+    """The layer round each call that has files."""
+
+    async def run(call: Call) -> Any:
+        tree = files_of(call)
+        assert tree is not None
+        start = await tree.settled()
+        is_judge = call.span.role is Role.JUDGE
+        if is_judge:
+            await off_loop(tree.changes)  # which a critic will ask for, on the event loop
+            if broken := tree.broken_protection():
+                return Verdict(False, protection_complaint(broken), -math.inf)
+        try:
+            output = await proceed(call)
+        except BaseException:
+            await tree.undo(start if is_judge else tree.kept.pop(call, await tree.settled()))
+            raise
+        tree.kept.pop(call, None)
+        is_denied = output is None and isinstance(call.result.stopped, StoppedByGuard)
+        if is_judge or is_denied:
+            await tree.undo(start)
+        elif tree.uses and not tree.is_ready:  # code above this call is about to go on
+            await off_loop(tree.prepare)
+        return output
+
+    return run
+
+
+def protection_complaint(paths: list[str]) -> str:
+    return (
+        f"The draft is rejected, because it changed protected files: {some_of(paths)}. "
+        "Put them back as they were, and do the task without changing them."
+    )
+
+
+async def perform_tracked(
+    call: Call, effect: Effect, perform: Callable[[Call, Effect], Awaitable[Any]]
+) -> Any:
+    """Do or replay an effect, and with it what it does to the files."""
+    tree = files_of(call)
+    assert tree is not None
+    tracked = _TrackedEffect(tree, call, effect)
+    value = await perform(call, replace(effect, work=tracked.work, codec=tracked))
+    await tracked.apply_if_skipped()
+    return value
+
+
+class _TrackedEffect:
+    """One effect's work, and the codec that stores its edit beside its value."""
+
+    def __init__(self, tree: WorkingTree, call: Call, effect: Effect) -> None:
+        self._tree = tree
+        self._call = call
+        self._effect = effect
+        self._codec = effect.codec or PLAIN
+        self._edit: Edit | None = None
+        self._has_run = False
+        self._is_replayed = False
+        self._is_shared = False  # whether the edit was made by another attempt's start
+
+    async def work(self, given: Any) -> Any:
+        tree = self._tree
+        self._has_run = True
+        self._share()
+        old = await tree.settled()
+        steps = len(self._call.result.steps)
+        # A tagged effect is a model request or a hook. Few use the files, and those ask for them.
+        use = None if self._effect.tag else await tree.enter(self._call)
+        try:
+            value = await self._effect.work(given)
+        except BaseException:
+            if use is not None:
+                tree.uses.remove(use)
+                await off_loop(tree.look)
+                # A replay goes through its children again, so what they have left must stand.
+                is_leaf = self._effect.once or len(self._call.result.steps) == steps
+                if use.is_alone and is_leaf:
+                    await tree.undo(old)
+            raise
+        if use is not None:
+            tree.uses.remove(use)
+        if use is not None or tree.may_have_changed:
+            await off_loop(lambda: self._note_edit(old))
+        self._share()
+        return value
+
+    def _note_edit(self, old: Snapshot) -> None:
+        project = self._tree.project
+        if (new := self._tree.look()) != old:
+            pack = project.store.pack(old, new) if self._call.recorder else b""
+            project.edits += 1
+            self._edit = Edit(project.edits, old, new, pack)
+
+    # An approved or at-most-once call starts in one attempt, and the others are given its value.
+    # They must be given its edit as well, or they would report work that their files lack.
+
+    @property
+    def _identity(self) -> tuple[str, str]:
+        call = self._call
+        return call.agent.name, fingerprint(call.identity or call.message)
+
+    def _share(self) -> None:
+        if self._effect.once:
+            self._tree.project.once[self._identity] = self._edit
+
+    def _take_over(self) -> None:
+        if self._effect.once and not self._has_run:
+            self._edit = self._edit or self._tree.project.once.get(self._identity)
+            self._is_shared = True
+
+    async def apply_if_skipped(self) -> None:
+        if self._has_run:
+            return
+        if not self._is_replayed:
+            self._take_over()
+        elif not self._is_shared:
+            self._share()
+        if (edit := self._edit) is not None:
+            await off_loop(lambda: self._tree.replay(edit, merge=self._is_shared))
+
+    # The `Codec` protocol
+
+    @property
+    def hint(self) -> Any:
+        return self._codec.hint
+
+    def encode(self, value: Any, given: Any) -> tuple[dict[str, Any], Any]:
+        fields, value = self._codec.encode(value, given)
+        self._take_over()
+        if (edit := self._edit) is None:
+            return fields, value
+        stored = {"number": edit.number, "old": edit.old.id, "new": edit.new.id}
+        stored |= {"pack": pack_to_json(edit.pack), "shared": self._is_shared}
+        return fields | {"edit": stored}, value
+
+    def decode(self, entry: dict[str, Any], given: Any) -> Any:
+        self._is_replayed = True
+        if (stored := entry.get("edit")) is not None:
+            old = Snapshot.parse(stored["old"])
+            new = Snapshot.parse(stored["new"])
+            self._edit = Edit(stored["number"], old, new, b64decode(stored["pack"]))
+            self._is_shared = stored["shared"]
+        return self._codec.decode(entry, given)
