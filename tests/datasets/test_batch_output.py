@@ -67,10 +67,11 @@ async def test_an_input_column_never_hides_a_result(out):
 async def test_input_text_stays_text_and_amounts_stay_numbers(tmp_path):
     rows, out = [{"=name": "=1+1", "amount": "-5.20", "n": -3, "sum": "-1+2"}], tmp_path / "o.csv"
     for _ in range(2):
-        await run_rows(len, rows, out=out)
+        await run_rows(lambda row: row["n"], rows, out=out)
         with out.open(encoding="utf-8-sig", newline="") as file:
             header, cells = csv.reader(file)
         assert (header[1], cells[1:6]) == ("'=name", ["'=1+1", "-5.20", "-3", "'-1+2", "completed"])
+        assert cells[6] == "-3"
 
 
 @pytest.mark.parametrize("key", ["id", None])

@@ -143,7 +143,7 @@ class Batch:
     async def _run_row(self, cases: Cases, number: int) -> None:
         case = await cases.case(number)
         name = row_name(self._flow.name, case.digest)
-        version = self._out and self._out.version_for(number)
+        version = None if self._out is None else self._out.version_for(number)
         await self.runner.run_row(self._flow, case, name, partial(self._end, case), version)
 
     def _end(self, case: Case, result: Result[Any]) -> None:

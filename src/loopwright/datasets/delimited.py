@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice, takewhile
+from typing import Literal
 
 from ..core.values.errors import ConfigError
 from .columns import TableRow
@@ -115,7 +116,7 @@ class _Reader:
             measured(),
             delimiter=self._delimiter,
             skipinitialspace=self._is_spaced,
-            quoting=csv.QUOTE_NONE if self._quotes is False else csv.QUOTE_MINIMAL,
+            quoting=_quoting(self._quotes),
             strict=True,
         )
         try:
@@ -157,6 +158,10 @@ class _Misquoted(ConfigError):
     """The quotation marks of a record break the rules, or leave it in doubt."""
 
 
+def _quoting(quotes: bool | None) -> Literal[0, 3]:
+    return csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
+
+
 def _first_lines(lines: Iterator[str]) -> list[str]:
     start: list[str] = []
     size = 0
@@ -177,8 +182,7 @@ def _without_comments(start: list[str]) -> list[str]:
 def _sample(start: list[str], delimiter: str, first: int, quotes: bool | None) -> list[Record]:
     """Read leniently, since the delimiter may be the wrong one and the last cell cut off."""
     lines = (line[:_SAMPLE_CHARACTERS] for line in start[first - 1 :])
-    quoting = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting)
+    reader = csv.reader(lines, delimiter=delimiter, quoting=_quoting(quotes))
     line = first
     records = []
     with suppress(csv.Error):

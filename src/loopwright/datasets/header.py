@@ -25,6 +25,9 @@ _USUAL_NAME = re.compile(
     r"(\S+ )?(q|text|question|prompt|message|input|task|query|topic|name|title|id|url|word|comment"
     r"|review|feedback|description|content|sentence)s?|\w+_\w+"
 )
+_ADDRESS = re.compile(
+    r"\w@\w|://|\.(pdf|txt|md|csv|docx?|png|jpe?g|html?|py|com|org)$", re.IGNORECASE
+)
 _GREETINGS = ("hi", "hello", "hey")
 
 
@@ -119,15 +122,14 @@ def _could_be_row(header: Record, below: Sequence[Record]) -> bool:
         is_a_label = name in cells and len(header.filled) > 1
         if not _is_name(name) or is_like_its_cells or is_a_label:
             return True
+    if any(_USUAL_NAME.fullmatch(column_name(name)) for name in header.filled):
+        return False
     if len(header.filled) > 1:
-        return False
-    # In a list, any short line has the form of a name, so it must differ from the others.
-    [(name, cells)] = _columns(header, below)
-    if _USUAL_NAME.fullmatch(column_name(name)):
-        return False
-    if " " in name or name.lower() in _GREETINGS:
-        return True
-    return _most([cell.isalpha() and cell.islower() == name.islower() for cell in cells])
+        return any(len(name.split()) > 2 for name in header.filled)
+    # In a list, any short line has the form of a name. One word in lower case, above lines of
+    # another sort, is believed.
+    is_word = first.isalpha() and first.islower() and first not in _GREETINGS
+    return not is_word or _most([cell.isalpha() and cell.islower() for cell in beneath])
 
 
 def _names_numbers(header: Record, below: Sequence[Record]) -> bool:
@@ -148,11 +150,11 @@ def _columns(header: Record, below: Sequence[Record]) -> Iterator[tuple[str, lis
 
 
 def _is_name(cell: str) -> bool:
-    """Say whether it is short, has a letter, and is no sentence. "No." is an abbreviation."""
+    """Say whether it is short, has a letter, and is no sentence or address. "No." is a name."""
     words = len(cell[:200].split())
     is_sentence = cell[-1] in "?!\uff1f\uff01\u3002" or (cell[-1] == "." and words > 2)
     is_short = len(cell) <= 60 and words <= _MOST_WORDS
-    return is_short and not is_sentence and bool(_LETTER.search(cell))
+    return is_short and not (is_sentence or _ADDRESS.search(cell)) and bool(_LETTER.search(cell))
 
 
 def _most(answers: Sequence[bool]) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import json
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any, TextIO
 
@@ -134,4 +135,8 @@ def _table_lines(file: TextIO, delimiter: str) -> Iterator[Line]:
 def _value(name: str, cell: str) -> Any:
     if name in _NUMBERS and cell and "inf" not in cell:
         return json.loads(cell.lower())  # a spreadsheet saves false as FALSE
+    if cell.startswith("-"):  # a number, which must not get an apostrophe when it is written again
+        with suppress(ValueError):
+            if repr(number := json.loads(cell)) == cell:
+                return number
     return text_of_cell(cell) or None

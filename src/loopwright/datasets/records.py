@@ -32,13 +32,16 @@ def rows_under(header: Record, records: Iterator[Record], source: str) -> Iterat
     names = _names(header, source)
     width = len(names)
     is_regular = all(names)
-    last = None
+    last: Record | None = None
+    gaps: list[int] = []  # the lines of the first rows that an empty line sets off
     for record in records:
         cells = record.cells
         if cells == header.cells and width > 1:  # as where two files were joined
             continue
         if len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip()):
             raise _misfit(record, header, width, source)
+        if last is not None and last.next_line < record.line and len(gaps) < 2:
+            gaps.append(record.line)
         last = record
         if is_regular:
             yield TableRow(zip(names, cells, strict=False))
@@ -48,10 +51,14 @@ def rows_under(header: Record, records: Iterator[Record], source: str) -> Iterat
                 for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1)
                 if name or cell.strip()
             )
-    if last is not None and _is_totals(last):
+    if last is None or width == 1:
+        return
+    is_note = gaps == [last.line] and len(last.filled) == 1
+    if is_note or _is_totals(last):
+        what = "a note" if is_note else "a line of totals"
         raise ConfigError(
-            f"{source}, line {last.line}: this looks like a line of totals. Delete it or, if it is "
-            "a row like the others, move it up."
+            f"{source}, line {last.line}: this looks like {what}. Delete it or, if it is a row "
+            "like the others, move it up."
         )
 
 
@@ -86,7 +93,7 @@ def _misfit(record: Record, header: Record, width: int, source: str) -> ConfigEr
 
 def _is_totals(record: Record) -> bool:
     label, *amounts = record.filled
-    if not _TOTAL.fullmatch(label) or len(record.cells) == 1:
+    if not _TOTAL.fullmatch(label):
         return False
     # "Sum of 2 and 3,5" is a question with its answer, unless it leaves other cells empty.
     is_bare = len(label.split()) == 1 or label.lower().startswith("grand ")

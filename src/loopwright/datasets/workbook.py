@@ -80,7 +80,8 @@ def _only_sheet(
 def _records(sheet: calamine.CalamineSheet) -> Iterator[Record]:
     if sheet.start is None:
         return
-    for line, values in enumerate(sheet.iter_rows(preserve_errors=True), 1):
+    rows: Iterator[list[Any]] = sheet.iter_rows(preserve_errors=True)
+    for line, values in enumerate(rows, 1):
         cells = [value if type(value) is str else _text(value) for value in values]
         if any(map(str.strip, cells)):
             yield Record(line, cells, line + 1)
