@@ -6,6 +6,7 @@ import pytest
 
 from loopwright import (
     Budget,
+    BudgetExceeded,
     Cache,
     CacheMissError,
     ConfigError,
@@ -153,9 +154,9 @@ async def test_equal_cost_caps_the_dearer_loop():
     assert (found.cycles, [usage.cost for usage in found.usage]) == ((None, 2), [0.16, 0.14])
     assert (found.difference, found.wins, found.ties) == (0.5, 2, 2)
     assert evaluation.compare("loop", "wide").cycles == (None, None)
-    with pytest.warns(LoopwrightWarning, match="even one cycle of loop costs more"):
-        assert evaluation.compare("loop", "cheap", equal_cost=True).cycles == (1, None)
-    with pytest.warns(LoopwrightWarning, match="dear costs more, and has no loop"):
+    with pytest.raises(ConfigError, match="even one cycle of loop costs more"):
+        evaluation.compare("loop", "cheap", equal_cost=True)
+    with pytest.raises(ConfigError, match="dear costs more, and has no loop"):
         evaluation.compare("loop", "dear", equal_cost=True)
     with pytest.raises(ConfigError, match="Did you mean 'wide'"):
         evaluation.compare("loop", "wid")
@@ -183,7 +184,10 @@ async def test_repeats_are_averaged_within_a_row_first():
 
 async def test_a_failed_row_is_counted_and_said_aloud():
     rows = [script(1, approved=1), script(1, "error", ratings=[5, 5]), script("x", approved=1)]
-    with pytest.warns(LoopwrightWarning, match="error on 2 of 3 rows"):
+    with (
+        pytest.warns(LoopwrightWarning, match="error on 2 of 3 rows"),
+        pytest.warns(LoopwrightWarning, match="scorer failed on .* 1 of 3 rows"),
+    ):
         loop = (await evaluate(scripted_loop(2), rows, scorer=itself, failure_score=-1))["loop"]
     assert (loop.scores, loop.failed, loop.false_approvals) == ({1: 1, 2: -1, 3: -1}, 2, 0)
     assert "ValueError" in loop.errors[3] and "(in scorer)" in loop.errors[3]
@@ -227,7 +231,7 @@ async def test_the_scorers_cost_is_kept_apart_and_equal_drafts_are_scored_once(p
     assert (evaluation["loop"].mean, evaluation["loop"].usage.requests) == (0.25, 18)
     assert evaluation.scorer_usage.requests == 6
     assert {len(request.messages) for request in model.requests} == {1}
-    assert evaluation["loop"].false_approvals is None
+    assert evaluation["loop"].false_approvals == 0  # a verdict passes or fails, whatever its score
 
 
 async def test_a_loop_inside_a_flow_is_named():
@@ -304,12 +308,15 @@ async def test_a_miss_in_a_cache_that_only_replays_is_an_error(model, tmp_path):
         await evaluate(LLMAgent(model=model), [{"q": "a"}], scorer=itself, cache=cache)
 
 
-async def test_a_budget_covers_every_flow_and_says_when_it_ran_out(model):
-    flows = {name: LLMAgent(name=name, model=model) for name in "ab"}
-    rows, budget = [{"q": str(n)} for n in range(5)], Budget(requests=6)
-    with pytest.warns(LoopwrightWarning, match="budget cut 2 rows of [ab] short"):
+async def test_rows_that_the_budget_cut_short_are_left_out_for_every_flow(model):
+    flows = {name: LLMAgent(system_prompt=name, model=model) for name in "ab"}
+    rows, budget = [{"q": str(n)} for n in range(5)], Budget(requests=7)
+    with pytest.warns(LoopwrightWarning, match="budget cut 2 rows short"):
         found = await evaluate(flows, rows, scorer=lambda *_: 1, budget=budget, concurrency=1)
-    assert ([flow.mean for flow in found.values()], len(model.requests)) == ([0.6, 0.6], 6)
+    assert ([flow.mean for flow in found.values()], len(model.requests)) == ([1, 1], 7)
+    assert (found.rows, found.unfinished, found.spent.requests) == (3, (4, 5), 7)
+    with pytest.raises(BudgetExceeded, match="before any row was scored"):
+        await evaluate(flows, rows, scorer=lambda *_: 1, budget=Budget(requests=1))
 
 
 async def test_rows_that_were_scored_in_time_are_kept():
@@ -319,4 +326,4 @@ async def test_rows_that_were_scored_in_time_are_kept():
     rows, budget = [{"n": n} for n in range(5)], Budget(seconds=0.3)
     with pytest.warns(LoopwrightWarning, match="budget cut 3 rows"):
         found = await evaluate(slow, rows, scorer=itself, budget=budget, concurrency=2)
-    assert found["slow"].mean == 0.4
+    assert (found["slow"].scores, found.unfinished) == ({1: 1, 2: 1}, (3, 4, 5))

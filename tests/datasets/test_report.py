@@ -69,12 +69,12 @@ def test_noise_is_seldom_called_a_gain():
 
 def test_flows_are_compared_at_equal_cost_or_the_page_says_why_not():
     rows = [script(0, 1, 1)] * 10
-    assert headline(evaluated(rows, {"flat": flat, "loop": scripted_loop(3)})).startswith(
-        "At equal cost, flat loses to loop capped at 2 cycles: -100.0 points"
-    )
-    found = headline(evaluated(rows[:3], {"flat": flat, "free": lambda _: 1}))
-    assert found.startswith("As they ran, 3 rows cannot tell flat from free")
-    assert found.endswith("The costs are not matched: flat costs more, and has no loop to cap.")
+    found = evaluated(rows, {"flat": flat, "loop": scripted_loop(3)})
+    assert headline(found) == "loop scores best, 100.0%, clearly above flat."
+    assert "At equal cost, flat loses to loop capped at 2 cycles: -100.0 points" in report(found)
+    found = report(evaluated(rows[:3], {"flat": flat, "free": lambda _: 1}))
+    assert "As they ran, 3 rows cannot tell flat from free" in found
+    assert "The costs are not matched: flat costs more, and has no loop to cap." in found
 
 
 def test_an_observer_that_flatters_is_pointed_out():
@@ -121,8 +121,8 @@ def test_five_thousand_rows_in_a_browser(page, tmp_path, width):
         const box = each => each.getBoundingClientRect();
         const inside = (a, b) => a.left >= b.left && a.right <= b.right && a.top >= b.top;
         return {
-            charts: all("svg").filter(each => box(each).width > 350).length,
-            stray: all("text, circle").filter(e => !inside(box(e), box(e.closest("svg")))).length,
+            charts: all("svg.chart").filter(each => box(each).width > 350).length,
+            stray: all(".chart text, .chart circle").filter(e => !inside(box(e), box(e.closest("svg")))).length,
             setbacks: [all("details.setback").length, all("details.setback[open]").length],
             loaded: all("img, link, iframe, [src], [href]").length,
             overflow: document.documentElement.scrollWidth > innerWidth,
@@ -130,4 +130,4 @@ def test_five_thousand_rows_in_a_browser(page, tmp_path, width):
         """,
         f"--window-size={width},900",
     )
-    assert found == {"charts": 2, "stray": 0, "setbacks": [50, 3], "loaded": 0, "overflow": False}
+    assert found == {"charts": 2, "stray": 0, "setbacks": [20, 3], "loaded": 0, "overflow": False}

@@ -1,15 +1,23 @@
-"""Line charts with intervals, as SVG."""
+"""Where the lines, intervals and labels of a chart go. The macro `chart` draws them as SVG."""
 
 from __future__ import annotations
 
+import colorsys
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..observe.reports.markup import Html, tag
+# The first colours are the easiest to tell apart. All show on a light and on a dark page.
+_COLOURS = ("#3b7be8", "#d97a0b", "#1f9d63", "#db4a6b", "#9163e0", "#17a0b3", "#a08a14", "#cc55c0")
+_GOLDEN_SHARE = (math.sqrt(5) - 1) / 2  # of a turn, so that no two hues ever coincide
 
-_WIDTH, _HEIGHT = 520, 300
-_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 478, 14, 258
+
+def colour(index: int) -> str:
+    """Return a colour that no other index has."""
+    if index < len(_COLOURS):
+        return _COLOURS[index]
+    shares = colorsys.hls_to_rgb(index * _GOLDEN_SHARE % 1, 0.42 + index % 3 * 0.08, 0.55)
+    return "#" + "".join(f"{round(share * 255):02x}" for share in shares)
 
 
 class Point(NamedTuple):
@@ -45,50 +53,89 @@ class Axis:
 
 
 class Series(NamedTuple):
-    style: str  # its classes
+    """Points that a line joins. With a `name` it is in the legend.
+
+    `style` is `"dotted"`, `"faint"` or nothing.
+    """
+
     points: Sequence[Point]
     axis: Axis
+    colour: str
+    name: str = ""
+    style: str = ""
 
 
-def chart(description: str, x: Axis, x_title: str, series: Sequence[Series]) -> Html:
-    """Draw the series. The first one's axis stands on the left, and any other on the right."""
-    left = series[0].axis
-    right = next((each.axis for each in series if each.axis is not left), None)
-    parts: list[Html] = []
-    for tick, text in left.ticks.items():
-        y = left.place(tick, _BOTTOM, _TOP)
-        parts.append(tag("line.grid", x1=_LEFT, x2=_RIGHT, y1=y, y2=y))
-        parts.append(tag("text.left", text, x=_LEFT - 10, y=y + 4))
-    if right is not None:
-        for tick, text in right.ticks.items():
-            y = right.place(tick, _BOTTOM, _TOP)
-            parts.append(tag("text.right", text, x=_RIGHT + 10, y=y + 4))
-    for tick, text in x.ticks.items():
-        parts.append(tag("text", text, x=x.place(tick, _LEFT, _RIGHT), y=_BOTTOM + 19))
-    parts.append(tag("text", x_title, x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 4))
-    front_first = sorted(series, key=lambda each: len(each.points) > 1)  # a line would hide a dot
-    parts += (tag(f"g.{each.style}", _drawn(each, x)) for each in reversed(front_first))
-    box = f"0 0 {_WIDTH} {_HEIGHT}"
-    return tag("svg.chart", parts, viewBox=box, role="img", aria_label=description)
+class Dot(NamedTuple):
+    x: float
+    y: float
+    radius: int
+    hint: str
+    is_marked: bool
+    label: str
+    label_y: float
 
 
-def _drawn(series: Series, x: Axis) -> Iterator[Html]:
-    def at(point: Point, value: float) -> tuple[float, float]:
-        return x.place(point.x, _LEFT, _RIGHT), series.axis.place(value, _BOTTOM, _TOP)
+class Drawing(NamedTuple):
+    """A series in the picture's own units. `band` goes round its intervals."""
 
-    def path(places: Sequence[tuple[float, float]]) -> str:
-        return " ".join(f"{across},{down}" for across, down in places)
+    colour: str
+    style: str
+    band: str
+    line: str
+    dots: list[Dot]
 
-    points = series.points
-    lows, highs = ([at(p, p.interval[end]) for p in points if p.interval] for end in (0, 1))
-    yield tag("polygon" if len(points) > 1 else "polyline.whisker", points=path(lows + highs[::-1]))
-    yield tag("polyline", points=path([at(point, point.y) for point in points]))
-    labelled = -math.inf
-    for point in points:
-        across, down = at(point, point.y)
-        radius = 6 if point.is_marked else 4 if len(points) <= 30 else 2
-        name = "circle.marked" if point.is_marked else "circle"
-        yield tag(name, tag("title", point.hint), cx=across, cy=down, r=radius)
-        if point.label and across - labelled > 14:
-            yield tag("text.label", point.label, x=across, y=down + (20 if down < 30 else -11))
-            labelled = across
+
+class Chart:
+    """The first series' axis stands on the left, and any other on the right."""
+
+    width = 520
+    height = 300
+    left = 48
+    right = 478
+    top = 14
+    bottom = 258
+
+    def __init__(
+        self, title: str, x: Axis, x_title: str, series: Sequence[Series], note: str = ""
+    ) -> None:
+        self.title = title
+        self.x_title = x_title
+        self.series = series
+        self.note = note
+        self._x = x
+        first = series[0].axis
+        other = next((each.axis for each in series if each.axis is not first), None)
+        self.left_ticks = self._ticks(first, self.bottom, self.top)
+        self.right_ticks = self._ticks(other, self.bottom, self.top) if other else []
+        self.bottom_ticks = self._ticks(x, self.left, self.right)
+        # Earlier series are drawn in front, but a line behind every lone dot, which it would hide.
+        front_first = sorted(series, key=lambda each: len(each.points) > 1)
+        self.drawings = [self._drawing(each) for each in reversed(front_first)]
+
+    @staticmethod
+    def _ticks(axis: Axis, start: float, end: float) -> list[tuple[float, str]]:
+        return [(axis.place(tick, start, end), text) for tick, text in axis.ticks.items()]
+
+    def _drawing(self, series: Series) -> Drawing:
+        def at(point: Point, value: float) -> tuple[float, float]:
+            across = self._x.place(point.x, self.left, self.right)
+            return across, series.axis.place(value, self.bottom, self.top)
+
+        points = series.points
+        lows = [at(point, point.interval[0]) for point in points if point.interval]
+        highs = [at(point, point.interval[1]) for point in points if point.interval]
+        dots = []
+        labelled = -math.inf  # where the latest label is, so that the next does not cover it
+        for point in points:
+            x, y = at(point, point.y)
+            radius = 6 if point.is_marked else 4 if len(points) <= 30 else 2
+            label = point.label if x - labelled > 14 else ""
+            labelled = x if label else labelled
+            label_y = y + (20 if y < 30 else -11)
+            dots.append(Dot(x, y, radius, point.hint, point.is_marked, label, label_y))
+        line = _path([(dot.x, dot.y) for dot in dots])
+        return Drawing(series.colour, series.style, _path(lows + highs[::-1]), line, dots)
+
+
+def _path(places: Sequence[tuple[float, float]]) -> str:
+    return " ".join(f"{x},{y}" for x, y in places)

@@ -3,33 +3,48 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from ..core.values.cached import cached_property
+from ..core.values.snapshot import snapshot
+from ..core.values.stops import StoppedByUntil
 from ..core.values.usage import Usage
-from ..observe.formatting import format_count
+from ..observe.formatting import escape_controls, format_count, one_line
+from . import stats
 from .results import (
     Comparison,
     CycleEstimate,
     FlowEvaluation,
+    RowEvaluation,
     as_run,
     at_equal_cost,
     paired,
+    runs_by_row,
     trials_of,
     unit_of,
+    without_rows,
 )
+from .tables import flows_table
 
+_MOST_FEATURED = 4  # flows that get sentences of their own; the tables have them all
+_MOST_COLUMNS = 12
 _SIGNIFICANCE = 0.05
 _UNITS = {"cost": "cost", "total_tokens": "tokens", "requests": "requests", None: "cost"}
 
 
 class Contest(NamedTuple):
-    """The first flow against another: at equal cost, or as they ran if an `obstacle` bars that."""
+    """The first flow against another: at equal cost, or as they ran if an `obstacle` bars that.
+
+    It rests on so many `rows`, and `costs` are those of one run on them.
+    """
 
     names: tuple[str, str]
     comparison: Comparison
     obstacle: str | None
+    rows: int
+    costs: tuple[float, float]
 
     @property
     def sides(self) -> list[str]:
@@ -51,15 +66,38 @@ def is_clear(comparison: Comparison, tests: int = 1) -> bool:
 
 
 class Findings:
+    """A claim that one score is higher rests only on rows where the scorer gave both."""
+
     def __init__(
-        self, flows: Sequence[FlowEvaluation], rows: int, repeats: int, scorer_usage: Usage
+        self, flows: Sequence[FlowEvaluation], spent: Usage, scorer_usage: Usage, unfinished: int
     ) -> None:
         self.flows = flows
-        self.rows = rows
-        self.repeats = repeats
+        self.rows = len(runs_by_row(flows[0]))
+        self.repeats = len(runs_by_row(flows[0])[0])
+        self.spent = spent
         self.scorer_usage = scorer_usage
+        self.unfinished = unfinished
         self.unit = unit_of(*(flow.usage for flow in flows))
         self.unit_name = _UNITS[self.unit]
+
+    def __str__(self) -> str:
+        best, *rest = map(escape_controls, [*self.answers, *self.cautions])
+        if len(self.flows) == 1:
+            return "\n".join([best, *rest])
+        return "\n\n".join([best, str(flows_table(self)), "\n".join(rest)]).rstrip()
+
+    @cached_property
+    def ranked(self) -> list[FlowEvaluation]:
+        """The flows by score. Of equals, the one with fewer errors and then the cheaper leads."""
+        return sorted(
+            self.flows, key=lambda f: (-round(f.mean, 12), f.failed, self.per_run(f.usage))
+        )
+
+    @cached_property
+    def featured(self) -> list[FlowEvaluation]:
+        """The first flow, and then the best of the others."""
+        first = self.flows[0]
+        return [first, *(flow for flow in self.ranked if flow is not first)][:_MOST_FEATURED]
 
     @cached_property
     def is_share(self) -> bool:
@@ -70,49 +108,64 @@ class Findings:
 
     @cached_property
     def loops(self) -> dict[str, LoopFinding]:
-        return {flow.name: self._of_loop(flow) for flow in self.flows if len(flow.by_cycle) > 1}
+        return {flow.name: self._of_loop(flow) for flow in self.featured if len(flow.by_cycle) > 1}
 
     @cached_property
     def contests(self) -> list[Contest]:
-        first, *others = self.flows
+        """The first flow against each of the others, the best of those first."""
+        first = self.flows[0]
         contests = []
-        for other in others:
-            sides, obstacle = at_equal_cost([first, other], None)
-            sides = sides if obstacle is None else [as_run(first), as_run(other)]
-            contests.append(Contest((first.name, other.name), paired(*sides), obstacle))
+        for other in self.ranked:
+            if other is first or (flows := scored_in_both(first, other)) is None:
+                continue
+            sides, obstacle = at_equal_cost(flows, None)
+            if obstacle is not None:
+                sides = list(map(as_run, flows))
+            rows = len(sides[0].scores)
+            costs = self.per_run(sides[0].usage, rows), self.per_run(sides[1].usage, rows)
+            names = first.name, other.name
+            contests.append(Contest(names, paired(*sides), obstacle, rows, costs))
         return contests
 
     @cached_property
     def answers(self) -> list[str]:
-        """Whether each loop helps, and how the first flow fares against each of the others."""
+        """Which flow is best, whether loops help, and how the first flow fares against others."""
         first = self.flows[0]
-        answers = [each.sentence for name, each in self.loops.items() if name == first.name]
-        answers += map(self._of_contest, self.contests)
+        featured = {flow.name for flow in self.featured}
+        answers = list(self._of_best()) if len(self.flows) > 1 else []
+        answers += [each.sentence for name, each in self.loops.items() if name == first.name]
+        answers += [self._of_contest(each) for each in self.contests if each.names[1] in featured]
         answers += [each.sentence for name, each in self.loops.items() if name != first.name]
         span = f"95% interval {self.interval(first.interval)}"
         return answers or [f"{first.name} scores {self.score(first.mean)} ({span})."]
 
     @cached_property
     def problems(self) -> list[str]:
-        """What makes the figures lower than the flows deserve."""
+        """What was not run or not scored."""
         problems = []
-        for flow in self.flows:
-            trials = trials_of(flow)
-            if dry := len({key for key, trial in trials if trial.is_out_of_budget}):
-                problems.append(
-                    f"The budget cut {format_count(dry, 'row')} of {flow.name} short, so its "
-                    "score is too low. Evaluate it with a larger budget."
-                )
-            if failed := len({key for key, t in trials if t.error and not t.is_out_of_budget}):
-                problems.append(
-                    f"{flow.name} has an error on {failed:,} of {format_count(self.rows, 'row')}, "
-                    "and each counts as a failure. Its errors say why."
-                )
-        return problems
+        if self.unfinished:
+            problems.append(
+                f"The budget cut {format_count(self.unfinished, 'row')} short, so the figures are "
+                f"of the other {self.rows:,}. A larger budget goes further."
+            )
+        return problems + _first_few(map(self._of_errors, self.flows), "errors")
 
     @cached_property
     def cautions(self) -> list[str]:
-        return [*self.problems, *(text for flow in self.flows for text in self._of_observer(flow))]
+        doubts = _first_few(map(self._of_observer, self.ranked), "a doubtful observer")
+        repeated = [
+            f"The loop of {flow.name} runs more than once in a row, so it has no scores by cycle."
+            for flow in self.featured
+            if any(trial.has_many_loops for _, trial in trials_of(flow))
+        ]
+        return [*self.problems, *doubts, *repeated]
+
+    def row_score(self, value: float) -> str:
+        return f"{value:.0%}" if self.is_share and value in (0, 1) else self.score(value)
+
+    def columns(self, row: RowEvaluation) -> list[tuple[Any, Any]]:
+        """Return a row's first columns. An object shows its class, and no key in it."""
+        return [(name, snapshot(value)) for name, value in row.input.items()][:_MOST_COLUMNS]
 
     def score(self, value: float) -> str:
         return f"{value:.1%}" if self.is_share else _number(value)
@@ -129,18 +182,77 @@ class Findings:
         span = f" ({self.change(low)} to {self.change(high)})" if math.isfinite(low) else ""
         return f"{self.change(comparison.difference)}{' points' * self.is_share}{span}"
 
-    def per_run(self, usage: Usage) -> float:
+    def per_run(self, usage: Usage, rows: int | None = None) -> float:
         """Return the mean spending of one run, in `unit`."""
-        return getattr(usage, self.unit) / self.rows / self.repeats if self.unit else 0
+        return getattr(usage, self.unit) / (rows or self.rows) / self.repeats if self.unit else 0
 
     def spending(self, amount: float) -> str:
         """Return a run's spending, with as many decimals as the cheapest flow needs."""
         if self.unit in ("total_tokens", "requests"):
             return _number(amount)
+        return f"${amount:,.{self._decimals}f}"
+
+    @cached_property
+    def _decimals(self) -> int:
         least = min(filter(None, (self.per_run(flow.usage) for flow in self.flows)), default=1)
-        return f"${amount:,.{max(2, 2 - math.floor(math.log10(abs(least))))}f}"
+        return max(2, 2 - math.floor(math.log10(abs(least))))
+
+    def _of_best(self) -> Iterator[str]:
+        best, *others = self.ranked
+        if all(trial.error for flow in self.flows for _, trial in trials_of(flow)):
+            yield "No flow is best: every run has an error."
+            return
+        score = self.score(best.mean)
+        tied = [flow for flow in others if math.isclose(flow.mean, best.mean, abs_tol=1e-12)]
+        # The best was picked by its score from all the flows, so it must pass a stricter test.
+        close = [flow for flow in others if not _beats(best, flow, tests=len(others))]
+        if tied:
+            yield f"{best.name} shares the best score, {score}, with {_named(tied)}."
+        elif close:
+            yield f"{best.name} scores best, {score}, but not clearly above {_named(close)}."
+        else:
+            rest = others[0].name if len(others) == 1 else f"all {len(others):,} other flows"
+            yield f"{best.name} scores best, {score}, clearly above {rest}."
+        cost = self.per_run(best.usage)
+        working = [flow for flow in close if flow.failed <= best.failed]
+        cheapest = min(working, key=lambda flow: self.per_run(flow.usage), default=best)
+        if cost > 0 and (saving := 1 - self.per_run(cheapest.usage) / cost) >= 0.05:
+            yield (
+                f"{cheapest.name} spends {saving:.0%} less than {best.name}, and scores "
+                f"{self.score(cheapest.mean)}, which is not clearly lower."
+            )
+
+    def _of_errors(self, flow: FlowEvaluation) -> Iterator[str]:
+        rows = format_count(self.rows, "row")
+        if flow.failed:
+            yield (
+                f"{flow.name} has an error on {flow.failed:,} of {rows}, and each counts as a "
+                "failure. Its errors say why."
+            )
+        if failures := scorer_failures(flow):
+            yield (
+                f"The scorer failed on an output or a draft of {flow.name} in {len(failures):,} of "
+                f"{rows}, first with {one_line(next(iter(failures.values())))}. Each has the score "
+                "of a failure, and is no evidence that anything is better. Have the scorer return "
+                "a score for bad work too."
+            )
 
     def _of_loop(self, flow: FlowEvaluation) -> LoopFinding:
+        if (known := _fully_scored(flow)) is None:
+            return LoopFinding(
+                f"Whether revising helps {flow.name} is unknown: the scorer failed on a draft of "
+                "every row that was revised.",
+                None,
+            )
+        finding = self._of_cycles(known)
+        if known is flow:
+            return finding
+        rows = format_count(len(known.scores), "row")
+        return finding._replace(
+            sentence=f"{finding.sentence} That is of the {rows} whose drafts were all scored."
+        )
+
+    def _of_cycles(self, flow: FlowEvaluation) -> LoopFinding:
         caps, name = flow.by_cycle, flow.name
         first, last, peak = caps[0], caps[-1], max(caps, key=lambda cap: cap.mean)
         overall = paired(last, first)
@@ -162,8 +274,8 @@ class Findings:
             text = f"Revising changed no row's score in {name}: it is {self.score(first.mean)}."
             return LoopFinding(text, None)
         return LoopFinding(
-            f"{format_count(self.rows, 'row')} cannot tell whether revising helps {name}: its "
-            f"score goes {span}, a change of {self.difference(overall)}.",
+            f"{format_count(len(first.scores), 'row')} cannot tell whether revising helps {name}: "
+            f"its score goes {span}, a change of {self.difference(overall)}.",
             None,
         )
 
@@ -193,6 +305,8 @@ class Findings:
         comparison = contest.comparison
         a, b = contest.sides
         terms = "At equal cost" if contest.obstacle is None else "As they ran"
+        if contest.rows < self.rows:
+            terms += f", on the {format_count(contest.rows, 'row')} that both have a score for"
         why = (
             f" The costs are not matched: {contest.obstacle}."
             if contest.obstacle and self.unit
@@ -202,11 +316,11 @@ class Findings:
             return f"{terms}, {a} and {b} score the same on every row.{why}"
         if not is_clear(comparison):
             return (
-                f"{terms}, {format_count(self.rows, 'row')} cannot tell {a} from {b}: the "
+                f"{terms}, {format_count(contest.rows, 'row')} cannot tell {a} from {b}: the "
                 f"difference is {self.difference(comparison)}.{why}"
             )
         winner, loser = contest.names[:: 1 if comparison.difference > 0 else -1]
-        costs = {flow.name: self.per_run(flow.usage) for flow in self.flows}
+        costs = dict(zip(contest.names, contest.costs, strict=True))
         if why and costs[winner] < costs[loser]:  # so its lead was not bought
             why = f" {winner} also spends {1 - costs[winner] / costs[loser]:.0%} less."
         verb = "beats" if comparison.difference > 0 else "loses to"
@@ -214,18 +328,90 @@ class Findings:
 
     def _of_observer(self, flow: FlowEvaluation) -> Iterator[str]:
         if count := flow.false_approvals:
-            rows = format_count(count, "row")
-            yield f"The observer of {flow.name} approved {rows} that the scorer failed."
-        if flow.name not in self.loops:
-            return
-        start, end = flow.by_cycle[(self.loops[flow.name].enough or 1) - 1], flow.by_cycle[-1]
-        before, after = start.observer_mean, end.observer_mean
-        if before is not None and after is not None and after - before > 0.05 * abs(before):
+            endings = [trial.stopped for _, trial in trials_of(flow) if trial.approved]
+            is_condition = all(isinstance(each, StoppedByUntil) for each in endings)
             yield (
-                f"The observer of {flow.name} may flatter: after cycle {start.number} its own "
-                f"score rises from {_number(before)} to {_number(after)}, and the scorer sees no "
-                "clear gain."
+                f"The {'stop condition' if is_condition else 'observer'} of {flow.name} approved "
+                f"{format_count(count, 'row')} that the scorer failed."
             )
+        if flow.name in self.loops and (known := _fully_scored(flow)):
+            yield from _of_flattery(known, self.loops[flow.name].enough or 1)
+
+
+def _of_flattery(flow: FlowEvaluation, start: int) -> Iterator[str]:
+    """Say so if the observer sees gains after cycle `start`, mostly in runs where none are."""
+    pairs = [(trial.under({"cycles": start}), trial.ending) for _, trial in trials_of(flow)]
+    # Only runs that it rated at both ends count, or a mean would move by which runs are in it.
+    rated = [
+        (early.observer_score, late.observer_score, early.score, late.score)
+        for early, late in pairs
+        if early.observer_score is not None and late.observer_score is not None
+        if math.isfinite(early.observer_score + late.observer_score)
+    ]
+    if not rated or _gains(flow.by_cycle[-1], flow.by_cycle[start - 1]):
+        return
+    ratings, later_ratings, scores, later_scores = zip(*rated, strict=True)
+    before = fmean(ratings)
+    after = fmean(later_ratings)
+    rises = stats.differences(later_ratings, ratings)
+    gains = stats.differences(later_scores, scores)
+    confirmed = [gain > 0 for rise, gain in zip(rises, gains, strict=True) if rise > 0]
+    if after - before > 0.05 * abs(before) and 2 * sum(confirmed) < len(confirmed):
+        yield (
+            f"The observer of {flow.name} may flatter: after cycle {start} its own score rises "
+            f"from {_number(before)} to {_number(after)}, and the scorer sees no clear gain."
+        )
+
+
+def scorer_failures(flow: FlowEvaluation) -> dict[Any, str]:
+    """Return the scorer's first failure in each row, on the output or on a draft."""
+    failures: dict[Any, str] = {}
+    for key, trial in trials_of(flow):
+        for scored in trial.scored:
+            if scored.scorer_error:
+                failures.setdefault(key, scored.scorer_error)
+    return failures
+
+
+def _fully_scored(flow: FlowEvaluation) -> FlowEvaluation | None:
+    """Return a loop's figures on the rows where the scorer never failed, if any was revised."""
+    failures = scorer_failures(flow)
+    if len(failures) == len(runs_by_row(flow)):
+        return None
+    known = without_rows(flow, failures)
+    return known if len(known.by_cycle) > 1 else None
+
+
+def scored_in_both(a: FlowEvaluation, b: FlowEvaluation) -> list[FlowEvaluation] | None:
+    """Return two flows' figures on the rows where the scorer failed on no output, if any."""
+    unscored = {key for f in (a, b) for key, trial in trials_of(f) if trial.ending.scorer_error}
+    if len(unscored) == len(runs_by_row(a)):
+        return None
+    return [without_rows(a, unscored), without_rows(b, unscored)]
+
+
+def _beats(a: FlowEvaluation, b: FlowEvaluation, *, tests: int) -> bool:
+    if (flows := scored_in_both(a, b)) is None:
+        return False
+    comparison = paired(*map(as_run, flows))
+    return comparison.difference > 0 and is_clear(comparison, tests)
+
+
+def _named(flows: Sequence[FlowEvaluation]) -> str:
+    if len(flows) > 2:
+        return f"{flows[0].name} and {len(flows) - 1:,} others"
+    return " and ".join(flow.name for flow in flows)
+
+
+def _first_few(by_flow: Iterable[Iterable[str]], trouble: str) -> list[str]:
+    """Return the sentences of the first flows that have any, and count the other such flows."""
+    found = [sentences for sentences in map(list, by_flow) if sentences]
+    shown = [sentence for sentences in found[:_MOST_FEATURED] for sentence in sentences]
+    if rest := len(found[_MOST_FEATURED:]):
+        shown.append(
+            f"{format_count(rest, 'more flow')} {'has' if rest == 1 else 'have'} {trouble}."
+        )
+    return shown
 
 
 def _gains(later: CycleEstimate, earlier: CycleEstimate) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 import anyio.lowlevel
@@ -12,16 +14,19 @@ import anyio.lowlevel
 from ..core.agents.base import BaseAgent
 from ..core.agents.options import CONTEXT
 from ..core.journal.history import WANTS_HISTORY
+from ..core.journal.replies import recall_replies
 from ..core.journal.store import RunInfo, Store, checked_store, checked_tags
 from ..core.journal.stored import read_run
 from ..core.kernel.call import ACCOUNTS, CURRENT, Call
 from ..core.kernel.failure import mark_of, partial_result
 from ..core.kernel.results import trim
-from ..core.layers.budget import METERS
-from ..core.layers.cache import CACHE, Cache, for_sample
+from ..core.layers.budget import METERS, open_meter
+from ..core.layers.cache import CACHE
 from ..core.layers.memory.memory import NO_MEMORY
+from ..core.layers.replies import RowReplies, RunReplies, row_sample
 from ..core.runtime.tasks import undoing_cancel_requests
 from ..core.values import checks
+from ..core.values.budget import Budget
 from ..core.values.errors import BudgetExceeded, ConfigError, OutcomeUnknown, UnknownRunError
 from ..core.values.result import Result
 from ..core.values.stops import StoppedByBudget
@@ -101,20 +106,33 @@ class Runner(BaseAgent[Any, Any]):
         self._options = given
         self._versions: dict[BaseAgent[Any, Any], str] = {}
         self._refusal: BudgetExceeded | None = None
+        self._deadline: float | None = None
+        self.model_marks: dict[Any, str] = {}  # see `RowReplies`
         self.total = 0  # jobs, once the rows have been read
         self.ended = self.failed = 0
         self.convert: Callable[[BaseAgent[Any, Any], Any], Any] = lambda _, message: message
         self.spent = NOTHING_SPENT  # not counting what was replayed from the store
 
     async def work_through(
-        self, jobs: Iterator[T], work: Callable[[T], Awaitable[None]], total: int
+        self,
+        jobs: Iterator[T],
+        work: Callable[[T], Awaitable[None]],
+        total: int,
+        cap: Budget | None = None,
     ) -> None:
-        """Do `work` for each job. Jobs that the budget's seconds left over are refused in turn."""
-        self._jobs, self._work, self.total = jobs, work, total
+        """Do `work` for each job. Jobs that the budget's seconds left over are refused in turn.
+
+        It may be called again. The budget then holds for all the calls, and a `cap` for one.
+        """
+        self._jobs = jobs
+        self._work = work
+        self._cap = cap
+        self._refusal = None
+        self.total += total
         if self._store is not None:
             await self._stored("-")  # a store that is down is one error, not one for each row
         try:
-            await self.call(None, **self._options)
+            await self.call(None, **self._options_for_now())
         except BudgetExceeded as error:
             self._refusal = error
             for job in jobs:
@@ -138,11 +156,12 @@ class Runner(BaseAgent[Any, Any]):
         name: str,
         take: Callable[[Result[Any]], None],
         version: str | None = None,
+        replies: RunReplies | None = None,
     ) -> None:
         """Run one row, and hand `take` its result however it ends, even in a cancellation.
 
         `name` tells this run from the others of the flow. With a store, its id has the `version`
-        too, which is by default the flow's own.
+        too, which is by default the flow's own. Without `replies`, it shares none but a cache's.
         """
         if self._store is not None:
             version = version or self.version_of(flow)
@@ -150,7 +169,12 @@ class Runner(BaseAgent[Any, Any]):
             if case.problem is not None:
                 raise case.problem
             message = self.convert(flow, case.message)
-            result = await flow.call(message, **await self._options_for(name, version))
+            if replies is None and CACHE.of(self._call) is not None:
+                row = RowReplies(row_sample(case.digest), self.model_marks)
+                replies = await self.replies_for(flow, name, row, version=version)
+            options = await self._options_for(name, version, replies)
+            with replies.in_force(self._call) if replies else nullcontext():
+                result = await flow.call(message, **options)
             if not result.completed and self._is_out_of_budget(result):
                 result.error = BudgetExceeded("The budget was spent.", "", 0)
         except BaseException as raised:
@@ -167,10 +191,42 @@ class Runner(BaseAgent[Any, Any]):
             self.failed += status_of(result) == "failed"
         take(result)
 
-    def cache_for(self, sample: str) -> Cache | None:
-        """Return the cache in force, for a call whose replies must not depend on its place."""
-        cache = CACHE.of(self._call)
-        return cache and for_sample(cache, sample, counts_hits=self._evaluates)
+    async def replies_for(
+        self,
+        flow: BaseAgent[Any, Any],
+        name: str,
+        row: RowReplies,
+        *,
+        version: str | None = None,
+        scorer: RowReplies | None = None,
+    ) -> RunReplies:
+        """Return a run's account of its row's replies, having added those that a store holds."""
+        replies = RunReplies(row, name, name, counts_hits=self._evaluates)
+        if self._store is not None:
+            run = await self._run_in_store(name, version or self.version_of(flow))
+            replies.stored_in = self._store, run["run_id"]
+            await recall_replies(replies, scorer)
+        return replies
+
+    @property
+    def refusal(self) -> BudgetExceeded | None:
+        """Why rows were no longer started, if that happened."""
+        return self._refusal
+
+    @property
+    def has_budget(self) -> bool:
+        return "budget" in self._options
+
+    def _options_for_now(self) -> dict[str, Any]:
+        """Return the options, with only those seconds that earlier calls have left."""
+        budget = self._options.get("budget")
+        if not isinstance(budget, Budget) or budget.seconds is None:
+            return self._options
+        now = anyio.current_time()
+        if self._deadline is None:
+            self._deadline = now + budget.seconds
+            return self._options
+        return self._options | {"budget": replace(budget, seconds=max(self._deadline - now, 1e-9))}
 
     def charge(self, usage: Usage, reporter: object | None) -> None:
         self.spent += usage
@@ -184,9 +240,11 @@ class Runner(BaseAgent[Any, Any]):
             return any(meter.has_refused for meter in METERS.of(self._call))
         return any(map(self._is_out_of_budget, result.steps))
 
-    async def _options_for(self, name: str, version: str | None) -> dict[str, Any]:
+    async def _options_for(
+        self, name: str, version: str | None, replies: RunReplies | None
+    ) -> dict[str, Any]:
         """Return a row's options, or raise `BudgetExceeded` if it should not start."""
-        options = {**self._row_options, "memory": NO_MEMORY, "cache": self.cache_for(name)}
+        options = {**self._row_options, "memory": NO_MEMORY}
         if self._store is not None and version is not None:
             options |= await self._run_in_store(name, version)
             options["answers"] = await self._answers_for(self._store, options["run_id"])
@@ -195,8 +253,10 @@ class Runner(BaseAgent[Any, Any]):
                 self._refusal = meter.exceeded(resource)
         if (refusal := self._refusal) is None:
             return options
-        # A stored row may need no more money, but once the call has ended nothing would bind it.
-        if not self._call.done and await self._stored(options.get("run_id", name)):
+        # A row that is stored, or has replies to share, may need no more money. But once the call
+        # has ended, nothing would bind it.
+        is_shared = replies is not None and bool(replies.row.replies)
+        if not self._call.done and (is_shared or await self._stored(options.get("run_id", name))):
             return options
         raise BudgetExceeded(
             "The budget was spent before this row began.", refusal.resource, refusal.limit
@@ -228,6 +288,11 @@ class Runner(BaseAgent[Any, Any]):
         self._call = call
         WANTS_HISTORY.set(call, self._evaluates)
         ACCOUNTS.set(call, (*ACCOUNTS.of(call), self))
+        for meter in METERS.of(call):
+            if meter.depth == call.depth and meter.recorder is None:
+                meter.charge(self.spent, None)  # by earlier calls
+        if self._cap is not None:
+            open_meter(call, self._cap)
         for meter in METERS.of(call):
             if meter.depth == call.depth:  # a stored run round the batch remembers its spending
                 meter.is_renewed = meter.recorder is None

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from .findings import Findings
+from ..observe.formatting import one_line
 from .results import FlowEvaluation
+
+if TYPE_CHECKING:
+    from .findings import Findings
 
 
 class Table(NamedTuple):
@@ -13,14 +16,26 @@ class Table(NamedTuple):
     head: list[str]
     rows: list[list[str]]
 
+    def __str__(self) -> str:
+        """The table for a terminal, with its figures aligned on the right."""
+        rows = [[one_line(cell) for cell in row] for row in (self.head, *self.rows)]
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = (
+            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
+        )
+        return "\n  ".join([one_line(self.title), *map(str.rstrip, lines)])
+
 
 def flows_table(findings: Findings) -> Table:
+    """Return a row for each flow, the best first."""
+    metrics = list(dict.fromkeys(name for flow in findings.flows for name in flow.metrics))
     head = [
         "flow",
-        "score",
+        metrics[0] if metrics else "score",
         "95% interval",
+        *metrics[1:],
         f"{findings.unit_name} per run",
-        "failed",
+        "errors",
         "false approvals",
     ]
     rows = [
@@ -28,13 +43,25 @@ def flows_table(findings: Findings) -> Table:
             flow.name,
             findings.score(flow.mean),
             findings.interval(flow.interval),
-            findings.spending(findings.per_run(flow.usage)),
+            *(f"{flow.metrics[name]:.4g}" if name in flow.metrics else "" for name in metrics[1:]),
+            findings.spending(findings.per_run(flow.usage)) if findings.unit else "",
             f"{flow.failed:,}",
             "" if (count := flow.false_approvals) is None else f"{count:,}",
         ]
-        for flow in findings.flows
+        for flow in findings.ranked
     ]
-    return _without_empty_columns(Table("Flows", head, rows))
+    return _without_empty_columns(Table("Flows, best first" if rows[1:] else "Flow", head, rows))
+
+
+def confusion_table(flow: FlowEvaluation) -> Table | None:
+    if (counts := flow.confusion) is None:
+        return None
+    rows = [
+        ["approved", f"{counts.approved_passed:,}", f"{counts.approved_failed:,}"],
+        ["not approved", f"{counts.rejected_passed:,}", f"{counts.rejected_failed:,}"],
+    ]
+    head = ["drafts", "scorer passed", "scorer failed"]
+    return Table(f"The observer of {flow.name} against the scorer", head, rows)
 
 
 def contests_table(findings: Findings) -> Table:
@@ -51,15 +78,15 @@ def contests_table(findings: Findings) -> Table:
             findings.difference(each := contest.comparison),
             f"{each.wins:,} / {each.losses:,} / {each.ties:,}",
             "< 0.001" if each.p_value < 0.001 else f"{each.p_value:.2g}",
-            " vs ".join(findings.spending(findings.per_run(usage)) for usage in each.usage),
+            " vs ".join(findings.spending(cost) for cost in contest.costs if findings.unit),
         ]
         for contest in findings.contests
     ]
-    return Table("Row by row", head, rows)
+    return _without_empty_columns(Table("Row by row", head, rows))
 
 
 def cycles_table(findings: Findings, flow: FlowEvaluation) -> Table:
-    head = ["cycles", "score", "95% interval", "observer", "improved", "worsened"]
+    head = ["cycles", "score", "95% interval", "observer", "improved", "worsened", "unscored"]
     rows = [
         [
             str(cap.number),
@@ -67,7 +94,8 @@ def cycles_table(findings: Findings, flow: FlowEvaluation) -> Table:
             findings.interval(cap.interval),
             "" if cap.observer_mean is None else f"{cap.observer_mean:.3g}",
             *(f"{count:,}" if cap.number > 1 else "" for count in (cap.improved, cap.worsened)),
-            findings.spending(findings.per_run(cap.usage)),
+            f"{cap.unscored:,}" if cap.unscored else "",
+            findings.spending(findings.per_run(cap.usage)) if findings.unit else "",
         ]
         for cap in flow.by_cycle
     ]
@@ -76,6 +104,6 @@ def cycles_table(findings: Findings, flow: FlowEvaluation) -> Table:
 
 
 def _without_empty_columns(table: Table) -> Table:
-    kept = [index for index in range(len(table.head)) if any(row[index] for row in table.rows)]
+    kept = [0] + [n for n in range(1, len(table.head)) if any(row[n] for row in table.rows)]
     head, *rows = ([row[index] for index in kept] for row in (table.head, *table.rows))
     return Table(table.title, head, rows)

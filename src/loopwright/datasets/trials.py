@@ -10,27 +10,32 @@ from ..core.values.errors import ConfigError
 from ..core.values.history import CycleRecord
 from ..core.values.loop_rules import LoopRules, idle_cycles
 from ..core.values.stops import Stopped, StoppedByLimit, StoppedByStall
-from ..core.values.usage import Usage
+from ..core.values.usage import NOTHING_SPENT, Usage
+
+
+class Example(NamedTuple):
+    """A row of the dataset. Two evaluations pair rows of one `identity`."""
+
+    key: Any
+    identity: str
+    row: Mapping[str, Any]
 
 
 class Scored(NamedTuple):
-    """The scorer's and the observer's scores of what a run returned, and what the run cost."""
+    """The scorer's and the observer's scores of what a run returned, and what the run cost.
+
+    `passed` is the scorer's own word, if it gave a `Verdict`. `scorer_error` is why it gave no
+    score, in which case `score` is `failure_score`.
+    """
 
     score: float
     observer_score: float | None
     usage: Usage
+    passed: bool | None = None
+    scorer_error: str | None = None
 
-
-class Setback(NamedTuple):
-    """A run that had a better draft than the one that it returned."""
-
-    cycle: int
-    score: float
-    draft: str
-    feedback: str
-    final_cycle: int
-    final_score: float
-    final_draft: str
+    def with_score_of(self, other: Scored) -> Scored:
+        return other._replace(observer_score=self.observer_score, usage=self.usage)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,27 +44,67 @@ class Trial:
 
     Attributes:
         ending: What it came to.
-        error: Why it has `failure_score`.
+        error: Why it has `failure_score`: the flow's failure, or else the scorer's.
         is_out_of_budget: Whether the evaluation's budget cut it short.
-        records: Its loop's history. A number stands for each draft, and changes when that did.
+        exception: The class of what the flow itself raised. A saved evaluation does not keep it.
+        output: What it returned, or its work so far.
+        feedback: What the scorer said of the output, if it gave a `Verdict`.
+        metrics: The output's scores by name, if the scorer gave several.
+        run_id: Its run in a store.
+        scorer_usage: What scoring it cost, or would have cost had nothing been shared.
+        records: Its loop's history.
         drafts: By cycle number, the draft's scores and what the run would have cost to there.
         reply_scores: By cycle number, the score of the feedback, in a loop that returns that.
         stopped: Why its loop stopped, unless that raised an error.
         rules: What its loop returned by. Its limits need no rule, since the records end there.
         is_whole_flow: Whether the loop's output is the flow's.
+        has_many_loops: Whether the loop ran more than once, so that no one history is the run's.
+        approved: The scores of what an observer or a condition accepted, if one did.
     """
 
     ending: Scored
     error: str | None = None
     is_out_of_budget: bool = False
+    exception: type[Exception] | None = None
+    output: Any = None
+    feedback: str | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    run_id: str | None = None
+    scorer_usage: Usage = NOTHING_SPENT
     records: tuple[CycleRecord, ...] = ()
     drafts: Mapping[int, Scored] = field(default_factory=dict)
-    reply_scores: Mapping[int, float] = field(default_factory=dict)
+    reply_scores: Mapping[int, Scored] = field(default_factory=dict)
     stopped: Stopped | None = None
     rules: LoopRules = field(default_factory=LoopRules)
     is_whole_flow: bool = True
-    is_false_approval: bool = False
-    setback: Setback | None = None
+    has_many_loops: bool = False
+    approved: Scored | None = None
+
+    @property
+    def has_crashed(self) -> bool:
+        """Whether the flow itself failed or paused, as against its scorer or the budget."""
+        return not (self.error is None or self.is_out_of_budget or self.ending.scorer_error)
+
+    @property
+    def scored(self) -> list[Scored]:
+        """All that was given to the scorer, or would have been."""
+        return [self.ending, *self.drafts.values(), *self.reply_scores.values()]
+
+    @property
+    def setback(self) -> tuple[CycleRecord, CycleRecord] | None:
+        """The best of the earlier cycles and the one that was returned, if that scores lower."""
+        if self.error or not self.records:
+            return None
+        final = self.rules.to_return(self.records)
+        known = [
+            record
+            for record in self.records
+            if record.number <= final.number and not self.drafts[record.number].scorer_error
+        ]
+        if not known or known[-1] is not final:
+            return None
+        best = max(reversed(known), key=lambda record: self.drafts[record.number].score)
+        return None if best is final else (best, final)
 
     @property
     def cycles_begun(self) -> int:
@@ -81,7 +126,7 @@ class Trial:
             if rules.returns == "observer" and last.number in self.reply_scores:
                 scored = self.drafts[last.number]
                 reply_score = self.reply_scores[last.number]
-                return scored if has_stalled else scored._replace(score=reply_score)
+                return scored if has_stalled else scored.with_score_of(reply_score)
             usage = self.drafts[last.number].usage
             return self._returning(rules, so_far, usage)
         if not self.records or self.stopped is None:
@@ -125,5 +170,5 @@ class Trial:
         is_alike = rules.returns == self.rules.returns and records[-1] is self.records[-1]
         if is_alike and self.is_whole_flow and self.stopped is not None:
             # The real run ended so, and its own output counts, which a hook may have changed.
-            return scored._replace(score=self.ending.score)
+            return scored.with_score_of(self.ending)
         return scored

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import anyio.lowlevel
@@ -23,7 +23,6 @@ from ..core.kernel.call import Call
 from ..core.layers.cache import (
     Cache,
     Entry,
-    counts_hits,
     damaged,
     entries,
     read_entry,
@@ -47,24 +46,59 @@ _SHOWN_CHARACTERS = 4_000
 _SHORTEST_SECRET = 12
 
 
-async def recorded_reply(cache: Cache, exchanges: Sequence[Exchange]) -> Reply | None:
-    """Return the reply that one of the fallback models gave to this request before."""
+class CacheKey(NamedTuple):
+    """All that decides a reply: what is `sent`, whose hash names the entry, and the `server`."""
+
+    exchange: Exchange
+    sent: dict[str, Any]
+    server: str
+
+    def for_sample(self, sample: list[str]) -> CacheKey:
+        return self._replace(sent=self.sent | {"sample": sample})
+
+
+def cache_key(exchange: Exchange, sample: list[str], server: str = "") -> CacheKey:
+    return CacheKey(exchange, _sent(exchange, sample), server or _server(exchange))
+
+
+async def cached_reply(
+    cache: Cache,
+    exchanges: Sequence[Exchange],
+    ask: Callable[[], Awaitable[tuple[Exchange, Reply]]],
+    is_failure: Callable[[Reply], bool] | None,
+) -> Reply:
+    """Return the recorded reply, or else `ask` for one and record it."""
     await anyio.lowlevel.checkpoint_if_cancelled()
+    sample = sample_of(exchanges[0].call)
+    keys = [cache_key(exchange, sample) for exchange in exchanges]
+    if (found := find_reply(cache, keys)) is not None:
+        await announce(*found)
+        return found[1]
+    if cache.mode == "replay":
+        raise await miss(cache, keys[0])
+    exchange, reply = await ask()
+    if not (is_failure and is_failure(reply)):
+        record_reply(cache, next(key for key in keys if key.exchange is exchange), reply)
+    return reply
+
+
+def find_reply(cache: Cache, keys: Sequence[CacheKey]) -> tuple[Exchange, Reply] | None:
+    """Return the reply that one of the fallback models gave to this request before."""
     if cache.mode == "refresh":
         return None
-    for exchange in exchanges:
-        key, entry = _find(cache, fingerprint(_sent(cache, exchange)), _server(exchange))
+    for exchange, sent, server in keys:
+        name, entry = _find(cache, fingerprint(sent), server)
         if entry is not None:
             try:
-                reply = Reply(message_from_json(entry["reply"]), usage_of(entry))
+                return exchange, Reply(message_from_json(entry["reply"]), usage_of(entry))
             except (ValueError, TypeError, KeyError, AttributeError) as error:
-                raise damaged(cache, key, error) from None
-            await _deliver(cache, exchange, reply)
-            return reply
-    if cache.mode == "replay":
-        shown = _shown(_sent(cache, exchanges[0]))
-        raise await anyio.to_thread.run_sync(_miss, cache, exchanges[0].call, shown)
+                raise damaged(cache, name, error) from None
     return None
+
+
+async def miss(cache: Cache, key: CacheKey) -> CacheMissError:
+    """Return the error for a request that a replay cannot answer."""
+    return await anyio.to_thread.run_sync(_miss, cache, key.exchange.call, _shown(key.sent))
 
 
 def _server(exchange: Exchange) -> str:
@@ -84,42 +118,42 @@ def _find(cache: Cache, key: str, server: str) -> tuple[str, Entry | None]:
     return own_key, None
 
 
-async def _deliver(cache: Cache, exchange: Exchange, reply: Reply) -> None:
-    call = exchange.call
-    if counts_hits(cache) and reply.usage is not None:
-        call.add_usage(reply.usage)
-        if call.recorder is not None:
-            call.recorder.spend(reply.usage)
-    if wants_text(call):
+async def announce(exchange: Exchange, reply: Reply) -> None:
+    """Give listeners the text of a reply for which no request was made."""
+    if wants_text(exchange.call):
         await publish_whole(exchange, reply.message)
 
 
-def record_reply(cache: Cache, exchange: Exchange, reply: Reply) -> None:
-    """Keep a reply, unless it repeats a key. Hiding the key would change the answer."""
-    message = to_plain(message_to_json(reply.message))
-    text = json.dumps(message)
+def holds_key(exchange: Exchange, reply: Reply) -> bool:
+    """Say whether a reply repeats a key from the environment or from the request's settings."""
+    text = json.dumps(to_plain(message_to_json(reply.message)))
     secrets = [*secrets_in(os.environ), *secrets_in(exchange.request.settings)]
-    if any(secret in text for secret in secrets if len(secret) >= _SHORTEST_SECRET):
+    return any(secret in text for secret in secrets if len(secret) >= _SHORTEST_SECRET)
+
+
+def record_reply(cache: Cache, key: CacheKey, reply: Reply) -> None:
+    """Keep a reply, unless it repeats a key. Hiding the key would change the answer."""
+    exchange, sent, server = key
+    if holds_key(exchange, reply):
         warn(
             f"A reply of {exchange.model.name} holds a key, and so is not cached. "
             "Keep keys out of prompts and of the results of tools."
         )
         return
-    sent = _sent(cache, exchange)
+    message = to_plain(message_to_json(reply.message))
     usage = {} if reply.usage is None else {"usage": usage_to_json(reply.usage)}
-    key = fingerprint(sent)
-    server = _server(exchange)
+    name = fingerprint(sent)
     with suppress(StoreError):  # a damaged entry, which a refresh replaces
-        key, _ = _find(cache, key, server)
-    write_entry(cache, key, {"request": _shown(sent), "server": server, "reply": message} | usage)
+        name, _ = _find(cache, name, server)
+    write_entry(cache, name, {"request": _shown(sent), "server": server, "reply": message} | usage)
 
 
-def _sent(cache: Cache, exchange: Exchange) -> dict[str, Any]:
+def _sent(exchange: Exchange, sample: list[str]) -> dict[str, Any]:
     """Return all that decides the reply. Its hash is the entry's key, so it must never change."""
     request = exchange.request
     fields = {
         "model": exchange.model.name,
-        "sample": sample_of(cache, exchange.call),
+        "sample": sample,
         "settings": redact_plain(to_plain(request.settings)),  # a new API key is no new request
         "system": request.system,
         "tools": to_plain(request.tools),

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..core.layers.cache import CACHE
+from ..core.layers.replies import REPLIES
 from .base import ModelBase, limits_of
 from .choose import Models, in_force
 from .errors import ContextOverflowError, ModelError, TruncatedReplyError
@@ -67,15 +68,17 @@ async def send(
         Exchange(call, model, _with_settings(model, request)) for model in in_force(models)
     ]
     # The cache stands round all the models, so a reply of a fallback spares the first one too.
-    if (cache := CACHE.of(call)) is None:
-        return (await _first_reply(exchanges))[1]
-    from .caching import record_reply, recorded_reply
+    cache = CACHE.of(call)
+    run = REPLIES.get()
+    if run is not None and cache is run.cache:  # unless the flow has brought a cache of its own
+        from .sharing import shared_reply
 
-    if (reply := await recorded_reply(cache, exchanges)) is None:
-        exchange, reply = await _first_reply(exchanges)
-        if not (is_failure and is_failure(reply)):
-            record_reply(cache, exchange, reply)
-    return reply
+        return await shared_reply(run, exchanges, partial(_first_reply, exchanges), is_failure)
+    if cache is not None:
+        from .caching import cached_reply
+
+        return await cached_reply(cache, exchanges, partial(_first_reply, exchanges), is_failure)
+    return (await _first_reply(exchanges))[1]
 
 
 def _with_settings(model: ModelBase, request: Request) -> Request:

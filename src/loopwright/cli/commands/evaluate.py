@@ -12,11 +12,15 @@ from typing import Any
 import click
 
 from ...core.agents.base import BaseAgent
-from ...datasets.evaluation import Evaluation, Evaluator, findings_of
-from ...datasets.findings import Findings
-from ...datasets.results import FlowEvaluation, trials_of
-from ...datasets.tables import Table, contests_table, cycles_table, flows_table
-from ...observe.formatting import one_line
+from ...datasets.evaluation import Evaluation, evaluate_with, findings_of
+from ...datasets.evaluator import Evaluator
+from ...datasets.findings import Findings, is_clear
+from ...datasets.out_file import OutFile
+from ...datasets.out_rows import write_rows
+from ...datasets.results import Comparison, FlowEvaluation, trials_of
+from ...datasets.saved import load_evaluation
+from ...datasets.tables import Table, confusion_table, contests_table, cycles_table, flows_table
+from ...observe.formatting import escape_controls, format_count, one_line
 from ..exits import CODES, FAILURE, CommandError, echo_stderr
 from ..loading import load_flows, load_function
 from ..options import html_option, json_option, take_spending
@@ -24,15 +28,21 @@ from ..outcome import write_report
 from ..rows import ROWS_FILE, RowsJob, Work, rows_options
 from ..streams import print_json, print_result, redirect_user_output
 
+_NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+
 
 @click.command("eval")
 @click.argument("targets", metavar="FLOW...", nargs=-1, required=True)
 @click.option("--rows", required=True, type=ROWS_FILE, help="A CSV, TSV or JSON file.")
-@click.option("--scorer", required=True, metavar="app.py:score", help="Of the output and the row.")
+@click.option("--scorer", required=True, metavar="app.py:score", help="A function, or a judge.")
 @click.option("--repeats", type=click.IntRange(1), default=1, metavar="N", help="Runs of each row.")
 @click.option("--loop", metavar="NAME", help="The CycleFlow inside a flow to score by cycle.")
-@click.option("--failure-score", type=float, default=0, metavar="X", help="Of a failed row (0).")
-@click.option("--fail-under", type=float, metavar="X", help="Exit with 1 if a mean is below X.")
+@click.option("--failure-score", type=float, metavar="X", help="Of a failed row (0).")
+@click.option("--out", type=_NEW_FILE, help="Gets a line for each row and flow: CSV, TSV or JSONL.")
+@click.option("--save", type=_NEW_FILE, help="Keep the evaluation in this JSON file.")
+@click.option("--baseline", type=ROWS_FILE, help="A saved evaluation to compare with.")
+@click.option("--fail-if-worse", is_flag=True, help="Exit with 1 if clearly below the baseline.")
+@click.option("--fail-under", type=float, metavar="X", help="Exit with 1 if the mean is below X.")
 @html_option
 @json_option
 @rows_options
@@ -42,46 +52,141 @@ def evaluate(
     scorer: str,
     repeats: int,
     loop: str | None,
-    failure_score: float,
+    failure_score: float | None,
+    out: Path | None,
+    save: Path | None,
+    baseline: Path | None,
+    fail_if_worse: bool,
     fail_under: float | None,
     html: Path | None,
     json_: bool,
     **settings: Any,
 ) -> None:
-    """Score flows on the same rows: does the loop help, and is it worth its cost?
+    """Score flows on the same rows: which is best, does its loop help, and is it worth its cost?
 
-    The first flow is compared with each of the others.
+    The first flow is compared with each of the others and with the baseline, and only it can fail
+    a gate.
     """
     job = RowsJob(take_spending(settings), **settings)
+    if fail_if_worse and baseline is None:
+        raise CommandError("--fail-if-worse needs --baseline FILE, which an earlier --save wrote.")
+    _check_files(rows, baseline, {"--out": out, "--save": save, "--html": html})
+    out_file = None if out is None else OutFile(out)
+    earlier = None if baseline is None else load_evaluation(baseline)
 
     def start(options: dict[str, Any]) -> Work[Evaluation]:
-        each = Evaluator(flows, score, repeats, loop, failure_score, job.concurrency, options)
-        return each.runner, each.run(job.rows(rows), job.message, job.key)
+        evaluator = Evaluator(
+            score,
+            message=job.message,
+            key=job.key,
+            repeats=repeats,
+            loop=loop,
+            failure_score=failure_score,
+            concurrency=job.concurrency,
+            options=options,
+        )
+        return evaluator.runner, evaluate_with(evaluator, flows, job.rows(rows), before)
 
     with redirect_user_output():
-        flows, score = _named_flows(targets), load_function(scorer, "scorer")
+        flows = _named_flows(targets)
+        score = load_function(scorer, "scorer")
+        name = next(iter(flows))
+        # The flow of that name, or else the first, which the gates applied to then.
+        before = None if earlier is None else earlier.get(name, next(iter(earlier.values())))
         evaluation = job.execute(start, "runs")
     if evaluation is None:
         kept = job.store or job.spending["cache"]
         hint = "The same command goes on." if kept else "--store or --cache would keep the work."
         echo_stderr(f"Interrupted. {hint}")
         job.exit(FAILURE)
+    change = None if before is None else evaluation.compare(name, before)
+    _show(evaluation, before, change, as_json=json_)
+    failures = list(_failed_gates(evaluation[name], fail_under, change if fail_if_worse else None))
+    # A baseline that a bad run replaced would let the next bad run pass.
+    if save and baseline and (failures or evaluation.unfinished) and _is_same(save, baseline):
+        echo_stderr(f"{save} is left as it was, since this evaluation did not pass.")
+        save = None
+    _write_files(evaluation, save, out_file, html)
+    if evaluation.unfinished:
+        job.exit(CODES["incomplete"])
+    for failure in failures:
+        echo_stderr(failure)
+    job.exit(FAILURE if failures else 0)
+
+
+def _check_files(rows: Path, baseline: Path | None, written: dict[str, Path | None]) -> None:
+    """Refuse a file that cannot be written, or that would replace another, before any row runs."""
+    taken = {"--rows": rows} | ({"--baseline": baseline} if baseline else {})
+    for option, path in written.items():
+        if path is None:
+            continue
+        if not path.absolute().parent.is_dir():
+            raise CommandError(f"There is no folder {path.parent} for {option}.")
+        for other, other_path in taken.items():
+            if _is_same(path, other_path) and (option, other) != ("--save", "--baseline"):
+                raise CommandError(f"{option} would replace the file of {other}. Name another.")
+        taken[option] = path
+
+
+def _is_same(a: Path, b: Path) -> bool:
+    return a.resolve() == b.resolve()
+
+
+def _show(
+    evaluation: Evaluation,
+    before: FlowEvaluation | None,
+    change: Comparison | None,
+    *,
+    as_json: bool,
+) -> None:
     findings = findings_of(evaluation)
-    for flow in findings.flows:
+    for flow in findings.featured:
         for key, error in islice(flow.errors.items(), 3):
             echo_stderr(f"{flow.name}, row {one_line(key, 80)}: {one_line(error, 300)}")
-    if json_:
-        print_json(_as_json(findings))
-    else:
-        print_result("\n\n".join([*map(_as_text, _tables(findings)), str(evaluation)]))
+    if as_json:
+        print_json(_as_json(findings, change))
+        return
+    parts = [str(evaluation), *map(str, _tables(findings))]
+    if before is not None and change is not None:
+        parts.append(escape_controls(_of_baseline(findings, before, change)))
+    print_result("\n\n".join(parts))
+
+
+def _of_baseline(findings: Findings, before: FlowEvaluation, change: Comparison) -> str:
+    verdict = "shows no clear change from"
+    if is_clear(change):
+        verdict = f"is clearly {'better' if change.difference > 0 else 'worse'} than"
+    rows = format_count(change.wins + change.losses + change.ties, "row")
+    return (
+        f"{findings.flows[0].name} {verdict} the baseline's {before.name}: "
+        f"{findings.difference(change)}. Of {rows} in common, {change.wins:,} rose and "
+        f"{change.losses:,} fell."
+    )
+
+
+def _failed_gates(
+    flow: FlowEvaluation, fail_under: float | None, change: Comparison | None
+) -> Iterator[str]:
+    if all(trial.error for _, trial in trials_of(flow)):
+        yield f"{flow.name} has an error on every row."
+    if fail_under is not None and round(flow.mean, 12) < fail_under:
+        yield f"{flow.name} scores {flow.mean:.4g}, which is under {fail_under:g}."
+    if change is not None and change.difference < 0 and is_clear(change):
+        yield f"{flow.name} scores {-change.difference:.4g} less than the baseline."
+
+
+def _write_files(
+    evaluation: Evaluation, save: Path | None, out: OutFile | None, html: Path | None
+) -> None:
+    try:
+        if save is not None:
+            evaluation.save(save)
+        if out is not None:
+            write_rows(evaluation, out)
+    except OSError as error:
+        raise CommandError(f"{error.filename or 'A file'}: {error.strerror}.", FAILURE) from None
     if html is not None:
         write_report(evaluation, html)
-    if any(trial.is_out_of_budget for flow in findings.flows for _, trial in trials_of(flow)):
-        job.exit(CODES["incomplete"])
-    low = [f for f in findings.flows if fail_under is not None and round(f.mean, 12) < fail_under]
-    for flow in low:
-        echo_stderr(f"{flow.name} scores {flow.mean:.4g}, which is under {fail_under:g}.")
-    job.exit(FAILURE if low else 0)
 
 
 def _named_flows(targets: tuple[str, ...]) -> dict[str, BaseAgent[Any, Any]]:
@@ -96,22 +201,18 @@ def _named_flows(targets: tuple[str, ...]) -> dict[str, BaseAgent[Any, Any]]:
 
 
 def _tables(findings: Findings) -> Iterator[Table]:
-    yield flows_table(findings)
-    yield from (cycles_table(findings, f) for f in findings.flows if f.name in findings.loops)
+    if len(findings.flows) == 1:  # several are ranked among the findings
+        yield flows_table(findings)
+    for flow in findings.featured:
+        if flow.name in findings.loops:
+            yield cycles_table(findings, flow)
+        if table := confusion_table(flow):
+            yield table
     if findings.contests:
         yield contests_table(findings)
 
 
-def _as_text(table: Table) -> str:
-    rows = [table.head, *table.rows]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = (
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
-    )
-    return "\n  ".join([table.title, *map(str.rstrip, lines)])
-
-
-def _as_json(findings: Findings) -> Any:
+def _as_json(findings: Findings, change: Comparison | None) -> Any:
     comparisons = [
         {"flows": each.names, "equal_cost": each.obstacle is None, **asdict(each.comparison)}
         for each in findings.contests
@@ -124,16 +225,20 @@ def _as_json(findings: Findings) -> Any:
             "cautions": findings.cautions,
             "flows": {flow.name: _flow_as_json(flow) for flow in findings.flows},
             "comparisons": comparisons,
+            "ranking": [flow.name for flow in findings.ranked],
+            "baseline": change and asdict(change),
+            "spent": asdict(findings.spent),
             "scorer_usage": asdict(findings.scorer_usage),
         }
     )
 
 
 def _flow_as_json(flow: FlowEvaluation) -> dict[str, Any]:
-    own = ("mean", "interval", "cost", "failed", "false_approvals", "scores", "errors")
+    own = ("mean", "interval", "cost", "failed", "false_approvals", "metrics", "scores", "errors")
     each = ("number", "mean", "interval", "cost", "improved", "worsened", "observer_mean")
     return {name: getattr(flow, name) for name in own} | {
         "usage": asdict(flow.usage),
+        "confusion": flow.confusion and asdict(flow.confusion),
         "by_cycle": [{name: getattr(cap, name) for name in each} for cap in flow.by_cycle],
     }
 

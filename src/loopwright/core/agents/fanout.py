@@ -16,6 +16,7 @@ import anyio
 
 from ..kernel.call import Lane
 from ..kernel.effects import decision
+from ..layers.replies import RACING
 from ..values.errors import BudgetExceeded
 from ..values.result import Result
 from ..values.stops import StoppedByBudget
@@ -77,6 +78,7 @@ async def first_success(lane: Lane, jobs: Sequence[Job], stagger: float) -> Any:
     pass for the answer. A job that finished but was barred would replay at once on a resume, and
     win after all, so it is recorded and then waits until the others have lost.
     """
+    RACING.set(lane, True)
     win = await decision(lane, "race")
     barring = await decision(lane, "barred")
     if barring.made is not None:

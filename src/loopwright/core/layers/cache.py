@@ -7,7 +7,6 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from copy import copy
 from typing import Any, Literal, get_args
 from weakref import WeakKeyDictionary
 
@@ -45,8 +44,6 @@ class Cache:
         self.mode = mode
         if self.folder.is_file():
             raise ConfigError(f"The cache {str(self.folder)!r} is a file. Name a folder.")
-        self._sample: str | None = None
-        self._counts_hits = False
 
     def __repr__(self) -> str:
         return f"Cache({str(self.folder)!r}, mode={self.mode!r})"
@@ -55,31 +52,16 @@ class Cache:
 CACHE: Key[Cache | None] = Key(None)
 
 
-def for_sample(cache: Cache, sample: str, *, counts_hits: bool = False) -> Cache:
-    """Return the cache for one call that `sample` names, such as a row, wherever that call runs.
-
-    With `counts_hits`, a hit adds what it first cost to results, though not to budgets.
-    """
-    named = copy(cache)
-    named._sample, named._counts_hits = sample, counts_hits
-    return named
-
-
-def counts_hits(cache: Cache) -> bool:
-    return cache._counts_hits
-
-
-def sample_of(cache: Cache, call: Call) -> list[str]:
+def sample_of(call: Call, beneath: int = 0) -> list[str]:
     """Return what tells a call's requests from equal ones elsewhere in its run.
 
     A counter would depend on timing, and the call's whole path would change with every edit of
-    the flow. So only the rounds, branches and repetitions round the call count.
+    the flow. So only the rounds, branches and repetitions round the call count, up to the call
+    whose depth is `beneath`.
     """
     sample: list[str] = []
     for each in call.lineage():
-        if cache._sample is not None and each.options.get("cache") is cache:
-            return [cache._sample, *sample]
-        if each.parent is not None:
+        if each.parent is not None and each.depth > beneath:
             sample[:0] = _repetitions(each, each.parent)
     return sample
 

@@ -13,6 +13,9 @@ class Html(str):
 
     __slots__ = ()
 
+    def __html__(self) -> str:  # so that a template does not escape it again
+        return self
+
 
 Content = str | Iterable["Content"] | None
 

@@ -14,6 +14,7 @@ from ...core.values.traits import Shape
 from ..formatting import format_cost, format_count, format_duration, pretty_text
 from ..notebook import Page
 from ..status import ending
+from ..templates import render
 from .candidates import candidate_list, task_line
 from .costs import cost_section
 from .cycles import loop_section
@@ -21,11 +22,6 @@ from .markup import Content, Html, figure_list, tag
 from .timeline import Timeline
 
 _MOST_LOOPS = 20
-_HEAD = Html(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'
-    '<meta http-equiv="Content-Security-Policy" '
-    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-)
 
 
 @runtime_checkable
@@ -52,11 +48,9 @@ def report(result: Result[Any] | Reportable, path: str | os.PathLike[str] | None
     return Page(page)
 
 
-def document(title: str, *body: Content, style: str = "") -> str:
-    """Return a whole page that runs no script and loads nothing, with the reports' shared style."""
-    style = Html(Path(__file__).with_name("report.css").read_text(encoding="utf-8") + style)
-    head = tag("head", _HEAD, tag("title", title), tag("style", style))
-    return "<!doctype html>\n" + tag("html", head, tag("body", tag("main", body)), lang="en")
+def document(title: str, *body: Content) -> str:
+    """Return a whole page that runs no script and loads nothing."""
+    return render("base.html", title=title, content=tag("div", body))
 
 
 def _run_page(result: Result[Any]) -> str:
