@@ -232,19 +232,21 @@ def test_eval_prints_tables_and_the_answer(command, folder, cases):
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert "loop 100.0% 72.2% to 100.0% $0.0300 0 0" in lines
     assert "2 100.0% 72.2% to 100.0% 2 9 0 $0.0200" in lines
-    assert lines[-3].startswith("Revising lifts loop from 10.0% to 100.0% by cycle 2;")
-    assert lines[-2].startswith("At equal cost, loop capped at 2 cycles beats one: +90.0 points")
-    assert lines[-3] in (folder / "eval.html").read_text(encoding="utf-8")
+    assert lines[0] == "loop scores best, 100.0%, clearly above one."
+    assert "\nRevising lifts loop from 10.0% to 100.0% by cycle 2;" in out
+    assert "\nAt equal cost, loop capped at 2 cycles beats one: +90.0 points" in out
+    assert lines[0] in (folder / "eval.html").read_text(encoding="utf-8")
 
 
 def test_eval_gives_json_and_an_exit_code(command):
     code, out, err = command(*EVAL, "--json", "--fail-under", "0.5", "--repeats", "2")
     found = json.loads(out)
-    assert (code, err) == (1, "one scores 0.3333, which is under 0.5.\n")
+    assert (code, err) == (0, "")  # only the first flow can fail a gate
     assert [cap["cost"] for cap in found["flows"]["loop"]["by_cycle"]] == [0.06, 0.12, 0.18]
     assert found["flows"]["one"]["scores"] == {"1": 1, "2": 0, "3": 0}
     [compared] = found["comparisons"]
     assert (compared["wins"], compared["cycles"], compared["p_value"]) == (2, [2, None], 0.5)
-    assert command(*EVAL, "--fail-under", "0.3").code == 0
-    code, out, _ = command(*EVAL, "--max-requests", "4")
+    code, _, err = command(*EVAL, "--fail-under", "1.5")
+    assert (code, err) == (1, "loop scores 1, which is under 1.5.\n")
+    code, out, _ = command(*EVAL, "--max-requests", "4", "--concurrency", "1")
     assert (code, "The budget cut" in out) == (4, True)
