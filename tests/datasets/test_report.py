@@ -122,7 +122,8 @@ def test_five_thousand_rows_in_a_browser(page, tmp_path, width):
         const inside = (a, b) => a.left >= b.left && a.right <= b.right && a.top >= b.top;
         return {
             charts: all("svg.chart").filter(each => box(each).width > 350).length,
-            stray: all(".chart text, .chart circle").filter(e => !inside(box(e), box(e.closest("svg")))).length,
+            stray: all(".chart text, .chart circle")
+                .filter(e => !inside(box(e), box(e.closest("svg")))).length,
             setbacks: [all("details.setback").length, all("details.setback[open]").length],
             loaded: all("img, link, iframe, [src], [href]").length,
             overflow: document.documentElement.scrollWidth > innerWidth,
