@@ -19,12 +19,10 @@ import anyio.lowlevel
 import anyio.to_thread
 
 from ..core.journal.format.entries import usage_of, usage_to_json
-from ..core.kernel.call import Call
 from ..core.layers.cache import (
     Cache,
     Entry,
     damaged,
-    entries,
     read_entry,
     sample_of,
     write_entry,
@@ -36,6 +34,7 @@ from ..core.values.redaction import redact_plain, secrets_in
 from ..core.values.snapshot import fingerprint
 from ..core.values.text import shorten, to_plain
 from ..core.values.warnings import warn
+from .cache_misses import miss_error
 from .exchange import Exchange
 from .protocol import Reply
 from .report import publish_whole
@@ -98,7 +97,9 @@ def find_reply(cache: Cache, keys: Sequence[CacheKey]) -> tuple[Exchange, Reply]
 
 async def miss(cache: Cache, key: CacheKey) -> CacheMissError:
     """Return the error for a request that a replay cannot answer."""
-    return await anyio.to_thread.run_sync(_miss, cache, key.exchange.call, _shown(key.sent))
+    return await anyio.to_thread.run_sync(
+        miss_error, cache, key.exchange.call.path, _shown(key.sent)
+    )
 
 
 def _server(exchange: Exchange) -> str:
@@ -195,27 +196,3 @@ def _abridged(value: Any) -> Any:
         return value
     limit = 40 if value.startswith("data:") else _SHOWN_CHARACTERS
     return value if len(value) <= limit else f"{shorten(value, limit)} {fingerprint(value)[:8]}"
-
-
-def _miss(cache: Cache, call: Call, request: Entry) -> CacheMissError:
-    from difflib import unified_diff
-
-    now = _lines(request)
-    recorded = [_lines(entry.get("request")) for entry in entries(cache)]
-    if recorded:
-        nearest = min(recorded, key=lambda lines: len(set(lines) ^ set(now)))
-        diff = unified_diff(nearest, now, "recorded", "now", n=1, lineterm="")
-        changes = shorten("\n".join(diff), 3_000) or "(only in a key, or in the file's name)"
-        found = f"It differs from the nearest recorded request like this:\n{changes}"
-    else:
-        found = "The folder holds no entries."
-    return CacheMissError(
-        f"The cache {str(cache.folder)!r} has no reply for the request of {call.path!r}. If the "
-        f'change is meant, record it with mode="use". {found}'
-    )
-
-
-def _lines(request: object) -> list[str]:
-    """Return a request with a line for each line of its texts, and no control characters."""
-    text = json.dumps(request, indent=1, ensure_ascii=False).replace("\\n", "\n")
-    return ["".join(c if c.isprintable() else "?" for c in line) for line in text.split("\n")]

@@ -123,13 +123,6 @@ def damaged(cache: Cache, key: str, cause: Exception) -> StoreError:
     )
 
 
-def entries(cache: Cache) -> Iterator[Entry]:
-    """Yield every entry that can be read."""
-    for path in sorted(cache.folder.glob("*.json")):
-        with suppress(StoreError):
-            yield read_entry(cache, path.stem) or {}
-
-
 def write_entry(cache: Cache, key: str, entry: Entry) -> None:
     """Write an entry whole or not at all. A failure only warns: the reply has been paid for."""
     text = json.dumps({"version": FORMAT, **entry}, indent=1, ensure_ascii=False)
