@@ -18,6 +18,7 @@ from ..core.values.errors import ConfigError
 from ..core.values.messages import Message
 from ..core.values.stops import StoppedByAbort
 from ..core.values.traits import Shape, Traits
+from ..core.workspace import files_of
 from ..models.base import check_settings
 from ..models.choose import ModelChoice, as_models
 from .batch import use_tools
@@ -139,6 +140,8 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
             pattern_check=self._check_patterns(asked_patterns(permissions), named, servers),
             accepts_truncated=on_truncated == "accept",
         )
+        on_files = (name for name, each in named.items() if each.rules.needs_workspace)
+        self._file_tool = next(on_files, None)
         self._loop = loop
         self._serial = next(_serials)
         self._memory = memory
@@ -196,6 +199,11 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
         super().reset()
 
     async def _run(self, call: Call, message: Any) -> Any:
+        if self._file_tool is not None and files_of(call) is None:
+            raise ConfigError(
+                f"The tool {self._file_tool!r} of {self.name!r} works on files, and the call has "
+                'no folder. Pass workspace="repo", or --workspace on the command line.'
+            )
         host = call.parent and call.parent.local
         if isinstance(host, Host) and host.hosts(call):
             dialogue = await host.begin(call, message)

@@ -14,6 +14,7 @@ from ..core.agents.fanout import fan_out
 from ..core.values.messages import Message
 from ..core.values.span import Place
 from ..core.values.stops import StoppedByPermission
+from ..core.workspace import FILES
 from .config import Config
 from .state import State, dialogue_of
 from .tool_order import Ticket
@@ -38,7 +39,15 @@ async def use_tools(config: Config, state: State) -> list[Message]:
         if step.sequential is not False:
             step.ticket.previous = previous
             previous = step.ticket
-    jobs: list[Job] = [partial(_one_by_one, line) for line in lines]
+    toolbox = dialogue.toolbox(config)
+    jobs: list[Job] = []
+    for line in lines:
+        # A call must see the files as those before it have left them. Only an agent that runs
+        # beside other calls has a copy, since it may roll back what they write meanwhile.
+        first = line[0][0]
+        is_apart = len(lines) > 1 and first.sequential is False
+        is_apart = is_apart and toolbox.is_agent(first.asked.name)
+        jobs.append(partial(_one_by_one, line, shares_files=not is_apart))
     try:
         if jobs:
             await fan_out(dialogue.call, jobs, clean=True)
@@ -51,7 +60,9 @@ async def use_tools(config: Config, state: State) -> list[Message]:
     return results
 
 
-async def _one_by_one(line: Line, branch: Branch) -> None:
+async def _one_by_one(line: Line, branch: Branch, *, shares_files: bool) -> None:
+    if shares_files and FILES in branch.scope:
+        FILES.set(branch, FILES.of(branch.call))
     for step, _ in line:
         step.ticket.begin()
     try:

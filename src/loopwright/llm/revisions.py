@@ -20,11 +20,16 @@ REVISE_PROMPT = (
     "Revise the draft so that it does the task and follows the feedback. If there is a "
     "message, work from that too. Reply with the whole new version and nothing else."
 )
+EDIT_PROMPT = (
+    "The files now have the changes above. If they do not yet do the task, edit them with your "
+    "tools, and follow the feedback. Then reply with what you have done."
+)
 _REVISE = (
     "Your draft was not accepted, and no reason was given. Revise it so that it does the task "
     "better, and reply with the whole new version."
 )
 _GO_BACK = "Your latest draft was worse than this one. Revise this one instead, as told below."
+_FILES_WENT_BACK = "The files have been put back as they were with it. They have these changes:"
 
 
 def assignments(until: Any = Changes) -> Iterator[Assignment]:
@@ -59,7 +64,10 @@ def in_words(message: Any) -> Any:
         if cycle.is_feedback(message):
             message = _REVISE if is_blank(content_of(message)) else message
             if cycle.went_back:  # the model would apply it to its latest draft
-                return joined(_GO_BACK, marked("draft", cycle.draft), message)
+                pieces = [_GO_BACK, marked("draft", cycle.draft)]
+                if cycle.changes is not None:
+                    pieces += [_FILES_WENT_BACK, marked("changes", cycle.changes.excerpt())]
+                return joined(*pieces, message)
             break
     return message
 
@@ -73,6 +81,8 @@ def revision_request(message: Any, prompt: str, flows: list[Assignment]) -> Mess
     draft = flows[0].draft
     feedback = flows[0].feedback
     pieces = [marked("task", joined(*task)), marked("draft", draft)]
+    if (changes := flows[0].changes) is not None:
+        pieces.append(marked("changes", changes.excerpt(), beside=("task", "feedback")))
     if not is_blank(content_of(feedback)):
         pieces.append(marked("feedback", feedback))
     if not any(is_same(message, known) for known in (*task, draft, feedback)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -195,11 +196,17 @@ class ToolStep(BaseAgent[ToolCall, str]):
         ruling: Ruling = {"once": True} if tool.rules.at_most_once else {}
         if tool.rules.max_result_chars != MAX_RESULT_CHARS:
             ruling["limit"] = tool.rules.max_result_chars
-        if permissions := _in_force(call):
+        if permissions := [*_in_force(call), *tool.rules.permissions]:
             args = ruling["args"] = self._arguments.shown
             verdict = await judge(permissions, replace(self.asked, args=args), asked_about)
             if "question" in verdict and not asked_about and (repeat := self._repeat(call, ruling)):
                 return ruling | repeat
+            if "question" in verdict and tool.rules.preview is not None:
+                try:
+                    preview = await tool.rules.preview(replace(self.asked, args=deepcopy(args)))
+                except ToolError as error:
+                    return {"refusal": f"{error} The tool did not run."}
+                verdict["question"] += f"\n{preview}"
             return verdict if "refusal" in verdict else ruling | verdict
         return ruling
 
@@ -222,7 +229,8 @@ class ToolStep(BaseAgent[ToolCall, str]):
             if "question" in ruling and call.recorder and not isinstance(error, _CallAgain):
                 call.recorder.diverge(f"a person has approved this call, but now: {error}")
             return ruling | {"refusal": str(error)}
-        verdict = await judge(_in_force(call), replace(self.asked, args=arguments.shown))
+        permissions = [*_in_force(call), *tool.rules.permissions]
+        verdict = await judge(permissions, replace(self.asked, args=arguments.shown))
         if "question" in verdict and "question" not in ruling:
             # Asking here would put a child into the journal that no later replay comes past.
             verdict = {"refusal": "This call now needs a person's approval. Call it again."}

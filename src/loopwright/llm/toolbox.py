@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ..core.runtime.semaphore import Semaphore
@@ -15,6 +15,8 @@ from .context import ContextParameter
 
 if TYPE_CHECKING:
     from .mcp_connection import Connection
+from ..core.values.messages import ToolCall
+from .permissions import Permission
 
 MAX_RESULT_CHARS = 30_000
 
@@ -31,6 +33,9 @@ class Rules(NamedTuple):
     at_most_once: bool
     max_result_chars: int
     is_agent: bool = False  # and so has no code of its own
+    permissions: tuple[Permission, ...] = ()
+    preview: Callable[[ToolCall], Awaitable[str]] | None = None
+    needs_workspace: bool = False
 
 
 class Usable(Protocol):

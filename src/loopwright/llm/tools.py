@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import update_wrapper
 from inspect import isasyncgenfunction, isfunction, isgeneratorfunction
 from typing import Any, Generic, Protocol, TypedDict, Unpack, cast, overload
@@ -16,6 +16,7 @@ from ..core.values.built import Built
 from ..core.values.cached import cached_property
 from ..core.values.errors import ConfigError
 from ..core.values.hints import first_parameter
+from ..core.values.messages import ToolCall
 from ..core.values.result import Result
 from ..core.values.text import name_of
 from ..models.protocol import ToolSpec
@@ -23,13 +24,17 @@ from .context import ContextParameter
 from .docstrings import documentation
 from .errors import ToolError
 from .parameters import Parameters, Signature
+from .permissions import Permission, checked_permissions
 from .state import State
 from .toolbox import MAX_RESULT_CHARS, Arguments, Rules, Usable, legal_name
 
 P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
 
-_KEPT_WHEN_WRAPPED = ("description", "sequential", "max_result_chars")  # its step takes the rest
+_KEPT_WHEN_WRAPPED = (  # its step takes the rest
+    *("description", "sequential", "max_result_chars"),
+    *("permissions", "preview", "needs_workspace"),
+)
 
 
 class ToolOptions(TypedDict, total=False):
@@ -39,6 +44,9 @@ class ToolOptions(TypedDict, total=False):
     at_most_once: bool
     blocking: bool
     max_result_chars: int
+    permissions: Sequence[Permission]
+    preview: Callable[[ToolCall], str | Awaitable[str]]
+    needs_workspace: bool
 
 
 class Tool(Built, Generic[P, R]):
@@ -145,7 +153,17 @@ class _LocalTool:
         self.spec = ToolSpec(made.name, description, parameters.schema)
         sequential = made._options.get("sequential", None if made.sequential else False)
         is_agent = made._agent is not None
-        self.rules = Rules(sequential, made.at_most_once, made.max_result_chars, is_agent)
+        if (preview := made._options.get("preview")) is not None:
+            checks.function("preview", preview)
+        self.rules = Rules(
+            sequential,
+            made.at_most_once,
+            made.max_result_chars,
+            is_agent,
+            permissions=checked_permissions(made._options.get("permissions")),
+            preview=None if preview is None else awaitable(preview),
+            needs_workspace=made._options.get("needs_workspace", False),
+        )
         self._parameters = parameters
 
     def check(self, args: dict[str, Any]) -> Arguments:
@@ -239,6 +257,10 @@ def tool(source: Any = ..., /, **options: Unpack[ToolOptions]) -> Any:
         blocking: A plain function runs in a worker thread, where a cancellation abandons it,
             unless this is false.
         max_result_chars: A longer result is cut, and the model is told. By default 30,000.
+        permissions: Apply to this tool, beside those of the agent that has it.
+        preview: A function of the `ToolCall` that says what it would do. A person who is asked
+            about the call sees that too. If it raises `ToolError`, nobody is asked.
+        needs_workspace: Its agent refuses to start in a call that has no `workspace=`.
     """
     if source is ...:
         return lambda source: tool(source, **options)

@@ -6,11 +6,13 @@ from functools import partial
 from typing import Any, Unpack, overload
 
 from ..core.agents.base import Out
+from ..core.kernel.call import CURRENT
 from ..core.values.errors import ConfigError
 from ..core.values.messages import Message
+from ..core.workspace import files_of
 from ..models.choose import ModelChoice
 from .agent import AgentOptions, LLMAgent
-from .revisions import REVISE_PROMPT, revision_request, with_assignments
+from .revisions import EDIT_PROMPT, REVISE_PROMPT, revision_request, with_assignments
 
 
 class _Options(AgentOptions, total=False):
@@ -23,6 +25,8 @@ class Writer(LLMAgent[Out]):
     It is sent its message. From a loop's second cycle it is sent the task, the draft and the
     feedback, each between markers, and then `revise_prompt`. So it works in any branch, and a
     late cycle costs no more than the second. The other arguments are those of `LLMAgent`.
+
+    In a workspace it is also sent the draft's diff, and is told to edit the files if it has tools.
     """
 
     name = "writer"
@@ -52,6 +56,11 @@ class Writer(LLMAgent[Out]):
             raise ConfigError("A Writer has no conversation to remember. For one, use LLMAgent.")
         super().__init__(model=model, output_type=output_type, remember=False, **options)
         self._revise_prompt = revise_prompt
+        self._has_tools = bool(options.get("tools"))
 
     def _opening(self, message: Any) -> Message:
-        return with_assignments(self.name, partial(revision_request, message, self._revise_prompt))
+        prompt = self._revise_prompt
+        call = CURRENT.get()
+        if prompt == REVISE_PROMPT and self._has_tools and call and files_of(call) is not None:
+            prompt = EDIT_PROMPT
+        return with_assignments(self.name, partial(revision_request, message, prompt))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
+from ..core.values.changes import FileChanges
 from ..core.values.events import Retrying
-from ..core.values.text import to_plain, to_text
+from ..core.values.text import shorten, to_plain, to_text
 from ..core.values.usage import Usage
 
 # Control codes, marks that reorder text, and surrogates, which cannot be encoded.
@@ -83,3 +85,35 @@ def format_error(error: BaseException) -> str:
 def format_retry(event: Retrying) -> str:
     when = f" in {format_duration(event.wait)}" if event.wait else ""
     return f"retrying{when} after {format_error(event.error)}"
+
+
+def diff_lines(changes: FileChanges | None, limit: int) -> list[str]:
+    """Return for a terminal the first changed lines of a cycle's files, under each file's name."""
+    if changes is None:
+        return []
+    lines = []
+    for kind, line in classified(changes.excerpt(10_000)):
+        if kind == "file":
+            lines.append(line.rpartition(" b/")[2].rstrip('"') + ":")
+        elif kind in ("added", "removed", "note"):
+            lines.append(line)
+    shown = [shorten(escape_controls(line.expandtabs(4).rstrip()), 200) for line in lines[:limit]]
+    if len(lines) > limit:
+        shown.append(f"(and more, in {format_count(len(changes.files), 'file')})")
+    return shown
+
+
+def classified(diff: str) -> Iterator[tuple[str, str]]:
+    """Yield each line of git's diff after its kind: file, header, added, removed, same or note."""
+    is_in_hunk = False
+    for line in diff.split("\n"):
+        if line.startswith("diff --git "):
+            is_in_hunk = False
+            yield "file", line
+        elif line.startswith(("@@", "\\")):
+            is_in_hunk = True
+            yield "header", line
+        elif is_in_hunk:
+            yield {"+": "added", "-": "removed", " ": "same"}.get(line[:1], "note"), line
+        else:
+            yield "header" if line.startswith(("index ", "--- ", "+++ ")) else "note", line

@@ -18,6 +18,7 @@ from ..core.values.span import Role
 from ..core.values.traits import Shape
 from ..core.values.verdict import Review
 from .formatting import (
+    diff_lines,
     format_count,
     format_duration,
     format_error,
@@ -61,6 +62,8 @@ class LogView:
             yield from self._skipped()
             yield f"{one_line(event.path)}: {one_line(_news(event, call), 300)}"
             yield from _checks(event, call)
+            if isinstance(event, CycleFinished):
+                yield from (f"  | {line}" for line in diff_lines(event.changes, 20))
 
     def _task(self, call: TrackedCall | None) -> Iterator[str]:
         if call is None or call.in_map or call.has_shown_task or not (task := call.task):

@@ -43,6 +43,7 @@ from ..core.values.question import Question, answer_type, answer_type_name
 from ..core.values.result import Result
 from ..core.values.snapshot import fingerprint
 from ..core.values.traits import Shape, Traits
+from ..core.workspace import files_of
 from .ownership import when_free
 from .queue import QueueClient, RunQueue, queue_of
 from .spending import RemoteSpending
@@ -68,6 +69,11 @@ class RemoteFlow(BaseAgent[Any, Out]):
         self._returns = returns
 
     async def _run(self, call: Call, message: Any) -> Any:
+        if files_of(call) is not None:
+            raise ConfigError(
+                f"{self._flow!r} runs on a worker, which cannot reach this workspace. Run the flow "
+                "in this process, or have a step of the worker's flow pass workspace= itself."
+            )
         if (cache := CACHE.of(call)) is not None and cache.mode == "replay":
             raise ConfigError(
                 f"A cache does not reach the workers of {self._flow!r}, so in replay mode they "

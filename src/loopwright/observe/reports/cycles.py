@@ -24,7 +24,7 @@ from ..formatting import (
 )
 from ..status import ending
 from .candidates import candidate_list, check_list, task_line
-from .diff import diff
+from .diff import diff, file_diff
 from .markup import Html, tag
 
 _FIRST, _LAST = 10, 40  # the cycles of a long loop whose drafts are shown, besides the best
@@ -184,7 +184,7 @@ def _sections(
                 tag("span.pill.finished", "best") if cycle is best else None,
                 tag("span.note", ", ".join(filter(None, figures))),
             ),
-            tag("div", text, map(candidate_list, contests)),
+            tag("div", text, _files(cycle), map(candidate_list, contests)),
             _feedback(cycle, calls),
         )
 
@@ -197,6 +197,13 @@ def _text(cycle: CycleRecord, before: CycleRecord | None) -> Html:
     if (old := pretty_text(before.draft)) == whole:
         return tag("p.note", "The draft did not change.")
     return tag("div.text.draft", diff(shorten(old, _LONGEST), text))
+
+
+def _files(cycle: CycleRecord) -> Html | None:
+    if cycle.changes is None:
+        return None
+    title = f"{format_count(len(cycle.changes.files), 'file')} changed since the start"
+    return tag("details.fold", tag("summary", title), file_diff(cycle.changes), open=True)
 
 
 def _feedback(cycle: CycleRecord, calls: Draft | None) -> Html | None:

@@ -1,4 +1,4 @@
-"""A word-by-word diff of two drafts, as HTML."""
+"""A word-by-word diff of two drafts, and a diff of files, as HTML."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 
-from ..formatting import format_count
-from .markup import tag
+from ...core.values.changes import FileChanges
+from ..formatting import classified, format_count
+from .markup import Html, tag
 
 _MOST_PAIRS = 25_000_000  # difflib's time grows with the product of the two lengths
 _CONTEXT = 3  # unchanged lines that show on each side of a change
@@ -29,6 +30,13 @@ def diff(before: str, after: str) -> Iterator[str]:
             yield "".join(new[m - _CONTEXT : m])
         else:
             yield "".join(new[k:m])
+
+
+def file_diff(changes: FileChanges) -> Html:
+    elements = {"added": "ins", "removed": "del", "file": "b", "same": "span"}
+    lines = classified(changes.excerpt(100_000))
+    marked = (tag(elements.get(kind, "span.note"), f"{line}\n") for kind, line in lines)
+    return tag("pre.text.draft", marked)
 
 
 def _by_word(before: str, after: str) -> Iterator[str]:

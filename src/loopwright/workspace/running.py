@@ -1,0 +1,48 @@
+"""Running a command for the step or tool in progress."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from ..core.agents.current import current_call
+from ..core.kernel.call import CURRENT
+from ..core.values.errors import ConfigError
+from ..core.workspace import files_of
+from ..core.workspace.commands import Ran, environment_for, run_command, stoppable
+from ..core.workspace.tree import WorkingTree
+
+
+def current_files() -> WorkingTree:
+    """Return the files of the call in progress, with their folder ready."""
+    _ = current_call().workspace  # which raises if there is none
+    call = CURRENT.get()
+    files = None if call is None else files_of(call)
+    assert files is not None
+    return files
+
+
+async def run_here(command: str, seconds: float, variables: Mapping[str, str]) -> Ran:
+    folder = current_call().workspace
+    environment = environment_for(folder, current_files().project.workspace.path, variables)
+    return await stoppable(partial(run_command, command, folder, environment, seconds))
+
+
+def checked_variables(given: Any) -> dict[str, str]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(
+        isinstance(each, str) for pair in given.items() for each in pair
+    ):
+        raise ConfigError('env must map names to texts, such as env={"DEBUG": "1"}.')
+    return dict(given)
+
+
+def end_of(output: str, limit: int) -> str:
+    """Return the last whole lines that fit, since that is where a command sums up."""
+    output = output.strip()
+    if len(output) <= limit:
+        return output
+    end = output[-limit:]
+    return "[...]\n" + (end.partition("\n")[2] or end)

@@ -1,0 +1,207 @@
+"""A person's files survive: every byte, and after bad input too."""
+
+import os
+import shutil
+import time
+
+import pytest
+
+from loopwright import (
+    BestOf,
+    Cache,
+    ConfigError,
+    CycleFlow,
+    Fallback,
+    SequentialFlow,
+    Workspace,
+    WorkspaceError,
+    as_agent,
+)
+from loopwright.stores import SQLiteStore
+from tests.support.folders import (
+    coder,
+    commit_all,
+    everything,
+    four_tests,
+    git,
+    here,
+    make,
+    texts,
+    writes,
+)
+
+ODD_NAMES = ["a b", "-dash", "new\nline", 'quo"te', ":(top)*", "é", "back\\slash", "git~1", "x "]
+
+
+@pytest.fixture
+def repo(tmp_path):
+    return make(tmp_path / "repo", {"code": "0"})
+
+
+def undone(step):
+    """Return a flow that runs a step in an attempt that then fails."""
+    return Fallback([SequentialFlow([step, writes({}, "fails", OSError())]), lambda _: "other"])
+
+
+@pytest.fixture
+def awkward(tmp_path, monkeypatch):
+    """A repository with all that git would rather change or leave out."""
+    repo = make(tmp_path / "repo", dict.fromkeys([*ODD_NAMES, os.fsdecode(b"\xff")], "odd"))
+    make(repo, {"crlf.txt": "a\r\nb\n", "id.c": "$Id$", "binary": bytes(range(256))})
+    make(repo, {"run.sh": "", "private/key": "hush", "forced.log": "tracked", "code": "0"})
+    commit_all(repo)
+    make(repo, {"code": "stashed"})
+    git(repo, "stash")
+    make(repo, {"code": "1", "untracked": "mine", ".gitignore": "*.log\n"})
+    make(repo, {".gitattributes": "* text=auto eol=crlf ident filter=bad\n"})
+    commit_all(make(repo / "vendor/nested", {"inner": "committed"}))
+    make(repo / "vendor/nested", {"inner": "changed"})
+    (repo / "empty/deeper").mkdir(parents=True)
+    (repo / "link").symlink_to("nowhere")
+    (repo / "folder link").symlink_to("private")
+    for name, mode in {"run.sh": 0o755, "private/key": 0o600, "private": 0o700}.items():
+        (repo / name).chmod(mode)
+    settings = '[core]\nautocrlf=true\nsymlinks=false\nfileMode=false\n[filter "bad"]\nclean=rev\n'
+    make(tmp_path, {".gitconfig": settings})
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("GIT_INDEX_FILE", str(repo / ".git/index"))  # as in a git hook
+    return repo
+
+
+def without_git(found):
+    return {name: each for name, each in found.items() if ".git" not in name.split("/")}
+
+
+def test_a_rollback_restores_every_byte_and_leaves_the_repository_alone(awkward):
+    before = everything(awkward)
+
+    def wreck(message):
+        (here() / "vendor/nested/inner").unlink()
+        for path in here().iterdir():
+            if path.name not in (".git", "vendor"):
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        make(here(), {"crlf.txt/now a folder": "", "private": "now a file", "new/file": ""})
+        (here() / "new/empty/deeper").mkdir(parents=True)
+
+    assert not undone(wreck).call_sync("", workspace=awkward).changes
+    assert everything(awkward) == before
+
+
+def test_a_copy_has_every_byte_and_so_has_what_comes_back_from_it(awkward):
+    seen = []
+
+    def change(message):
+        seen.append(everything(here()))
+        make(here(), {"crlf.txt": "c\r\n", "private/key": "new", "vendor/nested/more": ""})
+        (here() / "made/empty").mkdir(parents=True)
+        (here() / "empty/deeper").rmdir()
+        (here() / "untracked").chmod(0o400)
+        (here() / "run.sh").chmod(0o644)
+        seen.append(everything(here()))
+
+    before = without_git(everything(awkward))
+    result = BestOf(change, 1, judge=lambda _: 1).call_sync("", workspace=awkward)
+    assert seen == [before, without_git(everything(awkward))]
+    assert len(result.changes.files) == 5
+
+
+def test_an_edit_within_the_same_second_is_seen(repo):
+    def same_size_and_time(message):
+        before = (here() / "code").stat()
+        make(here(), {"code": "1"})
+        os.utime(here() / "code", ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    os.utime(repo / "code", (1, 1))
+    assert as_agent(same_size_and_time).call_sync("", workspace=repo).changes.files == ("code",)
+
+
+def test_ignored_files_are_no_draft_even_if_a_draft_removes_the_rule(tmp_path):
+    repo = commit_all(make(tmp_path / "repo", {".gitignore": "*.log\n", "code": "0"}))
+    make(repo, {".git/info/exclude": "notes", "app/notes": "mine", "app/.gitignore": ".env"})
+    make(repo, {"app/.env": "hush", "app/logs/a.log": ""})
+    step = writes({".gitignore": "", ".env": "new", "notes": "new", "logs/a.log": "new"})
+    result = SequentialFlow([undone(step), writes({"logs/b": ""}, "b")]).call_sync(
+        "", workspace=repo / "app"
+    )
+    assert result.changes.files == ("logs/b",)
+    assert [texts(repo / "app")[name] for name in (".env", "notes", "logs/a.log")] == ["new"] * 3
+
+
+@pytest.mark.anyio
+async def test_a_store_and_a_cache_inside_the_folder_are_never_rolled_back(repo):
+    flow = CycleFlow([coder(3, 1)], observer=four_tests, cycles=2, returns="best")
+    step = undone(writes({"replies/kept": ""}))
+    async with SQLiteStore(repo / "runs.db") as store:
+        options = {"store": store, "cache": Cache(repo / "replies"), "workspace": repo}
+        result = await SequentialFlow([step, flow]).call("", **options)
+        assert (await store.run(result.run_id)).status == "finished"
+    assert result.changes.files == ("code",)
+    assert (repo / "replies/kept").exists()
+
+
+def test_a_folder_that_cannot_serve_is_refused_with_the_cause(repo, monkeypatch):
+    step = writes({"code": "never"})
+    with pytest.raises(WorkspaceError, match="does not exist"):
+        step.call_sync("", workspace=repo / "missing")
+    with pytest.raises(WorkspaceError, match="is a file"):
+        step.call_sync("", workspace=repo / "code")
+    with pytest.raises(WorkspaceError, match="both the workspace and a cache"):
+        step.call_sync("", workspace=repo, cache=Cache(repo))
+    with (repo / "huge").open("w") as huge:
+        huge.truncate(2_000_000_000)
+    with pytest.raises(
+        WorkspaceError, match=r"has 2\.0 GB, and the limits are 200,000 files and 1"
+    ):
+        step.call_sync("", workspace=repo)
+    assert as_agent(str).call_sync("", workspace=Workspace(repo, ignore=["huge"])).completed
+    monkeypatch.setenv("PATH", str(repo))
+    with pytest.raises(WorkspaceError, match="needs git"):
+        step.call_sync("", workspace=repo)
+    assert (repo / "code").read_text() == "0"
+
+
+@pytest.mark.parametrize("options", [{"path": 3}, {"path": ""}, {"protect": [1]}, {"setup": ["a"]}])
+def test_bad_settings_are_refused(options):
+    with pytest.raises(ConfigError, match="such as"):
+        Workspace(**{"path": "repo"} | options)
+
+
+def test_on_a_full_disk_nothing_unsaved_is_overwritten(tmp_path, repo, monkeypatch):
+    full = tmp_path / "full"
+    script = f"""#!/bin/sh
+case "$*" in *update-index*) [ -e {full} ] && echo "No space left on device" >&2 && exit 128;; esac
+exec {shutil.which("git")} "$@"
+"""
+    (make(tmp_path / "bin", {"git": script}) / "git").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+
+    def fill(message):
+        make(here(), {"code": "unsaved"})
+        full.touch()
+
+    with pytest.raises(WorkspaceError, match="The disk is full"):
+        undone(fill).call_sync("", workspace=repo)
+    assert texts(repo) == {"code": "unsaved"}
+    full.unlink()
+    assert writes({"code": "1"}).call_sync("", workspace=repo).changes
+
+
+def test_unused_snapshots_are_cleared_away(tmp_path, repo, monkeypatch):
+    state = tmp_path / "state"
+    monkeypatch.setenv("LOOPWRIGHT_SNAPSHOTS", str(state))
+    undone(writes({"large": os.urandom(500_000)})).call_sync("", workspace=repo)
+    writes({}).call_sync("", workspace=make(tmp_path / "idle", {"a": ""}))
+
+    def size():
+        return sum(path.stat().st_size for path in state.rglob("*") if path.is_file())
+
+    assert size() > 500_000
+    [home] = [home for home in state.iterdir() if "rolled back" in (home / "log").read_text()]
+    assert home.stat().st_mode & 0o077 == 0
+    later = time.time() + 16 * 24 * 3600
+    for path in state.rglob("objects/*/*"):  # git has its own clock
+        os.utime(path, (1, 1))
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert writes({"code": "1"}).call_sync("", workspace=repo).changes
+    assert size() < 100_000
+    assert list(state.iterdir()) == [home]
