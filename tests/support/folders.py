@@ -37,7 +37,14 @@ def everything(folder):
 
 
 def git(folder, *arguments):
-    settings = ["-c", "core.protectNTFS=false", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    settings = [
+        "-c",
+        "core.protectNTFS=false",
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@example.com",
+    ]
     command = ["git", *settings, *arguments]
     return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
 

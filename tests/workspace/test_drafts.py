@@ -6,12 +6,14 @@ import pytest
 from loopwright import (
     BestOf,
     BroadcastFlow,
+    Budget,
     CycleFinished,
     CycleFlow,
     Deny,
     Fallback,
     Flow,
     Guard,
+    LLMAgent,
     MapFlow,
     Race,
     Retry,
@@ -24,6 +26,7 @@ from loopwright import (
     current_cycle,
     partial_result,
 )
+from loopwright.testing import ScriptedModel
 from tests.support.folders import coder, four_tests, here, make, texts, writes
 
 pytestmark = pytest.mark.anyio
@@ -71,6 +74,14 @@ async def test_candidates_work_in_copies_and_only_the_winner_is_applied(repo):
     assert (result.completed, texts(repo)) == (True, {"code": "4", "by 2": ""})
     assert len(set(folders)) == 3
     assert not any(folder.exists() for folder in folders)
+
+
+async def test_a_candidate_whose_judge_ran_out_of_money_keeps_its_files(repo):
+    judge = LLMAgent(model=ScriptedModel(["1", "1"]), output_type=float, name="judge")
+    spend = LLMAgent(model=ScriptedModel(["ok"]), name="spend")
+    flow = BestOf(SequentialFlow([spend, coder(3)]), 1, judge=judge)
+    result = await flow.call("fix", workspace=repo, budget=Budget(requests=1))
+    assert (result.output, texts(repo)) == ("wrote 3", {"code": "3"})
 
 
 async def test_failed_attempts_and_the_losers_of_a_race_leave_nothing(repo):
@@ -127,6 +138,24 @@ async def test_an_abort_leaves_the_last_whole_draft(repo):
         result = await run.result()
         assert texts(repo) == {"code": "2"}
     assert result.changes == result.history[-1].changes
+
+
+async def test_rivals_that_are_aborted_before_one_wins_are_not_mixed(repo):
+    started = []
+    both = anyio.Event()
+
+    async def stall(message):
+        started.append(message)
+        if len(started) == 2:
+            both.set()
+        await anyio.sleep_forever()
+
+    rivals = [SequentialFlow([writes({name: ""}, name), stall]) for name in "ab"]
+    async with Race(rivals).start("", workspace=repo) as run:
+        await both.wait()
+        run.abort()
+        assert (await run.result()).output == "b"
+    assert texts(repo) == {"code": "0", "b": ""}
 
 
 async def test_a_failure_leaves_the_files_of_the_steps_that_finished(repo):

@@ -158,10 +158,6 @@ class BranchGroup:
         self._stray: BaseException | None = None
 
     @property
-    def forks(self) -> dict[int, Fork]:
-        return {index: branch.fork for index, branch in self._changed.items() if branch.fork}
-
-    @property
     def started(self) -> int:
         return len(self.values)
 

@@ -188,11 +188,11 @@ async def _joining(group: BranchGroup, keep: Keep | None) -> AsyncIterator[None]
     """However the branches end, put their results and merge their forks in order."""
     steps = group.lane.call.result.steps
     first = len(steps)
+    has_ended = False
     try:
         yield
+        has_ended = group.failure is None
     finally:
-        cancelled = group.cut if group.failure is None else {}
-        forks = group.forks | {n: branch.fork for n, branch in cancelled.items() if branch.fork}
         kept = keep(group.values) if keep else None
         steps[first:] = sorted(steps[first:], key=lambda step: step.span.order)
-        await group.fork.merge([forks[index] for index in sorted(forks) if kept in (None, index)])
+        await group.join(kept, is_undecided=keep is not None and kept is None and not has_ended)

@@ -1,0 +1,19 @@
+"""Each cycle's files, as progress and a report show them."""
+
+import io
+
+from loopwright import CycleFlow
+from loopwright.observe import Progress, report
+from tests.support.folders import four_tests, make, writes
+
+
+def test_progress_and_the_report_show_each_cycles_diff_as_text(tmp_path):
+    repo = make(tmp_path / "repo", {"code": "0\n"})
+    flow = CycleFlow([writes({"code": "4\n", "page": "<script>\x1b[2J\n"})], observer=four_tests)
+    shown = io.StringIO()
+    result = flow.call_sync("fix", workspace=repo, on_event=Progress(file=shown))
+    assert "  | code:\n  | -0\n  | +4\n" in shown.getvalue()
+    assert "+<script>\\x1b[2J" in shown.getvalue()
+    page = report(result)
+    assert "<del>-0\n</del><ins>+4\n</ins>" in page
+    assert "+&lt;script&gt;" in page
