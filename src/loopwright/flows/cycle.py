@@ -70,13 +70,13 @@ class _AnyOptions(_Settings, total=False):
 
 
 class CycleFlow(Flow[In, Out]):
-    """Runs its steps again and again, each cycle's output being the next one's input.
+    """Runs its steps again and again, on the observer's feedback or else on their own output.
 
     With one agent or a tuple for its `steps`, its output has the type of the last step's.
 
     Args:
-        cycles: The most cycles to run; `math.inf` for no limit. At the default of 1, an observer
-            judges one draft and nothing is revised.
+        cycles: The most cycles to run, or `inf` (in Python, `math.inf`) for no limit. At the
+            default of 1, an observer judges one draft and nothing is revised.
         observer: Judges each cycle's draft. Its reply, or its `Verdict`'s feedback, is the next
             input, and the flow returns the draft.
         break_signals: Texts that end the loop when the observer's reply matches one.
@@ -92,7 +92,7 @@ class CycleFlow(Flow[In, Out]):
             revision which scored lower is dropped.
         errors: With `"stop"`, a failure after a finished draft ends the loop with
             `StoppedByError`, and the draft is returned. A `ConfigError` is still raised.
-        budget: A limit on each call. Once it is spent, the latest draft is returned.
+        budget: A limit on each call. Once it is spent, the draft that `returns` names is returned.
     """
 
     traits = Traits(
@@ -169,7 +169,10 @@ class CycleFlow(Flow[In, Out]):
     async def orchestrate(self, context: FlowContext, message: Any) -> Any:
         if self._budget is not None:
             context.add_budget(self._budget)
-        rounds = context.rounds("cycle", self._rules.cycles, task=message, **self._settings)
+        # A call that has finished replays all its cycles, even if the rules would now stop sooner:
+        # later steps have already acted on the draft that it returned.
+        limit = max(self._rules.cycles, _recorded_cycles(context))
+        rounds = context.rounds("cycle", limit, task=message, **self._settings)
         try:
             await self._go_round(context, rounds, message)
         except Exception as error:
@@ -183,8 +186,9 @@ class CycleFlow(Flow[In, Out]):
         return draft
 
     async def _go_round(self, context: FlowContext, rounds: Rounds, message: Any) -> None:
-        take_messages = context.claim_messages() if self._rules.cycles > 1 else None
-        is_reviewed = self._is_checked or self._interceptor is not None  # which holds its hooks
+        take_messages = context.claim_messages() if rounds.rules.cycles > 1 else None
+        has_hooks = self._interceptor is not None
+        is_reviewed = self._is_checked or has_hooks
         # Each half has the budget's deadline, so that a finished draft survives it.
         write = context.timed(self._write)
         review = context.timed(self._review)
@@ -193,7 +197,7 @@ class CycleFlow(Flow[In, Out]):
             message = await review(cycle, rounds, record) if is_reviewed else rounds.draft
             if take_messages is not None and rounds.can_go_on:
                 rounds.steer(await take_messages())
-            if rounds.stop_reason() is not None:
+            if rounds.stop_reason() is not None and cycle.number >= _recorded_cycles(context):
                 break
             if self._observer is not None:
                 message = rounds.feedback
@@ -331,6 +335,12 @@ async def _holds(until: Any, draft: Any) -> bool:
     return bool(answer.output if isinstance(answer, Result) else answer)
 
 
+def _recorded_cycles(context: FlowContext) -> int:
+    """Return the cycles of the call that is replayed, or 0 once `retry_failed` has reopened it."""
+    recorded = context.recorded_ending
+    return 0 if recorded is None else recorded.cycles
+
+
 def _end_as(recorded: Result[Any], rounds: Rounds, record: CycleRecord) -> None:
     """End a replay where its run ended, even if the rules have been corrected since.
 
@@ -339,4 +349,7 @@ def _end_as(recorded: Result[Any], rounds: Rounds, record: CycleRecord) -> None:
     if isinstance(recorded.stopped, StoppedByVerdict | StoppedBySignal | StoppedByUntil):
         record.accept(recorded.stopped)
     elif isinstance(recorded.stopped, StoppedByLimit | StoppedByStall):
+        if record.done:  # by today's rules only
+            record.done = False
+            record.approval = None
         rounds.stop(recorded.stopped)
