@@ -85,3 +85,18 @@ async def test_a_resume_without_its_memory_is_refused(store, tmp_path, is_stored
 async def test_erase_says_whether_it_found_anything(store):
     await agent("chat").call("Hi", memory=store.memory("ada"))
     assert [await store.erase(each) for each in ("Ada", "ada", "ada")] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    "read", [Memory.to_json, list, lambda memory: "bot" in memory, lambda memory: memory["bot"]]
+)
+async def test_a_memory_that_was_not_loaded_does_not_pass_for_an_empty_one(tmp_path, read):
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        await store.memory("bob").extend("bot", CHAT)
+        expected = read(store.memory("bob"))
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        memory = store.memory("bob")
+        with pytest.raises(ConfigError, match=r"await memory\.load"):
+            read(memory)
+        await memory.load()
+        assert read(memory) == expected

@@ -54,6 +54,7 @@ class StoredLog(Log):
     def __init__(self, store: Store, memory_id: str) -> None:
         super().__init__()
         self.rank = (memory_id, 0)  # which all processes agree on
+        self.is_loaded = False
         self._store = store
         self._id = memory_id
         self._reader = _Reader(store, memory_id)
@@ -138,6 +139,7 @@ class StoredLog(Log):
             self.contents = Contents(changes.values())
         for agent in self._cleared:
             self.contents.clear(agent)
+        self.is_loaded = True
 
     async def _read_all(self) -> tuple[_Reader, dict[int, Change]]:
         """Return a new reader, and the changes that it read, by position."""
@@ -173,6 +175,7 @@ class StoredLog(Log):
             return False
         for change in changes:
             self.contents.apply(change)
+        self.is_loaded = True  # the write would have failed if there were rows left to read
         return True
 
     async def _try_to_write(

@@ -6,7 +6,7 @@ tree of forks, so that a branch or an attempt can be kept or dropped. In reading
 | file | holds |
 |---|---|
 | `memory.py` | `Memory`, as users see it |
-| `log.py` | the log behind it: four kinds of change, and the conversations that they add up to |
+| `log.py` | the log behind it: the kinds of change, and the conversations that they add up to |
 | `forks.py` | the conversations of a call in progress, and how branches and attempts join them |
 | `conversation.py` | one model agent's handle on those, and which conversation it gets |
 | `session.py` | a call's use of a memory: lock it, read it, write to it, unlock it |
@@ -15,5 +15,5 @@ tree of forks, so that a branch or an attempt can be kept or dropped. In reading
 | `saved.py`, `legacy.py` | a memory as JSON, and what only earlier releases wrote |
 
 A *turn* is a model's reply, with the messages that led to it and the results of its tools. A log
-that is kept in a store is `journal/stored_log.py`.
+that is kept in a store is `core/journal/stored_log.py`.
 """

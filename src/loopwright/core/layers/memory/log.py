@@ -158,6 +158,7 @@ class Log:
     def __init__(self, changes: Iterable[Change] = ()) -> None:
         self._changes = list(changes)
         self.contents = Contents(self._changes)
+        self.is_loaded = True  # if not, `contents` is empty whatever a store holds
         # Locks are waited for in this order, so that two calls with two memories cannot deadlock.
         self.rank = ("", id(self))
         self._lock = Semaphore(1)

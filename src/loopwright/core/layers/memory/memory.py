@@ -12,7 +12,7 @@ from functools import partial
 from ...values.conversation import check_conversation
 from ...values.errors import ConfigError, OwnershipError
 from ...values.messages import Message, message_to_json
-from .log import IMPORTED, Log, LogEntry, before_entry, new_id, transcript_of
+from .log import IMPORTED, Contents, Log, LogEntry, before_entry, new_id, transcript_of
 from .saved import changes_from_json, contents_to_json
 
 
@@ -53,15 +53,25 @@ class Memory:
     def __getitem__(self, name: str) -> list[Message]:
         if name not in self:
             raise KeyError(name)
-        return list(self._log.contents.messages(name))
+        return list(self._contents().messages(name))
 
     def __contains__(self, name: object) -> bool:
-        return name in self._log.contents.conversations
+        return name in self._contents().conversations
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._log.contents.conversations))
+        return iter(list(self._contents().conversations))
+
+    def _contents(self) -> Contents:
+        if not self._log.is_loaded:
+            raise ConfigError(
+                "This memory has not been read from its store yet, so it would seem empty. "
+                "First `await memory.load()`."
+            )
+        return self._log.contents
 
     def __repr__(self) -> str:
+        if not self._log.is_loaded:
+            return "Memory(not loaded)"
         conversations = self._log.contents.conversations
         sizes = ", ".join(f"{name!r}: {len(c)} messages" for name, c in conversations.items())
         return f"Memory({sizes})"
@@ -110,12 +120,12 @@ class Memory:
                 await unlocking.wait_shielded()
 
     def clear(self, name: str | None = None) -> None:
-        """Forget one agent's conversation, or all of them."""
+        """Forget one agent's conversation, or all. A store forgets at the next call or `save`."""
         self._log.clear(name)
 
     def to_json(self) -> str:
         """Return the conversations as JSON text, which every later release can read."""
-        return contents_to_json(self._log.contents)
+        return contents_to_json(self._contents())
 
     @staticmethod
     def from_json(text: str | bytes) -> Memory:
