@@ -92,6 +92,12 @@ async def test_by_default_a_signal_that_is_meant_ends_the_loop():
         "Done. Optionally, add an example.",
         "Das passt. Done.",
         "写得很好。done",
+        '{"result": "done", "comments": null}',
+        '{"status": "done", "feedback": ""}',
+        "<decision>\ndone\n</decision>",
+        "It reads well, and so: done",
+        "Done 🎉 ready to publish",
+        "Done, thank you for the edits.",
     ]
     assert [reply for reply in replies if not await ends(reply)] == []
 
@@ -109,6 +115,11 @@ async def test_by_default_a_signal_that_is_not_meant_is_feedback():
         "Title: done\nSources: missing",
         "Use a loop:\n```sh\nfor f in *; do echo $f\ndone\n```",
         "Noch nicht done.",
+        '{"status": "done", "notes": "", "feedback": "Fix the date."}',
+        "<verdict>done</verdict><feedback>The date is wrong.</feedback>",
+        "<title>done</title><body>missing</body>",
+        "Done ✅ but the link is broken",
+        "Done, thanks for the edits. Two typos remain.",
     ]
     assert [reply for reply in replies if await ends(reply)] == []
 

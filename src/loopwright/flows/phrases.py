@@ -32,6 +32,7 @@ def _any(words: str) -> str:
 _LETTER = r"[^\W_\u3040-\u30ff\u3400-\u9fff]"
 _SENTENCE_END = re.compile(r"[.!?\u2026]+(?=[\s*_\"')\]]|$)|[\n\u3002\uff01\uff1f]")
 _CLAUSE_END = re.compile(r"[,;:=(\u2013\u2014\u3001\uff0c\uff1a\uff1b]| -+ |" + _any("and so but"))
+_CHEER = re.compile(r"[\u2705\u2714\U0001f389\U0001f44d\U0001f680]")  # ends the clause before it
 _CODE = re.compile(r"```.*?```", re.DOTALL)
 _WORD = re.compile(r"[^\W_]+(?:'[^\W_]+)?")
 
@@ -152,6 +153,8 @@ _ALL_CLEAR = re.compile(
     rf"|{_any(_FAULT)}(?: (?!not|must|should|be|to)\w+){{0,5}} "
     + _any("fixed addressed resolved corrected gone met applied")
     + rf"|{_any(_FAULT)}\W+(?:none\b|\[\])"
+    + rf'|"{_ANY_FAULT}": ?(?:""|null\b|\[\])'
+    + rf"|\bthank(?:s| you) for (?:the|your|these|those) {_any('changes edits fix(?:es)?')}"
     + r"|\brequirements?\b|\bas required\b|\bnot too \w+|无需|没有问题|ありません"
     + "|"
     + _any(r"keine_\w+ нет pas_de_\w+ no_hay_\w+")
@@ -177,6 +180,8 @@ def read(reply: str, signal: str) -> Reading:
     text = reply.casefold()
     if _WORD.search(prose := _CODE.sub("\n", text)):  # a shell's loop ends in "done" too
         text = prose
+    # An element that holds only the signal is a label and its value.
+    text = re.sub(rf"<(\w+)>\s*({re.escape(signal)})\s*</\1>", r"\n\1: \2\n", text)
     is_chosen = signal not in _EVERYDAY or (signal == "done" and "DONE" in reply)
     reading: Reading = "feedback"
     for found in reversed(list(_whole_words(signal).finditer(text))):
@@ -218,7 +223,7 @@ def _read_sentence(before: str, signal: str, after: str, is_chosen: bool) -> Rea
     opening = _SENTENCE_END.split(before)[-1]
     closing = _SENTENCE_END.split(after, maxsplit=1)[0]
     *clauses, lead = map(_words, _CLAUSE_END.split(opening))
-    tail = _words(_CLAUSE_END.split(closing, maxsplit=1)[0])
+    tail = _words(_CLAUSE_END.split(_CHEER.sub(",", closing), maxsplit=1)[0])
     if _NEGATION.search(lead) or _CONDITION.search(f"{opening} {closing}"):
         return "feedback"
     if after[len(closing) :].startswith("?") and not _CONFIRMED.match(after[len(closing) :]):
@@ -252,7 +257,7 @@ def _is_one_item(label: str) -> bool:
     """Whether the words before a colon name an item of a checklist, as in "Title: done"."""
     if _VERDICT.search(label) or _APPROVAL.search(label) or _ALL_CLEAR.search(label):
         return False
-    return len(label.split()) <= 3
+    return 1 <= len(label.split()) <= 3
 
 
 def _asks_for_change(text: str) -> bool:
