@@ -218,3 +218,10 @@ def test_the_docs_quote_the_prompts():
     page = Path(__file__).parents[2] / "docs/reference/flows.md"
     words = " ".join(page.read_text(encoding="utf-8").split())
     assert Writer.REVISE_PROMPT in words and Critic.SYSTEM_PROMPT in words
+
+
+async def test_a_critic_whose_model_gives_no_json_is_not_told_to_change_an_option_it_lacks():
+    critic = Critic(model=ScriptedModel(lambda request: "Fine."), criteria=CRITERIA)
+    with pytest.raises(InvalidOutputError, match="Use another model") as caught:
+        await critic.call("draft")
+    assert "output_type" not in str(caught.value)

@@ -78,6 +78,7 @@ def test_none_and_single_settings(changed):
         ('[writer]\nmodel = "a/b"\n[critic]\nmodel = 3\n', "line 4 .*Put it in quotes"),
         ('[writer]\nsystem_prompt = """\ncycles = 1\n"""\ncycles = 2', "line 5: .*above the first"),
         ('cycles = "3"', "line 1 .*without quotes"),
+        ('cycles = "1,000"', "line 1 .*without quotes or commas"),
         ("patience = 1\ncycles = 0", r"line 2 \(cycles\): cycles must be a whole number"),
         ('[critic]\ncriteria = "Short"', "line 2 .*square brackets"),
         ('returns = "good"', 'line 1 .*"best"'),

@@ -200,8 +200,8 @@ class _Attempt:
             )
         wrote = f" It wrote {shorten(message.text, 200)!r}, and the verdict was: {thought.problem}"
         return InvalidOutputError(
-            f"{model} gave no valid {self.config.output.name} {when}. Simplify output_type, or "
-            f"use another model.{'' if WITHHELD.of(self.dialogue.call) else wrote}"
+            f"{model} gave no valid {self.config.output.name} {when}. Use another model, or "
+            f"ask for a simpler answer.{'' if WITHHELD.of(self.dialogue.call) else wrote}"
         )
 
 

@@ -7,6 +7,7 @@ shared with the original, as are all memories, so that whatever refers to them s
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -128,6 +129,8 @@ def _fix(hint: Any, value: Any) -> str:
         return " Put it in square brackets."
     if value is not None and not isinstance(value, str | list | dict) and accepts(hint, "?"):
         return " Put it in quotes."
+    if isinstance(value, str) and accepts(hint, 1) and re.fullmatch(r"-?\d+(,\d+)+", value):
+        return " Write it without quotes or commas, as in 0.5 or 1000."
     if isinstance(value, str) and (accepts(hint, 1) or accepts(hint, True)):
         return " Write it without quotes."
     return " Write none as {none = true}." if accepts(hint, None) else ""
