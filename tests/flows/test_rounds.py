@@ -329,3 +329,18 @@ async def test_a_message_that_waits_when_a_draft_is_accepted_gets_a_cycle(cycles
         result = await run.result()
     assert result.output == ("It costs $10." if unread else "It costs $12.")
     assert (result.completed, result.unread) == (True, unread)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_an_approval_does_not_hide_the_score_of_a_judge_that_rejected(order):
+    class Judged(Flow):
+        async def orchestrate(self, context, message):
+            rounds = context.rounds("round", 3, returns="best")
+            for round in rounds:
+                for judge in self.parts:
+                    await round.judge(judge, round.number)
+            return rounds.finish()
+
+    judges = [lambda draft: Verdict(False, "Less.", -draft), lambda draft: Verdict(True, score=1)]
+    result = await Judged(judges[::order]).call("")
+    assert (result.output, result.score) == (1, -1)

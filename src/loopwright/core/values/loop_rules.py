@@ -65,7 +65,11 @@ class LoopRules:
 
 
 def add_reply(record: CycleRecord, reply: Any) -> None:
-    """Put a judge's reply in a record. Of several judges all must accept, and advice adds up."""
+    """Put a judge's reply in a record.
+
+    Of several judges none may reject, and advice adds up. The last score counts, but that of an
+    approval never replaces that of a rejection. A text neither accepts nor rejects.
+    """
     record.interrupted = False
     if is_bool(reply):
         reply = Verdict(bool(reply))
@@ -77,7 +81,8 @@ def add_reply(record: CycleRecord, reply: Any) -> None:
         record.feedback = with_messages(record.feedback, [feedback])
     if verdict is None:
         return
-    if verdict.score is not None:
+    is_overruled = verdict.done and record.rejected and record.score is not None
+    if verdict.score is not None and not is_overruled:
         record.score = verdict.score
     if not verdict.done:
         record.reject()
