@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..core.layers.events.channels import CHANNELS, post, publish, room, wants_text
+from ..core.layers.events.channels import CHANNELS, post, publish, room, takes_text
 from ..core.values.events import (
     ReasoningDelta,
     RequestFinished,
@@ -47,7 +47,7 @@ async def report(proceed: Handler, exchange: Exchange) -> Reply:
     failure = None
     try:
         reply = await proceed(exchange)
-        if wants_text(call):
+        if takes_text(call):
             await publish_whole(exchange, reply.message)
         return reply
     except Exception as error:

@@ -18,18 +18,22 @@ from .usage import NOTHING_SPENT, Usage
 if TYPE_CHECKING:
     from .question import Question
 
+_INTERNAL = {"is_internal": True}  # marks a field that `to_json` leaves out
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Event:
     """The base of all events. `call_id` tells apart simultaneous calls that share a `path`.
 
-    `replayed` is true when a resume only goes over what an earlier run has done.
+    `replayed` is true when a resume only goes over what an earlier run has done. `position`
+    is set by `store.follow`, whose `after` takes it.
     """
 
     type: ClassVar[str]
     path: str
     call_id: int = field(default=0, repr=False)
     replayed: bool = field(default=False, repr=False)
+    position: int = field(default=0, compare=False, repr=False, metadata=_INTERNAL)
 
     def to_json(self) -> str:
         """Return one line of JSON, with the event's `type` tag and its fields.
@@ -39,9 +43,6 @@ class Event:
         sent = (each.name for each in fields(self) if not each.metadata.get("is_internal"))
         values = {name: _plain(getattr(self, name)) for name in sent}
         return json.dumps({"type": self.type, **values})
-
-
-_INTERNAL = {"is_internal": True}  # marks a field that only listeners in this process get
 
 
 def _plain(value: Any) -> Any:
@@ -104,8 +105,9 @@ class CallFinished(Event):
         *,
         path: str,
         call_id: int = 0,
+        position: int = 0,
     ) -> None:
-        values = (path, call_id, replayed, name, result, error, usage, duration)
+        values = (path, call_id, replayed, position, name, result, error, usage, duration)
         for attribute, value in zip(_OF_CALL_FINISHED, values, strict=True):
             object.__setattr__(self, attribute, value)
 

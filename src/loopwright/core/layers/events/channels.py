@@ -16,7 +16,9 @@ from .listeners import Listener
 class Channel(Protocol):
     """Somewhere that events go."""
 
-    wants_text: bool
+    @property
+    def wants_text(self) -> bool:
+        """Whether requests should stream for it."""
 
     @property
     def is_full(self) -> bool:
@@ -64,6 +66,11 @@ class _Filtered:
 def wants_text(call: Call) -> bool:
     """Whether anyone listens for a model's text as it is written."""
     return any(channel.wants_text for channel in CHANNELS.of(call))
+
+
+def takes_text(call: Call) -> bool:
+    """Whether anyone takes a model's text, if only in one piece, as a store does."""
+    return any(each.wants_text or getattr(each, "keeps_text", False) for each in CHANNELS.of(call))
 
 
 def post(call: Call, kind: Callable[..., Event], /, **fields: Any) -> None:
@@ -155,6 +162,7 @@ def _announce_end(call: Call) -> None:
 def _send(call: Call, event: Any, kind: type[Event]) -> None:
     event.path = call.path
     event.call_id = call.id
+    event.position = 0
     event.replayed = call.recorder is not None and call.recorder.replaying
     event.__class__ = kind
     for channel in call.scope.get(CHANNELS, ()):
