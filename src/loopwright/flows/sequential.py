@@ -96,6 +96,8 @@ def in_line(stops: Iterable[int | None]) -> list[Arrow]:
 def _join(first: Any, second: Any) -> BaseAgent[Any, Any]:
     steps: list[BaseAgent[Any, Any]] = []
     for side in map(as_agent, (first, second)):
-        is_plain = type(side) is SequentialFlow and is_bare(side) and not side.keep_going
-        steps.extend(side.parts if is_plain else [side])
+        if type(side) is SequentialFlow and is_bare(side) and not side.keep_going:
+            steps.extend(side.parts)
+        else:
+            steps.append(side)
     return SequentialFlow(steps)
