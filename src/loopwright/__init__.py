@@ -13,6 +13,7 @@ from .core.agents.functions import as_agent
 from .core.agents.options import CallOptions
 from .core.agents.rounds import Rounds
 from .core.agents.run import Run
+from .core.agents.sleep import sleep
 from .core.journal.answers import RUN_AGAIN
 from .core.journal.store import Store
 from .core.kernel.failure import partial_result
@@ -32,6 +33,7 @@ from .core.values.errors import (
     OutcomeUnknown,
     OwnershipError,
     Paused,
+    QuestionExpired,
     ReplayError,
     RunAbortedError,
     RunFinishedError,
@@ -91,6 +93,7 @@ from .flows.recovery import Fallback, Retry
 from .flows.sequential import SequentialFlow
 
 if TYPE_CHECKING:
+    from .core.agents.supervisor import supervise
     from .flows.best_of import BestOf
     from .flows.escalate import Escalate
     from .flows.guard import Guard
@@ -141,6 +144,7 @@ else:
         globals(),
         **{"flows.best_of": "BestOf", "flows.escalate": "Escalate", "flows.guard": "Guard"},
         **{"flows.panel": "Panel", "flows.person": "ask_verdict", "flows.race": "Race"},
+        **{"core.agents.supervisor": "supervise"},
         graph="END Graph GraphConfigError GraphError GraphInputError InfiniteLoopError Node "
         "node route",
         llm="CompactIfFull Context Critic HandoffFlow InvalidOutputError LLMAgent Loop "
@@ -232,6 +236,7 @@ __all__ = [
     "Progress",
     "Question",
     "QuestionAsked",
+    "QuestionExpired",
     "Race",
     "ReasoningDelta",
     "ReplayError",
@@ -299,6 +304,8 @@ __all__ = [
     "read_result",
     "report",
     "route",
+    "sleep",
+    "supervise",
     "tool",
     "waiting_for_user",
     "wrap_up_loop",

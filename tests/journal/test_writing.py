@@ -213,9 +213,9 @@ async def test_no_heartbeat_follows_the_end_of_a_replay(store, steps, monkeypatc
             late.append(lease.epoch in released)
             return await self.store.append(lease, entries)
 
-        async def release(self, lease, status):
+        async def release(self, lease, status, **due):
             released.add(lease.epoch)
-            await self.store.release(lease, status)
+            await self.store.release(lease, status, **due)
 
     async def let_a_heartbeat_fall_due(_):
         time.sleep(0.03)

@@ -19,8 +19,8 @@ async def test_a_resume_between_a_failure_and_the_news_of_it_is_not_lost(site, f
     failures, released, resumed = [ValueError("once")], anyio.Event(), anyio.Event()
 
     class SlowToReport:
-        async def release(self, lease, status):
-            await store.release(lease, status)
+        async def release(self, lease, status, **due):
+            await store.release(lease, status, **due)
             released.set()
             await resumed.wait()
 

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from ..core.agents.base import BaseAgent
+from ..core.agents.given_parameters import mark_as_given
 
 _GIVEN = "loopwright.parameters"  # in the context's `meta`: by option, the values
 
@@ -45,7 +46,12 @@ def with_given_parameters(flows: list[BaseAgent[Any, Any]]) -> list[BaseAgent[An
     for own in everyone:
         changes = [each for file in files for each in changes_in_file(own, file, everyone)]
         changes += [each for option in options for each in changes_in_option(own, option, everyone)]
-        changed.append(with_changes(own.flow, changes))
+        flow = with_changes(own.flow, changes)
+        keys, now = {each.parameter.key for each in changes}, flow.parameters()
+        # A table of settings is listed by its entries.
+        given = [key for key in now if key in keys or key.rpartition(".")[0] in keys]
+        mark_as_given(flow, {key: now[key] for key in given})
+        changed.append(flow)
     return changed
 
 

@@ -17,6 +17,7 @@ from ..core.values.stops import (
     StoppedByUntil,
     StoppedByVerdict,
 )
+from ..core.values.times import format_moment
 from ..core.values.traits import Shape
 from .formatting import format_count, format_error
 
@@ -37,6 +38,8 @@ class Conclusion(NamedTuple):
 def ending(result: Result[Any] | None, error: Exception | None = None) -> Conclusion:
     """Return how a call ended. A flow that is no loop takes its reason from a loop inside it."""
     error = error or (result.error if result else None)
+    if isinstance(error, Paused) and error.due is not None and not error.questions:
+        return Conclusion("paused", f"sleeping until {format_moment(error.due)}")
     if isinstance(error, Paused):
         return Conclusion("paused", f"waiting for {format_count(len(error.questions), 'answer')}")
     if isinstance(error, OutcomeUnknown):

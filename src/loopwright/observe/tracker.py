@@ -41,7 +41,7 @@ def is_pausing() -> bool:
     """Whether the call that is ending was cancelled only so that its run can pause."""
     call = CURRENT.get()
     journal = JOURNAL.of(call) if call else None
-    return journal is not None and bool(journal.idle.questions)
+    return journal is not None and journal.idle.has_paused
 
 
 class Cycle(NamedTuple):

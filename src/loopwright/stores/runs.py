@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, get_args
 
-from ..core.journal.store import Lease, RunInfo, RunStatus, Signals
+from ..core.journal.store import Lease, RunInfo, RunStatus, Signals, due_before, status_before
 from ..core.values.errors import OwnershipError, RunAbortedError, UnknownRunError
+from ..core.values.times import moment_at
 from .database import Connection
 from .encoding import decoding, digest, escape, unescape
 from .owner import Owner
 from .pool import Job, Pool, wait_briefly
 from .schema import TABLES_OF_A_RUN
 
-_INFO = "id, flow, status, created, updated, tags, number"
+INFO = "id, flow, status, created, updated, tags, number, due"
 _STATUSES = {status: status for status in get_args(RunStatus)}
 
 
@@ -75,9 +76,9 @@ class Runs:
         self._lease = lease
 
     async def describe(self, run_id: str) -> RunInfo:
-        sql = f"SELECT {_INFO} FROM loopwright_runs WHERE id = ?"
+        sql = f"SELECT {INFO} FROM loopwright_runs WHERE id = ?"
         if rows := await self._pool.select(sql, escape(run_id)):
-            return _info(rows[0])
+            return info_of(rows[0])
         raise self.unknown(run_id)
 
     async def page(
@@ -93,10 +94,12 @@ class Runs:
         if status is not None:
             conditions.append(("status = ?", status))
         where, values = zip(*conditions, strict=True)
-        sql = f"SELECT {_INFO} FROM {tables} WHERE {' AND '.join(where)} ORDER BY {order} LIMIT ?"
-        return list(map(_info, await self._pool.select(sql, *values, min(limit or 2**62, 2**62))))
+        sql = f"SELECT {INFO} FROM {tables} WHERE {' AND '.join(where)} ORDER BY {order} LIMIT ?"
+        return list(map(info_of, await self._pool.select(sql, *values, min(limit or 2**62, 2**62))))
 
-    async def claim(self, run_id: str, flow: str | None, force: bool) -> Claim:
+    async def claim(
+        self, run_id: str, flow: str | None, force: bool, if_due: bool = False
+    ) -> Claim:
         name, flow_name = escape(run_id), None if flow is None else escape(flow)
         owner = Owner.new()
         holder = owner.text()
@@ -119,6 +122,8 @@ class Runs:
                 raise aborted(run_id)
             if not force:
                 found.refuse_if_owned()
+            if if_due and not _is_due(db, found.info):
+                raise OwnershipError(f"Run {run_id!r} is no longer due: another has resumed it.")
             db.execute(
                 "UPDATE loopwright_runs SET claimed = claimed + 1, owner = ?, "
                 "expires = {now} + ?, due = NULL, "
@@ -132,7 +137,8 @@ class Runs:
         def undo() -> Job[None] | None:
             if job.error is not None:
                 return None
-            return self._start_release(job.value(), job.value().before.status)
+            before = job.value().before
+            return self._start_release(job.value(), status_before(before), due_before(before))
 
         job = self._pool.submit(work, transaction=True)
         try:
@@ -145,22 +151,27 @@ class Runs:
                 await wait_briefly(releasing)
             raise
 
-    async def release(self, claim: Claim, status: RunStatus) -> None:
+    async def release(self, claim: Claim, status: RunStatus, due: datetime | None) -> None:
         try:
-            await self._start_release(claim, status).get()  # a cancellation leaves it queued
+            await self._start_release(claim, status, due).get()  # a cancellation leaves it queued
         finally:
             Owner.parse(claim.holder).retire()
 
-    def _start_release(self, claim: Claim, status: RunStatus) -> Job[None]:
+    def _start_release(self, claim: Claim, status: RunStatus, due: datetime | None) -> Job[None]:
         tried = False
+        # What is due already must be so by the database's clock too, which may be behind ours.
+        is_due = due is not None and due <= datetime.now(UTC)
+        new_due, when = ("{now}", []) if is_due else ("?", [due and due.timestamp()])
+        if status == "paused":  # an answer may have come since it decided to pause
+            new_due = f"COALESCE(due, {new_due})"
 
         def work(db: Connection) -> None:
             nonlocal tried
             changed = db.execute(
                 "UPDATE loopwright_runs SET owner = NULL, expires = NULL, updated = {now}, "
-                "status = CASE status WHEN 'aborted' THEN status ELSE ? END "
-                "WHERE number = ? AND owner = ?",
-                (status, *claim.fence),
+                "status = CASE status WHEN 'aborted' THEN status ELSE ? END, "
+                f"due = {new_due} WHERE number = ? AND owner = ?",
+                (status, *when, *claim.fence),
             ).rowcount
             if not (changed or tried):
                 raise ended(claim)
@@ -171,7 +182,7 @@ class Runs:
     async def abort(self, run_id: str) -> None:
         await self._update(
             run_id,
-            "UPDATE loopwright_runs SET status = 'aborted', updated = {now} "
+            "UPDATE loopwright_runs SET status = 'aborted', due = NULL, updated = {now} "
             "WHERE number = ? AND status NOT IN ('finished', 'aborted')",
         )
 
@@ -238,7 +249,7 @@ class Runs:
 def lock(db: Connection, name: str) -> LockedRun | None:
     """Read the run with this escaped id, and lock its row."""
     rows = db.execute(
-        f"SELECT {_INFO}, claimed, owner, expires - {{now}}, sent, pings, taken "
+        f"SELECT {INFO}, claimed, owner, expires - {{now}}, sent, pings, taken "
         "FROM loopwright_runs WHERE id = ? {lock}",
         (name,),
     ).fetchall()
@@ -247,7 +258,15 @@ def lock(db: Connection, name: str) -> LockedRun | None:
     *info, claims, holder, left, sent, pings, taken = rows[0]
     with decoding("The row of a run"):
         signals = Signals(int(sent), int(pings))
-        return LockedRun(_info(info), int(claims), holder, left or 0, signals, int(taken))
+        return LockedRun(info_of(info), int(claims), holder, left or 0, signals, int(taken))
+
+
+def _is_due(db: Connection, info: RunInfo) -> bool:
+    """Say whether a run that has no live owner was killed, or is due by the database's clock."""
+    if info.status in ("running", "finished"):
+        return info.status == "running"
+    sql = "SELECT 1 FROM loopwright_runs WHERE number = ? AND due <= {now}"
+    return bool(db.execute(sql, (info.position,)).fetchall())
 
 
 def lock_own(db: Connection, claim: Claim) -> LockedRun:
@@ -292,8 +311,8 @@ def _untag(db: Connection, info: RunInfo) -> None:
         db.execute(sql, (digest(*pair), info.position))
 
 
-def _info(row: Sequence[Any]) -> RunInfo:
-    run_id, flow, status, created, updated, tags, number = row
+def info_of(row: Sequence[Any]) -> RunInfo:
+    run_id, flow, status, created, updated, tags, number, due = row
     with decoding("The row of a run"):
         return RunInfo(
             unescape(run_id),
@@ -303,4 +322,5 @@ def _info(row: Sequence[Any]) -> RunInfo:
             datetime.fromtimestamp(updated, UTC),
             dict(json.loads(tags)),
             number,
+            moment_at(due),
         )

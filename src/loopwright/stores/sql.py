@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
 from threading import Thread
 from typing import Any, Self, get_args
 
@@ -25,6 +26,7 @@ from ..core.layers.memory.memory import Memory
 from ..core.runtime.tasks import Future, Running
 from ..core.values import checks
 from .database import Database
+from .due import due_runs
 from .encoding import escape
 from .entries import Entries
 from .inbox import Inboxes
@@ -155,17 +157,24 @@ class SQLStore(ThreadedStore):
     def identity(self) -> str:
         return self._pool.database.identity
 
-    async def claim(self, run_id: str, *, flow: str | None = None, force: bool = False) -> Lease:
-        return await self._runs.claim(run_id, flow, force)
+    async def claim(
+        self, run_id: str, *, flow: str | None = None, force: bool = False, if_due: bool = False
+    ) -> Lease:
+        return await self._runs.claim(run_id, flow, force, if_due)
+
+    async def due_runs(self, flows: Collection[str], limit: int) -> list[RunInfo]:
+        return await due_runs(self._pool, flows, checks.count("limit", limit))
 
     append = ThreadedStore.append
 
     def _begin_append(self, lease: Lease, entries: Sequence[tuple[str, str]]) -> Running[bool]:
         return self._entries.append(Claim.of(lease), entries)
 
-    async def release(self, lease: Lease, status: RunStatus) -> None:
+    async def release(
+        self, lease: Lease, status: RunStatus, *, due: datetime | None = None
+    ) -> None:
         checks.choice("status", status, get_args(RunStatus))
-        await self._runs.release(Claim.of(lease), status)
+        await self._runs.release(Claim.of(lease), status, due)
 
     async def read(self, run_id: str, *, after: int = 0, limit: int = 500) -> list[Row]:
         return await self._entries.read(run_id, after, checks.count("limit", limit))

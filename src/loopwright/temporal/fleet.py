@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from ..core.journal.inbox import send_to
 from ..core.journal.store import Store, checked_store
 from ..core.journal.stored import read_run
-from ..core.journal.submit import create_run, hand_in
+from ..core.journal.submit import checked_memory_id, create_run, hand_in, when_free
 from ..core.kernel.failure import mark_of
 from ..core.values.budget import Budget, checked_budget
 from ..core.values.built import Built
@@ -17,7 +17,6 @@ from ..core.values.errors import ConfigError
 from ..core.values.question import Question
 from ..core.values.result import Result
 from .connection import Connection
-from .ownership import when_free
 from .queue import QueueClient, RunQueue
 from .remote import RemoteFlow, decoded
 
@@ -77,8 +76,7 @@ class Fleet(QueueClient, Built):
         """
         run_id = os.urandom(12).hex() if run_id is None else run_id
         flow, budget = _checked_name(flow), checked_budget(budget)
-        if memory_id is not None and not (isinstance(memory_id, str) and memory_id):
-            raise ConfigError(f'memory_id must be some text, such as "user-7", not {memory_id!r}.')
+        memory_id = checked_memory_id(memory_id)
         await self._connection.check()
         await when_free(
             lambda: create_run(

@@ -2,30 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
-
-import anyio
+from typing import Any
 
 from ..core.journal.store import Lease, Store
-from ..core.values.errors import OwnershipError
-
-T = TypeVar("T")
-
-
-async def when_free(
-    work: Callable[[], Awaitable[T]], unless: Callable[[], bool] = lambda: False
-) -> T:
-    """Do work that claims a run, once the run's owner has let go."""
-    delay = 0.02
-    while True:
-        try:
-            return await work()
-        except OwnershipError:
-            if unless():
-                raise
-        await anyio.sleep(delay)
-        delay = min(delay * 2, 1)
+from ..core.journal.submit import when_free as when_free
 
 
 class WorkerStore:
@@ -36,11 +16,15 @@ class WorkerStore:
         self._store = store
         self._force = force
 
-    async def claim(self, run_id: str, *, flow: str | None = None, force: bool = False) -> Lease:
+    async def claim(
+        self, run_id: str, *, flow: str | None = None, force: bool = False, if_due: bool = False
+    ) -> Lease:
         # Runs nested in this one were held by the same lost worker, unless that is now this one.
         if self._force and self.lease is not None:
             await self._store.append(self.lease, [])
-        lease = await self._store.claim(run_id, flow=flow, force=force or self._force)
+        lease = await self._store.claim(
+            run_id, flow=flow, force=force or self._force, if_due=if_due
+        )
         if self.lease is None:
             self.lease = lease
         return lease

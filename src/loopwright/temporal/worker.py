@@ -12,10 +12,13 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
 from ..core.agents.base import AgentLike, BaseAgent
-from ..core.agents.functions import as_agent
+from ..core.agents.given_parameters import as_started
+from ..core.agents.supervisor import flows_by_name
+from ..core.journal.format.entries import HEADER
 from ..core.journal.format.errors import error_from_json, error_to_json
 from ..core.journal.store import Store, checked_store
-from ..core.journal.stored import read_run
+from ..core.journal.stored import find_entry, read_run
+from ..core.journal.submit import when_free
 from ..core.kernel.call import CURRENT
 from ..core.runtime.background import RemoteTask, start_in_background
 from ..core.runtime.tasks import Future, TaskStopped, scheduler
@@ -31,7 +34,7 @@ from ..core.values.errors import (
 from ..core.values.events import Event
 from .connection import Connection, TemporalError
 from .heartbeat import FASTEST, Heartbeat
-from .ownership import WorkerStore, when_free
+from .ownership import WorkerStore
 from .payloads import ACTIVITY, ENDED, FAILED, HANDED_ON, PAUSED, RunRequest
 
 if TYPE_CHECKING:
@@ -63,7 +66,7 @@ class Worker:
     ) -> None:
         if on_event is not None:
             checks.function("on_event", on_event)
-        self._flows = _by_name(flows)
+        self._flows = flows_by_name(flows, "Worker([refine], store=store)")
         self._store = checked_store(store)
         self._connection = Connection(temporal, task_queue)
         self._concurrency = checks.count("concurrency", concurrency)
@@ -232,20 +235,4 @@ class Worker:
                 f"The workers of {self._connection.task_queue!r} serve no flow {name!r}, only "
                 f"{', '.join(map(repr, self._flows))}.{checks.nearest(name, self._flows)}"
             )
-        return self._flows[name]
-
-
-def _by_name(flows: Any) -> dict[str, BaseAgent[Any, Any]]:
-    if isinstance(flows, Mapping):
-        agents = [as_agent(flow, name=name) for name, flow in flows.items()]
-    elif isinstance(flows, Iterable) and not isinstance(flows, str):
-        agents = [as_agent(flow) for flow in flows]
-    else:
-        agents = []
-    if not agents:
-        raise ConfigError("A Worker needs a list of flows, such as Worker([refine], store=store).")
-    served: dict[str, BaseAgent[Any, Any]] = {}
-    for agent in agents:
-        if served.setdefault(agent.name, agent) is not agent:
-            raise ConfigError(f"Two flows are named {agent.name!r}. Give each its own name=.")
-    return served
+        return as_started(self._flows[name], await find_entry(self._store, run_id, HEADER) or {})

@@ -23,7 +23,9 @@ class ScratchStore:
         other._rows, other._flow, other._status = dict(self._rows), self._flow, self._status
         return other
 
-    async def claim(self, run_id: str, *, flow: str | None = None, force: bool = False) -> Lease:
+    async def claim(
+        self, run_id: str, *, flow: str | None = None, force: bool = False, if_due: bool = False
+    ) -> Lease:
         self._flow, now = self._flow or flow or "", datetime.now(UTC)
         before = RunInfo(run_id, self._flow, self._status, now, now)
         self._status = "finished" if self._status == "finished" else "running"
@@ -35,7 +37,9 @@ class ScratchStore:
             self._rows[key] = Row(position, key, body)
         return False
 
-    async def release(self, lease: Lease, status: RunStatus) -> None:
+    async def release(
+        self, lease: Lease, status: RunStatus, *, due: datetime | None = None
+    ) -> None:
         self._status = status
 
     async def read(self, run_id: str, *, after: int = 0, limit: int = 500) -> list[Row]:

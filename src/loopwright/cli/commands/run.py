@@ -14,8 +14,11 @@ from typing import Any, NoReturn
 import click
 
 from ...core.agents.base import BaseAgent
+from ...core.agents.given_parameters import as_started, given_to
 from ...core.journal.answers import RUN_AGAIN
+from ...core.journal.format.entries import HEADER
 from ...core.journal.runs import STORED_MESSAGE
+from ...core.journal.stored import find_entry
 from ...core.kernel.failure import partial_result
 from ...core.values.errors import AnswerError, LoopwrightError, OutcomeUnknown
 from ...core.values.result import Result
@@ -180,6 +183,8 @@ class _Job:
     ) -> tuple[Result[Any], int | None]:
         signals: list[int] = []
         async with opened_store(self.store) as store:
+            if store is not None and (header := await find_entry(store, str(self.run_id), HEADER)):
+                flow = as_started(flow, header, but=given_to(flow))
             try:
                 with cancelled_by_signals(signals):
                     return await flow.call(

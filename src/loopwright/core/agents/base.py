@@ -31,6 +31,7 @@ from ..kernel.call import Call, Callee
 from ..kernel.effects import effect
 from ..layers.budget import METERS, refuse_if_spent
 from ..layers.hooks import with_hooks
+from ..values.budget import Budget
 from ..values.built import Built
 from ..values.cached import cached_property
 from ..values.display import Displayed
@@ -40,6 +41,7 @@ from ..values.hooks import Hooks
 from ..values.result import Result
 from ..values.traits import Arrow, Shape
 from ..values.verdict import Verdict
+from .given_parameters import given_to
 from .options import CallOptions, ResumeOptions, accept, begin_with_options
 from .run import Run
 from .sync import run_from_sync
@@ -146,6 +148,34 @@ class BaseAgent(Callee, Built, Displayed, Generic[In, Out]):
         cannot, and `Paused` while questions are open.
         """
         return await self.call(STORED_MESSAGE, store=store, run_id=run_id, **options)
+
+    async def submit(
+        self,
+        message: In,
+        *,
+        store: Store,
+        run_id: str | None = None,
+        budget: Budget | None = None,
+        memory_id: str | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> str:
+        """Store a run for `supervise` to take up, and return its id at once.
+
+        Submitting a known `run_id` again changes nothing; with another flow or message it is a
+        `ReplayError`. `memory_id` names a `store.memory` for its conversations.
+        """
+        from ..journal.submit import submit_run
+
+        return await submit_run(
+            store,
+            run_id,
+            self.name,
+            message,
+            budget=budget,
+            memory_id=memory_id,
+            tags=tags,
+            parameters=given_to(self),
+        )
 
     def hook(self, **hooks: Unpack[Hooks]) -> Self:
         """Append functions to the hook chains, and return this agent."""

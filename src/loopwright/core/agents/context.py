@@ -13,6 +13,7 @@ import anyio
 from ..journal.format.choices import ChoiceCodec
 from ..journal.history import recorded_ending
 from ..journal.set_order import has_loose_order, map_in_recorded_order
+from ..journal.timers import Wait, sleep_in
 from ..kernel.call import DEADLINE, Callee, new_call
 from ..kernel.effects import effect
 from ..layers import budget, hooks
@@ -29,6 +30,7 @@ from ..values.loop_rules import LoopRules, Returns, Revise
 from ..values.result import Result, is_denied
 from ..values.span import OBSERVER, Role
 from ..values.stops import Stopped
+from ..values.times import seconds_in
 from ..values.traits import Shape
 from ..workspace import files_of
 from .base import AgentLike
@@ -290,9 +292,10 @@ class FlowContext(Cursor):
         return value
 
     async def sleep(self, seconds: float) -> None:
-        """Wait, unless the flow is being replayed."""
-        if not self._call.replaying:
-            await anyio.sleep(seconds)
+        """Wait. A stored run records the deadline, so a resume waits only for what is left."""
+        if seconds == math.inf:
+            await anyio.sleep_forever()
+        await sleep_in(self._lane, Wait(seconds_in("seconds", seconds)), is_flow=True)
 
     @asynccontextmanager
     async def holding(self, lock: _Lock) -> AsyncIterator[None]:

@@ -29,6 +29,7 @@ from ..values.events import Event
 from ..values.question import Question
 from ..values.result import Result
 from ..workspace.settings import Workspace, as_workspace
+from .given_parameters import keep_parameters
 from .stack import compose_layers
 
 CONTEXT: Key[Any] = Key(None)
@@ -143,6 +144,7 @@ async def begin_with_options(
             stack.push_async_callback(listener.close, partial(_is_cut_short, call))
         if "run_id" in options:
             await stack.enter_async_context(recorded_run(call, message_hint))
+            await keep_parameters(call)
         elif journal and STORE.of(call) is not journal.store:
             raise ConfigError("To record a nested call in another store, give it a run_id too.")
         compose_layers(call)

@@ -16,6 +16,7 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from datetime import UTC, datetime, timedelta
 from time import process_time
 
 import anyio
@@ -27,7 +28,7 @@ from ..values.errors import StoreError
 from ..values.stops import StoppedByBudget
 from ..values.warnings import warn
 from .journal import Journal
-from .store import Lease, RunStatus
+from .store import RunStatus
 from .writer import BUSY, BatchWriter
 
 logger = logging.getLogger("loopwright")
@@ -35,6 +36,7 @@ logger = logging.getLogger("loopwright")
 GRACE = 1.0  # idle seconds that a store is given after a cancellation or a deadline
 _MOST_GRACES = 3  # on the clock, however busy the process is
 _SLICE = 0.05  # seconds that are judged idle or busy together
+_OUTAGE_WAIT = timedelta(seconds=5)
 _LAST_CHANCE = 0.1  # for a release to get under way; a store may finish it in the background
 
 
@@ -98,25 +100,38 @@ async def _wait_briefly(task: Task[None], writer: BatchWriter) -> None:
 
 
 async def release(
-    journal: Journal, lease: Lease, status: RunStatus, error: BaseException | None
+    journal: Journal,
+    status: RunStatus,
+    due: datetime | None,
+    error: BaseException | None,
+    *,
+    again: bool,
 ) -> None:
-    """Write what is left and release the lease. `error` is what the run has ended with."""
+    """Write what is left and release the lease. `error` is what the run has ended with.
+
+    With `again`, a run whose end cannot be written is due again soon, as it would be after a kill.
+    """
     writer = journal.writer
+    soon = datetime.now(UTC) + _OUTAGE_WAIT if again else None
     try:
         await writer.close()
     except BaseException:
         with anyio.move_on_after(_LAST_CHANCE, shield=True):
-            await _release(journal, lease, "cancelled", must=False)
+            await _release(journal, "cancelled", soon, must=False)
         raise
-    await _release(journal, lease, "failed" if writer.error else status, must=error is None)
+    if writer.error is not None:
+        status, due = "failed", soon
+    await _release(journal, status, due, must=error is None)
     if writer.error is not None and error is None:
         raise writer.error
 
 
-async def _release(journal: Journal, lease: Lease, status: RunStatus, *, must: bool) -> None:
+async def _release(
+    journal: Journal, status: RunStatus, due: datetime | None, *, must: bool
+) -> None:
     try:
-        await journal.store.release(lease, status)
+        await journal.store.release(journal.lease, status, due=due)
     except StoreError:
         if must:
             raise
-        logger.warning("Run %r could not be given up in its store", lease.run_id)
+        logger.warning("Run %r could not be given up in its store", journal.run_id)

@@ -1,10 +1,14 @@
-"""Noticing that nothing in a run can go on without a person."""
+"""Noticing that nothing in a run can go on without a person, or before a timer rings."""
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context
+from dataclasses import dataclass, field
+from datetime import datetime
 from time import perf_counter
 from typing import Any
 
@@ -14,6 +18,7 @@ from ..kernel.call import Call
 from ..runtime.tasks import Task
 from ..values.errors import AnswerError, Paused
 from ..values.question import Question
+from ..values.times import moment_at
 
 
 def can_pause(call: Call) -> bool:
@@ -65,6 +70,16 @@ class Activity:
             self.parent.running.pop(self, None)
 
 
+@dataclass(slots=True)
+class Sleeper:
+    """A timer that is running."""
+
+    due: float
+    short: float  # so many seconds are not worth putting the run down for
+    turn: anyio.Event | None = None  # if it is overdue, set when no earlier one is left
+    deadline: float = field(default_factory=anyio.current_effective_deadline)  # of a scope round it
+
+
 _Look = dict[Activity, tuple[int, int]]  # for each idle call, its children so far and at present
 
 
@@ -74,23 +89,64 @@ class IdleDetector:
     Tasks that user code starts are not ours to see, so it looks at the call tree instead: a call
     is idle when it waits for an answer, or all its running children are idle. One look could fall
     between two steps of a sibling, so two looks in a row must agree.
+
+    A sleeping call is idle too. But only a supervised run pauses for timers alone, since nobody
+    would wake any other. A timer under a deadline of its own counts as work: a resume starts
+    deadlines afresh, so a pause could let it outsleep one.
     """
 
     def __init__(self, run_id: str, stop: Callable[[Exception], object]) -> None:
         self.root: Activity | None = None
         self.questions: list[Question] = []  # as they were when the run paused
         self.refusal: AnswerError | None = None  # to raise in place of `Paused`
+        self.due: datetime | None = None  # the next deadline, once the run has paused
+        self.has_paused = False
+        self.is_supervised = False
         self._run_id = run_id
+        self._outer_deadline = anyio.current_effective_deadline()
+        self._question_deadlines: set[float] = set()
+        self._sleepers: dict[Activity, Sleeper] = {}
+        self._inner_dues: list[datetime] = []
         self._stop = stop
         self._waiting: dict[Activity, Sequence[Question]] = {}
         self._watcher: Task[None] | None = None
 
-    async def wait(self, activity: Activity, questions: Sequence[Question]) -> Any:
-        """Wait until cancelled."""
+    async def wait(
+        self, activity: Activity, questions: Sequence[Question], due: datetime | None = None
+    ) -> Any:
+        """Wait until cancelled. `due` is that of a run inside this one, which has paused."""
+        if due is not None:
+            self._inner_dues.append(due)
+        self._question_deadlines.add(anyio.current_effective_deadline())
         with self.waiting(activity, questions):
-            if self._watcher is None or self._watcher.done:
-                self._watcher = Task(self._watch, Context())
+            self._start_watching()
             await anyio.sleep_forever()
+
+    @contextmanager
+    def sleeping(self, parent: Activity, sleeper: Sleeper) -> Iterator[None]:
+        """Count one line of a call's work as idle, while its timer runs."""
+        activity = Activity(parent.call, parent)
+        self._sleepers[activity] = sleeper
+        if self._needs_watching(sleeper):
+            self._start_watching()
+        try:
+            yield
+        finally:
+            del self._sleepers[activity]
+            activity.leave()
+            above: Activity | None = parent
+            while above is not None:  # one that also waits for a person may be at rest
+                above.wake()
+                above = above.parent
+
+    def _needs_watching(self, sleeper: Sleeper) -> bool:
+        is_free = sleeper.deadline >= self._outer_deadline
+        is_long = sleeper.due - time.time() > sleeper.short
+        return sleeper.turn is not None or (self.is_supervised and is_free and is_long)
+
+    def _start_watching(self) -> None:
+        if self._watcher is None or self._watcher.done:
+            self._watcher = Task(self._watch, Context())
 
     @contextmanager
     def waiting(self, activity: Activity, questions: Sequence[Question] = ()) -> Iterator[None]:
@@ -109,19 +165,49 @@ class IdleDetector:
     async def _watch(self) -> None:
         assert self.root is not None
         delay, before = 0.005, _Look()
-        while any(self._waiting.values()):
+        while any(self._waiting.values()) or any(
+            map(self._needs_watching, self._sleepers.values())
+        ):
             await anyio.sleep(delay)
             began, now = perf_counter(), _Look()
             released: list[Activity] = []
             if self._is_idle(self.root, before, now, released) and not released:
-                in_order = sorted(self._waiting, key=_listed_order)
-                self.questions = [each for asker in in_order for each in self._waiting[asker]]
-                self._stop(self.refusal or Paused(self._run_id, self.questions))
-                return
+                if self._ring_overdue():
+                    now = _Look()
+                elif self._may_pause():
+                    self._pause()
+                    return
             delay = 0.005 if released or now != before else min(delay * 2, 0.1)
             before, delay = now, max(delay, perf_counter() - began)  # leave time for the work
 
+    def _ring_overdue(self) -> bool:
+        """Let the earliest overdue timer go on, and say whether there was one."""
+        overdue = (each for each in self._sleepers.values() if each.turn is not None)
+        first = min(overdue, key=lambda sleeper: sleeper.due, default=None)
+        if first is not None and first.turn is not None:
+            first.turn.set()
+        return first is not None
+
+    def _may_pause(self) -> bool:
+        sleepers = self._sleepers.values()
+        if not any(self._waiting.values()):
+            return bool(sleepers) and all(map(self._needs_watching, sleepers))
+        # A deadline round a question starts afresh in any case.
+        shared = self._question_deadlines | {self._outer_deadline, math.inf}
+        return all(sleeper.deadline in shared for sleeper in sleepers)
+
+    def _pause(self) -> None:
+        in_order = sorted(self._waiting, key=_listed_order)
+        self.questions = [each for asker in in_order for each in self._waiting[asker]]
+        dues = [moment_at(sleeper.due) for sleeper in self._sleepers.values()]
+        dues += [question.expires for question in self.questions]
+        self.due = min(filter(None, [*dues, *self._inner_dues]), default=None)
+        self.has_paused = True
+        self._stop(self.refusal or Paused(self._run_id, self.questions, self.due))
+
     def _is_idle(self, node: Activity, before: _Look, now: _Look, released: list[Activity]) -> bool:
+        if node in self._sleepers:
+            return True
         children = [self._is_idle(child, before, now, released) for child in list(node.running)]
         present = len(node.running) + node.idle_children
         waits_for_children = present >= max(node.branches, 1) and all(children)
@@ -130,7 +216,9 @@ class IdleDetector:
         now[node] = (node.started, present)
         if before.get(node) != now[node]:
             return False
-        if node is self.root:
+        # What only sleeps keeps its places: it will go on by itself, and limits must still hold.
+        only_sleeps = node not in self._waiting and not node.idle_children
+        if node is self.root or only_sleeps:
             return True
         callbacks, node.call.on_idle = node.call.on_idle, ()
         for callback in callbacks:

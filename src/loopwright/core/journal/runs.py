@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence, Set
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 from ..kernel.call import Call
@@ -43,11 +45,27 @@ from .idle import can_pause
 from .inbox import encode_sent, left_in_store
 from .journal import FORMAT, JOURNAL, Journal
 from .record import place_in
-from .store import Lease, RunStatus, Store
+from .store import Lease, RunStatus, Store, due_before, status_before
 
 STORE: Key[Store | None] = Key(None)
 _OFFERS: Key[Mapping[str, Entry]] = Key({})  # a run inside another finds its answers here
 STORED_MESSAGE: Any = type("StoredMessage", (), {"__repr__": lambda _: "STORED_MESSAGE"})()
+
+
+@dataclass(slots=True)
+class Supervised:
+    """Tells a run that whoever resumes it now will also wake it, so it may pause to sleep.
+
+    A supervisor has claimed the run already. The run clears `lease` when it gives that up, and
+    leaves it to the supervisor if it cannot go on with this code.
+    """
+
+    run_id: str
+    lease: Lease | None = None
+    is_on_fleet: bool = False  # where Temporal, and not the store, says what to try again
+
+
+SUPERVISED: ContextVar[Supervised | None] = ContextVar("loopwright.supervised", default=None)
 
 
 def checked_run_id(run_id: Any) -> str:
@@ -95,7 +113,8 @@ async def recorded_run(call: Call, message_hint: Callable[[], Any]) -> AsyncIter
             place.journal.idle.refusal = error
         for question in questions:
             await place.journal.answers.expect(question.id)
-        await place.journal.idle.wait(place.activity, questions)
+        inner = JOURNAL.of(call)
+        await place.journal.idle.wait(place.activity, questions, inner.idle.due if inner else None)
     finally:
         if place is not None:
             place.activity.leave()
@@ -118,9 +137,18 @@ async def _owned(call: Call, message_hint: Callable[[], Any]) -> AsyncIterator[N
     header, stop = None, own_controller(call).fire
     if call.message is not STORED_MESSAGE:
         header, call.message = new_header(call.agent.name, call.message, message_hint())
-    with within_seconds(call, run_id):
-        lease = await claim(store, run_id, None if header is None else call.agent.name)
+        if JOURNAL.of(call) is not None:
+            header["nested"] = True  # so that a supervisor leaves it to the run round it
+    supervised = SUPERVISED.get()
+    if supervised is not None and supervised.run_id != run_id:
+        supervised = None
+    if supervised is not None and supervised.lease is not None:
+        lease = supervised.lease
+    else:
+        with within_seconds(call, run_id):
+            lease = await claim(store, run_id, None if header is None else call.agent.name)
     journal = Journal(store, lease, stop, options.get("retry_failed", False))
+    journal.idle.is_supervised = supervised is not None
     call.result.run_id = run_id
     try:
         await _open(call, journal, lease, header, message_hint)
@@ -133,15 +161,15 @@ async def _owned(call: Call, message_hint: Callable[[], Any]) -> AsyncIterator[N
         if ended is not error:
             raise ended from None
         if isinstance(error, Paused) and error.run_id != run_id:  # raised by one of its steps
-            raise Paused(run_id, error.questions) from error
+            raise Paused(run_id, error.questions, error.due) from error
         raise
     if await _close(call, journal, lease, None):  # only now does the store refuse messages
         call.span.leave_unread(await left_in_store(store, run_id, inbox.position))
 
 
-async def claim(store: Store, run_id: str, flow: str | None) -> Lease:
+async def claim(store: Store, run_id: str, flow: str | None, *, if_due: bool = False) -> Lease:
     """Claim a run, without leaving it claimed if a cancellation comes meanwhile."""
-    task = Task(lambda: store.claim(run_id, flow=flow))
+    task = Task(lambda: store.claim(run_id, flow=flow, if_due=if_due))
     try:
         await task.wait()
     except BaseException:
@@ -153,11 +181,12 @@ async def claim(store: Store, run_id: str, flow: str | None) -> Lease:
 async def _withdraw(store: Store, claiming: Task[Lease]) -> None:
     await claiming.stop()
     if claiming.error is None:
-        await store.release(claiming.value(), status_before(claiming.value()))
+        await give_back(store, claiming.value())
 
 
-def status_before(lease: Lease) -> RunStatus:
-    return "cancelled" if lease.before.status == "running" else lease.before.status
+async def give_back(store: Store, lease: Lease, *, due: datetime | None = None) -> None:
+    """Release a run as its claim found it, or else with this `due`."""
+    await store.release(lease, status_before(lease.before), due=due or due_before(lease.before))
 
 
 async def _open(
@@ -233,9 +262,46 @@ async def _close(call: Call, journal: Journal, lease: Lease, error: BaseExceptio
             if call.recorder is not None and not isinstance(error, ReplayError):
                 await _conclude(call, journal, lease, status, error)
         finally:
-            await release(journal, lease, status, error)
+            if _returns_to_supervisor(call, lease, error):
+                await journal.writer.close()
+            else:
+                due = _due(call, journal, status, error)
+                await release(journal, status, due, error, again=_is_ours_to_resume(journal))
 
     return await close_in_time(call, journal, error, close)
+
+
+def _returns_to_supervisor(call: Call, lease: Lease, error: BaseException | None) -> bool:
+    """Say whether the run could not go on, so that its supervisor keeps the lease, and decides."""
+    supervised = SUPERVISED.get()
+    if supervised is None or supervised.lease is not lease:
+        return False
+    if isinstance(error, ReplayError) or (isinstance(error, Exception) and call.recorder is None):
+        return True
+    supervised.lease = None
+    return False
+
+
+def _is_ours_to_resume(journal: Journal) -> bool:
+    supervised = SUPERVISED.get()
+    return journal.idle.is_supervised and supervised is not None and not supervised.is_on_fleet
+
+
+def _due(
+    call: Call, journal: Journal, status: RunStatus, error: BaseException | None
+) -> datetime | None:
+    """Return when a supervisor should resume a run that is being given up."""
+    if error is None or status in ("finished", "aborted"):
+        return None
+    if call.recorder is None or isinstance(error, ReplayError):
+        return due_before(journal.lease.before)
+    if isinstance(error, Exception):
+        if status != "paused" or "nested" in journal.header:
+            return None
+        return error.due if isinstance(error, Paused) else journal.idle.due
+    if _is_ours_to_resume(journal):  # it is its supervisor that was cancelled
+        return datetime.now(UTC)
+    return None if status == "cancelled" else journal.lease.before.due
 
 
 def _status(call: Call, journal: Journal, lease: Lease, error: BaseException | None) -> RunStatus:
@@ -246,12 +312,12 @@ def _status(call: Call, journal: Journal, lease: Lease, error: BaseException | N
     if error is None:
         return "finished"
     if call.recorder is None or isinstance(error, ReplayError):
-        return status_before(lease)
+        return status_before(lease.before)
     if isinstance(error, Paused) or _open_questions(call, error):
         return "paused"
     if isinstance(error, Exception):
         return "failed"
-    return "cancelled" if journal.changed else status_before(lease)
+    return "cancelled" if journal.changed else status_before(lease.before)
 
 
 async def _conclude(
@@ -282,6 +348,8 @@ async def _conclude(
         outcome["fetched"] = fetched
     if status == "paused":
         outcome["questions"] = [_question_to_json(question) for question in questions]
+        if due := error.due if isinstance(error, Paused) else journal.idle.due:
+            outcome["due"] = due.timestamp()
     if isinstance(error, Exception) and not isinstance(error, Paused):
         outcome |= {"error": error_to_json(error), "path": mark_of(error).path}
     journal.note(OUTCOME, outcome)
@@ -295,4 +363,5 @@ def _question_to_json(question: Question) -> Mapping[str, Any]:
         "form": type(question.data).__name__,
         "returns": answer_type_name(question.returns),
         "path": question.path,
+        "expires": question.expires and question.expires.timestamp(),
     }

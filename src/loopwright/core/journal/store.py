@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Literal, NamedTuple, Protocol
 
 from ..values.errors import ConfigError
@@ -16,7 +16,8 @@ RunStatus = Literal["pending", "running", "paused", "finished", "failed", "cance
 class RunInfo:
     """One stored run. `flow` is the name of its outermost agent, and times are in UTC.
 
-    `position` rises in the order in which runs were created.
+    `position` rises in the order in which runs were created. `due` is when a supervisor should
+    resume it, if one should.
     """
 
     run_id: str
@@ -26,6 +27,17 @@ class RunInfo:
     updated: datetime
     tags: Mapping[str, str] = field(default_factory=dict, hash=False)
     position: int = field(default=0, repr=False, compare=False)
+    due: datetime | None = None
+
+
+def status_before(found: RunInfo) -> RunStatus:
+    """Return the status to leave a run with, if nothing was done under the claim that found it."""
+    return "cancelled" if found.status == "running" else found.status
+
+
+def due_before(found: RunInfo) -> datetime | None:
+    """Likewise for its `due`. A killed run was not cancelled on purpose, so it is due at once."""
+    return datetime.now(UTC) if found.status == "running" else found.due
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,11 +107,14 @@ class Store(Protocol):
         """A text that is equal for two objects that were opened on the same store."""
         ...
 
-    async def claim(self, run_id: str, *, flow: str | None = None, force: bool = False) -> Lease:
+    async def claim(
+        self, run_id: str, *, flow: str | None = None, force: bool = False, if_due: bool = False
+    ) -> Lease:
         """Become the run's only owner, and mark it running unless it has finished.
 
         An unknown run is created when `flow` is given, and is otherwise an `UnknownRunError`.
         Raises `RunAbortedError`, or `OwnershipError` while a live owner has it, unless `force`.
+        With `if_due`, so does a run that `due_runs` would not list. A claim clears `due`.
         """
         ...
 
@@ -112,8 +127,17 @@ class Store(Protocol):
         """
         ...
 
-    async def release(self, lease: Lease, status: RunStatus) -> None:
-        """Give the run up with this status; an aborted run stays aborted. Fenced like `append`."""
+    async def release(
+        self, lease: Lease, status: RunStatus, *, due: datetime | None = None
+    ) -> None:
+        """Give the run up with this status; an aborted run stays aborted. Fenced like `append`.
+
+        A paused run keeps an earlier `due` that an answer has given it since the claim.
+        """
+        ...
+
+    async def due_runs(self, flows: Collection[str], limit: int) -> list[RunInfo]:
+        """List these flows' runs that are running with a dead owner, or are due and have none."""
         ...
 
     async def read(self, run_id: str, *, after: int = 0, limit: int = 500) -> list[Row]:

@@ -2,19 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import asdict
-from typing import Any
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
 
 from ..runtime.tasks import uninterrupted
-from ..values.budget import Budget
-from ..values.errors import ReplayError
+from ..values.budget import Budget, checked_budget
+from ..values.errors import ConfigError, OwnershipError, ReplayError
 from ..values.snapshot import fingerprint
 from .answers import offers
 from .format.entries import HEADER, dump
-from .runs import checked_run_id, claim, new_header, status_before
-from .store import RunStatus, Store
+from .runs import checked_run_id, claim, give_back, new_header
+from .store import RunStatus, Store, checked_store, checked_tags, due_before, status_before
 from .stored import find_entry
+
+T = TypeVar("T")
+
+
+async def submit_run(
+    store: Store,
+    run_id: str | None,
+    flow: str,
+    message: Any,
+    *,
+    budget: Budget | None,
+    memory_id: str | None,
+    tags: Mapping[str, str] | None,
+    parameters: Mapping[str, Any],
+) -> str:
+    """Check a caller's arguments, leave a run that is due at once, and return its id."""
+    run_id = os.urandom(12).hex() if run_id is None else run_id
+    create = partial(
+        create_run,
+        checked_store(store),
+        run_id,
+        flow,
+        message,
+        budget=checked_budget(budget),
+        memory_id=checked_memory_id(memory_id),
+        tags=None if tags is None else checked_tags(tags),
+        parameters=parameters,
+        is_due=True,
+    )
+    await when_free(create)
+    return run_id
+
+
+def checked_memory_id(memory_id: Any) -> str | None:
+    if memory_id is not None and not (isinstance(memory_id, str) and memory_id):
+        raise ConfigError(f'memory_id must be some text, such as "user-7", not {memory_id!r}.')
+    return memory_id
+
+
+async def when_free(
+    work: Callable[[], Awaitable[T]], unless: Callable[[], bool] = lambda: False
+) -> T:
+    """Do work that claims a run, once the run's owner has let go."""
+    delay = 0.02
+    while True:
+        try:
+            return await work()
+        except OwnershipError:
+            if unless():
+                raise
+        await anyio.sleep(delay)
+        delay = min(delay * 2, 1)
 
 
 async def create_run(
@@ -27,11 +84,14 @@ async def create_run(
     memory_id: str | None = None,
     nonce: str | None = None,
     history: bool = False,
+    tags: Mapping[str, str] | None = None,
+    parameters: Mapping[str, Any] | None = None,
+    is_due: bool = False,
 ) -> None:
     """Leave a pending run for someone else to `resume`. Doing it twice gives one run.
 
     Runs with the same `nonce` give their steps the same idempotency keys. With `history`, the
-    outcome keeps the drafts of the flow's loop.
+    outcome keeps the drafts of the flow's loop. If it `is_due`, a supervisor takes it up.
     Raises `OwnershipError` while someone else is creating it, and `ReplayError` if
     the id belongs to another flow, message or memory.
     """
@@ -44,15 +104,20 @@ async def create_run(
     header |= {"memory": memory_id} if memory_id else {}
     header |= {"nonce": nonce} if nonce else {}
     header |= {"history": True} if history else {}
+    header |= {"parameters": dict(parameters)} if parameters else {}
     known = await find_entry(store, checked_run_id(run_id), HEADER)
     if known is None:
         lease = await claim(store, run_id, flow)
+        due = None
         try:
             if (known := await find_entry(store, run_id, HEADER)) is None:
+                if tags:
+                    await store.tag(lease, tags)
                 await store.append(lease, [(HEADER, dump(header))])
+                due = datetime.now(UTC) if is_due else None
                 return
         finally:
-            await uninterrupted(lambda: store.release(lease, status_before(lease)))
+            await uninterrupted(lambda: give_back(store, lease, due=due))
     same_message = fingerprint(known["message"]["value"]) == fingerprint(header["message"]["value"])
     same_memory = memory_id in (None, known.get("memory"))
     if not (same_message and same_memory) or (await store.run(run_id)).flow != flow:
@@ -86,4 +151,5 @@ async def hand_in(
         status = None
         raise
     finally:
-        await uninterrupted(lambda: store.release(lease, status or status_before(lease)))
+        left = status or status_before(lease.before)
+        await uninterrupted(lambda: store.release(lease, left, due=due_before(lease.before)))

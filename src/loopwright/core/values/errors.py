@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -45,17 +46,32 @@ def deepen(refusal: BudgetExceeded, levels: int) -> None:
 
 
 class Paused(LoopwrightError):
-    """A stored run waits for a person. Resume it with `answers={question.id: ...}`."""
+    """A stored run waits for a person. Resume it with `answers={question.id: ...}`.
 
-    def __init__(self, run_id: str, questions: Sequence[Question]) -> None:
+    `due` is when its next sleep ends or its next question expires, and `None` if neither will.
+    A run that a supervisor or a worker has put down to sleep has no `questions`.
+    """
+
+    due: datetime | None = None
+
+    def __init__(
+        self, run_id: str, questions: Sequence[Question], due: datetime | None = None
+    ) -> None:
         shown = "; ".join(f"{question.id}: {question.text!r}" for question in questions[:3])
         more = f"; and {len(questions) - 3} more" if len(questions) > 3 else ""
         super().__init__(
-            f"Run {run_id!r} waits for an answer ({shown}{more}). "
+            f"Run {run_id!r} sleeps until {due:%Y-%m-%d %H:%M:%S %Z}."
+            if due is not None and not questions
+            else f"Run {run_id!r} waits for an answer ({shown}{more}). "
             f"Continue with flow.resume({run_id!r}, store=store, answers={{id: answer}})."
         )
+        self.due = due
         self.run_id = run_id
         self.questions = tuple(questions)
+
+
+class QuestionExpired(LoopwrightError, TimeoutError):
+    """Nobody answered a question before it expired, and it has no default."""
 
 
 class AnswerError(LoopwrightError, ValueError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from .approval import Approval
@@ -23,7 +24,7 @@ class Question:
     """What a person is asked. Its `id` stays the same when a stored run resumes.
 
     `data` is whatever the asker attached (for an approval, the `ToolCall`), `returns` is the
-    type of the answer, and `path` is the step that asks.
+    type of the answer, and `path` is the step that asks. After `expires`, it takes no answer.
     """
 
     id: str
@@ -31,6 +32,7 @@ class Question:
     data: Any = None
     returns: Any = field(default=str, repr=False)
     path: str = ""
+    expires: datetime | None = None
 
 
 def answer_type_name(returns: Any) -> str:

@@ -1,0 +1,44 @@
+"""Counting how often in a row a supervised run has crashed or failed to start.
+
+A run that lives for months is killed by many deploys, so only setbacks with no progress between
+them count. The header keeps their number, and how long the journal was at the latest.
+"""
+
+from __future__ import annotations
+
+from ..values.text import to_plain
+from .format.entries import HEADER, OUTCOME, Entry, dump, usage_to_json
+from .format.errors import error_to_json
+from .store import Lease, Store
+from .stored import find_entry, read_run
+
+MOST_SETBACKS = 5
+
+
+def setbacks_of(header: Entry) -> int:
+    return int(header.get("setbacks", {}).get("count", 0))
+
+
+async def count_setback(store: Store, lease: Lease) -> int:
+    """Record one more, and return how many there have been since the journal last grew."""
+    header = await find_entry(store, lease.run_id, HEADER) or {}
+    position = known = header.get("setbacks", {}).get("position", 0)
+    while rows := await store.read(lease.run_id, after=position):
+        position = rows[-1].position
+    count = 1 if position > known else setbacks_of(header) + 1
+    header["setbacks"] = {"count": count, "position": position}
+    await store.append(lease, [(HEADER, dump(header))])
+    return count
+
+
+async def set_aside(store: Store, lease: Lease, error: Exception) -> None:
+    """Give a run up as failed, with its work so far, so that only a person resumes it."""
+    header = await find_entry(store, lease.run_id, HEADER) or {}
+    header.pop("setbacks", None)
+    result = (await read_run(lease.run_id, store=store, steps=False)).result
+    outcome = await find_entry(store, lease.run_id, OUTCOME) or {}
+    outcome.pop("questions", None)
+    outcome |= {"output": to_plain(result.output), "usage": usage_to_json(result.usage)}
+    outcome |= {"error": error_to_json(error), "path": lease.before.flow}
+    await store.append(lease, [(HEADER, dump(header)), (OUTCOME, dump(outcome))])
+    await store.release(lease, "failed")

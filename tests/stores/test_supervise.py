@@ -1,0 +1,321 @@
+"""`supervise` and `submit`."""
+
+import logging
+from datetime import UTC, datetime, timedelta
+
+import anyio
+import pytest
+
+from loopwright import (
+    Budget,
+    ConfigError,
+    CycleFlow,
+    ReplayError,
+    SequentialFlow,
+    Timeout,
+    as_agent,
+    current_call,
+    read_result,
+    sleep,
+    supervise,
+)
+from loopwright.core.agents import supervisor
+from tests.support.clocks import move_clock
+from tests.support.stores import process, sql, together
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(autouse=True)
+def quick_polls(monkeypatch):
+    monkeypatch.setattr(supervisor, "POLL", 0.02)
+
+
+def make_due(location):
+    sql(location, "UPDATE loopwright_runs SET due = 0 WHERE due IS NOT NULL")
+
+
+def kill(location, run_id):
+    """Leave a run's row as a process on another machine does when it dies."""
+    owner = '["elsewhere", "", 1, "1", "token"]'
+    sql(
+        location,
+        f"UPDATE loopwright_runs SET status = 'running', owner = '{owner}', expires = 0, "
+        f"due = NULL WHERE id = '{run_id}'",
+    )
+
+
+async def status(store, run_id):
+    return (await store.run(run_id)).status
+
+
+def noting(name, seen):
+    async def step(message):
+        seen.append((name, message))
+        return message
+
+    return as_agent(step, name=name)
+
+
+async def test_a_submitted_run_gets_its_options_budget_and_tags(store):
+    async def greet(name):
+        return f"{current_call().context} greets {name}"
+
+    flow = as_agent(greet)
+    run_id = await flow.submit("Ada", store=store, tags={"tenant": "acme"}, budget=Budget(usd=1))
+    assert await status(store, run_id) == "pending"
+
+    async def options(info):
+        return {"context": info.tags["tenant"]}
+
+    await supervise([flow], store=store, options=options, once=True)
+    assert (await read_result(run_id, store=store)).output == "acme greets Ada"
+
+
+async def test_submitting_twice_gives_one_run(store):
+    seen = []
+    flow = noting("work", seen)
+    ids = await together(*(flow.submit(1, store=store, run_id="r") for _ in range(3)))
+    await supervise([flow], store=store, once=True)
+    await flow.submit(1, store=store, run_id="r")
+    await supervise([flow], store=store, once=True)
+    assert ids == ["r"] * 3
+    assert seen == [("work", 1)]
+    with pytest.raises(ReplayError):
+        await flow.submit(2, store=store, run_id="r")
+
+
+async def test_runs_of_other_flows_are_left_alone(store):
+    await noting("theirs", []).submit(1, store=store, run_id="r")
+    await supervise([noting("ours", [])], store=store, once=True)
+    assert await status(store, "r") == "pending"
+
+
+async def test_two_supervisors_resume_each_run_once(store):
+    seen = []
+
+    async def nap(message):
+        seen.append(message)
+        await sleep(3600)
+
+    flow = as_agent(nap)
+    for number in range(20):
+        await flow.submit(number, store=store)
+    ends = await together(*(supervise([flow], store=store, once=True, concurrency=7) for _ in "ab"))
+    assert ends == [None, None]
+    assert sorted(seen) == list(range(20))
+
+
+async def test_a_sleeping_run_is_put_down_and_woken(store, location, monkeypatch):
+    seen = []
+
+    async def nap(message):
+        await sleep(timedelta(days=30))
+        return message
+
+    flow = SequentialFlow([noting("before", seen), nap, noting("after", seen)])
+    await flow.submit(1, store=store, run_id="r")
+    for _ in range(2):
+        await supervise([flow], store=store, once=True)
+    info = await store.run("r")
+    assert (info.status, seen) == ("paused", [("before", 1)])
+    assert abs(info.due - datetime.now(UTC) - timedelta(days=30)) < timedelta(minutes=1)
+
+    make_due(location)  # the database's clock has jumped, and ours has not
+    await supervise([flow], store=store, once=True)
+    assert (await store.run("r")).due == info.due
+
+    make_due(location)
+    move_clock(monkeypatch, days=30)
+    await supervise([flow], store=store, once=True)
+    assert seen == [("before", 1), ("after", 1)]
+    assert await status(store, "r") == "finished"
+
+
+async def test_a_step_that_has_slept_never_runs_again(store, location, monkeypatch):
+    sent = []
+
+    async def remind(number):
+        await sleep(3600)
+        sent.append(number)
+        return number + 1
+
+    flow = CycleFlow([remind], cycles=3)
+    await flow.submit(1, store=store, run_id="r")
+    for _ in range(4):
+        await supervise([flow], store=store, once=True)
+        make_due(location)
+        move_clock(monkeypatch, hours=1)
+    assert sent == [1, 2, 3]
+
+
+async def test_a_sleep_under_a_timeout_still_times_out(store):
+    async def nap(_):
+        await sleep(3600)
+
+    flow = Timeout(nap, 0.2)
+    await flow.submit(1, store=store, run_id="r")
+    await supervise([flow], store=store, once=True)
+    assert isinstance((await read_result("r", store=store)).error, TimeoutError)
+
+
+async def test_an_at_most_once_step_is_not_put_down(store):
+    @as_agent(at_most_once=True)
+    async def pay(_):
+        await sleep(1.1)
+        return "paid"
+
+    await pay.submit(1, store=store, run_id="r")
+    await supervise([pay], store=store, once=True)
+    assert (await read_result("r", store=store)).output == "paid"
+
+
+async def test_a_killed_run_is_resumed(store, location):
+    body = """
+        from loopwright import SequentialFlow
+        def first(x): return x + 1
+        def second(x): os._exit(9)
+        await SequentialFlow([first, second], name="job").call(1, store=store, run_id="r")
+    """
+    with process(location, body) as child:
+        assert child.wait() == 9
+    seen = []
+    flow = SequentialFlow([noting("first", seen), noting("second", seen)], name="job")
+    await supervise([flow], store=store, once=True)
+    assert seen == [("second", 2)]
+
+
+class Stuck:
+    def __init__(self):
+        self.starts, self.reached, self.is_stuck = 0, anyio.Event(), True
+
+    async def call(self, message):
+        self.starts += 1
+        self.reached.set()
+        if self.is_stuck:
+            await anyio.sleep_forever()
+
+
+async def cancel_when_reached(stuck, work):
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(work)
+        await stuck.reached.wait()
+        tasks.cancel_scope.cancel()
+    stuck.is_stuck = False
+
+
+async def test_a_run_cancelled_on_purpose_is_not_resumed(store):
+    flow = SequentialFlow([stuck := Stuck()])
+    await cancel_when_reached(stuck, lambda: flow.call(1, store=store, run_id="r"))
+    await supervise([flow], store=store, once=True)
+    assert (await status(store, "r"), stuck.starts) == ("cancelled", 1)
+
+
+async def test_a_cancelled_supervisor_hands_its_runs_on(store):
+    flow = SequentialFlow([stuck := Stuck()])
+    await flow.submit(1, store=store, run_id="r")
+    await cancel_when_reached(stuck, lambda: supervise([flow], store=store))
+    await supervise([flow], store=store, once=True)
+    assert (await status(store, "r"), stuck.starts) == ("finished", 2)
+
+
+async def test_a_failed_run_is_not_tried_again(store, caplog):
+    tries = []
+
+    async def fail(message):
+        tries.append(message)
+        raise ValueError("no")
+
+    await as_agent(fail).submit(1, store=store, run_id="r")
+    for _ in range(2):
+        await supervise([fail], store=store, once=True)
+    assert (await status(store, "r"), tries) == ("failed", [1])
+    assert "Run 'r' stopped with an error" in caplog.text
+
+
+async def test_a_run_that_keeps_crashing_is_set_aside(store, location):
+    async def nap(_):
+        await sleep(3600)
+
+    await as_agent(nap).submit(1, store=store, run_id="r")
+    await supervise([nap], store=store, once=True)
+    statuses = []
+    for _ in range(5):
+        kill(location, "r")
+        await supervise([nap], store=store, once=True)
+        statuses.append(await status(store, "r"))
+    assert statuses == ["paused"] * 4 + ["failed"]
+    assert "set aside" in str((await read_result("r", store=store)).error)
+    assert (await store.run("r")).due is None
+
+
+async def test_crashes_with_progress_between_them_do_not_count(store, location, monkeypatch):
+    async def nap(message):
+        await sleep(3600)
+        return message + 1
+
+    flow = CycleFlow([nap], cycles=7)
+    await flow.submit(0, store=store, run_id="r")
+    for _ in range(8):
+        kill(location, "r")
+        await supervise([flow], store=store, once=True)
+        move_clock(monkeypatch, hours=1)
+    assert (await read_result("r", store=store)).output == 7
+
+
+async def test_a_run_that_does_not_fit_the_code_waits_for_code_that_does(store, location, caplog):
+    async def nap(_):
+        await sleep(3600)
+
+    right = SequentialFlow([noting("one", []), nap], name="job")
+    wrong = SequentialFlow([noting("other", []), nap], name="job")
+    await right.submit(1, store=store, run_id="r")
+    await supervise([right], store=store, once=True)
+    due = (await store.run("r")).due
+    with pytest.raises(ReplayError):
+        await wrong.resume("r", store=store)
+    assert (await store.run("r")).due == due
+
+    make_due(location)
+    with caplog.at_level(logging.WARNING):
+        await supervise([wrong], store=store, once=True)
+    info = await store.run("r")
+    assert info.status == "paused"
+    assert datetime.now(UTC) < info.due < due
+    assert "no longer fits" in caplog.text
+
+    for _ in range(4):
+        make_due(location)
+        await supervise([wrong], store=store, once=True)
+    assert "ReplayError" in str((await read_result("r", store=store)).error)
+
+
+async def test_options_that_fail_lose_no_run(store, location):
+    flow = noting("work", [])
+    await flow.submit(1, store=store, run_id="r")
+    await supervise([flow], store=store, options=lambda info: info.tags["tenant"], once=True)
+    assert await status(store, "r") == "pending"
+    make_due(location)
+    await supervise([flow], store=store, once=True)
+    assert await status(store, "r") == "finished"
+
+
+async def test_a_run_inside_another_is_left_to_it(store, location):
+    inner = noting("inner", seen := [])
+
+    async def outer(message):
+        await inner.call(message, run_id="inside")
+
+    await as_agent(outer).call(1, store=store, run_id="r")
+    sql(location, "DELETE FROM loopwright_entries WHERE key IN ('0', 'outcome')")
+    kill(location, "inside")
+    await supervise([inner], store=store, once=True)
+    assert (await status(store, "inside"), len(seen)) == ("cancelled", 1)
+
+
+@pytest.mark.parametrize(
+    "given", [{"flows": []}, {"store": "runs.db"}, {"options": 3}, {"options": {"run_id": "r"}}]
+)
+async def test_bad_arguments_are_refused(store, given):
+    with pytest.raises(ConfigError):
+        await supervise(**{"flows": [str.upper], "store": store, "once": True} | given)
