@@ -13,7 +13,7 @@ from .commands.batch import batch
 from .commands.evaluate import evaluate
 from .commands.inspect import draw, runs, show
 from .commands.parameters import parameters
-from .commands.run import resume, run
+from .commands.run import fork, resume, run
 from .commands.serve import serve
 from .commands.steer import abort, send
 from .commands.worker import worker
@@ -42,6 +42,7 @@ class _Commands(click.Group):
     commands=[
         run,
         resume,
+        fork,
         send,
         abort,
         batch,

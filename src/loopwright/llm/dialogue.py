@@ -66,7 +66,7 @@ class Dialogue:
     def __init__(self, call: Call, conversation: Conversation | None, task: Message) -> None:
         self.task = task
         self.conversation = conversation
-        self.transcript = Transcript.continuing(conversation.messages if conversation else ())
+        self.transcript = Transcript.continuing(conversation)
         self.transcript.messages.append(task)
         self.unseen_tokens = 0  # what the provider counted beyond our guess at the messages
         self.pending: tuple[ToolCall, ...] = ()

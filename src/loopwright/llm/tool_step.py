@@ -75,6 +75,7 @@ class ToolStep(BaseAgent[ToolCall, str]):
         return replace(result, text=result.text + self._edit_note) if self._edit_note else result
 
     async def _run(self, call: Call, message: ToolCall) -> str:
+        call.span.note_arguments(message.args)
         call.identity = [message.name, message.args]  # a provider makes up a new id each attempt
         await publish(call, ToolCalled, call=message)
         try:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, overload
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple, overload
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from ..core.layers.memory.conversation import Conversation
+from ..core.layers.memory.memory import Memory
 from ..core.values.messages import Message
 from ..models.estimate import message_tokens
 
@@ -44,6 +46,14 @@ class History(Sequence[Message]):
         return list, (list(self),)  # a copy must not carry what was said later
 
 
+class _Size(NamedTuple):
+    """How large the first messages of a conversation are. It holds none, so it keeps no text."""
+
+    messages: int
+    tokens: int
+    last: tuple[int, int]  # tells whether the last of them is still in its place
+
+
 class Transcript:
     """An append-only list of messages, written by one call at a time."""
 
@@ -53,12 +63,30 @@ class Transcript:
         self._ended_as: tuple[Message, ...] = ()
 
     @classmethod
-    def continuing(cls, messages: Sequence[Message]) -> Transcript:
-        """Take over the transcript that ended as `messages`, if a result still holds it.
+    def continuing(cls, conversation: Conversation | None) -> Transcript:
+        """Take over the transcript that ended as this conversation, if a result still holds it.
 
         Otherwise each result that a loop keeps would hold its own copy of the conversation.
         """
-        return _released.pop(id(messages), None) or cls(messages)
+        if conversation is None:
+            return cls(())
+        messages = conversation.messages
+        transcript = _released.pop(id(messages), None) or cls(messages)
+        if conversation.memory is not None and not transcript._counted:
+            transcript._recall_size(_sizes.setdefault(conversation.memory, {}), conversation.name)
+        return transcript
+
+    def _recall_size(self, sizes: dict[str, _Size], name: str) -> None:
+        """Measure only what a memory has gained, or each turn of a chat would measure it all."""
+        if not self.messages:
+            return
+        size = sizes.get(name)
+        if size and size.messages <= len(self.messages):
+            last = self.messages[size.messages - 1]
+            if (id(last), hash(last.text)) == size.last:
+                self._counted, self._tokens = size.messages, size.tokens
+        last = self.messages[-1]
+        sizes[name] = _Size(len(self.messages), self.tokens, (id(last), hash(last.text)))
 
     def release(self) -> tuple[Message, ...]:
         """Return its messages. The call that starts from this very tuple may write on."""
@@ -75,3 +103,4 @@ class Transcript:
 
 
 _released: WeakValueDictionary[int, Transcript] = WeakValueDictionary()
+_sizes: WeakKeyDictionary[Memory, dict[str, _Size]] = WeakKeyDictionary()

@@ -19,14 +19,7 @@ from .errors import ModelError
 from .estimate import output_limit
 from .exchange import Exchange, Handler
 from .protocol import Reply, Request
-
-# Other settings can hold keys, in headers for example.
-_SAMPLING = ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
-_HARMLESS = (
-    *_SAMPLING,
-    *("max_tokens", "max_completion_tokens", "max_output_tokens", "stop", "tool_choice"),
-    *("parallel_tool_calls", "reasoning", "reasoning_effort", "thinking", "verbosity"),
-)
+from .sent import SAMPLING, harmless
 
 
 async def report(proceed: Handler, exchange: Exchange) -> Reply:
@@ -59,7 +52,7 @@ async def report(proceed: Handler, exchange: Exchange) -> Reply:
 
 
 def _sampling(request: Request) -> dict[str, Any]:
-    chosen = {name: request.settings.get(name) for name in _SAMPLING}
+    chosen = {name: request.settings.get(name) for name in SAMPLING}
     chosen["max_tokens"] = output_limit(request)
     return {name: value for name, value in chosen.items() if value is not None}
 
@@ -73,7 +66,7 @@ def _server(url: str) -> tuple[str, int] | None:
 
 def _for_listeners(request: Request) -> Request:
     """Return a request without its callbacks, and without settings that may hold a key."""
-    settings = {name: value for name, value in request.settings.items() if name in _HARMLESS}
+    settings = harmless(request.settings)
     messages = tuple(request.messages)  # a listener may look only after the next turn has begun
     return Request(messages, request.system, request.tools, request.output_schema, settings)
 

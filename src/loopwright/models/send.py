@@ -17,6 +17,7 @@ from .protocol import Reply, Request
 from .receive import receive, reject_incomplete
 from .report import report
 from .retry import announce_retry, retry
+from .sent import keep_request, note_request
 from .spending import charge, reserve_budget
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ _WRAPPERS: tuple[Wrapper, ...] = (
     retry,
     _throttle,
     reserve_budget,  # after the limits: the budget may have been spent while the request queued
+    keep_request,
     report,
     reject_incomplete,  # outside the charge: a cut-off reply is paid for
     charge,
@@ -67,6 +69,16 @@ async def send(
     exchanges = [
         Exchange(call, model, _with_settings(model, request)) for model in in_force(models)
     ]
+    made = len(call.span.requests)
+    reply = await _reply_to(call, exchanges, is_failure)
+    if len(call.span.requests) == made:  # the reply was a recorded one
+        await note_request(exchanges[0])
+    return reply
+
+
+async def _reply_to(
+    call: Call, exchanges: list[Exchange], is_failure: Callable[[Reply], bool] | None
+) -> Reply:
     # The cache stands round all the models, so a reply of a fallback spares the first one too.
     cache = CACHE.of(call)
     run = REPLIES.get()

@@ -1,7 +1,9 @@
 """Databases that keep runs and memories: a SQLite file for one machine, Postgres for many."""
 
+from ..core.journal.forks import fork_points, fork_run
 from ..core.journal.store import Lease, LogPage, MemoryLock, Row, RunInfo, Signals
 from ..core.journal.stored import StoredRun, read_run
+from ..core.values.request import SentRequest
 from .location import open_store
 from .postgres import PostgresStore
 from .sql import SQLStore
@@ -16,8 +18,11 @@ __all__ = [
     "RunInfo",
     "SQLStore",
     "SQLiteStore",
+    "SentRequest",
     "Signals",
     "StoredRun",
+    "fork_points",
+    "fork_run",
     "open_store",
     "read_run",
 ]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
+from textwrap import indent
 from typing import Any, get_args
 
 import click
@@ -13,8 +14,10 @@ import click
 from ... import observe
 from ...core.journal.store import RunStatus
 from ...core.values.errors import OutcomeUnknown, Paused
+from ...core.values.messages import message_to_json
+from ...core.values.request import SentRequest
 from ...core.values.result import Result
-from ...core.values.text import to_plain
+from ...core.values.text import to_plain, to_text
 from ...observe.formatting import (
     escape_controls,
     format_duration,
@@ -59,14 +62,20 @@ def runs(store: str, status: RunStatus | None, tags: tuple[str, ...], json_: boo
 @click.command()
 @click.argument("run_id")
 @store_option()
+@click.option("--requests", is_flag=True, help="Print what its models were sent.")
 @json_option
 @html_option
-def show(run_id: str, store: str, json_: bool, html: Path | None) -> None:
+def show(run_id: str, store: str, requests: bool, json_: bool, html: Path | None) -> None:
     """Describe a stored run, or write its report."""
     stored = stored_run(store, run_id)
     info, result = stored.info, stored.result
     if json_:
-        print_json(as_json(result, info.status) | {"message": stored.message})
+        more = {"requests": list(map(_request_to_json, stored.requests))} if requests else {}
+        print_json(as_json(result, info.status) | {"message": stored.message} | more)
+    elif requests and not stored.requests:
+        echo_stderr("It has no requests to show. Those beneath a guard are not kept.")
+    elif requests:
+        print_result(escape_controls("\n\n".join(map(_request_as_text, stored.requests))))
     elif html is None:
         status, reason = ending(result)
         if status == "unfinished":
@@ -100,6 +109,29 @@ def draw(target: str, vertical: bool) -> None:
     with redirect_user_output():
         flow = load_flow(target)
     print_result(observe.draw(flow, vertical=vertical))
+
+
+def _request_to_json(sent: SentRequest) -> Any:
+    return to_plain(sent._asdict() | {"messages": list(map(message_to_json, sent.messages))})
+
+
+def _request_as_text(sent: SentRequest) -> str:
+    """Lay a request out with what was said indented, so that no text can pass for a heading."""
+    lines = [one_line(f"{sent.path}, to {sent.model}", 500)]
+    facts = {
+        "settings": to_text(sent.settings) if sent.settings else "",
+        "tools": "\n".join(f"{tool.name}: {tool.description}" for tool in sent.tools),
+        "output": to_text(sent.output_schema) if sent.output_schema else "",
+        "system": sent.system or "",
+    }
+    parts = [(name, text) for name, text in facts.items() if text]
+    for message in sent.messages:
+        said = [message.text, *map(repr, message.images), *map(repr, message.files)]
+        said += [f"calls {call.name} with {to_text(call.args)}" for call in message.tool_calls]
+        parts.append((message.role, "\n".join(filter(None, said))))
+    for name, text in parts:
+        lines += [f"  {name}:", indent(text, "    ")]
+    return "\n".join(lines)
 
 
 def _when(moment: datetime) -> str:

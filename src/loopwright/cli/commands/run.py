@@ -1,4 +1,4 @@
-"""`loopwright run` and `loopwright resume`."""
+"""`loopwright run`, `resume` and `fork`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import shlex
 import sys
 import threading
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ import click
 from ...core.agents.base import BaseAgent
 from ...core.agents.given_parameters import as_started, given_to
 from ...core.journal.answers import RUN_AGAIN
+from ...core.journal.forks import fork_points, fork_run
 from ...core.journal.format.entries import HEADER
 from ...core.journal.runs import STORED_MESSAGE
 from ...core.journal.stored import find_entry
@@ -42,6 +44,7 @@ from ..options import (
     json_option,
     opened_store,
     quiet_option,
+    read_store,
     spending_options,
     store_option,
     stored_run,
@@ -148,6 +151,40 @@ def resume(
                 f"Run {job.run_id!r} has no open question {closed[0]!r}. "
                 "`loopwright show` lists those that it has."
             ) from None
+    job.finish(*outcome)
+
+
+@click.command()
+@click.argument("target", metavar="FLOW")
+@click.argument("run_id")
+@store_option()
+@click.option("--before", metavar="POINT", help='Such as "cycle 3". Without it, list the points.')
+@click.option("--new-id", metavar="ID", help="The new run's id.")
+@click.option(
+    "--repeat-effects",
+    is_flag=True,
+    help="Let at_most_once and approved effects after the point happen again.",
+)
+@_shared
+def fork(
+    target: str, before: str | None, new_id: str | None, repeat_effects: bool, **settings: Any
+) -> None:
+    """Go on from a point of a stored run, as a new run. --set changes the flow."""
+    location, run_id = settings["store"], settings["run_id"]
+    stored_run(location, run_id, steps=False)  # which explains an unknown id
+    if before is None:
+        points = read_store(location, lambda store: fork_points(run_id, store=store))
+        print_result("\n".join(one_line(point, 500) for point in points))
+        return
+    job = _Job(target, take_spending(settings), **settings)
+    with redirect_user_output():
+        flow = load_flow(target)
+        copy = partial(fork_run, run_id, before=before, repeat_effects=repeat_effects)
+        new_id = read_store(
+            location, lambda store: copy(store=store, new_id=new_id, flow=flow.name)
+        )
+        job = replace(job, run_id=new_id)
+        outcome = job.execute(flow, STORED_MESSAGE)
     job.finish(*outcome)
 
 

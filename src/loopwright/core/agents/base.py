@@ -177,6 +177,41 @@ class BaseAgent(Callee, Built, Displayed, Generic[In, Out]):
             parameters=given_to(self),
         )
 
+    async def fork(
+        self,
+        run_id: str,
+        *,
+        store: Store,
+        before: str,
+        new_id: str | None = None,
+        repeat_effects: bool = False,
+        **options: Unpack[ResumeOptions],
+    ) -> Result[Out]:
+        """Go on from a point of a stored run, as a new run. This agent may be a changed copy.
+
+        What came before the point is replayed, and costs nothing. The original stays as it is,
+        and the fork writes to no memory. Raises `ConfigError` for a point that the run never
+        reached, and otherwise what `resume` does.
+
+        Args:
+            before: The path of a step or a round, such as `"cycle 3"`, or the end of one.
+                `loopwright.stores.fork_points` lists them.
+            new_id: The new run's id. Without one, an id is made up.
+            repeat_effects: Whether `at_most_once` and approved effects after the point may happen
+                again. Without it, such a fork is a `ConfigError`.
+        """
+        from ..journal.forks import fork_run
+
+        new_id = await fork_run(
+            run_id,
+            store=store,
+            before=before,
+            new_id=new_id,
+            repeat_effects=repeat_effects,
+            flow=self.name,
+        )
+        return await self.resume(new_id, store=store, **options)
+
     def hook(self, **hooks: Unpack[Hooks]) -> Self:
         """Append functions to the hook chains, and return this agent."""
         own_names = self._call_traits.hooks

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..kernel.call import Call
 from ..layers.memory.legacy import referenced
-from ..layers.memory.log import Messages, Plan
+from ..layers.memory.log import Contents, LogEntry, Messages, Plan, new_id
 from ..layers.memory.memory import NO_MEMORY, Memory, log_of
 from ..layers.memory.saved import conversations_from_json, conversations_to_json
 from ..layers.memory.session import View
@@ -12,7 +12,7 @@ from ..layers.memory.writer import Author
 from ..values.errors import ConfigError, OwnershipError
 from .format.entries import Entry
 from .journal import Journal
-from .record import record_of
+from .record import CallRecord, record_of
 from .stored_memory import StoredMemory, stored_memory
 
 
@@ -24,6 +24,8 @@ def memory_of_run(
     A resume with another memory would mix two conversations, and one with none would lose turns.
     """
     if given is not None and given is not NO_MEMORY:
+        if "forked_from" in header and "memory" not in header:
+            raise journal.replay_error(call, "it is a fork of a run that had no memory")
         _note_memory(call, journal, header, given)
         return given
     if "memory" not in header:
@@ -67,6 +69,9 @@ class RecordedMemories:
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
+        # A fork reads memories, but what it says stays in copies of its own.
+        self._is_fork = "forked_from" in journal.header
+        self._copies: dict[Memory, Contents] = {}
 
     async def starting_from(self, call: Call, memory: Memory, view: View) -> dict[str, Messages]:
         """Return the view of the memory as it was when the run first came here.
@@ -78,20 +83,49 @@ class RecordedMemories:
         record = record_of(call)
         assert record is not None
         key = record.effect_key("memory")
+        found = await self._recorded(record, key, memory, view)
+        journal.requests.note_memory(key, getattr(memory, "id", None), found)
+        if self._is_fork:
+            self._copy(memory, found)
+        return found
+
+    async def _recorded(
+        self, record: CallRecord, key: str, memory: Memory, view: View
+    ) -> dict[str, Messages]:
+        journal = self._journal
         entry = await journal.find(key)
         if entry and "position" in entry and isinstance(memory, StoredMemory):
             return view(await memory.log.as_of(entry["position"]))
-        now = view(log_of(memory).contents)
+        now = view(self._as_forked(memory) if self._is_fork else log_of(memory).contents)
         if entry and "conversations" in entry:
             return conversations_from_json(entry["conversations"]) | referenced(entry, now)
         if entry is None:
-            if isinstance(memory, StoredMemory) and memory.is_in(journal.store):
+            is_here = isinstance(memory, StoredMemory) and memory.is_in(journal.store)
+            if isinstance(memory, StoredMemory) and is_here and not self._is_fork:
                 entry = {"state": "done", "position": memory.log.position}
             else:
                 entry = {"state": "done", "conversations": conversations_to_json(now)}
             record.announce()
             journal.note(key, entry)  # stored no later than the first effect that rests on it
         return now
+
+    def _copy(self, memory: Memory, conversations: dict[str, Messages]) -> None:
+        copy = self._copies.setdefault(memory, Contents())
+        for name in conversations.keys() - copy.conversations.keys():
+            for message in conversations[name]:
+                copy.apply(LogEntry(new_id(), None, name, message))
+
+    def _as_forked(self, memory: Memory) -> Contents:
+        """Return the fork's own conversations, and the others as they were at its point."""
+        header = self._journal.header
+        original, point = header["forked_from"]["run_id"], header["forked_at"]
+        own = self._copies.get(memory, Contents()).conversations
+        entries = []
+        for found in (log_of(memory).contents.conversations | own).values():
+            for each in found:
+                if each.agent in own or (each.run_id != original and (each.at or 0) < point):
+                    entries.append(each)
+        return Contents(entries)
 
     def author(self, call: Call) -> Author:
         assert call.recorder is not None
@@ -108,6 +142,11 @@ class RecordedMemories:
         """
         journal = self._journal
         if journal.fault is not None:
+            return
+        if self._is_fork:
+            copy = self._copies.setdefault(memory, Contents())
+            for change in plan(copy):
+                copy.apply(change)
             return
         try:
             if not isinstance(memory, StoredMemory):

@@ -7,14 +7,17 @@ from typing import NoReturn
 
 from ..kernel.call import Call
 from ..kernel.scope import Key
+from ..runtime.semaphore import Semaphore
 from ..runtime.tasks import task_finder
 from ..values.errors import ReplayError, StoreError
 from ..values.usage import NOTHING_SPENT, Usage
 from .answers import Answers
+from .checkpoints import LATEST, Checkpoint, is_pruned, read_checkpoint
 from .format.entries import HEADER, OUTCOME, ROOT, Entry, dump, load, usage_of
 from .idle import IdleDetector
 from .reader import Reader
 from .redactions import Redactions
+from .requests import MARK, RequestLog
 from .store import Lease, Row, Store
 from .writer import BatchWriter
 
@@ -61,6 +64,12 @@ class Journal:
         self.find_at_hand = self._reader.find_at_hand
         self.current_task = task_finder()
         self.unreached_of = self._reader.unreached_of
+        self.last_child_of = self._reader.last_child_of
+        self.requests = RequestLog(store, self.note, self.find)
+        self.checkpoint = Checkpoint()  # the latest
+        self.checkpointing = Semaphore(1)
+        self.is_pruned = False
+        self.calls = 0  # that this run has made or replayed
         self._revised = False
         self._passed = 0  # the latest revision that the replay has come past
         self._spent: dict[str, Usage] = {}
@@ -71,11 +80,33 @@ class Journal:
 
     async def read(self) -> None:
         """Go through the journal once, for its header, its answers, its claims and its spending."""
-        await self._reader.scan(self._take_page)
+        is_new = self.lease.epoch == 1 and self.lease.before.status == "pending"
+        if not is_new and (latest := await read_checkpoint(self.store, self.run_id)):
+            self.checkpoint = latest
+            self.is_pruned = await is_pruned(self.store, self.run_id, latest)
+            self.recorded = latest.recorded
+            self._spent = dict(latest.spent)
+        await self._reader.scan(self._take_page, self.checkpoint.covered)
+
+    def note_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.note(f"{LATEST}-{checkpoint.number}", checkpoint.to_json())
+        self.note(LATEST, checkpoint.to_json())
+
+    def go_back(self, call: Call, why: str) -> None:
+        """Void the checkpoints, because a loop must replay the rounds that they cover."""
+        if self.is_pruned:
+            self.fail(self.replay_error(call, f"{why}, and its early cycles have been pruned"))
+        number = self.checkpoint.number + 1
+        self.note_checkpoint(Checkpoint(number, oldest=number + 1))
+        self._reader.find_skipped_too()
 
     def _take_page(self, rows: list[Row]) -> None:
         for _, key, body in rows:
-            if '"usage":' in body or '"claim":' in body or key[0] == "?" or key == HEADER:
+            if "#" in key:
+                if MARK in key:
+                    self.requests.take_in(key, load(self.run_id, key, body))
+            elif '"usage":' in body or '"claim":' in body or key[0] == "?" or key == HEADER:
                 self._take_in(key, body)
 
     def _take_in(self, key: str, body: str) -> None:
@@ -157,7 +188,8 @@ class Journal:
     def replay_error(self, call: Call, why: str) -> ReplayError:
         return ReplayError(
             f"{call.path!r} no longer fits the journal of run {self.run_id!r}: {why}. Resume with "
-            "the flow and message that started the run, or start again under a new run_id."
+            "the flow and message that started the run, or start again under a new run_id, which "
+            "repeats all its effects."
         )
 
     def reopen(self, key: str, entry: Entry) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from ..runtime.semaphore import Semaphore
 from .format.entries import Entry, load
@@ -16,6 +18,13 @@ _WORTH_A_QUERY = 16  # rows
 _FILTER_BITS = 1 << 24
 IN_STORE: Entry = {}  # stands for an entry that only a query could find
 _UNFINISHED = ('{"state":"begun"', '{"state":"open"')
+
+
+class Range(NamedTuple):
+    """The entries of a run whose positions are above `after`, up to and including `through`."""
+
+    after: int
+    through: int
 
 
 class Reader:
@@ -33,10 +42,12 @@ class Reader:
         self._loading = Semaphore(1)
         self._latest: dict[str, str] = {}  # the last child or effect of each unfinished call
         self._unreached: set[str] = set()  # those of them that nobody has asked for yet
+        self._last_child: dict[str, str] = {}  # of each unfinished call
         self._credit = _PAGE  # how many rows may be read ahead
+        self._misses_some = False  # whether entries that the scan skipped are wanted after all
 
-    async def scan(self, visit: Callable[[list[Row]], None]) -> None:
-        """Go through the whole journal once, noting what it holds, and show `visit` each page."""
+    async def scan(self, visit: Callable[[list[Row]], None], skip: Sequence[Range] = ()) -> None:
+        """Go through the journal once, noting what it holds, and show `visit` each page."""
 
         def take(rows: list[Row]) -> None:
             if len(self._window) < _WINDOW:
@@ -48,17 +59,27 @@ class Reader:
             for _, key, body in rows:
                 if self._latest and (owner := _owner(key)) in self._latest and "#" not in key:
                     self._latest[owner] = key
+                    if key[len(owner)] == "/" and "." in key[len(owner) :]:
+                        self._last_child[owner] = key[len(owner) + 1 :]
                 if body.startswith(_UNFINISHED):
                     self._latest[key] = ""
             visit(rows)
 
-        await _each_page(self._store, self._run_id, take)
+        await each_page(self._store, self._run_id, take, skip=skip)
         self._unreached = set(self._latest.values()) - {""}
 
     def unreached_of(self, key: str) -> str | None:
         """Return the last key beneath this unfinished call, if the replay has yet to come to it."""
         latest = self._latest.get(key)
         return latest if latest in self._unreached else None
+
+    def last_child_of(self, key: str) -> str:
+        """Return the segment of the last child to which this unfinished call gave a place."""
+        return self._last_child.get(key, "")
+
+    def find_skipped_too(self) -> None:
+        """From now on, ask the store for any entry that is not at hand."""
+        self._misses_some = True
 
     async def find(self, key: str) -> Entry | None:
         """Return the entry that was under `key`. Each key is asked for once."""
@@ -76,7 +97,7 @@ class Reader:
             return load(self._run_id, key, body)
         if self._beyond and all(self._beyond[b >> 3] >> (b & 7) & 1 for b in _bits(key)):
             return IN_STORE
-        return None
+        return IN_STORE if self._misses_some else None
 
     async def _load(self, key: str) -> str | None:
         if (body := self._window.pop(key, None)) is not None:  # read ahead while this waited
@@ -126,13 +147,29 @@ async def each_entry(store: Store, run_id: str, visit: Callable[[str, str], None
         for _, key, body in rows:
             visit(key, body)
 
-    await _each_page(store, run_id, take)
+    await each_page(store, run_id, take)
 
 
-async def _each_page(store: Store, run_id: str, visit: Callable[[list[Row]], None]) -> None:
-    after = 0
-    while True:
-        visit(rows := await store.read(run_id, after=after, limit=_PAGE))
-        if len(rows) < _PAGE:
-            return
-        after = rows[-1].position
+async def each_page(
+    store: Store,
+    run_id: str,
+    visit: Callable[[list[Row]], None],
+    *,
+    after: int = 0,
+    skip: Sequence[Range] = (),
+) -> None:
+    """Give `visit` a run's rows in order, without those in `skip`, which is in order too."""
+    for gap in (*skip, Range(sys.maxsize, sys.maxsize)):
+        # Little may lie before a gap, and what is read beyond its start is wasted.
+        limit = _PAGE if gap.after == sys.maxsize else _WORTH_A_QUERY
+        while after < gap.after:
+            rows = await store.read(run_id, after=after, limit=limit)
+            if rows and rows[-1].position > gap.after:
+                visit([row for row in rows if row.position <= gap.after])
+                break
+            visit(rows)
+            if len(rows) < limit:
+                return
+            after = rows[-1].position
+            limit = min(limit * 4, _PAGE)
+        after = max(after, gap.through)

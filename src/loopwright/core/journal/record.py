@@ -103,7 +103,7 @@ class CallRecord:
         entry = self.entry
         self._noted_shape = self.span.shape
         if entry and entry["state"] == "begun" and shape_of(entry) is not self.span.shape:
-            self.entry = entry | {"shape": self.span.shape.value}
+            self.entry = entry | {"shape": self.span.shape.value, "returns": self.span.returns}
             self.journal.note(self.key, self.entry)
 
     @cached_property
@@ -169,10 +169,14 @@ class CallRecord:
             entry["outer"] = [word for word, _, _ in span.outer]
         if span.model:
             entry["model"] = span.model
+        if span.returns != "steps":
+            entry["returns"] = span.returns
         if self.calls_agents:
             entry["calls"] = True
         if WITHHELD in self.call.scope:
             entry["withheld"] = True
+        elif span.arguments is not None:
+            entry["arguments"] = span.arguments
         return entry
 
     def announce(self) -> None:

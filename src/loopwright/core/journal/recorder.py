@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Self
 from ..kernel.call import Call
 from ..kernel.protocols import Decision, Effect
 from ..kernel.scope import Handler
+from ..values.request import SentRequest
 from ..values.snapshot import fingerprint
 from ..values.span import UNPLANNED
 from ..values.usage import Usage
@@ -37,6 +38,7 @@ def recording(journal: Journal, proceed: Handler) -> Handler:
 
     def run(call: Call) -> Awaitable[Any]:
         span, parent = call.result.span, record_above(call, journal)
+        journal.calls += 1
         if parent is None:
             return look_up_first(call, CallRecorder(call, journal, None, ROOT).attach())
         if span.place[2] == UNPLANNED:
@@ -89,6 +91,9 @@ class CallRecorder(CallRecord):
             if not is_replaceable(entry):
                 why = f"its place held the {entry['kind']} {entry['name']!r}"
                 journal.raise_if_binding(call, entry, why)
+            beneath = (f"{self.key}/", f"{self.key}#")
+            if any(loop.startswith(beneath) for loop in journal.checkpoint.loops):
+                journal.go_back(call, "another agent has taken its place")
             return
         if "parts" in entry and entry["parts"] != self.parts_hash:
             why = "it has finished, with other steps than it has now"
@@ -126,6 +131,9 @@ class CallRecorder(CallRecord):
 
     def check_move(self, move: Any, *, last: bool = False) -> Awaitable[Callable[[], None]]:
         return check_move(self, move, last=last)
+
+    def note_request(self, sent: SentRequest) -> Awaitable[None]:
+        return self.journal.requests.add(self.key, self.call.agent.name, sent)
 
     def spend(self, usage: Usage) -> None:
         self.unrecorded += usage

@@ -8,8 +8,10 @@ from typing import Any
 from ..kernel.failure import mark_of
 from ..values.changes import changes_from_json
 from ..values.errors import Paused, UnknownRunError
+from ..values.history import KEPT_CYCLES
 from ..values.messages import ToolCall
 from ..values.question import Question, answer_type
+from ..values.request import SentRequest
 from ..values.result import Result
 from ..values.span import Span
 from ..values.stops import StoppedByAbort
@@ -30,6 +32,7 @@ from .inbox import left_in_store
 from .journal import checked_header
 from .store import RunInfo, Store
 from .tree import StoredTree
+from .window import Cycles, checked_cycles
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,15 +53,28 @@ class StoredRun:
     questions: tuple[Question, ...]
     refusal: Exception | None = None
 
+    @property
+    def requests(self) -> list[SentRequest]:
+        """What the steps in `result` sent to models, oldest first."""
+        made = (sent for _, call in self.result.walk() for sent in call.requests)
+        return sorted(made, key=lambda sent: sent.at)
+
 
 async def read_run(
-    run_id: str, *, store: Store, steps: bool = True, unchecked: bool = False
+    run_id: str,
+    *,
+    store: Store,
+    steps: bool = True,
+    cycles: Cycles = None,
+    unchecked: bool = False,
 ) -> StoredRun:
     """Read a run, finished or not. With `steps`, its result holds the whole call tree.
 
     Without, the result is otherwise the same. A run that is completed, paused or failed then
-    costs a few queries however long it is. The message of a guarded run is left out, unless
-    `unchecked` asks for it as it came. Raises `UnknownRunError`.
+    costs a few queries however long it is. `cycles=20` keeps only the steps of each loop's latest
+    20 cycles, and `cycles=range(1, 21)` those of the cycles with these numbers, at a cost that
+    does not grow with the others. `usage` is still that of the whole run. The message of a
+    guarded run is left out, unless `unchecked` asks for it as it came. Raises `UnknownRunError`.
     """
     info = await store.run(run_id)
     found = await find_entry(store, run_id, HEADER)
@@ -67,7 +83,11 @@ async def read_run(
     is_hidden = "hides_message" in header
     message = header.get("message", {}).get("value")
 
-    tree = await StoredTree.read(store, run_id, steps=steps or not _says_it_all(outcome, info))
+    needs_steps = steps or not _says_it_all(outcome, info)
+    cycles = checked_cycles(cycles) if steps else KEPT_CYCLES + 1  # the last may have no draft
+    tree = await StoredTree.read(store, run_id, steps=needs_steps, cycles=cycles)
+    if steps:
+        await tree.add_requests(store)
     result = tree.root or Result.with_span(Span(Traits(kind="function", shape=Shape.FUNCTION)))
     result.name = info.flow
     result.run_id = run_id

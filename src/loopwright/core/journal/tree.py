@@ -9,7 +9,8 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
-from ..values.history import KEPT_CYCLES
+from ..values.history import KEPT_CYCLES, CycleRecord
+from ..values.loop_rules import LoopRules, Returns
 from ..values.result import Result, work_so_far
 from ..values.snapshot import fingerprint
 from ..values.span import Role, Span
@@ -21,8 +22,10 @@ from .format.deltas import unpack, with_gaps
 from .format.entries import HEADER, ROOT, Entry, load, places_of, restore_ending, usage_of
 from .format.errors import error_from_json
 from .format.shapes import role_of, shape_of
-from .reader import each_entry
+from .history import records_from_json
+from .requests import MARK, RequestReader
 from .store import Store
+from .window import Cycles, Window
 
 # Their output is made from several steps, so no one step's is their work so far.
 _MAKE_THEIR_OUTPUT = (Shape.MODEL, Shape.MAP, Shape.PARALLEL, Shape.GRAPH)
@@ -45,24 +48,57 @@ class StoredTree:
         self._entries: dict[str, Entry] = {}
         self._unchecked: dict[str, Any] = {}  # withheld outputs, of which a guard may pass one on
         self._texts: dict[str, str] = {}  # by hash, to complete the outputs that extend one
+        self._requests: dict[str, Entry] = {}
+        self._states: dict[str, tuple[str, str]] = {}  # each loop's last saved one, with its key
 
     @classmethod
-    async def read(cls, store: Store, run_id: str, *, steps: bool) -> StoredTree:
-        """Read the whole journal or, without `steps`, only the outermost call's entry."""
+    async def read(
+        cls, store: Store, run_id: str, *, steps: bool, cycles: Cycles = None
+    ) -> StoredTree:
+        """Read the journal or, without `steps`, only the outermost call's entry."""
         tree = cls(run_id)
+        window = Window(store, run_id, cycles)
         if steps:
-            await each_entry(store, run_id, tree._take)
+            await window.read(tree._take)
         elif (row := await store.find(run_id, ROOT)) is not None:
             tree._take(ROOT, row.body)
+        for key, usage in window.unread.items():
+            tree._results.setdefault(key, Result(None)).usage += usage
         tree._link()
+        for key in window.unwanted:
+            tree._results[key.rpartition("/")[0]].steps.remove(tree._results[key])
         return tree
 
+    async def add_requests(self, store: Store) -> None:
+        """Give each call the requests that it made."""
+
+        async def find(key: str) -> Entry | None:
+            if key in self._requests:
+                return self._requests[key]
+            row = await store.find(self._run_id, key)  # outside the window
+            return row and load(self._run_id, key, row.body)
+
+        if self.root is None or not self._requests:
+            return
+        reader = RequestReader(store, find)
+        paths = {id(call): path for path, call in self.root.walk()}
+        for key in self._requests:
+            call = self._results.get(key.partition(MARK)[0])
+            if call and id(call) in paths and (sent := await reader.read(key, paths[id(call)])):
+                call.span.note_request(sent)
+
     def _take(self, key: str, body: str) -> None:
+        if "#" in key:
+            if MARK in key:
+                self._requests[key] = load(self._run_id, key, body)
+            elif "#loop-" in key:
+                self._states[key.partition("#")[0]] = key, body
+            return
         entry = load(self._run_id, key, body)
         if key == HEADER:
             self._remember(entry["message"]["value"])
         owner, _, effect = key.partition(":")
-        if owner.partition("/")[0] != ROOT or "#" in key:
+        if owner.partition("/")[0] != ROOT:
             return
         if owner not in self._results:
             self._results[owner] = Result(None)
@@ -117,10 +153,15 @@ class StoredTree:
         if entry["state"] not in ("done", "ended"):
             result.span.interrupt()
             result.completed = False
-        _rebuild_history(result)
+        _rebuild_history(result, entry.get("returns", "steps"))
         if is_unsettled:
-            _settle(result)
+            _settle(result, self._saved_best(key) if result.returns == "best" else [])
         return result
+
+    def _saved_best(self, key: str) -> list[CycleRecord]:
+        """Return the best cycle before a loop's checkpoint, whose steps may not be at hand."""
+        best = load(self._run_id, *self._states[key]).get("best") if key in self._states else None
+        return records_from_json(best or [])
 
     def _output(self, key: str, entry: Entry, parent: Entry | None, role: Role) -> Any:
         if (source := f"{key}/{entry.get('output_of')}") in self._results:
@@ -149,10 +190,11 @@ def _span(key: str, entry: Entry, parent: Entry | None) -> Span:
     span.take_role(role_of(entry, place, parent))
     span.note_model(entry.get("model", ""))
     span.note_task(entry.get("task"))
+    span.note_arguments(entry.get("arguments"))
     return span
 
 
-def _rebuild_history(result: Result[Any]) -> None:
+def _rebuild_history(result: Result[Any], returns: Returns) -> None:
     """Give a stored loop the history that its steps show, and a flow that ended as one did."""
     if result.shape is not Shape.LOOP:
         if result.cycles and (loops := [step for step in result.steps if step.cycles]):
@@ -169,16 +211,21 @@ def _rebuild_history(result: Result[Any]) -> None:
         last.interrupt()
     elif result.stopped is not None and not last.interrupted:
         last.done = isinstance(result.stopped, StoppedByVerdict | StoppedBySignal | StoppedByUntil)
-    result.span.keep_history(records, "steps")
+    result.span.keep_history(records, returns)
     said = (record.feedback for record in reversed(records) if record.feedback is not None)
     result.feedback = next(said, None)
 
 
-def _settle(result: Result[Any]) -> None:
+def _settle(result: Result[Any], saved: list[CycleRecord]) -> None:
     """Give a call whose process died the work so far, as a cancellation would have."""
     if history := result.history:
-        result.output = history[-1].draft
-        result.score = history[-1].score
+        records = list(history)
+        if result.returns == "best":  # which may be older than the history
+            older = (each for each in result.drafts if each.number < history[0].number)
+            records = saved + [each.to_record() for each in older] + records
+        chosen = LoopRules(returns=result.returns).to_return(records)
+        result.output = chosen.draft
+        result.score = chosen.score
         result.cycles = history[-1].number
     elif result.shape not in _MAKE_THEIR_OUTPUT:
         result.output = work_so_far(result)

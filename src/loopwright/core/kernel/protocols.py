@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
+from ..values.request import SentRequest
 from ..values.stops import Stopped
 from ..values.usage import Usage
 
@@ -101,6 +102,9 @@ class Recorder(Protocol):
 
         Calling the result records the move, after which every replay must make it.
         """
+
+    def note_request(self, sent: SentRequest) -> Awaitable[None]:
+        """Keep what a model is sent, for readers of the run."""
 
     def spend(self, usage: Usage) -> None:
         """Note usage, to be stored with the call's next entry."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from .messages import Message
 
@@ -43,3 +43,27 @@ class Request:
     on_arguments: Callable[[str, str, str], Awaitable[None]] | None = field(
         default=None, repr=False, compare=False
     )
+
+
+class SentRequest(NamedTuple):
+    """One request that a run has made, as `Result.requests` and `StoredRun.requests` give it.
+
+    Attributes:
+        path: That of the call that made it.
+        model: The name of the model that it was for.
+        at: When it was made, by `time.time`.
+        system: The system prompt.
+        messages: The whole conversation, as it was sent.
+        tools: The tools that were offered.
+        output_schema: The JSON Schema that the reply was to follow.
+        settings: Those that cannot hold a key, such as `temperature` and `max_tokens`.
+    """
+
+    path: str
+    model: str
+    at: float
+    system: str | None
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec]
+    output_schema: Mapping[str, Any] | None
+    settings: Mapping[str, Any]

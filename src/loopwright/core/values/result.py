@@ -12,6 +12,7 @@ from .changes import FileChanges
 from .display import Displayed
 from .history import CycleRecord
 from .provenance import Draft, drafts_of, source_of
+from .request import SentRequest
 from .span import Place, Role, Span, wall_clock
 from .stops import Stopped, StoppedByGuard
 from .text import shorten, to_text
@@ -136,6 +137,20 @@ class Result(Displayed, Generic[Out]):
     def model(self) -> str:
         """The name of the model that gave a model agent its latest reply."""
         return self.span.model
+
+    @property
+    def requests(self) -> tuple[SentRequest, ...]:
+        """What this very call sent to models, oldest first. Each retry is a request of its own.
+
+        There are none beneath a guard that checks output. Those that a resume has replayed are
+        only in the result that `read_run` gives.
+        """
+        return tuple(self.span.requests)
+
+    @property
+    def arguments(self) -> dict[str, Any] | None:
+        """What a model gave a tool. It is `None` for other calls."""
+        return self.span.arguments
 
     @property
     def source(self) -> Result[Any] | None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .history import CycleRecord
 from .messages import Message
+from .request import SentRequest
 from .traits import Shape, Traits
 
 if TYPE_CHECKING:
@@ -67,6 +68,8 @@ class Span:
     recorded: tuple[float, float] | None = None  # a journal's start and duration for it
     task: Any = None  # the message of a loop or a contest
     model = ""  # the name of the model that gave a model agent its latest reply
+    requests: Sequence[SentRequest] = ()
+    arguments: dict[str, Any] | None = None  # with which a model called it as a tool
     cycles: Sequence[CycleRecord] = ()  # what `Result.history` is made from
     returns: Returns = "steps"  # a loop's choice among those drafts
     unread: Sequence[Any] = ()
@@ -174,6 +177,15 @@ class Span:
 
     def note_model(self, name: str) -> None:
         self.model = name
+
+    def note_request(self, sent: SentRequest) -> None:
+        if isinstance(self.requests, list):
+            self.requests.append(sent)
+        else:
+            self.requests = [sent]
+
+    def note_arguments(self, arguments: dict[str, Any] | None) -> None:
+        self.arguments = arguments
 
     def keep_history(self, cycles: Sequence[CycleRecord], returns: Returns) -> None:
         self.cycles = cycles

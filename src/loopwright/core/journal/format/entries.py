@@ -65,6 +65,17 @@ def places_of(key: str, entry: Entry) -> list[Place]:
     return [(word, int(n), int(index)) for word, (n, index) in zip(words, pairs, strict=True)]
 
 
+def round_of(segment: str) -> tuple[str, int]:
+    """Return which group of rounds or branches a child is in, and its number there, or else 0."""
+    if "." not in segment:
+        return "", 0
+    if not segment.startswith("0."):  # the flow's first group
+        return "", int(segment.partition(".")[0])
+    group, _, rest = segment.partition("+")
+    number = rest.partition(".")[0]
+    return group, int(number) if number.isdigit() else 0
+
+
 def is_replaceable(entry: Entry) -> bool:
     """A step that failed its run, or never finished, may change: that is how a bug gets fixed."""
     return (
