@@ -179,6 +179,8 @@ def fork(
     job = _Job(target, take_spending(settings), **settings)
     with redirect_user_output():
         flow = load_flow(target)
+        header = read_store(location, lambda store: find_entry(store, run_id, HEADER))
+        flow = as_started(flow, header or {}, but=given_to(flow))
         copy = partial(fork_run, run_id, before=before, repeat_effects=repeat_effects)
         new_id = read_store(
             location, lambda store: copy(store=store, new_id=new_id, flow=flow.name)

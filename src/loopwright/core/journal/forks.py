@@ -19,13 +19,15 @@ from .checkpoints import LATEST, Checkpoint, is_pruned, read_checkpoint
 from .format.entries import HEADER, OUTCOME, ROOT, Entry, dump, load, places_of
 from .journal import FORMAT, checked_header
 from .reader import each_page
-from .runs import checked_run_id, claim, status_before
+from .runs import checked_run_id, claim, give_back
 from .store import Row, Store, checked_store
 
 _BEGINS = re.compile(r"[/:#]")  # what follows a call's key, in the keys beneath it
 _LEADS_IN = re.compile(r"[:#][\w.+]*before_cycle-\d+")  # a hook's entry, ahead of its round
 _OF_A_BEGUN_CALL = ("name", "kind", "at", "shape", "role", "label", "outer", "calls", "withheld")
-_OF_THE_ORIGINAL = ("memory_in_process", "memory_elsewhere", "history")  # in its header
+_OF_THE_ORIGINAL = (  # in its header
+    *("memory_in_process", "memory_elsewhere", "history", "setbacks", "nested", "parameters"),
+)
 
 
 class _Calls:
@@ -132,7 +134,7 @@ async def fork_run(
                 await store.tag(lease, info.tags)
             await store.append(lease, entries)
     finally:
-        await uninterrupted(lambda: store.release(lease, status_before(lease)))
+        await uninterrupted(lambda: give_back(store, lease))
     return new_id
 
 
