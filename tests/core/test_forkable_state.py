@@ -28,7 +28,7 @@ class Notes:
 
     mixes_rivals = True
 
-    async def close(self, *, is_cut_short):
+    async def end_branch(self, *, is_cut_short):
         pass
 
     async def rewind(self):

@@ -12,7 +12,6 @@ from typing import Any, Unpack, get_args
 
 from ..core.agents.base import AgentLike
 from ..core.agents.functions import as_agent
-from ..core.agents.options import CallOptions
 from ..core.values import checks
 from ..core.values.errors import Paused
 from ..core.values.question import Question
@@ -22,7 +21,7 @@ from .batch_output import IfChanged, Output, row_name
 from .cases import Case, Cases, Column, Rows
 from .lines import describe
 from .out_file import OutFile
-from .runner import Runner, status_of
+from .runner import RowOptions, Runner, status_of
 
 _KEPT_ERRORS = 10
 
@@ -69,13 +68,14 @@ async def run_rows(
     out: str | os.PathLike[str] | None = None,
     if_changed: IfChanged = "refuse",
     concurrency: int = 16,
-    **options: Unpack[CallOptions],
+    **options: Unpack[RowOptions],
 ) -> BatchSummary:
     """Run a flow on each row, in constant memory. Running it again does only what is missing.
 
     A row that fails is counted, and the others go on. A repeated key or an unknown column raises
     `ConfigError` before any row runs. A `budget` covers what this call spends on all the rows
-    together, and with a `store` each row is a run of its own.
+    together, and with a `store` each row is a run of its own. `workspace` may be a function of the
+    row. Each row works in a copy, and `out` gets its `diff` and its `snapshot`.
 
     A row's run is known by its key and its message, the flow's fingerprint, the `tags` and a
     `context` of plain data. So a store replays nothing that another version of the flow made.
@@ -129,8 +129,9 @@ class Batch:
     ) -> BatchSummary:
         checks.choice("if_changed", if_changed, get_args(IfChanged))
         file = None if out is None else OutFile(out)
+        self.runner.workspaces.own_data.append(out)
         with ExitStack() as stack:
-            cases = stack.enter_context(Cases(message, key))
+            cases = stack.enter_context(Cases(message, key, self.runner.workspaces))
             await cases.load(rows)
             if file is not None:
                 version = self.runner.version_of(self._flow)

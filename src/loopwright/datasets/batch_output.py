@@ -48,7 +48,8 @@ class Output:
         self._cases = cases
         self._flow_name = flow_name
         self._version = version
-        self._inputs = InputColumns(cases.columns, FIELDS)
+        self._file_columns = ("diff", "snapshot") if cases.workspaces.is_in_use else ()
+        self._inputs = InputColumns(cases.columns, [*FIELDS, *self._file_columns])
         self._paused_under: dict[int, str] = {}  # the versions of kept rows that wait, by number
 
     def version_for(self, number: int) -> str:
@@ -60,7 +61,8 @@ class Output:
         run_id = run_id_of(row_name(self._flow_name, case.digest), version)
         if result.run_id == row_name(self._flow_name, case.digest):  # release 0.2 began it
             run_id = result.run_id
-        self._write(case.number, outcome_of(result, run_id, version))
+        files = {name: getattr(result.changes, name, None) for name in self._file_columns}
+        self._write(case.number, files | outcome_of(result, run_id, version))
 
     async def keep_earlier(self, if_changed: IfChanged, skip: Callable[[str, Usage], None]) -> None:
         """Keep the lines of rows that have ended for good, and of rows that are not in `cases`.
@@ -68,7 +70,9 @@ class Output:
         `skip` is told the status and usage of each row that need not run. Raises `ConfigError`,
         and leaves the file as it is, if going on would lose results or pay for them again.
         """
-        columns = dict.fromkeys([*self._inputs.names, *earlier_columns(self._file)])
+        columns = dict.fromkeys(
+            [*self._inputs.names, *self._file_columns, *earlier_columns(self._file)]
+        )
         tally = _Tally()
         place = 0  # of the latest line that is of one of today's rows
         with (

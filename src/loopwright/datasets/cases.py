@@ -14,8 +14,10 @@ from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..core.values.snapshot import SCALARS, fingerprint
 from ..core.values.text import shorten, to_plain, to_text
+from ..core.workspace.settings import Workspace
 from .columns import TableRow, find_column
 from .files import RowFile
+from .workspaces import RowWorkspaces, settings_of
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
@@ -34,14 +36,15 @@ CREATE INDEX copies ON cases (content, copy) WHERE copy > 0;
 
 
 class Case(NamedTuple):
-    """One row. Its `digest` covers its key and its message, but not its place in the dataset."""
+    """One row. Its `digest` covers its key, message and files, but not its place in the dataset."""
 
     number: int
     key: Any
     digest: str
     row: Row
     message: Any
-    problem: Exception | None  # why it has no message
+    problem: Exception | None  # why it has no message, or no workspace
+    workspace: Workspace | None = None
 
 
 class UnknownColumn(ConfigError):
@@ -60,12 +63,13 @@ def temporary_database(schema: str) -> Connection:
 class Cases:
     """The rows, numbered from 1. `columns` has the names of all their columns, in order."""
 
-    def __init__(self, message: Column, key: Column) -> None:
+    def __init__(self, message: Column, key: Column, workspaces: RowWorkspaces) -> None:
         for name, value in (("message", message), ("key", key)):
             if not (value is None or isinstance(value, str) or callable(value)):
                 raise ConfigError(f"{name} must be a column's name or a function of the row.")
         self._message = message
         self._key = key
+        self.workspaces = workspaces
         self._database = temporary_database(_SCHEMA)
         self._objects: dict[int, tuple[Any, Row]] = {}  # rows that a copy could not stand for
         self._problem_of_all: Exception | None = None  # the first, while no row has a message
@@ -116,10 +120,11 @@ class Cases:
         query = "SELECT digest, body FROM cases WHERE number = ?"
         digest, body = self._database.execute(query, (number,)).fetchone()
         key, row, *kept = self._objects[number] if body is None else pickle.loads(body)
-        if kept:
-            return Case(number, key, digest, row, kept[0], None)
-        message, problem = await self._message_of(row)
-        return Case(number, key, digest, row, message, problem)
+        message, problem = (kept[0], None) if kept else await self._message_of(row)
+        if not self.workspaces.is_in_use:
+            return Case(number, key, digest, row, message, problem)
+        workspace, lack = await self._workspace_of(row)
+        return Case(number, key, digest, row, message, problem or lack, workspace)
 
     def row(self, number: int) -> tuple[Any, Row]:
         """Return a row's key and the row, which no step has seen if it is plain data."""
@@ -163,16 +168,29 @@ class Cases:
         self.columns.update(dict.fromkeys(row))
         key = await self._key_of(row)
         message, problem = await self._message_of(row)
-        self._add(key, row, message, problem)
+        content = fingerprint(message)
+        if self.workspaces.is_in_use:
+            workspace, _ = await self._workspace_of(row)
+            content = fingerprint([content, workspace and settings_of(workspace)])
+        self._add(key, row, message, content, problem)
         if self.count == 1 or problem is None:
             self._problem_of_all = problem
         if self.count % 100 == 0:
             await anyio.lowlevel.checkpoint()
 
-    def _add(self, key: Any, row: Row, message: Any, problem: Exception | None) -> None:
+    async def _workspace_of(self, row: Row) -> tuple[Workspace | None, Exception | None]:
+        try:
+            return await self.workspaces.of(row), None
+        except Exception as error:
+            if not self.workspaces.varies:  # one error, and not one for each row
+                raise
+            return None, error
+
+    def _add(
+        self, key: Any, row: Row, message: Any, content: str, problem: Exception | None
+    ) -> None:
         execute = self._database.execute
         name = _name(key)
-        content = fingerprint(message)
         copy = 0
         if not self.is_keyed:  # its number would change with the order, so equal rows are counted
             query = "SELECT max(copy) FROM cases WHERE content = ? AND copy > 0"

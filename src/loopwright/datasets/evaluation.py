@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 from ..core.agents.base import AgentLike
-from ..core.agents.options import CallOptions
 from ..core.values import checks
 from ..core.values.errors import BudgetExceeded, ConfigError
 from ..core.values.usage import NOTHING_SPENT, Usage
@@ -28,6 +27,7 @@ from .results import (
     trials_of,
     without_rows,
 )
+from .runner import RowOptions
 from .scoring import ScorerLike
 
 
@@ -142,7 +142,7 @@ async def evaluate(
     loop: str | None = None,
     failure_score: float | None = None,
     concurrency: int = 16,
-    **options: Unpack[CallOptions],
+    **options: Unpack[RowOptions],
 ) -> Evaluation:
     """Run each flow on every row, and score its output and each draft of its loop.
 
@@ -155,7 +155,8 @@ async def evaluate(
         flows: The flows by name, or one flow.
         scorer: A plain or async function of the output and the row, or a judge such as a `Critic`.
             It returns a number, a bool, a `Verdict`, or a dict of those whose first ranks the
-            flows. Higher is better. What its agents cost is kept apart.
+            flows. Higher is better. What its agents cost is kept apart. With a `workspace`, it
+            finds the files of what it scores in `current_call().workspace`.
         repeats: How often each flow runs on each row.
         loop: The name of a loop inside a flow, for `by_cycle` and `what_if`.
         failure_score: The score of a row on which the flow or the scorer failed. It is 0 unless

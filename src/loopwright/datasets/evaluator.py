@@ -15,6 +15,7 @@ from ..core.layers.replies import RowReplies, RunReplies, row_sample
 from ..core.runtime.semaphore import Semaphore
 from ..core.values import checks
 from ..core.values.budget import Budget
+from ..core.values.changes import FileChanges
 from ..core.values.errors import ConfigError, ReplayError
 from ..core.values.result import Result
 from ..core.values.snapshot import fingerprint
@@ -70,13 +71,13 @@ class Evaluator:
             raise ConfigError(f"failure_score must be a finite number, not {failure_score!r}.")
         self._failure_score = float(given)
         self._has_failure_score = failure_score is not None
-        self._scorer = Scorer(scorer)
+        self._scorer = Scorer(scorer, self._failure_score)
         self._sends_whole_rows = message is None
         self._repeats = checks.count("repeats", repeats)
         self._loop = loop
         self.runner = Runner(concurrency, options, evaluates=True)
         self._concurrency = concurrency
-        self.cases = Cases(message, key)
+        self.cases = Cases(message, key, self.runner.workspaces)
         self._flows: dict[str, BaseAgent[Any, Any]] = {}
         self._loops: dict[str, ScoredLoop | None] = {}
         self._examples: dict[int, Example] = {}
@@ -289,7 +290,9 @@ class _RunScorer:
         self._run = run
         self._count = 0
 
-    async def __call__(self, output: Any) -> tuple[Grade | Exception, Usage]:
+    async def __call__(
+        self, output: Any, changes: FileChanges | None
+    ) -> tuple[Grade | Exception, Usage]:
         self._count += 1
         name = self._run.name
         replies = RunReplies(
@@ -299,7 +302,7 @@ class _RunScorer:
         parent = CURRENT.get()
         assert parent is not None
         with replies.in_force(parent):
-            return await self._scorer.score(output, self._case.row, self._case.message)
+            return await self._scorer.score(output, self._case, changes)
 
 
 def _named(flows: Mapping[str, AgentLike] | AgentLike) -> dict[str, BaseAgent[Any, Any]]:

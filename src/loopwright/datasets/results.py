@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from ..core.values import checks
 from ..core.values.cached import cached_property
+from ..core.values.changes import FileChanges
 from ..core.values.errors import ConfigError
 from ..core.values.history import CycleRecord
 from ..core.values.usage import NOTHING_SPENT, Usage
@@ -70,6 +71,7 @@ class ScoredDraft:
         observer_score: Likewise, if it gave one.
         approved: Whether the loop accepted the draft.
         error: Why the scorer failed.
+        changes: Its files, if there is a workspace.
     """
 
     number: int
@@ -79,6 +81,7 @@ class ScoredDraft:
     observer_score: float | None
     approved: bool
     error: str | None
+    changes: FileChanges | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +95,7 @@ class RowEvaluation:
         key: The row's key.
         input: The row itself.
         output: What the flow returned, or its work so far.
+        changes: What it did to its copy of the workspace, if it had one.
         score: The scorer's, or `failure_score`.
         passed: Whether the scorer's `Verdict` approved. For a number, whether it is full marks:
             1 if all the flow's scores are from 0 to 1, and otherwise its highest.
@@ -108,6 +112,7 @@ class RowEvaluation:
     key: Any
     input: Mapping[str, Any] = field(repr=False)
     output: Any
+    changes: FileChanges | None
     score: float
     passed: bool
     metrics: Mapping[str, float] = field(repr=False)
@@ -374,6 +379,7 @@ class FlowEvaluation:
             key=example.key,
             input=example.row,
             output=trial.output,
+            changes=trial.changes,
             score=trial.ending.score,
             passed=trial.error is None and self._passes(trial.ending),
             metrics=dict(trial.metrics),
@@ -395,6 +401,7 @@ def _draft(record: CycleRecord, scored: Scored) -> ScoredDraft:
         observer_score=record.score,
         approved=record.done,
         error=scored.scorer_error,
+        changes=record.changes,
     )
 
 

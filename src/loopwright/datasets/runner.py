@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar
 
 import anyio.lowlevel
 
@@ -21,13 +21,15 @@ from ..core.kernel.call import ACCOUNTS, CURRENT, Call
 from ..core.kernel.failure import mark_of, partial_result
 from ..core.kernel.results import trim
 from ..core.layers.budget import METERS, open_meter
-from ..core.layers.cache import CACHE
+from ..core.layers.cache import CACHE, Cache
 from ..core.layers.memory.memory import NO_MEMORY
 from ..core.layers.replies import RowReplies, RunReplies, row_sample
 from ..core.runtime.tasks import undoing_cancel_requests
 from ..core.values import checks
 from ..core.values.budget import Budget
 from ..core.values.errors import BudgetExceeded, ConfigError, OutcomeUnknown, UnknownRunError
+from ..core.values.events import Event
+from ..core.values.question import Question
 from ..core.values.result import Result
 from ..core.values.stops import StoppedByBudget
 from ..core.values.traits import Traits
@@ -35,6 +37,7 @@ from ..core.values.usage import NOTHING_SPENT, Usage
 from ..observe.status import ending
 from .cases import Case
 from .versions import ADOPTED_BY, can_adopt, run_id_of, version_of
+from .workspaces import RowWorkspaces, WorkspaceOfRow
 
 T = TypeVar("T")
 RowStatus = Literal["completed", "incomplete", "paused", "failed"]
@@ -44,6 +47,22 @@ _REFUSED = {
     "memory": "each row starts with no conversation, so that none sees another's",
     "run_id": "each row is a run of its own, whose id comes from its key and its message",
 }
+
+
+class RowOptions(TypedDict, total=False):
+    """The options of a call, as a dataset takes them. `workspace` may be a function of the row."""
+
+    budget: Budget | None
+    cache: Cache | None
+    context: Any
+    on_event: Callable[[Event], object] | Sequence[Callable[[Event], object]] | None
+    human: Callable[[Question], Any] | None
+    answers: Mapping[str, Any] | None
+    retry_failed: bool
+    tags: Mapping[str, str] | None
+    max_iterations: int | None
+    store: Store | None
+    workspace: WorkspaceOfRow
 
 
 class Interrupted(Exception):
@@ -103,6 +122,8 @@ class Runner(BaseAgent[Any, Any]):
         if self._store is None and (self._answers or self._row_options.get("retry_failed")):
             name = "answers" if self._answers else "retry_failed"
             raise ConfigError(f'{name} needs a store: add store=SQLiteStore("runs.db").')
+        own_data = self._store, given.get("cache")
+        self.workspaces = RowWorkspaces(given.pop("workspace", None), own_data)
         self._options = given
         self._versions: dict[BaseAgent[Any, Any], str] = {}
         self._refusal: BudgetExceeded | None = None
@@ -173,6 +194,8 @@ class Runner(BaseAgent[Any, Any]):
                 row = RowReplies(row_sample(case.digest), self.model_marks)
                 replies = await self.replies_for(flow, name, row, version=version)
             options = await self._options_for(name, version, replies)
+            if case.workspace is not None:
+                options["workspace"] = case.workspace
             with replies.in_force(self._call) if replies else nullcontext():
                 result = await flow.call(message, **options)
             if not result.completed and self._is_out_of_budget(result):

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..core.journal.format.entries import stopped_from_json, stopped_to_json, usage_to_json
 from ..core.journal.history import records_from_json, records_to_json
+from ..core.values.changes import changes_from_json, changes_to_json
 from ..core.values.errors import ConfigError
 from ..core.values.loop_rules import LoopRules
 from ..core.values.snapshot import snapshot
@@ -109,6 +110,8 @@ def _trial_to_json(trial: Trial) -> Entry:
         "approved": trial.approved and _scored_to_json(trial.approved),
         "many_loops": trial.has_many_loops,
     }
+    if trial.changes is not None:
+        entry["changes"] = changes_to_json(trial.changes)
     if trial.records:
         entry["loop"] = {
             "cycles": records_to_json(list(trial.records)),
@@ -137,6 +140,7 @@ def _trial(entry: Entry) -> Trial:
         error=entry["error"],
         is_out_of_budget=entry["out_of_budget"],
         output=entry["output"],
+        changes=changes_from_json(entry.get("changes")),
         feedback=entry["feedback"],
         metrics=entry["metrics"],
         run_id=entry["run_id"],

@@ -14,6 +14,7 @@ from ..core.kernel.failure import partial_result
 from ..core.layers.memory.memory import NO_MEMORY
 from ..core.values import checks
 from ..core.values.assignment import Assignment
+from ..core.values.changes import FileChanges, some_of
 from ..core.values.drafts import is_unchanged
 from ..core.values.errors import RUN_ERRORS, BudgetExceeded, ConfigError
 from ..core.values.loop_rules import LoopRules
@@ -23,7 +24,8 @@ from ..core.values.text import shorten, to_text
 from ..core.values.traits import Shape
 from ..core.values.usage import NOTHING_SPENT, Usage, spent_since
 from ..core.values.verdict import Verdict
-from .cases import Row
+from ..core.workspace.settings import copy_of_workspace
+from .cases import Case, Row
 from .lines import describe
 from .runner import status_of, unless_stray
 from .trials import Scored, Trial
@@ -52,18 +54,28 @@ class Grade(NamedTuple):
 class Scorer(BaseAgent[tuple[Any, Row, Any], Grade]):
     """The user's scorer. A store never records its value, so that a new scorer scores anew."""
 
-    def __init__(self, scorer: ScorerLike) -> None:
+    def __init__(self, scorer: ScorerLike, failure_score: float) -> None:
         super().__init__(name="scorer")
+        self._failure_score = failure_score
         self._function = _as_function(scorer)
         self._has_worked = False
         self._failures = 0
         self._first_failure: Exception | None = None
         self._ranking_metric: str | None = None
 
-    async def score(self, output: Any, row: Row, task: Any) -> tuple[Grade | Exception, Usage]:
+    async def score(
+        self, output: Any, case: Case, changes: FileChanges | None
+    ) -> tuple[Grade | Exception, Usage]:
         """Return an output's grade or the scorer's failure, and what that cost."""
+        workspace = None
+        if case.workspace is not None and changes is not None:
+            if broken := list(filter(case.workspace.protects, changes.files)):
+                why = f"The draft changed protected files: {some_of(broken)}."
+                return Grade(self._failure_score, False, why), NOTHING_SPENT
+            workspace = copy_of_workspace(case.workspace, changes)
         try:
-            result = await self.call((output, row, task), memory=NO_MEMORY)
+            message = output, case.row, case.message
+            result = await self.call(message, memory=NO_MEMORY, workspace=workspace)
         except BaseException as raised:
             error = unless_stray(raised)
             if isinstance(error, RUN_ERRORS) or not isinstance(error, Exception):
@@ -144,12 +156,12 @@ class TrialScoring:
 
     def __init__(
         self,
-        score: Callable[[Any], Awaitable[tuple[Grade | Exception, Usage]]],
+        score: Callable[[Any, FileChanges | None], Awaitable[tuple[Grade | Exception, Usage]]],
         failure_score: float,
     ) -> None:
         self._score_anew = score
         self._failure_score = failure_score
-        self._known: list[tuple[Any, Grade | Exception]] = []
+        self._known: list[tuple[Any, FileChanges | None, Grade | Exception]] = []
         self._is_out_of_budget = False
         self._usage = NOTHING_SPENT
 
@@ -157,7 +169,7 @@ class TrialScoring:
         # A loop that the budget stopped has an error too, and yet it returned its draft.
         has_output = result.span.is_call and not result.interrupted
         if has_output:
-            outcome = await self._outcome(result.output)
+            outcome = await self._outcome(result.output, result.changes)
             ending = self._scored(outcome, result.score, result.usage)
         else:
             assert result.error is not None
@@ -180,6 +192,7 @@ class TrialScoring:
             or (result.error is not None and status_of(result) == "incomplete"),
             exception=None if result.error is None else type(result.error),
             output=result.output,
+            changes=result.changes,
             feedback=outcome.feedback if isinstance(outcome, Grade) else None,
             metrics=outcome.metrics if isinstance(outcome, Grade) else {},
             run_id=result.run_id,
@@ -204,9 +217,9 @@ class TrialScoring:
         for record in run.history:
             usage += record.usage
             if run.returns == "observer" and record.feedback is not None and not record.done:
-                outcome = await self._outcome(record.feedback)
+                outcome = await self._outcome(record.feedback, record.changes)
                 reply_scores[record.number] = self._scored(outcome, record.score, usage)
-            outcome = await self._outcome(record.draft)
+            outcome = await self._outcome(record.draft, record.changes)
             drafts[record.number] = self._scored(outcome, record.score, usage)
         return drafts, reply_scores
 
@@ -215,14 +228,14 @@ class TrialScoring:
             return Scored(self._failure_score, rating, usage, scorer_error=describe(outcome))
         return Scored(outcome.score, rating, usage, outcome.passed)
 
-    async def _outcome(self, output: Any) -> Grade | Exception:
-        for known, outcome in self._known:
-            if is_unchanged(known, output):
+    async def _outcome(self, output: Any, changes: FileChanges | None) -> Grade | Exception:
+        for known, its_changes, outcome in self._known:
+            if its_changes == changes and is_unchanged(known, output):
                 return outcome
-        outcome, usage = await self._score_anew(output)
+        outcome, usage = await self._score_anew(output, changes)
         self._usage += usage
         self._is_out_of_budget |= isinstance(outcome, BudgetExceeded)
-        self._known.append((output, outcome))
+        self._known.append((output, changes, outcome))
         return outcome
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ..core.values.changes import FileChanges
 from ..core.values.errors import ConfigError
 from ..core.values.history import CycleRecord
 from ..core.values.loop_rules import LoopRules, idle_cycles
@@ -48,6 +49,7 @@ class Trial:
         is_out_of_budget: Whether the evaluation's budget cut it short.
         exception: The class of what the flow itself raised. A saved evaluation does not keep it.
         output: What it returned, or its work so far.
+        changes: What it did to its copy of the workspace.
         feedback: What the scorer said of the output, if it gave a `Verdict`.
         metrics: The output's scores by name, if the scorer gave several.
         run_id: Its run in a store.
@@ -67,6 +69,7 @@ class Trial:
     is_out_of_budget: bool = False
     exception: type[Exception] | None = None
     output: Any = None
+    changes: FileChanges | None = None
     feedback: str | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
     run_id: str | None = None

@@ -66,7 +66,7 @@ class Branch:
             return value
         finally:
             if self.fork is not None:
-                await self.fork.close(is_cut_short=is_cut_short)
+                await self.fork.end_branch(is_cut_short=is_cut_short)
 
     def has_given(self, work: Any) -> bool:
         return work is not None and any(result.output is work for result in self._results)

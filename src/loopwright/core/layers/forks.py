@@ -18,7 +18,7 @@ from .memory.session import CONVERSATIONS, conversations_of
 class Forkable(Protocol):
     """One kind of state, as one line of work sees it.
 
-    `keep`, `rewind`, `close` and `merge` are also awaited in a task that has been cancelled, so
+    `keep`, `rewind`, `end_branch` and `merge` are also awaited in a cancelled task, so
     one that really waits must shield itself.
 
     Attributes:
@@ -48,7 +48,7 @@ class Forkable(Protocol):
         """Return a copy for work that runs beside other work. A `fresh` one has a new subject."""
         ...
 
-    async def close(self, *, is_cut_short: bool) -> None:
+    async def end_branch(self, *, is_cut_short: bool) -> None:
         """End a branch's work, and let go of all that `merge` does not need."""
         ...
 
@@ -121,9 +121,9 @@ class Fork:
             states[key] = await state.branch(fresh=fresh)
         return Fork(states)
 
-    async def close(self, *, is_cut_short: bool) -> None:
+    async def end_branch(self, *, is_cut_short: bool) -> None:
         for state in self._states.values():
-            await state.close(is_cut_short=is_cut_short)
+            await state.end_branch(is_cut_short=is_cut_short)
 
     async def merge(self, branches: Sequence[Fork]) -> None:
         await self.merge_rivals(branches, branches)

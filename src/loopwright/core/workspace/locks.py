@@ -25,8 +25,8 @@ import fcntl
 
 
 @contextmanager
-def _locked(path: Path, kind: int) -> Iterator[bool]:
-    """Try to lock a folder of ours without waiting, and yield whether that worked."""
+def _locked(path: Path, kind: int) -> Iterator[int | None]:
+    """Try to lock a folder of ours without waiting, and yield the lock's handle if that worked."""
     handle = os.open(path, os.O_RDONLY)
     try:
         try:
@@ -34,18 +34,18 @@ def _locked(path: Path, kind: int) -> Iterator[bool]:
             is_held = os.path.samestat(os.fstat(handle), path.stat())  # or it was cleared away
         except (BlockingIOError, FileNotFoundError):
             is_held = False
-        yield is_held
+        yield handle if is_held else None
     finally:
         os.close(handle)
 
 
-def _wait_for(path: Path, kind: int, held: ExitStack, stop: Event) -> None:
+def _wait_for(path: Path, kind: int, held: ExitStack, stop: Event) -> int:
     while True:
         with ExitStack() as trying, suppress(FileNotFoundError):
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if trying.enter_context(_locked(path, kind)):
+            if handle := trying.enter_context(_locked(path, kind)):
                 held.push(trying.pop_all())
-                return
+                return handle
         if stop.wait(0.02):
             raise WorkspaceError("The call was cancelled while it waited for its workspace.")
 
@@ -62,7 +62,9 @@ def open_store(store: SnapshotStore, held: ExitStack, stop: Event) -> Path:
 
 def take_turn(store: SnapshotStore, held: ExitStack, stop: Event) -> None:
     """Wait until no other call has the folder, and keep it while `held` lasts."""
-    _wait_for(store.home / "turn", fcntl.LOCK_EX, held, stop)
+    # Git outlives a process that is killed, so it must hold the turn too until it has finished.
+    store.locks.append(_wait_for(store.home / "turn", fcntl.LOCK_EX, held, stop))
+    held.callback(store.locks.clear)
     store.create()
 
 

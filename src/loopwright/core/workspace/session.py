@@ -10,15 +10,14 @@ from __future__ import annotations
 
 import os
 from base64 import b64decode
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from threading import Event, Thread
 from typing import Any
 
 from ..journal.format.entries import HEADER
-from ..journal.journal import JOURNAL
-from ..journal.record import record_of
+from ..journal.record import CallRecord, record_of
 from ..journal.runs import STORE
 from ..kernel.call import Call
 from ..kernel.effects import AROUND_EFFECTS
@@ -32,7 +31,7 @@ from . import FILES, files_of
 from .commands import off_loop, stoppable
 from .folder import Folder
 from .locks import open_store, take_turn
-from .settings import Workspace, refuse_if_missing
+from .settings import Workspace, copy_of_workspace, refuse_if_missing
 from .snapshots import Snapshot, SnapshotStore, parents_of, state_folder
 from .steps import pack_to_json, perform_tracked, protection_complaint
 from .tree import FileFork, Project, WorkingTree
@@ -51,9 +50,12 @@ def working_in(workspace: Workspace, proceed: Handler) -> Handler:
 
     async def run(call: Call) -> Any:
         outer = files_of(call)
-        if outer is not None and outer.is_in(workspace.path):
+        if outer is None or not outer.is_in(workspace.path):
+            session = Session(workspace, call)
+        elif workspace.copy and workspace is not outer.project.workspace:
+            session = Session(await frozen(workspace, outer, ()), call)
+        else:
             return await _within(outer, workspace, call, proceed)
-        session = Session(workspace, call)
         try:
             tree = await session.open()
             carry(call, FILES, FileFork(tree))
@@ -75,8 +77,7 @@ def working_in(workspace: Workspace, proceed: Handler) -> Handler:
 async def _within(outer: WorkingTree, workspace: Workspace, call: Call, proceed: Handler) -> Any:
     """Run a call whose folder a call above it has. Waiting for a turn would never end."""
     settings = outer.project.workspace
-    is_same = set(workspace.protect) <= set(settings.protect) and not workspace.copy
-    if workspace is not settings and not is_same:
+    if not set(workspace.protect) <= set(settings.protect):
         raise WorkspaceError(
             f"{call.path!r} has other settings for a workspace that a call above it is working "
             "in. Give them to the outermost call. The calls beneath it need no workspace=."
@@ -85,6 +86,59 @@ async def _within(outer: WorkingTree, workspace: Workspace, call: Call, proceed:
         return await proceed(call)
     finally:
         call.result.changes = await off_loop(outer.changes)
+
+
+async def frozen(
+    workspace: Workspace, outer: WorkingTree | None, own_data: Iterable[object]
+) -> Workspace:
+    """Return a workspace whose calls each begin with a copy of the files as they are now.
+
+    `outer` is the tree in force, which may have this very folder.
+    """
+
+    def freeze(stop: Event) -> Workspace:
+        if outer is not None and outer.is_in(workspace.path):
+            project = outer.project
+            now = outer.record("at the start of a call").snapshot
+            moved = copy_of_workspace(workspace, FileChanges((), "", now, now), project.ignored)
+            moved.path = project.workspace.path
+            return moved
+        store = SnapshotStore(workspace.path)
+        with holding_folder(store, stop, workspace.ignore, own_data) as folder:
+            now = folder.snapshot.id
+            store.keep(folder.snapshot, "at the start of a call")
+            return copy_of_workspace(workspace, FileChanges((), "", now, now), folder.ignored)
+
+    return workspace if workspace.start is not None else await stoppable(freeze)
+
+
+@contextmanager
+def holding_folder(
+    store: SnapshotStore, stop: Event, ignore: Iterable[str] = (), own_data: Iterable[object] = ()
+) -> Iterator[Folder]:
+    """Wait for a turn on a folder, and yield it with its snapshot taken."""
+    refuse_if_missing(store.path)
+    with store.explaining(), ExitStack() as held:
+        open_store(store, held, stop)
+        take_turn(store, held, stop)
+        folder = Folder(store, store.path, store.home, list(ignore))
+        folder.scan(never=list(_own_files(store.path, own_data)))
+        yield folder
+
+
+def _own_files(top: Path, own_data: Iterable[object]) -> Iterator[str]:
+    """Yield the paths in a folder of these stores, caches and files. No rollback may touch them."""
+    places = [state_folder(), *own_data]
+    places += [getattr(each, name, None) for each in places for name in ("path", "folder")]
+    for path in (Path(each).resolve() for each in places if isinstance(each, str | os.PathLike)):
+        if path == top:
+            raise WorkspaceError(
+                f"{str(path)!r} is both the workspace and a cache or the place for snapshots. "
+                "Give that a folder of its own."
+            )
+        if path.is_relative_to(top):
+            name = path.relative_to(top).as_posix()
+            yield from (name + ending for ending in ("", "-wal", "-shm", "-journal"))
 
 
 class Session:
@@ -102,7 +156,7 @@ class Session:
         self._folder: Folder | None = None
         self._left: Snapshot | None = None  # what an earlier run left, if it was not killed
         # Later steps of the run may have changed the folder, so a mere replay leaves it alone.
-        self._is_past = record is not None and record.parent is not None and record.has_ended
+        self._is_past = record is not None and record.parent is not None and _has_ended(record)
 
     async def open(self) -> WorkingTree:
         record = self._record
@@ -131,16 +185,18 @@ class Session:
     def _open(self, stop: Event) -> WorkingTree:
         workspace = self._workspace
         store = self._store
-        refuse_if_missing(workspace)
-        with self._explaining():
+        refuse_if_missing(workspace.path)
+        with store.explaining():
             copies = open_store(store, self.held, stop)
+            if workspace.start is not None:
+                base, draft = self._start_from(workspace.start)
+                project = Project(workspace, store, base, list(workspace.ignore), copies)
+                return WorkingTree(project, draft)
             turn = self.held.enter_context(ExitStack())
             take_turn(store, turn, stop)
             folder = self._scan()
             base = draft = folder.snapshot
-            if workspace.start is not None:
-                base, draft = self._start_from(workspace.start)
-            elif self._entry is not None:
+            if self._entry is not None:
                 base = draft = self._take_up(self._entry, folder)
             store.keep(base, "at the start of a call")
             project = Project(workspace, store, base, folder.ignored, copies)
@@ -153,13 +209,6 @@ class Session:
             if self._note is not None:
                 self.held.enter_context(_beating(self._note))
             return WorkingTree(project, draft, folder)
-
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise self._store.failure(error) from error
 
     def _scan(self) -> Folder:
         store = self._store
@@ -174,24 +223,11 @@ class Session:
         ignored = [*self._workspace.ignore, *entry.get("ignored", ())]
         also = store.paths(self._left) if self._left and store.has(self._left) else ()
         folder = Folder(store, store.path, store.home, ignored)
-        folder.scan(also=also, never=list(self._own_files()))
+        call = self._call
+        store_of_memory = getattr(call.options.get("memory"), "store", None)
+        own_data = [STORE.of(call), CACHE.of(call), store_of_memory]
+        folder.scan(also=also, never=list(_own_files(store.path, own_data)))
         return folder
-
-    def _own_files(self) -> Iterator[str]:
-        """Yield where the library keeps its own data in the folder, which no rollback may touch."""
-        journal = JOURNAL.of(self._call)
-        paths = [state_folder(), getattr(CACHE.of(self._call), "folder", None)]
-        stores = [STORE.of(self._call), journal and journal.store]
-        paths += [getattr(store, "path", None) for store in stores]
-        for path in (Path(each).resolve() for each in paths if isinstance(each, str | Path)):
-            if path == self._store.path:
-                raise WorkspaceError(
-                    f"{str(path)!r} is both the workspace and a cache or the place for snapshots. "
-                    "Give that a folder of its own."
-                )
-            if path.is_relative_to(self._store.path):
-                name = path.relative_to(self._store.path).as_posix()
-                yield from (name + ending for ending in ("", "-wal", "-shm", "-journal"))
 
     def _start_from(self, changes: FileChanges) -> tuple[Snapshot, Snapshot]:
         base = Snapshot.parse(changes.base)
@@ -247,7 +283,7 @@ class Session:
     def _close(self, tree: WorkingTree) -> None:
         result = self._call.result
         folder = self._folder
-        with self._explaining():
+        with self._store.explaining():
             tree.look()
             result.changes = tree.record("at the end of a call")
             if broken := tree.broken_protection():
@@ -276,6 +312,11 @@ class Session:
             journal.note(
                 self._key, self._entry | {"left": tree.draft.id, "pack": pack_to_json(pack)}
             )
+
+
+def _has_ended(record: CallRecord) -> bool:
+    entry = record.entry or {}
+    return entry.get("state") in ("done", "ended") or "error" in entry
 
 
 def _changed_at(folder: Path, path: str) -> float:

@@ -71,9 +71,9 @@ def as_workspace(given: Any) -> Workspace:
 
 
 def copy_of_workspace(
-    workspace: Workspace, *, start: FileChanges | None = None, ignore: Iterable[str] = ()
+    workspace: Workspace, start: FileChanges, ignore: Iterable[str] = ()
 ) -> Workspace:
-    """Return a workspace that leaves the folder alone, and may begin with other files."""
+    """Return a workspace that leaves the folder alone, and begins with these files."""
     copied = Workspace(
         workspace.path,
         protect=workspace.protect,
@@ -85,11 +85,11 @@ def copy_of_workspace(
     return copied
 
 
-def refuse_if_missing(workspace: Workspace) -> None:
-    if not workspace.path.is_dir():
-        problem = "is a file" if workspace.path.exists() else "does not exist"
+def refuse_if_missing(path: Path) -> None:
+    if not path.is_dir():
+        problem = "is a file" if path.exists() else "does not exist"
         raise WorkspaceError(
-            f"The workspace {str(workspace.path)!r} {problem}. Name a folder, or make it first."
+            f"The workspace {str(path)!r} {problem}. Name a folder, or make it first."
         )
 
 

@@ -127,6 +127,7 @@ class SnapshotStore:
         self.program = program
         self.path = path
         self.home = state_folder() / sha256(os.fsencode(path)).hexdigest()[:20]
+        self.locks: list[int] = []  # handles that git is to inherit
         self._git = self.home / "git"
         self._log = self.home / "log"
         self._modes: dict[str, Modes] = {"": {}}
@@ -171,6 +172,7 @@ class SnapshotStore:
             capture_output=True,
             cwd=folder or self.home,
             env=environment,
+            pass_fds=self.locks,
             start_new_session=True,  # so that Ctrl-C at a terminal cannot cut a checkout in half
         )
         if ran.returncode == 0:
@@ -192,6 +194,13 @@ class SnapshotStore:
             f"Nothing is overwritten before it is saved. `loopwright snapshots {self.path}` lists "
             f"the saved versions, which are in {self.home}."
         )
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self.failure(error) from error
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:

@@ -87,11 +87,8 @@ class WorkingTree:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        with self._lock:
-            try:
-                yield
-            except OSError as error:
-                raise self.project.store.failure(error) from error
+        with self._lock, self.project.store.explaining():
+            yield
 
     # The draft
 
@@ -313,7 +310,7 @@ class FileFork:
     async def branch(self, *, fresh: bool) -> FileFork:
         return FileFork(WorkingTree(self.tree.project, await self.tree.settled()))
 
-    async def close(self, *, is_cut_short: bool) -> None:
+    async def end_branch(self, *, is_cut_short: bool) -> None:
         self._is_cut_short = is_cut_short
         if self.tree.has_copy or self.has_changes:
             await off_loop(self._close)

@@ -116,7 +116,7 @@ class ConversationFork:
     async def branch(self, *, fresh: bool) -> ConversationFork:
         return ConversationFork(self, fresh=fresh)
 
-    async def close(self, *, is_cut_short: bool) -> None:
+    async def end_branch(self, *, is_cut_short: bool) -> None:
         pass
 
     async def merge(self, branches: Sequence[ConversationFork]) -> None:

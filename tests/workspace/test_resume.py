@@ -1,0 +1,135 @@
+"""A stored run puts the files right when it goes on, and overwrites nobody's work."""
+
+import shutil
+
+import pytest
+
+from loopwright import (
+    ConfigError,
+    CycleFlow,
+    LLMAgent,
+    Paused,
+    SequentialFlow,
+    WorkspaceError,
+    as_agent,
+    ask,
+    current_cycle,
+    read_result,
+)
+from loopwright.stores import SQLiteStore
+from loopwright.testing import ScriptedModel, tool_call
+from loopwright.workspace import file_tools, shell_tool
+from tests.support.folders import four_tests, here, make, texts, writes
+
+pytestmark = pytest.mark.anyio
+
+START = {"code": "0", "old/file": "mine"}
+END = {"code": "3", "log": "12"}
+
+
+@pytest.fixture
+def repo(tmp_path):
+    return make(tmp_path / "repo", START)
+
+
+@pytest.fixture
+async def store(tmp_path):
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        yield store
+
+
+def build(ran):
+    def write(message):
+        ran.append(number := current_cycle().number)
+        shutil.rmtree(here() / "old", ignore_errors=True)
+        make(here(), {"code": "231"[number - 1]})
+        with (here() / "log").open("a") as log:
+            log.write(str(number))
+
+    async def check(message):
+        if current_cycle().number == 2:
+            await ask("Go on?")
+
+    return CycleFlow([write, check], observer=four_tests, cycles=3, returns="best")
+
+
+async def pause(flow, **options):
+    with pytest.raises(Paused) as paused:
+        await flow.call("fix", run_id="job", **options)
+    return {question.id: "yes" for question in paused.value.questions}
+
+
+@pytest.mark.parametrize("where", ["in place", "snapshots cleared", "in a fresh checkout"])
+async def test_a_resume_gives_the_same_files(tmp_path, repo, store, monkeypatch, where):
+    ran = []
+    answers = await pause(build(ran), store=store, workspace=repo)
+    assert texts(repo) == {"code": "2", "log": "1"}  # the last whole draft
+    if where != "in place":
+        monkeypatch.setenv("LOOPWRIGHT_SNAPSHOTS", str(tmp_path / "another machine"))
+    if where == "in a fresh checkout":
+        repo = make(tmp_path / "elsewhere", START)
+    result = await build(ran).resume("job", store=store, workspace=repo, answers=answers)
+    assert (texts(repo), ran) == (END, [1, 2, 3])
+    stored = await read_result("job", store=store)
+    assert stored.changes == result.changes
+    assert [each.changes for each in stored.history] == [each.changes for each in result.history]
+    replayed = await build(ran).resume("job", store=store, workspace=repo)
+    assert (replayed.changes, texts(repo), ran) == (result.changes, END, [1, 2, 3])
+
+
+async def test_files_that_were_changed_during_a_pause_are_named_and_kept(repo, store):
+    answers = await pause(build([]), store=store, workspace=repo)
+    make(repo, {"code": "a person's", "notes": "too"})
+    with pytest.raises(WorkspaceError, match="Someone has changed 'code', 'notes' in"):
+        await build([]).resume("job", store=store, workspace=repo, answers=answers)
+    assert texts(repo) == {"code": "a person's", "notes": "too", "log": "1"}
+    assert (await store.run("job")).status == "paused"
+    make(repo, {"code": "2"})
+    (repo / "notes").unlink()
+    await build([]).resume("job", store=store, workspace=repo, answers=answers)
+    assert texts(repo) == END
+
+
+async def test_a_resume_needs_the_workspace(repo, store):
+    answers = await pause(build([]), store=store, workspace=repo)
+    with pytest.raises(ConfigError, match=f"Resume it with workspace='{repo}'"):
+        await build([]).resume("job", store=store, answers=answers)
+
+
+async def test_the_tools_of_one_reply_replay_in_their_order(repo, store):
+    def put(text: str):
+        make(here(), {"code": text})
+
+    calls = [tool_call("put", text=text) for text in "12134"]
+    calls += [tool_call("write_file", path="new", content="5")]
+    replies = [calls, tool_call("shell", command="cat code new > both"), "done"]
+    agent = LLMAgent(model=ScriptedModel(replies), tools=[put, *file_tools(), shell_tool()])
+    answers = await pause(agent, store=store, workspace=repo)
+    await agent.resume("job", store=store, workspace=repo, answers=dict.fromkeys(answers, True))
+    assert texts(repo)["both"] == "45"
+
+
+async def test_a_step_that_runs_again_round_its_children_writes_once(repo, store):
+    async def outer(message):
+        with (here() / "code").open("a") as code:
+            code.write("+")
+        await writes({"inner": "1"}).call("")
+        assert (here() / "inner").exists()
+        await ask("Go on?")
+
+    answers = await pause(as_agent(outer), store=store, workspace=repo)
+    await as_agent(outer).resume("job", store=store, workspace=repo, answers=answers)
+    assert texts(repo) == START | {"code": "0+", "inner": "1"}
+
+
+async def test_steps_may_each_open_the_folder_themselves(repo, store):
+    async def twice(message):
+        await writes({"code": "1"}).call("first", workspace=repo)
+        await writes({"code": "2"}).call("second", workspace=repo)
+        await SequentialFlow([writes({"code": "3"})]).call("third", workspace=repo)
+        await writes({"code": "4"}).call("fourth", workspace=repo)
+        await ask("Go on?")
+
+    answers = await pause(as_agent(twice), store=store)
+    await as_agent(twice).resume("job", store=store, answers=answers)
+    assert texts(repo)["code"] == "4"
