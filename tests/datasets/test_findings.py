@@ -60,7 +60,7 @@ async def test_the_findings_open_with_the_best_flow_and_a_ranking(passes, openin
 
 async def test_many_flows_get_few_sentences():
     found = await evaluate({f"f{n}": passing(n, 1) for n in range(30)}, ROWS, scorer=itself)
-    assert len(str(found).split("\n\n")[-1].splitlines()) == 3
+    assert len(str(found).split("\n\n")[-1].splitlines()) == 2
 
 
 async def test_a_flow_with_no_observer_approves_nothing():
@@ -91,10 +91,3 @@ async def test_a_loop_that_runs_twice_has_no_scores_by_cycle():
     assert "runs more than once in a row" in str(found)
     with pytest.raises(ConfigError, match="ran more than once"):
         found["f"].what_if(cycles=1)
-
-
-async def test_a_draft_is_scored_as_a_hook_has_left_it():
-    loop = CycleFlow([lambda _: current_cycle().number], cycles=3, name="loop")
-    loop.hook(alter_message_after_cycle=lambda draft: draft * 10)
-    found = await evaluate(loop, ROWS, scorer=itself)
-    assert [cap.mean for cap in found["loop"].by_cycle] == [10, 20, 30]

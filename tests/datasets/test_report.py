@@ -93,9 +93,25 @@ def test_rows_that_got_worse_show_their_diffs_and_text_stays_text(tmp_path):
     page = report(evaluation, tmp_path / "eval.html")
     assert (tmp_path / "eval.html").read_text(encoding="utf-8") == page
     assert "1 row got worse" in page and "<del>1 the answer is four</del>" in page
-    assert "<td>broken</td>" in page and "no more drafts" in page
+    assert "<td>row broken</td>" in page and "no more drafts" in page
     assert "<img" not in page and "\x1b" not in page and "better" not in page
     assert evaluation._repr_html_().startswith("<iframe sandbox")
+
+
+def test_each_of_many_flows_has_a_colour_and_the_page_needs_no_inline_style_or_script():
+    flows = {f"f{n}": scripted_loop(1 + n % 2) for n in range(80)}
+    page = report(evaluated([script(1, 0), script(0, 0, approved=1)], flows))
+    ranking = page[page.index("80 flows, best first") : page.index("</table>")]
+    assert len(set(re.findall('color="(#[0-9a-f]{6})"', ranking))) == 80
+    assert not re.search(r"<[^>]* (style|on\w+)=|<script", page)
+
+
+def test_failures_false_approvals_and_the_observers_record_are_listed():
+    rows = [script("0 sly", approved=1), script("0 plain"), script(1, approved=1)]
+    text = " ".join(re.sub("<[^>]*>", " ", report(evaluated(rows))).split())
+    assert "1 row approved, and failed by the scorer 1 0% 0 sly" in text
+    assert "1 other row did not pass 2 0% 0 plain" in text
+    assert "scorer passed scorer failed approved 1 1 not approved 0 1" in text
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +128,7 @@ def page():
 @pytest.mark.browser
 @pytest.mark.parametrize("width", [1200, 500])
 def test_five_thousand_rows_in_a_browser(page, tmp_path, width):
-    assert len(page) < 200_000
+    assert len(page) < 400_000
     found = browser.evaluate(
         tmp_path,
         re.sub("<meta http-equiv[^>]*>", "", page),  # or it would block the probe
@@ -131,4 +147,4 @@ def test_five_thousand_rows_in_a_browser(page, tmp_path, width):
         """,
         f"--window-size={width},900",
     )
-    assert found == {"charts": 2, "stray": 0, "setbacks": [20, 3], "loaded": 0, "overflow": False}
+    assert found == {"charts": 2, "stray": 0, "setbacks": [50, 3], "loaded": 0, "overflow": False}

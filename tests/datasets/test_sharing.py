@@ -57,7 +57,8 @@ def asking(writer, times, **settings):
 
 
 def drafts(flow):
-    return [[each.draft for each in row.drafts] for row in flow.rows.values()]
+    runs = [run for row in flow.rows.values() for run in row.repeats or [row]]
+    return [[each.draft for each in run.drafts] for run in runs]
 
 
 @pytest.fixture(params=["cache", "store"])
@@ -74,8 +75,7 @@ async def test_a_flow_costs_what_it_would_alone_and_each_reply_is_paid_once(dela
     assert [flow.cost for flow in found.values()] == [0.08, 0.16, 0.24]
     assert (found.spent.cost, found.spent.requests, len(model.requests)) == (0.24, 24, 24)
     assert [row[:2] for row in drafts(found["3 tries"])] == drafts(found["2 tries"])
-    runs = [run for row in found["3 tries"].rows.values() for run in row.repeats]
-    assert len({each.draft for run in runs for each in run.drafts}) == 24
+    assert len({each for run in drafts(found["3 tries"]) for each in run}) == 24
 
 
 async def test_a_draft_is_shared_wherever_in_a_flow_it_is_asked_for():

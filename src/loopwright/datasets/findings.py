@@ -28,7 +28,7 @@ from .results import (
 )
 from .tables import flows_table
 
-_MOST_FEATURED = 4  # flows that get sentences of their own; the tables have them all
+_MOST_FEATURED = 3  # flows that get sentences of their own; the tables have them all
 _MOST_COLUMNS = 12
 _SIGNIFICANCE = 0.05
 _UNITS = {"cost": "cost", "total_tokens": "tokens", "requests": "requests", None: "cost"}
@@ -94,10 +94,16 @@ class Findings:
         )
 
     @cached_property
-    def featured(self) -> list[FlowEvaluation]:
-        """The first flow, and then the best of the others."""
+    def by_interest(self) -> list[FlowEvaluation]:
+        """The first flow, and then the others by rank."""
         first = self.flows[0]
-        return [first, *(flow for flow in self.ranked if flow is not first)][:_MOST_FEATURED]
+        return [first, *(flow for flow in self.ranked if flow is not first)]
+
+    @cached_property
+    def featured(self) -> list[FlowEvaluation]:
+        """The flows that get sentences of their own."""
+        flows = self.by_interest
+        return flows if len(flows) <= _MOST_FEATURED + 1 else flows[:_MOST_FEATURED]
 
     @cached_property
     def is_share(self) -> bool:
@@ -148,11 +154,11 @@ class Findings:
                 f"The budget cut {format_count(self.unfinished, 'row')} short, so the figures are "
                 f"of the other {self.rows:,}. A larger budget goes further."
             )
-        return problems + _first_few(map(self._of_errors, self.flows), "errors")
+        return problems + _first_few(map(self._of_errors, self.by_interest), "errors")
 
     @cached_property
     def cautions(self) -> list[str]:
-        doubts = _first_few(map(self._of_observer, self.ranked), "a doubtful observer")
+        doubts = _first_few(map(self._of_observer, self.by_interest), "false approvals")
         repeated = [
             f"The loop of {flow.name} runs more than once in a row, so it has no scores by cycle."
             for flow in self.featured
@@ -180,6 +186,8 @@ class Findings:
         """Return a difference with its interval, such as `+4.0 points (+1.2 to +6.8)`."""
         low, high = comparison.interval
         span = f" ({self.change(low)} to {self.change(high)})" if math.isfinite(low) else ""
+        if span and not low <= 0 <= high and not is_clear(comparison):
+            span = f"{span[:-1]}, but p = {comparison.p_value:.2g})"
         return f"{self.change(comparison.difference)}{' points' * self.is_share}{span}"
 
     def per_run(self, usage: Usage, rows: int | None = None) -> float:
@@ -214,7 +222,8 @@ class Findings:
             rest = others[0].name if len(others) == 1 else f"all {len(others):,} other flows"
             yield f"{best.name} scores best, {score}, clearly above {rest}."
         cost = self.per_run(best.usage)
-        working = [flow for flow in close if flow.failed <= best.failed]
+        # To be offered in the best one's place, a flow must hold its own even in a single test.
+        working = [f for f in close if f.failed < self.rows / 2 and not _beats(best, f, tests=1)]
         cheapest = min(working, key=lambda flow: self.per_run(flow.usage), default=best)
         if cost > 0 and (saving := 1 - self.per_run(cheapest.usage) / cost) >= 0.05:
             yield (
@@ -406,11 +415,10 @@ def _named(flows: Sequence[FlowEvaluation]) -> str:
 def _first_few(by_flow: Iterable[Iterable[str]], trouble: str) -> list[str]:
     """Return the sentences of the first flows that have any, and count the other such flows."""
     found = [sentences for sentences in map(list, by_flow) if sentences]
-    shown = [sentence for sentences in found[:_MOST_FEATURED] for sentence in sentences]
-    if rest := len(found[_MOST_FEATURED:]):
-        shown.append(
-            f"{format_count(rest, 'more flow')} {'has' if rest == 1 else 'have'} {trouble}."
-        )
+    rest = len(found[_MOST_FEATURED:]) if len(found) > _MOST_FEATURED + 1 else 0
+    shown = [sentence for sentences in found[: len(found) - rest] for sentence in sentences]
+    if rest:
+        shown.append(f"{rest:,} more flows have {trouble}.")
     return shown
 
 

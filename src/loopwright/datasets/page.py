@@ -16,8 +16,9 @@ from .results import CycleEstimate, Estimate, FlowEvaluation, as_run, trials_of
 from .tables import confusion_table, contests_table, cycles_table, flows_table
 
 # How many entries a list has, for a flow that the findings speak of and for any other.
-_MOST_LISTED = 20
+_MOST_LISTED = 50
 _MOST_LISTED_OF_OTHERS = 3
+_MOST_NAMED = 8  # flows in a chart's legend
 _MOST_BANDS = 3  # more intervals than this hide each other
 
 
@@ -45,7 +46,8 @@ class EvaluationView:
         self.findings = findings
         names = [flow.name for flow in findings.flows]
         self.subject = ", ".join(names) if len(names) <= 4 else format_count(len(names), "flow")
-        self.colours = {name: colour(index) for index, name in enumerate(names)}
+        self.colours = {flow.name: colour(n) for n, flow in enumerate(findings.by_interest)}
+        self._named = findings.by_interest[:_MOST_NAMED]
         self.ranking = flows_table(findings)
         self.ranking_colours = [self.colours[flow.name] for flow in findings.ranked]
         self.contests = contests_table(findings) if findings.contests else None
@@ -70,7 +72,7 @@ class EvaluationView:
 
     def _by_cycle(self) -> Chart | None:
         findings = self.findings
-        loops = [flow for flow in findings.featured if len(flow.by_cycle) > 1]
+        loops = [flow for flow in self._named if len(flow.by_cycle) > 1]
         if not loops:
             return None
         is_crowded = len(loops) > _MOST_BANDS
@@ -107,19 +109,19 @@ class EvaluationView:
         everything = [each for caps in stops.values() for each in caps]
         scores = self._score_axis(everything, [])
         series = []
-        for flow in findings.ranked:
-            is_featured = flow in findings.featured
+        for flow in findings.by_interest:
+            is_named = flow in self._named
             points = []
             for each in stops[flow.name]:
-                point = self._point(flow, each, findings.per_run(each.usage), is_featured)
+                point = self._point(flow, each, findings.per_run(each.usage), is_named)
                 is_cap = isinstance(each, CycleEstimate) and len(stops[flow.name]) > 1
                 points.append(point._replace(label=str(len(points) + 1)) if is_cap else point)
-            name, style = (flow.name, "") if is_featured else ("", "faint")
+            name, style = (flow.name, "") if is_named else ("", "faint")
             series.append(Series(points, scores, self.colours[flow.name], name, style))
         amounts = [0, *(findings.per_run(each.usage) for each in everything)]
         dollars = "$" * (findings.unit == "cost")
         costs = Axis(amounts, lambda tick: dollars + f"{tick:,.8f}".rstrip("0").rstrip("."))
-        others = len(findings.flows) - len(findings.featured)
+        others = len(findings.flows) - len(self._named)
         note = f"and {others:,} more: point at one for its name" if others else ""
         unit = findings.unit_name
         return Chart(f"Score against {unit}", costs, f"mean {unit} of a run", series, note)
@@ -158,10 +160,8 @@ class FlowView:
         self.errors = self._listing(_errors(flow))
         self.setbacks = self._listing(_setbacks(findings, flow))
         passed = findings.rows - len(flow.failures)
-        self.summary = (
-            f"{findings.score(flow.mean)}, with full marks on {passed:,} of "
-            f"{format_count(findings.rows, 'row')}"
-        )
+        rows = format_count(findings.rows, "row")
+        self.summary = f"scores {findings.score(flow.mean)}, and passes {passed:,} of {rows}"
 
     def _listing(self, entries: Sequence[Any]) -> Listing:
         return Listing(entries[: self._most], len(entries))

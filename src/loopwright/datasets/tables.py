@@ -50,7 +50,8 @@ def flows_table(findings: Findings) -> Table:
         ]
         for flow in findings.ranked
     ]
-    return _without_empty_columns(Table("Flows, best first" if rows[1:] else "Flow", head, rows))
+    title = f"{len(rows):,} flows, best first" if len(rows) > 1 else "Flow"
+    return _without_empty_columns(Table(title, head, rows))
 
 
 def confusion_table(flow: FlowEvaluation) -> Table | None:

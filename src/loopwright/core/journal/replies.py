@@ -19,7 +19,7 @@ from .format.entries import ROOT, Entry, dump, load, usage_of, usage_to_json
 from .journal import JOURNAL
 from .reader import each_entry
 from .record import WORKING
-from .runs import status_before
+from .runs import give_back
 from .store import Store
 
 _PREFIX = f"{ROOT}#reply-"
@@ -83,4 +83,4 @@ async def _append(store: Store, run_id: str, key: str, entry: Entry) -> None:
         try:
             await store.append(lease, [(key, dump(entry))])
         finally:
-            await store.release(lease, status_before(lease))
+            await give_back(store, lease)
