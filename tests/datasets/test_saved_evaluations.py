@@ -50,6 +50,12 @@ async def test_version_1_opens():
     assert (str(loaded), loaded.spent) == (str(now), now.spent)
 
 
+def test_a_file_that_a_formatter_has_sorted_and_re_encoded_reads_the_same(tmp_path):
+    text = json.dumps(json.loads(VERSION_1.read_bytes()), sort_keys=True, indent=2)
+    (tmp_path / "e.json").write_text(text, "utf-16")
+    assert str(load_evaluation(tmp_path / "e.json")) == str(load_evaluation(VERSION_1))
+
+
 async def test_an_object_in_a_row_is_saved_as_its_class(tmp_path):
     class Client:
         def __repr__(self):

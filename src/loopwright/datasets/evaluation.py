@@ -193,7 +193,7 @@ async def evaluate_with(
         if baseline is not None:
             numbers = range(1, evaluator.cases.count + 1)
             common_rows([await evaluator.example(n) for n in numbers], examples_of(baseline))
-        found = await evaluator.score(flows)
+        found = await evaluator.score(flows, is_last=True)
     cut = {key for flow in found.values() for key, run in trials_of(flow) if run.is_out_of_budget}
     if len(cut) == evaluator.cases.count:
         refusal = evaluator.runner.refusal

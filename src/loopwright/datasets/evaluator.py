@@ -123,13 +123,17 @@ class Evaluator:
         flows: Mapping[str, AgentLike] | AgentLike,
         numbers: Sequence[int] | None = None,
         cap: Budget | None = None,
+        *,
+        is_last: bool = False,
     ) -> dict[str, FlowEvaluation]:
         """Return the flows' figures on the rows with these numbers, or on all.
 
         Only what is missing is run: new flows, new rows, and runs that a budget cut short. `cap`
-        limits the dollars, tokens or requests that this call pays.
+        limits the dollars, tokens or requests that this call pays. `is_last` says that no other
+        call follows.
         """
         names = self._admit(_named(flows))
+        self._may_share = len(self._flows) > 1 or not is_last
         numbers = range(1, self.cases.count + 1) if numbers is None else numbers
         jobs = [job for job in self._in_order(names, numbers, cap) if self._is_missing(job)]
         for shared in self._shared.values():
@@ -212,7 +216,9 @@ class Evaluator:
             shared = await self._open_row(case, job, names)
             replies = shared.waiting.pop(job.flow)
             flow = self._flows[job.flow]
-            await self.runner.run_row(flow, case, replies.name, results.append, replies=replies)
+            # Knowing a request means hashing it, which is wasted if nobody could want its reply.
+            wanted = replies if self._may_share or self.runner.keeps_replies else None
+            await self.runner.run_row(flow, case, replies.name, results.append, replies=wanted)
             if isinstance(results[0].error, ReplayError):  # a score of 0 would blame the flow
                 raise results[0].error
             case = await self.cases.case(job.number)  # the flow may have changed its own copy

@@ -237,6 +237,11 @@ class Runner(BaseAgent[Any, Any]):
         return self._refusal
 
     @property
+    def keeps_replies(self) -> bool:
+        """Whether the rows under way have a store or a cache."""
+        return self._store is not None or CACHE.of(self._call) is not None
+
+    @property
     def has_budget(self) -> bool:
         return "budget" in self._options
 

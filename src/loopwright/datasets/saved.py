@@ -35,10 +35,11 @@ def save_evaluation(evaluation: Evaluation, path: str | os.PathLike[str]) -> Non
         "scorer_usage": usage_to_json(evaluation.scorer_usage),
         "unfinished": to_plain(evaluation.unfinished),
         "rows": list(map(_example_to_json, examples_of(first))),
-        "flows": {
-            name: [list(map(_trial_to_json, row)) for row in runs_by_row(flow)]
+        # Where order matters there is a list, since a formatter may sort an object's keys.
+        "flows": [
+            {"name": name, "rows": [list(map(_trial_to_json, row)) for row in runs_by_row(flow)]}
             for name, flow in evaluation.items()
-        },
+        ],
     }
     text = json.dumps(document, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     target = Path(path).expanduser().resolve()
@@ -84,7 +85,9 @@ def load_evaluation(path: str | os.PathLike[str]) -> Evaluation:
 def _evaluation(document: Entry) -> Evaluation:
     examples = [Example(row["key"], row["identity"], row["input"]) for row in document["rows"]]
     flows = {}
-    for name, rows in document["flows"].items():
+    for flow in document["flows"]:
+        name = flow["name"]
+        rows = flow["rows"]
         if len(rows) != len(examples):
             raise ValueError(f"{name!r} has {len(rows)} of {len(examples)} rows")
         flows[name] = FlowEvaluation(name, examples, [list(map(_trial, row)) for row in rows])
@@ -105,7 +108,7 @@ def _trial_to_json(trial: Trial) -> Entry:
         "out_of_budget": trial.is_out_of_budget,
         "output": to_plain(trial.output),
         "feedback": trial.feedback,
-        "metrics": dict(trial.metrics),
+        "metrics": list(trial.metrics.items()),
         "run_id": trial.run_id,
         "approved": trial.approved and _scored_to_json(trial.approved),
         "many_loops": trial.has_many_loops,
@@ -142,7 +145,7 @@ def _trial(entry: Entry) -> Trial:
         output=entry["output"],
         changes=changes_from_json(entry.get("changes")),
         feedback=entry["feedback"],
-        metrics=entry["metrics"],
+        metrics=dict(entry["metrics"]),
         run_id=entry["run_id"],
         approved=entry["approved"] and _scored(entry["approved"]),
         has_many_loops=entry["many_loops"],
