@@ -111,6 +111,7 @@ async def test_a_long_cycle_holds_no_more_objects_later_than_earlier(run, monkey
     monkeypatch.setattr("loopwright.core.kernel.results.KEPT_DESCENDANTS", 10)
     for module in ("kernel.results", "agents.rounds"):
         monkeypatch.setattr(f"loopwright.core.{module}.TRIM_ABOVE", 11)
+    monkeypatch.setattr("loopwright.core.journal.loop_checkpoints.CALLS", 1000)  # so all replays
     counts = []
 
     def count(number):
@@ -119,7 +120,7 @@ async def test_a_long_cycle_holds_no_more_objects_later_than_earlier(run, monkey
             counts.append(len(gc.get_objects()))
 
     step = as_agent(lambda number: Result(number + 1), blocking=False)
-    flow = CycleFlow([step], cycles=600).hook(after_cycle=count)
+    flow = CycleFlow([step], cycles=600, until=count)
     for _ in range(2):
         await flow.call(0, **run)
     assert counts[1] - counts[0] < 200

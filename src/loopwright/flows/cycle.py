@@ -192,6 +192,7 @@ class CycleFlow(Flow[In, Out]):
         # Each half has the budget's deadline, so that a finished draft survives it.
         write = context.timed(self._write)
         review = context.timed(self._review)
+        message = await rounds.resume(message)
         for cycle in rounds:
             record = await write(cycle, rounds, message)
             message = await review(cycle, rounds, record) if is_reviewed else rounds.draft
@@ -201,6 +202,8 @@ class CycleFlow(Flow[In, Out]):
                 break
             if self._observer is not None:
                 message = rounds.feedback
+            if rounds.has_checkpoints:
+                await rounds.checkpoint(message)
 
     async def _write(self, cycle: FlowContext, rounds: Rounds, message: Any) -> CycleRecord:
         """Run the steps, and record their draft."""

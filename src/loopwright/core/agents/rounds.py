@@ -8,12 +8,15 @@ It holds the state and asks `LoopRules` what follows from it. This is the part t
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from time import perf_counter
 from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
 from ..journal.history import WANTS_HISTORY
+from ..journal.loop_checkpoints import LoopCheckpoints, Saved, forgo_checkpoint
+from ..journal.record import record_of
 from ..kernel.call import Call, Lane
 from ..kernel.results import TRIM_ABOVE, trim
 from ..layers.events.channels import CHANNELS, post
@@ -52,7 +55,12 @@ class Rounds(Generic[Round]):
         state: All that it carries from one round to the next.
         draft: The latest draft itself, and not a copy.
         has_draft: Whether any cycle has given one.
+        has_checkpoints: Whether `resume` has found that `checkpoint` has anything to do.
     """
+
+    has_checkpoints = False
+    _checkpoints: LoopCheckpoints | None = None
+    _has_resumed = False
 
     def __init__(
         self,
@@ -90,6 +98,8 @@ class Rounds(Generic[Round]):
         self._must_stop: Stopped | None = None
         if task is not FIRST_MESSAGE and lane is call:
             call.span.note_task(task)
+        if rules.returns != "steps" and self._is_the_flows_own:
+            call.span.keep_history((), rules.returns)  # for a reader, in case the process dies
 
     # Going round
 
@@ -98,6 +108,8 @@ class Rounds(Generic[Round]):
         call = self._call
         span = call.span
         limit = self.rules.cycles
+        if call.recorder is not None and self._checkpoints is None:
+            forgo_checkpoint(call, self._outer)
         call.loops += (self,)
         self._spent = self._payer.usage
         self._clock = perf_counter()
@@ -216,6 +228,76 @@ class Rounds(Generic[Round]):
         record.done = False
         self.state.sent += tuple(messages)
         self._revision = None
+
+    # Checkpoints
+
+    async def resume(self, carried: Any = None) -> Any:
+        """Skip the rounds that a stored run has a checkpoint for. Await it before the first round.
+
+        Returns what the flow gave to that `checkpoint`, or else `carried`.
+        """
+        if self._has_resumed or self.state.number:
+            raise ConfigError(
+                f"{self._call.path!r} resumes a loop that has begun. Await rounds.resume() once, "
+                "before `for round in rounds`."
+            )
+        self._has_resumed = True
+        if (record := record_of(self._call)) is None or not self._can_be_saved:
+            return carried
+        self.has_checkpoints = True
+        self._checkpoints = LoopCheckpoints(record, self._outer)
+        if (saved := await self._checkpoints.restore()) is None:
+            return carried
+        state, values = saved
+        if self.state.task is not FIRST_MESSAGE:
+            state.task = self.state.task
+        self.restore(state)
+        self.draft = values["draft"]
+        self.has_draft = values["has_draft"]
+        if "amended" in values:
+            self._amended = state.records[-1], values["amended"]
+        if "carried" in values:
+            return values["carried"]
+        return self.draft if values["carries_draft"] else self.feedback
+
+    async def checkpoint(self, carried: Any = None) -> None:
+        """End a round that the loop goes on from. Now and then, a stored run saves the loop here.
+
+        `carried` is all that the flow's own variables take into the next round.
+        """
+        if not self._has_resumed:
+            raise ConfigError(
+                f"{self._call.path!r} makes a checkpoint that no resume would use. Before "
+                "`for round in rounds`, write `carried = await rounds.resume(carried)`."
+            )
+        state = self.state
+        if self._checkpoints is None or not self._checkpoints.is_due(state.number):
+            return
+        # Rejected work is known by its identity, which no store keeps.
+        if not self.can_go_on or self._unfinished.held or state.task is FIRST_MESSAGE:
+            return
+        self._end_round()
+        records = state.records
+        values = {"draft": self.draft, "has_draft": self.has_draft}
+        values["carries_draft"] = carried is self.draft
+        if carried is not self.draft and carried is not self.feedback:
+            values["carried"] = carried
+        if self._amended is not None and self._amended[0] is records[-1]:
+            values["amended"] = self._amended[1]
+        kept = replace(state, records=without_old_cycles(records, self._kept))
+        await self._checkpoints.save(Saved(kept, values))
+
+    @property
+    def _can_be_saved(self) -> bool:
+        # A guard needs every step beneath it, and an evaluation every record. A replay of the
+        # steps is what puts a workspace's files right.
+        needs_all = WITHHELD in self._lane.scope or self._keeps_all or self._files is not None
+        return self._is_the_flows_own and not needs_all
+
+    @property
+    def _is_the_flows_own(self) -> bool:
+        """Whether the loop lies in no round or branch of its own flow."""
+        return not any(number for _, number, _ in self._outer)
 
     def restore(self, state: LoopState) -> None:
         """Go on after the last round of a saved state. Call it before the first round."""
@@ -352,8 +434,7 @@ class Rounds(Generic[Round]):
     @property
     def _is_the_flows_history(self) -> bool:
         """Whether the flow's result tells of this loop: it has cycles, and is in no other round."""
-        is_nested = any(number for _, number, _ in self._outer)  # or in a branch
-        return bool(self.state.records) and not (is_nested or self._is_withheld)
+        return bool(self.state.records) and self._is_the_flows_own and not self._is_withheld
 
     # Which calls are in it
 

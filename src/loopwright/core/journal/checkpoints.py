@@ -117,7 +117,7 @@ class Sweep:
     def __init__(
         self, latest: Checkpoint, loop: str, is_finished: Callable[[Row], bool | None]
     ) -> None:
-        self.size = 0  # the characters in the entries that it has covered
+        self.size = 0  # the characters in the steps' entries that it has covered
         self.has_collected = False  # whether `retry_failed` would reopen one of them
         self._latest = latest
         self._loop = loop
@@ -146,7 +146,7 @@ class Sweep:
             return
         self._covered.append(Range(previous, position))
         self._keys[key] = None
-        self.size += len(body)
+        self.size += 0 if "#" in key else len(body)
         self.has_collected |= body.startswith('{"state":"collected"')
         if '"usage":' in body and "#" not in key:
             entry = load(run_id, key, body)

@@ -65,7 +65,7 @@ class Journal:
         self.current_task = task_finder()
         self.unreached_of = self._reader.unreached_of
         self.last_child_of = self._reader.last_child_of
-        self.requests = RequestLog(store, self.note, self.find)
+        self.requests = RequestLog(store, self.note, self._find_for_requests)
         self.checkpoint = Checkpoint()  # the latest
         self.checkpointing = Semaphore(1)
         self.is_pruned = False
@@ -129,6 +129,10 @@ class Journal:
         """Return an entry as it is stored now, and leave it for `find`."""
         row = await self.store.find(self.run_id, key)
         return row and load(self.run_id, key, row.body)
+
+    async def _find_for_requests(self, key: str) -> Entry | None:
+        """No replay asks for a request's entry, so that may be taken from those at hand."""
+        return (await self.find(key) if MARK in key else None) or await self.peek(key)
 
     def spent_under(self, key: str) -> Usage:
         """Return what earlier owners spent under the budget of the call with this key."""

@@ -25,18 +25,18 @@ class ChildKeys:
     def __init__(self, journal: Journal, task: object) -> None:
         self._journal = journal
         self._task = task  # in which the parent runs
-        self._counts: dict[str, int] = {}
+        self.counts: dict[str, int] = {}
         self._line: list[tuple[int, int, str, list[str]]] = []  # a heap
         self._tasks: WeakKeyDictionary[Any, object] | None = None  # a token for each task seen
         self._first: dict[str, tuple[object, str, Any]] = {}  # the token, identity and message
 
     def numbered(self, name: str) -> str:
-        self._counts[name] = number = self._counts.get(name, 0) + 1
+        self.counts[name] = number = self.counts.get(name, 0) + 1
         return f"{name}-{number}"
 
     def has_given(self, segment: str) -> bool:
         name, _, number = segment.rpartition("-")
-        return self._counts.get(name, 0) >= int(number)
+        return self.counts.get(name, 0) >= int(number)
 
     def next_segment(self, call: Call, given_hash: str) -> str:
         return self.numbered(_child_hash(self._journal, call, given_hash))

@@ -127,11 +127,11 @@ class Call:
     occasion: tuple[Any, ...] = ()  # see `ASIDE`
     has_ending = False  # whether the agent has set `stopped` and `completed` itself
     prefix = ""  # as a `Lane`
+    unplanned = 0  # how many children user code has awaited
     # What `idempotency_key` reads:
     nonce = ""
     shares_key = False  # with the other attempts of its series
     identity: Any = None  # stands for a message that holds something incidental
-    _unplanned = 0
 
     @staticmethod
     def here(agent: Callee, message: Any) -> Call:
@@ -139,8 +139,8 @@ class Call:
         parent = CURRENT.get()
         if parent is None or parent.done:
             return new_call(agent, message, None, NOWHERE, _ROOT_SCOPE)
-        parent._unplanned += 1
-        child = new_call(agent, message, parent, ("", parent._unplanned, UNPLANNED), parent.scope)
+        parent.unplanned += 1
+        child = new_call(agent, message, parent, ("", parent.unplanned, UNPLANNED), parent.scope)
         beside, occasion = ASIDE.get()
         if beside is parent:
             child.span.take_role(Role.HOOK)

@@ -176,6 +176,11 @@ class _Position(NamedTuple):
 _POSITION = Key(_Position())
 
 
+def is_in_series(scoped: Scoped) -> bool:
+    """Say whether a call lies in an attempt or a rival."""
+    return bool(_POSITION.of(scoped).alternatives)
+
+
 def enter_branch(branch: Scoped, number: int) -> None:
     """Note a branch that does its own share of the work, as a map's item does."""
     alternatives, branches = _POSITION.of(branch)

@@ -119,6 +119,12 @@ def claim_inbox(call: Call) -> InboxReader | None:
     return inbox.readers[call]
 
 
+def reader_of(call: Call) -> InboxReader | None:
+    """Return the call's reader, if it has claimed the inbox."""
+    inbox = INBOX.of(call)
+    return None if inbox is None else inbox.readers.get(call)
+
+
 class InboxReader:
     """Takes messages for one loop.
 
@@ -157,11 +163,24 @@ class InboxReader:
             await look.record(None, NOTHING_SPENT, messages=numbers)
         else:
             return []
-        if not self._taken:  # an attempt round the loop may fail after the loop has ended
-            for fork in conversations_of(call).chain():
-                fork.on_rewind.append(partial(inbox.give_back, self._name))
-        self._taken += numbers
+        self._note_taken(numbers)
         return await self._screened([inbox.messages[number] for number in numbers])
+
+    def _note_taken(self, numbers: list[int]) -> None:
+        if not self._taken:  # an attempt round the loop may fail after the loop has ended
+            for fork in conversations_of(self._call).chain():
+                fork.on_rewind.append(partial(self._inbox.give_back, self._name))
+        self._taken += numbers
+
+    def save(self) -> tuple[int, list[int]]:
+        """Return how often it has looked, and what it has taken, for a checkpoint."""
+        return self._looks, self._taken
+
+    def restore(self, looks: int, taken: list[int]) -> None:
+        self._looks = looks
+        if taken := taken[len(self._taken) :]:
+            self._inbox.assign(self._inbox.unread.intersection(taken), self._name)
+            self._note_taken(taken)
 
     def keep(self) -> None:
         """Note that what was taken is in a conversation, which a failure of the loop leaves."""

@@ -160,6 +160,10 @@ class Span:
         del steps[:count]
         self.descendants = descendants_left
 
+    def forget_unfinished(self) -> None:
+        """Note that among the steps that a checkpoint stands for, one was not completed."""
+        self.forgot_unfinished = True
+
     def without_steps(self) -> Span:
         span = copy(self)
         span.children = None
