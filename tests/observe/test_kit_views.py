@@ -59,6 +59,8 @@ def kit(warm="It is kind."):
 def words(page):
     """Return the text of a report before its timeline, without the times."""
     body = page.partition("<main>")[2].partition("Cost by step")[0]
+    # A replay sends nothing, so its result has no requests.
+    body = re.sub(r'<div class="requests".*?</section>', "", body, flags=re.DOTALL)
     text = " ".join(html.unescape(re.sub(r"<[^>]*>", " ", body)).split())
     return re.sub(r"[\d.]+ m?s\b| run a\b", "", text)
 

@@ -6,6 +6,7 @@ import time
 
 import anyio
 import pytest
+from jinja2 import DictLoader
 
 from loopwright import (
     ConfigError,
@@ -21,8 +22,9 @@ from loopwright import (
     read_result,
     report,
 )
+from loopwright.observe import report_templates
 from loopwright.stores import SQLiteStore
-from loopwright.testing import ScriptedModel
+from loopwright.testing import ScriptedModel, tool_call
 from tests.support.browser import evaluate
 from tests.support.viewed import AWKWARD, named, refine
 
@@ -135,7 +137,7 @@ async def test_a_pause_shows_its_question_and_a_long_wait_is_drawn_shorter(store
     await flow.resume("job", store=store, answers={key: "yes"})
     page = report(await read_result("job", store=store))
     assert "Waiting for answers took 24 h 0 min" in page
-    left = re.findall(r"left:([\d.]+)%", page)[-1]
+    left = re.findall(r'<rect x="([\d.]+)%', page)[-1]
     assert float(left) > 1
 
 
@@ -220,3 +222,37 @@ def test_five_thousand_steps_open_as_a_short_page_that_reaches_each_one(tmp_path
     assert found[:3] == [5051, 51, 151]
     assert "item 4322" in found[3]
     assert "ZeroDivisionError" in found[3]
+
+
+def looks_up(replies):
+    def look_up(order: str) -> str:
+        """Find an order."""
+        return "shipped"
+
+    model = ScriptedModel(replies, name="small")
+    return LLMAgent(name="bot", model=model, system_prompt="Be <b>kind.", tools=[look_up])
+
+
+async def test_it_shows_each_request_as_sent_and_a_tools_arguments():
+    result = await looks_up([tool_call("look_up", order="A-1"), "It has left."]).call("Where?")
+    text = words(report(result))
+    assert "Request of bot to small, 1 message system Be <b>kind. user Where? tools look_up" in text
+    assert 'assistant look_up { "order": "A-1" } tool shipped' in text
+    assert 'Arguments { "order": "A-1" } Result shipped' in text
+
+
+async def test_a_request_is_shown_whole_or_said_to_be_left_out():
+    long = "word " * 300_000 + "end"
+    page = report(await looks_up([tool_call("look_up", order="A-1"), "It has left."]).call(long))
+    assert page.count(long) == 1
+    assert page.count("left out of this page for size") == 1
+
+
+async def test_a_page_of_ones_own_draws_a_run_with_no_inline_style():
+    own = '{% from "run_macros.html" import run %}<h1>{{ title }}</h1>{{ run(result) }}'
+    template = report_templates(DictLoader({"own.html": own})).get_template("own.html")
+    result = await refine().call("go")
+    page = template.render(title="<Mine>", result=result)
+    assert page.startswith("<h1>&lt;Mine&gt;</h1>")
+    assert page.partition("</h1>")[2] in report(result)
+    assert "style=" not in page

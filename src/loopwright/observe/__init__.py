@@ -5,6 +5,15 @@ from .diagram import draw
 from .progress import Progress
 from .prompt import ask_terminal
 from .reports.page import report
+from .templates import report_templates
 from .tracing import Tracing
 
-__all__ = ["Progress", "Tracing", "ask_terminal", "draw", "read_result", "report"]
+__all__ = [
+    "Progress",
+    "Tracing",
+    "ask_terminal",
+    "draw",
+    "read_result",
+    "report",
+    "report_templates",
+]

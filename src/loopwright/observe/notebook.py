@@ -12,11 +12,8 @@ from ..core.values.text import shorten
 from ..core.values.verdict import Review
 from .diagram import as_markdown, draw
 from .formatting import format_duration, format_score, format_usage, pretty_text
-from .reports.markup import Content, Html, tag
 from .status import ending
-
-_ROWS = 20
-_CELL = "text-align:left;vertical-align:top;white-space:pre-wrap;max-width:42em"
+from .templates import render
 
 
 class Page(str):
@@ -39,7 +36,7 @@ def forms_of(value: Result[Any] | BaseAgent[Any, Any]) -> dict[str, str]:
     return {"text/markdown": as_markdown(draw(value))}
 
 
-def _tables(result: Result[Any]) -> Html:
+def _tables(result: Result[Any]) -> str:
     status, reason = ending(result)
     output, history = result.output, result.history
     facts = {
@@ -48,15 +45,16 @@ def _tables(result: Result[Any]) -> Html:
         "score": format_score(output.score if isinstance(output, Review) else result.score),
         "spent": _spent(result),
     }
-    rows = (tag("tr", _cell("th", key), _cell("td", said)) for key, said in facts.items() if said)
-    tables = [tag("table", tag("tbody", rows))]
+    titles: tuple[str, ...]
+    rows: list[tuple[str, ...]]
     if isinstance(output, Review):
-        checks = [
+        titles = ("check", "result", "reason")
+        rows = [
             (each.name, "pass" if each.passed else "fail", each.reason) for each in output.checks
         ]
-        tables.append(_table(("check", "result", "reason"), checks))
     elif history:
-        cycles = [
+        titles = ("cycle", "draft", "score", "feedback", "spent")
+        rows = [
             (
                 f"{each.number:,}",
                 _text(each.draft, 500),
@@ -66,28 +64,13 @@ def _tables(result: Result[Any]) -> Html:
             )
             for each in history
         ]
-        tables.append(_table(("cycle", "draft", "score", "feedback", "spent"), cycles))
-    elif result.steps:
-        steps = [
+    else:
+        titles = ("step", "status", "output", "spent")
+        rows = [
             (each.name, ending(each).status, _text(each.output, 500), _spent(each))
             for each in result.steps
         ]
-        tables.append(_table(("step", "status", "output", "spent"), steps))
-    # These classes keep a notebook from reading the text between two prices as a formula.
-    return tag("div.tex2jax_ignore.mathjax_ignore", tables)
-
-
-def _table(titles: tuple[str, ...], rows: list[Any]) -> Html:
-    return tag(
-        "table",
-        tag("caption", f"The last {_ROWS} of {len(rows):,}") if len(rows) > _ROWS else None,
-        tag("thead", tag("tr", (_cell("th", title) for title in titles))),
-        tag("tbody", (tag("tr", (_cell("td", text) for text in row)) for row in rows[-_ROWS:])),
-    )
-
-
-def _cell(name: str, content: Content) -> Html:
-    return tag(name, content, style=_CELL)
+    return render("notebook.html", facts=facts, titles=titles, rows=rows)
 
 
 def _text(value: Any, limit: int) -> str:

@@ -1,1 +1,1 @@
-"""The HTML report of a run: `page` puts it together from the other modules' sections."""
+"""What the page of a run shows, as plain data. `templates/run_macros.html` draws it."""

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core.values.result import Result
 from ...core.values.traits import Shape
 from ...core.values.usage import NOTHING_SPENT, Usage, spent_since
-from ..formatting import format_cost, format_count, format_duration
-from .markup import Html, tag
+from ..formatting import format_cost, format_duration
 
 _ROWS = 100
 
@@ -21,7 +20,19 @@ class _Share:
     usage: Usage = NOTHING_SPENT
 
 
-def cost_section(root: Result[Any]) -> Html:
+class CostRow(NamedTuple):
+    step: str
+    share: float
+    figures: list[str]
+
+
+class Costs(NamedTuple):
+    measure: str  # what the shares are of
+    rows: list[CostRow]
+    left_out: int
+
+
+def costs_of(root: Result[Any]) -> Costs:
     """Add up what each step spent by itself, over all its calls."""
     shares: dict[str, _Share] = {}
     _add_shares(root, root.name, shares)
@@ -35,31 +46,18 @@ def cost_section(root: Result[Any]) -> Html:
     total = sum(map(weight, shares.values())) or 1
     ranked = sorted(shares.items(), key=lambda pair: (-weight(pair[1]), -pair[1].seconds))
     rows = [
-        tag(
-            "tr",
-            tag("td", name.removeprefix(f"{root.name}/")),
-            tag("td", tag("span.track", tag("b", style=f"width:{weight(share) / total:.1%}"))),
-            (tag("td.n", figure) for figure in _figures(share)),
-        )
+        CostRow(name.removeprefix(f"{root.name}/"), weight(share) / total, _figures(share))
         for name, share in ranked[:_ROWS]
     ]
     measure = "cost" if priced else "tokens" if root.usage.total_tokens else "time"
-    titles = ("calls", "time", "requests", "tokens in", "tokens out", "cost")
-    head = [tag("th", "step"), tag("th", f"share of {measure}"), *(tag("th.n", t) for t in titles)]
-    rest = len(ranked) - len(rows)
-    return tag(
-        "section.card.costs",
-        tag("h2", "Cost by step"),
-        tag("table", tag("tr", head), rows),
-        tag("p.note", f"And {format_count(rest, 'cheaper step')}.") if rest else None,
-    )
+    return Costs(measure, rows, len(ranked) - len(rows))
 
 
 def _add_shares(call: Result[Any], name: str, shares: dict[str, _Share]) -> None:
     own = spent_since(sum((step.usage for step in call.steps), NOTHING_SPENT), call.usage)
     if not call.steps or own.requests or own.total_tokens or own.cost:
         if call.steps and call.shape in (Shape.LOOP, Shape.GRAPH):
-            key, calls, seconds = f"{name} (steps not kept)", 0, 0.0
+            key, calls, seconds = f"{name} (steps not shown)", 0, 0.0
         else:
             key, calls, seconds = name, 1, call.time_taken
         share = shares.setdefault(key, _Share())

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -10,9 +11,8 @@ from ...core.values.result import Result
 from ...core.values.text import shorten
 from ...core.values.traits import Shape
 from ...core.values.usage import NOTHING_SPENT
-from ..formatting import format_cost, format_count, format_duration, pretty_text
+from ..formatting import format_cost, format_duration, pretty_text
 from ..status import REPLIED, ending
-from .markup import Html, tag
 
 _LONG_WAIT = 30  # seconds
 _GROUP = 100  # children to a fold
@@ -48,90 +48,88 @@ class _Scale:
         return (moment - self._start - waited * (1 - self._kept)) / self._width
 
 
+@dataclass(slots=True)
+class Row:
+    """A call, or a group of a hundred. `left` and `width` place its bar, as shares of the whole."""
+
+    label: str
+    name: str
+    style: str
+    left: float
+    width: float
+    time: str
+    cost: str
+    call: Result[Any] | None = None
+    path: str = ""
+    reason: str = ""
+    output: str | None = None
+    is_open: bool = False
+    children: list[Row] = field(default_factory=list)
+    left_out: int = 0  # of its steps, for size
+
+
 class Timeline:
-    """The call tree as nested `details`, which a browser lays out only when they are opened."""
+    """The call tree as rows that open. A browser lays one out only when it is opened."""
 
     def __init__(self, root: Result[Any]) -> None:
         calls = [call for _, call in root.walk()]
-        self._root = root
         self._scale = _Scale(calls)
-        self._excerpt = max(min(_MOST_TEXT // len(calls), 20_000), 200)
-        self._open_rows, self._rows = _OPEN_ROWS, 0
+        self._open_rows = _OPEN_ROWS
+        self._rows = 0
+        self.excerpt = max(min(_MOST_TEXT // len(calls), 20_000), 200)
+        self.seconds = self._scale.seconds
+        self.waited = self._scale.waited
+        self.root = self._call(root, root.name, is_root=True)
 
-    def section(self) -> Html:
-        scale = [tag("span", "0"), tag("span", format_duration(self._scale.seconds))]
-        note = (
-            f"Waiting for answers took {format_duration(self._scale.waited)}, and is drawn shorter."
-        )
-        head = tag(
-            "div.row.head",
-            tag("span", "step"),
-            tag("span.scale", scale),
-            tag("span.n", "time"),
-            tag("span.n", "cost"),
-        )
-        return tag(
-            "section.card.timeline",
-            tag("h2", "Timeline"),
-            head,
-            self._call(self._root, 0),
-            tag("p.note", note) if self._scale.waited else None,
-        )
-
-    def _call(self, call: Result[Any], depth: int) -> Html:
+    def _call(self, call: Result[Any], path: str, *, is_root: bool = False) -> Row:
         self._rows += 1
         status, reason = ending(call) if call.error or not call.completed else ("finished", "")
-        reason = reason or (str(call.stopped) if call.stopped not in (None, REPLIED) else "")
-        rows = len(call.steps) if len(call.steps) <= _GROUP else len(call.steps) // _GROUP
-        shows_output = not call.steps or call.shape in (Shape.MODEL, Shape.TOOL)
-        opened = depth == 0 or (not shows_output and rows <= self._open_rows)
-        self._open_rows -= rows if opened else 0
-        name = [tag("i", call.label, " ") if call.label else "", call.name]
-        style = status if status != "finished" else "llm" if call.shape is Shape.MODEL else "flow"
-        style = "step" if style == "flow" and not call.steps else style
-        output = shorten(pretty_text(call.output), self._excerpt) if shows_output else ""
-        return tag(
-            "details",
-            self._row(name, [call], style),
-            tag("div.text.said", shorten(reason, self._excerpt)) if reason else None,
-            self._children(call.steps, depth + 1),
-            tag("div.text.said.output", output or "No output.") if shows_output else None,
-            open=opened,
-            style=f"--depth:{depth}",
-        )
+        if not reason and call.stopped not in (None, REPLIED):
+            reason = str(call.stopped)
+        row = self._row(call.label, call.name, [call], _style(call, status))
+        row.call = call
+        row.path = path
+        row.reason = shorten(reason, self.excerpt)
+        if not call.steps or call.shape in (Shape.MODEL, Shape.TOOL):
+            row.output = shorten(pretty_text(call.output), self.excerpt)
+        shown = len(call.steps) if len(call.steps) <= _GROUP else len(call.steps) // _GROUP
+        row.is_open = is_root or (row.output is None and shown <= self._open_rows)
+        if row.is_open:
+            self._open_rows -= shown
+        self._add_children(row, path, call.steps)
+        return row
 
-    def _children(self, steps: Sequence[Result[Any]], depth: int) -> Iterator[Html]:
+    def _add_children(self, row: Row, path: str, steps: Sequence[Result[Any]]) -> None:
         if len(steps) <= _GROUP:
-            shown = 0
             for step in steps:
                 if self._rows < _MOST_ROWS or (step.error and self._rows < _MOST_ROWS * 1.5):
-                    shown += 1
-                    yield self._call(step, depth)
-            if shown < len(steps):
-                yield tag(
-                    "div.said", f"{format_count(len(steps) - shown, 'step')} left out for size"
-                )
+                    own_path = "/".join(filter(None, [path, step.label, step.name]))
+                    row.children.append(self._call(step, own_path))
+            row.left_out = len(steps) - len(row.children)
             return
         self._open_rows = 0
         size = _GROUP if len(steps) <= _GROUP**2 else _GROUP**2
         for start in range(0, len(steps), size):
             group = steps[start : start + size]
-            failed = sum(step.error is not None for step in group)
-            name = f"steps {start + 1:,} to {start + len(group):,}"
-            name += f", {failed:,} failed" if failed else ""
-            row = self._row([tag("i", name)], group, "failed" if failed else "flow")
-            yield tag("details", row, self._children(group, depth + 1), style=f"--depth:{depth}")
+            label = f"steps {start + 1:,} to {start + len(group):,}"
+            if failed := sum(step.error is not None for step in group):
+                label += f", {failed:,} failed"
+            row.children.append(self._row(label, "", group, "failed" if failed else "flow"))
+            self._add_children(row.children[-1], path, group)
 
-    def _row(self, name: list[str], calls: Sequence[Result[Any]], style: str) -> Html:
+    def _row(self, label: str, name: str, calls: Sequence[Result[Any]], style: str) -> Row:
         start = min(call.started for call in calls)
-        took = max(call.started + call.time_taken for call in calls) - start
+        end = max(call.started + call.time_taken for call in calls)
         usage = sum((call.usage for call in calls), NOTHING_SPENT)
-        left, right = self._scale.share(start), self._scale.share(start + took)
-        place = f"left:{left:.2%};width:{right - left:.2%}"
-        return tag(
-            f"summary.row.{style}",
-            tag("span.name", name),
-            tag("span.track", tag("b", style=place)),
-            tag("span.n", format_duration(took)),
-            tag("span.n", "" if usage.cost == 0 else format_cost(usage.cost)),
-        )
+        left = self._scale.share(start)
+        width = self._scale.share(end) - left
+        cost = "" if usage.cost == 0 else format_cost(usage.cost)
+        return Row(label, name, style, left, width, format_duration(end - start), cost)
+
+
+def _style(call: Result[Any], status: str) -> str:
+    if status != "finished":
+        return status
+    if call.shape is Shape.MODEL:
+        return "llm"
+    return "flow" if call.steps else "step"

@@ -3,7 +3,7 @@
 `base.html` is the layout, `style.css` the stylesheet, and `macros.html` has the pieces that pages
 share. Every value is escaped, and its control codes are spelled out. A template has no script, no
 event handler and no `style` attribute, so that a page with a strict content security policy can
-embed its macros.
+embed its macros. Only `notebook.html` has styles in line, since a notebook loads no stylesheet.
 """
 
 from __future__ import annotations
@@ -12,31 +12,54 @@ from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
-from ...core.values.text import shorten
-from ..formatting import escape_controls, format_cost, format_count, one_line, pretty_text
+from ...core.values.text import describe_task, shorten
+from ..formatting import (
+    classified,
+    escape_controls,
+    format_cost,
+    format_count,
+    format_duration,
+    format_score,
+    format_usage,
+    one_line,
+    pretty_text,
+)
 
 if TYPE_CHECKING:
-    from jinja2 import Environment
+    from jinja2 import BaseLoader, Environment
 
 
 def render(template: str, /, **values: Any) -> str:
     """Return the text of a template in this folder."""
-    return environment().get_template(template).render(values)
+    return _shared().get_template(template).render(values)
 
 
 @cache
 def stylesheet() -> str:
-    return files(__name__).joinpath("style.css").read_text(encoding="utf-8")
+    sheets = (files(__name__).joinpath(name) for name in ("style.css", "run.css"))
+    return "".join(sheet.read_text(encoding="utf-8") for sheet in sheets)
 
 
 @cache
-def environment() -> Environment:
-    from jinja2 import Environment, PackageLoader, StrictUndefined
+def _shared() -> Environment:
+    return report_templates()
+
+
+def report_templates(loader: BaseLoader | None = None) -> Environment:
+    """Return a Jinja environment for pages of your own that show runs as `report` does.
+
+    It has the `loader`'s templates beside ours, and escapes every value. In a template,
+    `{% from "run_macros.html" import run %}{{ run(result) }}` draws a `Result`, and `stylesheet()`
+    gives the CSS.
+    """
+    from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
     from ..reports.diff import diff
+    from ..reports.run import RunView
 
+    ours = PackageLoader(__name__, ".")
     jinja = Environment(
-        loader=PackageLoader(__name__, "."),
+        loader=ChoiceLoader([loader, ours]) if loader else ours,
         autoescape=True,
         finalize=_printable,
         undefined=StrictUndefined,
@@ -44,12 +67,18 @@ def environment() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    jinja.globals |= {"stylesheet": stylesheet, "diff_pieces": diff}
+    jinja.globals |= {"stylesheet": stylesheet, "diff_pieces": diff, "run_view": RunView}
     jinja.filters |= {
         "cost": format_cost,
         "counted": format_count,
+        "diff_lines": classified,
+        "duration": format_duration,
+        "number": "{:,}".format,
         "one_line": one_line,
         "pretty": _pretty,
+        "score": format_score,
+        "task": describe_task,
+        "usage": format_usage,
     }
     return jinja
 
@@ -58,5 +87,6 @@ def _printable(value: Any) -> Any:
     return value if hasattr(value, "__html__") else escape_controls(str(value))
 
 
-def _pretty(value: Any, limit: int = 2000) -> str:
-    return shorten(pretty_text(value), limit)
+def _pretty(value: Any, limit: int | None = 2000) -> str:
+    text = pretty_text(value)
+    return text if limit is None else shorten(text, limit)
