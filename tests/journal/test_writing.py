@@ -165,7 +165,8 @@ async def test_an_append_of_ones_own_gets_every_entry(store, steps, way):
         own.append = Traced(store.append, written)
     await SequentialFlow([steps("a"), steps("b")]).call("x", store=own, run_id="run")
     await own.aclose()
-    assert dict(written) == {row.key: row.body for row in await store.read("run")} != {}
+    entries = {key: body for key, body in dict(written).items() if not key.startswith("#[")}
+    assert entries == {row.key: row.body for row in await store.read("run")} != {}
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -7,9 +7,9 @@ import signal
 import anyio
 import pytest
 
-from loopwright import OwnershipError
-from loopwright.stores import open_store
-from tests.support.stores import pairs, process, sql, together
+from loopwright import OwnershipError, StoreError
+from loopwright.stores import PostgresStore, SQLiteStore, open_store
+from tests.support.stores import locked, pairs, process, sql, together
 
 pytestmark = pytest.mark.anyio
 
@@ -62,16 +62,33 @@ async def test_a_released_lease_is_no_good_even_for_a_new_run_of_that_id(store):
         await store.append(old, [("a", "stale")])
 
 
-async def test_a_local_owner_lives_exactly_as_long_as_its_process(store, location):
+async def test_a_local_owner_lives_no_longer_than_its_process(store, location):
     with process(location, HOLD) as owner:
         assert owner.stdout.readline() == "holding\n"
-        expire(location)
         owner.send_signal(signal.SIGSTOP)
         with pytest.raises(OwnershipError, match=f"process {owner.pid}"):
             await store.claim("job")
         sql(location, "UPDATE loopwright_runs SET expires = expires + 1000")
     assert (await store.claim("job")).before.status == "running"
     assert await pairs(store, "job") == [("a", "1")]
+
+
+async def test_a_lapsed_lease_lapses_although_its_process_lives(store, location):
+    with process(location, HOLD) as owner:
+        assert owner.stdout.readline() == "holding\n"
+        expire(location)
+        await store.delete("job")
+
+
+async def test_a_release_that_an_outage_defeated_is_tried_again(location):
+    kind = PostgresStore if "://" in location else SQLiteStore
+    async with kind(location, timeout=0.1) as store:
+        lease = await store.claim("job", flow="f")
+        with locked(location), pytest.raises(StoreError, match="locked"):
+            await store.release(lease, "failed")
+        with anyio.fail_after(10):
+            while sql(location, "SELECT status, owner FROM loopwright_runs") != [("failed", None)]:
+                await anyio.sleep(0.05)
 
 
 async def test_a_zombie_owns_nothing(store, location):

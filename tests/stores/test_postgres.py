@@ -9,10 +9,10 @@ import anyio
 import anyio.to_thread
 import pytest
 
-from loopwright import ConfigError, StoreError
+from loopwright import ConfigError, CycleFlow, StoreError
 from loopwright.stores import PostgresStore, open_store
-from tests.support.services import Postgres, empty_database, free_port, sql
-from tests.support.stores import pairs, process, together
+from tests.support.services import PgBouncer, Postgres, empty_database, free_port, sql
+from tests.support.stores import locked, pairs, process, restore, together
 
 pytestmark = [pytest.mark.anyio, pytest.mark.services]
 
@@ -174,6 +174,7 @@ async def test_a_wrong_password_or_port_is_explained_without_the_password(server
         "postgresql://u:p@hunter2@127.0.0.1/db",
         "postgresql://u:12/hunter2@127.0.0.1/db",
         "postgresql://u:hunter2/db",
+        "postgresql://u:12?hunter2=1@127.0.0.1/d@b",
         "password=my hunter2",
         None,
     ],
@@ -182,6 +183,47 @@ def test_a_malformed_connection_string_is_not_repeated(dsn):
     with pytest.raises(ConfigError, match="percent-encode") as caught:
         PostgresStore(dsn)
     assert "hunter2" not in everything_shown(caught.value)
+
+
+async def test_runs_work_behind_pgbouncer_and_leave_its_sessions_as_they_were(server):
+    sql(server.url, f"CREATE DATABASE {(name := f'pooled_{free_port()}')}")
+    flow = CycleFlow([lambda number: number + 1], cycles=12)
+    with PgBouncer(server) as pooler:
+        url = pooler.url.removesuffix("postgres") + name
+        async with open_store(f"{url}?pgbouncer=true&connection_limit=1") as store:
+            results = await together(*(flow.call(0, store=store) for _ in range(8)))
+            assert [getattr(result, "output", result) for result in results] == [12] * 8
+            events = [event async for event in store.follow(results[0].run_id)]
+            assert events[-1].result.output == 12
+        left = (
+            "SELECT current_setting('lock_timeout'), count(*), "
+            "current_setting('idle_in_transaction_session_timeout') FROM pg_prepared_statements"
+        )
+        assert [sql(url, left) for _ in range(4)] == [[("0", 0, "0")]] * 4
+
+        async with PostgresStore(url, timeout=0.3) as store:
+            lease = await store.claim("job", flow="f")
+            with locked(url), pytest.raises(StoreError, match="locked"):
+                await store.append(lease, [("a", "1")])
+
+
+async def test_a_schema_named_after_the_role_does_not_hide_the_store(server):
+    sql(server.url, f"CREATE DATABASE {(name := f'roles_{free_port()}')}")
+    url = server.url.removesuffix("postgres") + name
+    restore("version2_chats", url)
+    sql(url, "CREATE SCHEMA tester; CREATE SCHEMA other")
+    async with PostgresStore(url) as store:
+        assert len(await store.runs()) == 10
+    assert sql(url, "SELECT tablename FROM pg_tables WHERE schemaname = 'tester'") == []
+    for setting in "schema=other", "options=-csearch_path%3Dother,public":
+        async with PostgresStore(f"{url}?{setting}") as store:
+            assert await store.runs() == []
+
+
+def test_an_unknown_setting_is_named():
+    assert open_store("postgresql+psycopg://u:p@127.0.0.1/db?supa=base-pooler.x&sslmode=require")
+    with pytest.raises(ConfigError, match="the setting 'sslmod'"):
+        PostgresStore("postgresql://u:hunter2@127.0.0.1/db?sslmod=require")
 
 
 def test_a_missing_driver_names_the_extra(monkeypatch):

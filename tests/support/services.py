@@ -39,6 +39,25 @@ def program(name):
     return prefix / "bin" / name
 
 
+def pgbouncer():
+    """Return the path of PgBouncer, which conda-forge lacks. Debian's is unpacked, not started."""
+    prefix = PREFIX / "pgbouncer"
+    folders = os.pathsep.join([str(prefix / "usr/sbin"), "/usr/sbin", os.environ["PATH"]])
+    if not shutil.which("pgbouncer", path=folders):
+        if not shutil.which("apt-get"):
+            raise SystemExit("pgbouncer is missing. Put it on PATH.")
+        print(f"Installing pgbouncer in {prefix}", file=sys.stderr)
+        with tempfile.TemporaryDirectory() as folder:
+            download = ["apt-get", "-qq", "download", "pgbouncer", "libevent-2.1-7", "libc-ares2"]
+            if subprocess.run(download, cwd=folder, capture_output=True).returncode:
+                subprocess.run(["apt-get", "-qq", "update"], check=True)
+                subprocess.run(download, cwd=folder, check=True)
+            prefix.mkdir(parents=True, exist_ok=True)
+            for package in Path(folder).glob("*.deb"):
+                subprocess.run(["dpkg", "-x", package, prefix], check=True)
+    return shutil.which("pgbouncer", path=folders)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -116,6 +135,34 @@ class Postgres(Server):
     def crash(self):
         """Stop at once, with no checkpoint, so that the next start must recover."""
         self.stop(signal.SIGQUIT)
+
+
+class PgBouncer(Server):
+    """A pooler in transaction mode before a `Postgres`. Its clients take turns on two sessions."""
+
+    def __init__(self, postgres):
+        super().__init__()
+        self.postgres = postgres
+        self.url = postgres.url.replace(f":{postgres.port}/", f":{self.port}/")
+
+    def start(self):
+        (self.folder / "users").write_text(f'"tester" "{self.postgres.password}"\n')
+        (self.folder / "settings").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.postgres.port}\n[pgbouncer]\n"
+            f"listen_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = scram-sha-256\nauth_file = users\npool_mode = transaction\n"
+            "default_pool_size = 2\nserver_round_robin = 1\n"
+        )
+        if AS_ROOT:
+            os.chown(self.folder, self.postgres.options["user"], self.postgres.options["group"])
+        command = [pgbouncer(), "settings"]
+        libraries = os.pathsep.join(map(str, PREFIX.glob("pgbouncer/usr/lib/*-linux-*")))
+        options = {"cwd": self.folder, "env": os.environ | {"LD_LIBRARY_PATH": libraries}}
+        probe = [self.postgres.bin / "pg_isready", "-h", "127.0.0.1", "-p", str(self.port)]
+        self.launch(command, probe, **self.postgres.options | options)
+
+    def stop(self, how=signal.SIGKILL):  # it would wait for its clients
+        super().stop(how)
 
 
 class Temporal(Server):

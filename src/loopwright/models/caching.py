@@ -27,7 +27,7 @@ from ..core.layers.cache import (
     sample_of,
     write_entry,
 )
-from ..core.layers.events.channels import wants_text
+from ..core.layers.events.channels import takes_text
 from ..core.values.errors import CacheMissError, StoreError
 from ..core.values.messages import Message, message_from_json, message_to_json
 from ..core.values.redaction import redact_plain, secrets_in
@@ -121,7 +121,7 @@ def _find(cache: Cache, key: str, server: str) -> tuple[str, Entry | None]:
 
 async def announce(exchange: Exchange, reply: Reply) -> None:
     """Give listeners the text of a reply for which no request was made."""
-    if wants_text(exchange.call):
+    if takes_text(exchange.call):
         await publish_whole(exchange, reply.message)
 
 

@@ -1,11 +1,13 @@
 """Databases that keep runs and memories: a SQLite file for one machine, Postgres for many."""
 
 from ..core.journal.forks import fork_points, fork_run
-from ..core.journal.store import Lease, LogPage, MemoryLock, Row, RunInfo, Signals
+from ..core.journal.questions import StoredQuestion
+from ..core.journal.store import Lease, LogPage, MemoryLock, News, Row, RunInfo, Signals
 from ..core.journal.stored import StoredRun, read_run
 from ..core.values.request import SentRequest
 from .location import open_store
 from .postgres import PostgresStore
+from .retention import Pruned
 from .sql import SQLStore
 from .sqlite import SQLiteStore
 
@@ -13,13 +15,16 @@ __all__ = [
     "Lease",
     "LogPage",
     "MemoryLock",
+    "News",
     "PostgresStore",
+    "Pruned",
     "Row",
     "RunInfo",
     "SQLStore",
     "SQLiteStore",
     "SentRequest",
     "Signals",
+    "StoredQuestion",
     "StoredRun",
     "fork_points",
     "fork_run",

@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.journal.store import Signals
 from ..core.values.errors import StoreError
 
 FORMAT = 3
 Pair = tuple[str, str]  # a journal entry's key and body
+
+
+class EventRow(NamedTuple):
+    """A row of `loopwright_events`, and what its run had spent by then."""
+
+    position: int
+    body: str
+    checksum: int
+    spent: str | None
 
 
 class Connection(ABC):
@@ -52,9 +61,14 @@ class Database(ABC):
 
     @abstractmethod
     def append(
-        self, db: Connection, fence: tuple[int, str], lease: float, entries: Mapping[str, str]
+        self,
+        db: Connection,
+        fence: tuple[int, str],
+        lease: float,
+        entries: Mapping[str, str],
+        events: Sequence[EventRow],
     ) -> tuple[str, int, int] | None:
-        """Write entries and renew the lease, if the run's number and owner are as in `fence`.
+        """Write entries and events and renew the lease, if `fence` is the run's number and owner.
 
         Returns the run's status, `sent` and `pings`, or `None` if it has another owner.
         """

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.journal.format.entries import HEADER, ROOT, dump, load
+from ..core.journal.notices import fields_of, is_notice, notice_key
 from ..core.journal.store import Row, Signals
 from .database import Connection
-from .encoding import check_ascii, checksum, damaged, escape, is_intact, unescape
+from .encoding import check_ascii, checksum, damaged, escape, is_intact, unescape, verified
+from .notices import Notices
 from .owner import Owner
 from .pool import Job, Pool
 from .runs import Claim, ended
@@ -17,6 +19,7 @@ _OF_RUN = "run = (SELECT number FROM loopwright_runs WHERE id = ?)"
 _SELECT = f"SELECT position, key, body, checksum FROM loopwright_entries WHERE {_OF_RUN}"
 _STARTED_FROM = f"{ROOT}:memory-1"  # the conversations that a run's outermost call was given
 _new = tuple.__new__  # `Row(...)` takes twice as long
+_NO_NOTICES = Notices([], [])
 _SCAN = 2000  # runs in one query, so that other work gets its turn
 
 
@@ -31,13 +34,20 @@ class Entries:
     def append(self, claim: Claim, entries: Sequence[tuple[str, str]]) -> Job[bool]:
         """Begin to write entries. The job's value says whether the run has been aborted."""
         database, fence, lease, latest = self._database, claim.fence, self._lease, dict(entries)
+        given = []
         for key, body in latest.items():
             check_ascii("The journal entry {!r}", key, body)
+            if key[:1] == "#" and is_notice(key):
+                given.append((key, body))
+        notices = Notices.of(given) if given else _NO_NOTICES
+        for key, _ in given:
+            del latest[key]
 
         def work(db: Connection) -> bool:
-            if (state := database.append(db, fence, lease, latest)) is None:
+            if (state := database.append(db, fence, lease, latest, notices.events)) is None:
                 Owner.parse(claim.holder).retire()
                 raise ended(claim)
+            notices.file_others(db, fence[0])
             if claim.signals[0] != state[1:]:
                 claim.signals[0] = Signals(*state[1:])
             return state[0] == "aborted"
@@ -48,8 +58,8 @@ class Entries:
 
         return self._pool.submit(
             work,
-            transaction=database.appends_in_transaction,
-            shortcut=shortcut if len(entries) == 1 else None,
+            transaction=database.appends_in_transaction or bool(notices.others),
+            shortcut=shortcut if len(entries) == 1 and latest else None,
         )
 
     async def read(self, run_id: str, after: int, limit: int) -> list[Row]:
@@ -58,9 +68,21 @@ class Entries:
         return _checked(run_id, rows)
 
     async def find(self, run_id: str, key: str) -> Row | None:
+        if is_notice(key):
+            return await self._find_events(run_id, fields_of(key)[1])
         sql = f"{_SELECT} AND {self._database.same_key}"
         rows = await self._pool.select(sql, escape(run_id), key)
         return _checked(run_id, rows)[0] if rows else None
+
+    async def _find_events(self, run_id: str, through: int) -> Row | None:
+        sql = (
+            f"SELECT position, body, checksum FROM loopwright_events WHERE {_OF_RUN} "
+            "AND position <= ? ORDER BY position DESC LIMIT 1"
+        )
+        for last, body, stored in await self._pool.select(sql, escape(run_id), through):
+            text = verified(f"An event of run {run_id!r}", last, body, stored)
+            return Row(0, notice_key("events", last), text)
+        return None
 
     async def runs_given(self, memory_id: str) -> list[str]:
         """Return the ids of the runs whose header names this memory. It reads every header."""

@@ -11,7 +11,7 @@ from .sql import SQLStore
 from .sqlite import SQLiteStore
 
 _POSTGRES = re.compile(
-    r"postgres(ql)?://|\s*(\w+\s*=.*\s)?(host|hostaddr|port|dbname|user|password|service)\s*=",
+    r"postgres(ql)?(\+\w+)?://|\s*(\w+\s*=.*\s)?(host|hostaddr|port|dbname|user|password|service)\s*=",
     re.DOTALL,
 )
 

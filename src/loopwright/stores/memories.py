@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 
 from ..core.journal.store import Lease, LogPage
@@ -10,7 +11,7 @@ from .database import Connection
 from .encoding import check_ascii, checksum, decoding, digest, escape, unescape, verified
 from .owner import Owner
 from .pool import Pool
-from .runs import refuse_if_superseded
+from .runs import refuse_if_superseded, tag_memories
 
 # One statement, so that the rows and the revision are of one moment.
 _PAGE = """
@@ -63,6 +64,8 @@ class Memories:
                     for position, body in enumerate(rows, seen.revision + 1)
                 )
             tried = True
+            if lease is not None:
+                link_memory(db, lease.before.position, memory_id)
             for position in remove:
                 sql = "DELETE FROM loopwright_log WHERE memory = ? AND position = ?"
                 db.execute(sql, (key, position))
@@ -86,15 +89,29 @@ class Memories:
         await self._pool.write(lambda db: db.execute(sql, (name,)).rowcount)
 
 
-def remove_memory(db: Connection, memory_id: str) -> None:
-    """Delete a memory, or raise `OwnershipError` if a live caller has its lock."""
-    key = digest(memory_id)
-    if _live_holder(db, key) is not None:
+def link_memory(db: Connection, run: int, memory_id: str) -> None:
+    """Note that a run uses a memory, which takes the run's tags."""
+    key, name = digest(memory_id), escape(memory_id)
+    sql = "INSERT INTO loopwright_memory_runs (memory, run, name) VALUES (?, ?, ?)"
+    if db.execute(f"{sql} ON CONFLICT DO NOTHING", (key, run, name)).rowcount:
+        [(tags,)] = db.execute("SELECT tags FROM loopwright_runs WHERE number = ?", (run,))
+        with decoding("The row of a run"):
+            tag_memories(db, run, json.loads(tags))
+
+
+def refuse_if_in_use(db: Connection, memory_id: str) -> None:
+    if _live_holder(db, digest(memory_id)) is not None:
         raise OwnershipError(
             f"A call is using the memory {memory_id!r}. Wait for it to end, or abort its run."
         )
+
+
+def remove_memory(db: Connection, memory_id: str) -> None:
+    """Delete a memory, or raise `OwnershipError` if a live caller has its lock."""
+    refuse_if_in_use(db, memory_id)
     db.execute("DELETE FROM loopwright_memories WHERE id = ?", (escape(memory_id),))
-    db.execute("DELETE FROM loopwright_log WHERE memory = ?", (key,))
+    for table in "loopwright_log", "loopwright_memory_runs", "loopwright_memory_tags":
+        db.execute(f"DELETE FROM {table} WHERE memory = ?", (digest(memory_id),))
 
 
 def _advance(db: Connection, name: str, seen: LogPage, revision: int, generation: str) -> bool:
@@ -102,13 +119,13 @@ def _advance(db: Connection, name: str, seen: LogPage, revision: int, generation
     values = (revision, generation, name)
     if seen.revision == 0:
         sql = (
-            "INSERT INTO loopwright_memories (revision, generation, id, whole, logged, copied) "
-            "VALUES (?, ?, ?, '', 1, 0) ON CONFLICT DO NOTHING"
+            "INSERT INTO loopwright_memories (revision, generation, id, whole, logged, copied, "
+            "indexed, updated) VALUES (?, ?, ?, '', 1, 0, 1, {now}) ON CONFLICT DO NOTHING"
         )
         return bool(db.execute(sql, values).rowcount)
     sql = (
-        "UPDATE loopwright_memories SET revision = ?, generation = ?, whole = '', logged = 1 "
-        "WHERE id = ? AND revision = ? AND generation = ?"
+        "UPDATE loopwright_memories SET revision = ?, generation = ?, whole = '', logged = 1, "
+        "updated = {now} WHERE id = ? AND revision = ? AND generation = ?"
     )
     return bool(db.execute(sql, (*values, seen.revision, seen.generation)).rowcount)
 

@@ -40,11 +40,15 @@ class Owner(NamedTuple):
         _held.discard(self.token)
 
     def is_alive(self, *, lease_is_fresh: bool) -> bool:
-        """Ask the operating system where it can know, and otherwise go by the lease."""
+        """Go by the lease, unless the operating system knows that the process has ended.
+
+        That a process exists does not keep its lease, for it may have given the run up while the
+        database was away.
+        """
         me = _process(os.getpid())
         if self[:4] == me:
             return self.token in _held
-        if not self.space or self[:2] != me[:2]:
+        if not (lease_is_fresh and self.space and self[:2] == me[:2]):
             return lease_is_fresh
         try:
             os.kill(self.pid, 0)

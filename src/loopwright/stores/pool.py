@@ -16,7 +16,7 @@ from weakref import WeakSet
 import anyio
 
 from ..core.runtime.tasks import Running, uninterrupted
-from ..core.values.errors import StoreError
+from ..core.values.errors import LoopwrightError, StoreError
 from .database import Connection, Database
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ LARGEST_GROUP = 256
 class Job(Running[T]):
     """Work for a connection.
 
-    The work may refuse with a `StoreError`, but only before it has written. It must bear being
+    The work may refuse with a `LoopwrightError`, but only before it has written. It must bear being
     run again, because a connection can break between a commit and the news of it.
 
     A job that has the connection to itself first tries its `shortcut`, which needs no transaction.
@@ -71,6 +71,7 @@ class Pool:
         self.database = database
         self._size = size
         self._timeout = timeout
+        self.closings = 0
         self.reset()
         _pools.add(self)
 
@@ -127,6 +128,7 @@ class Pool:
     def close(self, timeout: float | None = None) -> None:
         """Finish the waiting work and close every connection. More work opens them again."""
         with self._lock:
+            self.closings += 1
             self._dismissed |= self._threads
             threads = list(self._started)
             self._changed.notify_all()
@@ -224,7 +226,7 @@ class Pool:
         for job in group:
             try:
                 outcomes.append((job.resolve, job.work(connection)))
-            except StoreError as refusal:
+            except LoopwrightError as refusal:
                 outcomes.append((job.reject, refusal.with_traceback(None)))
         if transaction:
             connection.execute("COMMIT")

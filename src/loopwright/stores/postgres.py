@@ -8,11 +8,12 @@ from functools import cache
 from typing import Any
 
 from ..core.values import checks
-from ..core.values.errors import ConfigError, StoreError
+from ..core.values.errors import StoreError
 from ..core.values.redaction import redact
 from ..core.values.snapshot import fingerprint
-from .database import FORMAT, Connection, Database, check_format
+from .database import FORMAT, Connection, Database, EventRow, check_format
 from .encoding import checksum
+from .postgres_url import parse_dsn
 from .schema import version_3
 from .sql import SQLStore
 
@@ -58,16 +59,16 @@ UPDATE loopwright_format SET version = 2;
 """
 _VERSION_3 = ";".join(
     [
-        *version_3(integer="bigint", real="float8", small_rows=""),
+        *version_3(integer="bigint", real="float8", small_rows="", any_length="USING hash"),
         "UPDATE loopwright_format SET version = 3;",
     ]
 )
 _MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)
 
 # One statement: one round trip, and no lock that a frozen owner could keep from its successor.
-_APPEND = """
+_WRITE_ENTRIES = """
 WITH held AS (
-    UPDATE loopwright_runs SET updated = {now}, expires = {now} + ?
+    UPDATE loopwright_runs SET updated = {now}, expires = {now} + ?, spent = coalesce(?, spent)
     WHERE number = ? AND owner = ? RETURNING number, status, sent, pings
 ), written AS (
     INSERT INTO loopwright_entries (run, key, body, checksum, digest)
@@ -76,15 +77,32 @@ WITH held AS (
         WITH ORDINALITY AS given (key, body, checksum, place)
     ORDER BY place
     ON CONFLICT (run, digest) DO UPDATE SET body = excluded.body, checksum = excluded.checksum
-)
-SELECT status, sent, pings FROM held
-"""
+)"""
+_WRITE_EVENTS = """, told AS (
+    INSERT INTO loopwright_events (run, position, body, checksum, created)
+    SELECT number, position, body, checksum, {now}
+    FROM held, unnest(%b::bigint[], %b::text[], %b::bigint[]) AS given (position, body, checksum)
+    ON CONFLICT DO NOTHING
+)"""
+_APPEND = f"{_WRITE_ENTRIES} SELECT status, sent, pings FROM held"
+_APPEND_WITH_EVENTS = f"{_WRITE_ENTRIES}{_WRITE_EVENTS} SELECT status, sent, pings FROM held"
 
 # Other transactions do hold locks between statements, so the server ends one that goes quiet.
 # A short wait for locks, which the pool repeats, keeps cancellation prompt.
-_SETTINGS = """
-SET idle_in_transaction_session_timeout = '5s'; SET lock_timeout = '100ms';
-SET default_transaction_isolation = 'read committed'
+_BEGIN = """
+BEGIN ISOLATION LEVEL READ COMMITTED;
+SET LOCAL idle_in_transaction_session_timeout = '5s'; SET LOCAL lock_timeout = '100ms'
+"""
+_SESSION = "SET lock_timeout = '100ms'; SET default_transaction_isolation = 'read committed'"
+
+# By default a role's own schema comes first, from the day that someone creates it. The tables may
+# be older than that. Any other first schema was chosen, and is not passed over for another's store.
+_SCHEMA = """
+SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = to_regclass('loopwright_format')
+AND (
+    relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())
+    OR current_schema() = current_user AND strpos(current_setting('search_path'), '$user') > 0
+)
 """
 
 # Without these, a server that vanishes is waited for as long as TCP cares to.
@@ -132,13 +150,25 @@ class _Connection(Connection):
     def __init__(self, parameters: dict[str, Any]) -> None:
         import psycopg
 
-        self._native = psycopg.connect(autocommit=True, **parameters)
+        self._native = psycopg.connect(autocommit=True, prepare_threshold=None, **parameters)
+
+    def keep_session(self) -> bool:
+        """Use settings and prepared statements if the session is ours alone, and say if it is.
+
+        A pooler such as PgBouncer may lend the session to another program after each transaction.
+        It greets a client with a process id of its own making, which is how it shows.
+        """
+        [(pid,)] = self._native.execute(b"SELECT pg_backend_pid()").fetchall()
+        if is_ours := bool(pid == self._native.info.backend_pid):
+            self._native.prepare_threshold = 5
+            self.execute(_SESSION)
+        return is_ours
 
     def execute(self, sql: str, values: Sequence[object] = ()) -> Any:
         return self._native.execute(_translate(sql), values or None)
 
     def begin(self) -> None:
-        self._native.execute("BEGIN")
+        self._native.execute(_BEGIN.encode(), prepare=False)
 
     def rollback(self) -> None:
         self._native.rollback()
@@ -160,7 +190,7 @@ class _Server(Database):
     same_key = "digest = sha256(convert_to(?, 'UTF8'))"
 
     def __init__(self, dsn: str, create: bool) -> None:
-        given = _parse(dsn)
+        given = parse_dsn(dsn)
         # A parameter overrides its environment variable, so a default must stand back.
         defaults = {k: v for k, v in _DEFAULTS.items() if not os.environ.get(f"PG{k.upper()}")}
         self._parameters = {**defaults, **given, "client_encoding": "utf8"}
@@ -175,34 +205,51 @@ class _Server(Database):
         db = _Connection(self._parameters)
         try:
             self._has_answered = True
-            db.execute(_SETTINGS)
+            if not db.keep_session():
+                self.appends_in_transaction = True  # or it would wait for a lock without limit
             version = self._version(db)
             if not (version or self._create):
                 raise StoreError(f"There is no loopwright store in {self.name}. Check the URL.")
             if version < FORMAT:
-                db.execute("SELECT pg_advisory_lock(?)", (int.from_bytes(b"LOOP"),))
-                # Another process may have been first. One query is one transaction.
-                if missing := _MIGRATIONS[self._version(db) :]:
-                    db.execute("".join(missing))
-                db.execute("SELECT pg_advisory_unlock_all()")
+                self._migrate(db)
         except BaseException:
             db.close()
             raise
         return db
 
+    def _migrate(self, db: Connection) -> None:
+        db.begin()
+        db.execute("SELECT pg_advisory_xact_lock(?)", (int.from_bytes(b"LOOP"),))
+        for (schema,) in db.execute(_SCHEMA).fetchall():  # new tables go beside the old
+            db.execute("SELECT set_config('search_path', ?, true)", (schema,))
+        if missing := _MIGRATIONS[self._version(db) :]:  # another process may have been first
+            db.execute("".join(missing))
+        db.execute("COMMIT")
+
     def _version(self, db: Connection) -> int:
         """Return the format of the tables, or 0 if there are none."""
-        if not _has_tables(db):
+        if not db.execute(_SCHEMA).fetchall():
             return 0
         [(version,)] = db.execute("SELECT max(version) FROM loopwright_format").fetchall()
         return check_format(self.name, version)
 
     def append(
-        self, db: Connection, fence: tuple[int, str], lease: float, entries: Mapping[str, str]
+        self,
+        db: Connection,
+        fence: tuple[int, str],
+        lease: float,
+        entries: Mapping[str, str],
+        events: Sequence[EventRow],
     ) -> tuple[str, int, int] | None:
         checksums = [checksum(key, body) for key, body in entries.items()]
-        values = lease, *fence, list(entries), list(entries.values()), checksums
-        return next(iter(db.execute(_APPEND, values).fetchall()), None)
+        spent = events[-1].spent if events else None
+        values = [lease, spent, *fence, list(entries), list(entries.values()), checksums]
+        if events:
+            values.append([row.position for row in events])
+            values.append([row.body for row in events])
+            values.append([row.checksum for row in events])
+        rows = db.execute(_APPEND_WITH_EVENTS if events else _APPEND, values).fetchall()
+        return next(iter(rows), None)
 
     def is_locked(self, error: Exception) -> bool:
         return getattr(error, "sqlstate", None) == "55P03"
@@ -224,42 +271,12 @@ class _Server(Database):
         fix = _FIXES.get(state or "", "")
         if state is None and isinstance(error, psycopg.OperationalError):
             fix = "Check that the server is running, and the address, user and password."
+        if "unsupported startup parameter" in str(error):
+            fix = (
+                "The pooler passes on no such setting. Take it out of the URL, and choose a schema "
+                "with ALTER ROLE ... SET search_path."
+            )
         # Later lines can quote a row, and so a conversation.
         passwords = self._parameters.get("password", ""), os.environ.get("PGPASSWORD", "")
         cause = redact(str(error).partition("\n")[0].rstrip("."), passwords)
         return f"The store {self.name} failed: {cause}. {fix}".rstrip()
-
-
-def _has_tables(db: Connection) -> bool:
-    sql = (
-        "SELECT 1 FROM pg_tables "
-        "WHERE tablename = 'loopwright_format' AND schemaname = current_schema()"
-    )
-    return bool(db.execute(sql).fetchall())
-
-
-def _parse(dsn: str) -> dict[str, Any]:
-    """Split a connection string, without ever repeating it."""
-    try:
-        import psycopg
-        from psycopg.conninfo import conninfo_to_dict
-    except ImportError as error:
-        raise ConfigError(
-            "PostgresStore needs psycopg. Install the extra loopwright[postgres]."
-        ) from error
-    try:
-        given = conninfo_to_dict(dsn) if isinstance(dsn, str) else None
-    except (psycopg.Error, UnicodeError):
-        given = None
-    # An unescaped @ or / moves part of a password into the fields that messages show.
-    if (
-        given is None
-        or any("@" in str(given.get(part, "")) for part in ("host", "dbname"))
-        or str(given.get("port", "")).strip("0123456789,")
-    ):
-        raise ConfigError(
-            "That is not a Postgres connection string (it is not shown, as it may hold a "
-            "password). Write postgresql://user:password@host:5432/database, and percent-encode "
-            "any @, /, ? or % in the password."
-        )
-    return given

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, get_args
 
+import anyio
+
 from ..core.journal.store import Lease, RunInfo, RunStatus, Signals, due_before, status_before
+from ..core.runtime.background import start_in_background
 from ..core.values.errors import OwnershipError, RunAbortedError, UnknownRunError
 from ..core.values.times import moment_at
+from ..core.values.usage import NOTHING_SPENT, Usage
 from .database import Connection
 from .encoding import decoding, digest, escape, unescape
 from .owner import Owner
 from .pool import Job, Pool, wait_briefly
 from .schema import TABLES_OF_A_RUN
 
-INFO = "id, flow, status, created, updated, tags, number, due"
+INFO = "id, flow, status, created, updated, tags, number, due, spent"
+_RELEASE_WAITS = (0.1, 0.5, 1, 2, 5, 10, *[30] * 120)  # seconds; an hour in all
 _STATUSES = {status: status for status in get_args(RunStatus)}
 
 
@@ -75,28 +81,6 @@ class Runs:
         self._pool = pool
         self._lease = lease
 
-    async def describe(self, run_id: str) -> RunInfo:
-        sql = f"SELECT {INFO} FROM loopwright_runs WHERE id = ?"
-        if rows := await self._pool.select(sql, escape(run_id)):
-            return info_of(rows[0])
-        raise self.unknown(run_id)
-
-    async def page(
-        self, status: RunStatus | None, tags: Mapping[str, str], limit: int | None, after: int
-    ) -> list[RunInfo]:
-        # With tags, the first one's index gives the order, so a page reads only its own rows.
-        tables, order, conditions = "loopwright_runs", "number", list[tuple[str, object]]()
-        for index, pair in enumerate(tags.items()):
-            tables += f" JOIN loopwright_tags t{index} ON t{index}.run = number"
-            conditions.append((f"t{index}.digest = ?", digest(*pair)))
-            order = "t0.run"
-        conditions.append((f"{order} > ?", after))
-        if status is not None:
-            conditions.append(("status = ?", status))
-        where, values = zip(*conditions, strict=True)
-        sql = f"SELECT {INFO} FROM {tables} WHERE {' AND '.join(where)} ORDER BY {order} LIMIT ?"
-        return list(map(info_of, await self._pool.select(sql, *values, min(limit or 2**62, 2**62))))
-
     async def claim(
         self, run_id: str, flow: str | None, force: bool, if_due: bool = False
     ) -> Claim:
@@ -109,8 +93,8 @@ class Runs:
             nonlocal claim
             if (found := lock(db, name)) is None and flow_name is not None:
                 db.execute(
-                    "INSERT INTO loopwright_runs (id, flow, status, created, updated, claimed) "
-                    "VALUES (?, ?, 'pending', {now}, {now}, 0) ON CONFLICT DO NOTHING",
+                    "INSERT INTO loopwright_runs (id, flow, status, created, updated, claimed, "
+                    "indexed) VALUES (?, ?, 'pending', {now}, {now}, 0, 1) ON CONFLICT DO NOTHING",
                     (name, flow_name),
                 )
                 found = lock(db, name)
@@ -152,10 +136,25 @@ class Runs:
             raise
 
     async def release(self, claim: Claim, status: RunStatus, due: datetime | None) -> None:
+        job = self._start_release(claim, status, due)
+        again = partial(self._release_later, claim, status, due, self._pool.closings)
+        job.then(lambda: _has_failed(job) and start_in_background(again))
         try:
-            await self._start_release(claim, status, due).get()  # a cancellation leaves it queued
+            await job.get()  # a cancellation leaves it queued
         finally:
             Owner.parse(claim.holder).retire()
+
+    async def _release_later(
+        self, claim: Claim, status: RunStatus, due: datetime | None, closings: int
+    ) -> None:
+        """Go on trying a release that failed, so that the run shows how it ended."""
+        for wait in _RELEASE_WAITS:
+            await anyio.sleep(wait)
+            if self._pool.closings != closings:
+                return
+            await (job := self._start_release(claim, status, due)).wait()
+            if not _has_failed(job):
+                return
 
     def _start_release(self, claim: Claim, status: RunStatus, due: datetime | None) -> Job[None]:
         tried = False
@@ -170,7 +169,7 @@ class Runs:
             changed = db.execute(
                 "UPDATE loopwright_runs SET owner = NULL, expires = NULL, updated = {now}, "
                 "status = CASE status WHEN 'aborted' THEN status ELSE ? END, "
-                f"due = {new_due} WHERE number = ? AND owner = ?",
+                f"followed = 0, due = {new_due} WHERE number = ? AND owner = ?",
                 (status, *when, *claim.fence),
             ).rowcount
             if not (changed or tried):
@@ -184,18 +183,21 @@ class Runs:
             run_id,
             "UPDATE loopwright_runs SET status = 'aborted', due = NULL, updated = {now} "
             "WHERE number = ? AND status NOT IN ('finished', 'aborted')",
+            "UPDATE loopwright_questions SET state = 'withdrawn' "
+            "WHERE run = ? AND state IN ('open', 'answered')",
         )
 
     async def ping(self, run_id: str) -> None:
         await self._update(run_id, "UPDATE loopwright_runs SET pings = pings + 1 WHERE number = ?")
 
-    async def _update(self, run_id: str, sql: str) -> None:
+    async def _update(self, run_id: str, *statements: str) -> None:
         name = escape(run_id)
 
         def work(db: Connection) -> None:
             if (found := lock(db, name)) is None:
                 raise self.unknown(run_id)
-            db.execute(sql, (found.info.position,))
+            for sql in statements:
+                db.execute(sql, (found.info.position,))
 
         await self._pool.write(work)
 
@@ -209,6 +211,7 @@ class Runs:
                 db.execute(sql, (digest(*pair), info.position))
             sql = "UPDATE loopwright_runs SET tags = ? WHERE number = ?"
             db.execute(sql, (json.dumps(merged), info.position))
+            tag_memories(db, info.position, merged)
 
         await self._pool.write(work)
 
@@ -220,22 +223,9 @@ class Runs:
             if found := lock(db, name):
                 found.refuse_if_owned()
                 tried = True
-                _remove(db, found.info)
+                remove_run(db, found.info)
             elif not tried:
                 raise self.unknown(run_id)
-
-        await self._pool.write(work)
-
-    async def delete_all(self, run_ids: Sequence[str], also: Callable[[Connection], None]) -> None:
-        """Remove those of the runs that exist, and do `also`, or do nothing if one is live."""
-
-        def work(db: Connection) -> None:
-            found = [run for run_id in sorted(run_ids) if (run := lock(db, escape(run_id)))]
-            for run in found:
-                run.refuse_if_owned()
-            also(db)
-            for run in found:
-                _remove(db, run.info)
 
         await self._pool.write(work)
 
@@ -244,6 +234,10 @@ class Runs:
             f"There is no run {run_id!r} in {self._pool.database.name}. "
             "`await store.runs()` lists those that there are."
         )
+
+
+def _has_failed(release: Job[None]) -> bool:
+    return release.error is not None and not isinstance(release.error, OwnershipError)
 
 
 def lock(db: Connection, name: str) -> LockedRun | None:
@@ -298,7 +292,17 @@ def ended(lease: Lease) -> OwnershipError:
     )
 
 
-def _remove(db: Connection, info: RunInfo) -> None:
+def tag_memories(db: Connection, run: int, tags: Mapping[str, str]) -> None:
+    """Give a run's tags to the memories that it uses, so that they can be found without it."""
+    for pair in tags.items():
+        db.execute(
+            "INSERT INTO loopwright_memory_tags (digest, memory, name) SELECT ?, memory, name "
+            "FROM loopwright_memory_runs WHERE run = ? ON CONFLICT DO NOTHING",
+            (digest(*pair), run),
+        )
+
+
+def remove_run(db: Connection, info: RunInfo) -> None:
     _untag(db, info)
     for table in TABLES_OF_A_RUN:
         db.execute(f"DELETE FROM {table} WHERE run = ?", (info.position,))
@@ -312,7 +316,7 @@ def _untag(db: Connection, info: RunInfo) -> None:
 
 
 def info_of(row: Sequence[Any]) -> RunInfo:
-    run_id, flow, status, created, updated, tags, number, due = row
+    run_id, flow, status, created, updated, tags, number, due, spent = row
     with decoding("The row of a run"):
         return RunInfo(
             unescape(run_id),
@@ -323,4 +327,5 @@ def info_of(row: Sequence[Any]) -> RunInfo:
             dict(json.loads(tags)),
             number,
             moment_at(due),
+            NOTHING_SPENT if spent is None else Usage(*json.loads(spent)),
         )

@@ -1,7 +1,7 @@
 """The tables of format 3, written once for both databases.
 
-Each database fills in `{integer}`, `{real}` and `{small_rows}`. Times are seconds since 1970 by the
-database's clock. `run` is a run's `number`, and `memory` and `account` are digests of their names.
+Each database fills in the words in braces. Times are seconds since 1970 by the database's clock.
+`run` is a run's `number`, and `memory` and `account` are digests of their names.
 """
 
 from __future__ import annotations
@@ -13,12 +13,13 @@ _VERSION_3 = (
     "ALTER TABLE loopwright_runs RENAME claims TO claimed",
     "ALTER TABLE loopwright_runs ADD indexed integer NOT NULL DEFAULT 0",
     "ALTER TABLE loopwright_runs ADD due {real}",
-    "ALTER TABLE loopwright_runs ADD crashes integer NOT NULL DEFAULT 0",
-    "ALTER TABLE loopwright_runs ADD forked_from text",
+    "ALTER TABLE loopwright_runs ADD inside text",
     "ALTER TABLE loopwright_runs ADD spent text",
     "ALTER TABLE loopwright_runs ADD followed integer NOT NULL DEFAULT 0",
     "CREATE INDEX loopwright_runs_to_index ON loopwright_runs (number) WHERE indexed = 0",
     "CREATE INDEX loopwright_runs_by_due ON loopwright_runs (due) WHERE due IS NOT NULL",
+    "CREATE INDEX loopwright_runs_inside ON loopwright_runs {any_length} (inside) "
+    "WHERE inside IS NOT NULL",
     "DROP INDEX IF EXISTS loopwright_runs_by_status",
     "CREATE INDEX loopwright_runs_by_status ON loopwright_runs (status, number)",
     # Postgres refuses to index a long text.
@@ -32,9 +33,6 @@ _VERSION_3 = (
     """CREATE TABLE loopwright_events (
         run {integer}, position {integer}, body text NOT NULL, checksum {integer} NOT NULL,
         created {real} NOT NULL, PRIMARY KEY (run, position))""",
-    """CREATE TABLE loopwright_checkpoints (
-        run {integer}, position {integer}, loop text NOT NULL, created {real} NOT NULL,
-        PRIMARY KEY (run, position))""",
     # An account has no link to a run, so erasing a user erases no spending.
     """CREATE TABLE loopwright_accounts (
         account text PRIMARY KEY, name text NOT NULL, usd {real} NOT NULL,
@@ -43,6 +41,8 @@ _VERSION_3 = (
         account text, token text, owner text NOT NULL, expires {real} NOT NULL,
         usd {real} NOT NULL, tokens {integer} NOT NULL, requests {integer} NOT NULL,
         PRIMARY KEY (account, token)) {small_rows}""",
+    "ALTER TABLE loopwright_memories ADD indexed integer NOT NULL DEFAULT 0",
+    "CREATE INDEX loopwright_memories_to_index ON loopwright_memories (indexed) WHERE indexed = 0",
     "ALTER TABLE loopwright_memories ADD updated {real}",
     """CREATE TABLE loopwright_memory_runs (
         memory text, run {integer}, name text NOT NULL, PRIMARY KEY (run, memory)) {small_rows}""",
@@ -59,14 +59,10 @@ TABLES_OF_A_RUN = (
     "loopwright_inbox",
     "loopwright_questions",
     "loopwright_events",
-    "loopwright_checkpoints",
     "loopwright_memory_runs",
 )
 
 
-def version_3(*, integer: str, real: str, small_rows: str) -> tuple[str, ...]:
+def version_3(**words: str) -> tuple[str, ...]:
     """Return the statements that turn format 2 into format 3, in one database's words."""
-    return tuple(
-        statement.format(integer=integer, real=real, small_rows=small_rows)
-        for statement in _VERSION_3
-    )
+    return tuple(statement.format(**words) for statement in _VERSION_3)

@@ -2,36 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from datetime import datetime
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from datetime import datetime, timedelta
 from threading import Thread
-from typing import Any, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from ..core.journal.inbox import send_to
+from ..core.journal.questions import StoredQuestion
 from ..core.journal.store import (
     Lease,
     LogPage,
     MemoryLock,
+    News,
     Row,
     RunInfo,
     RunStatus,
     Signals,
     checked_tags,
 )
-from ..core.journal.stored_log import StoredLog
 from ..core.journal.stored_memory import stored_memory, unload_memories
 from ..core.journal.writer import ThreadedStore
-from ..core.layers.memory.log import transcript_of
 from ..core.layers.memory.memory import Memory
 from ..core.runtime.tasks import Future, Running
 from ..core.values import checks
+from ..core.values.errors import ConfigError
+from ..core.values.events import Event
+from ..core.values.times import seconds_in
+from . import listing
+from .backfill import index_old_runs
 from .database import Database
 from .due import due_runs
 from .encoding import escape
 from .entries import Entries
+from .following import Following
 from .inbox import Inboxes
-from .memories import Memories, RowLock, remove_memory
+from .memories import Memories, RowLock
 from .pool import Pool
+from .questions import Questions
+from .retention import Pruned, Retention
 from .runs import Claim, Runs
 
 
@@ -50,23 +58,30 @@ class SQLStore(ThreadedStore):
         self._entries = Entries(self._pool, lease)
         self._inbox = Inboxes(self._pool, self._runs)
         self._memories = Memories(self._pool)
+        self._questions = Questions(self._pool, self._runs)
+        self._following = Following(self._pool, self._runs)
+        self._retention = Retention(self._pool)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._pool.database.name!r})"
 
     async def run(self, run_id: str) -> RunInfo:
         """Describe one run, or raise `UnknownRunError`."""
-        return await self._runs.describe(run_id)
+        if (info := await listing.describe(self._pool, run_id)) is None:
+            raise self._runs.unknown(run_id)
+        return info
 
     async def runs(
         self,
         *,
+        flow: str | None = None,
         status: RunStatus | None = None,
         tags: Mapping[str, str] | None = None,
         limit: int | None = None,
         after: RunInfo | str | None = None,
+        newest_first: bool = False,
     ) -> list[RunInfo]:
-        """List runs, oldest first: all, or those with this `status` and all of these `tags`.
+        """List runs: all, or those of this `flow`, with this `status` and all of these `tags`.
 
         For pages of `limit` runs, pass the last run of a page, or its id, as `after`.
         """
@@ -75,9 +90,60 @@ class SQLStore(ThreadedStore):
         if limit is not None:
             checks.count("limit", limit)
         if after is not None and not isinstance(after, RunInfo):
-            after = await self._runs.describe(after)
+            after = await self.run(after)
+        return await listing.page(
+            self._pool,
+            flow=flow,
+            status=status,
+            tags={} if tags is None else checked_tags(tags),
+            limit=limit,
+            after=None if after is None else after.position,
+            newest_first=newest_first,
+        )
+
+    def follow(self, run_id: str, *, after: int | Literal["now"] = 0) -> AsyncIterator[Event]:
+        """Yield a run's events, first the stored ones and then new ones, until it ends or pauses.
+
+        To go on later with no gap or repeat, pass the last event's `position` as `after`. With
+        `"now"`, only new events come. Raises `UnknownRunError`.
+        """
+        if after != "now" and type(after) is not int:
+            raise ConfigError(f'after must be the position of an event, or "now", not {after!r}.')
+        return self._following.follow(self, run_id, after)
+
+    async def questions(
+        self,
+        *,
+        tags: Mapping[str, str] | None = None,
+        run_id: str | None = None,
+        answered: bool = False,
+        limit: int | None = None,
+        after: StoredQuestion | None = None,
+    ) -> list[StoredQuestion]:
+        """List what runs wait for, oldest first: all, one run's, or those of runs with these tags.
+
+        With `answered`, list instead those that `answer` has settled. For pages of `limit`, pass
+        the last of a page as `after`.
+        """
+        if limit is not None:
+            checks.count("limit", limit)
+        if after is not None and not isinstance(after, StoredQuestion):
+            raise ConfigError("after must be the last question of a page, as questions() gave it.")
         tags = {} if tags is None else checked_tags(tags)
-        return await self._runs.page(status, tags, limit, after.position if after else 0)
+        await index_old_runs(self._pool)
+        return await self._questions.page(tags, run_id, answered, limit, after)
+
+    async def answer(
+        self, run_id: str, answers: Mapping[str, Any], *, by: str | None = None
+    ) -> None:
+        """Answer a run's questions, by id: all of these, or none. `by` says who answers.
+
+        A live run takes them within about a second, and any other becomes due. Raises
+        `AnswerError` for a wrong type, or a question that is unknown, expired or answered
+        otherwise; or `UnknownRunError`, `RunAbortedError` or `RunFinishedError`.
+        """
+        await index_old_runs(self._pool)
+        await self._questions.answer(run_id, answers, by)
 
     async def send(self, run_id: str, message: Any) -> None:
         """Leave a message for a run that has not ended: a text, a `Message` or a JSON value.
@@ -105,20 +171,43 @@ class SQLStore(ThreadedStore):
         escape(memory_id)
         return stored_memory(self, memory_id)
 
-    async def erase(self, memory_id: str) -> bool:
-        """Remove a memory and every run that was given it or added to it, or else nothing.
+    async def erase(
+        self, memory_id: str | None = None, *, tags: Mapping[str, str] | None = None
+    ) -> bool:
+        """Remove a memory and its runs, or the runs with all these `tags` and their memories.
 
-        Returns whether there was anything to remove. It reads the header of every run. Raises
-        `OwnershipError` while one of those runs is live, or a call is using the memory.
+        Returns whether there was anything to remove. Raises `OwnershipError`, and removes nothing,
+        while one of those runs is live or a call is using one of the memories.
         """
-        run_ids = set(await self._entries.runs_given(memory_id))
-        if (page := await self.read_log(memory_id, limit=1)).rows:
-            entries = transcript_of(await StoredLog(self, memory_id).read())
-            run_ids |= {entry.run_id for entry in entries if entry.run_id}
-        await self._runs.delete_all(list(run_ids), lambda db: remove_memory(db, memory_id))
-        if memory_id:
-            await self.memory(memory_id).load()  # so that this process forgets it too
-        return bool(run_ids or page.rows or page.text)
+        if memory_id is not None and tags is None:
+            was_there = await self._retention.erase_memory(self, memory_id)
+            await self._forget([memory_id])
+            return was_there
+        if memory_id is not None or not tags:
+            raise ConfigError('Say what to erase: erase("memory-id") or erase(tags={"user": "7"}).')
+        was_there, memory_ids = await self._retention.erase_tagged(self, checked_tags(tags))
+        await self._forget(memory_ids)
+        return was_there
+
+    async def prune(self, *, older_than: timedelta | float) -> Pruned:
+        """Remove the ended runs, the conversations and the old cycles that are older than this.
+
+        `older_than` is a `timedelta` or seconds. A run that is live or waits is never removed,
+        nor is its conversation.
+        """
+        if not isinstance(older_than, timedelta):
+            seconds_in("older_than", older_than)
+            older_than = timedelta(seconds=older_than)
+        if older_than < timedelta(0):
+            raise ConfigError("older_than must not be negative. Pass timedelta(days=30), say.")
+        pruned, memory_ids = await self._retention.prune(self, older_than.total_seconds())
+        await self._forget(memory_ids)
+        return pruned
+
+    async def _forget(self, memory_ids: Sequence[str]) -> None:
+        """Have this process drop what it has loaded of memories that were removed."""
+        for memory_id in filter(None, memory_ids):
+            await self.memory(memory_id).load()
 
     def close(self) -> None:
         """Finish the writes under way and disconnect. Using the store again reconnects."""
@@ -199,6 +288,9 @@ class SQLStore(ThreadedStore):
 
     def signals(self, lease: Lease) -> Signals:
         return Claim.of(lease).signals[0]
+
+    async def read_news(self, lease: Lease) -> News:
+        return await self._questions.news(Claim.of(lease))
 
     async def read_log(self, memory_id: str, *, after: int = 0, limit: int = 200) -> LogPage:
         return await self._memories.read(memory_id, after, checks.count("limit", limit))

@@ -14,7 +14,8 @@ from urllib.parse import quote
 
 from ..core.journal.store import Signals
 from ..core.values.errors import ConfigError, StoreError
-from .database import FORMAT, Connection, Database, Pair, check_format
+from .backfill import index_batch
+from .database import FORMAT, Connection, Database, EventRow, Pair, check_format
 from .encoding import checksum
 from .schema import version_3
 from .sql import SQLStore
@@ -60,13 +61,17 @@ _VERSION_2 = (
     """CREATE TABLE loopwright_turns (
         memory TEXT PRIMARY KEY, owner TEXT NOT NULL, expires REAL NOT NULL) WITHOUT ROWID""",
 )
-_VERSION_3 = version_3(integer="INTEGER", real="REAL", small_rows="WITHOUT ROWID")
+_VERSION_3 = version_3(integer="INTEGER", real="REAL", small_rows="WITHOUT ROWID", any_length="")
 _MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)
 _INSERT = "INSERT INTO loopwright_entries (run, key, body, checksum)"
 _OR_REPLACE = (
     "ON CONFLICT (run, key) DO UPDATE SET body = excluded.body, checksum = excluded.checksum"
 )
 _APPEND = f"{_INSERT} VALUES (?, ?, ?, ?) {_OR_REPLACE}"
+_ADD_EVENTS = (
+    "INSERT INTO loopwright_events (run, position, body, checksum, created) "
+    "VALUES (?, ?, ?, ?, {now}) ON CONFLICT DO NOTHING"
+)
 _APPEND_IF_USUAL = (
     f"{_INSERT} SELECT number, ?, ?, ? FROM loopwright_runs WHERE number = ? AND owner = ? "
     "AND status <> 'aborted' AND sent = ? AND pings = ? AND abs(expires - {now} - ?) <= ? "
@@ -218,6 +223,8 @@ class _File(Database):
             db.rollback()
             db.switch_to_copy()  # so that an old backup can still be read
             self._migrate(db)
+            while index_batch(db, self):
+                pass
             db.execute("PRAGMA query_only = ON")
 
     def _migrate(self, db: Connection) -> None:
@@ -242,7 +249,12 @@ class _File(Database):
         return 0
 
     def append(
-        self, db: Connection, fence: tuple[int, str], lease: float, entries: Mapping[str, str]
+        self,
+        db: Connection,
+        fence: tuple[int, str],
+        lease: float,
+        entries: Mapping[str, str],
+        events: Sequence[EventRow],
     ) -> tuple[str, int, int] | None:
         sql = (
             "SELECT status, sent, pings, abs(expires - {now} - ?) "
@@ -252,11 +264,15 @@ class _File(Database):
             return None
         status, sent, pings, since_renewal = rows[0]
         # A renewal writes one more page, so appends in quick succession share one.
-        if not entries or since_renewal is None or since_renewal > lease * _RENEWAL_GAP:
+        spent = events[-1].spent if events else None
+        if spent or not entries or since_renewal is None or since_renewal > lease * _RENEWAL_GAP:
             db.execute(
-                "UPDATE loopwright_runs SET updated = {now}, expires = {now} + ? WHERE number = ?",
-                (lease, fence[0]),
+                "UPDATE loopwright_runs SET updated = {now}, expires = {now} + ?, "
+                "spent = coalesce(?, spent) WHERE number = ?",
+                (lease, spent, fence[0]),
             )
+        for row in events:
+            db.execute(_ADD_EVENTS, (fence[0], row.position, row.body, row.checksum))
         for key, body in entries.items():
             db.execute(_APPEND, (fence[0], key, body, checksum(key, body)))
         return status, sent, pings

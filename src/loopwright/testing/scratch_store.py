@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from ..core.journal.notices import is_notice
 from ..core.journal.store import Lease, Row, RunInfo, RunStatus, Signals
 
 
@@ -33,6 +34,8 @@ class ScratchStore:
 
     async def append(self, lease: Lease, entries: Sequence[tuple[str, str]]) -> bool:
         for key, body in entries:
+            if is_notice(key):  # no other process looks
+                continue
             position = self._rows[key].position if key in self._rows else len(self._rows) + 1
             self._rows[key] = Row(position, key, body)
         return False

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar, overload
 
 from ..journal.answers import as_json, validated
 from ..journal.format.codec import Codec
 from ..journal.idle import can_pause
+from ..journal.journal import Journal
+from ..journal.questions import listing_of
 from ..journal.record import WORKING, record_of
 from ..kernel.call import CURRENT, Call
 from ..kernel.effects import effect
@@ -61,6 +64,7 @@ class _Ask(BaseAgent[Any, Any]):
     def __init__(self, returns: Any, vetting: Vetting | None) -> None:
         self._returns = returns
         self._vetting = vetting
+        self._refusal: AnswerError | None = None
 
     def _run(self, call: Call, message: Any) -> Awaitable[Any]:
         # "Go ahead?" is about the message of the step that asks, and holds for no other.
@@ -77,17 +81,16 @@ class _Ask(BaseAgent[Any, Any]):
         record, human = record_of(call), HUMAN.of(call)
         question_id = record.question_id(about) if record else os.urandom(6).hex()
         question = Question(question_id, text, data, self._returns, (call.parent or call).path)
-        if record is not None and question.id in record.journal.answers:
-            vet = await self._vetting() if self._vetting else None
-            try:
-                return record.journal.answers.take(question.id, self._returns, vet)
-            except AnswerError as error:  # the question stays open, and the rest of the run goes on
-                record.journal.idle.refusal = error
+        if record is not None and (taken := await self._take(record.journal, question.id)):
+            return taken[0]
         if human is not None:
             await publish(call, QuestionAsked, question=question)
             # A replay skips the agents that it calls, so they stay out of the run's conversations.
             with starting_clean(call):
-                return await self._hear(human, question)
+                answer = await self._hear(human, question)
+            if record is not None and record.journal.lease.epoch > 1:  # it may have been listed
+                record.journal.answers.close(question.id, "taken")
+            return answer
         if record is None:
             raise ConfigError(
                 f"{question.path!r} asks a person, but nobody can answer. Call the flow with "
@@ -98,10 +101,30 @@ class _Ask(BaseAgent[Any, Any]):
                 f"{question.path!r} cannot pause inside an at_most_once step, which never runs "
                 "twice. Ask in the step before it."
             )
-        was_asked = await record.journal.find(f"?{question.id}") is not None
-        await record.journal.answers.expect(question.id)
+        journal, listing = record.journal, listing_of(question)
+        was_asked = await journal.find(f"?{question.id}") is not None
+        await journal.answers.expect(listing)
         await publish(call, QuestionAsked, question=question, replayed=was_asked)
-        return await record.journal.idle.wait(record.activity, [question])
+        arrival = partial(journal.answers.arrival, question.id)
+        while True:
+            await journal.idle.wait(record.activity, [question], until=arrival)
+            if taken := await self._take(journal, question.id):
+                return taken[0]
+            await journal.answers.expect(listing)
+
+    async def _take(self, journal: Journal, question_id: str) -> tuple[Any] | None:
+        """Return the answer that was handed in, if there is one and it will do."""
+        if question_id not in journal.answers:
+            return None
+        vet = await self._vetting() if self._vetting else None
+        try:
+            answer = journal.answers.take(question_id, self._returns, vet)
+        except AnswerError as error:  # the question stays open, and the rest of the run goes on
+            self._refusal = journal.idle.refusal = error
+            return None
+        if journal.idle.refusal is self._refusal:
+            journal.idle.refusal = None
+        return (answer,)
 
     async def _hear(self, human: Callable[[Question], Any], question: Question) -> Any:
         asked, tries = question, 1

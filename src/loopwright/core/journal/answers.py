@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
+import anyio
+
 from ..values.approval import Approval
 from ..values.errors import AnswerError
-from ..values.text import to_plain
+from ..values.question import answer_type
+from ..values.text import shorten, to_plain
 from .format.codec import adapter_for, complaints, is_plain
 from .format.entries import Entry, load
+from .notices import notice_key
 from .store import Store
 
 _APPROVAL = (
@@ -58,6 +62,43 @@ def validated(question_id: str, answer: Any, hint: Any) -> Any:
         ) from None
 
 
+def offer_of(question_id: str, answer: Any) -> Entry:
+    """Return an answer's stored form."""
+    return {"again": True} if answer is RUN_AGAIN else {"answer": as_json(question_id, answer)}
+
+
+def _value_of(question_id: str, offer: Entry) -> Any:
+    if "again" in offer:
+        raise AnswerError(f"RUN_AGAIN does not answer {question_id!r}. Give a value.")
+    return offer["answer"]
+
+
+def check_listed(listing: Entry, offer: Entry) -> None:
+    """Refuse an answer of the wrong type, as far as that shows without the flow's code."""
+    question_id = listing["id"]
+    if "again" in offer and listing["kind"] == "unknown_outcome":
+        return
+    answer = _value_of(question_id, offer)
+    validated(question_id, answer, answer_type(listing["returns"]))
+    if "schemas" in listing:
+        from jsonschema import Draft202012Validator  # type: ignore[import-untyped]
+        from referencing import Registry
+
+        # With a registry of its own, it fetches no schema from the network.
+        checks = [Draft202012Validator(each, registry=Registry()) for each in listing["schemas"]]
+        try:
+            faults = [next(check.iter_errors(answer), None) for check in checks]
+        except Exception:  # such as a pattern that only pydantic can read; the run will check
+            return
+        if all(faults):
+            fault: Any = faults[0]
+            where = "".join(f"{part}: " for part in fault.absolute_path)
+            raise AnswerError(
+                f"The answer to {question_id!r} does not fit its type "
+                f"({where}{shorten(fault.message, 200)}). Answer it again."
+            )
+
+
 async def offers(store: Store, run_id: str, answers: Mapping[str, Any]) -> dict[str, Entry]:
     """Check answers against a run's questions, and return the entries that hand them in."""
     entries: dict[str, Entry] = {}
@@ -69,9 +110,7 @@ async def offers(store: Store, run_id: str, answers: Mapping[str, Any]) -> dict[
                 f"Run {run_id!r} has no question {question_id!r}. Use the ids in Paused.questions; "
                 "resuming with no answers raises it again."
             )
-        offer: Entry = (
-            {"again": True} if answer is RUN_AGAIN else {"answer": as_json(question_id, answer)}
-        )
+        offer = offer_of(question_id, answer)
         known = load(run_id, key, row.body)
         if known["state"] != "answered":
             entries[question_id] = {"state": "offered", **offer}
@@ -84,43 +123,135 @@ async def offers(store: Store, run_id: str, answers: Mapping[str, Any]) -> dict[
 
 
 class Answers:
-    """The answers that were handed in, and that no step has taken yet."""
+    """A run's open questions, and the answers that were handed in and that no step has taken yet.
+
+    Attributes:
+        offered: Those answers, by their questions' ids.
+        asked: The listings of the questions that this owner has asked, and that are open.
+        notify: Tells the store of the questions. A run inside another has none, since that one
+            asks on its behalf.
+    """
 
     def __init__(
         self, note: Callable[[str, Entry], None], write: Callable[[str, Entry], Awaitable[None]]
     ) -> None:
+        self.offered: dict[str, Entry] = {}
+        self.asked: dict[str, Entry] = {}
+        self.notify: Callable[[str, Entry], None] | None = None
         self._note = note
         self._write = write
-        self.offered: dict[str, Entry] = {}
+        self._received: set[tuple[str, str]] = set()  # from the store, until it is told their fate
+        self._refusals: dict[str, str] = {}
+        self._arrivals: dict[str, anyio.Event] = {}
+        self._abandoned: set[str] = set()
 
     def __contains__(self, question_id: str) -> bool:
         return question_id in self.offered
 
     def offer(self, question_id: str, entry: Entry) -> None:
+        """Take an answer that was given to the call."""
+        is_in_store = any(question_id == known for known, _ in self._received)
+        if is_in_store and self.offered[question_id] != entry:
+            raise AnswerError(
+                f"The question {question_id!r} already has another answer, from store.answer. "
+                "Leave it out."
+            )
         self.offered[question_id] = entry
         self._note(f"?{question_id}", entry)
 
+    def receive(self, answers: Mapping[str, str]) -> None:
+        """Take the answers that the store holds, and wake the steps that wait for them."""
+        for question_id, text in answers.items():
+            if (question_id, text) not in self._received:
+                self._received.add((question_id, text))
+                self.offered[question_id] = {"state": "offered", **json.loads(text)}
+                if question_id in self._arrivals:
+                    self._arrivals[question_id].set()
+
+    async def arrival(self, question_id: str) -> None:
+        """Wait until the question has an answer."""
+        if question_id in self.offered:
+            return
+        arrived = self._arrivals[question_id] = anyio.Event()
+        try:
+            await arrived.wait()
+        except BaseException:
+            self._abandoned.add(question_id)
+            raise
+        finally:
+            del self._arrivals[question_id]
+
+    def withdraw_abandoned(self) -> None:
+        """Unlist the questions whose askers were cancelled, now that the run has outlived them."""
+        while self._abandoned:
+            self.close(self._abandoned.pop(), "withdrawn")
+
     def take(self, question_id: str, hint: Any, vet: Callable[[Any], None] | None = None) -> Any:
-        """Return the answer. One that `hint` or `vet` refuses reopens the question, and raises."""
+        """Return the answer. If `hint` or `vet` refuses it, this raises, and `expect` reopens."""
         offer = self.offered.pop(question_id)
         try:
-            if "again" in offer:
-                raise AnswerError(f"RUN_AGAIN does not answer {question_id!r}. Give a value.")
-            answer = validated(question_id, offer["answer"], hint)
+            answer = validated(question_id, _value_of(question_id, offer), hint)
             if vet is not None:
                 vet(answer)
-        except AnswerError:
+        except AnswerError as error:
             self._note(f"?{question_id}", {"state": "asked"})
+            self.refuse(question_id, str(error))
             raise
         self._note(f"?{question_id}", {**offer, "state": "answered"})
+        self.close(question_id, "taken")
         return answer
+
+    def refuse(self, question_id: str, why: str) -> None:
+        """Drop an answer that would not do."""
+        self.offered.pop(question_id, None)
+        self._refusals[question_id] = why
 
     def take_run_again(self, question_id: str) -> bool:
         if again := "again" in self.offered.get(question_id, {}):
             offer = self.offered.pop(question_id)
             self._note(f"?{question_id}", {**offer, "state": "answered"})
+            self.close(question_id, "taken")
         return again
 
-    async def expect(self, question_id: str) -> None:
+    async def expect(self, listing: Entry) -> None:
         """Record an open question, before anybody is told of it."""
+        self.note_asked(listing)
+        question_id = listing["id"]
+        is_reopened = self._refusals.pop(question_id, None) is not None
         await self._write(f"?{question_id}", {"state": "asked"})
+        if is_reopened:  # the store has dropped the refused answer, so the same may come anew
+            self._received = {each for each in self._received if each[0] != question_id}
+
+    def note_asked(self, listing: Entry) -> None:
+        """Like `expect`, without waiting for the store."""
+        question_id, expires = listing["id"], listing["expires"]
+        self._abandoned.discard(question_id)
+        self._note(f"?{question_id}", {"state": "asked"})
+        if (refusal := self._refusals.get(question_id)) is None:
+            kind = "asked"
+        else:
+            kind, listing = "reopened", listing | {"refusal": refusal}
+        self.asked[question_id] = listing
+        self._list(notice_key(kind, question_id, expires), listing)
+
+    async def ask_for(self, inner: Answers) -> None:
+        """Ask the open questions of a run inside this one, which has stopped for them."""
+        for question_id, listing in inner.asked.items():
+            if "refusal" in listing:
+                self.refuse(question_id, listing["refusal"])
+            await self.expect(listing)
+
+    def close(self, question_id: str, state: str) -> None:
+        """Unlist a question that is `taken`, `expired` or `withdrawn`."""
+        self.asked.pop(question_id, None)
+        self._list(notice_key("closed", question_id, state), {})
+
+    def keep_only(self, question_ids: Sequence[str]) -> None:
+        """Unlist all but the questions that the run has paused for."""
+        self._abandoned.clear()
+        self.asked = {key: self.asked[key] for key in question_ids if key in self.asked}
+        self._list(notice_key("waiting", question_ids), {})
+
+    def _list(self, key: str, body: Entry) -> None:
+        if self.notify is not None:
+            self.notify(key, body)

@@ -25,6 +25,7 @@ from .format.codec import PLAIN, Unstorable
 from .format.entries import TOO_WIDE, Entry, ending_to_json, restore_ending, usage_of, usage_to_json
 from .format.errors import error_from_json
 from .journal import Journal
+from .questions import listing_of_unknown
 from .record import WORKING, CallRecord, Working
 from .replay import Action, Case, decide
 from .set_order import has_loose_order, with_recorded_order
@@ -214,14 +215,13 @@ class RecordedEffect(Working):
 
     async def _supplied_outcome(self) -> Any:
         call, journal, question_id = self._call, self._journal, self._question_id
-        if question_id not in journal.answers:
-            await journal.answers.expect(question_id)
-            journal.fail(
-                OutcomeUnknown(journal.run_id, call.path, question_id, idempotency_key(call))
-            )
+        unknown = OutcomeUnknown(journal.run_id, call.path, question_id, idempotency_key(call))
         try:
+            if question_id not in journal.answers:
+                raise unknown
             value = journal.answers.take(question_id, self._codec.hint)
-        except AnswerError as error:
+        except (OutcomeUnknown, AnswerError) as error:
+            await journal.answers.expect(listing_of_unknown(unknown, self._codec.hint))
             journal.fail(error)
         self.record.go_live()
         return await self._record_value(value, {})

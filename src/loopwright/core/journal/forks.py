@@ -18,6 +18,7 @@ from ..values.errors import ConfigError, UnknownRunError
 from .checkpoints import LATEST, Checkpoint, is_pruned, read_checkpoint
 from .format.entries import HEADER, OUTCOME, ROOT, Entry, dump, load, places_of
 from .journal import FORMAT, checked_header
+from .notices import notices_of
 from .reader import each_page
 from .runs import checked_run_id, claim, give_back
 from .store import Row, Store, checked_store
@@ -132,7 +133,8 @@ async def fork_run(
         if not await _is_made(store, new_id, origin):
             if info.tags:  # first, so that erasing by tags finds whatever is copied
                 await store.tag(lease, info.tags)
-            await store.append(lease, entries)
+            header = load(new_id, HEADER, dict(entries)[HEADER])
+            await store.append(lease, [*entries, *notices_of(header)])
     finally:
         await uninterrupted(lambda: give_back(store, lease))
     return new_id

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context
 from dataclasses import dataclass, field
@@ -112,15 +112,19 @@ class IdleDetector:
         self._watcher: Task[None] | None = None
 
     async def wait(
-        self, activity: Activity, questions: Sequence[Question], due: datetime | None = None
+        self,
+        activity: Activity,
+        questions: Sequence[Question],
+        due: datetime | None = None,
+        until: Callable[[], Awaitable[None]] = anyio.sleep_forever,
     ) -> Any:
-        """Wait until cancelled. `due` is that of a run inside this one, which has paused."""
+        """Wait for `until`. `due` is that of a run inside this one, which has paused."""
         if due is not None:
             self._inner_dues.append(due)
         self._question_deadlines.add(anyio.current_effective_deadline())
         with self.waiting(activity, questions):
             self._start_watching()
-            await anyio.sleep_forever()
+            await until()
 
     @contextmanager
     def sleeping(self, parent: Activity, sleeper: Sleeper) -> Iterator[None]:

@@ -29,7 +29,7 @@ from ..values.errors import (
     StoreError,
     UnknownRunError,
 )
-from ..values.question import Question, answer_type_name
+from ..values.question import Question
 from ..values.snapshot import fingerprint
 from ..values.stops import StoppedByAbort
 from ..values.text import to_plain
@@ -44,6 +44,9 @@ from .history import history_to_json, short_history_to_json
 from .idle import can_pause
 from .inbox import encode_sent, left_in_store
 from .journal import FORMAT, JOURNAL, Journal
+from .news import Correspondent
+from .notices import notice_key
+from .questions import listing_of, question_to_json
 from .record import place_in
 from .store import Lease, RunStatus, Store, due_before, status_before
 
@@ -101,20 +104,21 @@ async def recorded_run(call: Call, message_hint: Callable[[], Any]) -> AsyncIter
     try:
         async with _owned(call, message_hint):
             yield
-    except OutcomeUnknown as unknown:
-        if outer is not None:
-            await outer.answers.expect(unknown.id)
-            outer.fail(unknown)
-        raise
-    except (Paused, AnswerError) as error:
-        if place is None or not can_pause(call) or not (questions := _open_questions(call, error)):
+    except (OutcomeUnknown, Paused, AnswerError) as error:
+        if place is None or (inner := JOURNAL.of(call)) is None or inner is outer:
+            raise
+        if not (questions := _open_questions(call, error)):
+            if not isinstance(error, Paused):
+                await place.journal.answers.ask_for(inner.answers)
+            if isinstance(error, OutcomeUnknown):
+                place.journal.fail(error)
+            raise
+        if not can_pause(call):
             raise
         if isinstance(error, AnswerError):
             place.journal.idle.refusal = error
-        for question in questions:
-            await place.journal.answers.expect(question.id)
-        inner = JOURNAL.of(call)
-        await place.journal.idle.wait(place.activity, questions, inner.idle.due if inner else None)
+        await place.journal.answers.ask_for(inner.answers)
+        await place.journal.idle.wait(place.activity, questions, inner.idle.due)
     finally:
         if place is not None:
             place.activity.leave()
@@ -208,6 +212,8 @@ async def _open(
             f"Run {journal.run_id!r} works on files. Resume it with workspace="
             f"{header['workspace']!r}, or with the Workspace that it began with."
         )
+    correspondent, outer = Correspondent(journal), JOURNAL.of(call)
+    await correspondent.open(call, is_nested=outer is not None)
     given = await offers(store, journal.run_id, options.get("answers", {}))
     if call.traits.hides_message:
         header["hides_message"] = True
@@ -219,6 +225,10 @@ async def _open(
         options["memory"] = memory
     if not options.get("tags", {}).items() <= lease.before.tags.items():
         await store.tag(lease, options["tags"])
+    if header.get("memory") and not journal.header.get("memory"):
+        correspondent.notify(notice_key("memory", header["memory"]), {})
+    if outer and not journal.header and outer.store.identity == store.identity:
+        correspondent.notify(notice_key("inside", outer.run_id), {})
     if header != journal.header:
         journal.header = header
         journal.note(HEADER, header)
@@ -327,11 +337,14 @@ async def _conclude(
     questions = _open_questions(call, error)
     if isinstance(error, Paused) and error.run_id != journal.run_id:
         for question in questions:
-            journal.note(f"?{question.id}", {"state": "asked"})
+            journal.answers.note_asked(listing_of(question))
     if status == "failed" and error is not None:
         reclassify(journal, error, "failed", "open")
     if not journal.changed and status == lease.before.status:
         return
+    may_have_asked = journal.answers.asked or lease.epoch > 1
+    if may_have_asked and status in ("paused", "finished", "aborted"):
+        journal.answers.keep_only([question.id for question in questions])
     outcome = {"output": to_plain(result.output), "usage": usage_to_json(result.usage)}
     outcome |= ending_to_json(result)
     if "history" in journal.header:
@@ -347,21 +360,9 @@ async def _conclude(
     if fetched := own_inbox(call).position:
         outcome["fetched"] = fetched
     if status == "paused":
-        outcome["questions"] = [_question_to_json(question) for question in questions]
+        outcome["questions"] = [question_to_json(question) for question in questions]
         if due := error.due if isinstance(error, Paused) else journal.idle.due:
             outcome["due"] = due.timestamp()
     if isinstance(error, Exception) and not isinstance(error, Paused):
         outcome |= {"error": error_to_json(error), "path": mark_of(error).path}
     journal.note(OUTCOME, outcome)
-
-
-def _question_to_json(question: Question) -> Mapping[str, Any]:
-    return {
-        "id": question.id,
-        "text": question.text,
-        "data": to_plain(question.data),
-        "form": type(question.data).__name__,
-        "returns": answer_type_name(question.returns),
-        "path": question.path,
-        "expires": question.expires and question.expires.timestamp(),
-    }

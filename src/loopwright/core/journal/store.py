@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from typing import Literal, NamedTuple, Protocol
 
 from ..values.errors import ConfigError
+from ..values.usage import NOTHING_SPENT, Usage
 
 RunStatus = Literal["pending", "running", "paused", "finished", "failed", "cancelled", "aborted"]
 
@@ -17,7 +18,7 @@ class RunInfo:
     """One stored run. `flow` is the name of its outermost agent, and times are in UTC.
 
     `position` rises in the order in which runs were created. `due` is when a supervisor should
-    resume it, if one should.
+    resume it, if one should. `usage` is what it has spent so far.
     """
 
     run_id: str
@@ -28,6 +29,7 @@ class RunInfo:
     tags: Mapping[str, str] = field(default_factory=dict, hash=False)
     position: int = field(default=0, repr=False, compare=False)
     due: datetime | None = None
+    usage: Usage = field(default=NOTHING_SPENT, repr=False)
 
 
 def status_before(found: RunInfo) -> RunStatus:
@@ -62,6 +64,18 @@ class Signals(NamedTuple):
 
     sent: int
     pings: int
+
+
+class News(NamedTuple):
+    """What a ping may be about.
+
+    Attributes:
+        answers: The answers that were handed in and not yet taken, as JSON, by question id.
+        is_followed: Whether someone waits for the run's events.
+    """
+
+    answers: Mapping[str, str]
+    is_followed: bool
 
 
 class LogPage(NamedTuple):
@@ -123,7 +137,8 @@ class Store(Protocol):
 
         A key that exists gets the new body and keeps its position. An owner calls this about
         once a second, with no entries if it has none. Returns whether the run has been aborted.
-        Raises `OwnershipError` when the lease has ended.
+        Raises `OwnershipError` when the lease has ended. A key that begins with `#[` is a notice
+        for other processes, such as the run's events, which `read` need not return.
         """
         ...
 
@@ -200,6 +215,10 @@ class Store(Protocol):
 
     def signals(self, lease: Lease) -> Signals:
         """Return the counts as of the lease's claim or latest `append`, with no query."""
+        ...
+
+    async def read_news(self, lease: Lease) -> News:
+        """Return what has been left for the run. Its owner asks when `pings` has risen."""
         ...
 
     async def read_log(self, memory_id: str, *, after: int = 0, limit: int = 200) -> LogPage:

@@ -9,8 +9,7 @@ from ..kernel.failure import mark_of
 from ..values.changes import changes_from_json
 from ..values.errors import Paused, UnknownRunError
 from ..values.history import KEPT_CYCLES
-from ..values.messages import ToolCall
-from ..values.question import Question, answer_type
+from ..values.question import Question
 from ..values.request import SentRequest
 from ..values.result import Result
 from ..values.span import Span
@@ -30,6 +29,7 @@ from .format.errors import error_from_json
 from .history import restore_history
 from .inbox import left_in_store
 from .journal import checked_header
+from .questions import question_from_json
 from .store import RunInfo, Store
 from .tree import StoredTree
 from .window import Cycles, checked_cycles
@@ -100,7 +100,7 @@ async def read_run(
     if outcome and info.status != "running" and not is_outdated:
         _restore_outcome(result, outcome)
     questions = tuple(
-        map(_question, outcome.get("questions", ()) if info.status == "paused" else ())
+        map(question_from_json, outcome.get("questions", ()) if info.status == "paused" else ())
     )
     refusal = result.error if questions else None
     _restore_status(result, info, questions)
@@ -166,9 +166,3 @@ async def find_entry(store: Store, run_id: str, key: str) -> Entry | None:
     except UnknownRunError:
         return None
     return row and load(run_id, key, row.body)
-
-
-def _question(data: Entry) -> Question:
-    attached = ToolCall(**data["data"]) if data["form"] == "ToolCall" else data["data"]
-    returns = answer_type(data["returns"])
-    return Question(data["id"], data["text"], attached, returns, data["path"])

@@ -17,6 +17,7 @@ from ..values.errors import ConfigError, OwnershipError, ReplayError
 from ..values.snapshot import fingerprint
 from .answers import offers
 from .format.entries import HEADER, dump
+from .notices import notices_of
 from .runs import checked_run_id, claim, give_back, new_header
 from .store import RunStatus, Store, checked_store, checked_tags, due_before, status_before
 from .stored import find_entry
@@ -113,7 +114,7 @@ async def create_run(
             if (known := await find_entry(store, run_id, HEADER)) is None:
                 if tags:
                     await store.tag(lease, tags)
-                await store.append(lease, [(HEADER, dump(header))])
+                await store.append(lease, [(HEADER, dump(header)), *notices_of(header)])
                 due = datetime.now(UTC) if is_due else None
                 return
         finally:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context
 from functools import partial
 from time import perf_counter, process_time
 from types import MethodType
+from typing import Protocol
 
 import anyio
 
@@ -15,8 +16,14 @@ from ..values.errors import OwnershipError, StoreError
 from .store import Lease, Store
 
 HEARTBEAT = 1.0  # seconds
+FOLLOWED_DELAY = 0.05  # seconds for which events wait while someone follows the run
 BUSY = 0.2  # the share of a core from which this process may itself be what holds up a store
 Batch = Sequence[tuple[str, str]]  # keys and bodies
+
+
+class EventSource(Protocol):
+    def take(self, *, at_once: bool, is_last: bool = False) -> tuple[str, str] | None:
+        """Return the notice of the events that wait, if it is time for one."""
 
 
 class ThreadedStore:
@@ -49,11 +56,16 @@ class BatchWriter:
     def __init__(
         self, store: Store, lease: Lease, on_end: Callable[[Exception | None], object]
     ) -> None:
+        self.after_beat: Callable[[], Awaitable[None]] | None = None
+        self.events: EventSource | None = None
+        self.is_followed = False
         self.error: Exception | None = None
         self.is_overdue = False  # a deadline has passed, and the store has not answered since
         self._store = store
         self._lease = lease
         self._on_end = on_end
+        self._unsent: list[tuple[str, str]] = []  # events that no write has been seen to store
+        self._timer: Task[None] | None = None
         self._queue: dict[str, str] = {}
         self._new_flag = flag_class()
         self._schedule = scheduler()
@@ -68,6 +80,20 @@ class BatchWriter:
     def put(self, key: str, body: str) -> None:
         """Queue an entry. It is written at the next flush, or within a second."""
         self._queue[key] = body
+
+    def put_last(self, key: str, body: str) -> None:
+        """Like `put`, but behind all that is queued, even if this key is among it."""
+        self._queue.pop(key, None)
+        self._queue[key] = body
+
+    def write_soon(self) -> None:
+        """See to it that the events which wait are written shortly."""
+        if not self._closed and (self._timer is None or self._timer.done):
+            self._timer = Task(self._write_after_delay, Context())
+
+    async def _write_after_delay(self) -> None:
+        await anyio.sleep(FOLLOWED_DELAY)
+        self._request_if_open()
 
     def hurry(self) -> None:
         """Write at once what is queued, because a deadline has passed."""
@@ -95,7 +121,13 @@ class BatchWriter:
     async def close(self) -> None:
         """Write what is left. Cancelling this gives up the write."""
         self._heart.cancel()
+        events, self.events, self.is_followed = self.events, None, False
+        if self._timer is not None:
+            self._timer.cancel()
         try:
+            self._queue = dict(self._unsent) | self._queue
+            if events and (notice := events.take(at_once=True, is_last=True)):
+                self.put(*notice)
             while self.error is None and (self._queue or self._write):
                 await (self._request() if self._queue else self._written).wait()
         finally:
@@ -106,11 +138,16 @@ class BatchWriter:
                     await write.stop()
             finally:
                 await self._heart.wait_shielded()
+                if self._timer is not None:
+                    await self._timer.wait_shielded()
 
     async def _beat(self) -> None:
         while True:
             await anyio.sleep(HEARTBEAT)
             self._request_if_open()  # a sleep that has just ended does not notice `close`
+            if self.after_beat is not None:
+                await self._written.wait()
+                await self.after_beat()
 
     def _request_if_open(self) -> None:
         if self.error is None and not self._closed:
@@ -130,7 +167,9 @@ class BatchWriter:
         self._written, self._is_heartbeat = written, not batch
         self._began, self._cpu_began = perf_counter(), process_time()
         try:
-            self._write = _begin_append(self._store, self._lease, list(batch.items()))
+            if self.events and (notice := self.events.take(at_once=self.is_followed or not batch)):
+                self._unsent.append(notice)
+            self._write = _begin_append(self._store, self._lease, [*batch.items(), *self._unsent])
         except Exception as error:
             self._fail(error)
         else:
@@ -140,6 +179,7 @@ class BatchWriter:
         if (write := self._write) is None:  # it was given up
             return
         if (error := write.error) is None:
+            self._unsent.clear()
             if write.value():
                 self._on_end(None)
             self._end(None)
@@ -149,7 +189,7 @@ class BatchWriter:
             self._end(self._given_up())
 
     def _fail(self, error: Exception) -> None:
-        if self._is_heartbeat and not isinstance(error, OwnershipError):  # it loses nothing
+        if self._is_heartbeat and not isinstance(error, OwnershipError):  # the next makes up
             self._end(None)
         else:
             self._on_end(error)
