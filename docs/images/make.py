@@ -58,4 +58,4 @@ if __name__ == "__main__":
         screenshot(page, HERE / "report.png", 1100, 1110)
         example = HERE.parent.parent / "examples" / "overfit.py"
         subprocess.run([sys.executable, example, "--html", page], check=True)
-        screenshot(page, HERE / "evaluation.png", 1100, 900)
+        screenshot(page, HERE / "evaluation.png", 1100, 915)

@@ -91,3 +91,10 @@ async def test_a_loop_that_runs_twice_has_no_scores_by_cycle():
     assert "runs more than once in a row" in str(found)
     with pytest.raises(ConfigError, match="ran more than once"):
         found["f"].what_if(cycles=1)
+
+
+async def test_a_draft_is_scored_as_a_hook_has_left_it():
+    loop = CycleFlow([lambda _: current_cycle().number], cycles=3, name="loop")
+    loop.hook(alter_message_after_cycle=lambda draft: draft * 10)
+    found = await evaluate(loop, ROWS, scorer=itself)
+    assert [cap.mean for cap in found["loop"].by_cycle] == [10, 20, 30]

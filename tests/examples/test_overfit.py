@@ -12,6 +12,5 @@ def test_the_loop_improves_and_then_stops_paying_while_its_critic_rises(tmp_path
     assert caps[0].mean + 0.2 < caps[-1].mean < caps[3].mean - 0.05
     ratings = [cap.observer_mean for cap in caps]
     assert ratings == sorted(ratings)
-    answer = capsys.readouterr().out.splitlines()[0]
-    assert "it then falls" in answer
+    [answer] = [line for line in capsys.readouterr().out.splitlines() if "it then falls" in line]
     assert answer in (tmp_path / "eval.html").read_text(encoding="utf-8")

@@ -186,9 +186,9 @@ class Evaluator:
             )
         columns = list(self.cases.columns) if self._sends_whole_rows else []
         if len(columns) > 1 and any(map(_starts_with_model, new.values())):
-            names = shorten(", ".join(map(str, columns)), 200)
+            shown = shorten(", ".join(map(str, columns)), 200)
             raise ConfigError(
-                f"A model would be sent each whole row ({names}), and so any column that holds "
+                f"A model would be sent each whole row ({shown}), and so any column that holds "
                 "the answer. Name the column to send, with message= or --message. If all may be "
                 "seen, pass message=dict or --message '*'."
             )

@@ -111,7 +111,7 @@ class EvaluationView:
         series = []
         for flow in findings.by_interest:
             is_named = flow in self._named
-            points = []
+            points: list[Point] = []
             for each in stops[flow.name]:
                 point = self._point(flow, each, findings.per_run(each.usage), is_named)
                 is_cap = isinstance(each, CycleEstimate) and len(stops[flow.name]) > 1

@@ -17,7 +17,7 @@ from ..core.values.errors import ConfigError
 from ..core.values.history import CycleRecord
 from ..core.values.usage import NOTHING_SPENT, Usage
 from . import stats
-from .trials import Example, Scored, Trial
+from .trials import Example, Scored, Trial, as_returned
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,7 @@ class ScoredDraft:
 
     Attributes:
         number: Which cycle it was, from 1.
-        draft: What the steps gave.
+        draft: What the loop would have returned, had it ended there.
         score: The scorer's, or `None` if it failed.
         feedback: The observer's.
         observer_score: Likewise, if it gave one.
@@ -395,7 +395,7 @@ class FlowEvaluation:
 def _draft(record: CycleRecord, scored: Scored) -> ScoredDraft:
     return ScoredDraft(
         number=record.number,
-        draft=record.draft,
+        draft=as_returned(record),
         score=None if scored.scorer_error else scored.score,
         feedback=record.feedback,
         observer_score=record.score,

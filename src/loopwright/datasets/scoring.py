@@ -28,7 +28,7 @@ from ..core.workspace.settings import copy_of_workspace
 from .cases import Case, Row
 from .lines import describe
 from .runner import status_of, unless_stray
-from .trials import Scored, Trial
+from .trials import Scored, Trial, as_returned
 
 ScorerLike: TypeAlias = Callable[[Any, Any], Any] | BaseAgent[Any, Any]
 
@@ -219,7 +219,7 @@ class TrialScoring:
             if run.returns == "observer" and record.feedback is not None and not record.done:
                 outcome = await self._outcome(record.feedback, record.changes)
                 reply_scores[record.number] = self._scored(outcome, record.score, usage)
-            outcome = await self._outcome(record.draft, record.changes)
+            outcome = await self._outcome(as_returned(record), record.changes)
             drafts[record.number] = self._scored(outcome, record.score, usage)
         return drafts, reply_scores
 

@@ -14,6 +14,11 @@ from ..core.values.stops import Stopped, StoppedByLimit, StoppedByStall
 from ..core.values.usage import NOTHING_SPENT, Usage
 
 
+def as_returned(record: CycleRecord) -> Any:
+    """Return a cycle's draft as the loop would give it out, which is after any hook."""
+    return record.amended[0] if record.amended else record.draft
+
+
 class Example(NamedTuple):
     """A row of the dataset. Two evaluations pair rows of one `identity`."""
 

@@ -18,6 +18,7 @@ from ..core.agents.functions import as_agent, as_agents
 from ..core.agents.rounds import Rounds
 from ..core.values import checks
 from ..core.values.budget import Budget, checked_budget
+from ..core.values.drafts import copy_of, is_unchanged
 from ..core.values.errors import BudgetExceeded, ConfigError
 from ..core.values.history import CycleRecord
 from ..core.values.hooks import Chain, Hooks
@@ -279,6 +280,8 @@ class CycleFlow(Flow[In, Out]):
             record.feedback = message
         elif not record.done or message is rounds.draft or await _holds(self._until, message):
             rounds.amend(message)  # a hook may tidy an accepted draft, but not spoil it
+            if not is_unchanged(record.draft, message):
+                record.amended = (copy_of(message),)
         await cycle.notify("after_cycle", message)
         return message
 

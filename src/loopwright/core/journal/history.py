@@ -63,6 +63,8 @@ def records_to_json(records: list[CycleRecord], encode: Convert = to_plain) -> l
             entry["sent"] = list(map(encode, record.sent))
         if record.approval is not None:
             entry["approval"] = stopped_to_json(record.approval)
+        if record.amended:
+            entry["amended"] = list(map(encode, record.amended))
         if record.changes is not None:
             entry["changes"] = changes_to_json(record.changes)
         entries.append(entry)
@@ -87,6 +89,7 @@ def records_from_json(entries: list[Entry], decode: Convert = _as_it_is) -> list
             sent=tuple(map(decode, entry.get("sent", ()))),
             approval=stopped_from_json(entry["approval"]) if "approval" in entry else None,
             changes=changes_from_json(entry.get("changes")),
+            amended=tuple(map(decode, entry.get("amended", ()))),
         )
         records.append(record)
         spent = usage_of(entry)
@@ -174,4 +177,5 @@ def restore_history(result: Result[Any], entry: Entry, decode: Convert = _as_it_
     records = records_from_json(entry["history"]["cycles"])
     for record in records:
         record.draft = decode(record.draft)
+        record.amended = tuple(map(decode, record.amended))
     result.span.keep_history(records, entry["history"]["returns"])

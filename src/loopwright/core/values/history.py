@@ -30,6 +30,7 @@ class CycleRecord:
         sent: The messages from `run.send` that the loop took after this cycle.
         approval: What accepted the draft, as the loop's reason to stop.
         changes: With a workspace, how this cycle's files differ from those at the call's start.
+        amended: Holds what a hook made of the draft, if the loop would return that in its place.
     """
 
     number: int
@@ -45,6 +46,7 @@ class CycleRecord:
     sent: tuple[Any, ...] = field(default=(), compare=False)
     approval: Stopped | None = field(default=None, compare=False, repr=False)
     changes: FileChanges | None = field(default=None, repr=False)
+    amended: tuple[Any, ...] = field(default=(), compare=False, repr=False)
 
     def accept(self, reason: Stopped) -> None:
         """Accept the draft, so that the loop stops for this reason."""
