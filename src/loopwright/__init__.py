@@ -22,6 +22,7 @@ from .core.layers.memory.memory import Memory, TranscriptEntry
 from .core.values.approval import Allow, Deny
 from .core.values.budget import Budget
 from .core.values.changes import FileChanges
+from .core.values.client import Client, ClientResult
 from .core.values.display import implements_display as _implements_display
 from .core.values.errors import (
     AnswerError,
@@ -130,6 +131,7 @@ if TYPE_CHECKING:
         ToolError,
         Writer,
         allow_only,
+        approval_patterns,
         ask_first,
         compact_if_full,
         default_loop,
@@ -150,8 +152,8 @@ else:
         llm="CompactIfFull Context Critic HandoffFlow InvalidOutputError LLMAgent Loop "
         "MCPPrompt MCPResource MCPServerError MCPTools "
         "ModelError Permission State Tool ToolError Writer "
-        "allow_only ask_first compact_if_full default_loop loop tool waiting_for_user "
-        "wrap_up_loop",
+        "allow_only approval_patterns ask_first compact_if_full default_loop loop tool "
+        "waiting_for_user wrap_up_loop",
         observe="Progress Tracing ask_terminal draw read_result report",
     )
 
@@ -186,6 +188,8 @@ __all__ = [
     "CallStarted",
     "Check",
     "Citation",
+    "Client",
+    "ClientResult",
     "CompactIfFull",
     "ConfigError",
     "Context",
@@ -288,6 +292,7 @@ __all__ = [
     "WorkspaceError",
     "Writer",
     "allow_only",
+    "approval_patterns",
     "as_agent",
     "ask",
     "ask_first",

@@ -15,6 +15,7 @@ from .state import State
 from .tools import Tool, tool
 
 if TYPE_CHECKING:
+    from .approvals import approval_patterns
     from .critic import Critic
     from .handoff import HandoffFlow
     from .mcp import MCPTools
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 else:
     __getattr__, __dir__ = lazy_exports(
         globals(),
+        approvals="approval_patterns",
         critic="Critic",
         handoff="HandoffFlow",
         mcp="MCPTools",
@@ -51,6 +53,7 @@ __all__ = [
     "ToolError",
     "Writer",
     "allow_only",
+    "approval_patterns",
     "ask_first",
     "compact_if_full",
     "default_loop",

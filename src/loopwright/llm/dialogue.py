@@ -21,6 +21,7 @@ from ..core.values.stops import (
     StoppedByPermission,
     StoppedByUntil,
 )
+from .client import client_tools
 from .config import Config
 from .content import as_message
 from .patterns import PatternCheck
@@ -121,7 +122,9 @@ class Dialogue:
 
     def toolbox(self, config: Config) -> Toolbox:
         if config not in self.toolboxes:
-            self.toolboxes[config] = Toolbox(config.name, config.tools, config.servers)
+            self.toolboxes[config] = Toolbox(
+                config.name, config.tools, config.servers, client_tools(self.call)
+            )
         return self.toolboxes[config]
 
     def begin_turn(self, number: int, *, nested: bool) -> None:

@@ -19,6 +19,7 @@ from ..core.values.span import UNPLANNED, Role
 from ..core.values.stops import StoppedByFinish, StoppedByLimit
 from ..core.values.traits import Arrow, Traits
 from .agent import LLMAgent, keeps_the_calls_memory
+from .client import client_tools
 from .config import Config, config_of, tools_within
 from .content import as_message
 from .dialogue import Changes, Dialogue, Host
@@ -63,13 +64,13 @@ class HandoffFlow(Flow[Any, Any]):
         self._limit = checks.count("limit", limit)
         self._handoffs = None if handoffs is None else _checked(list(self._agents), handoffs)
         self._transfers = Transfers(list(self._agents))
-        self._permissions = checked_permissions(permissions)
+        self.permissions = checked_permissions(permissions)
         # Every agent may have a tool for every other, so an agent gets them when it first speaks.
         self._tools: dict[str, Mapping[str, Usable]] = {}
         handoff_tools = {each.spec.name for each in self._transfers.tools.values()}
         for each, agent in self._agents.items():
             self._check_member(each, config_of(agent), handoff_tools)
-        patterns = asked_patterns(self._permissions)
+        patterns = asked_patterns(self.permissions)
         names, servers = tools_within(self.parts if patterns else ())
         self._pattern_check = PatternCheck(self.name, patterns, names | handoff_tools, servers)
 
@@ -102,7 +103,7 @@ class HandoffFlow(Flow[Any, Any]):
             self.name,
             self._transfers,
             self._tools_of,
-            self._permissions,
+            self.permissions,
             self._pattern_check,
             holder=self._transfers.holder(so_far),
         )
@@ -166,7 +167,7 @@ class _HolderDialogue(Dialogue):
         assert isinstance(call.agent, LLMAgent)
         config = config_of(call.agent)
         self.toolboxes[config] = Toolbox(
-            config.name, shared.tools_of(shared.holder), config.servers
+            config.name, shared.tools_of(shared.holder), config.servers, client_tools(call)
         )
         if shared.task is not None and task == shared.task:  # the conversation has it already
             self.transcript.messages.pop()

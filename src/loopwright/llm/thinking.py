@@ -19,6 +19,7 @@ from ..models.choose import in_force
 from ..models.errors import ContextOverflowError, EmptyReplyError, ModelError, TruncatedReplyError
 from ..models.protocol import Reply, Request
 from ..models.send import send
+from .client import with_context
 from .compaction import can_compact, compact
 from .config import Config
 from .dialogue import Dialogue
@@ -115,8 +116,9 @@ class _Attempt:
         for check in (config.pattern_check, *dialogue.pattern_checks):
             if check.unmatched:
                 await check.finish(tools)
+        messages = with_context(dialogue.call, dialogue.messages, dialogue.task)
         request = Request(
-            [*dialogue.messages, Message.notice(notice)] if notice else dialogue.messages,
+            [*messages, Message.notice(notice)] if notice else messages,
             "\n\n".join(filter(None, [dialogue.prompts[config], *toolbox.instructions])) or None,
             tuple([each.spec for each in tools.values()]),
             config.output.schema,

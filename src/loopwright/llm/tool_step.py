@@ -260,7 +260,7 @@ class ToolStep(BaseAgent[ToolCall, str]):
         try:
             tool, arguments = await self._prepare(call, judged)
             self.outcome = Outcome(_CANCELLED, True)
-            supplied = {State: self._state, CallContext: CONTEXT.of(call)}
+            supplied = {State: self._state, CallContext: CONTEXT.of(call), ToolCall: self.asked}
             returned = await tool.use(arguments.values, supplied)
             outcome = Outcome.of(call.unwrap(returned), limit, self.name)
         except ToolError as error:

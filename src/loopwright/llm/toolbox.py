@@ -1,4 +1,4 @@
-"""The tools that one call can use: the agent's own, and those that servers offer."""
+"""The tools that one call can use: the agent's own, its servers' and its client's."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from ..core.values.messages import ToolCall
 from .permissions import Permission
 
 MAX_RESULT_CHARS = 30_000
+HANDOFF_PREFIX = "transfer_to_"
 
 
 class Arguments(NamedTuple):
@@ -65,6 +66,13 @@ class ToolServer(Protocol):
     def tools(self, connection: Connection) -> list[Usable]: ...
 
 
+class ClientTools(NamedTuple):
+    """A front end's tools, and all the flow's servers, whose names they must not have."""
+
+    tools: Sequence[Usable]
+    servers: Sequence[ToolServer]
+
+
 class Served(Built):
     """The base of `MCPTools`, by which an agent knows one without importing it."""
 
@@ -94,13 +102,20 @@ def by_name(agent: str, tools: Iterable[Usable]) -> dict[str, Usable]:
 class Toolbox:
     """One agent's tools in one call. Servers are connected on first use, so never in a replay."""
 
-    def __init__(self, agent: str, own: Mapping[str, Usable], servers: Sequence[ToolServer]):
+    def __init__(
+        self,
+        agent: str,
+        own: Mapping[str, Usable],
+        servers: Sequence[ToolServer],
+        client: ClientTools | None,
+    ) -> None:
         self.connections: list[Connection] = []
         self.instructions: list[str] = []  # from the servers, for the system prompt
         self._agent = agent
         self._own = self._tools = own
         self._servers = servers
-        self._opening = Semaphore(1) if servers else None
+        self._client = client
+        self._opening = Semaphore(1) if servers or client else None
 
     def sequential(self, name: str) -> bool | None:
         """Return `Rules.sequential` without connecting, so that a replay orders calls alike."""
@@ -128,7 +143,15 @@ class Toolbox:
                 names = ", ".join(each.spec.name for each in offered)
                 instructions.append(f"The server of the tools {names} says:\n{said}")
         self.instructions = instructions
-        self._tools, self._opening = by_name(self._agent, found), None
+        tools = by_name(self._agent, found)
+        if self._client is not None:
+            taken = set(tools)
+            for server in self._client.servers:
+                if server not in self._servers:
+                    self.connections.append(connection := await server.connect())
+                    taken.update(each.spec.name for each in server.tools(connection))
+            tools |= {it.spec.name: it for it in self._client.tools if it.spec.name not in taken}
+        self._tools, self._opening = tools, None
 
 
 async def close_all(toolboxes: Iterable[Toolbox]) -> None:

@@ -16,9 +16,7 @@ from .config import Configured, config_of
 from .context import ContextParameter
 from .errors import ToolError
 from .state import State, dialogue_of
-from .toolbox import MAX_RESULT_CHARS, Arguments, Rules, legal_name
-
-_PREFIX = "transfer_to_"
+from .toolbox import HANDOFF_PREFIX, MAX_RESULT_CHARS, Arguments, Rules, legal_name
 
 
 def announcement(name: str) -> str:
@@ -27,9 +25,9 @@ def announcement(name: str) -> str:
 
 def is_about_handoffs(pattern: str, other_tools: Iterable[str]) -> bool:
     """Say whether a pattern is meant for a `transfer_to_` tool, and not for one of these."""
-    if any(name.startswith(_PREFIX) for name in other_tools):
+    if any(name.startswith(HANDOFF_PREFIX) for name in other_tools):
         return False
-    return pattern.startswith(_PREFIX) or fnmatchcase(_PREFIX, pattern)
+    return pattern.startswith(HANDOFF_PREFIX) or fnmatchcase(HANDOFF_PREFIX, pattern)
 
 
 class Transfers:
@@ -37,7 +35,7 @@ class Transfers:
 
     def __init__(self, names: Sequence[str]) -> None:
         self._first = names[0]
-        self._by_tool = {legal_name(_PREFIX + name): name for name in names}
+        self._by_tool = {legal_name(HANDOFF_PREFIX + name): name for name in names}
         self.tools = {name: _Transfer(tool, name) for tool, name in self._by_tool.items()}
         self._by_notice = {announcement(name): name for name in names}
         if len(self._by_tool) < len(names):

@@ -9,12 +9,14 @@ from functools import partial, wraps
 from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from ..journal.client import CLIENT
 from ..kernel.call import CURRENT, Call
 from ..kernel.idempotency import idempotency_key
 from ..layers.events.channels import CHANNELS, post, publish, room
 from ..runtime.tasks import Droppable, in_event_loop
 from ..runtime.threads import BRIDGE, Bridge
 from ..values import checks
+from ..values.client import Client
 from ..values.errors import BudgetExceeded, ConfigError, LoopwrightError, holder_depth
 from ..values.events import Emitted
 from ..workspace import files_of
@@ -43,6 +45,11 @@ class CallInfo:
     def context(self) -> Any:
         """The `context=` of the nearest call that was given one."""
         return CONTEXT.of(self._call)
+
+    @property
+    def client(self) -> Client:
+        """The call's `client=`, or else an empty one."""
+        return CLIENT.of(self._call)
 
     @property
     def workspace(self) -> Path:

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from .approval import Approval
+from .client import ClientResult
 
 ASK_KIND = "ask"  # of the call that puts a question, in events and journals
 # The types of answer that a process without the flow's code knows, by their stored names.
@@ -16,6 +17,7 @@ _KNOWN: dict[str, Any] = {
     "int": int,
     "float": float,
     "Approval": Approval,
+    "ClientResult": ClientResult,
 }
 
 

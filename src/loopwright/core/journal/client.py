@@ -1,0 +1,54 @@
+"""Keeping a run's `Client` in its header, so that whoever resumes the run need not bring it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ..kernel.call import Call
+from ..kernel.scope import Key
+from ..values.client import Client
+from ..values.redaction import names_a_secret
+from ..values.request import ToolSpec
+from ..values.text import to_plain
+from .format.entries import Entry
+
+CLIENT: Key[Client] = Key(Client())
+
+
+def settle_client(call: Call, header: Entry) -> None:
+    """Give the call its run's client, or the header the call's."""
+    stored = client_of(header)
+    if (given := call.options.get("client")) is None:
+        if "client" in header:
+            CLIENT.set(call, stored)
+        return
+    # A page may have lost a tool, while a call to it still waits for its result.
+    names = {each.name for each in given.tools}
+    tools = (*given.tools, *(each for each in stored.tools if each.name not in names))
+    CLIENT.set(call, replace(given, tools=tools))
+    fields = {
+        "context": [list(pair) for pair in given.context],
+        "state": to_plain(given.state),
+        "forwarded_props": _without_keys(to_plain(given.forwarded_props)),
+        "tools": [[each.name, each.description, to_plain(each.parameters)] for each in tools],
+    }
+    header["client"] = {name: value for name, value in fields.items() if value is not None}
+
+
+def client_of(header: Entry) -> Client:
+    stored = header.get("client", {})
+    return Client(
+        context=tuple(map(tuple, stored.get("context", ()))),
+        state=stored.get("state"),
+        forwarded_props=stored.get("forwarded_props"),
+        tools=tuple(ToolSpec(*each) for each in stored.get("tools", ())),
+    )
+
+
+def _without_keys(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_without_keys, value))
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_keys(it) for key, it in value.items() if not names_a_secret(key, it)}
