@@ -1,11 +1,14 @@
 import asyncio
+import json
+import runpy
 import secrets
 import sys
 from urllib.parse import urlsplit
 
 import pytest
 
-from loopwright.stores import PostgresStore
+from loopwright import ReplayError, as_agent, read_result
+from loopwright.stores import PostgresStore, SQLiteStore
 from loopwright.temporal import Fleet
 from tests.support.services import empty_database, setting
 
@@ -13,7 +16,7 @@ from tests.support.services import empty_database, setting
 def test_a_missing_extra_is_named(command, monkeypatch):
     for name in ["temporalio", *(name for name in sys.modules if name.startswith("temporalio."))]:
         monkeypatch.setitem(sys.modules, name, None)
-    code, _, err = command("worker", "app.py:shout", "--store", "runs.db")
+    code, _, err = command("worker", "app.py:shout", "--store", "runs.db", "--task-queue", "q")
     assert (code, err.count("\n"), "[temporal]" in err) == (2, 1, True)
 
 
@@ -46,3 +49,58 @@ def test_the_suggested_command_leaves_out_the_password(command):
         url += f"&password={password}"
     code, out, err = command("run", "app.py:approve", "it", "--store", url)
     assert (code, "loopwright resume" in err, password in out + err) == (3, True, False)
+
+
+TUNED = """
+from loopwright import CycleFlow, SequentialFlow, ask
+
+def grow(text):
+    return text + "!"
+
+flow = SequentialFlow([ask, CycleFlow([grow], cycles=1, name="loop")], name="job")
+"""
+
+
+@pytest.fixture
+def paused_with_set(command, folder, monkeypatch):
+    """Start a run with --set, and return the id of the question that it pauses at."""
+    monkeypatch.delenv("TEMPORAL_ADDRESS", raising=False)
+    (folder / "tuned.py").write_text(TUNED, encoding="utf-8")
+    where = ["--store", "runs.db", "--run-id", "r", "--json"]
+    ended = command("run", "tuned.py:flow", "Go?", *where, "--set", "loop.cycles=3")
+    return json.loads(ended.out)["questions"][0]["id"]
+
+
+def test_without_temporal_it_supervises_with_each_runs_parameters(command, paused_with_set):
+    asyncio.run(SQLiteStore("runs.db").answer("r", {paused_with_set: "yes"}))
+    code, _, err = command("worker", "tuned.py:flow", "--store", "runs.db", "--once")
+    assert (code, err) == (0, "Supervising job, without Temporal\nStopped\n")
+    assert asyncio.run(read_result("r", store=SQLiteStore("runs.db"))).output == "yes!!!"
+
+
+@pytest.mark.parametrize(
+    ("more", "output"), [([], "yes!!!"), (["--set", "loop.cycles=2"], "yes!!")]
+)
+def test_resume_gives_a_run_its_parameters_again(command, paused_with_set, more, output):
+    answer = ["--answer", paused_with_set, "yes"]
+    ended = command("resume", "tuned.py:flow", "r", "--store", "runs.db", *answer, *more)
+    assert ended.out == f"{output}\n"
+
+
+def test_a_resume_in_code_without_the_parameters_is_refused(paused_with_set):
+    flow, store = runpy.run_path("tuned.py")["flow"], SQLiteStore("runs.db")
+    options = {"store": store, "answers": {paused_with_set: "yes"}}
+    with pytest.raises(ReplayError, match=r"flow.replace\(\{'loop.cycles': 3\}\)"):
+        asyncio.run(flow.resume("r", **options))
+    assert asyncio.run(flow.replace({"loop.cycles": 3}).resume("r", **options)).output == "yes!!!"
+
+
+def test_a_supervising_worker_hands_its_runs_on_when_it_is_stopped(spawn, monkeypatch):
+    monkeypatch.delenv("TEMPORAL_ADDRESS", raising=False)
+    store = SQLiteStore("runs.db")
+    asyncio.run(as_agent(str.upper, name="slow").submit("hi", store=store, run_id="r"))
+    worker = spawn("worker", "app.py:slow", "--store", "runs.db", "--grace", "0.1")
+    assert "waiting\n" in worker.stderr
+    worker.terminate()
+    assert worker.wait() == 0
+    assert [info.run_id for info in asyncio.run(store.due_runs(["slow"], 10))] == ["r"]

@@ -79,7 +79,7 @@ async def test_answers_and_a_budget_can_be_left_for_the_next_resume(store, run):
     [question] = (await read_run("run", store=store, steps=False)).questions
     assert (question,) == pause.value.questions
     with pytest.raises(AnswerError):
-        await hand_in(store, "run", answers={"nope": "A"}, status="pending")
+        await hand_in(store, "run", answers={"nope": "A"})
     await hand_in(store, "run", answers={question.id: "A"})
     assert await status(store) == "paused"
     with pytest.raises(BudgetExceeded):

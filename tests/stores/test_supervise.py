@@ -117,7 +117,8 @@ async def test_a_sleeping_run_is_put_down_and_woken(store, location, monkeypatch
     await flow.submit(1, store=store, run_id="r")
     for _ in range(2):
         await supervise([flow], store=store, once=True)
-    info = await store.run("r")
+    info, paused = await store.run("r"), (await read_result("r", store=store)).error
+    assert (paused.questions, paused.due) == ((), info.due)
     assert (info.status, seen) == ("paused", [("before", 1)])
     assert abs(info.due - datetime.now(UTC) - timedelta(days=30)) < timedelta(minutes=1)
 

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
+from datetime import timedelta
 from fnmatch import fnmatchcase
 from inspect import isawaitable
 from typing import Any, TypeAlias
@@ -13,23 +14,30 @@ from typing import Any, TypeAlias
 from ..core.agents.ask import Vetting, ask_vetted
 from ..core.values import checks
 from ..core.values.approval import Allow, Approval, Deny
-from ..core.values.errors import ConfigError
+from ..core.values.errors import ConfigError, QuestionExpired
 from ..core.values.messages import ToolCall
 from ..core.values.text import name_of
+from ..core.values.times import seconds_in
 
 Permission: TypeAlias = Callable[[ToolCall], Allow | Deny | Awaitable[Allow | Deny | None] | None]
 """A plain or async function of a `ToolCall` that gives `Allow()`, `Deny(...)` or `None`."""
 
 Ruling = dict[str, Any]  # as it is stored
 DECLINED = Deny("A person declined this call.")
+EXPIRED = Deny("Nobody approved this call in time.")
 
 
 class _AskFirst:
     __name__ = "ask_first"
 
     def __init__(
-        self, patterns: tuple[str, ...], when: Callable[[ToolCall], object] | None, editable: bool
+        self,
+        patterns: tuple[str, ...],
+        when: Callable[[ToolCall], object] | None,
+        editable: bool,
+        expires: float | None,
     ):
+        self.expires = expires
         self.editable = editable
         self.patterns = patterns
         self._when = when
@@ -43,20 +51,26 @@ class _AskFirst:
     async def __call__(self, call: ToolCall) -> Allow | Deny | None:
         if not await self.applies(call):
             return None
-        return await approval(question_about(call), call, editable=self.editable)
+        return await approval(
+            question_about(call), call, editable=self.editable, expires=self.expires
+        )
 
     def __repr__(self) -> str:
         return f"ask_first({', '.join(map(repr, self.patterns))})"
 
 
 def ask_first(
-    *patterns: str, when: Callable[[ToolCall], object] | None = None, editable: bool = False
+    *patterns: str,
+    when: Callable[[ToolCall], object] | None = None,
+    editable: bool = False,
+    expires: float | timedelta | None = None,
 ) -> Permission:
     """Return a permission that asks a person before a tool that matches, such as `"delete_*"`.
 
     With `when`, a plain or async function of the `ToolCall`, it asks only if that is true.
     The question's `data` is the call and its answer is a bool, from `human=` or after a pause.
     With `editable`, it may also be `Deny(reason)`, or `Allow(args=...)` to change arguments.
+    A call that nobody has approved within `expires` seconds is denied.
     Nobody is asked about a call that another permission denies. An approval allows one start.
     A pattern that matches no tool of the agent, or of those in it, is a `ConfigError`.
     """
@@ -64,7 +78,8 @@ def ask_first(
     if when is not None:
         checks.function("when", when)
         checks.takes_one_argument("when", when)
-    return _AskFirst(patterns, when, editable)
+    seconds = None if expires is None else seconds_in("expires", expires)
+    return _AskFirst(patterns, when, editable, seconds)
 
 
 def allow_only(*patterns: str) -> Permission:
@@ -122,10 +137,19 @@ def question_about(call: ToolCall) -> str:
 
 
 async def approval(
-    question: str, call: ToolCall, *, editable: bool, vetting: Vetting | None = None
+    question: str,
+    call: ToolCall,
+    *,
+    editable: bool,
+    vetting: Vetting | None = None,
+    expires: float | None = None,
 ) -> Allow | Deny:
     """Ask a person about a call."""
-    answer = await ask_vetted(question, Approval if editable else bool, deepcopy(call), vetting)
+    returns = Approval if editable else bool
+    try:
+        answer = await ask_vetted(question, returns, deepcopy(call), vetting, expires)
+    except QuestionExpired:
+        return EXPIRED
     return answer if isinstance(answer, Allow | Deny) else Allow() if answer else DECLINED
 
 
@@ -175,4 +199,9 @@ async def judge(
     if not asking:
         return {}
     is_editable = all(asker.editable for asker in asking)
-    return {"question": question_about(call)} | ({"editable": True} if is_editable else {})
+    ruling: Ruling = {"question": question_about(call)}
+    if is_editable:
+        ruling["editable"] = True
+    if limits := [asker.expires for asker in asking if asker.expires is not None]:
+        ruling["expires"] = min(limits)
+    return ruling

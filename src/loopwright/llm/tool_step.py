@@ -155,7 +155,13 @@ class ToolStep(BaseAgent[ToolCall, str]):
         while "question" in ruling:
             question, shown = ruling["question"], replace(self.asked, args=ruling["args"])
             vetting = partial(self._vetting, call, shown)
-            answer = await approval(question, shown, editable="editable" in ruling, vetting=vetting)
+            answer = await approval(
+                question,
+                shown,
+                editable="editable" in ruling,
+                vetting=vetting,
+                expires=ruling.get("expires"),
+            )
             if isinstance(answer, Deny):
                 return refusal(answer, "ask_first")
             if (edited := shown.args | (answer.args or {})) == shown.args:

@@ -159,7 +159,8 @@ def open_question(
 
 def close_question(db: Connection, run: int, key: str, state: str) -> None:
     sql = "UPDATE loopwright_questions SET state = ? WHERE run = ? AND id = ?"
-    if state == "withdrawn":  # its run may only be shutting down, and must not lose an answer
+    # No answer is lost: one that beats an expiry stands, and a run may only be shutting down.
+    if state in ("withdrawn", "expired"):
         sql += " AND state = 'open'"
     db.execute(sql, (state, run, key))
     _forget_due(db, run)

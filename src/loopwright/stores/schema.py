@@ -35,8 +35,7 @@ _VERSION_3 = (
         created {real} NOT NULL, PRIMARY KEY (run, position))""",
     # An account has no link to a run, so erasing a user erases no spending.
     """CREATE TABLE loopwright_accounts (
-        account text PRIMARY KEY, name text NOT NULL, usd {real} NOT NULL,
-        tokens {integer} NOT NULL, requests {integer} NOT NULL)""",
+        account text PRIMARY KEY, name text NOT NULL, spent text NOT NULL)""",
     """CREATE TABLE loopwright_reservations (
         account text, token text, owner text NOT NULL, expires {real} NOT NULL,
         usd {real} NOT NULL, tokens {integer} NOT NULL, requests {integer} NOT NULL,

@@ -22,13 +22,16 @@ from ..core.journal.store import (
 )
 from ..core.journal.stored_memory import stored_memory, unload_memories
 from ..core.journal.writer import ThreadedStore
+from ..core.layers.accounts import Reservation
 from ..core.layers.memory.memory import Memory
 from ..core.runtime.tasks import Future, Running
 from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..core.values.events import Event
 from ..core.values.times import seconds_in
+from ..core.values.usage import Usage
 from . import listing
+from .accounts import RowReservation, spending
 from .backfill import index_old_runs
 from .database import Database
 from .due import due_runs
@@ -209,6 +212,13 @@ class SQLStore(ThreadedStore):
         for memory_id in filter(None, memory_ids):
             await self.memory(memory_id).load()
 
+    async def spending(self, account: str) -> Usage:
+        """Return all that has been spent under budgets with this `account`, in any process.
+
+        Deleting, pruning and erasing leave it as it is. An unknown account has spent nothing.
+        """
+        return await spending(self._pool, account)
+
     def close(self) -> None:
         """Finish the writes under way and disconnect. Using the store again reconnects."""
         self._pool.close()
@@ -306,6 +316,9 @@ class SQLStore(ThreadedStore):
         lease: Lease | None = None,
     ) -> bool:
         return await self._memories.append(memory_id, seen, rows, remove, generation, lease)
+
+    def reservation(self, account: str) -> Reservation:
+        return RowReservation(self._pool, account, self._lease)
 
     def memory_lock(self, memory_id: str) -> MemoryLock:
         return RowLock(self._pool, memory_id, self._lease)

@@ -7,7 +7,7 @@ import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from hashlib import sha256
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 from urllib.parse import quote
 
 from ..core.runtime.background import in_background
@@ -74,7 +74,7 @@ class Connection:
 
         await self._request(send, f"Run {request.run_id!r} is stored, but may not be queued")
 
-    async def is_wanted(self, task_token: bytes) -> bool:
+    async def standing(self, task_token: bytes) -> Literal["wanted", "unwanted", "paused"]:
         """On the background loop, send an attempt's first heartbeat and say whether it stands.
 
         A worker that was frozen wakes to attempts that Temporal has since given to others.
@@ -85,13 +85,13 @@ class Connection:
         client = await self.client()
         try:
             await client.get_async_activity_handle(task_token=task_token).heartbeat()
-        except AsyncActivityCancelledError:
-            return False
+        except AsyncActivityCancelledError as error:
+            return "paused" if error.details and error.details.paused else "unwanted"
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
-            return False
-        return True
+            return "unwanted"
+        return "wanted"
 
     async def reply(self, run_id: str) -> str:
         """Wait until the run is neither queued nor running, and return its worker's reply."""

@@ -17,6 +17,7 @@ from ..core.values.errors import ConfigError
 from ..core.values.question import Question
 from ..core.values.result import Result
 from .connection import Connection
+from .payloads import ATTEMPTS, TAKEOVER
 from .queue import QueueClient, RunQueue
 from .remote import RemoteFlow, decoded
 
@@ -43,8 +44,8 @@ class Fleet(QueueClient, Built):
         store: Store,
         temporal: Client | str | None = None,
         task_queue: str = "loopwright",
-        takeover: float = 15,
-        attempts: int = 20,
+        takeover: float = TAKEOVER,
+        attempts: int = ATTEMPTS,
     ) -> None:
         self._store = checked_store(store)
         self._connection = Connection(temporal, task_queue)
@@ -80,7 +81,13 @@ class Fleet(QueueClient, Built):
         await self._connection.check()
         await when_free(
             lambda: create_run(
-                self._store, run_id, flow, message, budget=budget, memory_id=memory_id
+                self._store,
+                run_id,
+                flow,
+                message,
+                budget=budget,
+                memory_id=memory_id,
+                marks={"fleet": self._queue.settings},
             )
         )
         status = await self._queue.status(run_id)

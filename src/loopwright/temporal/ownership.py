@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from ..core.journal.store import Lease, Store
-from ..core.journal.submit import when_free as when_free
 
 
 class WorkerStore:

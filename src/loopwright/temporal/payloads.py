@@ -12,6 +12,10 @@ SIGNAL = "again"
 
 # A worker replies with one of these, or with the JSON of an error that the store does not hold.
 ENDED, FAILED, PAUSED, HANDED_ON = "ended", "failed", "paused", "handed on"
+SLEEPING = "sleeping "  # and then for how many seconds
+
+TAKEOVER = 15
+ATTEMPTS = 20
 
 
 @dataclass(frozen=True, slots=True)

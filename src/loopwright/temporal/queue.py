@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
+from datetime import UTC, datetime
 
 import anyio
 
 from ..core.journal.format.errors import error_from_json
-from ..core.journal.store import Store
+from ..core.journal.runs import claim
+from ..core.journal.store import Store, status_before
 from ..core.journal.stored import StoredRun, read_run
 from ..core.journal.submit import hand_in
+from ..core.runtime.tasks import uninterrupted
 from ..core.values import checks
-from ..core.values.errors import OwnershipError, RunAbortedError
+from ..core.values.errors import OwnershipError, Paused, RunAbortedError
 from .connection import Connection, TemporalError
 from .payloads import ENDED, FAILED, PAUSED, RunRequest
 
@@ -30,6 +34,19 @@ class RunQueue:
     async def cancel(self, run_id: str) -> None:
         await self.store.ping(run_id)  # so that its worker asks Temporal at once
         await self.connection.cancel(run_id)
+        error = (await read_run(run_id, store=self.store, steps=False)).result.error
+        if isinstance(error, Paused) and error.due is not None:  # no timer may wake it now
+            with suppress(OwnershipError, RunAbortedError):
+                lease = await claim(self.store, run_id, None)
+                was_paused = lease.before.status == "paused"
+                status = "cancelled" if was_paused else status_before(lease.before)
+                await uninterrupted(lambda: self.store.release(lease, status))
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """What a worker needs in order to queue a run again, as this queue would."""
+        queue = self.connection.task_queue
+        return {"queue": queue, "takeover": self._takeover, "attempts": self._attempts}
 
     async def status(self, run_id: str) -> str:
         """Return a run's status, or raise `RunAbortedError`."""
@@ -44,7 +61,7 @@ class RunQueue:
         request = RunRequest(run_id, retry_failed, self._takeover, self._attempts, is_resume)
         await self.connection.enqueue(request)
 
-    async def outcome(self, run_id: str, *, steps: bool) -> StoredRun:
+    async def outcome(self, run_id: str, *, steps: bool, is_nested: bool = False) -> StoredRun:
         """Wait until a run has finished, failed, paused or been aborted, and read it."""
         while True:
             reply, status = ENDED, (await self.store.run(run_id)).status
@@ -58,7 +75,15 @@ class RunQueue:
                 return run
             if reply not in (ENDED, FAILED, PAUSED):
                 raise error_from_json(json.loads(reply))
-            if status in ("pending", "cancelled"):
+            is_asleep = status == "paused" and not run.questions
+            if is_asleep and reply == PAUSED:  # it has been answered since
+                continue
+            is_due = run.info.due is not None and run.info.due <= datetime.now(UTC)
+            if is_due and status in ("paused", "failed", "pending") and not is_nested:
+                # It was answered or submitted, or a question has expired: a worker will queue it.
+                await anyio.sleep(0.2)
+                continue
+            if is_asleep or status in ("pending", "cancelled"):
                 raise TemporalError(
                     f"Run {run_id!r} is {status}, and not in the queue "
                     f"{self.connection.task_queue!r}. Continue it with fleet.resume({run_id!r})."

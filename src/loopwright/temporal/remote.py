@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -16,14 +17,16 @@ from ..core.agents.base import BaseAgent, Out
 from ..core.agents.fanout import fan_out
 from ..core.agents.options import HUMAN
 from ..core.journal.format.codec import adapter_for, complaints
-from ..core.journal.format.entries import Entry, ending_to_json, restore_ending
+from ..core.journal.format.entries import Entry, ending_to_json, load, restore_ending
 from ..core.journal.history import WANTS_HISTORY, history_to_json, restore_history
+from ..core.journal.reader import each_entry
+from ..core.journal.store import RunInfo, Store
 from ..core.journal.stored import StoredRun, read_run
-from ..core.journal.submit import create_run, hand_in
+from ..core.journal.submit import create_run, hand_in, when_free
 from ..core.kernel.call import Call
 from ..core.kernel.effects import effect
 from ..core.kernel.failure import mark_of
-from ..core.kernel.idempotency import idempotency_key
+from ..core.kernel.idempotency import idempotency_key, key_of_place
 from ..core.layers.budget import METERS
 from ..core.layers.cache import CACHE
 from ..core.runtime.tasks import uninterrupted
@@ -34,6 +37,8 @@ from ..core.values.errors import (
     ConfigError,
     LoopwrightError,
     OwnershipError,
+    Paused,
+    QuestionExpired,
     RunAbortedError,
     StoreError,
     UnknownRunError,
@@ -42,14 +47,15 @@ from ..core.values.messages import ToolCall
 from ..core.values.question import Question, answer_type, answer_type_name
 from ..core.values.result import Result
 from ..core.values.snapshot import fingerprint
+from ..core.values.times import moment_at
 from ..core.values.traits import Shape, Traits
 from ..core.workspace import files_of
-from .ownership import when_free
 from .queue import QueueClient, RunQueue, queue_of
 from .spending import RemoteSpending
 
 logger = logging.getLogger("loopwright")
 _TALLY_SECONDS = 1.0
+_ATTEMPTS_TAG = "loopwright.attempts"  # the same for the runs of all the attempts of one step
 
 
 class RemoteFlow(BaseAgent[Any, Out]):
@@ -86,8 +92,10 @@ class RemoteFlow(BaseAgent[Any, Out]):
         while True:
             end = await effect(call, partial(run.advance, answers), given, "remote")
             if asked := end.get("questions"):
-                replies = await fan_out(call, [partial(_ask, question) for question in asked])
-                answers = {q["id"]: reply for q, reply in zip(asked, replies, strict=True)}
+                # The run must go on when it is due, with the answers that there are by then.
+                due = moment_at(end.get("due"))
+                replies = await fan_out(call, [partial(_ask, question, due) for question in asked])
+                answers = {key: answer for reply in replies for key, answer in reply.items()}
             elif "refused" in end and await run.has_more_budget():
                 answers = {}
             else:
@@ -125,6 +133,7 @@ class _Run:
         # Every attempt of a Retry has that key, but starts afresh, as it would in this process.
         attempts = [each.span.place for each in call.lineage() if each.shares_key]
         self.id = f"{flow}-{fingerprint([self._key, attempts])[:24]}"
+        self._tags = {_ATTEMPTS_TAG: key_of_place(call, flow)} if attempts else {}
         self._spending = RemoteSpending(call, self._store, self.id)
         self._refusal: BudgetExceeded | None = None  # that this very call has met
         self._is_abandoned = False
@@ -145,7 +154,9 @@ class _Run:
         # Only the worker can check an answer of the flow's own type. A person can try again.
         refused = isinstance(run.refusal, AnswerError) and HUMAN.of(self._call) is None
         if run.questions and (run.refusal is None or refused):
-            return {"questions": [_to_json(question, run.refusal) for question in run.questions]}
+            due = result.error.due if isinstance(result.error, Paused) else None
+            asked = [_to_json(question, run.refusal) for question in run.questions]
+            return {"questions": asked, "due": due and due.timestamp()}
         if result.error is not None:
             restore_history(self._call.result, history_to_json(result), self._decode)
             raise self._as_own(run.refusal or result.error)
@@ -187,7 +198,7 @@ class _Run:
                     await self._spending.tally()
                     if not waited.cancelled_caught:
                         break
-                run = await self._queue.outcome(self.id, steps=False)
+                run = await self._queue.outcome(self.id, steps=False, is_nested=True)
             except BaseException as error:
                 await self._abandon_if_cancelled(error)  # before its share is released
                 raise
@@ -199,12 +210,29 @@ class _Run:
         try:
             status = await self._queue.status(self.id)
         except UnknownRunError:
-            history = WANTS_HISTORY.of(self._call)
-            create = partial(create_run, store, self.id, self._flow, self._message)
-            await when_free(lambda: create(budget=budget, nonce=self._key, history=history))
+            await self._refuse_to_repeat()
+            create = partial(
+                create_run,
+                store,
+                self.id,
+                self._flow,
+                self._message,
+                budget=budget,
+                nonce=self._key,
+                history=WANTS_HISTORY.of(self._call),
+                tags=self._tags,
+                marks={"nested": True},  # only its caller can give it a share of the budgets
+            )
+            await when_free(create)
         else:
             handing_in = partial(
-                hand_in, store, self.id, answers=answers, budget=budget, lifts_budget=True
+                hand_in,
+                store,
+                self.id,
+                answers=answers,
+                budget=budget,
+                lifts_budget=True,
+                were_in_time=True,
             )
             if answers:
                 await when_free(handing_in)
@@ -214,6 +242,20 @@ class _Run:
                 with suppress(OwnershipError):  # it has run on while its caller was down
                     await handing_in()
         await self._queue.enqueue(self.id)
+
+    async def _refuse_to_repeat(self) -> None:
+        """Refuse a new attempt if an earlier one's run began an effect that starts only once.
+
+        In one process, attempts share such a start. But each of these is a run of its own.
+        """
+        for earlier in await self._store.runs(tags=self._tags) if self._tags else ():
+            if earlier.run_id != self.id and (step := await _started_once(self._store, earlier)):
+                raise ConfigError(
+                    f"{self._call.path!r} is not tried again: its run {earlier.run_id!r} "
+                    f"({earlier.status}) began {step!r}, which runs at most once, and a new run "
+                    "would repeat that. Put the Retry inside the workers' flow, or continue that "
+                    f"run with fleet.resume({earlier.run_id!r})."
+                )
 
     async def _abandon_if_cancelled(self, error: BaseException) -> None:
         if not isinstance(error, Exception) and not self._is_abandoned:
@@ -256,6 +298,18 @@ class _Run:
         return error
 
 
+async def _started_once(store: Store, run: RunInfo) -> str | None:
+    """Return the name of an at-most-once or approved effect that the run began, if it did."""
+    names = []
+
+    def take(key: str, body: str) -> None:
+        if '"once":' in body and (entry := load(run.run_id, key, body)).get("once"):
+            names.append(str(entry.get("name", key)))
+
+    await each_entry(store, run.run_id, take)
+    return names[0] if names else None
+
+
 def decoded(result: Result[Any], returns: Any) -> Any:
     """Return a stored output as its type. Work that was cut short stays as it is."""
     if returns is Any:
@@ -281,6 +335,11 @@ def _to_json(question: Question, refusal: Exception | None) -> Entry:
     }
 
 
-async def _ask(question: Entry, _: object) -> Any:
+async def _ask(question: Entry, due: datetime | None, _: object) -> dict[str, Any]:
+    """Return the answer under its question's id, or nothing if none comes before `due`."""
     data = ToolCall(**question["call"]) if "call" in question else question["data"]
-    return await ask(question["text"], answer_type(question["returns"]), data)
+    returns = answer_type(question["returns"])
+    try:
+        return {question["id"]: await ask(question["text"], returns, data, expires=due)}
+    except QuestionExpired:
+        return {}

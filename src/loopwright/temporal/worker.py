@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import copy_context
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, Self
 
 from ..core.agents.base import AgentLike, BaseAgent
@@ -16,12 +16,13 @@ from ..core.agents.given_parameters import as_started
 from ..core.agents.supervisor import flows_by_name
 from ..core.journal.format.entries import HEADER
 from ..core.journal.format.errors import error_from_json, error_to_json
+from ..core.journal.runs import SUPERVISED, Supervised
 from ..core.journal.store import Store, checked_store
 from ..core.journal.stored import find_entry, read_run
 from ..core.journal.submit import when_free
 from ..core.kernel.call import CURRENT
 from ..core.runtime.background import RemoteTask, start_in_background
-from ..core.runtime.tasks import Future, TaskStopped, scheduler
+from ..core.runtime.tasks import Future, Task, TaskStopped, scheduler
 from ..core.values import checks
 from ..core.values.errors import (
     ConfigError,
@@ -35,12 +36,14 @@ from ..core.values.events import Event
 from .connection import Connection, TemporalError
 from .heartbeat import FASTEST, Heartbeat
 from .ownership import WorkerStore
-from .payloads import ACTIVITY, ENDED, FAILED, HANDED_ON, PAUSED, RunRequest
+from .payloads import ACTIVITY, ENDED, FAILED, HANDED_ON, PAUSED, SLEEPING, RunRequest
+from .waking import queue_due_runs
 
 if TYPE_CHECKING:
     from temporalio.client import Client
 
 logger = logging.getLogger("loopwright")
+_LONGEST_TIMER = timedelta(days=3650).total_seconds()  # a longer sleep takes several
 
 
 class Worker:
@@ -162,7 +165,11 @@ class Worker:
             )
             async with native:
                 ready.resolve(None)
-                await self._stopping.wait()
+                waking = Task(lambda: queue_due_runs(self._store, self._connection, [*self._flows]))
+                try:
+                    await self._stopping.wait()
+                finally:
+                    await waking.stop()
         except Exception as error:
             raise TemporalError(
                 f"The worker cannot serve {self._connection.task_queue!r} at "
@@ -174,7 +181,9 @@ class Worker:
         from temporalio import activity
 
         attempt = activity.info()
-        if not await self._connection.is_wanted(attempt.task_token):
+        if (verdict := await self._connection.standing(attempt.task_token)) == "paused":
+            raise _put_back()
+        if verdict == "unwanted":
             return HANDED_ON
         # A later attempt means that Temporal has given the last one up, alive or not.
         store = WorkerStore(self._store, force=attempt.attempt > 1)
@@ -192,17 +201,26 @@ class Worker:
             if not run.done and heartbeat.is_due():
                 activity.heartbeat()
         watch.cancel()
-        return HANDED_ON if isinstance(run.error, TaskStopped) else run.value()
+        if not isinstance(run.error, TaskStopped):
+            return run.value()
+        if (why := activity.cancellation_details()) is not None and why.paused:
+            raise _put_back()
+        return HANDED_ON
 
     async def _resume(self, request: RunRequest, store: WorkerStore) -> str:
         """Resume the run, and raise only errors that another attempt might get past."""
         run_id = request.run_id
+        SUPERVISED.set(Supervised(run_id, is_on_fleet=True))
         options: Any = {**self._options, "store": store, "retry_failed": request.retry_failed}
         try:
             flow = await self._flow_of(run_id)
             await when_free(lambda: flow.resume(run_id, **options), lambda: bool(store.lease))
-        except Paused:
-            return PAUSED
+        except Paused as pause:
+            if pause.questions or pause.due is None:
+                return PAUSED
+            # A length, and no time, so that the server's clock need not agree with ours.
+            left = (pause.due - datetime.now(UTC)).total_seconds()
+            return f"{SLEEPING}{min(max(left, 0.001), _LONGEST_TIMER)}"
         except RunAbortedError:
             pass
         except SystemExit as error:  # each new attempt would only come to it again
@@ -236,3 +254,13 @@ class Worker:
                 f"{', '.join(map(repr, self._flows))}.{checks.nearest(name, self._flows)}"
             )
         return as_started(self._flows[name], await find_entry(self._store, run_id, HEADER) or {})
+
+
+def _put_back() -> Exception:
+    """Return the failure that leaves an activity paused.
+
+    Any reply would complete it, and the workflow would start another, which nobody has paused.
+    """
+    from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+    return ApplicationError("The activity is paused.", category=ApplicationErrorCategory.BENIGN)

@@ -1,14 +1,19 @@
-"""The workflow: one activity, which Temporal gives to another worker if its heartbeats stop."""
+"""The workflow: one activity, which Temporal gives to another worker if its heartbeats stop.
+
+While the run sleeps, the workflow waits on a timer, and no worker has it.
+"""
 
 from __future__ import annotations
 
 import asyncio
+from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-from .payloads import ACTIVITY, ENDED, HANDED_ON, PAUSED, SIGNAL, WORKFLOW, RunRequest
+from .payloads import ACTIVITY, ENDED, HANDED_ON, PAUSED, SIGNAL, SLEEPING, WORKFLOW, RunRequest
 
 
 @workflow.defn(name=WORKFLOW, sandboxed=False)
@@ -26,9 +31,19 @@ class RunWorkflow:
         while True:
             self._again = None
             reply = await _perform(request)
-            if reply != HANDED_ON and not self._is_wanted_again(reply):
+            if reply.startswith(SLEEPING):
+                await self._sleep(float(reply.removeprefix(SLEEPING)))
+                # What was asked of this resume, such as `retry_failed`, is not asked of the next.
+                request = replace(RunRequest.parse(request), retry_failed=False).text()
+                if workflow.info().is_continue_as_new_suggested():  # or its history would overflow
+                    workflow.continue_as_new(self._again or request)
+            elif reply != HANDED_ON and not self._is_wanted_again(reply):
                 return reply
             request = self._again or request
+
+    async def _sleep(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            await workflow.wait_condition(lambda: self._again is not None, timeout=seconds)
 
     def _is_wanted_again(self, reply: str) -> bool:
         """A request may have come between the run's stop and the news of it."""

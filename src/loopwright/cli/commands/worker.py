@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import os
 import threading
 from typing import Any
 
+import anyio
 import click
 
 from ...core.agents.base import BaseAgent
-from ..exits import echo_stderr, exit_process, on_signals
+from ..exits import CommandError, echo_stderr, exit_process, on_signals
 from ..loading import load_flows
-from ..options import store_option
+from ..options import check_store_folder, store_option
 from ..streams import redirect_user_output
 
 
@@ -21,9 +24,9 @@ from ..streams import redirect_user_output
 @click.option(
     "--temporal",
     metavar="HOST:PORT",
-    help="By default Temporal's own settings apply, such as TEMPORAL_ADDRESS.",
+    help="Serve Temporal. So does TEMPORAL_ADDRESS, or any of its own settings.",
 )
-@click.option("--task-queue", metavar="NAME", default="loopwright", show_default=True)
+@click.option("--task-queue", metavar="NAME", help="On Temporal; loopwright by default.")
 @click.option(
     "--concurrency",
     type=click.IntRange(1),
@@ -40,15 +43,63 @@ from ..streams import redirect_user_output
     show_default=True,
     help="How long runs get to finish at shutdown, before they are handed on.",
 )
+@click.option("--once", is_flag=True, help="Without Temporal: stop when no run is due.")
 def worker(targets: tuple[str, ...], store: str, **settings: Any) -> None:
-    """Serve flows to Temporal, each under its name.
+    """Keep the stored runs of these flows going.
+
+    It resumes those that were killed, are due, were answered or were submitted. Given Temporal,
+    it serves the flows to that instead, each under its name.
 
     Ctrl-C or SIGTERM shuts it down gracefully, and a second one skips the grace period.
     """
     threads = set(threading.enumerate())
+    once = settings.pop("once")
     with redirect_user_output():
-        asyncio.run(_serve(load_flows(targets), store, settings))
+        flows = load_flows(targets)
+        if not (settings["temporal"] or settings["task_queue"] or _is_temporal_configured()):
+            check_store_folder(store)
+            asyncio.run(_supervise(flows, store, settings["concurrency"], settings["grace"], once))
+        elif once:
+            raise CommandError("--once is for a worker without Temporal. Leave out one of them.")
+        else:
+            settings["task_queue"] = settings["task_queue"] or "loopwright"
+            asyncio.run(_serve(flows, store, settings))
     exit_process(0, threads)
+
+
+def _is_temporal_configured() -> bool:
+    """Say whether Temporal's environment variables or its settings file name a server."""
+    if os.environ.get("TEMPORAL_ADDRESS"):
+        return True
+    try:
+        from temporalio.envconfig import ClientConfig
+    except ImportError:
+        return False
+    return bool(ClientConfig.load_client_connect_config().get("target_host"))
+
+
+async def _supervise(
+    flows: list[BaseAgent[Any, Any]], location: str, concurrency: int, grace: float, once: bool
+) -> None:
+    from ...core.agents.supervisor import Supervisor
+    from ...stores import open_store
+
+    async with open_store(location) as store:
+        supervisor = Supervisor(flows, store=store, options=None, concurrency=concurrency)
+        loop, scope = asyncio.get_running_loop(), anyio.CancelScope()
+
+        def stop() -> None:
+            supervisor.stop()
+            is_first = scope.deadline == math.inf
+            scope.deadline = loop.time() + (grace if is_first else 0)
+
+        def on_signal(_: int) -> None:
+            loop.call_soon_threadsafe(stop)
+
+        with on_signals(on_signal), scope:
+            echo_stderr(f"Supervising {', '.join(flow.name for flow in flows)}, without Temporal")
+            await supervisor.run(once=once)
+    echo_stderr("Stopped")
 
 
 async def _serve(flows: list[BaseAgent[Any, Any]], location: str, settings: dict[str, Any]) -> None:

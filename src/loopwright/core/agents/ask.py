@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, TypeVar, overload
+
+import anyio
 
 from ..journal.answers import as_json, validated
 from ..journal.format.codec import Codec
@@ -14,21 +18,26 @@ from ..journal.idle import can_pause
 from ..journal.journal import Journal
 from ..journal.questions import listing_of
 from ..journal.record import WORKING, record_of
+from ..journal.timers import Wait, recorded_due
 from ..kernel.call import CURRENT, Call
-from ..kernel.effects import effect
+from ..kernel.effects import decision, effect
 from ..layers.events.channels import publish
 from ..layers.memory.session import starting_clean
-from ..values.errors import AnswerError, ConfigError
+from ..values.errors import AnswerError, ConfigError, QuestionExpired
 from ..values.events import QuestionAsked
 from ..values.question import ASK_KIND, Question
 from ..values.span import Role
 from ..values.text import to_text
+from ..values.times import format_moment, moment_at, seconds_in, timestamp_of
 from ..values.traits import Shape, Traits
+from ..values.usage import NOTHING_SPENT
 from .base import BaseAgent
 from .functions import awaitable
 from .options import HUMAN
 
 T = TypeVar("T")
+D = TypeVar("D")
+Expiry = float | timedelta | datetime
 Vet = Callable[[Any], None]  # raises `AnswerError` for an answer of the right type that won't do
 Vetting = Callable[[], Awaitable[Vet]]  # called only when there is an answer to look at
 
@@ -36,32 +45,74 @@ _TRIES = 3  # for a `human` whose answers are vetted
 
 
 @overload
-async def ask(question: Any, *, data: Any = None) -> str: ...
+async def ask(question: Any, *, data: Any = None, expires: Expiry | None = None) -> str: ...
 @overload
-async def ask(question: Any, returns: type[T], data: Any = None) -> T: ...
+async def ask(
+    question: Any, *, data: Any = None, expires: Expiry | None, default: D
+) -> str | D: ...
 @overload
-async def ask(question: Any, returns: Any, data: Any = None) -> Any: ...
-async def ask(question: Any, returns: Any = str, data: Any = None) -> Any:
+async def ask(
+    question: Any, returns: type[T], data: Any = None, *, expires: Expiry | None = None
+) -> T: ...
+@overload
+async def ask(
+    question: Any, returns: type[T], data: Any = None, *, expires: Expiry | None, default: D
+) -> T | D: ...
+@overload
+async def ask(
+    question: Any,
+    returns: Any,
+    data: Any = None,
+    *,
+    expires: Expiry | None = None,
+    default: Any = ...,
+) -> Any: ...
+async def ask(
+    question: Any,
+    returns: Any = str,
+    data: Any = None,
+    *,
+    expires: Expiry | None = None,
+    default: Any = ...,
+) -> Any:
     """Get a person's answer, of the type `returns`. It also works as a step.
 
     The answer comes from the call's `human=`. Without one, a stored run waits here, and its
     outermost call raises `Paused` once nothing else can go on. With neither, it is a
     `ConfigError`. An answer of the wrong type is an `AnswerError`.
+
+    `expires` is seconds, a `timedelta` or a time with a zone. After that the question takes no
+    answer, and this returns `default` or, without one, raises `QuestionExpired`.
     """
-    return await ask_vetted(question, returns, data, None)
+    if expires is None and default is not ...:
+        raise ConfigError("default is the answer once a question expires. Add expires=seconds.")
+    try:
+        return await ask_vetted(question, returns, data, None, expires)
+    except QuestionExpired:
+        if default is ...:
+            raise
+        return default
 
 
-async def ask_vetted(question: Any, returns: Any, data: Any, vetting: Vetting | None) -> Any:
+async def ask_vetted(
+    question: Any, returns: Any, data: Any, vetting: Vetting | None, expires: Expiry | None = None
+) -> Any:
     """Like `ask`, but the question stays open until an answer passes the `vetting`."""
     if CURRENT.get() is None:
         raise ConfigError("ask() works inside a step or tool, of a call with human= or store=.")
-    return (await _Ask(returns, vetting).call((to_text(question), data))).output
+    wait = None
+    if isinstance(expires, datetime):
+        wait = Wait(until=timestamp_of("expires", expires))
+    elif expires is not None:
+        wait = Wait(seconds=seconds_in("expires", expires))
+    return (await _Ask(returns, vetting, wait).call((to_text(question), data))).output
 
 
 class _Ask(BaseAgent[Any, Any]):
     _call_traits = Traits(kind=ASK_KIND, shape=Shape.QUESTION)
 
-    def __init__(self, returns: Any, vetting: Vetting | None) -> None:
+    def __init__(self, returns: Any, vetting: Vetting | None, wait: Wait | None) -> None:
+        self._wait = wait
         self._returns = returns
         self._vetting = vetting
         self._refusal: AnswerError | None = None
@@ -78,11 +129,37 @@ class _Ask(BaseAgent[Any, Any]):
         )
 
     async def _answer(self, call: Call, text: str, data: Any, about: str | None) -> Any:
-        record, human = record_of(call), HUMAN.of(call)
+        record = record_of(call)
         question_id = record.question_id(about) if record else os.urandom(6).hex()
         question = Question(question_id, text, data, self._returns, (call.parent or call).path)
         if record is not None and (taken := await self._take(record.journal, question.id)):
             return taken[0]
+        if self._wait is None:
+            return await self._put(call, question)
+        timer = await decision(call, "timer")
+        due = await recorded_due(timer, self._wait)
+        question = replace(question, expires=moment_at(due))
+        if due > time.time() and not (timer.made and "over" in timer.made):
+            with anyio.move_on_after(due - time.time()):
+                return await self._put(call, question)
+        if record is not None:
+            journal = record.journal
+            # An answer may be on its way. The store takes none after this write, so look once more.
+            journal.answers.close(question.id, "expired")
+            await journal.writer.flush()
+            journal.answers.receive((await journal.store.read_news(journal.lease)).answers)
+            if taken := await self._take(journal, question.id):
+                return taken[0]
+            if journal.idle.refusal is self._refusal:
+                journal.idle.refusal = None
+            journal.note(f"?{question.id}", {"state": "expired"})
+            await timer.record(None, NOTHING_SPENT, due=due, seconds=self._wait.seconds, over=True)
+        when = format_moment(datetime.fromtimestamp(due, UTC))
+        raise QuestionExpired(f"Nobody answered {question.path!r} by {when}.")
+
+    async def _put(self, call: Call, question: Question) -> Any:
+        """Put the question to the call's `human`, or else leave it open in the store."""
+        record, human = record_of(call), HUMAN.of(call)
         if human is not None:
             await publish(call, QuestionAsked, question=question)
             # A replay skips the agents that it calls, so they stay out of the run's conversations.

@@ -17,6 +17,7 @@ from ..kernel.call import Call
 from ..kernel.failure import attach
 from ..kernel.scope import Key
 from ..layers.abort import controller_of
+from ..layers.accounts import BOOKKEEPER, Bookkeeper
 from ..layers.budget import METERS
 from ..layers.cache import CACHE, Cache
 from ..layers.events.channels import add_channel
@@ -142,6 +143,10 @@ async def begin_with_options(
         for listener in map(Listener, options.get("on_event", ())):
             add_channel(call, listener)
             stack.push_async_callback(listener.close, partial(_is_cut_short, call))
+        if "store" in options:
+            bookkeeper = Bookkeeper(lambda account: options["store"].reservation(account))
+            BOOKKEEPER.set(call, bookkeeper)
+            stack.push_async_callback(bookkeeper.close)
         if "run_id" in options:
             await stack.enter_async_context(recorded_run(call, message_hint))
             await keep_parameters(call)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any
@@ -99,8 +101,13 @@ def check_listed(listing: Entry, offer: Entry) -> None:
             )
 
 
-async def offers(store: Store, run_id: str, answers: Mapping[str, Any]) -> dict[str, Entry]:
-    """Check answers against a run's questions, and return the entries that hand them in."""
+async def offers(
+    store: Store, run_id: str, answers: Mapping[str, Any], *, were_in_time: bool = False
+) -> dict[str, Entry]:
+    """Check answers against a run's questions, and return the entries that hand them in.
+
+    `were_in_time` says that they were given earlier, to someone who checked their expiry.
+    """
     entries: dict[str, Entry] = {}
     for question_id, answer in answers.items():
         key = f"?{question_id}"
@@ -112,6 +119,12 @@ async def offers(store: Store, run_id: str, answers: Mapping[str, Any]) -> dict[
             )
         offer = offer_of(question_id, answer)
         known = load(run_id, key, row.body)
+        is_late = not were_in_time and known.get("expires", math.inf) <= time.time()
+        if is_late or known["state"] == "expired":
+            raise AnswerError(
+                f"The question {question_id!r} of run {run_id!r} has expired, so this answer was "
+                "not taken. Resume without it."
+            )
         if known["state"] != "answered":
             entries[question_id] = {"state": "offered", **offer}
         elif known != {"state": "answered", **offer}:
@@ -120,6 +133,10 @@ async def offers(store: Store, run_id: str, answers: Mapping[str, Any]) -> dict[
                 "which the run has acted on. Leave it out."
             )
     return entries
+
+
+def _asked(listing: Entry) -> Entry:
+    return {"state": "asked"} | ({"expires": listing["expires"]} if listing["expires"] else {})
 
 
 class Answers:
@@ -218,7 +235,7 @@ class Answers:
         self.note_asked(listing)
         question_id = listing["id"]
         is_reopened = self._refusals.pop(question_id, None) is not None
-        await self._write(f"?{question_id}", {"state": "asked"})
+        await self._write(f"?{question_id}", _asked(listing))
         if is_reopened:  # the store has dropped the refused answer, so the same may come anew
             self._received = {each for each in self._received if each[0] != question_id}
 
@@ -226,7 +243,7 @@ class Answers:
         """Like `expect`, without waiting for the store."""
         question_id, expires = listing["id"], listing["expires"]
         self._abandoned.discard(question_id)
-        self._note(f"?{question_id}", {"state": "asked"})
+        self._note(f"?{question_id}", _asked(listing))
         if (refusal := self._refusals.get(question_id)) is None:
             kind = "asked"
         else:

@@ -303,6 +303,9 @@ def _due(
     """Return when a supervisor should resume a run that is being given up."""
     if error is None or status in ("finished", "aborted"):
         return None
+    is_on_fleet = journal.idle.is_supervised and not _is_ours_to_resume(journal)
+    if is_on_fleet and not _open_questions(call, error):
+        return None  # Temporal has its timer, and decides what to try again
     if call.recorder is None or isinstance(error, ReplayError):
         return due_before(journal.lease.before)
     if isinstance(error, Exception):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple, Protocol
 
+from ..layers.accounts import Reservation
 from ..values.errors import ConfigError
 from ..values.usage import NOTHING_SPENT, Usage
 
@@ -242,6 +243,14 @@ class Store(Protocol):
         raises `OwnershipError` if its run has been claimed again or deleted. A mere release is no
         bar: a cancelled run's last write may wait for a lock, and arrive after that.
         """
+        ...
+
+    def reservation(self, account: str) -> Reservation:
+        """Return a new reservation in an account, not yet taken."""
+        ...
+
+    async def spending(self, account: str) -> Usage:
+        """Return all that has been spent under budgets with this `account`."""
         ...
 
     def memory_lock(self, memory_id: str) -> MemoryLock:

@@ -14,6 +14,7 @@ from ..values.request import SentRequest
 from ..values.result import Result
 from ..values.span import Span
 from ..values.stops import StoppedByAbort
+from ..values.times import moment_at
 from ..values.traits import Shape, Traits
 from ..values.usage import Usage
 from .format.codec import PLAIN
@@ -103,7 +104,7 @@ async def read_run(
         map(question_from_json, outcome.get("questions", ()) if info.status == "paused" else ())
     )
     refusal = result.error if questions else None
-    _restore_status(result, info, questions)
+    _restore_status(result, info, questions, outcome.get("due"))
     result.span.leave_unread(PLAIN.decode(entry, None) for entry in outcome.get("unread", ()))
     result.span.leave_unread(await left_in_store(store, run_id, outcome.get("fetched", 0)))
     if not steps:
@@ -150,13 +151,15 @@ def _size(usage: Usage) -> tuple[float, ...]:
     return usage.requests, usage.total_tokens, round(usage.cost or 0, 9)
 
 
-def _restore_status(result: Result[Any], info: RunInfo, questions: tuple[Question, ...]) -> None:
+def _restore_status(
+    result: Result[Any], info: RunInfo, questions: tuple[Question, ...], due: float | None
+) -> None:
     result.completed &= info.status == "finished"
     if info.status == "aborted":
         result.stopped = StoppedByAbort()
         result.error = None
-    if questions:
-        result.error = Paused(info.run_id, questions)
+    if questions or (due is not None and info.status == "paused"):
+        result.error = Paused(info.run_id, questions, moment_at(due))
     result.span.settle(interrupted=info.status not in ("finished", "aborted"))
 
 

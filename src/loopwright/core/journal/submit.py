@@ -16,10 +16,10 @@ from ..values.budget import Budget, checked_budget
 from ..values.errors import ConfigError, OwnershipError, ReplayError
 from ..values.snapshot import fingerprint
 from .answers import offers
-from .format.entries import HEADER, dump
+from .format.entries import HEADER, Entry, dump
 from .notices import notices_of
 from .runs import checked_run_id, claim, give_back, new_header
-from .store import RunStatus, Store, checked_store, checked_tags, due_before, status_before
+from .store import Store, checked_store, checked_tags
 from .stored import find_entry
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ async def submit_run(
         budget=checked_budget(budget),
         memory_id=checked_memory_id(memory_id),
         tags=None if tags is None else checked_tags(tags),
-        parameters=parameters,
+        marks={"parameters": dict(parameters)} if parameters else None,
         is_due=True,
     )
     await when_free(create)
@@ -86,13 +86,14 @@ async def create_run(
     nonce: str | None = None,
     history: bool = False,
     tags: Mapping[str, str] | None = None,
-    parameters: Mapping[str, Any] | None = None,
+    marks: Entry | None = None,
     is_due: bool = False,
 ) -> None:
     """Leave a pending run for someone else to `resume`. Doing it twice gives one run.
 
     Runs with the same `nonce` give their steps the same idempotency keys. With `history`, the
     outcome keeps the drafts of the flow's loop. If it `is_due`, a supervisor takes it up.
+    `marks` are more fields for its header.
     Raises `OwnershipError` while someone else is creating it, and `ReplayError` if
     the id belongs to another flow, message or memory.
     """
@@ -105,7 +106,7 @@ async def create_run(
     header |= {"memory": memory_id} if memory_id else {}
     header |= {"nonce": nonce} if nonce else {}
     header |= {"history": True} if history else {}
-    header |= {"parameters": dict(parameters)} if parameters else {}
+    header |= marks or {}
     known = await find_entry(store, checked_run_id(run_id), HEADER)
     if known is None:
         lease = await claim(store, run_id, flow)
@@ -134,7 +135,7 @@ async def hand_in(
     answers: Mapping[str, Any] | None = None,
     budget: Budget | None = None,
     lifts_budget: bool = False,
-    status: RunStatus | None = None,
+    were_in_time: bool = False,
 ) -> None:
     """Leave answers or a new budget for the run's next resume. Nobody may be running it.
 
@@ -142,15 +143,11 @@ async def hand_in(
     """
     lease = await claim(store, run_id, None)
     try:
-        found = await offers(store, run_id, answers or {})
+        found = await offers(store, run_id, answers or {}, were_in_time=were_in_time)
         entries = [(f"?{question_id}", dump(offer)) for question_id, offer in found.items()]
         if (budget or lifts_budget) and (header := await find_entry(store, run_id, HEADER)):
             header.pop("budget", None)
             entries.append((HEADER, dump(header | ({"budget": asdict(budget)} if budget else {}))))
         await store.append(lease, entries)
-    except BaseException:
-        status = None
-        raise
     finally:
-        left = status or status_before(lease.before)
-        await uninterrupted(lambda: store.release(lease, left, due=due_before(lease.before)))
+        await uninterrupted(lambda: give_back(store, lease))

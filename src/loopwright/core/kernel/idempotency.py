@@ -15,6 +15,11 @@ def idempotency_key(call: Call) -> str:
         given = fingerprint(call.identity)
     else:
         given = call.recorder.given_hash if call.recorder else fingerprint(call.message)
+    return key_of_place(call, given)
+
+
+def key_of_place(call: Call, given: str) -> str:
+    """Hash a text with the call's place, which all the attempts of a `Retry` share."""
     parts: list[Any] = [given]
     for each in call.lineage():
         if each.parent is None or each.nonce:

@@ -8,10 +8,12 @@ reservation. How much it should ask for is its own business: see `models/spendin
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import anyio.lowlevel
 
@@ -19,36 +21,20 @@ from ..kernel.call import ACCOUNTS, DEADLINE, Call, Lane
 from ..kernel.scope import Handler, Key
 from ..runtime.semaphore import Semaphore
 from ..runtime.tasks import Future
+from ..values.amounts import NOTHING as NOTHING
+from ..values.amounts import Amounts as Amounts
+from ..values.amounts import lacking
 from ..values.budget import Budget
 from ..values.errors import BudgetExceeded, ConfigError
 from ..values.usage import NOTHING_SPENT, Usage
 from .abort import controller_of
+from .accounts import BOOKKEEPER, StoredAccount
 from .deadline import within
 
 T = TypeVar("T")
-
-
-class Amounts(NamedTuple):
-    """So much of each thing that a budget can count."""
-
-    requests: float = 0
-    tokens: float = 0
-    usd: float = 0
-
-    @classmethod
-    def of(cls, usage: Usage) -> Amounts:
-        return cls(usage.requests, usage.total_tokens, usage.cost or 0)
-
-    def plus(self, other: Amounts, times: float = 1) -> Amounts:
-        return Amounts(
-            self.requests + times * other.requests,
-            self.tokens + times * other.tokens,
-            # Rounded as a cost is, so that reserving and releasing leave no dust behind.
-            round(self.usd + times * other.usd, 12),
-        )
-
-
-NOTHING = Amounts()
+_OTHER_CALLS = 8  # that a request leaves room for in an account, since it cannot count them
+# An account outlasts its calls, so it must know before a call's first step which agents spend.
+_ACCOUNT_SPENDERS: MutableMapping[int, object] = WeakValueDictionary()
 
 
 class Meter:
@@ -61,7 +47,7 @@ class Meter:
         self.recorder = call.recorder
         self.spent = call.recorder.spent_earlier if call.recorder else NOTHING_SPENT
         self.deadline = None if budget.seconds is None else anyio.current_time() + budget.seconds
-        self.spenders: dict[int, object] = {}  # agents that report usage of their own, by id
+        self.spenders: MutableMapping[int, object] = {}  # agents that report usage, by id
         self.has_refused = False
         self.is_renewed = False  # in each call, so that what it once refused may be tried again
         self.longest_reply = 0  # in tokens: what later requests should expect to need
@@ -103,11 +89,11 @@ class Meter:
 
     def shortfall(self, wanted: Amounts = NOTHING) -> str | None:
         """Return the resource that is used up, or of which less than `wanted` is left."""
-        return _lacking(self.left, wanted)
+        return lacking(self.left, wanted)
 
     def has_room(self, wanted: Amounts) -> bool:
         """Say whether `wanted` could be reserved now."""
-        return _lacking(self.free, wanted) is None
+        return lacking(self.free, wanted) is None
 
     async def wait_for_room(self, wanted: Amounts) -> None:
         """Wait until reservations no longer stand in the way.
@@ -134,40 +120,99 @@ class Meter:
         elif resource == "usd" and wanted.usd:
             need = f": the next request needs room for ${wanted.usd:.4f}"
         return BudgetExceeded(
-            f"The budget of {self.path!r} ({resource}={limit}) allows no more work after "
-            f"{self.spent}{need}. partial_result(error) has the work so far; "
-            "a larger budget goes further.",
+            f"{self._describe(f'{resource}={limit}')}{need}. partial_result(error) has the work "
+            "so far; a larger budget goes further.",
             resource,
             limit,
             depth=self.depth,
         )
 
+    def _describe(self, limit: str) -> str:
+        return f"The budget of {self.path!r} ({limit}) allows no more work after {self.spent}"
 
-def _lacking(available: Amounts, wanted: Amounts) -> str | None:
-    for resource, there, more in zip(Amounts._fields, available, wanted, strict=True):
-        if there <= 0 or more > there:
-            return resource
-    return None
+
+class AccountMeter(Meter):
+    """A budget whose limits are on an account. It knows the balance as the store last gave it."""
+
+    def __init__(self, call: Call, budget: Budget, account: StoredAccount) -> None:
+        super().__init__(call, budget)
+        self.account = account
+        self.spenders = _ACCOUNT_SPENDERS
+        self.is_renewed = True  # a resume may name another account, with the same limits
+
+    @property
+    def left(self) -> Amounts:
+        _ = super().left  # which refuses a cost that is unknown
+        spent = Amounts.of(self.account.balance.spent).plus(self.account.unwritten)
+        return self._limits.plus(spent, -1)
+
+    @property
+    def free(self) -> Amounts:
+        return self.left.plus(self.account.balance.reserved, -1)
+
+    def share(self, call: Call) -> Amounts:
+        return Amounts(*(amount / _OTHER_CALLS for amount in super().share(call)))
+
+    def holding(self, amounts: Amounts) -> AbstractAsyncContextManager[bool]:
+        return self.account.holding(amounts, self._limits)
+
+    async def wait_for_room(self, wanted: Amounts) -> None:
+        async with self._line:
+            delay = 0.0
+            while not self.has_room(wanted) and not self.shortfall(wanted):
+                await anyio.sleep(delay)
+                await self.account.look()
+                delay = min(2 * delay or 0.005, 0.5)
+
+    def _describe(self, limit: str) -> str:
+        spent = self.account.balance.spent
+        return f"The account {self.account.name!r} ({limit}) allows no more work after {spent}"
 
 
 METERS: Key[tuple[Meter, ...]] = Key(())
 
 
-def open_meter(call: Call, budget: Budget) -> None:
+def open_meter(call: Call, budget: Budget) -> Meter:
     """Put the rest of the call under a budget."""
-    meter = Meter(call, budget)
+    meter = Meter(call, budget) if budget.account is None else _account_meter(call, budget)
     METERS.set(call, (*METERS.of(call), meter))
     ACCOUNTS.set(call, (*ACCOUNTS.of(call), meter))
     if meter.deadline is not None:
         DEADLINE.set(call, min(meter.deadline, DEADLINE.of(call) or meter.deadline))
+    return meter
+
+
+def _account_meter(call: Call, budget: Budget) -> AccountMeter:
+    bookkeeper = BOOKKEEPER.of(call)
+    if bookkeeper is None or budget.account is None:
+        raise ConfigError(
+            f"The account {budget.account!r} is kept in a store, and this call has none. "
+            'Add store=SQLiteStore("runs.db").'
+        )
+    for outer in METERS.of(call):
+        if isinstance(outer, AccountMeter) and outer.account.name == budget.account:
+            # One meter stands for both, or each request would reserve and be charged twice.
+            METERS.set(call, tuple(meter for meter in METERS.of(call) if meter is not outer))
+            for name in Amounts._fields:
+                limits = filter(None, (getattr(budget, name), getattr(outer.budget, name)))
+                budget = replace(budget, **{name: min(limits, default=None)})  # type: ignore[arg-type]
+            return AccountMeter(call, budget, outer.account)
+    account = StoredAccount(budget.account, bookkeeper)
+    ACCOUNTS.set(call, (*ACCOUNTS.of(call), account))
+    return AccountMeter(call, budget, account)
 
 
 def budgeting(budget: Budget, proceed: Handler) -> Handler:
     """The layer of a call that was given a budget."""
 
+    async def look_first(call: Call, account: StoredAccount) -> Any:
+        await account.look()
+        return await proceed(call)
+
     def run(call: Call) -> Awaitable[Any]:
-        open_meter(call, budget)
-        work = partial(proceed, call)
+        work: Callable[[], Awaitable[Any]] = partial(proceed, call)
+        if isinstance(meter := open_meter(call, budget), AccountMeter):
+            work = partial(look_first, call, meter.account)
         return work() if call.traits.keeps_time else within_budget(call, work)
 
     return run
@@ -224,6 +269,30 @@ async def reserve(call: Call, demand: Demand = ONE_REQUEST) -> AsyncIterator[Amo
     they hold. It holds nothing while it waits, and never lets a cancelled call start anything.
     """
     meters = METERS.of(call)
+    accounts = [meter for meter in meters if isinstance(meter, AccountMeter)]
+    while True:
+        await _wait_for_room(call, demand)
+        amounts = demand.take()
+        for meter in meters:
+            meter.reserve(amounts)
+        try:
+            if not accounts:
+                yield amounts
+                return
+            # Only its store knows whether an account still has that room.
+            async with AsyncExitStack() as held:
+                for meter in accounts:
+                    if not await held.enter_async_context(meter.holding(amounts)):
+                        break
+                else:
+                    yield amounts
+                    return
+        finally:
+            for meter in meters:
+                meter.release(amounts)
+
+
+async def _wait_for_room(call: Call, demand: Demand) -> None:
     while True:
         await anyio.lowlevel.checkpoint_if_cancelled()
         if (controller := controller_of(call)) is not None and controller.fired:
@@ -231,15 +300,7 @@ async def reserve(call: Call, demand: Demand = ONE_REQUEST) -> AsyncIterator[Amo
         if refusal := refusal_of(call, demand.least):
             raise refusal
         enough = demand.enough()
-        full = next((meter for meter in meters if not meter.has_room(enough)), None)
+        full = next((meter for meter in METERS.of(call) if not meter.has_room(enough)), None)
         if full is None:
-            break
+            return
         await full.wait_for_room(enough)
-    amounts = demand.take()
-    for meter in meters:
-        meter.reserve(amounts)
-    try:
-        yield amounts
-    finally:
-        for meter in meters:
-            meter.release(amounts)

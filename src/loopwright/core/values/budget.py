@@ -15,12 +15,16 @@ class Budget:
 
     `usd`, `tokens` and `requests` are hard caps: a model is told to stop where the budget would
     be passed, and no request starts that it cannot afford. `seconds` cancels the work under way.
+
+    With `account`, those three caps are on all that any call has spent under that name, in any
+    process that uses the same store.
     """
 
     usd: float | None = None
     tokens: int | None = None
     requests: int | None = None
     seconds: float | None = None
+    account: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("usd", "seconds"):
@@ -29,7 +33,11 @@ class Budget:
         for name in ("tokens", "requests"):
             if getattr(self, name) is not None:
                 checks.count(name, getattr(self, name))
-        if self.usd is self.tokens is self.requests is self.seconds is None:
+        if self.account is not None and not (
+            isinstance(self.account, str) and self.account.strip()
+        ):
+            raise ConfigError(f'account must be some text, such as "acme", not {self.account!r}.')
+        if self.usd is self.tokens is self.requests is self.seconds is self.account is None:
             raise ConfigError("A Budget needs usd=, tokens=, requests= or seconds=.")
 
 
