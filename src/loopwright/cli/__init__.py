@@ -16,6 +16,7 @@ from .commands.parameters import parameters
 from .commands.run import fork, resume, run
 from .commands.serve import serve
 from .commands.steer import abort, send
+from .commands.tune import tune
 from .commands.worker import worker
 from .exits import CommandError, exit_code_for
 from .parameters import add_parameter_options
@@ -47,6 +48,7 @@ class _Commands(click.Group):
         abort,
         batch,
         evaluate,
+        tune,
         runs,
         show,
         draw,
@@ -58,7 +60,7 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="loopwright")
 def main() -> None:
-    """Run, resume, evaluate and inspect agent flows.
+    """Run, resume, evaluate, tune and inspect agent flows.
 
     \b
     Exit codes:

@@ -16,7 +16,9 @@ _SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 0.1, 10.0
 
 
 @contextmanager
-def progress_bar(runner: Runner, noun: str, quiet: bool) -> Iterator[None]:
+def progress_bar(
+    runner: Runner, noun: str, quiet: bool, knows_total: bool = True
+) -> Iterator[None]:
     if quiet:
         yield
         return
@@ -33,11 +35,13 @@ def progress_bar(runner: Runner, noun: str, quiet: bool) -> Iterator[None]:
             def show(text: str = "") -> None:
                 bar.update(task, description=text, total=runner.total, completed=runner.ended)
 
-        stack.callback(asyncio.create_task(_follow(runner, noun, show, pause)).cancel)
+        stack.callback(asyncio.create_task(_follow(runner, noun, show, pause, knows_total)).cancel)
         yield
 
 
-async def _follow(runner: Runner, noun: str, show: Callable[[str], None], pause: float) -> None:
+async def _follow(
+    runner: Runner, noun: str, show: Callable[[str], None], pause: float, knows_total: bool
+) -> None:
     while not runner.total:
         await asyncio.sleep(_SECONDS_BETWEEN_FRAMES)
     started = monotonic()
@@ -46,7 +50,7 @@ async def _follow(runner: Runner, noun: str, show: Callable[[str], None], pause:
         parts = [f"{runner.ended:,} of {runner.total:,} {noun}", format_usage(runner.spent)]
         if runner.failed:
             parts.append(f"{runner.failed:,} failed")
-        if runner.ended:
+        if runner.ended and knows_total:  # a tuning's grows with each stage
             left = (monotonic() - started) * (runner.total - runner.ended) / runner.ended
             parts.append(f"about {format_duration(max(round(left), 1))} left".replace(".0 s", " s"))
         show(", ".join(filter(None, parts)))

@@ -30,10 +30,10 @@ def load_flow(target: str) -> BaseAgent[Any, Any]:
 
 def load_flows(targets: Iterable[str]) -> list[BaseAgent[Any, Any]]:
     """Load flows, with the changes that the command's `--parameters` and `--set` ask for."""
-    return with_given_parameters([_load_agent(target) for target in targets])
+    return with_given_parameters([load_flow_as_written(target) for target in targets])
 
 
-def _load_agent(target: str) -> BaseAgent[Any, Any]:
+def load_flow_as_written(target: str) -> BaseAgent[Any, Any]:
     found, offer = _find(target, "flow")
     if isinstance(found, type) or not (callable(found) or hasattr(found, "call")):
         what = "a class" if isinstance(found, type) else f"of type {type(found).__name__}"

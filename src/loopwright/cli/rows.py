@@ -1,4 +1,4 @@
-"""What `batch` and `eval` share: their options, and running rows under a progress bar."""
+"""What `batch`, `eval` and `tune` share: their options, and running rows under a progress bar."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ rows_options = with_options(
 
 @dataclass(frozen=True)
 class RowsJob:
-    """One `batch` or `eval`, with the options that both commands take."""
+    """One `batch`, `eval` or `tune`, with the options that they all take."""
 
     spending: dict[str, Any]
     message: Column
@@ -86,11 +86,13 @@ class RowsJob:
             sheet=self.sheet,
         )
 
-    def execute(self, start: Callable[[dict[str, Any]], Work[T]], noun: str) -> T | None:
+    def execute(
+        self, start: Callable[[dict[str, Any]], Work[T]], noun: str, knows_total: bool = True
+    ) -> T | None:
         """Run what `start` makes of the call's options. After a signal, return nothing."""
         check_store_folder(self.store)
         try:
-            return asyncio.run(self._execute(start, noun))
+            return asyncio.run(self._execute(start, noun, knows_total))
         except OSError as error:
             raise CommandError(
                 f"{error.filename or 'A file'}: {error.strerror}.", FAILURE
@@ -99,13 +101,18 @@ class RowsJob:
     def exit(self, code: int) -> NoReturn:
         exit_process(128 + self.signals[0] if self.signals else code, self._threads)
 
-    async def _execute(self, start: Callable[[dict[str, Any]], Work[T]], noun: str) -> T | None:
+    async def _execute(
+        self, start: Callable[[dict[str, Any]], Work[T]], noun: str, knows_total: bool = True
+    ) -> T | None:
         async with opened_store(self.store) as store:
             human = refuse_question if store is None else None
             runner, work = start({**self.spending, "store": store, "human": human})
             runner.convert = cell_as_message
             try:
-                with cancelled_by_signals(self.signals), progress_bar(runner, noun, self.quiet):
+                with (
+                    cancelled_by_signals(self.signals),
+                    progress_bar(runner, noun, self.quiet, knows_total),
+                ):
                     return await work
             except asyncio.CancelledError:
                 if not self.signals:

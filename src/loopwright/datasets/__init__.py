@@ -1,6 +1,9 @@
-"""Run a flow over many rows, and measure whether its loop is worth the money."""
+"""Run a flow over many rows, measure whether its loop is worth the money, and tune it."""
+
+from typing import TYPE_CHECKING
 
 from ..core.layers.cache import Cache
+from ..core.values.lazy import lazy_exports
 from .batch import BatchSummary, run_rows
 from .evaluation import Evaluation, evaluate
 from .files import read_rows
@@ -15,19 +18,37 @@ from .results import (
 )
 from .saved import load_evaluation
 
+if TYPE_CHECKING:
+    from .tuning.result import Candidate, Tuning
+    from .tuning.rewrite import Rewrite
+    from .tuning.tuner import tune
+else:
+    __getattr__, __dir__ = lazy_exports(
+        globals(),
+        **{
+            "tuning.result": "Candidate Tuning",
+            "tuning.rewrite": "Rewrite",
+            "tuning.tuner": "tune",
+        },
+    )
+
 __all__ = [
     "BatchSummary",
     "Cache",
+    "Candidate",
     "Comparison",
     "Confusion",
     "CycleEstimate",
     "Estimate",
     "Evaluation",
     "FlowEvaluation",
+    "Rewrite",
     "RowEvaluation",
     "ScoredDraft",
+    "Tuning",
     "evaluate",
     "load_evaluation",
     "read_rows",
     "run_rows",
+    "tune",
 ]

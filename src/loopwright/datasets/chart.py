@@ -55,7 +55,7 @@ class Axis:
 class Series(NamedTuple):
     """Points that a line joins. With a `name` it is in the legend.
 
-    `style` is `"dotted"`, `"faint"` or nothing.
+    `style` is `"dotted"`, `"faint"`, `"scatter"` (with no line) or nothing.
     """
 
     points: Sequence[Point]

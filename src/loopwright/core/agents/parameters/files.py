@@ -71,6 +71,14 @@ def changes_in_file(
     parameters: Parameters, path: str | os.PathLike[str], others: Sequence[Parameters] = ()
 ) -> list[Change]:
     """Read a parameters file. Each error names its line."""
+    table, place_of = read_table(path)
+    return changes_in_table(parameters, others, table, place_of)
+
+
+def read_table(
+    path: str | os.PathLike[str],
+) -> tuple[dict[str, Any], Callable[[tuple[str, ...]], str]]:
+    """Return a file's TOML, and a function that names the line of the keys that it is given."""
     text = _read(Path(path))
     if not text.strip():  # as `>` leaves it when the command fails
         raise ConfigError(f"{path} is empty. `loopwright parameters FLOW` writes a full one.")
@@ -84,7 +92,7 @@ def changes_in_file(
         raise ConfigError(
             f"{path} is not in format {FORMAT}, as its {_FORMAT_KEY} shows. Upgrade loopwright."
         )
-    return _changes(parameters, others, table, partial(_place, path, text))
+    return table, partial(_place, path, text)
 
 
 def changes_in_option(
@@ -108,10 +116,10 @@ def changes_in_option(
         is_cut = isinstance(value, str) and not text.endswith(("'", '"'))
         if is_cut or not accepts(known.hint, _with_nones(value)):
             value = text
-    return _changes(parameters, others, {key: value}, lambda _: "--set")
+    return changes_in_table(parameters, others, {key: value}, lambda _: "--set")
 
 
-def _changes(
+def changes_in_table(
     parameters: Parameters,
     others: Sequence[Parameters],
     table: Mapping[str, Any],

@@ -1,0 +1,178 @@
+"""A tuning in sentences, for its text, its page and the command."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from ...core.agents.parameters.keys import Parameters
+from ...observe.formatting import escape_controls, format_cost, format_count, one_line
+from ..results import Unit
+from .goals import Goal
+from .space import value_as_text
+
+if TYPE_CHECKING:
+    from .result import FinalTest, Tuning
+
+_SHORT_VALUE = 60  # characters that fit in a sentence
+
+
+class Changed(NamedTuple):
+    key: str
+    old: str
+    new: str
+
+    @property
+    def is_long(self) -> bool:
+        return any(len(text) > _SHORT_VALUE or "\n" in text for text in (self.old, self.new))
+
+
+@dataclass(frozen=True)
+class Findings:
+    """`searched` counts the rows of the search. Costs are in `unit`."""
+
+    tuning: Tuning
+    goal: Goal
+    unit: Unit
+    test: FinalTest
+    searched: int
+    cautions: tuple[str, ...]
+
+    @property
+    def has_challenger(self) -> bool:
+        return self.tuning.winner is not self.tuning.baseline
+
+    @property
+    def changed(self) -> list[Changed]:
+        """How the winner differs from the baseline."""
+        parameters = Parameters(self.tuning.baseline.flow)
+        return [
+            Changed(key, value_as_text(parameters.find(key).value), value_as_text(value))
+            for key, value in self.tuning.winner.changes.items()
+        ]
+
+    @property
+    def answer(self) -> str:
+        """One sentence: what to do."""
+        test, name = self.test, one_line(self.tuning.winner.name)
+        if not self.has_challenger:
+            if self.goal.aim == "cheapest":
+                return "Keep the flow as it is: no cheaper candidate scored as well."
+            limit = " within max_cost" if self.goal.max_cost else ""
+            return f"Keep the flow as it is: no candidate{limit} scored better."
+        if test.verdict == "worse":
+            fault = "scored worse"
+            if test.crash:
+                fault = "crashed"
+            elif test.misses_on_cost:
+                fault = "saved nothing" if self.goal.aim == "cheapest" else "passed max_cost"
+            return f"Keep the flow as it is: {name} won the search, but {fault} on fresh rows."
+        if test.verdict == "cannot tell":
+            doubt = "whether it is better"
+            if self.goal.aim == "cheapest":
+                doubt = f"whether it loses more than {self.tolerance}"
+            return (
+                f"The search chose {name}{self._for_the_cost}, but {self.held_out:,} fresh rows "
+                f"cannot tell {doubt}."
+            )
+        gain = "as well"
+        if test.verdict == "better":
+            gain = f"{self.gap(test.comparison.difference).lstrip('+')} higher"
+        return f"Use {name}: it scores {gain}{self._for_the_cost}."
+
+    @property
+    def changes(self) -> list[str]:
+        """One sentence for each change to make."""
+        if not self.tuning.changes:
+            return []
+        return [
+            f"Change {each.key} to: {escape_controls(each.new)}"
+            if each.is_long
+            else f"Change {each.key} from {one_line(each.old)} to {one_line(each.new)}."
+            for each in self.changed
+        ]
+
+    @property
+    def evidence(self) -> list[str]:
+        """What the final test showed, and how sure that is."""
+        test, (own, base) = self.test, self.test.costs
+        low, high = map(self.score, test.winner.interval)
+        scored = (
+            f"On {self.held_out:,} rows that the search never saw, it scored "
+            f"{self.score(test.winner.mean)} (95% interval {low} to {high})"
+        )
+        if not self.has_challenger:
+            sentences = [f"{scored}{f', at {self.cost(base)} a run' if base else ''}."]
+            if self.goal.max_cost and base > self.goal.max_cost:
+                sentences.append(f"That is over max_cost, {self.cost(self.goal.max_cost)}.")
+            return sentences
+        low, high = (self.gap(end).removesuffix(" points") for end in test.comparison.interval)
+        sentences = [
+            f"{scored}, and the baseline {self.score(test.baseline.mean)}.",
+            f"The difference is {self.gap(test.comparison.difference)} ({low} to {high}), and a "
+            f"loss of up to {self.tolerance} counts as no loss.",
+        ]
+        if test.rows_needed:
+            sentences.append(f"A tuning on about {test.rows_needed:,} rows would tell.")
+        if own or base:
+            sentences.append(f"A run costs {self.cost(own)}, and the baseline's {self.cost(base)}.")
+        return sentences
+
+    @property
+    def effort(self) -> str:
+        tried = sum(each.rows > 0 for each in self.tuning.candidates[1:])
+        sentence = f"The search tried {format_count(tried, 'candidate')} on {self.searched:,} rows."
+        spent = self.tuning.spent
+        if not (spent.requests or spent.cost):
+            return sentence
+        paid = f" and {format_cost(spent.cost)}" if spent.cost else ""
+        return (
+            f"{sentence} In all, the tuning took {format_count(spent.requests, 'request')}{paid}."
+        )
+
+    @property
+    def held_out(self) -> int:
+        return len(self.test.baseline.scores)
+
+    @property
+    def is_share(self) -> bool:
+        """Whether scores lie from 0 to 1, and so are shown as percentages."""
+        scores = [*self.test.winner.scores, *self.test.baseline.scores]
+        scores += [each.score for each in self.tuning.candidates if each.score is not None]
+        return min(scores) >= 0 and max(scores) <= 1
+
+    @property
+    def tolerance(self) -> str:
+        return self.gap(self.goal.tolerance).lstrip("+")
+
+    @property
+    def unit_name(self) -> str:
+        return self.unit.removeprefix("total_")
+
+    def score(self, value: float) -> str:
+        return f"{value:.1%}" if self.is_share else f"{value:,.4g}"
+
+    def gap(self, value: float) -> str:
+        return f"{100 * value:+.1f} points" if self.is_share else f"{value:+,.3g}"
+
+    def cost(self, value: float) -> str:
+        if self.unit != "cost":
+            return f"{value:,.1f} requests" if self.unit == "requests" else f"{value:,.0f} tokens"
+        # A run may cost a hundredth of a cent, and two such costs must still differ.
+        return f"${value:,.{max(2, 2 - math.floor(math.log10(value))) if value else 0}f}"
+
+    @property
+    def _for_the_cost(self) -> str:
+        own, base = self.test.costs
+        if not base:
+            return ""
+        what = self.unit_name
+        if round(own / base, 2) == 1:
+            return f", for the same {what}"
+        if own > base:
+            return f", for {own / base:.3g} times the {what}"
+        return f", for {own / base:.{0 if own > base / 100 else 1}%} of the {what}"
+
+    def __str__(self) -> str:
+        return "\n".join([self.answer, *self.changes, *self.evidence, self.effort, *self.cautions])
