@@ -1,4 +1,4 @@
-"""Make report.png and evaluation.png again: python docs/images/make.py
+"""Make report.png, evaluation.png and tuning.png again: python docs/images/make.py
 
 The run is real, and its models are scripted: their words, delays and prices are made up.
 It needs Chromium, which scripts/test-views installs.
@@ -59,3 +59,5 @@ if __name__ == "__main__":
         example = HERE.parent.parent / "examples" / "overfit.py"
         subprocess.run([sys.executable, example, "--html", page], check=True)
         screenshot(page, HERE / "evaluation.png", 1100, 915)
+        subprocess.run([sys.executable, example.with_name("tuning.py"), "--html", page], check=True)
+        screenshot(page, HERE / "tuning.png", 1100, 600)

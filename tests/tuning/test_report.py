@@ -35,7 +35,7 @@ async def test_it_opens_with_the_answer_and_shows_the_changes_as_a_diff():
     tuning = await tune(world.flow, rows(40), message="task", scorer=is_right, space=space)
     page = report(tuning)
     assert html.unescape(re.search("<h1.*?>(.*?)</h1>", page)[1]) == str(tuning).splitlines()[0]
-    assert "<del>3</del> <ins>1</ins>" in page
+    assert "<del>3</del> → <ins>1</ins>" in page
     assert re.search(rf"a time\. ?<ins> ?{HINT}</ins>", page)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...core.agents.parameters.keys import Parameters
-from ...observe.formatting import escape_controls, format_cost, format_count, one_line
+from ...observe.formatting import escape_controls, format_count, one_line
 from ..results import Unit
 from .goals import Goal
 from .space import value_as_text
@@ -16,6 +16,12 @@ if TYPE_CHECKING:
     from .result import FinalTest, Tuning
 
 _SHORT_VALUE = 60  # characters that fit in a sentence
+
+
+def dollars(value: float) -> str:
+    """Keep three digits. A run may cost a hundredth of a cent, and two such must still differ."""
+    decimals = max(2, 2 - math.floor(math.log10(value))) if value > 0 else 0
+    return f"${value:,.{decimals}f}"
 
 
 class Changed(NamedTuple):
@@ -56,6 +62,8 @@ class Findings:
     def answer(self) -> str:
         """One sentence: what to do."""
         test, name = self.test, one_line(self.tuning.winner.name)
+        if not self.tuning.winner.changes:
+            name = f'the rival "{name}"'
         if not self.has_challenger:
             if self.goal.aim == "cheapest":
                 return "Keep the flow as it is: no cheaper candidate scored as well."
@@ -126,7 +134,7 @@ class Findings:
         spent = self.tuning.spent
         if not (spent.requests or spent.cost):
             return sentence
-        paid = f" and {format_cost(spent.cost)}" if spent.cost else ""
+        paid = f" and {dollars(spent.cost)}" if spent.cost else ""
         return (
             f"{sentence} In all, the tuning took {format_count(spent.requests, 'request')}{paid}."
         )
@@ -159,8 +167,7 @@ class Findings:
     def cost(self, value: float) -> str:
         if self.unit != "cost":
             return f"{value:,.1f} requests" if self.unit == "requests" else f"{value:,.0f} tokens"
-        # A run may cost a hundredth of a cent, and two such costs must still differ.
-        return f"${value:,.{max(2, 2 - math.floor(math.log10(value))) if value else 0}f}"
+        return dollars(value)
 
     @property
     def _for_the_cost(self) -> str:

@@ -23,6 +23,7 @@ FIRST_ROWS = 8
 _GROWTH = 1.5
 _KEPT = 0.8  # the share of a stage's candidates that may go on to the next
 _FEWEST_PLACES = 12
+_LEAST_CHANCE = 1 / 3  # of being good enough. Under a half, since the baseline can be lucky too
 _CLEAR = 2.5  # standard errors by which a candidate must trail to be dropped
 # Of a 95% interval, and of clearing it four times in five.
 _NEEDED = NormalDist().inv_cdf(0.975) + NormalDist().inv_cdf(0.8)
@@ -174,10 +175,10 @@ class Goal:
         """Return the saving, discounted by the risk that the score is not within the tolerance.
 
         The cheapest candidate that seems good enough is too often one that was lucky. So a saving
-        counts for nothing at worse than even odds, and in full only when it is certain.
+        counts for nothing at poor odds, and in full only when it is certain.
         """
         chance = Gap.between(sample.scores, baseline.scores, spread).chance_above(-self.tolerance)
-        if chance < 0.5 or not self.allows(sample):
+        if chance < _LEAST_CHANCE or not self.allows(sample):
             return 0
         return max(baseline.cost - sample.cost, 0) * chance
 

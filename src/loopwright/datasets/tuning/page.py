@@ -6,16 +6,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from ...observe.formatting import format_cost, one_line
+from ...observe.formatting import one_line
 from ...observe.templates import render
 from ..chart import Axis, Chart, Point, Series, colour
-from .findings import Findings
+from .findings import Findings, dollars
 
 if TYPE_CHECKING:
     from .result import Candidate
 
 _FRONT, _BASELINE, _WINNER = map(colour, range(3))
-_OTHERS = "#8b95a5"
+_OTHERS, _EARLY = "#6b7585", "#b4bcc8"
 _WIDE_RANGE = 20  # of costs, beyond which the cheap ones would lie in a heap on an even scale
 
 
@@ -58,7 +58,9 @@ def _part(findings: Findings, candidate: Candidate) -> tuple[str, str]:
     if candidate is tuning.winner:
         return _WINNER, "won the search"
     fate = candidate.error or candidate.dropped or "ran to the end"
-    return (_FRONT, f"on the front; {fate}") if candidate in tuning.front else (_OTHERS, fate)
+    if candidate in tuning.front:
+        return _FRONT, f"on the front; {fate}"
+    return _OTHERS if candidate.rows == tuning.baseline.rows else _EARLY, fate
 
 
 def _figures(findings: Findings) -> dict[str, str]:
@@ -71,7 +73,7 @@ def _figures(findings: Findings) -> dict[str, str]:
         figures["A run"] = " → ".join(costs[:shown])
     figures["Candidates"] = f"{len(findings.tuning.candidates) - 1:,}"
     if findings.tuning.spent.cost:
-        figures["The tuning cost"] = format_cost(findings.tuning.spent.cost)
+        figures["The tuning cost"] = dollars(findings.tuning.spent.cost)
     return figures
 
 
@@ -88,10 +90,17 @@ def _search_chart(findings: Findings) -> Chart:
         series.insert(
             0, Series([points[tuning.winner]._replace(is_marked=True)], y, _WINNER, "winner")
         )
-    series.append(Series([points[each] for each in tuning.front], y, _FRONT, "front"))
     drawn = {tuning.winner, tuning.baseline, *tuning.front}
-    if others := [point for each, point in points.items() if each not in drawn]:
-        series.append(Series(others, y, _OTHERS, "others", "faint scatter"))
+    if len(tuning.front) > 1 or len(drawn) > len(series):
+        series.append(Series([points[each] for each in tuning.front], y, _FRONT, "front"))
+    # One that left early may lie beyond the front by luck, so it must not look like the rest.
+    most = max(each.rows for each in points)
+    finished = [points[each] for each in points if each not in drawn and each.rows == most]
+    early = [points[each] for each in points if each not in drawn and each.rows < most]
+    if finished:
+        series.append(Series(finished, y, _OTHERS, "others", "scatter"))
+    if early:
+        series.append(Series(early, y, _EARLY, "left early", "faint scatter"))
     costs = [point.x for point in points.values()]
     paid = [cost for cost in costs if cost > 0]
     x: Axis

@@ -24,6 +24,7 @@ from .rewrite import Rewrite
 BASELINE = "baseline"
 _CAPS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32)  # the values of `cycles` among the stop rules
 _PATIENCES = (1, 2, 3)
+_LONGEST_LABEL = 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,11 +182,12 @@ class Space:
                 texts.append(value)
             return f"rewrite {texts.index(value) + 1}"
         values = self._choices[key]
-        labels = [one_line(value_as_text(each), 40) for each in values]
         index = next(index for index, each in enumerate(values) if _is_same(each, value))
-        return (
-            labels[index] if labels.count(labels[index]) == 1 else f"{labels[index]} #{index + 1}"
-        )
+        label = one_line(value_as_text(value))
+        if len(label) > _LONGEST_LABEL:
+            return f"{'text' if isinstance(value, str) else 'choice'} {index + 1}"
+        is_taken = any(one_line(value_as_text(each)) == label for each in values[:index])
+        return f"{label} #{index + 1}" if is_taken else label
 
 
 def value_as_text(value: Any) -> str:

@@ -315,7 +315,8 @@ class Tuner:
         if race.crashes:
             variant, error = next(iter(race.crashes.items()))
             self.problems.append(
-                f"{format_count(len(race.crashes), 'candidate')} crashed and lost, such as "
+                f"{format_count(len(race.crashes), 'candidate')} crashed and lost"
+                f"{', such as' if len(race.crashes) > 1 else ':'} "
                 f"{one_line(variant.name)} with {one_line(error, 300).rstrip('.')}."
             )
         if race.was_cut_short or NO_BUDGET in race.dropped.values():
