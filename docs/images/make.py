@@ -60,4 +60,4 @@ if __name__ == "__main__":
         subprocess.run([sys.executable, example, "--html", page], check=True)
         screenshot(page, HERE / "evaluation.png", 1100, 915)
         subprocess.run([sys.executable, example.with_name("tuning.py"), "--html", page], check=True)
-        screenshot(page, HERE / "tuning.png", 1100, 600)
+        screenshot(page, HERE / "tuning.png", 1100, 880)

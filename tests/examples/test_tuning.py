@@ -1,3 +1,4 @@
+import html
 import runpy
 from pathlib import Path
 
@@ -12,4 +13,4 @@ def test_asking_the_small_model_first_saves_most_of_the_cost(tmp_path, capsys):
     assert tuned.cost < 0.7 * baseline.cost
     assert tuning.comparison.difference > -0.05
     answer = capsys.readouterr().out.splitlines()[0]
-    assert answer in (tmp_path / "tuning.html").read_text(encoding="utf-8")
+    assert answer in html.unescape((tmp_path / "tuning.html").read_text(encoding="utf-8"))

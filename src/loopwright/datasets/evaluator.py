@@ -185,7 +185,7 @@ class Evaluator:
                 f"{checks.nearest(loop, names)} Give that loop name={loop!r}."
             )
         columns = list(self.cases.columns) if self._sends_whole_rows else []
-        if len(columns) > 1 and any(map(_starts_with_model, new.values())):
+        if len(columns) > 1 and any(map(starts_with_model, new.values())):
             shown = shorten(", ".join(map(str, columns)), 200)
             raise ConfigError(
                 f"A model would be sent each whole row ({shown}), and so any column that holds "
@@ -340,17 +340,17 @@ def _possible_loops(flow: BaseAgent[Any, Any]) -> Iterator[BaseAgent[Any, Any]]:
         yield from _possible_loops(part)
 
 
-def _starts_with_model(flow: BaseAgent[Any, Any]) -> bool:
+def starts_with_model(flow: BaseAgent[Any, Any]) -> bool:
     """Say whether a model gets the flow's message as it is."""
     shape, parts, _, arrows = outline(flow)
     if shape in (Shape.MODEL, Shape.GRAPH, Shape.MAP):
         return shape is Shape.MODEL
     if shape is None and not list(arrows()):  # a user's flow may hand it to any of its parts
-        return any(map(_starts_with_model, parts))
+        return any(map(starts_with_model, parts))
     # A part that only chooses the way hands the message on as it came.
     first = {arrow.target for arrow in arrows() if arrow.source is None}
     chosen = {arrow.target for arrow in arrows() if arrow.choice and arrow.source in first}
-    return any(_starts_with_model(part) for n, part in enumerate(parts) if n in first | chosen)
+    return any(starts_with_model(part) for n, part in enumerate(parts) if n in first | chosen)
 
 
 def _is_remote(flow: BaseAgent[Any, Any]) -> bool:

@@ -40,12 +40,13 @@ def tuning_page(findings: Findings) -> str:
         key=lambda each: (each.score is None, -each.rows, -(each.score or 0), each.cost or 0),
     )
     listed = [*dict.fromkeys([tuning.winner, tuning.baseline]), *others]
+    scores = _score_axis(findings)
     return render(
         "tuning.html",
         findings=findings,
         tuning=tuning,
         figures=_figures(findings),
-        charts=[_search_chart(findings), _test_chart(findings)],
+        charts=[_search_chart(findings, scores), _test_chart(findings, scores)],
         candidates=[(each, *_part(findings, each)) for each in listed],
     )
 
@@ -77,14 +78,13 @@ def _figures(findings: Findings) -> dict[str, str]:
     return figures
 
 
-def _search_chart(findings: Findings) -> Chart:
+def _search_chart(findings: Findings, y: Axis) -> Chart:
     tuning = findings.tuning
     points = {
         each: Point(each.cost, each.score, hint=_hint(findings, each))
         for each in tuning.candidates
         if each.cost is not None and each.score is not None
     }
-    y = _score_axis(findings, [point.y for point in points.values()])
     series = [Series([points[tuning.baseline]._replace(is_marked=True)], y, _BASELINE, "baseline")]
     if findings.has_challenger:
         series.insert(
@@ -111,12 +111,11 @@ def _search_chart(findings: Findings) -> Chart:
     return Chart("The search", x, _cost_title(findings) + scale, series)
 
 
-def _test_chart(findings: Findings) -> Chart:
+def _test_chart(findings: Findings, y: Axis) -> Chart:
     test = findings.test
     sides = [(test.baseline, test.costs[1], _BASELINE, "baseline")]
     if findings.has_challenger:
         sides.insert(0, (test.winner, test.costs[0], _WINNER, "winner"))
-    y = _score_axis(findings, [end for estimate, *_ in sides for end in estimate.interval])
     series = []
     for estimate, cost, own_colour, name in sides:
         hint = f"{name}: {findings.score(estimate.mean)} at {findings.cost(cost)}"
@@ -132,7 +131,10 @@ def _hint(findings: Findings, candidate: Candidate) -> str:
     return f"{one_line(candidate.name)}: {score} at {cost}, on {candidate.rows:,} rows"
 
 
-def _score_axis(findings: Findings, scores: Sequence[float]) -> Axis:
+def _score_axis(findings: Findings) -> Axis:
+    """Return one axis for both charts, so that the eye can go from one to the other."""
+    scores = [each.score for each in findings.tuning.candidates if each.score is not None]
+    scores += [*findings.test.winner.interval, *findings.test.baseline.interval]
     if findings.is_share:
         return Axis(scores, lambda value: f"{100 * value:.4g}%")
     return Axis(scores, findings.score)

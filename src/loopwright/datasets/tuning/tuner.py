@@ -17,8 +17,7 @@ from ...core.values.errors import BudgetExceeded, ConfigError
 from ...core.values.warnings import warn
 from ...observe.formatting import format_count, one_line
 from ..cases import Column, Rows, cell
-from ..evaluator import Evaluator
-from ..evaluator import _starts_with_model as starts_with_model
+from ..evaluator import Evaluator, starts_with_model
 from ..results import paired
 from ..scoring import ScorerLike
 from .allowance import Allowance
