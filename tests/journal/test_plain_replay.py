@@ -39,12 +39,12 @@ async def test_a_replayed_step_has_its_usage_its_ending_and_its_time(steps, run)
     assert again.history[0].duration == pytest.approx(sum(took[:3]))
 
 
-async def test_a_replayed_step_still_has_its_hooks(steps, run):
+async def test_a_replayed_step_does_not_fire_its_hooks_again(steps, run):
     seen = []
     flow = SequentialFlow([steps("a").hook(before_call=seen.append)])
     for _ in range(2):
         await flow.call("x", **run)
-    assert (seen, steps.runs) == (["x", "x"], {"a": 1})
+    assert (seen, steps.runs) == (["x"], {"a": 1})
 
 
 @pytest.mark.parametrize("change", ["name", "message"])

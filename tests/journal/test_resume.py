@@ -186,14 +186,14 @@ async def test_retry_failed_never_repeats_a_later_at_most_once_step(steps, run):
     assert steps.runs["send"] == 1
 
 
-async def test_alter_hooks_are_recorded_and_other_hooks_run_again(steps, run):
+async def test_alter_hooks_are_recorded_and_other_hooks_fire_once(steps, run):
     stamps, seen = iter("12"), []
     flow = SequentialFlow([steps("a")]).hook(
         alter_message_before_call=lambda text: text + next(stamps),
         after_step=lambda _: seen.append(current_call().replaying),
     )
     assert [(await flow.call("x", **run)).output for _ in range(2)] == ["x1 a", "x1 a"]
-    assert seen == [False, True]
+    assert seen == [False]
 
 
 async def test_a_step_that_runs_for_the_first_time_is_not_replaying(store, run):
@@ -343,9 +343,9 @@ async def test_a_new_branch_does_not_make_the_chosen_one_start_again(steps, run)
 
 
 async def test_a_replay_that_fails_leaves_a_finished_run_finished(steps, store, run):
-    await SequentialFlow([steps("a")]).call("x", **run)
+    await CycleFlow([steps("a")]).call("x", **run)
     with pytest.raises(ZeroDivisionError):
-        await SequentialFlow([steps("a")]).hook(after_step=lambda _: 1 / 0).call("x", **run)
+        await CycleFlow([steps("a")], until=lambda _: 1 / 0).call("x", **run)
     assert await status(store) == "finished"
 
 

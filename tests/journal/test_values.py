@@ -135,11 +135,10 @@ async def test_the_message_is_decoded_by_the_first_steps_annotation(store, run):
     async def read(order: Order) -> str:
         return order.label
 
+    await SequentialFlow([read]).call(Order(no=3), **run)
     seen = []
-    flow = SequentialFlow([read]).hook(before_call=seen.append)
-    await flow.call(Order(no=3), **run)
-    await flow.resume("run", store=store)
-    assert seen == [Order(no=3)] * 2
+    await SequentialFlow([read]).resume("run", store=store, on_event=seen.append)
+    assert seen[0].message == Order(no=3)
 
 
 async def test_a_message_that_cannot_be_stored_starts_no_run(steps, store, run):

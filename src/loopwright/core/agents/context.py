@@ -390,7 +390,7 @@ class FlowContext(Cursor):
 
     async def notify(self, hook: str, value: Any) -> None:
         """Show a value to the hooks of this name, which the flow's `Traits` declare."""
-        await hooks.notify(self._call, hook, value)
+        await hooks.notify(self._call, hook, value, prefix=self._lane.prefix)
 
     @property
     def result(self) -> Result[Any]:

@@ -75,7 +75,10 @@ class RecordedEffect(Working):
             self._count(entry, "usage")
             self._tries = entry.get("once", 0)
         clash = self._stake_claim(self._once, entry) if self._once else None
-        match action := decide(Case(record, entry, self.check, self._once is not None)):
+        action = decide(Case(record, entry, self.check, self._once is not None, not self._tag))
+        if action is Action.REFUSE_NEW and self._tag and await self._may_have_left_no_entry():
+            action = Action.RUN
+        match action:
             case Action.REPLAY_VALUE:
                 if self._claim is not None:
                     self._share_replayed(entry, clash)
@@ -91,7 +94,7 @@ class RecordedEffect(Working):
             case Action.REFUSE_CHANGED:
                 journal.fail(journal.replay_error(call, "it was given another message"))
             case Action.REFUSE_NEW:
-                why = "it is at_most_once, and the flow round it finished without this call"
+                why = "it is new, in a part of the run that has finished without it"
                 journal.fail(journal.replay_error(call, why))
             case _:
                 if action is Action.REOPEN:
@@ -105,6 +108,11 @@ class RecordedEffect(Working):
             return await self._run_once(self._once, clash, action)
         self._go_live()
         return await self._perform(self._effect.work)
+
+    async def _may_have_left_no_entry(self) -> bool:
+        """A decision is free to make again, and a hook that awaits agents runs round them."""
+        effect = self._effect
+        return not effect.wait or (not effect.final and await self.record.has_awaited())
 
     def _go_live(self) -> None:
         if self._tag or not self.record.calls_agents:

@@ -24,7 +24,7 @@ from .runs import checked_run_id, claim, give_back
 from .store import Row, Store, checked_store
 
 _BEGINS = re.compile(r"[/:#]")  # what follows a call's key, in the keys beneath it
-_LEADS_IN = re.compile(r"[:#][\w.+]*before_cycle-\d+")  # a hook's entry, ahead of its round
+_LEADS_IN = re.compile(r"[:#][\w.+-]*before_cycle-\d+")  # a hook's entry, ahead of its round
 _OF_A_BEGUN_CALL = ("name", "kind", "at", "shape", "role", "label", "outer", "calls", "withheld")
 _OF_THE_ORIGINAL = (  # in its header
     *("memory_in_process", "memory_elsewhere", "history", "setbacks", "nested", "parameters"),

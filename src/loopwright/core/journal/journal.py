@@ -13,6 +13,7 @@ from ..values.errors import ReplayError, StoreError
 from ..values.usage import NOTHING_SPENT, Usage
 from .answers import Answers
 from .checkpoints import LATEST, Checkpoint, is_pruned, read_checkpoint
+from .fields import KnownFields
 from .format.entries import HEADER, OUTCOME, ROOT, Entry, dump, load, usage_of
 from .idle import IdleDetector
 from .reader import Reader
@@ -66,6 +67,7 @@ class Journal:
         self.unreached_of = self._reader.unreached_of
         self.last_child_of = self._reader.last_child_of
         self.requests = RequestLog(store, self.note, self._find_for_requests)
+        self.known_fields = KnownFields(lambda: self.header)
         self.checkpoint = Checkpoint()  # the latest
         self.checkpointing = Semaphore(1)
         self.is_pruned = False
@@ -142,8 +144,10 @@ class Journal:
         """Write an entry soon."""
         if key[0] != "?" and key != HEADER and self.header.get("revision"):
             entry["revision"] = self.header["revision"]
-        if self.header["format"] != FORMAT:  # a release that would misread the entry must refuse
+        # A release that would misread the entry must refuse the run.
+        if self.header["format"] != FORMAT or self.known_fields.have_changed:
             self.header["format"] = FORMAT
+            self.known_fields.have_changed = False
             self.writer.put(HEADER, dump(self.header))
         if self.redactions.rewrite is not None and key != HEADER:
             entry = self.redactions.hide(entry)

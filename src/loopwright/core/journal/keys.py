@@ -19,24 +19,33 @@ class ChildKeys:
     """Hands out the numbered segments beneath one call.
 
     An awaited child is keyed by its name and its message. Those that agree in both are told
-    apart by a number.
+    apart by a number. In tasks of their own they may come in another order next time, so a marker
+    ties each to the child that its task awaited before it.
     """
 
-    def __init__(self, journal: Journal, task: object) -> None:
+    def __init__(self, journal: Journal, key: str, task: object) -> None:
         self._journal = journal
+        self._key = key
         self._task = task  # in which the parent runs
         self.counts: dict[str, int] = {}
         self._line: list[tuple[int, int, str, list[str]]] = []  # a heap
         self._tasks: WeakKeyDictionary[Any, object] | None = None  # a token for each task seen
+        self._previous: WeakKeyDictionary[Any, str] | None = None  # each task's latest child
+        self._given_early: set[str] = set()  # segments that are ahead of their name's count
         self._first: dict[str, tuple[object, str, Any]] = {}  # the token, identity and message
 
     def numbered(self, name: str) -> str:
         self.counts[name] = number = self.counts.get(name, 0) + 1
-        return f"{name}-{number}"
+        segment = f"{name}-{number}"
+        while segment in self._given_early:
+            self._given_early.remove(segment)
+            self.counts[name] = number = number + 1
+            segment = f"{name}-{number}"
+        return segment
 
     def has_given(self, segment: str) -> bool:
         name, _, number = segment.rpartition("-")
-        return self.counts.get(name, 0) >= int(number)
+        return self.counts.get(name, 0) >= int(number) or segment in self._given_early
 
     def next_segment(self, call: Call, given_hash: str) -> str:
         return self.numbered(_child_hash(self._journal, call, given_hash))
@@ -50,12 +59,33 @@ class ChildKeys:
         name, task = _child_hash(self._journal, call, given_hash), current_task()
         if task is self._task:
             return self.numbered(name)
-        if self._tasks is None:
-            self._tasks = WeakKeyDictionary()
+        if self._tasks is None or self._previous is None:
+            self._tasks, self._previous = WeakKeyDictionary(), WeakKeyDictionary()
         if task not in self._tasks:
             self._tasks[task] = object()
         elif type(call.message) not in SCALARS:
             self._refuse_if_mistakable(call, name, self._tasks[task])
+        if (previous := self._previous.get(task)) is None:
+            segment = await self._in_order_of_start(call, name, task)
+        else:
+            segment = await self._after(previous, name)
+        self._previous[task] = segment
+        return segment
+
+    async def _after(self, previous: str, name: str) -> str:
+        """Return the segment that followed `previous` in its task before, or else the next one."""
+        key = f"{self._key}#after-{previous}"
+        marker = await self._journal.find(key) or {"child": ""}
+        segment: str = marker["child"]
+        if segment.startswith(f"{name}-") and not self.has_given(segment):
+            self._given_early.add(segment)
+            return segment
+        segment = self.numbered(name)
+        if not marker["child"]:
+            self._journal.note(key, {"child": segment})
+        return segment
+
+    async def _in_order_of_start(self, call: Call, name: str, task: object) -> str:
         mine: list[str] = []
         heappush(self._line, (start_order.of(task), call.span.place[1], name, mine))
         await anyio.lowlevel.checkpoint()

@@ -30,24 +30,25 @@ class ChildOrder:
         self._in_one_task = True
         self._expected: dict[str, Entry] = {}  # recorded children that may still come, by segment
 
-    async def check(self, child: Call, segment: str, *, same_task: bool) -> None:
-        """Compare a child with the one that came at this point before."""
+    async def check(self, child: Call, segment: str, *, same_task: bool) -> bool:
+        """Compare a child with the one that came at this point before, and say if one did."""
         journal = self._journal
         self._in_one_task &= same_task
         in_order, key = self._in_one_task, self._marker_key(child.result)
         marker = await journal.find(key) or {}
         if (earlier := marker.get("child")) == segment:
-            return
+            return True
         recorded = earlier and await journal.peek(f"{self._key}/{earlier}")
         if earlier and recorded and not is_replaceable(recorded):
             if not (in_order and marker["in_order"]):
                 self._expected[earlier] = recorded
-                return
+                return True
             why = f"its parent called {recorded['name']!r} at this point"
             if recorded["name"] == child.agent.name:
                 why = "it was given another message"
             journal.raise_if_binding(child, recorded, why)
         journal.note(key, {"child": segment, "in_order": in_order})
+        return bool(marker) and not in_order
 
     def finish(self) -> None:
         """Check that every recorded child has come."""

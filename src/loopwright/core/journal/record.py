@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 from ..kernel.call import Call
@@ -11,10 +11,10 @@ from ..layers.budget import METERS, Meter
 from ..layers.withholding import WITHHELD
 from ..values.cached import cached_property
 from ..values.snapshot import fingerprint
-from ..values.span import Span
+from ..values.span import UNPLANNED, Span
 from ..values.traits import Shape
 from ..values.usage import NOTHING_SPENT, Usage
-from .format.entries import ROOT, Entry, segment_of, usage_of, usage_to_json
+from .format.entries import ROOT, Entry, round_of, segment_of, usage_of, usage_to_json
 from .format.shapes import add_shape_and_role, shape_of
 from .idle import Activity
 from .journal import Journal
@@ -50,6 +50,9 @@ class CallRecord:
     )
     _when_live: tuple[Callable[[], object], ...] = ()
     _noted_shape: Shape | None = None
+    _has_awaited: bool | None = None
+    was_begun = False  # whether user code awaited it in an earlier run, with or without an entry
+    insides = ""  # a hash of what the objects in its message hold, if no JSON shows that
 
     def __init__(
         self, call: Call, journal: Journal, parent: CallRecord | None, segment: str
@@ -108,7 +111,7 @@ class CallRecord:
 
     @cached_property
     def keys(self) -> ChildKeys:
-        return ChildKeys(self.journal, self.task)
+        return ChildKeys(self.journal, self.key, self.task)
 
     @property
     def given_hash(self) -> str:
@@ -128,8 +131,66 @@ class CallRecord:
 
     @property
     def is_in_the_past(self) -> bool:
-        """Whether a call above this one finished in an earlier run."""
-        return self.parent is not None and (self.parent.has_ended or self.parent.is_in_the_past)
+        """Whether it lies in a call, or a round of a loop, that finished in an earlier run."""
+        return any(above.has_ended or above._has_left(below) for above, below in self._links())
+
+    @property
+    def is_out_of_place(self) -> bool:
+        """Whether it is in the past, where the earlier run neither did it nor left it undone.
+
+        User code may cancel a child, or a flow go on from a failed one, and then end as usual.
+        """
+        for above, below in self._links():
+            if below.was_begun and below.entry is None:
+                return False
+            if below.entry is not None and below.entry["state"] in ("begun", "open"):
+                return False
+            if above.has_ended or above._has_left(below):
+                return True
+        return False
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether an earlier run went on to a later step of a flow above it."""
+        for above, below in self._links():
+            if below.span.is_branch or below.span.place[2] == UNPLANNED or not above.replaying:
+                return False
+            if self.journal.unreached_of(above.key):
+                return True
+        return False
+
+    def _links(self) -> Iterator[tuple[CallRecord, CallRecord]]:
+        """Yield each call above this one, with its child on the way down."""
+        below = self
+        while (above := below.parent) is not None:
+            yield above, below
+            below = above
+
+    @property
+    def replays_old_round(self) -> bool:
+        """Whether it is a loop that had begun a later round than that of its latest child."""
+        return self._had_passed(self.latest[1][0])
+
+    def _has_left(self, child: CallRecord) -> bool:
+        """Say whether this is a loop that had begun a later round than its child's."""
+        if not self._had_passed(child.segment):
+            return False
+        # The number of a branch that lies in no round says nothing of what came first.
+        is_in_group = child.segment.startswith("0.")
+        return not (child.span.is_branch and len(child.span.outer) == is_in_group)
+
+    def _had_passed(self, segment: str) -> bool:
+        if not self.replaying or self.span.shape is not Shape.LOOP:
+            return False
+        group, number = round_of(segment)
+        last_group, last = round_of(self.journal.last_child_of(self.key))
+        return group == last_group and 0 < number < last
+
+    async def has_awaited(self) -> bool:
+        """Say whether the call's hooks or its own code have awaited an agent, in any run."""
+        if self._has_awaited is None and not self.call.unplanned:
+            self._has_awaited = await self.journal.peek(f"{self.key}#1") is not None
+        return bool(self._has_awaited or self.call.unplanned)
 
     def effect_key(self, tag: str) -> str:
         """Return the key of the call's next effect or decision with this tag."""
@@ -169,6 +230,8 @@ class CallRecord:
             entry["outer"] = [word for word, _, _ in span.outer]
         if span.model:
             entry["model"] = span.model
+        if self.insides:
+            entry["insides"] = self.insides
         if span.returns != "steps":
             entry["returns"] = span.returns
         if self.calls_agents:

@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Self
 
 from ..kernel.call import Call
-from ..kernel.protocols import Decision, Effect
+from ..kernel.protocols import Decision, Effect, Occasion
 from ..kernel.scope import Handler
 from ..values.request import SentRequest
-from ..values.snapshot import fingerprint
+from ..values.snapshot import COUNTED_FIELDS, SCALARS, fingerprint, hash_of_insides
 from ..values.span import UNPLANNED
 from ..values.usage import Usage
 from . import failures
@@ -18,6 +18,7 @@ from .decisions import RecordedDecision
 from .effect import RecordedEffect
 from .endings import close_record
 from .format.entries import ROOT, Entry, is_replaceable
+from .hook_markers import fire_once
 from .journal import Journal
 from .moves import check_move
 from .order import ChildOrder
@@ -33,6 +34,13 @@ def recording(journal: Journal, proceed: Handler) -> Handler:
             recorder.resume_from(entry)
         return await proceed(call)
 
+    async def run_root(call: Call) -> Any:
+        token = COUNTED_FIELDS.set(journal.known_fields)
+        try:
+            return await look_up_first(call, CallRecorder(call, journal, None, ROOT).attach())
+        finally:
+            COUNTED_FIELDS.reset(token)
+
     async def wait_for_key(call: Call, parent: CallRecord) -> Any:
         return await look_up_first(call, await _awaited_child(call, parent))
 
@@ -40,7 +48,7 @@ def recording(journal: Journal, proceed: Handler) -> Handler:
         span, parent = call.result.span, record_above(call, journal)
         journal.calls += 1
         if parent is None:
-            return look_up_first(call, CallRecorder(call, journal, None, ROOT).attach())
+            return run_root(call)
         if span.place[2] == UNPLANNED:
             return wait_for_key(call, parent)
         segment = parent.admit_at(span)
@@ -64,8 +72,11 @@ async def _awaited_child(call: Call, parent: CallRecord) -> CallRecorder:
     parent.admit()
     recorder = CallRecorder(call, journal, parent, segment)
     recorder.known_hash = given_hash
+    if type(call.message) not in SCALARS:
+        recorder.insides = hash_of_insides(call.message)
     recorder.attach()
-    await parent.order.check(call, recorder.segment, same_task=recorder.task is parent.task)
+    same_task = recorder.task is parent.task
+    recorder.was_begun = await parent.order.check(call, recorder.segment, same_task=same_task)
     return recorder
 
 
@@ -94,6 +105,9 @@ class CallRecorder(CallRecord):
             beneath = (f"{self.key}/", f"{self.key}#")
             if any(loop.startswith(beneath) for loop in journal.checkpoint.loops):
                 journal.go_back(call, "another agent has taken its place")
+            return
+        if entry.get("insides", self.insides) != self.insides and not is_replaceable(entry):
+            journal.raise_if_binding(call, entry, "it was given an object with other attributes")
             return
         if "parts" in entry and entry["parts"] != self.parts_hash:
             why = "it has finished, with other steps than it has now"
@@ -131,6 +145,9 @@ class CallRecorder(CallRecord):
 
     def check_move(self, move: Any, *, last: bool = False) -> Awaitable[Callable[[], None]]:
         return check_move(self, move, last=last)
+
+    def fire_once(self, occasion: Occasion, fire: Callable[[], Awaitable[None]]) -> Awaitable[None]:
+        return fire_once(self, occasion, fire)
 
     def note_request(self, sent: SentRequest) -> Awaitable[None]:
         return self.journal.requests.add(self.key, self.call.agent.name, sent)

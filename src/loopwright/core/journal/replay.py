@@ -40,10 +40,15 @@ class Case:
     entry: Entry  # empty if there is none
     check: str  # the hash of what the effect is given now
     at_most_once: bool = False
+    is_own_work: bool = True  # and not one of the effects that the call makes on the way
 
     def is_new_and_too_late(self) -> bool:
-        is_new = self.at_most_once and not self.entry and not self.record.calls_agents
-        return is_new and self.record.is_in_the_past
+        record = self.record
+        if self.entry or (self.is_own_work and record.calls_agents):
+            return False
+        if self.at_most_once:
+            return record.is_in_the_past
+        return record.has_ended or record.replays_old_round or record.is_out_of_place
 
     def is_new(self) -> bool:
         return not self.entry
@@ -81,7 +86,7 @@ class Case:
 # The first row that fits decides. What fits none was cut off or has been reopened, and runs.
 REPLAY_TABLE: tuple[tuple[Callable[[Case], bool], Action], ...] = (
     (Case.is_done_with_this_input, Action.REPLAY_VALUE),
-    # The flow round it finished without this payment, so replaying that flow must not make it.
+    # That part of the run finished without it. A step added to a loop would run for every cycle.
     (Case.is_new_and_too_late, Action.REFUSE_NEW),
     (Case.is_new, Action.RUN),
     # The recorded outcome belongs to another input, and later steps have built on it.

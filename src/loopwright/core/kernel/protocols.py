@@ -12,6 +12,7 @@ from ..values.stops import Stopped
 from ..values.usage import Usage
 
 if TYPE_CHECKING:
+    from .call import Call
     from .once import Once
 
 
@@ -37,6 +38,16 @@ class Effect:
     once: Once | None
     wait: bool
     final: bool
+
+
+@dataclass(slots=True)
+class Occasion:
+    """A moment at which a call's hooks of one name are shown something."""
+
+    name: str
+    about: Any
+    step: Call | None  # for a step's hooks
+    prefix: str  # of the lane
 
 
 class Decision:
@@ -102,6 +113,9 @@ class Recorder(Protocol):
 
         Calling the result records the move, after which every replay must make it.
         """
+
+    def fire_once(self, occasion: Occasion, fire: Callable[[], Awaitable[None]]) -> Awaitable[None]:
+        """Await `fire()`, unless an earlier run has done so on this occasion."""
 
     def note_request(self, sent: SentRequest) -> Awaitable[None]:
         """Keep what a model is sent, for readers of the run."""

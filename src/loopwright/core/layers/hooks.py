@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..kernel.call import ASIDE, Call, Interceptor
 from ..kernel.effects import effect
-from ..kernel.protocols import Codec
+from ..kernel.protocols import Codec, Occasion
 from ..values import checks
 from ..values.errors import ConfigError
 from ..values.hooks import Hooks, StepInfo
@@ -55,9 +55,10 @@ class HookChains(dict[str, tuple[_Hook, ...]]):
         assert flow is not None
         _, number, index = child.span.place
         step = [name] if index == UNPLANNED else [name, number, index, *child.span.outer]
-        await notify(flow, "before_step", StepInfo(name, message), [step, message])
+        await notify(flow, "before_step", StepInfo(name, message), [step, message], step=child)
         result = await child.invoke()
-        await notify(flow, "after_step", StepInfo(name, message, result), [step, result.output])
+        ended = StepInfo(name, message, result)
+        await notify(flow, "after_step", ended, [step, result.output], step=child)
         return result
 
 
@@ -88,10 +89,28 @@ def hooks_of(chains: Interceptor | None) -> dict[str, list[Callable[[Any], Any]]
     return {name: [hook.function for hook in chain] for name, chain in known.items()}
 
 
-async def notify(call: Call, name: str, value: Any, about: Any = None) -> None:
-    """Show a value to each hook of this name."""
-    for hook in _chain(call, name):
-        await hook.run(call, value, (name, value if about is None else about))
+async def notify(
+    call: Call,
+    name: str,
+    value: Any,
+    about: Any = None,
+    *,
+    step: Call | None = None,
+    prefix: str = "",
+) -> None:
+    """Show a value to each hook of this name, once however often a stored run comes here."""
+    if not (chain := _chain(call, name)):
+        return
+    about = value if about is None else about
+
+    async def fire() -> None:
+        for hook in chain:
+            await hook.run(call, value, (name, about))
+
+    if call.recorder is None:
+        await fire()
+    else:
+        await call.recorder.fire_once(Occasion(name, about, step, prefix), fire)
 
 
 async def alter(call: Call, name: str, message: Any, prefix: str = "") -> Any:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cache
 from operator import is_
 from typing import Any
+
+from .redaction import names_a_secret
 
 SCALARS = frozenset({str, int, float, bool, type(None)})
 _LONG = 16  # items in a list whose hash is worth resuming
@@ -20,6 +23,11 @@ _dumps = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 # latest long lists are kept, to be continued by a list that extends one. With each goes whether
 # it holds only texts, for which Python's own comparison is strict, and ten times as fast.
 _recent: deque[tuple[list[Any], Any, bool]] = deque(maxlen=4)
+
+# Set in a stored run: gives those of a record's fields that count. See `journal/fields.py`.
+COUNTED_FIELDS: ContextVar[Callable[[Any, list[str]], list[str]] | None] = ContextVar(
+    "loopwright.fields", default=None
+)
 
 
 def snapshot(value: Any) -> Any:
@@ -55,6 +63,17 @@ def capture(value: Any, rewrite: Callable[[Any], Any] | None = None) -> tuple[An
 def identity(value: Any) -> str:
     """Hash a value with the classes and object ids that `fingerprint` ignores. Never store it."""
     return _digest(_Identifier(lean=False).copy(value))
+
+
+def hash_of_insides(value: Any) -> str:
+    """Hash what the objects with no JSON form in a value were built with, if it has any.
+
+    Only attributes that are named as a parameter of the constructor count, and no secret. Others
+    tend to change as an object is used, which a replay does not repeat.
+    """
+    copier = _Insides(lean=True)
+    copier.copy(value)
+    return _digest(sorted(copier.found))[:16] if copier.found else ""
 
 
 def legible(value: Any) -> tuple[Any, bool]:
@@ -100,6 +119,9 @@ class _Copier:
         return self._other(value)
 
     def _record(self, value: Any, names: list[str]) -> dict[str, Any]:
+        if self._lean and (counted := COUNTED_FIELDS.get()) is not None:
+            every, names = names, counted(value, names)
+            self.left_out |= len(names) < len(every)
         whole = {name: self.copy(getattr(value, name, None)) for name in names}
         if not self._lean or all(whole.values()):
             return whole
@@ -126,6 +148,21 @@ class _Identifier(_Copier):
 
     def _opaque(self, value: Any, word: str = "") -> str:
         return f"<{id(value)}>"
+
+
+class _Insides(_Copier):
+    def __init__(self, *, lean: bool) -> None:
+        super().__init__(lean=lean)
+        self.found: list[str] = []
+
+    def _opaque(self, value: Any, word: str = "") -> str:
+        code = getattr(type(value).__init__, "__code__", None)
+        if code is not None and not word:
+            for name in code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]:
+                held = getattr(value, "__dict__", {}).get(name)
+                if held and type(held) in SCALARS and not names_a_secret(name, held):
+                    self.found.append(_digest([name, held]))
+        return super()._opaque(value, word)
 
 
 class _Legible(_Copier):

@@ -28,6 +28,13 @@ class Verdict:
                 f"Verdict's done must be True or False, not a {type(self.done).__name__}. "
                 'Write Verdict(done=False, feedback="...").'
             )
+        if self.feedback is None:
+            object.__setattr__(self, "feedback", "")
+        if not isinstance(self.feedback, str):
+            raise ConfigError(
+                f"Verdict's feedback must be text, not a {type(self.feedback).__name__}. "
+                "Pass str(feedback), or a number as score=."
+            )
         if self.score is not None and (isinstance(self.score, str) or math.isnan(self.score)):
             raise ConfigError(f"Verdict's score must be a number or None, not {self.score!r}.")
 
