@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 
 import anyio
 
+from ..journal.client import CLIENT
 from ..journal.journal import JOURNAL
 from ..journal.runs import STORE, STORED_MESSAGE, recorded_run
 from ..journal.store import Store, checked_store, checked_tags
@@ -25,6 +26,7 @@ from ..layers.events.listeners import Listener
 from ..layers.memory.memory import Memory
 from ..values import checks
 from ..values.budget import Budget, checked_budget
+from ..values.client import Client
 from ..values.errors import ConfigError
 from ..values.events import Event
 from ..values.question import Question
@@ -45,6 +47,7 @@ class ResumeOptions(TypedDict, total=False):
     cache: Cache | None
     workspace: Workspace | str | os.PathLike[str] | None
     context: Any
+    client: Client | None
     on_event: Callable[[Event], object] | Sequence[Callable[[Event], object]] | None
     human: Callable[[Question], Any] | None
     answers: Mapping[str, Any] | None
@@ -62,6 +65,7 @@ class CallOptions(ResumeOptions, total=False):
         cache: Recorded model replies, to use in place of new requests.
         workspace: A folder whose files are the draft, as a `Workspace` or a path.
         context: Any object of the application's, for `current_call().context`.
+        client: What a front end has sent beside the message, as a `Client`.
         on_event: A plain or async function that hears every event, or a list of them.
         human: A plain or async function that answers a `Question`.
         store: Where to record the run, so that it can resume.
@@ -81,6 +85,7 @@ class CallOptions(ResumeOptions, total=False):
 _SHARED = [name for name in CallOptions.__annotations__ if name != "max_iterations"]
 _INHERITED: dict[str, Key[Any]] = {
     "cache": CACHE,
+    "client": CLIENT,
     "context": CONTEXT,
     "human": HUMAN,
     "store": STORE,
@@ -108,6 +113,8 @@ def accept(call: Call, options: Mapping[str, Any], own_names: Sequence[str]) -> 
         raise ConfigError("memory must be a Memory: pass memory=Memory() or store.memory(id).")
     if "cache" in given and not isinstance(given["cache"], Cache):
         raise ConfigError('cache must be a Cache, such as cache=Cache("replies").')
+    if "client" in given and not isinstance(given["client"], Client):
+        raise ConfigError('client must be a Client, such as client=Client(state={"tab": 2}).')
     if not isinstance(given.get("answers", {}), Mapping):
         raise ConfigError("answers must map question ids to answers: answers={question.id: True}.")
     if "workspace" in given:

@@ -11,18 +11,20 @@ from ..values.client import Client
 from ..values.redaction import names_a_secret
 from ..values.request import ToolSpec
 from ..values.text import to_plain
-from .format.entries import Entry
+from .format.entries import HEADER, Entry
+from .store import Store
+from .stored import find_entry
 
 CLIENT: Key[Client] = Key(Client())
 
 
 def settle_client(call: Call, header: Entry) -> None:
     """Give the call its run's client, or the header the call's."""
-    stored = client_of(header)
     if (given := call.options.get("client")) is None:
         if "client" in header:
-            CLIENT.set(call, stored)
+            CLIENT.set(call, _client_of(header))
         return
+    stored = _client_of(header)
     # A page may have lost a tool, while a call to it still waits for its result.
     names = {each.name for each in given.tools}
     tools = (*given.tools, *(each for each in stored.tools if each.name not in names))
@@ -36,7 +38,12 @@ def settle_client(call: Call, header: Entry) -> None:
     header["client"] = {name: value for name, value in fields.items() if value is not None}
 
 
-def client_of(header: Entry) -> Client:
+async def read_client(run_id: str, *, store: Store) -> Client:
+    """Return the latest `client=` that a run was given, or else an empty one."""
+    return _client_of(await find_entry(store, run_id, HEADER) or {})
+
+
+def _client_of(header: Entry) -> Client:
     stored = header.get("client", {})
     return Client(
         context=tuple(map(tuple, stored.get("context", ()))),

@@ -34,6 +34,7 @@ from ..values.snapshot import fingerprint
 from ..values.stops import StoppedByAbort
 from ..values.text import to_plain
 from .answers import offers
+from .client import settle_client
 from .closing import close_in_time, release, within_seconds
 from .conversations import RecordedMemories, memory_of_run
 from .failures import reclassify
@@ -221,6 +222,7 @@ async def _open(
         header["budget"] = asdict(options["budget"])
     elif "budget" in header:  # a resume days later must not lose the cap
         options["budget"] = Budget(**header["budget"])
+    settle_client(call, header)
     if memory := memory_of_run(call, journal, header, options.get("memory")):
         options["memory"] = memory
     if not options.get("tags", {}).items() <= lease.before.tags.items():
