@@ -100,3 +100,10 @@ async def test_a_rival_of_unknown_cost_does_not_pass_for_free():
         await tune(
             world.flow, rows(60), message="task", scorer=is_right, rivals=rivals, goal="cheapest"
         )
+
+
+async def test_a_scorer_that_never_works_is_refused_before_the_search():
+    world = World()
+    with pytest.raises(ConfigError, match="scorer failed on every output"):
+        await tune(world.flow, rows(60), message="task", scorer=lambda *_: 1 / 0, space=world.space)
+    assert world.cheap.requests == world.weak.requests == []

@@ -8,6 +8,7 @@ from loopwright.datasets import Cache, tune
 from loopwright.models import UnavailableError
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel
+from tests.support.folders import here, make
 from tests.support.tuned import World, is_right, model, rows, task_in
 
 pytestmark = pytest.mark.anyio
@@ -98,6 +99,7 @@ async def test_a_winner_that_fails_on_fresh_rows_is_not_returned():
     assert tuning.score == sum(n % 3 > 0 for n in hidden) / 30 == -tuning.comparison.difference
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_too_few_rows_to_tell_says_how_many_would():
     tuning = await tuned(World(), 40, tolerance=0.1)
     assert tuning.verdict == "cannot tell"
@@ -153,6 +155,7 @@ async def test_the_stop_rules_of_an_inner_loop_share_its_replies():
     assert len(world.requests) == sum(1 + 2 * (random.Random(n).random() >= 0.8) for n in range(40))
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_large_space_is_sampled_evenly():
     world = World()
     space = {"cycles": range(1, 7), "writer.settings.seed": range(100), "patience": [1, 2, 3]}
@@ -192,6 +195,7 @@ async def test_a_providers_outage_costs_only_its_row():
 
 
 @pytest.mark.parametrize("budget", [Budget(requests=230), Budget(usd=0.25), Budget(tokens=2900)])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_the_budget_keeps_enough_back_for_the_whole_test(budget):
     rivals = {f"r{k}": step(lambda n, k=k: (n + k) % 5 > 0, 0.001) for k in range(30)}
 
@@ -223,6 +227,7 @@ async def test_a_budget_that_ends_in_the_test_shortens_it():
 
 @pytest.mark.parametrize("keeper", ["store", "cache"])
 @pytest.mark.parametrize("budget", [None, Budget(requests=190)])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_second_tuning_pays_nothing_and_decides_alike(keeper, budget, tmp_path):
     async with SQLiteStore(tmp_path / "runs.db") as store:
         options = {"store": store} if keeper == "store" else {"cache": Cache(tmp_path)}
@@ -266,3 +271,53 @@ async def test_a_file_that_cannot_give_the_tuned_flow_says_so(tmp_path):
     tuning = await tuned(World(), 20, space={"writer.model": [able]})
     with pytest.warns(LoopwrightWarning, match="does not give the tuned flow.*writer.model"):
         tuning.save(tmp_path / "flow.toml")
+
+
+async def test_a_baseline_over_max_cost_is_not_kept_in_silence():
+    tuning = await race(step(lambda n: 1, 1), rivals={"poor": step(lambda n: 0)}, max_cost=0.1)
+    assert (tuning.winner.name, tuning.name) == ("poor", "baseline")
+    assert "$1.00 is over max_cost, $0.100" in str(tuning)
+
+
+async def test_a_scorer_that_fails_on_the_first_row_alone_is_not_refused():
+    calls = []
+
+    async def scorer(output, row):
+        calls.append(row)
+        return output / (len(calls) > 1)
+
+    rivals = {"r": step(lambda n: 1)}
+    tuning = await tune(step(lambda n: 0), rows(20), message="task", scorer=scorer, rivals=rivals)
+    assert tuning.name == "r"
+
+
+@pytest.mark.steady_clock
+async def test_the_search_leaves_half_of_the_seconds_for_the_test():
+    async def slow(text):
+        await anyio.sleep(0.05)
+        return 1
+
+    rivals = {f"r{n}": slow for n in range(40)}
+    options = {"rivals": rivals, "budget": Budget(seconds=1), "concurrency": 32}
+    tuning = await race(step(lambda n: 0), **options)
+    assert tuning.comparison.wins == 30
+    assert "The budget cut the search short" in str(tuning)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_rows_with_one_message_and_their_own_folders_are_different_rows(tmp_path):
+    folders = make(tmp_path, {f"{n}/code": str(n) for n in range(10)})
+
+    async def mend(_):
+        make(here(), {"code": "mended"})
+
+    tuning = await tune(
+        step(lambda n: 0),
+        [{"task": "task 1.", "folder": str(n)} for n in range(10)],
+        message="task",
+        scorer=lambda *_: (here() / "code").read_text() == "mended",
+        rivals={"mend": mend},
+        workspace=lambda row: folders / row["folder"],
+    )
+    assert (tuning.name, tuning.comparison.wins) == ("mend", 5)
+    assert (folders / "3/code").read_text() == "3"

@@ -140,12 +140,17 @@ class Evaluator:
             shared.waiting.clear()  # left by a call that was cut short
         if jobs:
             await self.runner.work_through(iter(jobs), partial(self._try, names), len(jobs), cap)
-        self._scorer.check()
+        if is_last:
+            self.check_scorer()
         examples = [await self.example(number) for number in numbers]
         return {
             name: FlowEvaluation(name, examples, [self._runs(name, number) for number in numbers])
             for name in names
         }
+
+    def check_scorer(self) -> None:
+        """Raise `ConfigError` if the scorer has only ever failed."""
+        self._scorer.check()
 
     async def call(
         self, agent: BaseAgent[Any, Any], message: Any, cap: Budget | None = None

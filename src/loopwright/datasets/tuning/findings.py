@@ -111,10 +111,8 @@ class Findings:
             f"{self.score(test.winner.mean)} (95% interval {low} to {high})"
         )
         if not self.has_challenger:
-            sentences = [f"{scored}{f', at {self.cost(base)} a run' if base else ''}."]
-            if self.goal.max_cost and base > self.goal.max_cost:
-                sentences.append(f"That is over max_cost, {self.cost(self.goal.max_cost)}.")
-            return sentences
+            cost = f", at {self.cost(base)} a run" if base else ""
+            return [f"{scored}{cost}.", *self._over_the_cap]
         low, high = (self.gap(end).removesuffix(" points") for end in test.comparison.interval)
         sentences = [
             f"{scored}, and the baseline {self.score(test.baseline.mean)}.",
@@ -125,7 +123,15 @@ class Findings:
             sentences.append(f"A tuning on about {test.rows_needed:,} rows would tell.")
         if own or base:
             sentences.append(f"A run costs {self.cost(own)}, and the baseline's {self.cost(base)}.")
-        return sentences
+        return [*sentences, *self._over_the_cap]
+
+    @property
+    def _over_the_cap(self) -> list[str]:
+        """The baseline is kept when nothing else will do, even if it breaks the limit."""
+        cost = self.test.costs[self.tuning.flow is self.tuning.baseline.flow]
+        if self.goal.max_cost is None or cost <= self.goal.max_cost:
+            return []
+        return [f"Note that {self.cost(cost)} is over max_cost, {self.cost(self.goal.max_cost)}."]
 
     @property
     def effort(self) -> str:

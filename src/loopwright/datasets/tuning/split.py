@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ...core.values.errors import ConfigError
 from ...core.values.snapshot import fingerprint
 from ..cases import Cases, Column
+from ..workspaces import settings_of
 
 FEWEST_ON_A_SIDE = 5
 
@@ -27,10 +28,14 @@ async def split_rows(cases: Cases, key: Column, holdout: float, seed: int) -> Sp
     """Shuffle the rows by a hash of their messages, so that the order of a file changes nothing."""
     numbers: dict[str, list[int]] = {}
     for number in range(1, cases.count + 1):
-        message = (await cases.case(number)).message
+        case = await cases.case(number)
+        message = case.message
         if isinstance(message, Mapping) and isinstance(key, str) and len(message) > 1:
             message = {name: value for name, value in message.items() if name != key}
-        numbers.setdefault(fingerprint([seed, _normalized(message)]), []).append(number)
+        content = [seed, _normalized(message)]
+        if case.workspace is not None:  # "Make the tests pass" is another task in another folder
+            content.append(settings_of(case.workspace))
+        numbers.setdefault(fingerprint(content), []).append(number)
     groups = [tuple(numbers[digest]) for digest in sorted(numbers)]
     held = round(len(groups) * holdout)
     if min(held, len(groups) - held) < FEWEST_ON_A_SIDE:

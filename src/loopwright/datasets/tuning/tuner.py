@@ -9,7 +9,6 @@ from typing import Any, Unpack, get_args
 
 from ...core.agents.base import AgentLike
 from ...core.agents.functions import as_agent
-from ...core.agents.options import CallOptions
 from ...core.layers.budget import NOTHING, Amounts
 from ...core.values import checks
 from ...core.values.budget import checked_budget
@@ -19,6 +18,7 @@ from ...observe.formatting import format_count, one_line
 from ..cases import Column, Rows, cell
 from ..evaluator import Evaluator, starts_with_model
 from ..results import paired
+from ..runner import RowOptions
 from ..scoring import ScorerLike
 from .allowance import Allowance
 from .goals import Aim, Goal, TuningVerdict, front_of, stages
@@ -50,7 +50,7 @@ async def tune(
     loop: str | None = None,
     failure_score: float | None = None,
     concurrency: int = 16,
-    **options: Unpack[CallOptions],
+    **options: Unpack[RowOptions],
 ) -> Tuning:
     """Search for a better or a cheaper flow, and test the winner on rows that had no part in that.
 
@@ -207,6 +207,7 @@ class Tuner:
                 f"The baseline failed on each of its first {len(first)} rows, so there is nothing "
                 f"to compare with. Mend this first: {one_line(crash, 500)}"
             )
+        self._evaluator.check_scorer()
         if not usage.cost and self._goal.aim == "cheapest":
             raise CHEAPEST.unmet("the baseline cost nothing")
         race.reached[baseline] = len(first)
