@@ -50,6 +50,7 @@ def tracking(proceed: Handler) -> Handler:
             output = await proceed(call)
         except BaseException:
             await tree.undo(start if is_judge else tree.kept.pop(call, await tree.settled()))
+            _tell_parent(tree, call)
             raise
         tree.kept.pop(call, None)
         is_denied = output is None and isinstance(call.result.stopped, StoppedByGuard)
@@ -57,9 +58,17 @@ def tracking(proceed: Handler) -> Handler:
             await tree.undo(start)
         elif tree.uses and not tree.is_ready:  # code above this call is about to go on
             await off_loop(tree.prepare)
+        _tell_parent(tree, call)
         return output
 
     return run
+
+
+def _tell_parent(tree: WorkingTree, call: Call) -> None:
+    """A step that is cut short reports its latest child's work, and so must leave those files."""
+    for use in tree.uses:
+        if use.call is call.parent and call.span.is_work:
+            use.work_so_far = tree.draft
 
 
 def protection_complaint(paths: list[str]) -> str:
@@ -99,7 +108,6 @@ class _TrackedEffect:
         self._has_run = True
         self._share()
         old = await tree.settled()
-        steps = len(self._call.result.steps)
         # A tagged effect is a model request or a hook. Few use the files, and those ask for them.
         use = None if self._effect.tag else await tree.enter(self._call)
         try:
@@ -108,10 +116,9 @@ class _TrackedEffect:
             if use is not None:
                 tree.uses.remove(use)
                 await off_loop(tree.look)
-                # A replay goes through its children again, so what they have left must stand.
-                is_leaf = self._effect.once or len(self._call.result.steps) == steps
-                if use.is_alone and is_leaf:
-                    await tree.undo(old)
+                if use.is_alone:
+                    # A replay skips the children of what starts once, so their work must go too.
+                    await tree.undo(old if self._effect.once else use.work_so_far or old)
             raise
         if use is not None:
             tree.uses.remove(use)

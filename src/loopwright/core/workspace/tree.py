@@ -56,9 +56,15 @@ class Project:
 
 @dataclass(slots=True, eq=False)
 class Use:
-    """A step whose code is running in the folder."""
+    """A step whose code is running in the folder.
+
+    Attributes:
+        work_so_far: The files as the latest agent that it has called left them, if it has.
+        is_alone: Whether no other step has written there meanwhile, except those that it called.
+    """
 
     call: Call
+    work_so_far: Snapshot | None = None
     is_alone: bool = True
 
 
