@@ -10,6 +10,7 @@ from loopwright import (
     LLMAgent,
     Paused,
     SequentialFlow,
+    Workspace,
     WorkspaceError,
     as_agent,
     ask,
@@ -133,3 +134,45 @@ async def test_steps_may_each_open_the_folder_themselves(repo, store):
     answers = await pause(as_agent(twice), store=store)
     await as_agent(twice).resume("job", store=store, answers=answers)
     assert texts(repo)["code"] == "4"
+
+
+async def test_a_resume_keeps_the_protection_that_the_run_began_with(repo, store):
+    workspace = Workspace(repo, protect=["old"], copy=True)
+    flow = SequentialFlow([as_agent(lambda _: ask("Go on?"), name="ask"), writes({"old/file": ""})])
+    answers = await pause(flow, store=store, workspace=workspace)
+    result = await flow.resume("job", store=store, workspace=repo, answers=answers)
+    assert (result.completed, texts(repo)) == (False, START)
+
+
+async def test_a_fork_goes_on_from_the_files_of_its_point(repo, store):
+    options = {"store": store, "workspace": repo, "human": lambda _: "yes"}
+    await build([]).call("fix", run_id="job", **options)
+    ran = []
+    await build(ran).fork("job", before="cycle 2", **options)
+    assert (texts(repo), ran) == (END, [2, 3])
+
+
+async def test_a_checkpoint_carries_the_files_of_the_cycles_that_it_skips(
+    tmp_path, repo, store, monkeypatch
+):
+    monkeypatch.setattr("loopwright.core.journal.loops.EVERY", 3)
+    replayed = []
+
+    async def write(message):
+        number = current_cycle().number
+        make(here(), {"code": "3" if number == 2 else "1", f"by {number}": ""})
+
+    async def check(message):
+        await as_agent(str).call("")  # so that a replay comes through here
+        replayed.append(current_cycle().number)
+        if current_cycle().number == 5:
+            await ask("Go on?")
+
+    flow = CycleFlow([write, check], observer=four_tests, cycles=5, returns="best")
+    answers = await pause(flow, store=store, workspace=repo)
+    replayed.clear()
+    monkeypatch.setenv("LOOPWRIGHT_SNAPSHOTS", str(tmp_path / "another machine"))
+    fresh = make(tmp_path / "elsewhere", START)
+    await flow.resume("job", store=store, workspace=fresh, answers=answers)
+    assert replayed == [4, 5]
+    assert texts(fresh) == START | {"code": "3", "by 1": "", "by 2": ""}

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import os
+import shutil
+import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import anyio
@@ -17,6 +22,7 @@ from ..core.values.built import is_ours
 from ..core.values.errors import BudgetExceeded, ConfigError, Paused, ReplayError
 from ..core.values.question import Question
 from ..core.values.result import Result
+from ..core.values.span import Role
 from ..core.values.stops import StoppedByAbort
 from ..core.values.traits import Shape
 from ..core.values.verdict import Verdict
@@ -57,7 +63,8 @@ def check_flow(
     slow, fails, is cut short, is denied by a guard, is aborted, finds the budget spent, asks a
     question and crashes.
 
-    It is a plain function, also in async code. Time is simulated, and no file is written.
+    It is a plain function, also in async code. Time is simulated, and the one trial in
+    a workspace has a temporary folder. That trial is left out where there is no `git`.
 
     Args:
         message: What the flow is called with.
@@ -88,6 +95,17 @@ def check_flow(
         raise AssertionError("\n".join([f"{found.usual.flow.name!r} breaks {heading}:", *lines]))
 
 
+@contextmanager
+def _scratch_workspace() -> Iterator[str]:
+    from ..core.workspace.commands import ON_THE_LOOP
+    from ..core.workspace.snapshots import STATE_FOLDER
+
+    with TemporaryDirectory() as folder, TemporaryDirectory() as snapshots:
+        STATE_FOLDER.set(snapshots)  # for this check alone, which has a thread of its own
+        ON_THE_LOOP.set(True)
+        yield folder
+
+
 class _Check:
     """Runs the trials, and keeps the first evidence against each promise.
 
@@ -109,6 +127,7 @@ class _Check:
         await self._check_ending(usual, "with nothing going wrong")
         await self._check_sharing()
         await self._check_copy()
+        await self._check_files()
         for at, step in enumerate(usual.steps):
             resumed = await usual.resume(step.snapshot)
             await self._check_resume(
@@ -287,6 +306,28 @@ class _Check:
                 is_refused = isinstance(step.call.result.error, BudgetExceeded)
                 hidden = f"{seen} with completed=True, though {where(step)} was refused"
                 self._expect(not (is_refused and trial.result.completed), Promise.BUDGET, hidden)
+
+    async def _check_files(self) -> None:
+        """Run the flow in a workspace, where each step writes a file of its own."""
+        trial = Trial(self.subject)
+        if sys.platform == "win32" or shutil.which("git") is None:
+            return
+        with _scratch_workspace() as folder:
+            await trial.run(workspace=folder)
+            left = set(os.listdir(folder))
+        output = trial.result and trial.result.output
+        authors = [step for step in trial.steps if step.call.result.output is output]
+        if not (isinstance(output, str) and authors):
+            return
+        author = authors[0]
+        if any(call.span.role is Role.JUDGE for call in author.call.lineage()):
+            return
+        seen = f"the flow returned the draft of {where(author)}"
+        self._expect(author.own_file in left, Promise.FILES, f"{seen}, without its files")
+        for step in trial.steps:
+            is_rival = step.call.agent is author.call.agent and step.own_file not in author.files
+            has_stayed = is_rival and step.own_file in left
+            self._expect(not has_stayed, Promise.FILES, f"{seen}, with the files of {where(step)}")
 
     async def _check_sharing(self) -> None:
         trial, results = Trial(self.subject), list[Result[Any]]()

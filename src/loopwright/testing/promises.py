@@ -66,6 +66,11 @@ class Promise(Enum):
         "Run the judge with round.judge, on the round's own context. A Writer, Escalate and "
         "current_cycle() read what that records.",
     )
+    FILES = (
+        "A workspace is left with the files of the draft that is returned, and no rival's",
+        "Name the winner of parallel branches with keep_conversation=. Make a draft that may be "
+        "dropped with context.attempt, or in context.rounds and have it judged there.",
+    )
     LOOP = (
         "A loop labels its rounds and forgets old ones",
         "Loop with `for round in context.rounds(label, limit)`, and run parts with round.step.",

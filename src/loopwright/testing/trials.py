@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -25,6 +26,7 @@ from ..core.values.result import Result
 from ..core.values.stops import StoppedByGuard, StoppedByLimit
 from ..core.values.traits import Traits
 from ..core.values.usage import Usage
+from ..core.workspace import files_of
 from .clock import Clock
 from .scratch_store import ScratchStore
 
@@ -52,6 +54,8 @@ class Step:
     snapshot: ScratchStore | None  # the store as a crash during this step would leave it
     finished_before: list[Step]
     is_recorded: bool = False
+    files: frozenset[str] = frozenset()  # in a workspace, all that were there when it ended
+    own_file: str = ""
 
     @property
     def place(self) -> tuple[str, str]:
@@ -201,6 +205,8 @@ class _StandIn(Flow[Any, Any]):
         async def work(_: object) -> Result[str | None]:
             done.append(await trial.perform(call))
             result: Result[str | None] = Result(f"<draft {next(trial.subject.serials)}>")
+            if files_of(call) is not None:
+                _write_file(done[0], f"draft {next(trial.subject.serials)}")
             if trial.fault == "denial" and done[0] is trial.victim:
                 result.output = None
                 result.completed = False
@@ -220,6 +226,13 @@ class _StandIn(Flow[Any, Any]):
         if not first.completed:
             context.end(first.stopped, completed=False)
         return last
+
+
+def _write_file(step: Step, name: str) -> None:
+    folder = current_call().workspace
+    step.own_file = name
+    (folder / step.own_file).touch()
+    step.files = frozenset(os.listdir(folder))
 
 
 def _current() -> Call:

@@ -79,7 +79,7 @@ class FlowLoop(Rounds[Round]):
         if self._call.span.is_kept or self._has_later_work():
             return
         record, draft = self._to_return()
-        self._restore_files(record)
+        self._leave_files(record)
         self._call.keep(draft)
         self._call.span.keep_output()
         self._call.result.score = record.score
@@ -96,8 +96,8 @@ class FlowLoop(Rounds[Round]):
         for record in records:
             if record.feedback is not None:
                 result.feedback = record.feedback
-        if self._files is not None and not self._call.has_ending:
-            self._restore_files_of(output)
+        if self._files is not None and not self._has_left_files:
+            self._leave_files_of(output)
         # A flow that ends its loop by hand need not say again what its judge has said.
         if output is self.draft and output is not None:
             if result.score is None:
@@ -109,13 +109,13 @@ class FlowLoop(Rounds[Round]):
             if not result.completed and self._awaits_approval(records[-1]):
                 result.rejected = True
 
-    def _restore_files_of(self, output: Any) -> None:
+    def _leave_files_of(self, output: Any) -> None:
         """Put back the files of an earlier draft that the flow's own code has chosen to return."""
-        if output is None or output is self.draft or self._call.span.is_kept:
+        if output is None or output is self.draft:
             return
         chosen = [record for record in self.state.records if record.draft is output]
         if chosen and not self._has_later_work():
-            self._restore_files(chosen[-1])
+            self._leave_files(chosen[-1])
 
     def _has_later_work(self) -> bool:
         steps = (step for step in reversed(self._call.result.steps) if is_planned(step))

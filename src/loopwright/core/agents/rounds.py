@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from time import perf_counter
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 from typing_extensions import TypeVar
 
@@ -38,6 +38,9 @@ from ..values.stops import (
 from ..values.usage import NOTHING_SPENT, spent_since
 from ..workspace import files_of
 from .unfinished import UnfinishedWork
+
+if TYPE_CHECKING:
+    from ..workspace.tree import WorkingTree
 
 Round = TypeVar("Round", covariant=True, default=Any)
 
@@ -79,6 +82,7 @@ class Rounds(Generic[Round]):
         self._call = call = lane.call
         self._payer: Result[Any] | Lane = call.result if lane is call else lane
         self._files = files_of(lane)
+        self._has_left_files = False
         self._outer = outer  # the places round its rounds
         self._open_round = open_round
         self._unfinished = unfinished
@@ -116,7 +120,7 @@ class Rounds(Generic[Round]):
         try:
             while state.number < limit:
                 if self._files is not None and state.records:
-                    self._go_back_to_revise()
+                    self._go_back_to_revise(self._files)
                 state.number += 1
                 self._is_in_round = True
                 yield self._open_round(self, state.number)
@@ -132,14 +136,17 @@ class Rounds(Generic[Round]):
         self._iterator = self._iterator or iter(self)
         return next(self._iterator)
 
-    def _go_back_to_revise(self) -> None:
+    def _go_back_to_revise(self, files: WorkingTree) -> None:
         records = self.state.records
         if (record := self.rules.to_revise(records)) is not records[-1]:
-            self._restore_files(record)
+            files.bring_back(record.changes)
 
-    def _restore_files(self, record: CycleRecord) -> None:
+    def _leave_files(self, record: CycleRecord) -> None:
+        """Put back the files of the cycle that the flow ends with."""
         if self._files is not None:
+            self._has_left_files = True
             self._files.bring_back(record.changes)
+            self._files.kept.pop(self._call, None)
 
     def _end_round(self) -> None:
         if not self._is_in_round:
@@ -252,6 +259,8 @@ class Rounds(Generic[Round]):
         if self.state.task is not FIRST_MESSAGE:
             state.task = self.state.task
         self.restore(state)
+        if self._files is not None and "files" in values:
+            await self._files.load(values["files"])
         self.draft = values["draft"]
         self.has_draft = values["has_draft"]
         if "amended" in values:
@@ -285,13 +294,16 @@ class Rounds(Generic[Round]):
         if self._amended is not None and self._amended[0] is records[-1]:
             values["amended"] = self._amended[1]
         kept = replace(state, records=without_old_cycles(records, self._kept))
+        if self._files is not None:
+            values["files"] = await self._files.save(record.changes for record in kept.records)
+            if values["files"] is None:
+                return
         await self._checkpoints.save(Saved(kept, values))
 
     @property
     def _can_be_saved(self) -> bool:
-        # A guard needs every step beneath it, and an evaluation every record. A replay of the
-        # steps is what puts a workspace's files right.
-        needs_all = WITHHELD in self._lane.scope or self._keeps_all or self._files is not None
+        # A guard needs every step beneath it, and an evaluation every record.
+        needs_all = WITHHELD in self._lane.scope or self._keeps_all
         return self._is_the_flows_own and not needs_all
 
     @property
@@ -305,7 +317,6 @@ class Rounds(Generic[Round]):
         if state.records:
             self.draft = copy_of(state.records[-1].draft)
             self.has_draft = True
-            self._restore_files(state.records[-1])
 
     # Asking the rules
 
@@ -407,7 +418,7 @@ class Rounds(Generic[Round]):
         else:
             completed = self.has_draft
         record, output = self._to_return()
-        self._restore_files(record)
+        self._leave_files(record)
         self._call.end(stopped, completed=completed, rejected=self._awaits_approval(record))
         self._call.result.score = record.score
         return output

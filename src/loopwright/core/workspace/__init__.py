@@ -7,6 +7,7 @@
     steps.py      what each step and judge does to them, and how a stored run replays that
     session.py    the start and the end of a call that has `workspace=`
     locks.py      taking turns on a folder, and clearing away what nobody uses
+    recovery.py   bringing back what a rollback has displaced
     commands.py   running a command in a folder
 
 Only this module and `settings.py` are imported by a program that uses no workspace.

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from threading import Event
 from typing import IO, NamedTuple, TypeVar
@@ -20,6 +21,9 @@ import anyio.to_thread
 from ..runtime.tasks import Task, uninterrupted
 
 T = TypeVar("T")
+
+# For an event loop with a simulated clock, which would race ahead while a thread works.
+ON_THE_LOOP = ContextVar("loopwright.files_on_the_loop", default=False)
 
 _KEPT_BYTES = 500_000  # of the start of the output, and again of its end
 _POLL = 0.02
@@ -48,12 +52,16 @@ class Ran(NamedTuple):
 
 async def off_loop(work: Callable[[], T]) -> T:
     """Run `work` in a thread, to its end, also in a task that has been cancelled."""
+    if ON_THE_LOOP.get():
+        return work()
     return await uninterrupted(lambda: _in_own_thread(work))
 
 
 async def stoppable(work: Callable[[Event], T]) -> T:
     """Run `work(stop)` in a thread. A cancellation sets `stop`, and waits for it to return."""
     stop = Event()
+    if ON_THE_LOOP.get():
+        return work(stop)
     task = Task(lambda: _in_own_thread(lambda: work(stop)))
     try:
         await task.wait()

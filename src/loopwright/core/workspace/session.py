@@ -12,6 +12,7 @@ import os
 from base64 import b64decode
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
 from pathlib import Path
 from threading import Event, Thread
 from typing import Any
@@ -32,8 +33,8 @@ from .commands import off_loop, stoppable
 from .folder import Folder
 from .locks import open_store, take_turn
 from .settings import Workspace, copy_of_workspace, refuse_if_missing
-from .snapshots import Snapshot, SnapshotStore, parents_of, state_folder
-from .steps import pack_to_json, perform_tracked, protection_complaint
+from .snapshots import END, START, Snapshot, SnapshotStore, pack_to_json, parents_of, state_folder
+from .steps import perform_tracked, protection_complaint
 from .tree import FileFork, Project, WorkingTree
 
 VERSION = 1
@@ -52,7 +53,7 @@ def working_in(workspace: Workspace, proceed: Handler) -> Handler:
         outer = files_of(call)
         if outer is None or not outer.is_in(workspace.path):
             session = Session(workspace, call)
-        elif workspace.copy and workspace is not outer.project.workspace:
+        elif workspace.copy:
             session = Session(await frozen(workspace, outer, ()), call)
         else:
             return await _within(outer, workspace, call, proceed)
@@ -99,14 +100,14 @@ async def frozen(
     def freeze(stop: Event) -> Workspace:
         if outer is not None and outer.is_in(workspace.path):
             project = outer.project
-            now = outer.record("at the start of a call").snapshot
+            now = outer.record(START).snapshot
             moved = copy_of_workspace(workspace, FileChanges((), "", now, now), project.ignored)
             moved.path = project.workspace.path
             return moved
         store = SnapshotStore(workspace.path)
         with holding_folder(store, stop, workspace.ignore, own_data) as folder:
             now = folder.snapshot.id
-            store.keep(folder.snapshot, "at the start of a call")
+            store.keep(folder.snapshot, START)
             return copy_of_workspace(workspace, FileChanges((), "", now, now), folder.ignored)
 
     return workspace if workspace.start is not None else await stoppable(freeze)
@@ -164,6 +165,8 @@ class Session:
             return await stoppable(self._open)
         self._note = self._store.home / f"run-{fingerprint([record.journal.nonce, self._key])[:20]}"
         self._entry = await record.journal.find(self._key)
+        if self._entry is not None:
+            self._workspace = _as_it_began(self._workspace, self._entry)
         try:
             tree = await stoppable(self._open)
         except WorkspaceError as error:
@@ -175,6 +178,7 @@ class Session:
             pack = await off_loop(lambda: self._store.pack(project.base, project.base))
             self._entry = {"state": "done", "version": VERSION, "base": project.base.id}
             self._entry |= {"ignored": project.ignored, "pack": pack_to_json(pack)}
+            self._entry |= {"protect": self._workspace.protect, "copy": self._workspace.copy}
             record.announce()
             if record.parent is None:
                 record.journal.header["workspace"] = str(self._workspace.path)
@@ -198,7 +202,7 @@ class Session:
             base = draft = folder.snapshot
             if self._entry is not None:
                 base = draft = self._take_up(self._entry, folder)
-            store.keep(base, "at the start of a call")
+            store.keep(base, START)
             project = Project(workspace, store, base, folder.ignored, copies)
             if workspace.copy:
                 turn.close()
@@ -285,7 +289,7 @@ class Session:
         folder = self._folder
         with self._store.explaining():
             tree.look()
-            result.changes = tree.record("at the end of a call")
+            result.changes = tree.record(END)
             if broken := tree.broken_protection():
                 result.completed = False
                 result.rejected = True
@@ -312,6 +316,14 @@ class Session:
             journal.note(
                 self._key, self._entry | {"left": tree.draft.id, "pack": pack_to_json(pack)}
             )
+
+
+def _as_it_began(workspace: Workspace, entry: dict[str, Any]) -> Workspace:
+    """A resume that is given only a path must lose no protection, of some files or of all."""
+    workspace = copy(workspace)
+    workspace.protect = tuple(dict.fromkeys([*workspace.protect, *entry.get("protect", ())]))
+    workspace.copy |= entry.get("copy", False)
+    return workspace
 
 
 def _has_ended(record: CallRecord) -> bool:

@@ -11,8 +11,10 @@ import os
 import shutil
 import subprocess
 import time
+from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,7 +25,10 @@ from ..values.errors import WorkspaceError
 
 KEPT_DAYS = 14
 DAY = 24 * 60 * 60
+START = "at the start of a call"  # why a snapshot is in the log
+END = "at the end of a call"
 _LONGEST_DIFF = 1_000_000
+_LARGEST_PACK = 10_000_000  # bytes
 _ABSENT = "000000"  # git's mode for the side of a difference that has no file
 _FOLDER = "040000"
 
@@ -45,6 +50,8 @@ _CONFIG = """\
 """
 # These outrank every `.gitattributes` in the folder.
 _ATTRIBUTES = "* -text -crlf -filter -ident !eol !working-tree-encoding !diff !merge\n"
+
+STATE_FOLDER = ContextVar("loopwright.snapshots", default="")  # outranks the environment
 
 Modes = Mapping[str, int]
 
@@ -95,7 +102,7 @@ class Clash(WorkspaceError):
 
 def state_folder() -> Path:
     """Return the folder that holds the snapshots of all workspaces."""
-    if chosen := os.environ.get("LOOPWRIGHT_SNAPSHOTS"):
+    if chosen := STATE_FOLDER.get() or os.environ.get("LOOPWRIGHT_SNAPSHOTS"):
         return Path(chosen).expanduser().resolve()
     state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
     return Path(state, "loopwright", "snapshots").expanduser().resolve()
@@ -104,6 +111,11 @@ def state_folder() -> Path:
 def without_git_variables() -> dict[str, str]:
     """Return the environment, less what a git hook round this process has pointed elsewhere."""
     return {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+
+
+def pack_to_json(pack: bytes) -> str:
+    """Return a pack as a journal holds it, or nothing if it is too large for that."""
+    return b64encode(pack).decode() if len(pack) <= _LARGEST_PACK else ""
 
 
 def joined(paths: Iterable[str]) -> bytes:
@@ -343,6 +355,12 @@ class SnapshotStore:
                 names.add(each.old)
         return self.git("pack-objects", "--stdout", "-q", given="\n".join(names).encode() + b"\n")
 
+    def pack_all(self, base: Snapshot, snapshots: Iterable[Snapshot]) -> bytes:
+        """Return what a store that has `base` needs to have all these."""
+        names = sorted({name for snapshot in snapshots for name in snapshot if name})
+        given = "".join(f"{name}\n" for name in [*names, f"^{base.tree}"]).encode()
+        return self.git("pack-objects", "--stdout", "-q", "--revs", given=given)
+
     def unpack(self, pack: bytes) -> None:
         self.git("unpack-objects", "-q", given=pack)
 
@@ -352,6 +370,11 @@ class SnapshotStore:
         """Put a snapshot in the log, which keeps it for `KEPT_DAYS`."""
         with self._log.open("a") as log:
             log.write(f"{time.time():.3f} {snapshot.id} {why}\n")
+
+    def last_ignored(self) -> list[str]:
+        """Return the rules of the latest call, which cover a store that it had in the folder."""
+        rules = self.home / "ignored"
+        return os.fsdecode(rules.read_bytes()).split("\n")[:-1] if rules.exists() else []
 
     def log(self) -> list[LogLine]:
         lines = self._log.read_text().splitlines() if self._log.exists() else []

@@ -8,7 +8,7 @@ not at all. A step that fails or is cancelled leaves no edit, in the journal or 
 from __future__ import annotations
 
 import math
-from base64 import b64decode, b64encode
+from base64 import b64decode
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
@@ -24,14 +24,8 @@ from ..values.stops import StoppedByGuard
 from ..values.verdict import Verdict
 from . import files_of
 from .commands import off_loop
-from .snapshots import Snapshot
+from .snapshots import Snapshot, pack_to_json
 from .tree import Edit, WorkingTree
-
-_LARGEST_PACK = 10_000_000  # bytes; a larger edit is only in the snapshot store
-
-
-def pack_to_json(pack: bytes) -> str:
-    return b64encode(pack).decode() if len(pack) <= _LARGEST_PACK else ""
 
 
 def tracking(proceed: Handler) -> Handler:

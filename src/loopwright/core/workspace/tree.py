@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import os
 import shutil
+from base64 import b64decode
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +25,7 @@ from ..values.errors import WorkspaceError
 from .commands import environment_for, off_loop, run_command, stoppable
 from .folder import Folder
 from .settings import Workspace
-from .snapshots import Clash, Snapshot, SnapshotStore
+from .snapshots import Clash, Snapshot, SnapshotStore, pack_to_json
 
 _SETUP_SECONDS = 1800
 _copying = Semaphore(os.cpu_count() or 1)
@@ -200,6 +201,21 @@ class WorkingTree:
             self.draft = merged
             self._replayed.clear()
             self.kept.clear()  # what they stood for has been added to
+
+    # A loop's checkpoint, which stands for the edits of the steps that a resume then skips
+
+    async def save(self, cycles: Iterable[FileChanges | None]) -> dict[str, Any] | None:
+        """Return the draft and these cycles' files as plain data, unless they are too large."""
+        project = self.project
+        draft = await self.settled()
+        snapshots = [draft, *(Snapshot.parse(each.snapshot) for each in cycles if each is not None)]
+        pack = pack_to_json(await off_loop(lambda: project.store.pack_all(project.base, snapshots)))
+        return {"draft": draft.id, "edits": project.edits, "pack": pack} if pack else None
+
+    async def load(self, saved: dict[str, Any]) -> None:
+        await off_loop(lambda: self.project.store.unpack(b64decode(saved["pack"])))
+        self.project.edits = max(self.project.edits, saved["edits"])
+        await self.undo(Snapshot.parse(saved["draft"]))
 
     # The folder
 
