@@ -27,8 +27,9 @@ from .peers import PEERS
 from .scaling import scale
 from .tables import bars_table, workload_table
 from .work import COLUMNS
+from .workspace import measure, workspace_bars
 
-WORKLOADS = [*COLUMNS, "scaling"]
+WORKLOADS = [*COLUMNS, "scaling", "workspace"]
 
 
 def machine() -> dict[str, Any]:
@@ -77,13 +78,15 @@ def main() -> int:
         for workload in workloads:
             show(f"## {workload}")
             started = monotonic()
-            if workload != "scaling":
+            if workload == "workspace":
+                results[workload] = measure(scratch)
+            elif workload != "scaling":
                 results[workload] = compare(workload, names, judged(workload), url, scratch)
             else:
                 results[workload] = scale(url, scratch) if "loopwright" in names else {}
             show(f"{workload_table(workload, results[workload])}\n({monotonic() - started:.0f} s)")
 
-    if bars := [*peer_bars(results), *scaling_bars(results)]:
+    if bars := [*peer_bars(results), *scaling_bars(results), *workspace_bars(results)]:
         show(f"## bars: {sum(bar.met for bar in bars)} of {len(bars)} met\n\n{bars_table(bars)}")
     if args.json:
         verdicts = [bar._asdict() | {"met": bar.met} for bar in bars]

@@ -29,6 +29,9 @@ def ranked(workload: str, peers: dict[str, Any]) -> list[tuple[str, Any]]:
 def workload_table(workload: str, results: dict[str, Any]) -> str:
     if workload == "scaling":
         return _scaling_table(results)
+    if workload == "workspace":
+        rows = (f"| {name} | {number(each['wall_ms'])} |" for name, each in results.items())
+        return "\n".join(["| on 20,000 files | ms |", "|---|--:|", *rows])
     first, *others = columns = COLUMNS[workload]
     stored = workload == "durable"
 

@@ -32,32 +32,18 @@ def test_the_own_loop_warns_the_model_at_turn_20(run, capsys):
     assert "stopped after turn 20: the condition waiting_for_user was met" in printed
 
 
-def test_the_fixer_repeats_until_pytest_passes(run, capsys):
-    old = "values[len(values) // 2]"
-    mean = "(sorted(values)[len(values) // 2] + sorted(values)[(len(values) - 1) // 2]) / 2"
-    model = ScriptedModel(
-        [
-            tool_call("read"),
-            tool_call("replace", old="values", new="x"),
-            tool_call("replace", old=old, new=f"sorted(values){old[6:]}"),
-            "It sorts now.",
-            tool_call("replace", old=f"sorted(values){old[6:]}", new=mean),
-            "It takes the mean of the middle two.",
-        ]
-    )
-    run("code_fixer.py", model)
+def test_the_fixer_drops_the_edit_that_made_things_worse(run, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["code_fixer.py"])
+    runpy.run_path(str(EXAMPLES / "code_fixer.py"))["main"]()
     printed = capsys.readouterr().out
-    assert printed.startswith("pytest fails\npytest fails\npytest passes\nstopped after cycle 2")
-    assert f"+    return {mean}" in printed
-    assert "3 times" in model.requests[2].messages[-1].text
-    assert "1 failed, 1 passed" in model.requests[4].messages[-1].text
+    assert printed.startswith("Tests that passed in each cycle: [3, 2, 4]")
+    assert "+    values = sorted(values)" in printed
+    assert "sum(values) //" not in printed
 
 
-def test_the_fixer_puts_the_file_back_when_it_fails(run, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("one.py").write_bytes(b"ONE = 2\r\n")
-    Path("test_one.py").write_text("from one import ONE\ndef test_one(): assert ONE == 1\n")
-    model = ScriptedModel([tool_call("replace", old="2", new="3")])
+def test_the_fixer_leaves_no_half_of_a_cycle_in_a_project_when_the_model_fails(run, tmp_path):
+    (tmp_path / "one.py").write_bytes(b"ONE = 3\r\n")
+    edits = [tool_call("edit_file", path="one.py", old=old, new=new) for old, new in ("32", "24")]
     with pytest.raises(SystemExit, match="no reply left"):
-        run("code_fixer.py", model, "one.py")
-    assert Path("one.py").read_bytes() == b"ONE = 2\r\n"
+        run("code_fixer.py", ScriptedModel([edits[0], "Done.", edits[1]]), str(tmp_path))
+    assert (tmp_path / "one.py").read_bytes() == b"ONE = 2\r\n"

@@ -19,7 +19,7 @@ from tests.support.folders import commit_all, everything, git, make
 
 pytestmark = pytest.mark.anyio
 
-SEEDS = range(int(os.environ.get("WORKSPACE_SEEDS", "8")))
+SEEDS = range(int(os.environ.get("WORKSPACE_SEEDS", "9")))
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from loopwright import (
     current_cycle,
     read_result,
 )
+from loopwright.core.journal import loop_checkpoints
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
 from loopwright.workspace import file_tools, shell_tool
@@ -155,7 +156,8 @@ async def test_a_fork_goes_on_from_the_files_of_its_point(repo, store):
 async def test_a_checkpoint_carries_the_files_of_the_cycles_that_it_skips(
     tmp_path, repo, store, monkeypatch
 ):
-    monkeypatch.setattr("loopwright.core.journal.loops.EVERY", 3)
+    monkeypatch.setattr(loop_checkpoints, "CALLS", 1)
+    monkeypatch.setattr(loop_checkpoints, "ROUNDS", 3)
     replayed = []
 
     async def write(message):

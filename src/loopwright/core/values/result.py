@@ -238,6 +238,8 @@ def work_so_far(result: Result[Any]) -> Any:
     """Return the output of an unfinished call: what it kept, or else its latest step's."""
     if result.output is None and not result.span.is_kept:
         for step in reversed(work_steps(result)):
+            if step.span.is_rolled_back:
+                continue
             if not step.span.interrupted:
                 return step.output
             if (work := work_so_far(step)) is not None:

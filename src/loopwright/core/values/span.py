@@ -77,6 +77,7 @@ class Span:
     is_kept = False  # whether the result's output is the work so far, even if it is None
     forgot_unfinished = False  # whether a loop has trimmed away work that was not completed
     interrupted = False  # by an error or a cancellation
+    is_rolled_back = False  # whether its files were, so that its output is no work so far
     is_cut_off = False  # whether the token limit ended its output
     hides_refusal = False  # whether its caller's budget stopped a step in another process
 
@@ -213,6 +214,9 @@ class Span:
     def settle(self, *, interrupted: bool) -> None:
         """Take the ending from a stored run's status, which is newer than any entry."""
         self.interrupted = interrupted
+
+    def roll_back(self) -> None:
+        self.is_rolled_back = True
 
     def cut_off(self) -> None:
         self.is_cut_off = True

@@ -73,8 +73,8 @@ class Folder:
 
     # Taking snapshots
 
-    def scan(self, *, also: Iterable[str] = (), never: Collection[str] = ()) -> Snapshot:
-        """Take a first snapshot, with the files in `also` even if they are ignored.
+    def scan(self, *, never: Collection[str] = ()) -> Snapshot:
+        """Take a first snapshot, without the paths in `never`.
 
         What is ignored now stays so. Otherwise a draft that removed a `.gitignore` would seem to
         have added the user's `.env`, and a rollback would take that away.
@@ -88,10 +88,16 @@ class Folder:
             paths = set(self._new_files(empty))
             ignored = self._git(*_IGNORED_PATHS, index=empty)
         self._ignore(map(rule_for, _innermost(split(ignored))))
-        paths.update(path for path in (*tracked, *also) if self._is_file(path))
+        paths.update(path for path in tracked if self._is_file(path))
         paths -= {path for path in paths if never and _is_within(path, never)}
         self._update(paths, gone=set(self.paths()) - paths)
         return self._conclude(self._new_folders())
+
+    def add(self, paths: Iterable[str]) -> None:
+        """Take these files into the snapshot, even if they are ignored."""
+        if lacking := list(filter(self._is_file, set(paths).difference(self.paths()))):
+            self._update(lacking, gone=())
+            self._conclude(self._new_folders())
 
     def look(self) -> Snapshot:
         """Take a snapshot. It costs little more than `git status`."""

@@ -225,12 +225,13 @@ class Session:
         self._left = Snapshot.parse(noted) if noted else None
         # The run may have changed the rules, so go by what it ignored and by what it did not.
         ignored = [*self._workspace.ignore, *entry.get("ignored", ())]
-        also = store.paths(self._left) if self._left and store.has(self._left) else ()
         folder = Folder(store, store.path, store.home, ignored)
         call = self._call
         store_of_memory = getattr(call.options.get("memory"), "store", None)
         own_data = [STORE.of(call), CACHE.of(call), store_of_memory]
-        folder.scan(also=also, never=list(_own_files(store.path, own_data)))
+        folder.scan(never=list(_own_files(store.path, own_data)))
+        if self._left is not None and self._left != folder.snapshot and store.has(self._left):
+            folder.add(store.paths(self._left))
         return folder
 
     def _start_from(self, changes: FileChanges) -> tuple[Snapshot, Snapshot]:
@@ -244,13 +245,11 @@ class Session:
         """Return the files that the run began with, unless it must not go on in this folder."""
         store = self._store
         base = Snapshot.parse(entry["base"])
-        try:
-            store.paths(base)
-        except WorkspaceError:
+        if not store.has(base):
             raise WorkspaceError(
                 f"{str(store.path)!r} does not hold the files that this run began with, and they "
                 "are in no snapshot. Resume it in a fresh checkout of those files."
-            ) from None
+            )
         if not (self._workspace.copy or self._is_past):
             self._refuse_to_overwrite(folder.snapshot, base)
         return base

@@ -222,8 +222,13 @@ class SnapshotStore:
     # Reading
 
     def has(self, snapshot: Snapshot) -> bool:
-        asked = "".join(f"{name}\n" for name in snapshot if name)
-        return b"missing" not in self.git("cat-file", "--batch-check", given=asked.encode())
+        """Say whether a snapshot can be listed. A pack may have brought only a part of it."""
+        try:
+            self.git("ls-tree", "-r", "-d", snapshot.tree)
+            self.modes(snapshot)
+        except WorkspaceError:
+            return False
+        return True
 
     def paths(self, snapshot: Snapshot) -> list[str]:
         return split(self.git("ls-tree", "-r", "-z", "--name-only", snapshot.tree))

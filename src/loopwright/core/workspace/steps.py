@@ -22,7 +22,7 @@ from ..values.snapshot import fingerprint
 from ..values.span import Role
 from ..values.stops import StoppedByGuard
 from ..values.verdict import Verdict
-from . import files_of
+from . import FILES, files_of
 from .commands import off_loop
 from .snapshots import Snapshot, pack_to_json
 from .tree import Edit, WorkingTree
@@ -32,8 +32,10 @@ def tracking(proceed: Handler) -> Handler:
     """The layer round each call that has files."""
 
     async def run(call: Call) -> Any:
-        tree = files_of(call)
-        assert tree is not None
+        fork = FILES.of(call)
+        assert fork is not None
+        fork.admit(call)
+        tree = fork.tree
         start = await tree.settled()
         is_judge = call.span.role is Role.JUDGE
         if is_judge:
@@ -42,7 +44,9 @@ def tracking(proceed: Handler) -> Handler:
                 return Verdict(False, protection_complaint(broken), -math.inf)
         try:
             output = await proceed(call)
-        except BaseException:
+        except BaseException as error:
+            if call.span.is_branch and isinstance(error, Exception):  # so it is not merged
+                call.span.roll_back()
             await tree.undo(start if is_judge else tree.kept.pop(call, await tree.settled()))
             _tell_parent(tree, call)
             raise

@@ -318,15 +318,25 @@ class FileFork:
         self.tree = tree
         self._start = tree.draft
         self._is_cut_short = False
+        self._steps: list[Call] | None = None  # of an attempt
+
+    def admit(self, call: Call) -> None:
+        steps = self._steps
+        if steps is not None and (not steps or steps[0].parent is call.parent):
+            steps.append(call)
 
     async def attempt(self, *, undone_by_failure: bool) -> FileFork:
         await self.tree.settled()
-        return FileFork(self.tree)
+        fork = FileFork(self.tree)
+        fork._steps = []
+        return fork
 
     async def keep(self) -> None:
         pass
 
     async def rewind(self) -> None:
+        for step in self._steps or ():
+            step.span.roll_back()
         await self.tree.undo(self._start)
 
     async def branch(self, *, fresh: bool) -> FileFork:
