@@ -140,7 +140,15 @@ if TYPE_CHECKING:
         waiting_for_user,
         wrap_up_loop,
     )
-    from .observe import Progress, Tracing, ask_terminal, draw, read_result, report
+    from .observe import (
+        Progress,
+        Tracing,
+        ask_terminal,
+        draw,
+        read_result,
+        report,
+        report_templates,
+    )
 else:
     __getattr__, __dir__ = _lazy_exports(
         globals(),
@@ -154,7 +162,7 @@ else:
         "ModelError Permission State Tool ToolError Writer "
         "allow_only approval_patterns ask_first compact_if_full default_loop loop tool "
         "waiting_for_user wrap_up_loop",
-        observe="Progress Tracing ask_terminal draw read_result report",
+        observe="Progress Tracing ask_terminal draw read_result report report_templates",
     )
 
 
@@ -308,6 +316,7 @@ __all__ = [
     "partial_result",
     "read_result",
     "report",
+    "report_templates",
     "route",
     "sleep",
     "supervise",

@@ -21,8 +21,8 @@ from loopwright import (
     partial_result,
     read_result,
     report,
+    report_templates,
 )
-from loopwright.observe import report_templates
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
 from tests.support.browser import evaluate

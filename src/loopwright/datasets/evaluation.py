@@ -91,11 +91,11 @@ class Evaluation(Mapping[str, FlowEvaluation]):
 
         save_evaluation(self, path)
 
-    def to_html(self) -> str:
-        """Return the page that `report(evaluation)` writes."""
+    def to_html(self, *, standalone: bool = True) -> str:
+        """Return the page that `report(evaluation)` writes, or its body for a page of your own."""
         from .page import evaluation_page
 
-        return evaluation_page(self._findings)
+        return evaluation_page(self._findings, standalone=standalone)
 
     def _repr_html_(self) -> str:
         return Page(self.to_html())._repr_html_()

@@ -37,8 +37,8 @@ class Setback(NamedTuple):
     final: CycleRecord
 
 
-def evaluation_page(findings: Findings) -> str:
-    return render("evaluation.html", view=EvaluationView(findings))
+def evaluation_page(findings: Findings, *, standalone: bool = True) -> str:
+    return render("evaluation.html", view=EvaluationView(findings), standalone=standalone)
 
 
 class EvaluationView:

@@ -233,6 +233,14 @@ class FlowEvaluation:
         """The rows that did not pass, worst first."""
         return sorted((row for row in self.rows.values() if not row.passed), key=_badness)
 
+    def paired_rows(self, other: FlowEvaluation) -> list[tuple[RowEvaluation, RowEvaluation]]:
+        """Return each row that `compare` would pair, beside the other flow's.
+
+        Raises `ConfigError` if the two have no row in common.
+        """
+        pairs = common_rows(self._examples, other._examples)
+        return [(self.rows[self._keys[a]], other.rows[other._keys[b]]) for a, b in pairs]
+
     @cached_property
     def metrics(self) -> Mapping[str, float]:
         """The mean of each metric. The first is `mean`; the others leave out rows that failed."""

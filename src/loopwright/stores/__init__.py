@@ -3,7 +3,7 @@
 from ..core.journal.forks import fork_points, fork_run
 from ..core.journal.questions import StoredQuestion
 from ..core.journal.store import Lease, LogPage, MemoryLock, News, Row, RunInfo, Signals
-from ..core.journal.stored import StoredRun, read_run
+from ..core.journal.stored import ForkOrigin, RunSummary, StoredRun, read_run, read_summary
 from ..core.values.request import SentRequest
 from .location import open_store
 from .postgres import PostgresStore
@@ -12,6 +12,7 @@ from .sql import SQLStore
 from .sqlite import SQLiteStore
 
 __all__ = [
+    "ForkOrigin",
     "Lease",
     "LogPage",
     "MemoryLock",
@@ -20,6 +21,7 @@ __all__ = [
     "Pruned",
     "Row",
     "RunInfo",
+    "RunSummary",
     "SQLStore",
     "SQLiteStore",
     "SentRequest",
@@ -30,4 +32,5 @@ __all__ = [
     "fork_run",
     "open_store",
     "read_run",
+    "read_summary",
 ]

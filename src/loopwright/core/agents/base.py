@@ -31,7 +31,7 @@ from ..kernel.call import Call, Callee
 from ..kernel.effects import effect
 from ..layers.budget import METERS, refuse_if_spent
 from ..layers.hooks import with_hooks
-from ..values.budget import Budget
+from ..values.budget import Budget, checked_budget
 from ..values.built import Built
 from ..values.cached import cached_property
 from ..values.display import Displayed
@@ -41,7 +41,7 @@ from ..values.hooks import Hooks
 from ..values.result import Result
 from ..values.traits import Arrow, Shape
 from ..values.verdict import Verdict
-from .given_parameters import given_to
+from .given_parameters import given_to, with_data
 from .options import CallOptions, ResumeOptions, accept, begin_with_options
 from .run import Run
 from .sync import run_from_sync
@@ -211,6 +211,54 @@ class BaseAgent(Callee, Built, Displayed, Generic[In, Out]):
             flow=self.name,
         )
         return await self.resume(new_id, store=store, **options)
+
+    async def submit_resume(
+        self, run_id: str, *, store: Store, budget: Budget | None = None
+    ) -> None:
+        """Have `supervise` resume a run that it would leave alone, such as one that failed.
+
+        With a larger `budget`, that may be one that its budget cut short. Raises `OwnershipError`
+        while the run is live, `RunFinishedError`, `RunAbortedError` or `UnknownRunError`.
+        """
+        from ..journal.submit import make_due
+
+        await make_due(store, run_id, self.name, budget=checked_budget(budget))
+
+    async def submit_fork(
+        self,
+        run_id: str,
+        *,
+        store: Store,
+        before: str,
+        parameters: Mapping[str, Any] | None = None,
+        new_id: str | None = None,
+        repeat_effects: bool = False,
+    ) -> str:
+        """Store a `fork` for `supervise` to take up, and return its id at once.
+
+        The supervisor runs its own flow of this name, with the original's parameters and then
+        these `parameters`. They are checked as those of a file are, so they may come from a form.
+        """
+        from ..journal.forks import fork_run
+        from ..journal.stored import read_run
+        from ..journal.submit import make_due
+
+        original = await read_run(run_id, store=store, steps=False)
+        given = {**given_to(self), **original.parameters, **(parameters or {})}
+        if given:
+            with_data(self, given, "Parameter")  # so that a bad value leaves no run behind
+        new_id = await fork_run(
+            run_id,
+            store=store,
+            before=before,
+            new_id=new_id,
+            repeat_effects=repeat_effects,
+            flow=self.name,
+        )
+        made = await store.run(new_id)
+        if made.status == "pending" and made.due is None:  # or else it was submitted before
+            await make_due(store, new_id, self.name, parameters=given)
+        return new_id
 
     def hook(self, **hooks: Unpack[Hooks]) -> Self:
         """Append functions to the hook chains, and return this agent."""

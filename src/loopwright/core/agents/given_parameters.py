@@ -35,17 +35,21 @@ def as_started(
     recorded = {key: value for key, value in header.get("parameters", {}).items() if key not in but}
     if not (missing := _missing_from(flow, recorded)):
         return flow
+    changed = with_data(flow, missing, "The stored run")
+    mark_as_given(changed, given_to(flow) | recorded)
+    return changed
+
+
+def with_data(
+    flow: BaseAgent[Any, Any], values: Mapping[str, Any], source: str
+) -> BaseAgent[Any, Any]:
+    """Return a changed copy. The values are data, which can neither name code nor move a server."""
     from .parameters.copying import Change, with_changes
     from .parameters.keys import Parameters
 
-    # With a place, they are checked as data is: a store can neither name code nor move a server.
     known = Parameters(flow)
-    changes = [
-        Change(known.find(key), new, lambda: "The stored run") for key, new in missing.items()
-    ]
-    changed = with_changes(flow, changes)
-    mark_as_given(changed, given_to(flow) | recorded)
-    return changed
+    changes = [Change(known.find(key), new, lambda: source) for key, new in values.items()]
+    return with_changes(flow, changes)
 
 
 async def keep_parameters(call: Call) -> None:

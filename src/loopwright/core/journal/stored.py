@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from ..kernel.failure import mark_of
 from ..values.changes import changes_from_json
@@ -36,6 +37,24 @@ from .tree import StoredTree
 from .window import Cycles, checked_cycles
 
 
+class ForkOrigin(NamedTuple):
+    """The run that a fork was made from, and the point `before` which the two are the same."""
+
+    run_id: str
+    before: str
+
+
+class RunSummary(NamedTuple):
+    """What a list of runs can show besides a `RunInfo`. The fields are as in `StoredRun`.
+
+    `completed` is false for a run that has not finished, or that a limit cut short.
+    """
+
+    message: Any
+    completed: bool
+    forked_from: ForkOrigin | None
+
+
 @dataclass(frozen=True, slots=True)
 class StoredRun:
     """A run's state. Values are in their JSON form.
@@ -46,6 +65,8 @@ class StoredRun:
         result: What it has come to, as `read_result` gives it.
         questions: What it waits for, if it is paused.
         refusal: Why its latest answer was not taken, if that left it paused.
+        parameters: Those that `--set`, `--parameters` or `submit_fork` gave its flow.
+        forked_from: Its original, if it is a fork.
     """
 
     info: RunInfo
@@ -53,6 +74,8 @@ class StoredRun:
     result: Result[Any]
     questions: tuple[Question, ...]
     refusal: Exception | None = None
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    forked_from: ForkOrigin | None = None
 
     @property
     def requests(self) -> list[SentRequest]:
@@ -110,7 +133,21 @@ async def read_run(
     if not steps:
         result.steps.clear()
     shown = None if is_hidden and not unchecked else message
-    return StoredRun(info, shown, result, questions, refusal)
+    parameters = header.get("parameters", {})
+    return StoredRun(info, shown, result, questions, refusal, parameters, _origin(header))
+
+
+async def read_summary(info: RunInfo, *, store: Store) -> RunSummary:
+    """Describe a run that `store.runs` has listed, in at most two queries however long it is."""
+    header = await find_entry(store, info.run_id, HEADER) or {}
+    outcome = await find_entry(store, info.run_id, OUTCOME) if info.status == "finished" else None
+    message = None if "hides_message" in header else header.get("message", {}).get("value")
+    completed = outcome is not None and outcome.get("completed", True)
+    return RunSummary(message, completed, _origin(header))
+
+
+def _origin(header: Entry) -> ForkOrigin | None:
+    return ForkOrigin(**header["forked_from"]) if "forked_from" in header else None
 
 
 async def read_result(run_id: str, *, store: Store) -> Result[Any]:

@@ -13,10 +13,10 @@ import anyio
 
 from ..runtime.tasks import uninterrupted
 from ..values.budget import Budget, checked_budget
-from ..values.errors import ConfigError, OwnershipError, ReplayError
+from ..values.errors import ConfigError, OwnershipError, ReplayError, RunFinishedError
 from ..values.snapshot import fingerprint
 from .answers import offers
-from .format.entries import HEADER, Entry, dump
+from .format.entries import HEADER, OUTCOME, Entry, dump
 from .notices import notices_of
 from .runs import checked_run_id, claim, give_back, new_header
 from .store import Store, checked_store, checked_tags
@@ -126,6 +126,43 @@ async def create_run(
         raise ReplayError(
             f"Run {run_id!r} began with another flow, message or memory. Use a new run_id."
         )
+
+
+async def make_due(
+    store: Store,
+    run_id: str,
+    flow: str,
+    *,
+    budget: Budget | None = None,
+    parameters: Mapping[str, Any] | None = None,
+) -> None:
+    """Have a supervisor resume a run that nobody is running, with any new budget and parameters."""
+    changes: dict[str, Any] = {"budget": asdict(budget)} if budget else {}
+    changes |= {"parameters": dict(parameters)} if parameters else {}
+    lease = await claim(checked_store(store), checked_run_id(run_id), None)
+    is_due = False
+    try:
+        if lease.before.flow != flow:
+            raise ReplayError(f"Run {run_id!r} belongs to the flow {lease.before.flow!r}.")
+        if (header := await find_entry(store, run_id, HEADER)) is None or "nested" in header:
+            raise ConfigError(
+                f"Run {run_id!r} cannot go on by itself: it never started, or is a part of another."
+            )
+        if lease.before.status == "finished":
+            outcome = await find_entry(store, run_id, OUTCOME) or {}
+            if budget is None or outcome.get("completed", True):
+                raise RunFinishedError(
+                    f"Run {run_id!r} has finished. Only one that its budget cut short goes on, "
+                    "and with a larger budget."
+                )
+        header.pop("setbacks", None)  # someone has looked at it, so it starts with a clean record
+        await store.append(lease, [(HEADER, dump(header | changes))])
+        is_due = True
+    finally:
+        if is_due:
+            await uninterrupted(lambda: store.release(lease, "pending", due=datetime.now(UTC)))
+        else:
+            await uninterrupted(lambda: give_back(store, lease))
 
 
 async def hand_in(
