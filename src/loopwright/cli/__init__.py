@@ -17,6 +17,7 @@ from .commands.run import fork, resume, run
 from .commands.serve import serve
 from .commands.steer import abort, send
 from .commands.tune import tune
+from .commands.ui import ui
 from .commands.worker import worker
 from .exits import CommandError, exit_code_for
 from .parameters import add_parameter_options
@@ -54,6 +55,7 @@ class _Commands(click.Group):
         draw,
         parameters,
         serve,
+        ui,
         worker,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..core.agents.base import BaseAgent
+from ..core.agents.base import BaseAgent, outline
 from ..core.agents.functions import as_agent
 from ..core.values import checks
 from ..core.values.errors import ConfigError
@@ -33,6 +33,30 @@ def load_flows(targets: Iterable[str]) -> list[BaseAgent[Any, Any]]:
     return with_given_parameters([load_flow_as_written(target) for target in targets])
 
 
+def load_applications(targets: Iterable[str]) -> list[BaseAgent[Any, Any]]:
+    """Load flows as `load_flows` does. A bare `app.py` stands for its outermost agents."""
+    flows = []
+    for target in targets:
+        place, name = _split(target)
+        flows += [load_flow_as_written(target)] if name else _outermost_agents(place)
+    return with_given_parameters(flows)
+
+
+def _outermost_agents(place: str) -> list[BaseAgent[Any, Any]]:
+    values = vars(_import(place)).values()
+    agents = {id(value): value for value in values if isinstance(value, BaseAgent)}
+    inner = {id(part) for agent in agents.values() for part in _parts_within(agent)}
+    if not agents:
+        raise CommandError(f"{place} has no agents. For a function, write {place}:function.")
+    return [agent for key, agent in agents.items() if key not in inner]
+
+
+def _parts_within(agent: BaseAgent[Any, Any]) -> Iterator[BaseAgent[Any, Any]]:
+    for part in outline(agent).parts:
+        yield part
+        yield from _parts_within(part)
+
+
 def load_flow_as_written(target: str) -> BaseAgent[Any, Any]:
     found, offer = _find(target, "flow")
     if isinstance(found, type) or not (callable(found) or hasattr(found, "call")):
@@ -48,11 +72,17 @@ def load_function(target: str, noun: str) -> Any:
     return _find(target, noun)[0]
 
 
-def _find(target: str, noun: str) -> tuple[Any, str]:
-    """Return what `target` names, and a sentence on the agents beside it, for an error."""
+def _split(target: str) -> tuple[str, str]:
+    """Return the file or module, and the name in it, which may be missing."""
     place, _, name = target.rpartition(":")
     if not place or not all(part.isidentifier() for part in name.split(".")):
-        place, name = target.removesuffix(":"), ""
+        return target.removesuffix(":"), ""
+    return place, name
+
+
+def _find(target: str, noun: str) -> tuple[Any, str]:
+    """Return what `target` names, and a sentence on the agents beside it, for an error."""
+    place, name = _split(target)
     module = _import(place)
     agents = [key for key, value in vars(module).items() if isinstance(value, BaseAgent)]
     agents = agents if noun == "flow" else []

@@ -4,10 +4,11 @@ from loopwright import ConfigError
 
 try:
     from .agui import agui_app
+    from .console import console_app
     from .mcp import FlowServer, mcp_server
 except ModuleNotFoundError as missing:
     raise ConfigError(
         f"Serving needs the package {missing.name}: pip install '/path/to/loopwright[serve]'."
     ) from missing
 
-__all__ = ["FlowServer", "agui_app", "mcp_server"]
+__all__ = ["FlowServer", "agui_app", "console_app", "mcp_server"]
