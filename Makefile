@@ -38,6 +38,7 @@ test-versions: $(VENV)/.dev
 
 bench: $(VENV)/.test
 	scripts/bench
+	$(BIN)/python -m benchmarks.stored
 
 soak: $(VENV)/.test
 	$(BIN)/python -m benchmarks.soak

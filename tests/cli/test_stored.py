@@ -115,8 +115,8 @@ def test_runs_lists_and_filters(command, monkeypatch):
     command("run", "app.py:approve", "it", "--run-id", "two")
     assert [row.split()[:3] for row in command("runs").out.splitlines()] == [
         ["RUN", "FLOW", "STATUS"],
-        ["one\\x1b[2J", "shout", "finished"],
         ["two", "approve", "paused"],
+        ["one\\x1b[2J", "shout", "finished"],
     ]
     paused = json.loads(command("runs", "--status", "paused", "--json").out)
     assert [run["run_id"] for run in paused] == ["two"]

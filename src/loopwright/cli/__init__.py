@@ -11,7 +11,8 @@ from ..core.values.errors import LoopwrightError
 from ..core.values.redaction import redact
 from .commands.batch import batch
 from .commands.evaluate import evaluate
-from .commands.inspect import draw, runs, show
+from .commands.inspect import draw, show
+from .commands.operate import answer, prune, questions, runs
 from .commands.parameters import parameters
 from .commands.run import fork, resume, run
 from .commands.serve import serve
@@ -51,6 +52,9 @@ class _Commands(click.Group):
         evaluate,
         tune,
         runs,
+        questions,
+        answer,
+        prune,
         show,
         draw,
         parameters,

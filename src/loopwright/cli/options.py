@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import reduce
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import click
 
@@ -17,6 +17,9 @@ from ..core.layers.cache import Cache, Mode
 from ..core.values.budget import Budget
 from ..core.values.errors import StoreError, UnknownRunError
 from .exits import CommandError
+
+if TYPE_CHECKING:
+    from ..stores import SQLStore
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -108,7 +111,7 @@ def store_file(location: str) -> Path | None:
     return store.path if isinstance(store := open_store(location), SQLiteStore) else None
 
 
-def read_store(location: str, read: Callable[[Store], Awaitable[T]]) -> T:
+def read_store(location: str, read: Callable[[SQLStore], Awaitable[T]]) -> T:
     """Read from a store that must already exist."""
     from ..stores import open_store
 

@@ -45,7 +45,8 @@ async def page(
         conditions.append(("status = ?", status))
     if flow is not None:
         conditions.append(("substr(flow, 1, 200) = ?", escape(flow)[:200]))
-        conditions.append(("flow = ?", escape(flow)))
+        # A plain `flow = ?` would have SQLite rewrite the line above, and lose its index.
+        conditions.append(("flow || '' = ?", escape(flow)))
     where, values = zip(*conditions, strict=True)
     source = f"{tables} WHERE {' AND '.join(where)} ORDER BY {order} LIMIT ?"
     return await _select(pool, source, [*values, min(limit or _ALL, _ALL)])

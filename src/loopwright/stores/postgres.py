@@ -130,7 +130,7 @@ class PostgresStore(SQLStore):
     `dsn` is a URL or a `key=value` connection string. The tables are created on first use, unless
     `create` is false. Up to `connections` are open at once. `timeout` is how many seconds a call
     waits for a lock or for a lost server to return. `lease` is for how many seconds a silent owner
-    on another machine keeps its run.
+    keeps its run.
     """
 
     def __init__(
@@ -168,7 +168,7 @@ class _Connection(Connection):
         return self._native.execute(_translate(sql), values or None)
 
     def begin(self) -> None:
-        self._native.execute(_BEGIN.encode(), prepare=False)
+        self._native.execute(_BEGIN.encode())
 
     def rollback(self) -> None:
         self._native.rollback()

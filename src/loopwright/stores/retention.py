@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..core.journal.checkpoints import LATEST, Range, prunable
+from ..core.journal.checkpoints import LATEST, prunable
 from ..core.journal.store import Store
 from ..core.journal.stored_log import StoredLog
 from ..core.layers.memory.log import transcript_of
@@ -67,7 +67,9 @@ class Retention:
     async def _prune_cycles(self, store: Store, before: float) -> int:
         """Remove what the checkpoints of the remaining runs have made needless, with its events."""
 
-        def remove(db: Connection, name: str, created: float, ranges: Sequence[Range]) -> int:
+        def remove(
+            db: Connection, name: str, created: float, ranges: Sequence[tuple[int, int]]
+        ) -> int:
             sql = "SELECT number FROM loopwright_runs WHERE id = ? AND created = ?"
             count = 0
             for (run,) in db.execute(sql, (name, created)).fetchall():

@@ -98,7 +98,7 @@ class SQLiteStore(SQLStore):
 
     The file is created on first use, readable by its owner only, unless `create` is false.
     `timeout` is how many seconds a call waits for a locked file. `lease` is for how many seconds
-    a silent owner keeps its run when its process cannot be seen, as in another container.
+    a silent owner keeps its run.
     """
 
     def __init__(

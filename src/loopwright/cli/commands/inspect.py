@@ -1,18 +1,18 @@
-"""`loopwright runs`, `show` and `draw`, the commands that only read."""
+"""`loopwright show` and `draw`, which describe one run or one flow."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from datetime import datetime
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from textwrap import indent
-from typing import Any, get_args
+from typing import Any
 
 import click
 
 from ... import observe
-from ...core.journal.store import RunStatus
 from ...core.values.errors import OutcomeUnknown, Paused
 from ...core.values.messages import message_to_json
 from ...core.values.request import SentRequest
@@ -27,6 +27,7 @@ from ...observe.formatting import (
 )
 from ...observe.status import ending
 from ..exits import CommandError, echo_stderr
+from ..following import print_events
 from ..loading import load_flow
 from ..options import html_option, json_option, read_store, store_option, stored_run
 from ..outcome import as_json, explain_error, resume_command, write_report
@@ -36,37 +37,23 @@ _CHILDREN, _LINES = 12, 60  # of the tree that `show` prints
 
 
 @click.command()
-@store_option()
-@click.option("--status", type=click.Choice(get_args(RunStatus)), help="Only these runs.")
-@click.option("--tag", "tags", multiple=True, metavar="NAME=VALUE", help="Only runs with this tag.")
-@json_option
-def runs(store: str, status: RunStatus | None, tags: tuple[str, ...], json_: bool) -> None:
-    """List the runs in a store, oldest first."""
-    wanted = dict(tag.split("=", 1) for tag in tags if "=" in tag)
-    if len(wanted) < len(tags):
-        raise CommandError("Give each --tag a name of its own and a value: --tag tenant=acme.")
-    found = read_store(store, lambda opened: opened.runs(status=status, tags=wanted))
-    if json_:
-        print_json(to_plain(found))
-    elif not found:
-        echo_stderr(
-            f"There are no {status + ' ' if status else ''}runs{' so tagged' * bool(tags)}."
-        )
-    else:
-        rows = [("RUN", "FLOW", "STATUS", "UPDATED")]
-        rows += [(one_line(r.run_id), one_line(r.flow), r.status, _when(r.updated)) for r in found]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        print_result("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
-
-
-@click.command()
 @click.argument("run_id")
 @store_option()
 @click.option("--requests", is_flag=True, help="Print what its models were sent.")
+@click.option("--follow", is_flag=True, help="Print its events until it ends or pauses.")
 @json_option
 @html_option
-def show(run_id: str, store: str, requests: bool, json_: bool, html: Path | None) -> None:
+def show(
+    run_id: str, store: str, requests: bool, follow: bool, json_: bool, html: Path | None
+) -> None:
     """Describe a stored run, or write its report."""
+    if follow:
+        if json_ and (requests or html):
+            raise CommandError("--follow --json prints only events. Leave out the other options.")
+        read_store(store, partial(print_events, run_id=run_id, as_json=json_))
+        if json_:
+            return
+        print_result("")
     stored = stored_run(store, run_id)
     info, result = stored.info, stored.result
     if json_:
@@ -84,8 +71,8 @@ def show(run_id: str, store: str, requests: bool, json_: bool, html: Path | None
             "run": info.run_id,
             "flow": info.flow,
             "status": info.status + (f": {reason}" if reason else ""),
-            "started": _when(info.created),
-            "updated": _when(info.updated),
+            "started": local_time(info.created),
+            "updated": local_time(info.updated),
             "spent": str(result.usage),
             "message": stored.message,
         }
@@ -134,7 +121,7 @@ def _request_as_text(sent: SentRequest) -> str:
     return "\n".join(lines)
 
 
-def _when(moment: datetime) -> str:
+def local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"
 
 

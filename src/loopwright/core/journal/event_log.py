@@ -69,6 +69,7 @@ class EventLog:
         self._waiting: list[StoredEvent] = []
         self._position = 0  # of the last event that has gone to the writer
         self._due = 0.0  # from when a batch takes the waiting events along, by `perf_counter`
+        self._spent = NOTHING_SPENT  # as of that event
         self._stored: _Stored | None = None  # if an earlier owner may have lost some
 
     @property
@@ -90,8 +91,8 @@ class EventLog:
             if body.get("is_whole") and last == self._position:
                 self._stored = None
                 return
+            stored.since = body["at"] if before else None
             if self._position - before >= _LOOK_BACK:
-                stored.since = body["at"]
                 return
 
     def put(self, event: Event) -> None:
@@ -107,7 +108,7 @@ class EventLog:
             return
         elif (values := fields_to_json(event)) is not None:
             self._add(call, event, values)
-            if type(event) is not CycleFinished:  # a replay may not bring it back
+            if event.type not in _MARKS:  # no replay would bring it back
                 self._due = 0.0
 
     async def room(self) -> None:
@@ -159,8 +160,12 @@ class EventLog:
 
     def take(self, *, at_once: bool, is_last: bool = False) -> tuple[str, str] | None:
         """Return the notice of the events that wait, if it is time for one."""
-        if not self._waiting or not (at_once or time.perf_counter() >= self._due):
+        # Spending goes with the entry that records it, so that a killed run's cost is whole.
+        spent = self._root.result.usage
+        is_due = self._waiting and (at_once or time.perf_counter() >= self._due)
+        if not is_due and (spent is self._spent or not (self._waiting or self._position)):
             return None
+        self._spent = spent
         journal, events, self._waiting = self._journal, self._waiting, []
         self._due = time.perf_counter() + SHARING
         self._position += len(events)
@@ -171,7 +176,6 @@ class EventLog:
         if is_last and (self._stored is None or not journal.unreached_of(ROOT)):
             body["is_whole"] = True
         # A replay has yet to count some of what earlier owners spent.
-        spent = self._root.result.usage
         if journal.recorded is not NOTHING_SPENT:
             spent = journal.recorded + spent_since(journal.counted, spent)
         figures = None if spent is NOTHING_SPENT else usage_to_json(spent)

@@ -48,6 +48,14 @@ _FORMS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     ),
 }
 _PLAIN = (to_plain, lambda value: value)
+_WRITERS = {
+    kind: [
+        (each.name, _FORMS.get(each.name, _PLAIN)[0])
+        for each in fields(kind)
+        if each.name not in _COMMON and not each.metadata.get("is_internal")
+    ]
+    for kind in _KINDS.values()
+}
 
 
 def call_id_of(key: str) -> int:
@@ -80,19 +88,18 @@ def fields_to_json(event: Event) -> Entry | None:
         if event.changes is not None:
             said["changes"] = changes_to_json(event.changes)
         return {"number": event.number, "score": to_plain(event.score), **said}
-    if _KINDS.get(getattr(event, "type", "")) is not type(event):
+    if (writers := _WRITERS.get(type(event))) is None:
         return None
-    return {
-        each.name: None if value is None else _FORMS.get(each.name, _PLAIN)[0](value)
-        for each in fields(event)
-        if each.name not in _COMMON and not each.metadata.get("is_internal")
-        for value in [getattr(event, each.name)]
-    }
+    values = {}
+    for name, write in writers:
+        value = getattr(event, name)
+        values[name] = value if value is None or type(value) is str else write(value)
+    return values
 
 
 def _if_short(value: Any) -> Any:
-    if value is None:
-        return None
+    if value is None or type(value) is bool:
+        return value
     # Measured first as it is, so that a long list is given up before it is copied.
     if _room_after(value, LONGEST_DRAFT) < 0:
         return TOO_LONG
@@ -124,7 +131,7 @@ def event_from_json(stored: StoredEvent, position: int) -> Event:
         )
     if kind == CallFinished.type:
         return _finished(values, common)
-    read = {
+    read: Entry = {
         name: None if value is None else _FORMS.get(name, _PLAIN)[1](value)
         for name, value in values.items()
     }

@@ -1,0 +1,81 @@
+"""The commands that look after a store: runs, questions, answer, prune and show --follow."""
+
+import json
+
+import pytest
+
+from loopwright.cli.commands import operate
+
+
+@pytest.fixture(autouse=True)
+def store(monkeypatch):
+    monkeypatch.setenv("LOOPWRIGHT_STORE", "runs.db")
+
+
+def waiting(command, *options):
+    return json.loads(command("questions", "--json", *options).out)
+
+
+def test_a_question_is_answered_without_the_code(command):
+    command("run", "app.py:approve", "it", "--run-id", "job")
+    [question] = waiting(command)
+    out = command("questions").out
+    assert all(text in out for text in ("Publish it?", question["id"], "run job", "yes / no"))
+
+    code, _, err = command("answer", "job", question["id"], "perhaps")
+    assert (code, "yes / no" in err) == (2, True)
+    assert command("answer", "job", question["id"], "no", "--by", "ann").code == 0
+    code, _, err = command("answer", "job", question["id"], "yes")
+    assert (code, "already answered by 'ann'" in err) == (2, True)
+    assert waiting(command) == []
+    assert "answered by ann" in command("questions", "--answered").out
+
+    command("resume", "app.py:approve", "job")
+    command("answer", "job", waiting(command, "--run", "job")[0]["id"], "42")
+    assert command("resume", "app.py:approve", "job").out == '[false, "42"]\n'
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("answer job abc yes", "no question 'abc'"),
+        ("answer other abc yes", "no run 'other'"),
+        ("answer job abc", "either an answer or --run-again"),
+        ("questions --run other", "no run 'other'"),
+        ("show other --follow", "no run 'other'"),
+        ("prune --older-than 30", "a unit"),
+    ],
+)
+def test_a_mistake_is_named(command, arguments, cause):
+    command("run", "app.py:approve", "it", "--run-id", "job")
+    code, _, err = command(*arguments.split())
+    assert (code, cause in err) == (2, True)
+
+
+def test_runs_come_newest_first_across_pages(command, monkeypatch):
+    monkeypatch.setattr(operate, "_PAGE", 2)
+    for name in "abcde":
+        command("run", "app.py:shout", "hi", "--run-id", name)
+    for options, wanted in [((), "edcba"), (("--limit", "3"), "edc"), (("--flow", "other"), "")]:
+        listed = json.loads(command("runs", "--json", *options).out)
+        assert "".join(run["run_id"] for run in listed) == wanted
+        assert "".join(row[0] for row in command("runs", *options).out.splitlines()[1:]) == wanted
+
+
+def test_prune_keeps_what_waits(command):
+    command("run", "app.py:shout", "hi")
+    command("run", "app.py:approve", "it", "--run-id", "job")
+    assert command("prune", "--older-than", "1d").out.startswith("Removed 0 runs")
+    assert command("prune", "--older-than", "0s").out.startswith("Removed 1 run,")
+    assert [run["run_id"] for run in json.loads(command("runs", "--json").out)] == ["job"]
+
+
+def test_show_follows_a_run_to_its_pause_or_its_end(command):
+    command("run", "app.py:approve", "it", "--run-id", "job")
+    out = command("show", "job", "--follow").out
+    assert out.startswith("approve: started\n")
+    assert out.index("asks Publish it?") < out.index("status   paused")
+
+    command("run", "app.py:capped", "hi", "--run-id", "loop")
+    lines = command("show", "loop", "--follow", "--json").out.splitlines()
+    assert json.loads(lines[-1])["result"]["output"] == "x!"
