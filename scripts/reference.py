@@ -11,6 +11,7 @@ MODULES = [
     "loopwright",
     "loopwright.datasets",
     "loopwright.models",
+    "loopwright.workspace",
     "loopwright.serve",
     "loopwright.stores",
     "loopwright.temporal",

@@ -3,7 +3,7 @@
 import pytest
 
 from loopwright import CycleFlow, Workspace, WorkspaceError, as_agent, current_cycle
-from loopwright.datasets import evaluate, load_evaluation, read_rows, run_rows
+from loopwright.datasets import evaluate, load_evaluation, read_rows, run_rows, tune
 from loopwright.stores import SQLiteStore
 from loopwright.workspace import passes
 from tests.support.folders import everything, four_tests, here, make, texts, writes
@@ -87,3 +87,17 @@ async def test_rows_beneath_a_call_have_copies_of_its_draft(tmp_path):
 
     result = await as_agent(batch).call("", workspace=make(tmp_path, {"code": "0"}))
     assert (result.output, texts(tmp_path)) == (1, {"code": "1\n"})
+
+
+async def test_tuning_scores_each_candidates_files(tmp_path):
+    repo = make(tmp_path, {"code": "1"})
+    step = as_agent(lambda _: add(1), name="step")
+    tuning = await tune(
+        CycleFlow([step], observer=four_tests, cycles=1),
+        [{"n": str(number)} for number in range(12)],
+        scorer=passes("grep 4 code"),
+        space={"cycles": [1, 3]},
+        goal="best",
+        workspace=repo,
+    )
+    assert (tuning.changes, tuning.score, texts(repo)) == ({"cycles": 3}, 1, {"code": "1"})

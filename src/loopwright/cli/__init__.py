@@ -16,6 +16,7 @@ from .commands.operate import answer, prune, questions, runs
 from .commands.parameters import parameters
 from .commands.run import fork, resume, run
 from .commands.serve import serve
+from .commands.snapshots import snapshots
 from .commands.steer import abort, send
 from .commands.tune import tune
 from .commands.ui import ui
@@ -58,6 +59,7 @@ class _Commands(click.Group):
         show,
         draw,
         parameters,
+        snapshots,
         serve,
         ui,
         worker,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..core.kernel.failure import mark_of
+from ..core.values.changes import changes_to_json
 from ..core.values.errors import (
     BudgetExceeded,
     ConfigError,
@@ -52,6 +53,7 @@ def as_json(result: Result[Any], status: str) -> dict[str, Any]:
         "duration": round(result.duration, 6),
         "error": failure,
         "questions": questions,
+        **({} if result.changes is None else {"changes": changes_to_json(result.changes)}),
     } | ({"unread": to_plain(result.unread)} if result.unread else {})
 
 

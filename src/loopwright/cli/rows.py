@@ -26,6 +26,7 @@ from .options import (
     with_options,
 )
 from .outcome import refuse_question
+from .workspace import workspace_of_rows, workspace_options
 
 T = TypeVar("T")
 Work = tuple[Runner, Coroutine[Any, Any, T]]
@@ -49,6 +50,7 @@ rows_options = with_options(
         "--concurrency", type=click.IntRange(1), default=16, metavar="N", help="Rows at once (16)."
     ),
     store_option(required=False),
+    workspace_options,
     spending_options,
     quiet_option,
 )
@@ -70,6 +72,9 @@ class RowsJob:
     concurrency: int
     store: str | None
     quiet: bool
+    workspace: str | None
+    protect: tuple[str, ...]
+    setup: str | None
     signals: list[int] = field(default_factory=list)  # that interrupted it
     _threads: set[threading.Thread] = field(default_factory=lambda: set(threading.enumerate()))
 
@@ -106,7 +111,9 @@ class RowsJob:
     ) -> T | None:
         async with opened_store(self.store) as store:
             human = refuse_question if store is None else None
-            runner, work = start({**self.spending, "store": store, "human": human})
+            workspace = workspace_of_rows(self.workspace, self.protect, self.setup)
+            options = {"store": store, "human": human, "workspace": workspace}
+            runner, work = start(self.spending | options)
             runner.convert = cell_as_message
             try:
                 with (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,11 @@ import click
 
 from ..core.workspace.settings import Workspace
 from .exits import CommandError
+from .options import with_options
 
 _COLUMN = re.compile(r"\{([^{}]+)\}")
 
-WORKSPACE_OPTIONS = (
+workspace_options = with_options(
     click.option(
         "--workspace",
         metavar="FOLDER",
@@ -26,18 +27,19 @@ WORKSPACE_OPTIONS = (
 )
 
 
-def take_workspace(settings: dict[str, Any]) -> Workspace | Callable[[Any], Workspace] | None:
-    """Remove those options from a command's settings, and return the call's `workspace`."""
-    folder = settings.pop("workspace")
-    protect = settings.pop("protect")
-    setup = settings.pop("setup")
+def workspace_of(folder: str | None, protect: Sequence[str], setup: str | None) -> Workspace | None:
     if folder is None:
         if protect or setup:
             raise CommandError("--protect and --setup need a folder: add --workspace repo.")
         return None
-    has_rows = "key" in settings
-    if not (has_rows and _COLUMN.search(folder)) or Path(folder).is_dir():
-        return Workspace(folder, protect=protect, setup=setup)
+    return Workspace(folder, protect=protect, setup=setup)
+
+
+def workspace_of_rows(
+    folder: str | None, protect: Sequence[str], setup: str | None
+) -> Workspace | Callable[[Any], Workspace] | None:
+    if folder is None or not _COLUMN.search(folder) or Path(folder).is_dir():
+        return workspace_of(folder, protect, setup)
 
     def of_row(row: Mapping[str, Any]) -> Workspace:
         from ..datasets.cases import cell
@@ -54,9 +56,7 @@ def take_workspace(settings: dict[str, Any]) -> Workspace | Callable[[Any], Work
     return of_row
 
 
-def workspace_arguments(workspace: object) -> str:
+def workspace_arguments(folder: str | None, setup: str | None) -> str:
     """Return what a command that goes on with a run must repeat. The run keeps `--protect`."""
-    if not isinstance(workspace, Workspace):
-        return ""
-    setup = ["--setup", workspace.setup] if workspace.setup else []
-    return " " + shlex.join(["--workspace", str(workspace.path), *setup])
+    given = {"--workspace": folder, "--setup": setup}
+    return "".join(f" {name} {shlex.quote(value)}" for name, value in given.items() if value)

@@ -22,6 +22,7 @@ from ...core.journal.format.entries import HEADER
 from ...core.journal.runs import STORED_MESSAGE
 from ...core.journal.stored import find_entry
 from ...core.kernel.failure import partial_result
+from ...core.values.changes import some_of
 from ...core.values.errors import AnswerError, LoopwrightError, OutcomeUnknown
 from ...core.values.result import Result
 from ...observe import Progress, ask_terminal
@@ -53,9 +54,11 @@ from ..options import (
 )
 from ..outcome import as_json, explain_error, refuse_question, resume_command, write_report
 from ..streams import print_json, print_result, redirect_user_output
+from ..workspace import workspace_arguments, workspace_of, workspace_options
 
 _shared = with_options(
     click.option("--context", metavar="TEXT", help="The call's context, such as a user's id."),
+    workspace_options,
     spending_options,
     json_option,
     html_option,
@@ -203,6 +206,9 @@ class _Job:
     html: Path | None
     no_input: bool
     quiet: bool
+    workspace: str | None
+    protect: tuple[str, ...]
+    setup: str | None
     _threads: set[threading.Thread] = field(default_factory=lambda: set(threading.enumerate()))
 
     def execute(
@@ -210,6 +216,7 @@ class _Job:
     ) -> tuple[Result[Any], int | None]:
         """Return the result or the work so far, and the signal that interrupted it."""
         options |= self.spending | {"context": self.context}
+        options["workspace"] = workspace_of(self.workspace, self.protect, self.setup)
         options["on_event"] = None if self.quiet else Progress()
         if not self.no_input and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
             options["human"] = ask_terminal
@@ -247,6 +254,9 @@ class _Job:
         for message in result.unread:
             echo_stderr(f"No loop took this message: {one_line(message, 500)}")
         resume = self.store and resume_command(self.target, str(self.run_id), self.store)
+        resume = resume and resume + workspace_arguments(self.workspace, self.setup)
+        if result.changes and not self.quiet:
+            echo_stderr(f"Changed in {self.workspace}: {some_of(result.changes.files)}")
         if resume and self.context is not None:
             resume += f" --context {shlex.quote(self.context)}"
         if error is not None or interrupted_by:

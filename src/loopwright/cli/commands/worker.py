@@ -16,6 +16,7 @@ from ..exits import CommandError, echo_stderr, exit_process, on_signals
 from ..loading import load_flows
 from ..options import check_store_folder, store_option
 from ..streams import redirect_user_output
+from ..workspace import workspace_of, workspace_options
 
 
 @click.command()
@@ -44,6 +45,7 @@ from ..streams import redirect_user_output
     help="How long runs get to finish at shutdown, before they are handed on.",
 )
 @click.option("--once", is_flag=True, help="Without Temporal: stop when no run is due.")
+@workspace_options
 def worker(targets: tuple[str, ...], store: str, **settings: Any) -> None:
     """Keep the stored runs of these flows going.
 
@@ -54,13 +56,16 @@ def worker(targets: tuple[str, ...], store: str, **settings: Any) -> None:
     """
     threads = set(threading.enumerate())
     once = settings.pop("once")
+    workspace = workspace_of(*map(settings.pop, ("workspace", "protect", "setup")))
     with redirect_user_output():
         flows = load_flows(targets)
         if not (settings["temporal"] or settings["task_queue"] or _is_temporal_configured()):
             check_store_folder(store)
-            asyncio.run(_supervise(flows, store, settings["concurrency"], settings["grace"], once))
-        elif once:
-            raise CommandError("--once is for a worker without Temporal. Leave out one of them.")
+            limits = settings["concurrency"], settings["grace"]
+            asyncio.run(_supervise(flows, store, *limits, once, {"workspace": workspace}))
+        elif once or workspace:
+            option = "--once" if once else "--workspace"
+            raise CommandError(f"{option} is for a worker without Temporal. Leave out one of them.")
         else:
             settings["task_queue"] = settings["task_queue"] or "loopwright"
             asyncio.run(_serve(flows, store, settings))
@@ -79,13 +84,18 @@ def _is_temporal_configured() -> bool:
 
 
 async def _supervise(
-    flows: list[BaseAgent[Any, Any]], location: str, concurrency: int, grace: float, once: bool
+    flows: list[BaseAgent[Any, Any]],
+    location: str,
+    concurrency: int,
+    grace: float,
+    once: bool,
+    options: Any,
 ) -> None:
     from ...core.agents.supervisor import Supervisor
     from ...stores import open_store
 
     async with open_store(location) as store:
-        supervisor = Supervisor(flows, store=store, options=None, concurrency=concurrency)
+        supervisor = Supervisor(flows, store=store, options=options, concurrency=concurrency)
         loop, scope = asyncio.get_running_loop(), anyio.CancelScope()
 
         def stop() -> None:

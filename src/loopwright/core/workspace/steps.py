@@ -126,11 +126,10 @@ class _TrackedEffect:
         return value
 
     def _note_edit(self, old: Snapshot) -> None:
-        project = self._tree.project
-        if (new := self._tree.look()) != old:
-            pack = project.store.pack(old, new) if self._call.recorder else b""
-            project.edits += 1
-            self._edit = Edit(project.edits, old, new, pack)
+        edit = self._tree.edit_since(old)
+        if edit is not None and self._call.recorder:
+            edit = replace(edit, pack=self._tree.project.store.pack(edit.old, edit.new))
+        self._edit = edit
 
     # An approved or at-most-once call starts in one attempt, and the others are given its value.
     # They must be given its edit as well, or they would report work that their files lack.

@@ -50,7 +50,6 @@ class Project:
     base: Snapshot  # what changes are measured from
     ignored: list[str]
     copies: Path
-    edits: int = 0
     # What each call that starts only once has done, for the other attempts that share its start.
     once: dict[Any, Edit | None] = field(default_factory=dict)
 
@@ -89,6 +88,7 @@ class WorkingTree:
         self._is_exposed = False  # whether code that is no step has been given the path
         self._is_closed = False
         self._lock = RLock()
+        self._edits = 0
         self._replayed: deque[Edit] = deque(maxlen=100)
         self._changes: FileChanges | None = None
 
@@ -112,6 +112,14 @@ class WorkingTree:
                 found = self._folder.look()
                 self.draft = self.project.store.apply(seen, found, self.draft, merge=False)
             return self.draft
+
+    def edit_since(self, old: Snapshot) -> Edit | None:
+        """Look, and number what is new in the same moment, so that numbers are in its order."""
+        with self._lock:
+            if (new := self.look()) == old:
+                return None
+            self._edits += 1
+            return Edit(self._edits, old, new)
 
     def current(self) -> Snapshot:
         return self.look() if self.may_have_changed else self.draft
@@ -165,7 +173,7 @@ class WorkingTree:
         """Apply what a step did in an earlier run or, with `merge`, in another attempt."""
         store = self.project.store
         with self._working():
-            self.project.edits = max(self.project.edits, edit.number)
+            self._edits = max(self._edits, edit.number)
             if edit.pack:
                 store.unpack(edit.pack)
             elif not store.has(edit.new):
@@ -210,11 +218,11 @@ class WorkingTree:
         draft = await self.settled()
         snapshots = [draft, *(Snapshot.parse(each.snapshot) for each in cycles if each is not None)]
         pack = pack_to_json(await off_loop(lambda: project.store.pack_all(project.base, snapshots)))
-        return {"draft": draft.id, "edits": project.edits, "pack": pack} if pack else None
+        return {"draft": draft.id, "edits": self._edits, "pack": pack} if pack else None
 
     async def load(self, saved: dict[str, Any]) -> None:
         await off_loop(lambda: self.project.store.unpack(b64decode(saved["pack"])))
-        self.project.edits = max(self.project.edits, saved["edits"])
+        self._edits = max(self._edits, saved["edits"])
         await self.undo(Snapshot.parse(saved["draft"]))
 
     # The folder
