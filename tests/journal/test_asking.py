@@ -193,14 +193,16 @@ async def test_bad_answers_lose_nothing(store, run):
 
 
 async def test_an_answer_does_not_carry_over_to_a_changed_question(run):
-    amounts = iter([10, 1000])
+    amounts = iter([10, 1000, 1000])
 
     @as_agent
     async def flow(_):
         return await approve(f"Pay {next(amounts)}?")
 
     [small] = await paused(flow.call("x", **run))
-    assert texts(await paused(flow.call("x", **run, answers={small.id: True}))) == ["Pay 1000?"]
+    with pytest.raises(AnswerError, match="was not used"):
+        await flow.call("x", **run, answers={small.id: True})
+    assert texts(await paused(flow.call("x", **run))) == ["Pay 1000?"]
 
 
 async def test_a_deploy_may_change_prompts_models_and_settings(store, run):

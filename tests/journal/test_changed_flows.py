@@ -23,6 +23,7 @@ from loopwright import (
     Verdict,
     as_agent,
     ask,
+    current_call,
     current_cycle,
 )
 from loopwright.testing import ScriptedModel
@@ -80,9 +81,12 @@ async def test_a_finished_flow_that_goes_another_way_pays_nobody_else(steps, run
 
 
 async def test_a_child_that_its_caller_gave_up_on_is_not_taken_for_a_new_one(run):
+    async def slow(_):
+        await anyio.sleep_forever()
+
     async def impatient(message):
         with anyio.move_on_after(0.02):
-            await as_agent(lambda _: anyio.sleep_forever(), name="slow").call(message)
+            await as_agent(slow).call(message)
         return message
 
     flow = CycleFlow([impatient, ask_in_cycle_4], cycles=4)
@@ -191,6 +195,15 @@ async def test_an_object_that_was_built_with_other_values_is_another_message(run
     given["total"] = 99
     with pytest.raises(ReplayError, match="other attributes"):
         await flow.call("x", **run)
+
+
+async def test_a_call_with_another_context_is_not_given_the_runs_result(store, run):
+    flow = as_agent(lambda _: f"records of {current_call().context}", name="records")
+    for _ in range(2):
+        assert (await flow.call("q", context="ann", **run)).output == "records of ann"
+    with pytest.raises(ReplayError, match="another context"):
+        await flow.call("q", context="bob", **run)
+    assert (await flow.resume("run", store=store, context="admin")).output == "records of ann"
 
 
 def refund_class(kind, *, has_gained):

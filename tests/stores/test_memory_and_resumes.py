@@ -77,6 +77,8 @@ async def test_a_worker_that_was_replaced_brings_back_nothing(store, tmp_path, i
     async def refund() -> str:
         await store.release(await store.claim("job", force=True), "cancelled")
         await store.delete("job")
+        memory.clear()
+        await memory.save()
         scope.cancel()  # before any write to the journal has told it so
         await anyio.sleep_forever()
 

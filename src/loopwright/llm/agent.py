@@ -215,6 +215,8 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
         state = call.local = call.result.state = State(dialogue)
         early_failure = None  # before the model's first reply
         try:
+            if conversation is not None and call.recorder is not None and not call.replaying:
+                await conversation.report_message(dialogue.task)
             await self._loop(self, state)
             await dialogue.make_move("end")
         except BaseException as error:

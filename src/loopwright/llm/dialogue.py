@@ -12,7 +12,7 @@ from ..core.kernel.call import CURRENT, Call
 from ..core.layers.inbox import claim_inbox
 from ..core.layers.memory.conversation import Conversation
 from ..core.values.errors import LoopwrightError
-from ..core.values.messages import NOT_RUN, Message, ToolCall
+from ..core.values.messages import NO_RESULT_YET, NOT_RUN, Message, ToolCall
 from ..core.values.span import Place
 from ..core.values.stops import (
     Stopped,
@@ -217,6 +217,12 @@ class Dialogue:
     def add_results(self, results: Iterable[Message]) -> None:
         self.transcript.messages += [*results, *self._held]
         self.pending, self._held = (), []
+
+    async def report_pending(self) -> None:
+        """Tell the memory of the calls that are under way, or a kill would hide their effects."""
+        if self.conversation is not None and self.conversation.memory is not None:
+            open_results = [Message("tool", NO_RESULT_YET, call_id=c.id) for c in self.pending]
+            await self.conversation.report_tools([*self.transcript.messages, *open_results])
 
     def skip_pending(self) -> list[Message]:
         """Answer the pending calls as not run, and return those results."""

@@ -16,7 +16,7 @@ from ..core.journal.format.codec import PLAIN
 from ..core.journal.journal import JOURNAL
 from ..core.kernel.call import Call
 from ..core.kernel.effects import effect
-from ..core.kernel.once import Claim, Once, Start
+from ..core.kernel.once import Claim, Once, Start, StartWatcher
 from ..core.layers.events.channels import publish
 from ..core.layers.memory.session import starting_clean
 from ..core.values import checks
@@ -49,7 +49,7 @@ class _CallAgain(ToolError):
     """The tool still takes the allowed arguments, but would now do more than they show."""
 
 
-class ToolStep(BaseAgent[ToolCall, str]):
+class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
     """Runs one tool call. At every moment, `outcome` is what to tell the model if it ends then."""
 
     _call_traits = Traits(kind="tool", shape=Shape.TOOL)
@@ -68,6 +68,9 @@ class ToolStep(BaseAgent[ToolCall, str]):
         self._arguments: Arguments | None = None
         self._edit_note = ""
         self.ticket = Ticket(None)
+
+    async def before_start(self) -> None:
+        await dialogue_of(self._state).report_pending()
 
     def as_result(self) -> Message:
         """Return what the model is told."""

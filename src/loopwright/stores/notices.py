@@ -10,7 +10,7 @@ from ..core.journal.notices import fields_of
 from .database import Connection, EventRow
 from .encoding import checksum, escape
 from .memories import link_memory
-from .questions import close_question, keep_only, open_question
+from .questions import close_question, forget_start, keep_only, note_start, open_question
 
 
 class Notices(NamedTuple):
@@ -41,6 +41,8 @@ class Notices(NamedTuple):
 _FILERS: dict[str, Callable[..., object]] = {
     "asked": lambda db, run, body, *fields: open_question(db, run, body, *fields, again=False),
     "reopened": lambda db, run, body, *fields: open_question(db, run, body, *fields, again=True),
+    "started": note_start,
+    "ended": lambda db, run, _, key: forget_start(db, run, key),
     "closed": lambda db, run, _, *fields: close_question(db, run, *fields),
     "waiting": lambda db, run, _, ids: keep_only(db, run, ids),
     "inside": lambda db, run, _, outer: db.execute(

@@ -157,6 +157,19 @@ def open_question(
         _forget_due(db, run)
 
 
+def note_start(db: Connection, run: int, body: str, key: str) -> None:
+    """Keep a question that nobody sees unless a claim finds the run's owner dead."""
+    open_question(db, run, body, key, None, again=False)
+    db.execute(
+        "UPDATE loopwright_questions SET state = 'started' WHERE run = ? AND id = ?", (run, key)
+    )
+
+
+def forget_start(db: Connection, run: int, key: str) -> None:
+    sql = "DELETE FROM loopwright_questions WHERE run = ? AND id = ? AND state = 'started'"
+    db.execute(sql, (run, key))
+
+
 def close_question(db: Connection, run: int, key: str, state: str) -> None:
     sql = "UPDATE loopwright_questions SET state = ? WHERE run = ? AND id = ?"
     # No answer is lost: one that beats an expiry stands, and a run may only be shutting down.

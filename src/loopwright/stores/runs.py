@@ -115,6 +115,12 @@ class Runs:
                 "updated = {now} WHERE number = ?",
                 (holder, self._lease, found.info.position),
             )
+            if found.info.status == "running":  # what its owner had started has no outcome
+                db.execute(
+                    "UPDATE loopwright_questions SET state = 'open' "
+                    "WHERE run = ? AND state = 'started'",
+                    (found.info.position,),
+                )
             claim = Claim(run_id, found.claims + 1, found.info, holder, [found.signals])
             return claim
 

@@ -15,7 +15,7 @@ import anyio
 from ..journal.answers import as_json, validated
 from ..journal.format.codec import Codec
 from ..journal.idle import can_pause
-from ..journal.journal import Journal
+from ..journal.journal import QUESTION, Journal
 from ..journal.questions import listing_of
 from ..journal.record import WORKING, record_of
 from ..journal.timers import Wait, recorded_due
@@ -180,6 +180,12 @@ class _Ask(BaseAgent[Any, Any]):
             )
         journal, listing = record.journal, listing_of(question)
         was_asked = await journal.find(f"?{question.id}") is not None
+        if not was_asked and record.parent is not None:
+            journal.note(f"{record.key}{QUESTION}", {"id": question.id})
+            # In one task, the question that was answered would have come in place of this one.
+            if record.task is record.parent.task:
+                unused = journal.answers.drop_unused(record.parent.key, question.path)
+                journal.idle.refusal = unused or journal.idle.refusal
         await journal.answers.expect(listing)
         await publish(call, QuestionAsked, question=question, replayed=was_asked)
         arrival = partial(journal.answers.arrival, question.id)

@@ -161,6 +161,7 @@ class Answers:
         self._refusals: dict[str, str] = {}
         self._arrivals: dict[str, anyio.Event] = {}
         self._abandoned: set[str] = set()
+        self._askers: dict[str, str] = {}
 
     def __contains__(self, question_id: str) -> bool:
         return question_id in self.offered
@@ -250,6 +251,31 @@ class Answers:
             kind, listing = "reopened", listing | {"refusal": refusal}
         self.asked[question_id] = listing
         self._list(notice_key(kind, question_id, expires), listing)
+
+    def note_start(self, listing: Entry) -> None:
+        """Have the store list an effect's outcome as unknown, if this process dies before it."""
+        self._list(notice_key("started", listing["id"]), listing)
+
+    def note_end(self, question_id: str) -> None:
+        self._list(notice_key("ended", question_id), {})
+
+    def note_asker(self, question_id: str, asker: str) -> None:
+        """Take note of the key of the call that asked a question in an earlier run."""
+        self._askers[question_id] = asker
+
+    def drop_unused(self, asker: str, path: str) -> AnswerError | None:
+        """Drop the answers that a call has gone past without taking, and return the error."""
+        unused = [each for each in self.offered if self._askers.get(each) == asker]
+        for question_id in unused:
+            del self.offered[question_id]
+            self._note(f"?{question_id}", {"state": "asked"})
+            self.close(question_id, "taken")
+        if not unused:
+            return None
+        return AnswerError(
+            f"The answer to {unused[0]!r} was not used: {path!r} no longer asks that question, or "
+            "asks it with other words or data. Resume the run, and answer what it asks now."
+        )
 
     async def ask_for(self, inner: Answers) -> None:
         """Ask the open questions of a run inside this one, which has stopped for them."""

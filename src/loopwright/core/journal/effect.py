@@ -10,7 +10,7 @@ import anyio
 from ..kernel.call import Call
 from ..kernel.effects import Work, begin_once
 from ..kernel.idempotency import idempotency_key
-from ..kernel.once import Claim, Once, Start, take_over
+from ..kernel.once import Claim, Once, Start, StartWatcher, take_over
 from ..kernel.protocols import Codec, Effect
 from ..layers.budget import METERS
 from ..layers.memory.conversation import SkippedTurns
@@ -44,7 +44,7 @@ class RecordedEffect(Working):
 
     __slots__ = (
         *("_call", "_journal", "_effect", "_tag", "_codec", "_once", "_base", "_earlier"),
-        *("_tries", "_claim", "_start"),
+        *("_tries", "_claim", "_start", "_unknown_id"),
     )
 
     def __init__(self, record: CallRecord, effect: Effect) -> None:
@@ -58,6 +58,7 @@ class RecordedEffect(Working):
         self._once = effect.once
         self._earlier: Entry | None = None
         self._tries = 0  # how often an at-most-once effect has started in this place
+        self._unknown_id = ""  # of the question that a kill would leave, once it has started
         self._claim: Claim | None = None
         self._start: Start | None = None  # which other attempts may share
         self.key = record.effect_key(tag) if tag else record.key
@@ -168,9 +169,17 @@ class RecordedEffect(Working):
         return decoded(self._journal, self._call, self._codec, start.entry, self._base)
 
     async def _begin(self, start: Start) -> Any:
+        call, journal = self._call, self._journal
+        for each in call.lineage():
+            if isinstance(each.agent, StartWatcher):
+                await each.agent.before_start()
         self._tries += 1
-        start.question_id = self.record.question_id(self._tries)
-        await self._journal.write(self.key, self._entry("started"))
+        start.question_id = self._unknown_id = self.record.question_id(self._tries)
+        unknown = OutcomeUnknown(
+            journal.run_id, call.path, start.question_id, idempotency_key(call)
+        )
+        journal.answers.note_start(listing_of_unknown(unknown))
+        await journal.write(self.key, self._entry("started"))
         try:
             return await self._perform(self._effect.work)
         except Exception as error:
@@ -273,6 +282,7 @@ class RecordedEffect(Working):
     def _leave_open(self) -> None:
         """Take back the mark of a start. A run pauses only when nothing is under way in it."""
         record = self.record
+        self._journal.answers.note_end(self._unknown_id)
         record.is_leaf = False
         record.calls_agents = True
         record.entry = record.describe("begun") | record.spending(self._earlier)
@@ -350,6 +360,8 @@ class RecordedEffect(Working):
         entry |= record.spending(self._earlier)
         if self._tries:
             entry["once"] = self._tries
+        if self._unknown_id and state in ("done", "failed"):
+            self._journal.answers.note_end(self._unknown_id)
         if self._claim is not None and self._start is not None:
             entry["claim"] = self._claim.to_json(self._start)
         self._earlier = entry

@@ -37,6 +37,8 @@ def close_record(record: CallRecord, call: Call) -> None:
         return
     if record.span.interrupted:
         _prepare_to_resume(record)
+    elif record.journal.answers.offered:
+        record.journal.broken = record.journal.answers.drop_unused(record.key, call.path)
     if not record.is_leaf:
         record.journal.advance_revision(record.entry or {})
         _record_ending(record)

@@ -23,6 +23,7 @@ from .store import Lease, Row, Store
 from .writer import BatchWriter
 
 FORMAT = 3
+QUESTION = "#question"  # after the key of a call that waits for a person, for its question's id
 _READABLE = (1, 2, 3)
 
 
@@ -108,6 +109,9 @@ class Journal:
             if "#" in key:
                 if MARK in key:
                     self.requests.take_in(key, load(self.run_id, key, body))
+                elif key.endswith(QUESTION):
+                    asker = key.rpartition("/")[0]
+                    self.answers.note_asker(load(self.run_id, key, body)["id"], asker)
             elif '"usage":' in body or '"claim":' in body or key[0] == "?" or key == HEADER:
                 self._take_in(key, body)
 
@@ -117,6 +121,8 @@ class Journal:
         elif key[0] == "?":
             if (entry := load(self.run_id, key, body))["state"] == "offered":
                 self.answers.offered[key[1:]] = entry
+            elif entry["state"] != "asked":
+                self.answers.note_asker(key[1:], "")  # which waits for it no longer
         elif key != OUTCOME:
             entry = load(self.run_id, key, body)
             for series_id in entry["claim"]["route"] if "claim" in entry else ():

@@ -25,7 +25,7 @@ from ..values.usage import spent_since
 from .checkpoints import Sweep
 from .format.codec import Unstorable
 from .format.entries import Entry, dump, round_of, segment_of, usage_of, usage_to_json
-from .format.untyped import untyped_from_json, untyped_to_json
+from .format.untyped import UntypedSeries
 from .history import records_to_json, state_from_json, state_to_json
 from .record import CallRecord, record_of
 from .store import Row
@@ -78,9 +78,10 @@ class LoopCheckpoints:
             return journal.go_back(call, "it is to retry its failures")
         if (restore_conversations := self._conversations.restoring(entry["said"])) is None:
             return journal.go_back(call, "its conversations have changed")
+        series = UntypedSeries()
         try:
-            state = state_from_json(entry["loop"], untyped_from_json)
-            values = untyped_from_json(entry["values"])
+            state = state_from_json(entry["loop"], series.decode)
+            values = {name: series.decode(each) for name, each in entry["values"].items()}
         except Unstorable as problem:
             return journal.go_back(call, str(problem))
 
@@ -136,10 +137,11 @@ class LoopCheckpoints:
             raise Unstorable("a journal cannot name one of its conversations")
         best = best_cycle(saved.state.records) if call.span.returns == "best" else None
         reader = reader_of(call)
+        series = UntypedSeries()
         return {
             "check": self._record.given_hash,
-            "loop": state_to_json(saved.state, untyped_to_json),
-            "values": untyped_to_json(saved.values),
+            "loop": state_to_json(saved.state, series.encode),
+            "values": {name: series.encode(each) for name, each in saved.values.items()},
             "best": best and records_to_json([best]),  # for readers that lack the flow's classes
             "said": said,
             "spent": usage_to_json(spent_since(self._usage_before, call.result.usage)),

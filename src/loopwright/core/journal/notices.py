@@ -9,6 +9,8 @@ index is in the key, which is `#` and a JSON list. All that was said is in the b
 | `["events", last, spent]` | the events | these are the run's events up to position `last` |
 | `["asked", id, expires]` | the question | it waits, unless an answer has been handed in |
 | `["reopened", id, expires]` | the question | it waits, and any answer was refused |
+| `["started", id]` | the question | an effect's outcome is unknown, if the run's owner dies |
+| `["ended", id]` | | that effect has its outcome |
 | `["closed", id, state]` | | it is `taken`, `expired` or `withdrawn` |
 | `["waiting", ids]` | | the run has paused, and waits for no other questions |
 | `["inside", id]` | | the run is a step of this one |

@@ -23,7 +23,7 @@ from .stored_log import StoredLog
 
 MARK = "#request-"  # in the key of a request's entry, after the key of its call
 _SETUP = ("model", "system", "tools", "output_schema", "settings")
-_NO_REQUEST = SentRequest("", "", 0.0, None, (), (), None, {})
+_NO_REQUEST = SentRequest("", "", 0.0, None, [], (), None, {})
 
 Find = Callable[[str], Awaitable[Entry | None]]
 
@@ -42,7 +42,7 @@ class RequestLog:
         self._note = note
         self._reader = RequestReader(store, find)
         # All three are by the name of an agent.
-        self._latest: dict[str, tuple[str, SentRequest]] = {}
+        self._latest: dict[str, tuple[str, SentRequest]] = {}  # whose messages are a list
         self._recorded: dict[str, str] = {}  # the key of its last request in an earlier run
         self._memories: dict[str, _Stored] = {}
 
@@ -65,7 +65,7 @@ class RequestLog:
     async def add(self, call_key: str, agent: str, sent: SentRequest) -> None:
         key = self._recorded.pop(agent, None)
         if key is not None and (recorded := await self._reader.read(key, "")) is not None:
-            self._latest[agent] = key, recorded
+            self._latest[agent] = key, recorded._replace(messages=list(recorded.messages))
         key, previous = self._latest.get(agent, (None, _NO_REQUEST))
         entry: Entry = {"agent": agent, "at": round(sent.at, 6), "previous": key}
         for name in _SETUP:
@@ -74,21 +74,24 @@ class RequestLog:
                 entry[name] = to_plain(value)
 
         messages = list(sent.messages)
-        kept = _common_start(list(previous.messages), messages)
+        kept = _common_start(previous.messages, messages)
         memory = self._memories.get(agent)
         if memory and (remembered := _common_start(memory.messages, messages)) > kept:
             entry |= memory.reference
             kept = remembered
         entry["kept"] = kept
-        entry["messages"] = [to_plain(message_to_json(each)) for each in messages[kept:]]
+        entry["messages"] = list(map(message_to_json, messages[kept:]))
 
         # A request that is tried again gets a new key, since another entry may rest on the first.
         key = f"{call_key}{MARK}{os.urandom(4).hex()}"
-        self._latest[agent] = key, sent
-        self._note(key, entry)
+        self._latest[agent] = key, sent._replace(messages=messages)
+        try:
+            self._note(key, entry)
+        except (TypeError, ValueError):  # a message that user code made may hold anything
+            self._note(key, to_plain(entry))
 
 
-def _common_start(one: list[Message], other: list[Message]) -> int:
+def _common_start(one: Sequence[Message], other: list[Message]) -> int:
     if other[: len(one)] == one:  # the usual case, and fast for the very same objects
         return len(one)
     pairs = enumerate(zip(one, other, strict=False))

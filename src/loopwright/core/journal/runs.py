@@ -30,7 +30,7 @@ from ..values.errors import (
     UnknownRunError,
 )
 from ..values.question import Question
-from ..values.snapshot import fingerprint
+from ..values.snapshot import fingerprint, hash_of_insides
 from ..values.stops import StoppedByAbort
 from ..values.text import to_plain
 from .answers import offers
@@ -208,6 +208,8 @@ async def _open(
     header = dict(journal.header or new or {})
     if journal.header:
         _take_message(call, journal, Codec(message_hint), new)
+    if new is not None:
+        _check_context(call, journal, header)
     if "workspace" in header and "workspace" not in options:
         raise ConfigError(
             f"Run {journal.run_id!r} works on files. Resume it with workspace="
@@ -244,6 +246,21 @@ async def _open(
     JOURNAL.set(call, journal)
     RUN_MEMORIES.set(call, RecordedMemories(journal))
     _OFFERS.set(call, dict(journal.answers.offered))
+
+
+def _check_context(call: Call, journal: Journal, header: Entry) -> None:
+    """Refuse to give one user's run to a call for another. `resume` may bring any context."""
+    if (context := call.options.get("context")) is None:
+        return
+    check = fingerprint([header["nonce"], context, hash_of_insides(context)])[:16]
+    if not journal.header:
+        header["context"] = check
+    elif header.get("context", check) != check:
+        raise ReplayError(
+            f"Run {journal.run_id!r} began with another context, and its results may be for "
+            "someone else. Use a new run_id or, to go on with it all the same, "
+            "flow.resume(run_id, store=store, context=...)."
+        )
 
 
 def _take_message(call: Call, journal: Journal, codec: Codec, new: Entry | None) -> None:

@@ -119,6 +119,13 @@ class Once:
 AT_MOST_ONCE = Once()
 
 
+class StartWatcher:
+    """An agent that must know before an effect starts once, in its own call or beneath it."""
+
+    async def before_start(self) -> None:
+        raise NotImplementedError
+
+
 class Series:
     """The attempts of one flow or, if they run `side_by_side`, its rival branches."""
 

@@ -19,6 +19,11 @@ _PDF = "application/pdf"
 _OFFICE = "application/vnd.openxmlformats-officedocument"
 ROLES = ("user", "assistant", "tool", "notice")
 NOT_RUN = "This call was not run."  # how the result of such a tool call begins
+# What a memory holds for a call while it runs, and so for good if its process is killed.
+NO_RESULT_YET = (
+    "This call has started, and no result is recorded. It may have had its effect: find out "
+    "before you call it again."
+)
 _MEDIA_TYPES = {
     ".pdf": _PDF,
     ".txt": "text/plain",

@@ -72,6 +72,14 @@ class Conversation:
         if session and (history := self._shown_to(session, tuple(messages))):
             await session.report(self._key, history)
 
+    async def report_message(self, message: Message) -> None:
+        """Write the message that opens a turn, or a kill before the reply would lose it."""
+        if (session := self._session()) is None:
+            return
+        history = self._shown_to(session, (*self.messages, message))
+        if history and len(history.added) == 1:
+            await session.report_message(self._key, history)
+
     async def report_end(self) -> None:
         """Show the saved turns in the transcript ahead of the flow, if they are sure to stay."""
         session = self._session()

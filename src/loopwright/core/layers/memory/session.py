@@ -18,7 +18,7 @@ from ...kernel.scope import Handler, Key
 from ...runtime.semaphore import Semaphore
 from ...runtime.tasks import Future, Task, uninterrupted
 from ...values.errors import StoreError
-from ...values.messages import Message
+from ...values.messages import NO_RESULT_YET, Message
 from ..abort import controller_of, is_aborted
 from .forks import ConversationFork, ConversationKey, History
 from .log import Change, Contents, Messages, Plan
@@ -179,6 +179,14 @@ class Session(ConversationFork):
         with suppress(StoreError):  # they are written again when the call ends
             await self._write(memory, {name: history}, Stage.WORKING)
 
+    async def report_message(self, key: ConversationKey, history: History) -> None:
+        """Write a message that has no reply yet. Unlike a turn, it need not outlast a failure."""
+        memory, name = key
+        assert isinstance(memory, Memory)
+        if not self._is_closed and key not in self._reported:
+            with suppress(StoreError):
+                await self._write(memory, {name: history}, Stage.WORKING)
+
     def report_unanswered(self, key: ConversationKey, history: History) -> None:
         """Note a message that a failure left without a reply, in case the call fails with it."""
         known = self._reported.get(key)
@@ -268,6 +276,7 @@ async def _wait_briefly(task: Task[None]) -> None:
 
 def _with_missing_turns(history: History, other: History) -> History:
     """Return a history, and then the turns that only `other` has, if a tool ran in them."""
+    history = _with_results_of(history, other)
     own = history.added
     if other.added[: len(own)] == own:  # it has merely gone further
         return other
@@ -288,6 +297,21 @@ def _with_missing_turns(history: History, other: History) -> History:
     if not any(message.tool_calls for message in missing):
         return history
     return history._replace(messages=(*history.messages, *missing), said=(*own, *missing))
+
+
+def _with_results_of(history: History, other: History) -> History:
+    """Return a history in which the calls that were under way have the results that came."""
+    waiting = {id(each) for each in history.added if each.text == NO_RESULT_YET}
+    if not waiting:
+        return history
+    results = {each.call_id: each for each in other.added if each.role == "tool"}
+
+    def filled(messages: Messages) -> Messages:
+        return tuple(
+            results.get(each.call_id, each) if id(each) in waiting else each for each in messages
+        )
+
+    return history._replace(messages=filled(history.messages), said=filled(history.added))
 
 
 def _identity(reply: Message) -> object:

@@ -18,7 +18,7 @@ from enum import Enum, auto
 from operator import is_
 from typing import NamedTuple
 
-from ...values.messages import NOT_RUN, Message, message_to_json
+from ...values.messages import NO_RESULT_YET, NOT_RUN, Message, message_to_json
 from ...values.snapshot import fingerprint
 from .forks import History
 from .legacy import upgraded_receipt
@@ -62,6 +62,7 @@ class TurnWriter:
         self._run_id = author.run_id if author else None
         self._redact: Callable[[Message], Message] = author.redact if author else lambda same: same
         self._seen: set[str] = set()  # the ids of entries that its own offers have matched or added
+        self._provisional: set[str] = set()  # those of them that only stand in, until a turn ends
         self._offered: Messages = ()
         self._digests: list[str] = []  # of those, so that each message is hashed once
 
@@ -95,6 +96,7 @@ class TurnWriter:
             ids.append(old_ids.pop(digest, "") or new_id())
             changes.append(self._entry(ids[-1], message, digest))
         self._seen.update(ids)
+        self._provisional = set(ids[len(ids) - _count_provisional(said) :])
 
         compacted = stage.is_last and history.messages != history.origin + said
         if compacted and can_revise:
@@ -117,6 +119,9 @@ class TurnWriter:
         if digests == written:  # only a summary or the receipt may be missing
             return stage.is_last and receipt is None
         if digests[: len(written)] == written:  # it has gone on from where it was
+            return True
+        firm = [mark.digest for mark in marks if mark.id not in self._provisional]
+        if digests[: len(firm)] == firm and len(digests) >= len(written):
             return True
         # From here on, the offer lacks or contradicts something that was written.
         if all(mark.id in self._seen for mark in marks):  # by an attempt or a branch that lost
@@ -188,6 +193,18 @@ def _recordable(said: Messages, stage: Stage) -> Messages:
     if results and all(each.is_error and each.text.startswith(NOT_RUN) for each in results):
         return said[: _last_index(said, "assistant")]
     return said
+
+
+def _count_provisional(said: Messages) -> int:
+    """Count the last messages that await a reply, or stand for the result of a running tool."""
+    count = 0
+    for message in reversed(said):
+        if message.role == "assistant" or (
+            message.role == "tool" and message.text != NO_RESULT_YET
+        ):
+            break
+        count += 1
+    return count
 
 
 def _can_revise(entries: list[LogEntry], marks: list[Mark], receipt: Receipt | None) -> bool:
