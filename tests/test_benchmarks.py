@@ -22,6 +22,7 @@ from benchmarks.scenarios import SCENARIOS, Place
 from benchmarks.soak.audit import Holdings, disagreements, leaks
 from benchmarks.soak.ledger import Account, Ledger
 from benchmarks.soak.runs import Record
+from benchmarks.waiting import sleeping, spending
 from benchmarks.work import COLUMNS, WORKLOADS
 from tests.support.provider import Provider
 
@@ -154,6 +155,12 @@ def test_the_command_measures_what_it_is_asked_for():
     assert "unknown name: 'nope'" in run("benchmarks", "--only", "nope").stderr
 
 
+def test_the_workloads_of_waiting_give_the_right_result(tmp_path):
+    tasks, _ = asyncio.run(sleeping(tmp_path / "sleeping.db", 5, 0.01))
+    assert tasks == 0
+    assert asyncio.run(spending(tmp_path / "spending.db", 20)) >= 0
+
+
 def test_a_tiny_soak_holds():
     sizes = "--runs", "60", "--warm-up", "20", "--concurrency", "30", "--timeout", "2"
     done = run("benchmarks.soak", *sizes, "--adapters", "openai")
@@ -162,6 +169,7 @@ def test_a_tiny_soak_holds():
         "runs cancelled",
         "runs finished",
         "runs stored",
+        "sleepers ",
         "faults: stall",
         "Every invariant held",
     ):

@@ -19,10 +19,12 @@ from .audit import Complaints, Holdings, disagreements, leaks, stuck_workers
 from .ledger import Account
 from .runs import SHARES, perform
 from .shapes import SHAPES, build
+from .sleepers import Sleepers
 from .witness import Record
 
 WARM_UP = 400  # runs that load the SDKs and fill their pools, before anything is counted
 BATCH = 1000  # runs in one audit, so that the soak's own records do not pass for a leak
+SLEEPERS = 10  # for so many of those runs, one more sleeps and asks under a supervisor
 
 
 class Soak:
@@ -44,6 +46,7 @@ class Soak:
                     records = await self._perform(numbers[done : done + BATCH], store)
                     self._audit(records, await asyncio.to_thread(self.provider.ask))
                     records.clear()
+                    await self._sleep(numbers[done : done + BATCH : SLEEPERS], store)
         await asyncio.sleep(0)
         self.problems += [f"a task is left: {task}" for task in asyncio.all_tasks() - tasks]
         return Holdings.now(self.provider)
@@ -56,6 +59,12 @@ class Soak:
 
         shares = await asyncio.gather(*(work() for _ in range(self.options.concurrency)))
         return [record for share in shares for record in share]
+
+    async def _sleep(self, numbers: range, store: SQLiteStore) -> None:
+        sleepers = Sleepers(store, self.options.seed + numbers.start)
+        await sleepers.run([f"sleeper{number}" for number in numbers])
+        self.problems += sleepers.problems
+        self.tally += sleepers.tally
 
     def _audit(self, records: list[Record], statement: dict) -> None:
         self.problems += [f"a request mixes runs: {each}" for each in statement["mixed"]]

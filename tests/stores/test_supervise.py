@@ -10,6 +10,8 @@ from loopwright import (
     Budget,
     ConfigError,
     CycleFlow,
+    Flow,
+    LLMAgent,
     ReplayError,
     SequentialFlow,
     Timeout,
@@ -20,6 +22,7 @@ from loopwright import (
     supervise,
 )
 from loopwright.core.agents import supervisor
+from loopwright.testing import ScriptedModel, tool_call
 from tests.support.clocks import move_clock
 from tests.support.stores import process, sql, together
 
@@ -150,6 +153,29 @@ async def test_a_step_that_has_slept_never_runs_again(store, location, monkeypat
     assert sent == [1, 2, 3]
 
 
+async def test_a_tool_that_sleeps_leaves_the_conversation_as_without_a_pause(
+    store, location, monkeypatch
+):
+    async def wait(seconds: int) -> str:
+        """Wait."""
+        await sleep(seconds)
+        return "waited"
+
+    def reply(request):
+        return "done" if request.messages[-1].role == "tool" else tool_call("wait", seconds=3600)
+
+    model = ScriptedModel([reply] * 2)
+    agent = LLMAgent(model=model, tools=[wait], name="chat")
+    await agent.submit("Wait", store=store, run_id="r", memory_id="ada")
+    await supervise([agent], store=store, once=True)
+    assert await status(store, "r") == "paused"
+    make_due(location)
+    move_clock(monkeypatch, hours=1)
+    await supervise([agent], store=store, once=True)
+    said = [entry.message.text for entry in await store.memory("ada").transcript()]
+    assert (said, len(model.requests)) == (["Wait", "", "waited", "done"], 2)
+
+
 async def test_a_sleep_under_a_timeout_still_times_out(store):
     async def nap(_):
         await sleep(3600)
@@ -248,6 +274,56 @@ async def test_a_run_that_keeps_crashing_is_set_aside(store, location):
     assert statuses == ["paused"] * 4 + ["failed"]
     assert "set aside" in str((await read_result("r", store=store)).error)
     assert (await store.run("r")).due is None
+
+
+async def test_runs_that_have_crashed_twice_are_resumed_one_by_one(store, location):
+    at_work, most = set(), []
+
+    async def nap(name):
+        at_work.add(name)
+        await anyio.sleep(0.05)
+        most.append(len(at_work))
+        at_work.remove(name)
+        await sleep(3600)
+
+    for name in "abc":
+        await as_agent(nap).submit(name, store=store, run_id=name)
+    for _ in range(4):
+        most.clear()
+        await supervise([nap], store=store, once=True)
+        for name in "abc":
+            kill(location, name)
+    assert most == [1, 1, 1]
+
+
+async def test_a_submitted_run_is_erased_with_its_memory(store):
+    await noting("work", []).submit(1, store=store, memory_id="ada")
+    assert await store.erase("ada")
+    assert await store.runs() == []
+
+
+async def test_a_long_loop_keeps_its_timers(store, location, monkeypatch):
+    seen = []
+
+    class Daily(Flow):
+        async def orchestrate(self, context, message):
+            for day in context.rounds("day", 900):
+                message = (await day.step(self.parts[0], message)).output
+                await day.sleep(3600 if message % 300 == 0 else 0)
+            return message
+
+    async def count(number):
+        seen.append(number)
+        return number + 1
+
+    flow = Daily([count])
+    await flow.submit(0, store=store, run_id="r")
+    for wanted in (300, 600, 900):
+        for _ in range(2):
+            make_due(location)
+            await supervise([flow], store=store, once=True)
+            assert len(seen) == wanted
+        move_clock(monkeypatch, hours=1)
 
 
 async def test_crashes_with_progress_between_them_do_not_count(store, location, monkeypatch):

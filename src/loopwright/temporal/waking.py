@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection
+from itertools import count
 
 import anyio
 
@@ -21,16 +22,17 @@ from .payloads import ATTEMPTS, TAKEOVER, RunRequest
 logger = logging.getLogger("loopwright")
 POLL = 1.0  # seconds
 _PAGE = 1000
+_LOOKS = 30  # after which a run that is still due is queued again, in case its request was lost
 
 
 async def queue_due_runs(store: Store, connection: Connection, flows: Collection[str]) -> None:
     """Go on until cancelled. Every worker does this, and a run is queued once all the same."""
     seen: set[RunInfo] = set()
-    while True:
+    for look in count():
         await anyio.sleep(POLL)
         try:
             due = await store.due_runs(flows, _PAGE)
-            seen &= set(due)
+            seen &= set(due if look % _LOOKS else ())
             for info in due:
                 if info.status != "running" and info not in seen:
                     await _queue(store, connection, info.run_id)

@@ -18,7 +18,7 @@ import anyio
 
 from ..journal.format.entries import HEADER, Entry
 from ..journal.runs import SUPERVISED, Supervised, claim, give_back
-from ..journal.setbacks import MOST_SETBACKS, count_setback, set_aside, setbacks_of
+from ..journal.setbacks import MOST_SETBACKS, count_setback, is_suspect, set_aside
 from ..journal.store import Lease, RunInfo, Store, checked_store
 from ..journal.stored import find_entry
 from ..kernel.call import CURRENT
@@ -42,7 +42,7 @@ logger = logging.getLogger("loopwright")
 
 POLL = 0.5  # seconds between looks at the store
 RETRY_WAIT = 10.0  # seconds before a run that could not start is tried again; it doubles
-_PROBATION = 60.0  # seconds for which a run that has crashed twice keeps others like it waiting
+_PROBATION = 60.0  # seconds for which a suspect keeps the others waiting
 _NOT_OPTIONS = ("store", "run_id", "answers")
 
 Flows = Iterable[AgentLike] | Mapping[str, AgentLike]
@@ -126,8 +126,7 @@ class Supervisor:
 
     async def _attend(self, info: RunInfo) -> None:
         try:
-            header = await find_entry(self._store, info.run_id, HEADER) or {}
-            if info.status == "running" and setbacks_of(header):
+            if info.status == "running" and await is_suspect(self._store, info.run_id):
                 await self._take_on_probation(info)
             else:
                 await self._take(info)
@@ -138,7 +137,7 @@ class Supervisor:
             await anyio.sleep(POLL)  # it is still due, and must not be tried again at once
 
     async def _take_on_probation(self, info: RunInfo) -> None:
-        """Run suspects one by one, so that the one that kills its process takes no blame along."""
+        """Run suspects one by one, so that one that kills its process gets no others set aside."""
         async with anyio.create_task_group() as tasks:
             await self._probation.acquire()
             ended = anyio.Event()

@@ -7,25 +7,29 @@ them count. The header keeps their number, and how long the journal was at the l
 from __future__ import annotations
 
 from ..values.text import to_plain
-from .format.entries import HEADER, OUTCOME, Entry, dump, usage_to_json
+from .format.entries import HEADER, OUTCOME, dump, usage_to_json
 from .format.errors import error_to_json
 from .store import Lease, Store
 from .stored import find_entry, read_run
 
 MOST_SETBACKS = 5
+_NONE = {"count": 0, "position": 0}
 
 
-def setbacks_of(header: Entry) -> int:
-    return int(header.get("setbacks", {}).get("count", 0))
+async def is_suspect(store: Store, run_id: str) -> bool:
+    """Say whether a run has had two setbacks in a row, and has made no progress since."""
+    known = (await find_entry(store, run_id, HEADER) or {}).get("setbacks", _NONE)
+    return known["count"] >= 2 and not await store.read(run_id, after=known["position"], limit=1)
 
 
 async def count_setback(store: Store, lease: Lease) -> int:
     """Record one more, and return how many there have been since the journal last grew."""
     header = await find_entry(store, lease.run_id, HEADER) or {}
-    position = known = header.get("setbacks", {}).get("position", 0)
+    known = header.get("setbacks", _NONE)
+    position = known["position"]
     while rows := await store.read(lease.run_id, after=position):
         position = rows[-1].position
-    count = 1 if position > known else setbacks_of(header) + 1
+    count = 1 if position > known["position"] else known["count"] + 1
     header["setbacks"] = {"count": count, "position": position}
     await store.append(lease, [(HEADER, dump(header))])
     return count

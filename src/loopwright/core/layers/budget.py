@@ -174,7 +174,11 @@ METERS: Key[tuple[Meter, ...]] = Key(())
 
 def open_meter(call: Call, budget: Budget) -> Meter:
     """Put the rest of the call under a budget."""
-    meter = Meter(call, budget) if budget.account is None else _account_meter(call, budget)
+    meter = (
+        Meter(call, budget)
+        if budget.account is None
+        else _account_meter(call, budget, budget.account)
+    )
     METERS.set(call, (*METERS.of(call), meter))
     ACCOUNTS.set(call, (*ACCOUNTS.of(call), meter))
     if meter.deadline is not None:
@@ -182,22 +186,22 @@ def open_meter(call: Call, budget: Budget) -> Meter:
     return meter
 
 
-def _account_meter(call: Call, budget: Budget) -> AccountMeter:
+def _account_meter(call: Call, budget: Budget, name: str) -> AccountMeter:
     bookkeeper = BOOKKEEPER.of(call)
-    if bookkeeper is None or budget.account is None:
+    if bookkeeper is None:
         raise ConfigError(
-            f"The account {budget.account!r} is kept in a store, and this call has none. "
+            f"The account {name!r} is kept in a store, and this call has none. "
             'Add store=SQLiteStore("runs.db").'
         )
     for outer in METERS.of(call):
-        if isinstance(outer, AccountMeter) and outer.account.name == budget.account:
+        if isinstance(outer, AccountMeter) and outer.account.name == name:
             # One meter stands for both, or each request would reserve and be charged twice.
             METERS.set(call, tuple(meter for meter in METERS.of(call) if meter is not outer))
-            for name in Amounts._fields:
-                limits = filter(None, (getattr(budget, name), getattr(outer.budget, name)))
-                budget = replace(budget, **{name: min(limits, default=None)})  # type: ignore[arg-type]
+            for resource in Amounts._fields:
+                limits = filter(None, (getattr(each, resource) for each in (budget, outer.budget)))
+                budget = replace(budget, **{resource: min(limits, default=None)})
             return AccountMeter(call, budget, outer.account)
-    account = StoredAccount(budget.account, bookkeeper)
+    account = StoredAccount(name, bookkeeper)
     ACCOUNTS.set(call, (*ACCOUNTS.of(call), account))
     return AccountMeter(call, budget, account)
 

@@ -37,7 +37,7 @@ class Budget:
             isinstance(self.account, str) and self.account.strip()
         ):
             raise ConfigError(f'account must be some text, such as "acme", not {self.account!r}.')
-        if self.usd is self.tokens is self.requests is self.seconds is self.account is None:
+        if self.usd is self.tokens is self.requests is self.seconds is None and not self.account:
             raise ConfigError("A Budget needs usd=, tokens=, requests= or seconds=.")
 
 

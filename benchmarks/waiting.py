@@ -1,0 +1,94 @@
+"""What a service pays for runs that only wait, and for a long history of spending."""
+
+import asyncio
+import sqlite3
+import tempfile
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from loopwright import Budget, Result, Usage, as_agent, sleep, supervise
+from loopwright.stores import SQLiteStore
+
+from .bars import Bar
+from .child import ROOT
+from .tables import bars_table
+
+SLEEPERS = 10_000
+WATCHED = 5.0  # seconds
+RUNS = 1_000, 100_000
+SAMPLES = 200
+
+
+@as_agent
+async def nap(days: int) -> None:
+    await sleep(days * 86_400)
+
+
+@as_agent
+async def spend(cents: int) -> Result[None]:
+    return Result(None, usage=Usage(requests=1, cost=cents / 100))
+
+
+async def sleeping(path: Path, count: int, seconds: float) -> tuple[int, float]:
+    """Put runs to sleep, and return the tasks and the percentage of a core that they then take."""
+    async with SQLiteStore(path) as store:
+        await asyncio.gather(*(nap.submit(30, store=store) for _ in range(count)))
+        tasks = len(asyncio.all_tasks())
+        supervisor = asyncio.create_task(supervise([nap], store=store))
+        while await store.runs(status="pending", limit=1) or await store.runs(status="running"):
+            await asyncio.sleep(0.2)
+        if len(await store.runs(status="paused")) != count:
+            raise AssertionError("not every run is asleep")
+        await asyncio.sleep(0.2)
+        began = time.process_time()
+        await asyncio.sleep(seconds)
+        share = (time.process_time() - began) / seconds
+        held = len(asyncio.all_tasks()) - tasks - 1  # beside the supervisor's own
+        supervisor.cancel()
+        with suppress(asyncio.CancelledError):
+            await supervisor
+    return held, 100 * share
+
+
+async def spending(path: Path, count: int) -> float:
+    """Return the CPU seconds of a look at one account. Of `count` runs, ten have really run."""
+    async with SQLiteStore(path) as store:
+        for _ in range(10):
+            await spend.call(1, store=store, budget=Budget(usd=1, account="acme"))
+    with closing(sqlite3.connect(path)) as db, db:
+        others = [(f"other {number}",) for number in range(10, count)]
+        db.executemany(
+            "INSERT INTO loopwright_runs (id, flow, status, created, updated, claimed, indexed) "
+            "VALUES (?, 'spend', 'finished', 1, 1, 1, 1)",
+            others,
+        )
+        db.executemany("INSERT INTO loopwright_accounts VALUES (?, '', '{}')", others)
+    async with SQLiteStore(path) as store:
+        samples = []
+        for _ in range(SAMPLES):
+            began = time.process_time()
+            spent = await store.spending("acme")
+            samples.append(time.process_time() - began)
+    if spent.cost != 0.1:
+        raise AssertionError(f"the account has spent {spent}")
+    return min(samples)
+
+
+def main() -> None:
+    # Not in the system's temporary folder, which may be in RAM.
+    (ROOT / "build").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=ROOT / "build") as root:
+        tasks, percent = asyncio.run(sleeping(Path(root, "sleeping"), SLEEPERS, WATCHED))
+        few, many = (asyncio.run(spending(Path(root, str(count)), count)) for count in RUNS)
+    sizes = f"{many * 1e6:.0f} µs at {RUNS[1]:,} runs, against {few * 1e6:.0f} at {RUNS[0]:,}"
+    bars = [
+        Bar(f"{SLEEPERS:,} sleeping runs: tasks", tasks, 0, ""),
+        Bar(f"{SLEEPERS:,} sleeping runs: share of a core", percent, 1, "%"),
+        Bar(f"spending: CPU, {sizes}", many / few, 1.5),
+    ]
+    print(bars_table(bars))
+
+
+if __name__ == "__main__":
+    main()
