@@ -161,10 +161,7 @@ async def test_a_tool_that_sleeps_leaves_the_conversation_as_without_a_pause(
         await sleep(seconds)
         return "waited"
 
-    def reply(request):
-        return "done" if request.messages[-1].role == "tool" else tool_call("wait", seconds=3600)
-
-    model = ScriptedModel([reply] * 2)
+    model = ScriptedModel([tool_call("wait", seconds=3600), "done"])
     agent = LLMAgent(model=model, tools=[wait], name="chat")
     await agent.submit("Wait", store=store, run_id="r", memory_id="ada")
     await supervise([agent], store=store, once=True)
