@@ -8,6 +8,7 @@ from loopwright import (
     Escalate,
     LoopwrightWarning,
     Verdict,
+    as_agent,
 )
 
 pytestmark = pytest.mark.anyio
@@ -30,3 +31,9 @@ async def test_too_few_cycles_to_escalate_warns():
     with pytest.warns(LoopwrightWarning, match="at least cycles=4"):
         assert (await CycleFlow([step], observer=reject, cycles=3).call("a")).output == "cheap"
     assert (await CycleFlow([step], observer=reject, cycles=4).call("a")).output == "strong"
+
+
+@pytest.mark.parametrize("until", [lambda draft: {"done": False}, as_agent(lambda _: "No.").call])
+async def test_until_refuses_an_answer_that_is_true_whatever_it_says(until):
+    with pytest.raises(ConfigError, match="would accept the draft whatever it says"):
+        await CycleFlow([str], until=until, cycles=2).call("")

@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -16,6 +17,7 @@ from loopwright import (
     Escalate,
     Flow,
     Guard,
+    ReplayError,
     Result,
     StoppedByBudget,
     StoppedByGuard,
@@ -344,3 +346,102 @@ async def test_an_approval_does_not_hide_the_score_of_a_judge_that_rejected(orde
     judges = [lambda draft: Verdict(False, "Less.", -draft), lambda draft: Verdict(True, score=1)]
     result = await Judged(judges[::order]).call("")
     assert (result.output, result.score) == (1, -1)
+
+
+class Publishing(Flow):
+    """A loop that is run by the rules, and then a step that is given its draft."""
+
+    def __init__(self, parts, *, finishes=False, returns="steps", keep_going=False):
+        super().__init__(parts)
+        self.finishes = finishes
+        self.returns = returns
+        self.keep_going = keep_going
+
+    async def orchestrate(self, context, message):
+        writer, *judges, publish = self.parts
+        rounds = context.rounds("round", 2, returns=self.returns)
+        for round in rounds:
+            draft = (await round.step(writer, message)).output
+            for judge in judges:
+                await round.judge(judge, draft, keep_going=self.keep_going)
+            if rounds.stop_reason():
+                break
+        if self.finishes:
+            draft = rounds.finish()
+        return await context.step(publish, f"Subject: {draft}")
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize(
+    ("options", "draft"),
+    [
+        ({}, "draft 2"),
+        ({"finishes": True}, "draft 2"),
+        ({"finishes": True, "returns": "best"}, "draft 1"),
+    ],
+)
+async def test_no_step_after_the_loop_is_given_its_rejected_draft(
+    tmp_path, options, draft, is_stored
+):
+    sent = []
+    judge = says(Verdict(False, "Rude.", 2), Verdict(False, "Ruder.", 1))
+    flow = Publishing([write, judge, sent.append], **options)
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        result = await flow.call("", **{"store": store, "run_id": "run"} if is_stored else {})
+        if is_stored:
+            result = await flow.resume("run", store=store)
+    assert sent == []
+    assert (result.output, result.completed, result.rejected) == (draft, False, True)
+    assert (result.stopped, result.cycles) == (StoppedByLimit(2), 2)
+
+
+@pytest.mark.parametrize(
+    ("last", "keep_going"), [(Verdict(True), False), (Verdict(False, "Rude."), True)]
+)
+async def test_a_step_after_the_loop_is_given_a_draft_that_may_go_on(last, keep_going):
+    sent = []
+    judge = says(Verdict(False, "Rude."), last)
+    await Publishing([write, judge, sent.append], keep_going=keep_going).call("")
+    assert sent == ["Subject: draft 2"]
+
+
+@pytest.mark.parametrize("reply", [{"done": False}, [Verdict(False)], {"legal": Verdict(False)}])
+async def test_the_rules_refuse_a_reply_that_only_looks_like_a_verdict(reply):
+    flow = Publishing([write, says(reply), says(Verdict(True)), str])
+    with pytest.raises(ConfigError, match="looks like a verdict"):
+        await flow.call("")
+
+
+async def test_a_loop_that_reads_such_a_reply_itself_may_have_one():
+    judge = says(SimpleNamespace(done=False), SimpleNamespace(done=True))
+    result = await Debate([write, judge]).call("")
+    assert (result.output, result.completed) == ("draft 2", True)
+
+
+async def test_a_finished_loop_may_not_end_sooner_on_a_resume(tmp_path):
+    class Refine(Flow):
+        limit = 3
+
+        async def orchestrate(self, context, message):
+            rounds = context.rounds("round", self.limit)
+            for round in rounds:
+                await round.judge(self.parts[1], (await round.step(self.parts[0], "")).output)
+            return rounds.finish()
+
+    flow = Refine([write, says(False, False, True)])
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        await flow.call("", store=store, run_id="run")
+        flow.limit = 2
+        with pytest.raises(ReplayError, match="finished after 3 cycles in this run"):
+            await flow.resume("run", store=store)
+        assert (await read_result("run", store=store)).output == "draft 3"
+        flow.limit = 3
+        assert (await flow.resume("run", store=store)).output == "draft 3"
+
+
+async def test_advice_does_not_make_good_what_an_inner_loop_rejected():
+    sent = []
+    inner = CycleFlow([write], observer=lambda draft: Verdict(False, "Rude."))
+    outer = CycleFlow([inner], observer=lambda draft: "It could be shorter.")
+    result = await (outer >> sent.append).call("")
+    assert (sent, result.output, result.rejected) == ([], "draft 1", True)

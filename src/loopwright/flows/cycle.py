@@ -22,7 +22,7 @@ from ..core.values.drafts import copy_of, is_unchanged
 from ..core.values.errors import BudgetExceeded, ConfigError
 from ..core.values.history import CycleRecord
 from ..core.values.hooks import Chain, Hooks
-from ..core.values.loop_rules import LoopRules, Returns, Revise
+from ..core.values.loop_rules import LoopRules, Returns, Revise, looks_like_verdict
 from ..core.values.messages import Message
 from ..core.values.result import Result
 from ..core.values.stops import (
@@ -162,6 +162,7 @@ class CycleFlow(Flow[In, Out]):
         self._observer = None if observer is None else as_agent(observer)
         super().__init__([*self._steps, *filter(None, [self._observer])], name=name)
         self._signals = Signals(break_signals, break_match)
+        self._can_signal = observer is not None and bool(self._signals.words)
         self._until = until
         self._is_checked = observer is not None or until is not None
         self._stops_on_error = errors == "stop"
@@ -180,23 +181,23 @@ class CycleFlow(Flow[In, Out]):
             if not self._keeps_draft_after(error, context, rounds):
                 raise
             return rounds.finish(error)
-        could_signal = self._observer is not None and bool(self._signals.words)
-        draft = rounds.finish(needs_approval=could_signal)
-        if self._returns_feedback(rounds):
-            return rounds.history[-1].feedback
-        return draft
+        draft = rounds.finish(needs_approval=self._can_signal)
+        return rounds.history[-1].feedback if self._returns_feedback(rounds) else draft
 
     async def _go_round(self, context: FlowContext, rounds: Rounds, message: Any) -> None:
         take_messages = context.claim_messages() if rounds.rules.cycles > 1 else None
-        has_hooks = self._interceptor is not None
+        has_hooks = context.has_hooks
         is_reviewed = self._is_checked or has_hooks
         # Each half has the budget's deadline, so that a finished draft survives it.
         write = context.timed(self._write)
         review = context.timed(self._review)
         message = await rounds.resume(message)
         for cycle in rounds:
-            record = await write(cycle, rounds, message)
-            message = await review(cycle, rounds, record) if is_reviewed else rounds.draft
+            record = await write(cycle, rounds, message, has_hooks)
+            if is_reviewed:
+                message = await review(cycle, rounds, record, has_hooks)
+            else:
+                message = rounds.draft
             if take_messages is not None and rounds.can_go_on:
                 rounds.steer(await take_messages())
             if rounds.stop_reason() is not None and cycle.number >= _recorded_cycles(context):
@@ -206,9 +207,11 @@ class CycleFlow(Flow[In, Out]):
             if rounds.has_checkpoints:
                 await rounds.checkpoint(message)
 
-    async def _write(self, cycle: FlowContext, rounds: Rounds, message: Any) -> CycleRecord:
+    async def _write(
+        self, cycle: FlowContext, rounds: Rounds, message: Any, has_hooks: bool
+    ) -> CycleRecord:
         """Run the steps, and record their draft."""
-        if self._interceptor is not None:
+        if has_hooks:
             message = await cycle.alter("alter_message_before_cycle", message)
             await cycle.notify("before_cycle", message)
         for step in self._steps:
@@ -220,40 +223,42 @@ class CycleFlow(Flow[In, Out]):
         if not self._is_checked and isinstance(message, Verdict) and not cycle.is_replay:
             raise ConfigError(
                 f"The last step of {self.name!r} returned a Verdict, which would take the draft's "
-                "place and end no loop. Write CycleFlow([writer], observer=critic)."
+                "place and end no loop. Write CycleFlow([writer], observer=critic, cycles=3)."
             )
         return record
 
-    async def _review(self, cycle: FlowContext, rounds: Rounds, record: CycleRecord) -> Any:
+    async def _review(
+        self, cycle: FlowContext, rounds: Rounds, record: CycleRecord, has_hooks: bool
+    ) -> Any:
         """Have the draft accepted or turned down, and return the cycle's final message."""
+        message = rounds.draft
         try:
             if self._observer is not None:
-                reply = await cycle.judge(self._observer, rounds.draft)
-                self._read_reply(cycle, rounds, record, reply.output)
+                reply = await cycle.judge(self._observer, message)
+                self._read_reply(cycle, record, reply.output)
             if self._until is not None:
-                await self._apply_until(rounds.draft, record)
-            recorded = cycle.recorded_ending
-            if recorded is not None and recorded.cycles == cycle.number:
-                _end_as(recorded, rounds, record)
-            message = await self._after_cycle(cycle, rounds, record)
+                await self._apply_until(message, record)
+            if cycle.is_replay:
+                _end_as_recorded(cycle, rounds, record)
+            if has_hooks:
+                message = await self._after_cycle(cycle, rounds, record)
         except BaseException:
             record.interrupt()
             raise
         record.interrupted = False
         return message
 
-    def _read_reply(
-        self, cycle: FlowContext, rounds: Rounds, record: CycleRecord, reply: Any
-    ) -> None:
+    def _read_reply(self, cycle: FlowContext, record: CycleRecord, reply: Any) -> None:
         """Look for a break signal. `judge` has already put a `Verdict` in the record."""
         # Only text is searched: the JSON of {"done": false} would match.
-        if isinstance(reply, str | Message) and (signal := self._signals.find(str(reply))):
-            record.accept(StoppedBySignal(signal))
-        if cycle.is_replay:  # a run that has finished keeps its result
+        if isinstance(reply, (str, Message)):
+            if signal := self._signals.find(str(reply)):
+                record.accept(StoppedBySignal(signal))
+        elif not (isinstance(reply, Verdict) or cycle.is_replay):  # a finished run keeps its result
+            refuse_unclear_judgement(self.name, reply)
+        if record.number > 1 or record.score is not None or record.done or cycle.is_replay:
             return
-        refuse_unclear_judgement(self.name, reply)
-        option = _option_for_scores(self._rules)
-        if option and record.number == 1 and record.score is None and not record.done:
+        if option := _option_for_scores(self._rules):
             raise ConfigError(
                 f"{self.name!r} has {option}, but its observer gave the first draft no score. "
                 f"Have it return Verdict(done, feedback, score=...), or drop {option}."
@@ -273,7 +278,7 @@ class CycleFlow(Flow[In, Out]):
         """Pass the cycle's final message through its hooks, unless the observer has approved."""
         message = rounds.draft if self._observer is None else record.feedback
         observer_approved = record.done and not isinstance(record.approval, StoppedByUntil)
-        if self._interceptor is None or observer_approved:
+        if observer_approved:
             return message
         message = await cycle.alter("alter_message_after_cycle", message)
         if self._observer is not None:
@@ -338,20 +343,34 @@ async def _holds(until: Any, draft: Any) -> bool:
     answer = until(draft)
     if answer is not False and isawaitable(answer):
         answer = await answer
-    return bool(answer.output if isinstance(answer, Result) else answer)
+    if isinstance(answer, bool):
+        return answer
+    is_agents = isinstance(answer, Result)
+    if is_agents:
+        answer = answer.output
+    # An agent's "No" is true to Python, and so is {"done": False}.
+    if looks_like_verdict(answer) or (is_agents and isinstance(answer, str | Message)):
+        raise ConfigError(
+            f"until={name_of(until)} gave a {type(answer).__name__}, which would accept the draft "
+            "whatever it says. Return a bool or a Verdict, or pass the judge as observer=."
+        )
+    return bool(answer)
 
 
 def _recorded_cycles(context: FlowContext) -> int:
     """Return the cycles of the call that is replayed, or 0 once `retry_failed` has reopened it."""
-    recorded = context.recorded_ending
+    recorded = context.recorded_ending if context.is_replay else None
     return 0 if recorded is None else recorded.cycles
 
 
-def _end_as(recorded: Result[Any], rounds: Rounds, record: CycleRecord) -> None:
+def _end_as_recorded(cycle: FlowContext, rounds: Rounds, record: CycleRecord) -> None:
     """End a replay where its run ended, even if the rules have been corrected since.
 
     Another cycle would do new work inside a call that has finished.
     """
+    recorded = cycle.recorded_ending
+    if recorded is None or recorded.cycles != cycle.number:
+        return
     if isinstance(recorded.stopped, StoppedByVerdict | StoppedBySignal | StoppedByUntil):
         record.accept(recorded.stopped)
     elif isinstance(recorded.stopped, StoppedByLimit | StoppedByStall):

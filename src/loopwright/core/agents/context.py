@@ -45,6 +45,8 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 Args = TypeVarTuple("Args")
 
+_JUDGE = Role.JUDGE  # an enum's members are slow to look up
+
 
 class _Lock(Protocol):
     def acquire(self) -> Awaitable[object]: ...
@@ -126,12 +128,14 @@ class FlowContext(Cursor):
         """Run a child that looks at the work. Step hooks pass over it, and it is never the work.
 
         In a round, the draft and the reply become that cycle's record: a `Verdict` or a bool
-        accepts or rejects the draft, and anything else is feedback. A guard's denial ends the
-        flow, unless it is to `keep_going`.
+        accepts or rejects the draft, and anything else is feedback. Once the loop has ended, a
+        step that is given its rejected draft ends the flow. So does a guard's denial, at once.
+        With `keep_going`, neither does.
         """
         rounds = self._rounds
         if rounds is not None:
-            follows_judge = self._latest is not None and self._latest.span.role is Role.JUDGE
+            latest = self._latest if self._has_judged else None
+            follows_judge = latest is not None and latest.span.role is _JUDGE
             if rounds.is_new_draft(follows_judge):
                 rounds.record(draft)
         place = (self._label, self.number, self._next_index() if self._has_judged else OBSERVER)
@@ -139,11 +143,11 @@ class FlowContext(Cursor):
         if self._unfinished.held:
             self._unfinished.hand_to_judge(draft)
         child = self._child(agent, draft, place, self._outer)
-        child.span.take_role(Role.JUDGE)
+        child.span.take_role(_JUDGE)
         if self._lane is not self._call:
             self._call.span.infer_shape(Shape.CONTEST)
-        result = await (child.begin() if rounds is None else rounds.review(child))
-        if is_denied(result) and not keep_going:
+        result = await (child.begin() if rounds is None else rounds.review(child, keep_going))
+        if not keep_going and is_denied(result):
             raise FlowEnded(result)
         return result
 
@@ -391,6 +395,11 @@ class FlowContext(Cursor):
     async def notify(self, hook: str, value: Any) -> None:
         """Show a value to the hooks of this name, which the flow's `Traits` declare."""
         await hooks.notify(self._call, hook, value, prefix=self._lane.prefix)
+
+    @property
+    def has_hooks(self) -> bool:
+        """Whether the flow has any hook. If not, `alter` and `notify` do nothing."""
+        return self._call.interceptor is not None
 
     @property
     def result(self) -> Result[Any]:

@@ -105,6 +105,8 @@ class Flow(BaseAgent[In, Out]):
             raise
         output = _settle(call, returned)
         if call.loops and (loop := take_history_loop(call)) is not None:
+            if call.recorder is not None:
+                loop.refuse_to_end_early()
             loop.report(output)
         if unfinished.failures and not call.has_ending and unfinished.has_failure(output):
             call.result.completed = False

@@ -7,14 +7,17 @@ from typing import Any
 from ..journal.history import recorded_ending
 from ..kernel.call import Call
 from ..values.assignment import Assignment
+from ..values.errors import ReplayError
 from ..values.history import KEPT_CYCLES
-from ..values.loop_rules import add_reply
+from ..values.loop_rules import add_reply, looks_like_verdict, unclear_reply
 from ..values.result import Result, is_denied
 from .rounds import FIRST_MESSAGE, Round, Rounds, is_planned
 
 
 class FlowLoop(Rounds[Round]):
     """`Rounds`, with the methods that are no part of the public API."""
+
+    __slots__ = ()
 
     # For its context
 
@@ -29,7 +32,7 @@ class FlowLoop(Rounds[Round]):
             return True
         return self._has_reply and not follows_judge
 
-    async def review(self, judge: Call) -> Result[Any]:
+    async def review(self, judge: Call, keep_going: bool) -> Result[Any]:
         """Run a judge, and put its reply in the latest record. `FlowContext.judge` calls it."""
         record = self.state.records[-1]
         try:
@@ -40,10 +43,13 @@ class FlowLoop(Rounds[Round]):
         self._has_reply = True
         self.state.is_judged = True
         self._revision = None
+        self._keeps_going = keep_going
         if is_denied(result):
             record.interrupt()
-        else:
-            add_reply(record, result.output)
+            return result
+        add_reply(record, result.output)
+        if looks_like_verdict(result.output) and not self._call.replaying:
+            self._unclear = unclear_reply(f"The judge {result.name!r}", result.output)
         return result
 
     # For the calls beneath it
@@ -84,6 +90,18 @@ class FlowLoop(Rounds[Round]):
         self._call.span.keep_output()
         self._call.result.score = record.score
         self._call.result.rejected = self._awaits_approval(record)
+
+    def refuse_to_end_early(self) -> None:
+        """Raise if a replay has left out cycles. Later steps may have acted on their draft."""
+        recorded = recorded_ending(self._call)
+        cycles = self.state.records[-1].number
+        # A flow that has taken on a child's ending has that child's count.
+        if recorded is not None and recorded.cycles > cycles and not self._call.result.cycles:
+            raise ReplayError(
+                f"The loop of {self._call.path!r} finished after {recorded.cycles} cycles in this "
+                f"run, but now ends after {cycles}. Resume with the limit and rules that it had, "
+                "or fork the run to try the new ones."
+            )
 
     def report(self, output: Any) -> None:
         """Tell of the loop in the result of its flow, which has ended with this output."""
@@ -134,4 +152,7 @@ def take_history_loop(call: Call) -> FlowLoop[Any] | None:
     """
     loops: tuple[FlowLoop[Any], ...] = call.loops
     call.loops = ()
-    return next((loop for loop in reversed(loops) if loop.is_the_flows_history), None)
+    for loop in reversed(loops):
+        if loop.is_the_flows_history:
+            return loop
+    return None

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from operator import attrgetter
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
 Round = TypeVar("Round", covariant=True, default=Any)
 
 FIRST_MESSAGE: Any = object()  # as a task: whatever the loop's first step is given
+_IS_REJECTED = attrgetter("rejected")
 _SURPLUS = 100  # old records are dropped in batches of this many
 
 
@@ -61,9 +63,19 @@ class Rounds(Generic[Round]):
         has_checkpoints: Whether `resume` has found that `checkpoint` has anything to do.
     """
 
-    has_checkpoints = False
-    _checkpoints: LoopCheckpoints | None = None
-    _has_resumed = False
+    # Every cycle reads most of these, which is fastest from slots.
+    __slots__ = (
+        *("rules", "state", "draft", "has_draft", "has_checkpoints"),
+        # Where it runs
+        *("_lane", "_call", "_payer", "_outer", "_open_round", "_unfinished", "_files"),
+        *("_is_the_flows_own", "_is_resumed", "_is_withheld", "_is_watched"),
+        # What it keeps
+        *("_keeps_all", "_uses_best", "_kept", "_checkpoints", "_has_resumed"),
+        # The round in progress
+        *("_iterator", "_is_in_round", "_spent", "_clock", "_has_reply", "_revision"),
+        # How it is to end
+        *("_amended", "_must_stop", "_unclear", "_keeps_going", "_has_left_files"),
+    )
 
     def __init__(
         self,
@@ -78,12 +90,15 @@ class Rounds(Generic[Round]):
         self.state = LoopState(task)
         self.draft: Any = None
         self.has_draft = False
+        self.has_checkpoints = False
         self._lane = lane
         self._call = call = lane.call
         self._payer: Result[Any] | Lane = call.result if lane is call else lane
         self._files = files_of(lane)
         self._has_left_files = False
         self._outer = outer  # the places round its rounds
+        # Whether the loop lies in no round or branch of its own flow.
+        self._is_the_flows_own = not (outer and any(number for _, number, _ in outer))
         self._open_round = open_round
         self._unfinished = unfinished
         self._has_reply = False  # whether a judge has seen the latest record's draft
@@ -100,6 +115,10 @@ class Rounds(Generic[Round]):
         self._amended: tuple[CycleRecord, Any] | None = None
         self._revision: tuple[CycleRecord, Any, Any] | None = None  # see `_to_revise`
         self._must_stop: Stopped | None = None
+        self._unclear: ConfigError | None = None  # about a reply that the rules cannot read
+        self._keeps_going = False  # as its latest judge was told to
+        self._checkpoints: LoopCheckpoints | None = None
+        self._has_resumed = False
         if task is not FIRST_MESSAGE and lane is call:
             call.span.note_task(task)
         if rules.returns != "steps" and self._is_the_flows_own:
@@ -129,12 +148,23 @@ class Rounds(Generic[Round]):
                     trim(call.result)
         finally:  # also after a `break`, a `return` or an exception in the flow's own loop
             self._end_round()
+            if state.records and state.records[-1].rejected:
+                self._hold_back(self.draft)
             if not self._is_the_flows_history:
                 call.loops = tuple(loop for loop in call.loops if loop is not self)
 
     def __next__(self) -> Round:
         self._iterator = self._iterator or iter(self)
         return next(self._iterator)
+
+    def _hold_back(self, draft: Any) -> None:
+        """Keep a rejected draft from the steps after the loop, as a `CycleFlow`'s would be."""
+        records = self.state.records
+        ending = Result(draft)
+        ending.completed = False
+        ending.rejected = True
+        ending.stopped = self._must_stop or self.rules.stop_reason(records)
+        self._unfinished.note(ending, self.task, keep_going=self._keeps_going)
 
     def _go_back_to_revise(self, files: WorkingTree) -> None:
         records = self.state.records
@@ -154,17 +184,18 @@ class Rounds(Generic[Round]):
         self._is_in_round = False
         spent_before = self._spent
         began = self._clock
-        self._spent = self._payer.usage
-        self._clock = perf_counter()
-        records = self.state.records
-        if not records or (record := records[-1]).number != self.state.number:
+        self._spent = spent = self._payer.usage
+        self._clock = now = perf_counter()
+        state = self.state
+        records = state.records
+        if not records or (record := records[-1]).number != state.number:
             return
-        if self._spent is not spent_before:
-            record.usage = spent_since(spent_before, self._spent)
+        if spent is not spent_before:
+            record.usage = spent_since(spent_before, spent)
         if self._is_resumed:  # a replay takes no time, so count what the steps took at first
             record.duration = sum(step.time_taken for step in self._steps_of_round())
         else:
-            record.duration = self._clock - began
+            record.duration = now - began
         if self._is_watched and not (record.interrupted or self._is_withheld):
             said = {"draft": record.draft, "feedback": record.feedback, "score": record.score}
             post(self._call, CycleFinished, number=record.number, changes=record.changes, **said)
@@ -306,11 +337,6 @@ class Rounds(Generic[Round]):
         needs_all = WITHHELD in self._lane.scope or self._keeps_all
         return self._is_the_flows_own and not needs_all
 
-    @property
-    def _is_the_flows_own(self) -> bool:
-        """Whether the loop lies in no round or branch of its own flow."""
-        return not any(number for _, number, _ in self._outer)
-
     def restore(self, state: LoopState) -> None:
         """Go on after the last round of a saved state. Call it before the first round."""
         self.state = state
@@ -347,6 +373,8 @@ class Rounds(Generic[Round]):
 
     def stop_reason(self) -> Stopped | None:
         """Return why the loop should stop after its latest cycle, or `None` if it should go on."""
+        if self._unclear is not None:
+            raise self._unclear
         records = self.state.records
         if not records or (self._must_stop is not None and not records[-1].done):
             return self._must_stop
@@ -404,13 +432,10 @@ class Rounds(Generic[Round]):
             )
         if needs_approval is None:
             needs_approval = self.state.is_judged
-        is_rejected = any(record.rejected for record in records)
         stopped = self._reason_for(error)
-        unfinished = []
-        if not all(step.completed for step in self._call.result.steps):
-            unfinished = list(filter(is_unfinished_work, self._steps_of_round()))
+        unfinished = self._unfinished_steps()
         if error is not None or not records[-1].done:
-            is_enough = not (needs_approval or is_rejected or unfinished)
+            is_enough = not (needs_approval or unfinished or any(map(_IS_REJECTED, records)))
             completed = is_enough and (stopped is None or isinstance(stopped, StoppedByLimit))
         elif (cut_off := _cut_off_source(unfinished)) is not None:
             stopped = cut_off.stopped
@@ -419,9 +444,23 @@ class Rounds(Generic[Round]):
             completed = self.has_draft
         record, output = self._to_return()
         self._leave_files(record)
-        self._call.end(stopped, completed=completed, rejected=self._awaits_approval(record))
+        # Advice does not make good what an inner loop has rejected.
+        is_rejected = not completed and (
+            self._awaits_approval(record)
+            or any(step.rejected and step.output is output for step in unfinished)
+        )
+        if is_rejected and output is not self.draft:
+            self._hold_back(output)
+        self._call.end(stopped, completed=completed, rejected=is_rejected)
         self._call.result.score = record.score
         return output
+
+    def _unfinished_steps(self) -> list[Result[Any]]:
+        """Return the latest round's work that was cut short."""
+        for step in self._call.result.steps:
+            if not step.completed:  # which is rare, and only then is it worth finding the round
+                return list(filter(is_unfinished_work, self._steps_of_round()))
+        return []
 
     def _awaits_approval(self, record: CycleRecord) -> bool:
         """Whether a draft lacks an approval that its loop asks for, as one with advice does not."""

@@ -8,7 +8,6 @@ ends at the moment that it would hand it to another step.
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -47,7 +46,7 @@ class UnfinishedWork:
 
     def __init__(self, held: Iterable[_Held] = (), *, keeps_going: bool = False) -> None:
         self.keeps_going = keeps_going  # after every step
-        self.held = deque(held, maxlen=_REMEMBERED)
+        self.held = list(held)
         self.failures: tuple[Exception, ...] = ()  # that the latest `parallel` has collected
 
     def note(self, step: Result[Any], given: Any, *, keep_going: bool) -> None:
@@ -57,6 +56,7 @@ class UnfinishedWork:
             raise FlowEnded(step)
         if not is_usable(step):
             self.held.append(_Held(step, step.output, given, keep_going))
+            del self.held[:-_REMEMBERED]
 
     def hand_to(self, agent: AgentLike, message: Any) -> None:
         """End the flow if a step would be given such work, unless that step is itself a judge."""
@@ -66,9 +66,7 @@ class UnfinishedWork:
 
     def hand_to_judge(self, draft: Any) -> None:
         """Forget the work in this draft. What the judge says of it is now what counts."""
-        rest = [each for each in self.held if not each.is_in(draft)]
-        self.held.clear()
-        self.held.extend(rest)
+        self.held = [each for each in self.held if not each.is_in(draft)]
 
     def has_rejected(self, output: Any) -> bool:
         """Say whether a flow's output is, or holds, work that was rejected."""
@@ -85,6 +83,7 @@ class UnfinishedWork:
         """Take in what a branch has noted since it began as a copy of `before`."""
         known = {id(each) for each in before.held}
         self.held.extend(each for each in branch.held if id(each) not in known)
+        del self.held[:-_REMEMBERED]
 
 
 def _holds(value: Any, work: Any, depth: int = 0) -> bool:

@@ -8,13 +8,14 @@ report all come to the same answer.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from . import checks
 from .assignment import with_messages
 from .drafts import is_unchanged
+from .errors import ConfigError
 from .history import CycleRecord
 from .stops import Stopped, StoppedByLimit, StoppedByStall, StoppedByVerdict
 from .verdict import Verdict, is_bool
@@ -23,6 +24,7 @@ Returns = Literal["steps", "observer", "best"]
 Revise = Literal["latest", "best"]
 _RETURNS = get_args(Returns)
 _REVISE = get_args(Revise)
+_APPROVAL_FIELDS = ("done", "is_done", "approved", "is_approved", "accepted", "passed")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,9 +73,11 @@ def add_reply(record: CycleRecord, reply: Any) -> None:
     approval never replaces that of a rejection. A text neither accepts nor rejects.
     """
     record.interrupted = False
-    if is_bool(reply):
-        reply = Verdict(bool(reply))
-    verdict = reply if isinstance(reply, Verdict) else None
+    verdict = None
+    if isinstance(reply, Verdict):
+        verdict = reply
+    elif is_bool(reply):
+        verdict = Verdict(bool(reply))
     feedback = reply if verdict is None else verdict.feedback
     if record.feedback is None or record.done:
         record.feedback = feedback
@@ -90,12 +94,46 @@ def add_reply(record: CycleRecord, reply: Any) -> None:
         record.accept(StoppedByVerdict())
 
 
+def looks_like_verdict(reply: Any) -> bool:
+    """Say whether a reply is no `Verdict` but may be meant as one, as `{"done": False}` is.
+
+    Other structured replies, such as a list of problems, are ordinary feedback.
+    """
+    if isinstance(reply, (Verdict, str)):
+        return False
+    if isinstance(reply, list | tuple):
+        return any(isinstance(item, bool) or _is_judgement(item) for item in reply)
+    if isinstance(reply, Mapping) and any(map(_is_judgement, reply.values())):
+        return True
+    return _is_judgement(reply)
+
+
+def _is_judgement(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(isinstance(value.get(field), bool) for field in _APPROVAL_FIELDS)
+    return isinstance(value, Verdict) or any(
+        isinstance(getattr(value, field, None), bool) for field in _APPROVAL_FIELDS
+    )
+
+
+def unclear_reply(judge: str, reply: Any) -> ConfigError:
+    """Return the refusal of a reply that `looks_like_verdict`."""
+    return ConfigError(
+        f"{judge} returned a {type(reply).__name__} that looks like a verdict, but could never "
+        "end the loop or reject a draft. Return one Verdict(done, feedback): give a model "
+        "output_type=Verdict, and join several judges with Panel([...]). If it is only advice, "
+        "return it as text."
+    )
+
+
 def best_cycle(records: Sequence[CycleRecord]) -> CycleRecord | None:
     """Return the cycle with the highest score, and of equals the latest."""
     best = None
     highest = -math.inf
-    for record in _since_last_message(records):
-        if record.score is not None and record.score >= highest:
+    for record in reversed(records):
+        if record.sent:  # see `_since_last_message`
+            break
+        if record.score is not None and (best is None or record.score > highest):
             best = record
             highest = record.score
     return best
