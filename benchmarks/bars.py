@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from .peers import RELEASE
 from .scaling import SCALES
 from .work import COLUMNS
 
@@ -30,6 +31,7 @@ AGENT_LIBRARIES = "pydantic-ai", "openai-agents"
 # the fastest counts, also where the figure is their memory.
 RATIOS = [
     ("cycle", "cpu_us", "cycle: CPU per step", ("pocketflow",), 1),
+    ("cycle", "cpu_us", "cycle: CPU per step", (RELEASE,), 1.2),
     ("graph", "cpu_us", "graph: CPU per node", ("pocketflow",), 3),
     ("concurrent", "wall_ms", "1,000 runs: wall time", ("bare-await",), 1.5),
     ("concurrent", "rss_mb", "1,000 runs: peak memory", ("bare-await",), 1.25),

@@ -29,10 +29,13 @@ class ChildFailed(Exception):
 
 
 class Child:
-    def __init__(self, *arguments: str, scratch: str | None = None) -> None:
+    def __init__(
+        self, *arguments: str, scratch: str | None = None, source: Path | None = None
+    ) -> None:
         env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
         env.pop("PYTHONDONTWRITEBYTECODE", None)  # or imports would be timed with compilation
         env |= NO_TELEMETRY | ({"TMPDIR": scratch} if scratch else {})
+        env |= {"PYTHONPATH": str(source)} if source else {}  # ahead of what is installed
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed on exit
         self._process = subprocess.Popen(
             [sys.executable, *arguments],

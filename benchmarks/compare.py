@@ -11,6 +11,7 @@ from typing import Any
 
 from .child import Child, ChildFailed, ask_once
 from .peers import PEERS
+from .release import unpack_source
 from .sample import Sample
 from .work import FIRST_CALLS
 
@@ -42,7 +43,9 @@ def compare(
                 arguments = "-m", "benchmarks.first_call", name, workload, url
                 return partial(ask_once, *arguments, scratch=scratch)
             arguments = "-m", "benchmarks.sample", name, workload, url
-            return children.enter_context(Child(*arguments, scratch=scratch)).ask
+            commit = PEERS[name].commit
+            source = unpack_source(commit, scratch) if commit else None
+            return children.enter_context(Child(*arguments, scratch=scratch, source=source)).ask
 
         samplers = {name: sampler(name) for name in names if PEERS[name].does(workload)}
         return take_turns(samplers, judged)

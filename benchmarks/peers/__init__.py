@@ -17,6 +17,7 @@ class Peer:
     imports: str = ""  # what a user needs to build and run a flow
     storage: str = ""  # journal_mode/synchronous; every peer waits for each write
     starts: bool = True  # its first call is measured too
+    commit: str = ""  # for an earlier loopwright, which is taken from git
 
     def does(self, workload: str) -> bool:
         if workload == "import":
@@ -36,6 +37,7 @@ def graph_library(package: str, adapter: Adapter, imports: str, storage: str = "
     return Peer(package, on(workloads, adapter), imports, storage)
 
 
+RELEASE = "loopwright-0.2"
 _OURS = on("cycle graph concurrent durable", ours.loopwright) | {
     "watched": ours.watched,
     "replay": ours.replayed,
@@ -70,6 +72,7 @@ PEERS = {
         },
     ),
     "loopwright": Peer("loopwright", _OURS, _OUR_IMPORTS, "WAL/FULL"),
+    RELEASE: Peer("", on("cycle", ours.loopwright), commit="3f5cd3d"),
     "loopwright-litellm": Peer(
         "loopwright", on("model", partial(clients.loopwright, litellm=True))
     ),
