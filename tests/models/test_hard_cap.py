@@ -277,10 +277,19 @@ def pdf_of(pages):
         ("any", "🦜" * 2_000, 8_000),
         ("any", "ﷺ" * 1_000, 18_000),
         ("gpt-4o-mini", Message("user", "See", images=("https://example.com/a.png",)), 48_169),
+        ("gpt-5.6", Message("user", "See", images=("https://example.com/a.png",)), 36_000),
         ("claude", Message("user", "Read", files=(pdf_of(30),)), 30 * 1_600),
         ("claude", Message("user", "Read", files=(File("https://example.com/a.pdf"),)), 500_000),
     ],
-    ids=["long", "emoji", "ligature", "picture", "small pdf of many pages", "pdf by address"],
+    ids=[
+        "long",
+        "emoji",
+        "ligature",
+        "picture",
+        "unscaled picture",
+        "small pdf of many pages",
+        "pdf by address",
+    ],
 )
 async def test_input_that_could_pass_the_budget_is_not_sent(name, message, billed):
     agent = LLMAgent(model=(model := ScriptedModel(["ok"], name=name)))

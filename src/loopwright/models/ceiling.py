@@ -1,7 +1,7 @@
 """The most input tokens that a request can have, which a budget must reserve.
 
 A guess will not do here, and a tokenizer would serve only one provider. But no token is shorter
-than a byte, in any language, and providers scale pictures down to a size that they publish.
+than a byte, in any language, and providers publish the largest picture that they take.
 """
 
 from __future__ import annotations
@@ -28,9 +28,13 @@ _TOOL_PROMPT = 600
 _ROUND_MESSAGE = 24
 _ROUND_PART = 32
 
-# The dearest picture, by a pattern in the model's name. gpt-4o-mini counts up to 2,833 tokens and
-# 8 tiles of 5,667. Of the models that are not named here, Qwen's count the most: 16,384.
-_PICTURES = {r"gpt-4o-mini": 48_200, r"claude|gemini|gpt-4": 5_000, r"": 16_400}
+# The dearest picture, by the first pattern that is in the model's name.
+_PICTURES = {
+    r"gpt-4o-mini": 48_200,  # 2,833 tokens, and 8 tiles of 5,667
+    r"claude|gemini|gpt-4": 5_000,  # Claude's are the dearest, at 4,784
+    r"gpt-([5-9]|\d\d)": 36_100,  # which need not scale it down: 30,000 patches at 1.2
+    r"": 16_400,  # Qwen's count 16,384
+}
 _LONGEST_WINDOW = 1_000_000  # of a model that is not listed
 
 _MOST_REMEMBERED = 1_000
