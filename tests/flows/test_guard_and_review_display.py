@@ -11,12 +11,12 @@ pytestmark = pytest.mark.anyio
 @pytest.mark.parametrize("nested", [False, True])
 async def test_a_guard_streams_a_cached_reply_as_it_does_a_new_one(tmp_path, nested):
     agent = LLMAgent(model=ScriptedModel(["hello"]))
-    guarded = Guard(agent >> str.strip if nested else agent, output=lambda text: text.upper())
+    guarded = Guard(agent >> str.strip if nested else agent, output=lambda text: None)
     for requests in 1, 0:
         events = []
         result = await guarded.call("Hi", cache=Cache(tmp_path), on_event=events.append)
         assert result.usage.requests == requests
-        assert [event.text for event in events if isinstance(event, TextDelta)] == ["HELLO"]
+        assert [event.text for event in events if isinstance(event, TextDelta)] == ["hello"]
 
 
 async def test_a_reviewer_is_told_that_yes_rejects():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, overload
 
 from ..core.agents.base import Agent, AgentLike, BaseAgent, In, Out, reply_type
@@ -62,7 +63,9 @@ class Guard(Flow[In, Out]):
         super().__init__([agent, *self._input, *self._output], name=name)
 
     async def orchestrate(self, context: FlowContext, message: Any) -> Any:
-        message = await _checked(context, self._input, message, "input")
+        if self._input:
+            check_input = partial(_checked, context, self._input, message, "input")
+            message = await context.seal(check_input, is_input=True)
         if isinstance(message, Deny):
             return _stop(context, message)
         if self._input:
@@ -71,6 +74,9 @@ class Guard(Flow[In, Out]):
         if not self._output:
             return await context.step(self.parts[0], message, index=_AGENT)
         context.keep(None)  # an abort or a failure must leave nothing unchecked
+        return await context.seal(partial(self._checked_output, context, message))
+
+    async def _checked_output(self, context: FlowContext, message: Any) -> Any:
         with context.withhold() as held:
             result = await context.step(self.parts[0], message, index=_AGENT, keep_going=True)
             output = result.output
@@ -123,9 +129,10 @@ async def _checked(
 ) -> Any:
     """Return the value as the checks leave it, or the first `Deny`."""
     for check in checks:
-        with context.withhold(keep_turns=False):
+        with context.withhold(keep_turns=False) as held:
             said = await context.step(check, value, label=side, is_work=False, keep_going=True)
             value = _ruling(said, value)
+            held.release(value)
         if isinstance(value, Deny):
             break
     return value

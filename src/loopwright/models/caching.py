@@ -12,6 +12,7 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -28,6 +29,7 @@ from ..core.layers.cache import (
     write_entry,
 )
 from ..core.layers.events.channels import takes_text
+from ..core.layers.withholding import once_passed
 from ..core.values.errors import CacheMissError, StoreError
 from ..core.values.messages import Message, message_from_json, message_to_json
 from ..core.values.redaction import redact_plain, secrets_in
@@ -146,7 +148,8 @@ def record_reply(cache: Cache, key: CacheKey, reply: Reply) -> None:
     name = fingerprint(sent)
     with suppress(StoreError):  # a damaged entry, which a refresh replaces
         name, _ = _find(cache, name, server)
-    write_entry(cache, name, {"request": _shown(sent), "server": server, "reply": message} | usage)
+    entry = {"request": _shown(sent), "server": server, "reply": message} | usage
+    once_passed(exchange.call, partial(write_entry, cache, name, entry))
 
 
 def _sent(exchange: Exchange, sample: list[str]) -> dict[str, Any]:

@@ -12,6 +12,8 @@ import anyio
 
 from ..journal.format.choices import ChoiceCodec
 from ..journal.history import recorded_ending
+from ..journal.record import record_of
+from ..journal.seals import sealed
 from ..journal.set_order import has_loose_order, map_in_recorded_order
 from ..journal.timers import Wait, sleep_in
 from ..kernel.call import DEADLINE, Callee, new_call
@@ -329,6 +331,17 @@ class FlowContext(Cursor):
         to the block's `release(output)`. Without `keep_turns`, they neither read nor leave any.
         """
         return Withholding(self._lane, keep_turns=keep_turns)
+
+    async def seal(self, work: Callable[[], Awaitable[T]], *, is_input: bool = False) -> T:
+        """Run `work()`, whose steps are all withheld, and then keep only its value in the store.
+
+        A replay gives that value, and any ending that the work has set. The flow may seal its
+        output once, and before that, with `is_input`, the checks on its message.
+        """
+        if (record := record_of(self._call)) is None:
+            return await work()
+        value: T = await sealed(record, work, is_input=is_input)
+        return value
 
     def add_budget(self, limit: Budget) -> None:
         """Put the rest of this call under a budget. See `within_budget` for its seconds."""

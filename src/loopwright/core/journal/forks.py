@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ..runtime.tasks import uninterrupted
@@ -21,6 +22,7 @@ from .journal import FORMAT, checked_header
 from .notices import notices_of
 from .reader import each_page
 from .runs import checked_run_id, claim, give_back
+from .seals import SEAL
 from .store import Row, Store, checked_store
 
 _BEGINS = re.compile(r"[/:#]")  # what follows a call's key, in the keys beneath it
@@ -47,6 +49,11 @@ class _Calls:
         for key, entry in self.entries.items():  # parents come first
             if (above := self.paths.get(key.rpartition("/")[0])) is not None:
                 self._add(key, entry, above)
+        # What a guard has emptied cannot be replayed, so a fork goes before the guard or after it.
+        sealed = {key.partition("#")[0] for _, key, _ in rows if SEAL in key}
+        for point, key in list(self.points.items()) if sealed else ():
+            if "withheld" in self.entries[key] and not sealed.isdisjoint(_keys_above(key)):
+                del self.points[point]
 
     def _add(self, key: str, entry: Entry, path: str) -> None:
         for word, number, _ in places_of(key, entry):
@@ -83,6 +90,11 @@ class _Calls:
             f"{checks.nearest(before, list(self.points)[-200:])} Its points go from "
             f"{outermost[0]!r} to {outermost[-1]!r}; fork_points lists them all."
         )
+
+
+def _keys_above(key: str) -> Iterator[str]:
+    while key := key.rpartition("/")[0]:
+        yield key
 
 
 async def fork_points(run_id: str, *, store: Store) -> list[str]:

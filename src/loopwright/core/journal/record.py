@@ -192,6 +192,10 @@ class CallRecord:
             self._has_awaited = await self.journal.peek(f"{self.key}#1") is not None
         return bool(self._has_awaited or self.call.unplanned)
 
+    def forget_outputs(self) -> None:
+        """Have the call's entry hold its own output, since its children's have been emptied."""
+        self.latest = _NO_CHILDREN
+
     def effect_key(self, tag: str) -> str:
         """Return the key of the call's next effect or decision with this tag."""
         return f"{self.key}:{self.keys.numbered(tag)}"

@@ -17,7 +17,7 @@ from . import failures
 from .decisions import RecordedDecision
 from .effect import RecordedEffect
 from .endings import close_record
-from .format.entries import ROOT, Entry, is_replaceable
+from .format.entries import HEADER, ROOT, Entry, is_replaceable
 from .hook_markers import fire_once
 from .journal import Journal
 from .moves import check_move
@@ -37,7 +37,15 @@ def recording(journal: Journal, proceed: Handler) -> Handler:
     async def run_root(call: Call) -> Any:
         token = COUNTED_FIELDS.set(journal.known_fields)
         try:
-            return await look_up_first(call, CallRecorder(call, journal, None, ROOT).attach())
+            root = CallRecorder(call, journal, None, ROOT).attach()
+            if (entry := await journal.find(ROOT)) is not None:
+                root.resume_from(entry)
+            elif call.traits.hides_message and call.interceptor is None:
+                journal.header.setdefault("screens", "")
+                journal.note(HEADER, journal.header)
+            if "screens" in journal.header:  # its message may be replaced, so no entry rests on it
+                root.known_hash = "screened"
+            return await proceed(call)
         finally:
             COUNTED_FIELDS.reset(token)
 

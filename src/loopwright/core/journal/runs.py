@@ -49,6 +49,7 @@ from .news import Correspondent
 from .notices import notice_key
 from .questions import listing_of, question_to_json
 from .record import place_in
+from .seals import message_hash
 from .store import Lease, RunStatus, Store, due_before, status_before
 
 STORE: Key[Store | None] = Key(None)
@@ -269,6 +270,11 @@ def _take_message(call: Call, journal: Journal, codec: Codec, new: Entry | None)
     def unpatched(header: Entry) -> str:  # as format 1 kept it
         return fingerprint(codec.decode(deepcopy(header["message"]) | {"patches": {}}, None))
 
+    if screened := journal.header.get("screens"):  # a guard has replaced it
+        if new is not None and message_hash(journal.header, new["message"]["value"]) != screened:
+            raise journal.replay_error(call, "the run began with another message")
+        call.message = journal.header["message"]["value"]
+        return
     try:
         stored = codec.decode(deepcopy(journal.header["message"]), None)
         is_other = new is not None and fingerprint(call.message) != fingerprint(stored)

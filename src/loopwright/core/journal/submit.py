@@ -19,6 +19,7 @@ from .answers import offers
 from .format.entries import HEADER, OUTCOME, Entry, dump
 from .notices import notices_of
 from .runs import checked_run_id, claim, give_back, new_header
+from .seals import message_hash
 from .store import Store, checked_store, checked_tags
 from .stored import find_entry
 
@@ -121,6 +122,8 @@ async def create_run(
         finally:
             await uninterrupted(lambda: give_back(store, lease, due=due))
     same_message = fingerprint(known["message"]["value"]) == fingerprint(header["message"]["value"])
+    if known.get("screens"):  # a guard has replaced it
+        same_message = message_hash(known, header["message"]["value"]) == known["screens"]
     same_memory = memory_id in (None, known.get("memory"))
     if not (same_message and same_memory) or (await store.run(run_id)).flow != flow:
         raise ReplayError(

@@ -7,13 +7,14 @@ out, whether or not the check passes, and the flow hands on the one value that d
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import fields, replace
 from typing import Any, Self
 
 from ..kernel.call import Call, Lane, run_agent
 from ..kernel.scope import Key
 from ..values import events
+from ..values.assignment import is_same
 from ..values.messages import ToolCall
 from ..values.result import Result
 from ..values.withheld import emptied, empty, without_arguments, without_text
@@ -23,12 +24,21 @@ from .memory.session import CONVERSATIONS, conversations_of
 from .memory.unchecked import UncheckedTurns
 
 WITHHELD: Key[bool] = Key(False)
+_WRITES: Key[list[Callable[[], object]] | None] = Key(None)  # that wait for the checks
 
 # Any other event, a user's own included, may be nothing but what was said.
 _HEARD = (
     *(events.CallStarted, events.CallFinished, events.CycleFinished, events.Retrying),
     *(events.RequestStarted, events.RequestFinished, events.ToolCalled, events.ToolReturned),
 )
+
+
+def once_passed(lane: Lane, write: Callable[[], object]) -> None:
+    """Do a write now or, beneath a guard, if and when what it checks has passed as it is."""
+    if (waiting := _WRITES.of(lane)) is None:
+        write()
+    else:
+        waiting.append(write)
 
 
 class Withholding:
@@ -38,10 +48,18 @@ class Withholding:
         self._lane = lane
         self._keeps_turns = keep_turns
         self._children: list[Result[Any]] = []
+        self._writes: list[Callable[[], object]] = []
+        self._message: Any = None  # of the first child
+        self._has_passed = False
 
     def release(self, output: Any) -> None:
         """Let this value stand in the conversation, as the reply that the work ended with."""
         self._turns.release(output)
+        if self._children:
+            first = self._children[0]
+            self._has_passed = is_same(
+                output, first.output if first.span.is_work else self._message
+            )
 
     def __enter__(self) -> Self:
         lane = self._lane
@@ -54,11 +72,14 @@ class Withholding:
         lane.scope = lane.scope.handled_by(self._watch)
         CONVERSATIONS.set(lane, self._fork)
         WITHHELD.set(lane, True)
+        _WRITES.set(lane, self._writes)
         filter_events(lane, _screened)
         return self
 
     def _watch(self, call: Call) -> Awaitable[Any]:
         if call.parent is self._lane.call:
+            if not self._children:
+                self._message = call.message
             self._children.append(call.result)
             if call.span.is_work:
                 self._turns.watch(call.message, call.result)
@@ -66,6 +87,8 @@ class Withholding:
 
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
         self._lane.scope = self._scope
+        for write in self._writes if self._has_passed and failure is None else ():
+            once_passed(self._lane, write)
         if self._keeps_turns:
             writes = self._fork.outgoing()
             last_said = self._turns.merge(writes, is_over=failure is None)
