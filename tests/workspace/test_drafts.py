@@ -12,6 +12,7 @@ from loopwright import (
     Deny,
     Fallback,
     Flow,
+    Graph,
     Guard,
     LLMAgent,
     MapFlow,
@@ -19,11 +20,13 @@ from loopwright import (
     Retry,
     SequentialFlow,
     StoppedByStall,
+    Timeout,
     Verdict,
     Workspace,
     WorkspaceError,
     as_agent,
     current_cycle,
+    node,
     partial_result,
 )
 from loopwright.testing import ScriptedModel
@@ -242,3 +245,31 @@ async def test_an_effect_that_starts_once_gives_its_files_to_every_attempt(repo)
 
     await Retry(SequentialFlow([download, flaky]), wait=0).call("", workspace=repo)
     assert (len(starts), texts(repo)) == (2, {"code": "0", "data": "paid for"})
+
+
+async def test_work_that_is_late_is_rolled_back_and_not_reported(repo):
+    flow = Timeout(SequentialFlow([writes({"late": ""}), lambda _: anyio.sleep_forever()]), 0.5)
+    with pytest.raises(TimeoutError) as raised:
+        await flow.call("", workspace=repo)
+    assert (partial_result(raised.value).output, texts(repo)) == (None, {"code": "0"})
+
+
+async def test_a_graphs_node_sees_the_files_of_the_nodes_that_it_waited_for(repo):
+    def writing(name):
+        make(here(), {name: " ".join(sorted(texts(here())))})
+        return name
+
+    @node(output_name="a")
+    def first(task):
+        return writing("a")
+
+    @node(output_name="b")
+    def second(a):
+        return writing("b")
+
+    @node(output_name="c")
+    def beside(task):
+        return writing("c")
+
+    await Graph([first, second, beside]).call({"task": ""}, workspace=repo)
+    assert texts(repo) == {"code": "0", "a": "code", "b": "a code", "c": "code"}

@@ -1,7 +1,11 @@
 """A stored run puts the files right when it goes on, and overwrites nobody's work."""
 
+import os
 import shutil
+import subprocess
+import sys
 
+import anyio
 import pytest
 
 from loopwright import (
@@ -20,7 +24,7 @@ from loopwright import (
 from loopwright.core.journal import loop_checkpoints
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
-from loopwright.workspace import file_tools, shell_tool
+from loopwright.workspace import file_tools, passes, shell_tool
 from tests.support.folders import four_tests, here, make, texts, writes
 
 pytestmark = pytest.mark.anyio
@@ -178,3 +182,40 @@ async def test_a_checkpoint_carries_the_files_of_the_cycles_that_it_skips(
     await flow.resume("job", store=store, workspace=fresh, answers=answers)
     assert replayed == [4, 5]
     assert texts(fresh) == START | {"code": "3", "by 1": "", "by 2": ""}
+
+
+KILLED = """
+import asyncio, sys
+from loopwright.stores import SQLiteStore
+from loopwright.workspace import passes
+
+async def main():
+    async with SQLiteStore("runs.db") as store:
+        await passes(sys.argv[1]).call("", store=store, run_id="job", workspace="repo")
+
+asyncio.run(main())
+"""
+
+
+async def test_after_a_kill_the_command_has_ended_and_only_later_edits_are_a_persons(
+    tmp_path, repo, store, monkeypatch
+):
+    os.mkfifo(tmp_path / "pipe")
+    command = "exec 4>../pipe; touch half; echo >&4; sleep 60"
+    with subprocess.Popen([sys.executable, "-c", KILLED, command], cwd=tmp_path) as process:
+        try:
+            with (tmp_path / "pipe").open() as pipe:
+                pipe.readline()
+                process.kill()
+                assert pipe.read() == ""  # which would take a minute if the command went on
+        finally:
+            process.kill()
+    with monkeypatch.context() as patch:
+        patch.setattr("loopwright.core.workspace.session._AFTER_LAST_BEAT", 1.1)
+        await anyio.sleep(1.2)
+        make(repo, {"notes": "mine"})
+        with pytest.raises(WorkspaceError, match="Someone has changed 'notes' in"):
+            await passes("true").resume("job", store=store, workspace=repo)
+    (repo / "notes").unlink()
+    await passes("true").resume("job", store=store, workspace=repo)
+    assert texts(repo) == START

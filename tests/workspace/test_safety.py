@@ -18,6 +18,7 @@ from loopwright import (
     as_agent,
 )
 from loopwright.stores import SQLiteStore
+from loopwright.temporal import Fleet
 from tests.support.folders import (
     coder,
     commit_all,
@@ -131,12 +132,26 @@ def test_ignored_files_are_no_draft_even_if_a_draft_removes_the_rule(tmp_path):
 async def test_a_store_and_a_cache_inside_the_folder_are_never_rolled_back(repo):
     flow = CycleFlow([coder(3, 1)], observer=four_tests, cycles=2, returns="best")
     step = undone(writes({"replies/kept": ""}))
+    make(repo, {".gitignore": "!runs.db*"})
     async with SQLiteStore(repo / "runs.db") as store:
         options = {"store": store, "cache": Cache(repo / "replies"), "workspace": repo}
         result = await SequentialFlow([step, flow]).call("", **options)
         assert (await store.run(result.run_id)).status == "finished"
     assert result.changes.files == ("code",)
     assert (repo / "replies/kept").exists()
+
+
+def test_a_cache_that_only_a_nested_call_has_is_refused_unless_it_is_ignored(repo):
+    nested = as_agent(lambda _: writes({}).call_sync("", cache=Cache(repo / "replies")).output)
+    with pytest.raises(WorkspaceError, match="'replies' is in the workspace"):
+        nested.call_sync("", workspace=repo)
+    assert nested.call_sync("", workspace=Workspace(repo, ignore=["replies*"])).completed
+
+
+def test_a_remote_flow_is_refused(tmp_path, repo):
+    remote = Fleet(store=SQLiteStore(tmp_path / "runs.db")).flow("fix")
+    with pytest.raises(ConfigError, match="cannot reach this workspace"):
+        remote.call_sync("", workspace=repo)
 
 
 def test_a_folder_that_cannot_serve_is_refused_with_the_cause(repo, monkeypatch):

@@ -31,6 +31,7 @@ from ..values.errors import ConfigError
 from ..values.events import Event
 from ..values.question import Question
 from ..values.result import Result
+from ..workspace import files_of
 from ..workspace.settings import Workspace, as_workspace
 from .given_parameters import keep_parameters
 from .stack import compose_layers
@@ -121,6 +122,10 @@ def accept(call: Call, options: Mapping[str, Any], own_names: Sequence[str]) -> 
         given["workspace"] = as_workspace(given["workspace"])
     if "store" in given:
         checked_store(given["store"])
+    if given.keys() & {"store", "cache"} and (files := files_of(call)) is not None:
+        from ..workspace.session import refuse_data_in_draft
+
+        refuse_data_in_draft(files, [given.get("store"), given.get("cache")])
     for name in given.keys() & _INHERITED:
         _INHERITED[name].set(call, given[name])
     call.options = given

@@ -45,6 +45,7 @@ class Folder:
         self._store = store
         self._index = notes / "index"
         self._rules = notes / "ignored"
+        self._never: Collection[str] = ()
         self._modes: dict[str, int] = {}
         # Git compares whole seconds, so it can miss a second change within one. These files
         # were that new when they were looked at, and each has its exact time here.
@@ -80,16 +81,17 @@ class Folder:
         have added the user's `.env`, and a rollback would take that away.
         """
         self._index.with_suffix(".lock").unlink(missing_ok=True)  # left by a kill
+        self._never = never
         self._ignore(map(rule_for, never))
         ignored, tracked = self._ask_the_users_repository()
         self._ignore(map(rule_for, ignored))
         with self._store.scratch() as scratch:
             empty = scratch / "index"
             paths = set(self._new_files(empty))
-            ignored = self._git(*_IGNORED_PATHS, index=empty)
-        self._ignore(map(rule_for, _innermost(split(ignored))))
+            ignored = split(self._git(*_IGNORED_PATHS, index=empty))
+        self._ignore(map(rule_for, _innermost(ignored)))
         paths.update(path for path in tracked if self._is_file(path))
-        paths -= {path for path in paths if never and _is_within(path, never)}
+        paths -= self._forbidden(paths)
         self._update(paths, gone=set(self.paths()) - paths)
         return self._conclude(self._new_folders())
 
@@ -112,10 +114,15 @@ class Folder:
         new = self._new_entries()
         if any(not path.endswith("/") or os.listdir(self.path / path) for path in new):
             changed.update(self._new_files(self._index))
+            changed -= self._forbidden(changed)
         if changed or missed:
             self._update(changed | missed, gone=missed)
             return self._conclude(self._new_folders() if new else self._emptied(changed))
         return self._conclude(new, tree=self.snapshot.tree)
+
+    def _forbidden(self, paths: Iterable[str]) -> set[str]:
+        """A `!` in a `.gitignore` outranks our own rules, but must not bring a store in."""
+        return {path for path in paths if self._never and _is_within(path, self._never)}
 
     def _new_entries(self) -> list[str]:
         """Return the files that the index lacks, and the folders of which it has nothing."""

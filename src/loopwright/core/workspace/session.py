@@ -38,6 +38,7 @@ from .steps import perform_tracked, protection_complaint
 from .tree import FileFork, Project, WorkingTree
 
 VERSION = 1
+_BESIDE_A_DATABASE = ("-wal", "-shm", "-journal")
 _BEAT = 1.0
 _AFTER_LAST_BEAT = 3.0  # seconds in which a killed run may still have written
 
@@ -129,7 +130,7 @@ def holding_folder(
 
 def _own_files(top: Path, own_data: Iterable[object]) -> Iterator[str]:
     """Yield the paths in a folder of these stores, caches and files. No rollback may touch them."""
-    places = [state_folder(), *own_data]
+    places = [state_folder(), "/dev/fd/1", "/dev/fd/2", *own_data]  # as after `2> log.txt`
     places += [getattr(each, name, None) for each in places for name in ("path", "folder")]
     for path in (Path(each).resolve() for each in places if isinstance(each, str | os.PathLike)):
         if path == top:
@@ -139,7 +140,19 @@ def _own_files(top: Path, own_data: Iterable[object]) -> Iterator[str]:
             )
         if path.is_relative_to(top):
             name = path.relative_to(top).as_posix()
-            yield from (name + ending for ending in ("", "-wal", "-shm", "-journal"))
+            yield from (name + ending for ending in ("", *_BESIDE_A_DATABASE))
+
+
+def refuse_data_in_draft(tree: WorkingTree, own_data: Iterable[object]) -> None:
+    """Refuse a nested call's store or cache in the folder, whose snapshots already have it."""
+    if (top := tree.project.top) is None:
+        return
+    for name in set(_own_files(top.path, own_data)) - set(_own_files(top.path, ())):
+        if not (name.endswith(_BESIDE_A_DATABASE) or top.is_ignored(f"{name}/x")):
+            raise WorkspaceError(
+                f"The store or cache {name!r} is in the workspace, where a rollback would undo its "
+                f"writes. Give it to the outermost call, or pass Workspace(ignore=['{name}*'])."
+            )
 
 
 class Session:
@@ -207,7 +220,7 @@ class Session:
             if workspace.copy:
                 turn.close()
                 return WorkingTree(project, draft)
-            self._folder = folder
+            self._folder = project.top = folder
             if self._is_past:
                 return WorkingTree(project, draft)
             if self._note is not None:

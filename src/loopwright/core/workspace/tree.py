@@ -50,6 +50,7 @@ class Project:
     base: Snapshot  # what changes are measured from
     ignored: list[str]
     copies: Path
+    top: Folder | None = None  # the user's own folder, unless the call works in a copy
     # What each call that starts only once has done, for the other attempts that share its start.
     once: dict[Any, Edit | None] = field(default_factory=dict)
 
