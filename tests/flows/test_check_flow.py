@@ -3,6 +3,7 @@
 import asyncio
 import random
 import re
+from typing import ClassVar
 
 import anyio
 import pytest
@@ -181,8 +182,11 @@ class ForgetsTheCause(Flow):
 
 
 class LeavesATask(Naive):
+    started: ClassVar[list] = []  # or Python could collect a task while it still waits
+
     async def handle(self, message):
         tasks = [asyncio.create_task(agent.call(message)) for agent in self.all]
+        self.started.extend(tasks)
         done, _ = await asyncio.wait(tasks, return_when="FIRST_COMPLETED")
         return done.pop().result()
 

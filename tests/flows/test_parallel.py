@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 
 import anyio
@@ -10,9 +11,11 @@ from loopwright import (
     CycleFlow,
     LoopwrightError,
     MapFlow,
+    Race,
     SequentialFlow,
     partial_result,
 )
+from loopwright.stores import SQLiteStore
 from tests.support.cancelling import no_task_left
 
 pytestmark = [pytest.mark.anyio, pytest.mark.steady_clock]
@@ -169,3 +172,43 @@ async def test_an_unknown_key_lists_the_known_ones():
 def test_a_wrong_configuration_is_refused(build):
     with pytest.raises(ConfigError):
         build()
+
+
+async def await_cancelled_task(n):
+    if n == 1:
+        task = asyncio.ensure_future(asyncio.sleep(9))
+        task.cancel()
+        await task
+    return n
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("items", [[1], [1, 2, 3]])
+async def test_a_stray_cancellation_is_collected_as_its_items_failure(tmp_path, items):
+    seen = []
+    flow = MapFlow(
+        SequentialFlow([lambda n: seen.append(n) or n, await_cancelled_task]), errors="collect"
+    )
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        results = [
+            await flow.call(items),
+            await flow.call(items, store=store, run_id="run"),
+            await flow.resume("run", store=store),
+        ]
+    for result in results:
+        assert "awaiting a cancelled task" in str(result.output[0])
+        assert (result.output[1:], result.completed) == (items[1:], False)
+    assert sorted(seen) == sorted(items * 2)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_stray_cancellation_loses_a_race():
+    assert (await Race([await_cancelled_task, double], stagger=5).call(1)).output == 2
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("items", [[9], [9, 9]])
+async def test_a_real_cancellation_is_not_collected(items):
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(0.01):
+            await MapFlow(anyio.sleep, errors="collect").call(items)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -18,8 +17,8 @@ from ..core.journal.replies import recall_replies
 from ..core.journal.store import RunInfo, Store, checked_store, checked_tags
 from ..core.journal.stored import read_run
 from ..core.kernel.call import ACCOUNTS, CURRENT, Call
-from ..core.kernel.failure import mark_of, partial_result
-from ..core.kernel.results import trim
+from ..core.kernel.failure import partial_result, unless_stray
+from ..core.kernel.results import met_budget, trim
 from ..core.layers.budget import METERS, open_meter
 from ..core.layers.cache import CACHE, Cache
 from ..core.layers.memory.memory import NO_MEMORY
@@ -31,7 +30,6 @@ from ..core.values.errors import BudgetExceeded, ConfigError, OutcomeUnknown, Un
 from ..core.values.events import Event
 from ..core.values.question import Question
 from ..core.values.result import Result
-from ..core.values.stops import StoppedByBudget
 from ..core.values.traits import Traits
 from ..core.values.usage import NOTHING_SPENT, Usage
 from ..observe.status import ending
@@ -67,27 +65,6 @@ class RowOptions(TypedDict, total=False):
 
 class Interrupted(Exception):
     """Stands in a row's result for the cancellation that cut it short."""
-
-
-class StrayCancellation(Exception):
-    """Stands for a `CancelledError` that came out of a row although nobody cancelled the rows."""
-
-
-def unless_stray(error: BaseException) -> BaseException:
-    """Return the error, or an ordinary one in place of a cancellation that is the row's own.
-
-    On asyncio, awaiting a task that was cancelled raises `CancelledError`, and a task group takes
-    that as the order to end quietly. A real cancellation reaches a row only through the scope of
-    the runner's task group, so the state of that scope tells the two apart.
-    """
-    if not isinstance(error, asyncio.CancelledError):
-        return error
-    if anyio.current_effective_deadline() == -math.inf:
-        return error
-    stray = StrayCancellation("A CancelledError was raised, as by awaiting a cancelled task.")
-    stray.__cause__ = error
-    mark_of(stray).path = mark_of(error).path
-    return stray
 
 
 def status_of(result: Result[Any]) -> RowStatus:
@@ -264,9 +241,7 @@ class Runner(BaseAgent[Any, Any]):
 
         A flow's own budget would stop it in the same place again, so that row has ended for good.
         """
-        if isinstance(result.stopped, StoppedByBudget) or result.span.hides_refusal:
-            return any(meter.has_refused for meter in METERS.of(self._call))
-        return any(map(self._is_out_of_budget, result.steps))
+        return met_budget(result) and any(meter.has_refused for meter in METERS.of(self._call))
 
     async def _options_for(
         self, name: str, version: str | None, replies: RunReplies | None

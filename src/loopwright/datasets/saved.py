@@ -22,7 +22,7 @@ from .trials import Example, Scored, Trial
 FORMAT = "loopwright evaluation"
 VERSION = 1
 
-Entry = dict[str, Any]
+SavedObject = dict[str, Any]
 
 
 def save_evaluation(evaluation: Evaluation, path: str | os.PathLike[str]) -> None:
@@ -82,7 +82,7 @@ def load_evaluation(path: str | os.PathLike[str]) -> Evaluation:
         ) from None
 
 
-def _evaluation(document: Entry) -> Evaluation:
+def _evaluation(document: SavedObject) -> Evaluation:
     examples = [Example(row["key"], row["identity"], row["input"]) for row in document["rows"]]
     flows = {}
     for flow in document["flows"]:
@@ -95,13 +95,13 @@ def _evaluation(document: Entry) -> Evaluation:
     return Evaluation(flows, spent, Usage(*document["scorer_usage"]), document["unfinished"])
 
 
-def _example_to_json(example: Example) -> Entry:
+def _example_to_json(example: Example) -> SavedObject:
     # A snapshot shows an object by its class, so that no client's key gets into the file.
     row = {str(name): to_plain(snapshot(value)) for name, value in example.row.items()}
     return {"key": example.key, "identity": example.identity, "input": row}
 
 
-def _trial_to_json(trial: Trial) -> Entry:
+def _trial_to_json(trial: Trial) -> SavedObject:
     entry = {
         "ending": _scored_to_json(trial.ending),
         "error": trial.error,
@@ -127,8 +127,8 @@ def _trial_to_json(trial: Trial) -> Entry:
     return entry
 
 
-def _trial(entry: Entry) -> Trial:
-    loop: Entry = {}
+def _trial(entry: SavedObject) -> Trial:
+    loop: SavedObject = {}
     if found := entry.get("loop"):
         loop = {
             "records": tuple(records_from_json(found["cycles"])),
@@ -153,7 +153,7 @@ def _trial(entry: Entry) -> Trial:
     )
 
 
-def _scored_to_json(scored: Scored) -> Entry:
+def _scored_to_json(scored: Scored) -> SavedObject:
     rating = scored.observer_score
     entry = {
         "score": scored.score,
@@ -165,7 +165,7 @@ def _scored_to_json(scored: Scored) -> Entry:
     return {name: value for name, value in entry.items() if value is not None}
 
 
-def _scored(entry: Entry) -> Scored:
+def _scored(entry: SavedObject) -> Scored:
     rating = entry.get("observer_score")
     return Scored(
         float(entry["score"]),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..core.agents.base import BaseAgent
 from ..core.agents.functions import awaitable
 from ..core.kernel.call import Call
-from ..core.kernel.failure import partial_result
+from ..core.kernel.failure import partial_result, unless_stray
 from ..core.layers.memory.memory import NO_MEMORY
 from ..core.values import checks
 from ..core.values.assignment import Assignment
@@ -27,7 +27,7 @@ from ..core.values.verdict import Verdict
 from ..core.workspace.settings import copy_of_workspace
 from .cases import Case, Row
 from .lines import describe
-from .runner import status_of, unless_stray
+from .runner import status_of
 from .trials import Scored, Trial, as_returned
 
 ScorerLike: TypeAlias = Callable[[Any, Any], Any] | BaseAgent[Any, Any]
@@ -167,7 +167,8 @@ class TrialScoring:
 
     async def trial(self, result: Result[Any], loop: ScoredLoop | None) -> Trial:
         # A loop that the budget stopped has an error too, and yet it returned its draft.
-        has_output = result.span.is_call and not result.interrupted
+        has_begun = bool(result.name)  # or else no agent has made this result
+        has_output = has_begun and not result.interrupted
         if has_output:
             outcome = await self._outcome(result.output, result.changes)
             ending = self._scored(outcome, result.score, result.usage)

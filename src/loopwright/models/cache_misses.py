@@ -12,14 +12,14 @@ from contextlib import suppress
 from itertools import chain, islice
 from threading import Lock
 
-from ..core.layers.cache import Cache, Entry, read_entry
+from ..core.layers.cache import Cache, CacheEntry, read_entry
 from ..core.values.errors import CacheMissError, StoreError
 from ..core.values.text import shorten
 
 _CANDIDATES = 50
 
 
-def miss_error(cache: Cache, path: str, request: Entry) -> CacheMissError:
+def miss_error(cache: Cache, path: str, request: CacheEntry) -> CacheMissError:
     """It reads files, so call it in a thread."""
     from difflib import unified_diff  # few programs get here
 

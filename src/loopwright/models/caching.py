@@ -22,7 +22,7 @@ import anyio.to_thread
 from ..core.journal.format.entries import usage_of, usage_to_json
 from ..core.layers.cache import (
     Cache,
-    Entry,
+    CacheEntry,
     damaged,
     read_entry,
     sample_of,
@@ -110,7 +110,7 @@ def _server(exchange: Exchange) -> str:
     return fingerprint(url.netloc.rpartition("@")[2].lower() + url.path.rstrip("/"))[:8]
 
 
-def _find(cache: Cache, key: str, server: str) -> tuple[str, Entry | None]:
+def _find(cache: Cache, key: str, server: str) -> tuple[str, CacheEntry | None]:
     """Return the key under which this server's reply belongs, and the entry that is there."""
     own_key = f"{key}-{server}"
     if (own := read_entry(cache, own_key)) is not None:
@@ -182,7 +182,7 @@ def _with_numbered_ids(messages: Iterable[Message]) -> list[Any]:
     return found
 
 
-def _shown(sent: dict[str, Any]) -> Entry:
+def _shown(sent: dict[str, Any]) -> CacheEntry:
     messages = sent.get("messages", [])
     if earlier := messages[:-_SHOWN_MESSAGES]:
         summary = f"{len(earlier)} earlier messages, with the hash {fingerprint(earlier)[:8]}"

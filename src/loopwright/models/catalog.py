@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 from .price import Price
 
-Entry = Mapping[str, Any]
+CatalogEntry = Mapping[str, Any]
 
 _RATES = {
     "input": "input_cost_per_token",
@@ -55,7 +55,7 @@ class Listing:
     max_output: int | None = None
     long_cache: Listing | None = None
     off_peak: Listing | None = None
-    off_peak_hours: tuple[Entry, ...] = ()
+    off_peak_hours: tuple[CatalogEntry, ...] = ()
     reasoning: float | None = None
 
     def at(self, moment: datetime) -> Listing:
@@ -71,7 +71,7 @@ class Listing:
         return next(steps, listed.price)
 
 
-def listing(entry: Entry, url: str = "") -> Listing:
+def listing(entry: CatalogEntry, url: str = "") -> Listing:
     """Read one entry of the list, for a server at `url`."""
     if uplift := entry.get(_UPLIFTS.get(urlsplit(url).hostname or "", "")):
         entry = {
@@ -102,7 +102,7 @@ def listing(entry: Entry, url: str = "") -> Listing:
     )
 
 
-def _is_within(window: Entry, moment: datetime) -> bool:
+def _is_within(window: CatalogEntry, moment: datetime) -> bool:
     """Say whether a moment is in one of a window's spans, such as "22:00-06:00"."""
     if moment.isoweekday() not in window.get("weekdays", range(1, 8)):
         return False
@@ -115,12 +115,12 @@ def _is_within(window: Entry, moment: datetime) -> bool:
     return False
 
 
-def _rates(entry: Entry, suffix: str) -> dict[str, float]:
+def _rates(entry: CatalogEntry, suffix: str) -> dict[str, float]:
     found = {ours: entry.get(theirs + suffix) for ours, theirs in _RATES.items()}
     return {name: round(rate * 1e6, 9) for name, rate in found.items() if rate is not None}
 
 
-def _prices(entry: Entry, tier: str) -> Listing:
+def _prices(entry: CatalogEntry, tier: str) -> Listing:
     if not {"input", "output"} <= (rates := _rates(entry, tier)).keys():
         return Listing()
     price = Price(**rates)
@@ -130,7 +130,7 @@ def _prices(entry: Entry, tier: str) -> Listing:
     return Listing(price, tuple(sorted(steps.items())))
 
 
-def _ranged_prices(entry: Entry) -> Listing | None:
+def _ranged_prices(entry: CatalogEntry) -> Listing | None:
     """Read prices that are listed for ranges of input tokens."""
     ranges = (each for each in entry.get("tiered_pricing") or () if "range" in each)
     prices = {int(each["range"][0]): _prices({**entry, **each}, "").price for each in ranges}
@@ -138,10 +138,14 @@ def _ranged_prices(entry: Entry) -> Listing | None:
     return Listing(steps[0][1], tuple(steps[1:])) if steps else None
 
 
-def litellm_entry(litellm: Any, model: str, provider: str, settings: Mapping[str, Any]) -> Entry:
+def litellm_entry(
+    litellm: Any, model: str, provider: str, settings: Mapping[str, Any]
+) -> CatalogEntry:
     """Return the entry of a model that litellm serves, or an empty one. It contacts nobody."""
     if provider in _LOOKED_UP_ONLINE:
-        entry: Entry = litellm.model_cost.get(f"{provider.removesuffix('_chat')}/{model}", {})
+        entry: CatalogEntry = litellm.model_cost.get(
+            f"{provider.removesuffix('_chat')}/{model}", {}
+        )
         return entry
     # An Azure deployment has a name of the user's choosing, and base_model says what it runs.
     name = settings.get("base_model") or model.removeprefix("responses/")
@@ -153,7 +157,7 @@ def litellm_entry(litellm: Any, model: str, provider: str, settings: Mapping[str
 
 
 @lru_cache(maxsize=1_000)
-def listed_entry(provider: str, model: str) -> Entry:
+def listed_entry(provider: str, model: str) -> CatalogEntry:
     """Return the entry of a provider's model, or an empty one. It blocks for milliseconds.
 
     It reads litellm's file without importing litellm, and parses only that entry: the whole list
@@ -168,7 +172,7 @@ def listed_entry(provider: str, model: str) -> Entry:
         model = ":".join(model.split(":")[:2])
     for name in f"{provider}/{model}", model:
         for found in re.finditer(re.escape(json.dumps(name)) + r"\s*:\s*(?=\{)", text):
-            entry: Entry = json.JSONDecoder().raw_decode(text, found.end())[0]
+            entry: CatalogEntry = json.JSONDecoder().raw_decode(text, found.end())[0]
             if entry.get("litellm_provider") == provider:
                 return entry
     return {}

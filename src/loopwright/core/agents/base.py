@@ -28,7 +28,8 @@ from ..journal.format.codec import Codec
 from ..journal.runs import STORED_MESSAGE
 from ..journal.store import Store
 from ..kernel.call import Call, Callee
-from ..kernel.effects import effect
+from ..kernel.effects import Work, effect
+from ..kernel.failure import FAILS_ALONE, failing_if_stray
 from ..layers.budget import METERS, refuse_if_spent
 from ..layers.hooks import with_hooks
 from ..values.budget import Budget, checked_budget
@@ -333,7 +334,11 @@ class BaseAgent(Callee, Built, Displayed, Generic[In, Out]):
     def _run(self, call: Call, message: Any) -> Awaitable[Any]:
         if not (call.scope or self._at_most_once):  # nothing records or limits the call
             return self.handle(message)
-        work = partial(self._handle_within_budget, call) if METERS in call.scope else self.handle
+        work: Work = (
+            partial(self._handle_within_budget, call) if METERS in call.scope else self.handle
+        )
+        if FAILS_ALONE in call.scope:
+            work = partial(failing_if_stray, work)
         return effect(call, work, message, "", self._codec, self._at_most_once)
 
     def _handle_within_budget(self, call: Call, message: Any) -> Awaitable[Any]:

@@ -22,6 +22,7 @@ import anyio.lowlevel
 
 from ..journal.format.entries import segment_of
 from ..kernel.call import Call, Callee, Lane, new_call
+from ..kernel.failure import FAILS_ALONE
 from ..layers.deadline import protecting_cancel
 from ..layers.forks import Fork
 from ..runtime.tasks import undoing_cancel_requests
@@ -42,6 +43,8 @@ class Branch:
         self.call = group.lane.call
         self.fork: Fork | None = None  # until its job starts
         self.scope = group.lane.scope
+        if group.collecting_since:
+            FAILS_ALONE.set(self, True)
         self._group = group
         self._results: list[Result[Any]] = []
 

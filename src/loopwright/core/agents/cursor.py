@@ -27,6 +27,7 @@ from .base import AgentLike, BaseAgent
 from .branches import Branch, Job
 from .flow_loop import FlowLoop
 from .functions import as_agent
+from .rounds import FIRST_MESSAGE
 from .unfinished import FlowEnded, UnfinishedWork
 
 Places = tuple[Place, ...]
@@ -237,8 +238,9 @@ def _new_cursor(
     cursor._unfinished = unfinished
     cursor._outer = outer
     cursor._label = label
-    # The steps of a first round go through `_child`, which sees the loop's first message.
-    cursor._is_simple = is_simple and number != 1
+    cursor._is_simple = is_simple
+    if number == 1 and rounds is not None and rounds.state.task is FIRST_MESSAGE:
+        cursor._is_simple = False  # so that its steps go through `_child`, which notes the task
     cursor._parent = parent
     cursor._rounds = rounds
     cursor._index = 0

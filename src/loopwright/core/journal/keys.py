@@ -110,6 +110,6 @@ class ChildKeys:
 
 
 def _child_hash(journal: Journal, call: Call, given_hash: str) -> str:
-    return fingerprint([call.agent.name, given_hash, *call.occasion], journal.redactions.rewrite)[
-        :16
-    ]
+    return fingerprint(
+        [call.agent.name, given_hash, *call.hook_trigger], journal.redactions.rewrite
+    )[:16]

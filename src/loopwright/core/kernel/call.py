@@ -28,9 +28,9 @@ MAX_DEPTH = 100
 _NATIVE_DEPTH = 12  # below this, calls in their layers keep off Python's stack
 
 CURRENT: ContextVar[Call | None] = ContextVar("loopwright.call", default=None)
-# Set while code runs beside a call's own work: that call, and the occasion. What such code calls
-# is keyed by the occasion in a journal, so an approval of one step never stands for another.
-ASIDE: ContextVar[tuple[Call | None, Any]] = ContextVar("loopwright.aside", default=(None, None))
+# Set while a hook runs: the call that it is attached to, and what triggered it. A journal knows
+# what the hook calls by that trigger, so an approval of one step never stands for another.
+IN_HOOK: ContextVar[tuple[Call | None, Any]] = ContextVar("loopwright.hook", default=(None, None))
 
 ACCOUNTS: Key[tuple[Account, ...]] = Key(())
 CANCELLER: Key[Canceller | None] = Key(None)
@@ -124,7 +124,7 @@ class Call:
     given: Any = None  # a flow's message, as its hooks have left it
     loops: tuple[Any, ...] = ()  # a flow's `Rounds`, which descendants find likewise
     on_idle: tuple[Callable[[], object], ...] = ()  # told once all of it waits for a person
-    occasion: tuple[Any, ...] = ()  # see `ASIDE`
+    hook_trigger: tuple[Any, ...] = ()  # if a hook made this call; see `IN_HOOK`
     has_ending = False  # whether the agent has set `stopped` and `completed` itself
     prefix = ""  # as a `Lane`
     unplanned = 0  # how many children user code has awaited
@@ -141,10 +141,10 @@ class Call:
             return new_call(agent, message, None, NOWHERE, _ROOT_SCOPE)
         parent.unplanned += 1
         child = new_call(agent, message, parent, ("", parent.unplanned, UNPLANNED), parent.scope)
-        beside, occasion = ASIDE.get()
-        if beside is parent:
+        hooked, trigger = IN_HOOK.get()
+        if hooked is parent:
             child.span.take_role(Role.HOOK)
-            child.occasion = (occasion,)
+            child.hook_trigger = (trigger,)
         return child
 
     def step(self, agent: Callee, message: Any, place: Place) -> Awaitable[Result[Any]]:

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+import anyio
+
 from ..runtime.tasks import current_task, in_event_loop
 from ..values.result import Result
+from .scope import Key
 
 if TYPE_CHECKING:
     from .call import Call
 
 _ATTRIBUTE = "_loopwright"
+
+# Whether a call is in a branch that may fail alone, while the others go on.
+FAILS_ALONE: Key[bool] = Key(False)
 
 
 class Mark:
@@ -39,6 +48,39 @@ def mark_of(error: BaseException) -> Mark:
     if mark is None:
         mark = error.__dict__[_ATTRIBUTE] = Mark()
     return mark
+
+
+class StrayCancellation(Exception):
+    """Stands for a `CancelledError` that came out of some work although nobody cancelled it."""
+
+
+def unless_stray(error: BaseException) -> BaseException:
+    """Return the error, or an ordinary one in place of a cancellation that is the work's own.
+
+    On asyncio, awaiting a task that was cancelled raises `CancelledError`, and a task group takes
+    that as the order to end quietly. A real cancellation reaches a task in a group through the
+    group's scope, so the state of that scope tells the two apart.
+    """
+    if not isinstance(error, asyncio.CancelledError):
+        return error
+    if anyio.current_effective_deadline() == -math.inf:
+        return error
+    stray = StrayCancellation("A CancelledError was raised, as by awaiting a cancelled task.")
+    stray.__cause__ = error
+    mark_of(stray).path = mark_of(error).path
+    return stray
+
+
+async def failing_if_stray(work: Callable[[Any], Awaitable[Any]], message: Any) -> Any:
+    """Do a step's work, with a stray cancellation as its failure, which a journal can record."""
+    try:
+        return await work(message)
+    except asyncio.CancelledError as error:
+        # A step can also be cancelled by no scope: `asyncio.timeout` asks its task directly.
+        task = asyncio.current_task()
+        if (task is not None and task.cancelling()) or (stray := unless_stray(error)) is error:
+            raise
+        raise stray from error
 
 
 def mark_failure(error: BaseException, call: Call) -> None:

@@ -1,10 +1,11 @@
-"""The results of a call's children: which a loop keeps, and whose usage is already counted."""
+"""The results of a call's children: which a loop keeps, and what they say of usage."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from ..values.result import Result
+from ..values.stops import StoppedByBudget
 from ..values.usage import NOTHING_SPENT, Usage
 
 KEPT_DESCENDANTS = 1000
@@ -24,6 +25,13 @@ def trim(result: Result[Any]) -> None:
         kept -= steps[dropped].span.descendants + 1
         dropped += 1
     span.forget_steps(dropped, kept)
+
+
+def met_budget(result: Result[Any]) -> bool:
+    """Say whether a budget stopped this call or one beneath it, in any process."""
+    if isinstance(result.stopped, StoppedByBudget) or result.span.hides_refusal:
+        return True
+    return any(map(met_budget, result.steps))
 
 
 def is_counted(usage: Usage, result: Result[Any]) -> bool:

@@ -20,7 +20,7 @@ from ..values.warnings import warn
 
 FORMAT = 1
 Mode = Literal["use", "replay", "refresh"]
-Entry = dict[str, Any]
+CacheEntry = dict[str, Any]
 
 
 class Cache:
@@ -98,7 +98,7 @@ def _item_name(call: Call, parent: Call, number: int) -> str | None:
     return _item_names[parent][number - 1]
 
 
-def read_entry(cache: Cache, key: str) -> Entry | None:
+def read_entry(cache: Cache, key: str) -> CacheEntry | None:
     """Return the entry under a key, or raise `StoreError` if its file is unusable."""
     path = cache.folder / f"{key}.json"
     try:
@@ -123,7 +123,7 @@ def damaged(cache: Cache, key: str, cause: Exception) -> StoreError:
     )
 
 
-def write_entry(cache: Cache, key: str, entry: Entry) -> None:
+def write_entry(cache: Cache, key: str, entry: CacheEntry) -> None:
     """Write an entry whole or not at all. A failure only warns: the reply has been paid for."""
     text = json.dumps({"version": FORMAT, **entry}, indent=1, ensure_ascii=False)
     draft = cache.folder / f".{os.urandom(8).hex()}.tmp"

@@ -8,7 +8,7 @@ from inspect import isawaitable
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from ..kernel.call import ASIDE, Call, Interceptor
+from ..kernel.call import IN_HOOK, Call, Interceptor
 from ..kernel.effects import effect
 from ..kernel.protocols import Codec, Occasion
 from ..values import checks
@@ -25,13 +25,13 @@ class _Hook(NamedTuple):
     function: Callable[[Any], Any]
     codec: Codec  # of what it returns
 
-    async def run(self, call: Call, value: Any, occasion: Any) -> Any:
-        token = ASIDE.set((call, occasion))
+    async def run(self, call: Call, value: Any, trigger: Any) -> Any:
+        token = IN_HOOK.set((call, trigger))
         try:
             outcome = self.function(value)
             return await outcome if isawaitable(outcome) else outcome
         finally:
-            ASIDE.reset(token)
+            IN_HOOK.reset(token)
 
 
 class HookChains(dict[str, tuple[_Hook, ...]]):

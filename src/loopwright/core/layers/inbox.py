@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Container, Iterable
 from functools import partial
 from typing import Any, Protocol
 
-from ..kernel.call import ASIDE, Call
+from ..kernel.call import IN_HOOK, Call
 from ..kernel.effects import decision
 from ..kernel.scope import Key
 from ..values.errors import InboxFullError, RunFinishedError
@@ -191,12 +191,12 @@ class InboxReader:
             self._kept = len(self._taken)
 
     async def _screened(self, messages: list[Any]) -> list[Any]:
-        token = ASIDE.set((self._call, "screen"))  # what a screen calls is not the loop's work
+        token = IN_HOOK.set((self._call, "screen"))  # what a screen calls is not the loop's work
         try:
             for screen in SCREENS.of(self._call):
                 messages = [await screen(message) for message in messages]
         finally:
-            ASIDE.reset(token)
+            IN_HOOK.reset(token)
         return messages
 
     def _end(self, call: Call) -> None:

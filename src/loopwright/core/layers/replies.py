@@ -23,7 +23,7 @@ from ..kernel.scope import Key
 from ..runtime.semaphore import Semaphore
 from ..runtime.tasks import Future
 from ..values.usage import NOTHING_SPENT, Usage
-from .cache import CACHE, Cache, Entry
+from .cache import CACHE, Cache, CacheEntry
 
 # Whether a call is in a race, whose outcome depends on how long each reply takes.
 RACING: Key[bool] = Key(False)
@@ -33,7 +33,7 @@ RACING: Key[bool] = Key(False)
 class SharedReply:
     """One reply, from the moment that a run asks for it."""
 
-    answer: Entry | None = None  # the model's name, its message and the seconds that it took
+    answer: CacheEntry | None = None  # the model's name, its message and the seconds that it took
     usage: Usage = NOTHING_SPENT
     asking: Future[None] | None = None  # while the request is in flight
     takers: set[str] = field(default_factory=set)

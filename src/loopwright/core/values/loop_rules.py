@@ -39,8 +39,9 @@ class LoopRules:
     def __post_init__(self) -> None:
         if self.patience is not None:
             checks.count("patience", self.patience)
-        checks.choice("returns", self.returns, _RETURNS)
-        checks.choice("revise", self.revise, _REVISE)
+        if self.returns not in _RETURNS or self.revise not in _REVISE:
+            checks.choice("returns", self.returns, _RETURNS)
+            checks.choice("revise", self.revise, _REVISE)
 
     def stop_reason(self, records: Sequence[CycleRecord]) -> Stopped | None:
         """Return why the loop stops after these cycles, or `None` if it goes on."""

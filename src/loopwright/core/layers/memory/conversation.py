@@ -228,7 +228,7 @@ def _is_wrapped(made: Call, key: ConversationKey) -> bool:
     """Say whether a call of user code may go on with the conversation of the step that made it."""
     step = made.parent
     assert step is not None
-    if step.traits.kind != "function" or made.occasion:  # a hook, say, or a flow's own code
+    if step.traits.kind != "function" or made.hook_trigger:  # a hook, say, or a flow's own code
         return False
     if not isinstance(step.local, _FirstUses):
         step.local = _FirstUses()
