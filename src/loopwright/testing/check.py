@@ -22,7 +22,6 @@ from ..core.values.built import is_ours
 from ..core.values.errors import BudgetExceeded, ConfigError, Paused, ReplayError
 from ..core.values.question import Question
 from ..core.values.result import Result
-from ..core.values.span import Role
 from ..core.values.stops import StoppedByAbort
 from ..core.values.traits import Shape
 from ..core.values.verdict import Verdict
@@ -41,6 +40,7 @@ from .evidence import (
     root_of,
     shown,
     where,
+    wrong_files,
 )
 from .promises import Promise
 from .scratch_store import ScratchStore
@@ -317,17 +317,10 @@ class _Check:
             left = set(os.listdir(folder))
         output = trial.result and trial.result.output
         authors = [step for step in trial.steps if step.call.result.output is output]
-        if not (isinstance(output, str) and authors):
-            return
-        author = authors[0]
-        if any(call.span.role is Role.JUDGE for call in author.call.lineage()):
-            return
-        seen = f"the flow returned the draft of {where(author)}"
-        self._expect(author.own_file in left, Promise.FILES, f"{seen}, without its files")
-        for step in trial.steps:
-            is_rival = step.call.agent is author.call.agent and step.own_file not in author.files
-            has_stayed = is_rival and step.own_file in left
-            self._expect(not has_stayed, Promise.FILES, f"{seen}, with the files of {where(step)}")
+        if isinstance(output, str) and authors:
+            # Several steps may have given the very same text, and the files of any one will do.
+            faults = [wrong_files(trial, author, left) for author in authors]
+            self._expect(not all(faults), Promise.FILES, faults[0])
 
     async def _check_sharing(self) -> None:
         trial, results = Trial(self.subject), list[Result[Any]]()

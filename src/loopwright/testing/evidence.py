@@ -10,6 +10,7 @@ from ..core.agents.base import BaseAgent, outline
 from ..core.agents.flow import Flow
 from ..core.kernel.call import Call
 from ..core.values.result import Result
+from ..core.values.span import Role
 from ..core.values.stops import StoppedByGuard
 from ..core.values.text import shorten, to_plain
 from .trials import PATIENCE, Step, Trial
@@ -88,3 +89,16 @@ def outcome_of(trial: Trial) -> str:
     if trial.error is not None or trial.result is None:
         return f"raised {shown(trial.error)}"
     return f"returned {shown(trial.result.output)}"
+
+
+def wrong_files(trial: Trial, author: Step, left: set[str]) -> str:
+    """Say how the files that are `left` differ from those of this step's draft, if they do."""
+    if any(call.span.role is Role.JUDGE for call in author.call.lineage()):
+        return ""
+    seen = f"the flow returned the draft of {where(author)}"
+    if author.own_file not in left:
+        return f"{seen}, without its files"
+    for step in trial.steps:
+        if step.call.agent is author.call.agent and step.own_file in left - author.files:
+            return f"{seen}, with the files of {where(step)}"
+    return ""
