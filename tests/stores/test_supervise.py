@@ -364,6 +364,18 @@ async def test_a_run_that_does_not_fit_the_code_waits_for_code_that_does(store, 
     assert "ReplayError" in str((await read_result("r", store=store)).error)
 
 
+async def test_a_damaged_run_is_put_off_and_holds_up_no_other(store, location, caplog):
+    flow = noting("work", [])
+    await flow.submit(1, store=store, run_id="damaged")
+    sql(location, "UPDATE loopwright_entries SET body = 'x'")
+    kill(location, "damaged")
+    await flow.submit(2, store=store, run_id="sound")
+    await supervise([flow], store=store, once=True)
+    assert await status(store, "sound") == "finished"
+    assert (await store.run("damaged")).due > datetime.now(UTC)
+    assert caplog.text.count("Run 'damaged' could not be resumed") == 1
+
+
 async def test_options_that_fail_lose_no_run(store, location):
     flow = noting("work", [])
     await flow.submit(1, store=store, run_id="r")

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from contextvars import copy_context
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -126,7 +127,10 @@ class Supervisor:
 
     async def _attend(self, info: RunInfo) -> None:
         try:
-            if info.status == "running" and await is_suspect(self._store, info.run_id):
+            must_wait = False
+            with suppress(StoreError):  # a damaged run is put off once it is claimed
+                must_wait = info.status == "running" and await is_suspect(self._store, info.run_id)
+            if must_wait:
                 await self._take_on_probation(info)
             else:
                 await self._take(info)
@@ -161,7 +165,7 @@ class Supervisor:
     async def _take(self, info: RunInfo) -> None:
         store = self._store
         lease = await claim(store, info.run_id, None, if_due=True)
-        supervised = Supervised(info.run_id, lease)
+        supervised, later = Supervised(info.run_id, lease), None
         try:
             header = await find_entry(store, info.run_id, HEADER)
             if header is None or "nested" in header:
@@ -173,9 +177,12 @@ class Supervisor:
                 supervised.lease = None
                 return await self._set_aside(lease, "its process died")
             await self._resume(lease, header, supervised)
+        except StoreError:  # its header may be damaged, so that nothing can be counted in it
+            later = datetime.now(UTC) + timedelta(seconds=RETRY_WAIT * 2**MOST_SETBACKS)
+            raise
         finally:
             if supervised.lease is not None:  # it was never taken over, nor given up
-                await uninterrupted(lambda: give_back(store, lease))
+                await uninterrupted(lambda: give_back(store, lease, due=later))
 
     async def _resume(self, lease: Lease, header: Entry, supervised: Supervised) -> None:
         store, info = self._store, lease.before
