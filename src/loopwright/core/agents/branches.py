@@ -89,6 +89,8 @@ class Branch:
         group = self._group
         if isinstance(group.lane, Branch):
             group.lane.admit(child)
+        else:
+            self.call.count_side_by_side(child)
         self._results.append(child.result)
         child.span.join_branch(group.collecting_since)
         if self.call.recorder is not None:

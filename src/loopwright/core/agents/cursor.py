@@ -145,8 +145,10 @@ class Cursor:
 
     def _loop(self, label: str, rules: LoopRules, task: Any) -> FlowLoop[Self]:
         outer = self._open_group()
-        shared = (type(self), self._call, self._lane, self._unfinished, outer, label)
-        open_round = partial(_new_cursor, *shared, self._is_simple and not outer, self)
+        is_simple = self._is_simple and not outer
+        open_round = _opener(
+            type(self), self._lane, self._unfinished, outer, label, is_simple, self
+        )
         return FlowLoop(self._lane, outer, open_round, self._unfinished, rules, task)
 
     def _as_jobs(
@@ -170,19 +172,8 @@ class Cursor:
         def for_item(item: Any) -> Job:
             async def run(branch: Branch) -> Any:
                 enter(branch, branch.index + 1)
-                number = branch.index + 1
-                cursor = _new_cursor(
-                    type(self),
-                    call,
-                    branch,
-                    unfinished.copy(),
-                    outer,
-                    label,
-                    False,
-                    None,
-                    None,
-                    number,
-                )
+                open_branch = _opener(type(self), branch, unfinished.copy(), outer, label, False)
+                cursor = open_branch(None, branch.index + 1)
                 if call.recorder is not None:
                     branch.locate(*outer, (label, cursor.number, 0))
                 try:
@@ -215,37 +206,39 @@ class Cursor:
 def at_start(kind: type[C], call: Call, unfinished: UnfinishedWork) -> C:
     """Return a cursor at the start of a flow's call."""
     is_simple = call.interceptor is None
-    return _new_cursor(kind, call, call, unfinished, (), "", is_simple, None, None, 0)
+    return _opener(kind, call, unfinished, (), "", is_simple)(None, 0)
 
 
-def _new_cursor(
+def _opener(
     kind: type[C],
-    call: Call,
     lane: Lane,
     unfinished: UnfinishedWork,
     outer: Places,
     label: str,
     is_simple: bool,
-    parent: Cursor | None,
-    rounds: FlowLoop[Any] | None,
-    number: int,
-) -> C:
-    """Make a cursor. A loop makes one in every round, and a constructor would cost more."""
-    cursor = kind()
-    cursor.number = number
-    cursor._call = call
-    cursor._lane = lane
-    cursor._unfinished = unfinished
-    cursor._outer = outer
-    cursor._label = label
-    cursor._is_simple = is_simple
-    if number == 1 and rounds is not None and rounds.state.task is FIRST_MESSAGE:
-        cursor._is_simple = False  # so that its steps go through `_child`, which notes the task
-    cursor._parent = parent
-    cursor._rounds = rounds
-    cursor._index = 0
-    cursor._latest = None
-    cursor._attempts = None
-    cursor._has_group = False
-    cursor._has_judged = False
-    return cursor
+    parent: Cursor | None = None,
+) -> Callable[[FlowLoop[Any] | None, int], C]:
+    """Return a function that makes cursors, which costs a loop less than a constructor would."""
+    call = lane.call
+
+    def open_cursor(rounds: FlowLoop[Any] | None, number: int) -> C:
+        cursor = kind()
+        cursor.number = number
+        cursor._call = call
+        cursor._lane = lane
+        cursor._unfinished = unfinished
+        cursor._outer = outer
+        cursor._label = label
+        cursor._is_simple = is_simple
+        if number == 1 and rounds is not None and rounds.state.task is FIRST_MESSAGE:
+            cursor._is_simple = False  # so that its steps go through `_child`, which notes the task
+        cursor._parent = parent
+        cursor._rounds = rounds
+        cursor._index = 0
+        cursor._latest = None
+        cursor._attempts = None
+        cursor._has_group = False
+        cursor._has_judged = False
+        return cursor
+
+    return open_cursor

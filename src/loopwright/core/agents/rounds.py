@@ -46,6 +46,7 @@ if TYPE_CHECKING:
 Round = TypeVar("Round", covariant=True, default=Any)
 
 FIRST_MESSAGE: Any = object()  # as a task: whatever the loop's first step is given
+_IS_COMPLETED = attrgetter("completed")
 _IS_REJECTED = attrgetter("rejected")
 _SURPLUS = 100  # old records are dropped in batches of this many
 
@@ -131,6 +132,7 @@ class Rounds(Generic[Round]):
         call = self._call
         span = call.span
         limit = self.rules.cycles
+        open_round = self._open_round
         if call.recorder is not None and self._checkpoints is None:
             forgo_checkpoint(call, self._outer)
         call.loops += (self,)
@@ -142,7 +144,7 @@ class Rounds(Generic[Round]):
                     self._go_back_to_revise(self._files)
                 state.number += 1
                 self._is_in_round = True
-                yield self._open_round(self, state.number)
+                yield open_round(self, state.number)
                 self._end_round()
                 if span.descendants > TRIM_ABOVE:
                     trim(call.result)
@@ -457,10 +459,9 @@ class Rounds(Generic[Round]):
 
     def _unfinished_steps(self) -> list[Result[Any]]:
         """Return the latest round's work that was cut short."""
-        for step in self._call.result.steps:
-            if not step.completed:  # which is rare, and only then is it worth finding the round
-                return list(filter(is_unfinished_work, self._steps_of_round()))
-        return []
+        if all(map(_IS_COMPLETED, self._call.result.steps)):  # quicker than finding the round
+            return []
+        return list(filter(is_unfinished_work, self._steps_of_round()))
 
     def _awaits_approval(self, record: CycleRecord) -> bool:
         """Whether a draft lacks an approval that its loop asks for, as one with advice does not."""

@@ -101,7 +101,7 @@ class Call:
     # Every call sets these, and slots are the cheapest way to hold them.
     __slots__ = (
         *("agent", "message", "parent", "depth", "scope", "handler", "recorder", "result"),
-        *("done", "running", "on_end", "ledger", "_id", "_path", "__dict__", "__weakref__"),
+        *("done", "on_end", "ledger", "_id", "_path", "__dict__", "__weakref__"),
     )
     agent: Callee
     message: Any
@@ -112,7 +112,6 @@ class Call:
     recorder: Recorder | None
     result: Result[Any]
     done: bool
-    running: int  # children that have not ended
     on_end: tuple[Callable[[Call], object], ...]  # told once its result is final
     ledger: Ledger | None
     _id: int
@@ -127,6 +126,7 @@ class Call:
     hook_trigger: tuple[Any, ...] = ()  # if a hook made this call; see `IN_HOOK`
     has_ending = False  # whether the agent has set `stopped` and `completed` itself
     prefix = ""  # as a `Lane`
+    side_by_side = 0  # its running children that branches or user code have started
     unplanned = 0  # how many children user code has awaited
     # What `idempotency_key` reads:
     nonce = ""
@@ -141,11 +141,20 @@ class Call:
             return new_call(agent, message, None, NOWHERE, _ROOT_SCOPE)
         parent.unplanned += 1
         child = new_call(agent, message, parent, ("", parent.unplanned, UNPLANNED), parent.scope)
+        parent.count_side_by_side(child)
         hooked, trigger = IN_HOOK.get()
         if hooked is parent:
             child.span.take_role(Role.HOOK)
             child.hook_trigger = (trigger,)
         return child
+
+    def count_side_by_side(self, child: Call) -> None:
+        """Count, until it ends, a child that may run beside others. A budget splits among them."""
+        self.side_by_side += 1
+        child.on_end += (self._count_one_less,)
+
+    def _count_one_less(self, child: Call) -> None:
+        self.side_by_side -= 1
 
     def step(self, agent: Callee, message: Any, place: Place) -> Awaitable[Result[Any]]:
         """Run a child at a place that is the same in every run of this flow."""
@@ -190,7 +199,6 @@ class Call:
             result.duration = perf_counter() - started
             self.done = True
             if (parent := self.parent) is not None and not parent.done:
-                parent.running -= 1
                 above = parent.result._span or parent.span
                 (above.children or parent.result.steps).append(result)
                 above.descendants += 1 if result._span is None else result._span.descendants + 1
@@ -339,7 +347,6 @@ def new_call(agent: Callee, message: Any, parent: Call | None, place: Place, sco
     call.recorder = None
     call.result = result
     call.done = False
-    call.running = 0
     call.on_end = ()
     call.ledger = None
     call._id = 0
@@ -349,8 +356,6 @@ def new_call(agent: Callee, message: Any, parent: Call | None, place: Place, sco
             f"Calls are nested over {MAX_DEPTH} deep at {agent.name!r}. An agent probably "
             "calls itself without end: give it a way to stop, or repeat it with a CycleFlow."
         )
-    if parent is not None:
-        parent.running += 1
     return call
 
 

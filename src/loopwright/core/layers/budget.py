@@ -84,7 +84,7 @@ class Meter:
         ways = 1
         for each in call.lineage():
             if each is not call and each.depth >= self.depth:
-                ways *= max(each.running, 1)
+                ways *= max(each.side_by_side, 1)
         return Amounts(*(amount / ways for amount in self.left))
 
     def shortfall(self, wanted: Amounts = NOTHING) -> str | None:
