@@ -439,3 +439,12 @@ async def test_a_run_of_its_own_beneath_it_leaves_no_unchecked_text_in_a_memory(
         await Guard(nested, output=[mask]).call("Which card?")
         said = [entry.message.text for entry in await memory.transcript()]
     assert said == ["Which card?", "It is ####."]
+
+
+async def test_a_check_that_returns_a_dict_like_a_verdict_is_refused():
+    given = []
+    with pytest.raises(ConfigError, match="would replace what it checked"):
+        await Guard(given.append, input=[lambda text: {"approved": False}]).call("bad words")
+    assert given == []
+    redacting = Guard(str, input=[lambda order: order | {"card": "*"}])
+    assert "4111" not in (await redacting.call({"approved": True, "card": "4111"})).output

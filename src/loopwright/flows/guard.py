@@ -14,6 +14,7 @@ from ..core.values.approval import Allow, Deny
 from ..core.values.assignment import CheckedInput
 from ..core.values.errors import ConfigError
 from ..core.values.events import TextDelta
+from ..core.values.loop_rules import looks_like_verdict
 from ..core.values.messages import Message
 from ..core.values.result import Result
 from ..core.values.stops import StoppedByFinish, StoppedByGuard
@@ -146,9 +147,8 @@ def _ruling(result: Result[Any], value: Any) -> Any:
         return Deny(f"The check {result.name} did not finish.")
     if isinstance(said, Verdict):
         return value if said.done else Deny(f"The check {result.name} did not approve.")
-    if (is_bool(said) and not is_bool(value)) or (
-        isinstance(said, Allow) and said.args is not None
-    ):
+    is_opinion = _reads_as_opinion(said) and not _reads_as_opinion(value)
+    if is_opinion or (isinstance(said, Allow) and said.args is not None):
         raise ConfigError(
             f"The check {result.name!r} returned {type(said).__name__}, which would replace what "
             'it checked. Return None to pass, or Deny("why") to stop.'
@@ -159,6 +159,10 @@ def _ruling(result: Result[Any], value: Any) -> Any:
     if _is_reply(result) and not (is_rewrite or isinstance(said, Deny)):
         raise _not_a_ruling(result.name, type(said).__name__)
     return said
+
+
+def _reads_as_opinion(value: Any) -> bool:
+    return is_bool(value) or looks_like_verdict(value)
 
 
 def _is_reply(result: Result[Any]) -> bool:
