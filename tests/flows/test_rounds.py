@@ -412,6 +412,28 @@ async def test_the_rules_refuse_a_reply_that_only_looks_like_a_verdict(reply):
         await flow.call("")
 
 
+async def test_a_resume_refuses_such_a_reply_again(tmp_path):
+    flow = Publishing([write, says(Verdict(True)), says({"done": False}), str])
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        with pytest.raises(ConfigError, match="looks like a verdict"):
+            await flow.call("", store=store, run_id="run")
+        with pytest.raises(ConfigError, match="looks like a verdict"):
+            await flow.resume("run", store=store)
+
+
+async def test_a_draft_is_held_back_also_by_a_loop_that_finishes_inside_a_round():
+    class Hasty(Flow):
+        async def orchestrate(self, context, message):
+            rounds = context.rounds("round", 1)
+            round = next(rounds)
+            await round.judge(lambda draft: False, "rude")
+            return await round.step(sent.append, rounds.finish())
+
+    sent = []
+    result = await Hasty().call("")
+    assert (sent, result.output, result.rejected) == ([], "rude", True)
+
+
 async def test_a_loop_that_reads_such_a_reply_itself_may_have_one():
     judge = says(SimpleNamespace(done=False), SimpleNamespace(done=True))
     result = await Debate([write, judge]).call("")

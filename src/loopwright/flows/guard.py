@@ -132,14 +132,14 @@ async def _checked(
     for check in checks:
         with context.withhold(keep_turns=False) as held:
             said = await context.step(check, value, label=side, is_work=False, keep_going=True)
-            value = _ruling(said, value)
+            value = _ruling(said, value, is_replay=context.is_replay)
             held.release(value)
         if isinstance(value, Deny):
             break
     return value
 
 
-def _ruling(result: Result[Any], value: Any) -> Any:
+def _ruling(result: Result[Any], value: Any, *, is_replay: bool) -> Any:
     said = result.output
     if isinstance(result.stopped, StoppedByGuard):
         return Deny(result.stopped.reason)
@@ -147,7 +147,9 @@ def _ruling(result: Result[Any], value: Any) -> Any:
         return Deny(f"The check {result.name} did not finish.")
     if isinstance(said, Verdict):
         return value if said.done else Deny(f"The check {result.name} did not approve.")
-    is_opinion = _reads_as_opinion(said) and not _reads_as_opinion(value)
+    is_opinion = is_bool(said) and not is_bool(value)
+    if not is_replay:  # a run that has finished keeps its result
+        is_opinion |= looks_like_verdict(said) and not looks_like_verdict(value)
     if is_opinion or (isinstance(said, Allow) and said.args is not None):
         raise ConfigError(
             f"The check {result.name!r} returned {type(said).__name__}, which would replace what "
@@ -159,10 +161,6 @@ def _ruling(result: Result[Any], value: Any) -> Any:
     if _is_reply(result) and not (is_rewrite or isinstance(said, Deny)):
         raise _not_a_ruling(result.name, type(said).__name__)
     return said
-
-
-def _reads_as_opinion(value: Any) -> bool:
-    return is_bool(value) or looks_like_verdict(value)
 
 
 def _is_reply(result: Result[Any]) -> bool:

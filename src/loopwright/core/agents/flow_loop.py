@@ -48,7 +48,8 @@ class FlowLoop(Rounds[Round]):
             record.interrupt()
             return result
         add_reply(record, result.output)
-        if looks_like_verdict(result.output) and not self._call.replaying:
+        # A run that has finished keeps its result.
+        if looks_like_verdict(result.output) and recorded_ending(self._call) is None:
             self._unclear = unclear_reply(f"The judge {result.name!r}", result.output)
         return result
 

@@ -451,7 +451,7 @@ class Rounds(Generic[Round]):
             self._awaits_approval(record)
             or any(step.rejected and step.output is output for step in unfinished)
         )
-        if is_rejected and output is not self.draft:
+        if is_rejected:
             self._hold_back(output)
         self._call.end(stopped, completed=completed, rejected=is_rejected)
         self._call.result.score = record.score
