@@ -1,4 +1,4 @@
-"""What 500 simultaneous AG-UI streams leave behind, and CPU a token beside pydantic-ai's adapter.
+"""What 500 AG-UI streams or followers leave behind, and CPU a token beside pydantic-ai.
 
     python benchmarks/serving.py
 
@@ -110,10 +110,10 @@ async def server(name, *more):
 
 
 @asynccontextmanager
-async def asking(client, text):
+async def asking(client, text, thread=None):
     name = os.urandom(8).hex()
     message = {"id": name, "role": "user", "content": text}
-    body = {"threadId": name, "runId": name, "messages": [message]}
+    body = {"threadId": thread or name, "runId": name, "messages": [message] if text else []}
     # A pool for each, because a pool's work grows faster than its connections. There is no TLS.
     async with (
         httpx.AsyncClient(verify=False, timeout=600, trust_env=False) as own,
@@ -178,6 +178,36 @@ async def leftovers(streams):
     return any(number > 0 for number in left.values())
 
 
+async def followers(count):
+    """Follow one run in mid-reply. Then half of the followers leave, and the rest see it end."""
+    all_open = asyncio.Barrier(count + 1)
+
+    async def follow(client, leaves):
+        async with asking(client, None, "shared") as response:
+            lines = response.aiter_lines()
+            while "TEXT_MESSAGE_CONTENT" not in await anext(lines):
+                pass
+            await all_open.wait()
+            if not leaves:
+                assert [line async for line in lines if '"type":"success"' in line]
+
+    with Provider(["word"], keep=False) as provider:
+        async with server("loopwright", "--provider", provider.url) as (client, _):
+            before = await measure(client)
+            async with asking(client, "held", "shared") as owner, asyncio.TaskGroup() as tasks:
+                for number in range(count):
+                    tasks.create_task(follow(client, leaves=number % 2))
+                await all_open.wait()
+                await client.get("/figures?release")
+                await owner.aread()
+            await asyncio.sleep(2)
+            after = await measure(client)
+    left = {name: after[name] - before[name] for name in ("tasks", "sockets")}
+    cost = (after["cpu"] - before["cpu"]) / count * 1e3
+    print(f"{count} followers of one run, {cost:.1f} ms of CPU each. Left: {json.dumps(left)}")
+    return any(number > 0 for number in left.values())
+
+
 async def cpu(name, streams, tokens):
     async with server(name) as (client, _):
         await read_whole(client, tokens)
@@ -193,6 +223,7 @@ async def cpu(name, streams, tokens):
 
 async def main(settings):
     has_leaked = settings.streams and await leftovers(settings.streams)
+    has_leaked |= settings.streams and await followers(settings.streams)
     print("| server | CPU µs a token, all told | for each further token | ms for a one-token run |")
     for name in ("loopwright", "pydantic-ai") if settings.timed else ():
         await cpu(name, settings.timed, settings.tokens)

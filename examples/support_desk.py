@@ -5,14 +5,16 @@
     python examples/support_desk.py approve ada --amount 30      # or: deny ada "No receipt."
     python examples/support_desk.py say ada "And my router is offline."
     python examples/support_desk.py history ada
+    python examples/support_desk.py spending acme
 
 Each command is a process of its own. Runs and conversations are kept in desk.db, and payments are
 appended to desk.ledger. Set DESK_MODEL to a litellm name, such as openai/gpt-5.6; without it, a
 scripted stand-in goes by keywords. `flow` takes the customer's id as its context.
 
-`web_app` serves the desk to a chat front end. To try that as a customer who may also approve:
+A tenant's customers share a monthly budget. A refund that nobody approves is denied after a day, or
+after DESK_APPROVAL_SECONDS. `web_app` serves the desk to a chat front end, and so does this:
 
-    loopwright serve examples/support_desk.py:flow --user ada
+    loopwright serve examples/support_desk.py:flow --user ada --may-answer none --store desk.db
 """
 
 import argparse
@@ -20,12 +22,14 @@ import asyncio
 import os
 import re
 import sys
+from datetime import UTC, datetime
 from typing import Annotated
 
 from pydantic import Field
 
 from loopwright import (
     Allow,
+    Budget,
     Context,
     Deny,
     Guard,
@@ -37,13 +41,16 @@ from loopwright import (
     ToolError,
     ask_first,
     current_call,
-    read_result,
+    supervise,
     tool,
 )
 from loopwright.models import Request
-from loopwright.stores import SQLiteStore
+from loopwright.stores import RunInfo, SQLiteStore, read_run
 from loopwright.testing import ScriptedModel, tool_call
 
+TENANTS = {"ada": "acme", "bob": "globex"}
+MONTHLY_REQUESTS = 1000
+APPROVAL_SECONDS = float(os.environ.get("DESK_APPROVAL_SECONDS", 24 * 60 * 60))
 PRICES = {("ada", "A-1001"): 80.0, ("bob", "B-2002"): 15.0}
 CARD = re.compile(r"\b\d(?:[ -]?\d){12,18}\b")
 
@@ -113,7 +120,12 @@ billing = LLMAgent(
     tools=[order_price, refund],
     permissions=[
         at_most_the_price,
-        ask_first("refund", when=lambda call: call.args["amount"] > 20, editable=True),
+        ask_first(
+            "refund",
+            when=lambda call: call.args["amount"] > 20,
+            editable=True,
+            expires=APPROVAL_SECONDS,
+        ),
     ],
 )
 tech = LLMAgent(
@@ -130,41 +142,65 @@ flow = Guard(
 )
 
 
+def account_of(tenant: str) -> str:
+    return f"{tenant}/{datetime.now(UTC):%Y-%m}"
+
+
+def options(customer: str) -> dict:
+    tenant = TENANTS.get(customer, "guests")
+    return {
+        "context": customer,
+        "tags": {"user": customer, "tenant": tenant},
+        "budget": Budget(requests=MONTHLY_REQUESTS, account=account_of(tenant)),
+    }
+
+
 def web_app(store: SQLiteStore, identify):
-    """Return an AG-UI application. Its customers wait for `approve` or `deny`, as others do."""
+    """Return an AG-UI application, whose customers wait for staff. Run its `supervise()` too."""
     from loopwright.serve import agui_app
 
     return agui_app(
-        flow,
-        store=store,
-        identify=identify,
-        options=lambda customer: {"tags": {"customer": customer}},
-        may_answer=lambda question: False,
+        flow, store=store, identify=identify, options=options, may_answer=lambda question: False
     )
 
 
+async def catch_up(store: SQLiteStore) -> None:
+    """Go on with the runs whose approval has come or has expired, or whose process was killed."""
+
+    def options_of(run: RunInfo) -> dict:
+        return options(run.tags["user"])
+
+    await supervise([flow], store=store, options=options_of, once=True)
+
+
 async def say(store: SQLiteStore, customer: str, text: str) -> None:
-    tags = {"customer": customer}
-    if waiting := await store.runs(status="paused", tags=tags):
+    await catch_up(store)
+    if waiting := await store.questions(tags={"user": customer}):
         await store.send(waiting[0].run_id, text)
         print("Noted. You will have an answer once the refund is decided.")
     else:
-        memory = store.memory(customer)
-        print(await flow.call(text, store=store, memory=memory, context=customer, tags=tags))
+        print(
+            await flow.call(text, store=store, memory=store.memory(customer), **options(customer))
+        )
 
 
 async def pending(store: SQLiteStore) -> None:
-    for run in await store.runs(status="paused"):
-        for question in (await read_result(run.run_id, store=store)).error.questions:
-            print(f"{run.tags['customer']}: {question.text}")
+    for question in await store.questions():
+        print(f"{question.tags['user']}: {question.text}")
 
 
 async def decide(store: SQLiteStore, customer: str, answer: Allow | Deny) -> None:
-    if not (waiting := await store.runs(status="paused", tags={"customer": customer})):
+    if not (waiting := await store.questions(tags={"user": customer})):
         sys.exit(f"No refund of {customer}'s waits for approval.")
-    run_id = waiting[0].run_id
-    question = (await read_result(run_id, store=store)).error.questions[0]
-    print(await flow.resume(run_id, store=store, answers={question.id: answer}, context=customer))
+    question = waiting[0]
+    await store.answer(question.run_id, {question.id: answer}, by="staff")
+    await catch_up(store)
+    async for _ in store.follow(question.run_id):  # a server may have been first to resume it
+        pass
+    run = await read_run(question.run_id, store=store, steps=False)
+    if error := run.refusal or run.result.error:
+        raise error
+    print(run.result)
 
 
 async def history(store: SQLiteStore, customer: str) -> None:
@@ -188,6 +224,9 @@ async def main(args: argparse.Namespace) -> None:
                     await decide(store, args.customer, Deny(args.text))
                 case "history":
                     await history(store, args.customer)
+                case "spending":
+                    usage = await store.spending(account_of(args.tenant))
+                    print(f"{usage.requests} of {MONTHLY_REQUESTS} requests")
         except Paused:
             print("A colleague has to approve this refund.")
 
@@ -196,6 +235,7 @@ def parser() -> argparse.ArgumentParser:
     whole = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     commands = whole.add_subparsers(dest="command", required=True)
     commands.add_parser("pending", help="list the refunds that wait")
+    commands.add_parser("spending", help="show a tenant's month").add_argument("tenant")
     for name, purpose in [
         ("say", "send a customer's message"),
         ("approve", "approve a customer's refund"),

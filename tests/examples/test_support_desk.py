@@ -69,3 +69,7 @@ def test_customers_reach_only_their_own_orders_and_small_refunds_need_nobody(des
     assert desk("say", "bob", BROKEN) == "This customer has no order A-1001."
     assert desk("say", "bob", "I meant B-2002.") == "Refunded 15.00 on order B-2002."
     assert (payments(), desk("history", "ada")) == ([["bob", "B-2002", "15.00"]], "")
+    assert [desk("spending", each) for each in ("acme", "globex")] == [
+        "0 of 1000 requests",
+        "6 of 1000 requests",
+    ]

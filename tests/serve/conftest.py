@@ -13,4 +13,5 @@ def store(tmp_path):
 
 @pytest.fixture
 def app(store):
-    return lambda flow, **options: agui_app(flow, store=store, **{"identify": identify} | options)
+    usual = {"store": store, "identify": identify, "may_answer": lambda question: True}
+    return lambda flow, **options: agui_app(flow, **usual | options)

@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import os
-from pathlib import Path
 
 import pytest
 
@@ -18,15 +16,13 @@ from loopwright import (
     as_agent,
 )
 from loopwright.testing import ScriptedReply
-from tests.serve.test_command import DESK, command
 from tests.serve.test_streams import agent, look_up
 from tests.serve.test_threads import parrot
-from tests.support import browser
+from tests.support.front_ends import chat_server, node
 from tests.support.provider import Provider, Say
 from tests.support.serving import resolved, serving
 
 pytestmark = [pytest.mark.anyio, pytest.mark.browser]
-SCRIPT = Path(browser.__file__).with_name("ag_ui_client.cjs")
 
 
 @pytest.fixture
@@ -36,19 +32,8 @@ def anyio_backend():
 
 @pytest.fixture
 async def client():
-    assert browser.AG_UI.exists(), "@ag-ui/client is not installed. Run scripts/test-views."
-    env = os.environ | {"NODE_PATH": str(browser.AG_UI / "node_modules")}
-    pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
-    node = await asyncio.create_subprocess_exec("node", SCRIPT, env=env, limit=1 << 24, **pipes)
-
-    async def run(url, **request):
-        node.stdin.write(json.dumps({"url": url, **request}).encode() + b"\n")
-        report = json.loads(await node.stdout.readline())
-        assert (report.get("error"), report["warnings"]) == (None, [])
-        return report | {"said": [m["content"] for m in report["messages"] if m.get("content")]}
-
-    yield run
-    await node.communicate(b"")
+    async with node("ag_ui_client.cjs") as run:
+        yield run
 
 
 async def test_a_tool_loop_with_streamed_arguments(app, client):
@@ -59,7 +44,7 @@ async def test_a_tool_loop_with_streamed_arguments(app, client):
             second = await client(url, say="Thanks")
     assert first["types"].count("TOOL_CALL_ARGS") == 4
     assert second["said"] == [
-        *("Find", "Hm.", "Looking.", "found a", "found b", "Here."),
+        *("Find", "Looking.", "found a", "found b", "Here."),
         *("Thanks", "Bye."),
     ]
 
@@ -116,14 +101,57 @@ async def test_a_client_without_the_history_gets_it_in_order(app, client):
     assert report["said"] == ["one", "one", "two", "one+two"]
 
 
-async def test_a_pause_that_is_answered_after_a_restart(client, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    desk = (f"{DESK}:flow", "--user", "ada", "--store", "desk.db")
-    with command(*desk) as (url, _):
-        [interrupt] = (await client(url, say="Refund A-1001"))["interrupts"]
-    with command(*desk) as (url, _):
-        report = await client(url, resume=[resolved(interrupt, True)])
-    assert report["said"] == ["Refund A-1001", "Refunded 80.00 on order A-1001."]
-    assert (report["interrupts"], len(Path("desk.ledger").read_text().splitlines())) == ([], 1)
-    calls = [call["id"] for m in report["messages"] for call in m.get("toolCalls", ())]
-    assert calls == [m["toolCallId"] for m in report["messages"] if m["role"] == "tool"]
+async def test_a_reload_in_mid_reply_catches_up_on_another_server(client, tmp_path):
+    with chat_server(tmp_path) as first, chat_server(tmp_path) as second:
+        await client(first.url, say="pay A-1")
+        await client(first.url, say="slowly go", at="Good ", warns=True)
+        report = await client(second.url, device="laptop", at="Good ", touch=str(tmp_path / "go"))
+        said = ["pay A-1", "paid A-1", "So: paid A-1", "slowly go", "Good morning"]
+        assert (report["said"], [*said[:-1], "Good "] in map(texts, report["views"])) == (
+            said,
+            True,
+        )
+        assert (await client(first.url))["said"] == said
+        again = await client(second.url, device="laptop", keep=-1)  # the usual "regenerate"
+        assert ("TEXT_MESSAGE_START" in again["types"], again["said"]) == (True, said)
+        assert first.effects == ["pay A-1"]
+
+
+def texts(view):
+    return list(filter(None, view))
+
+
+async def test_a_follower_sees_a_killed_run_go_on(client, tmp_path):
+    with chat_server(tmp_path) as first:
+        await client(first.url, say="slowly go", at="Good ", warns=True)
+        first.kill()
+        (tmp_path / "go").touch()
+        said = (await client(first.url, device="laptop"))["said"]
+    assert said in (["slowly go", "Good morning"], ["slowly go", "Heard slowly go"])
+
+
+async def test_a_pause_that_is_answered_after_a_restart(client, tmp_path):
+    with chat_server(tmp_path) as server:
+        await client(server.url, say="refund A-1")
+        server.kill()
+        refused = await client(server.url, device="laptop", say="hello you")
+        [interrupt] = refused["interrupts"]
+        assert refused["types"][-1] == "RUN_ERROR"
+        entries = [resolved(interrupt, {"approved": True})]
+        report = await client(server.url, device="laptop", resume=entries)
+        late = await client(server.url, resume=[resolved(interrupt, {"approved": False})])
+        assert server.effects == ["refund A-1"]
+    refunded = ["refund A-1", "refunded A-1", "So: refunded A-1"]
+    assert report["said"] == late["said"] == [*refunded, "hello you", "Heard hello you"]
+    assert (report["interrupts"], late["interrupts"], late["types"][-1]) == ([], [], "RUN_ERROR")
+
+
+async def test_a_front_end_tool(client, tmp_path):
+    tools = [{"name": "show", "description": "Show it.", "parameters": {"type": "object"}}]
+    with chat_server(tmp_path) as server:
+        [call] = (await client(server.url, say="show A-1", tools=tools))["messages"][-1][
+            "toolCalls"
+        ]
+        result = {"id": "r", "role": "tool", "toolCallId": call["id"], "content": "shown"}
+        report = await client(server.url, add=result, tools=tools)
+    assert report["said"] == ["show A-1", "shown", "So: shown"]

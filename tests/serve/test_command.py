@@ -1,5 +1,6 @@
 """`loopwright serve`, and the support desk behind it."""
 
+import asyncio
 import os
 import re
 import runpy
@@ -12,7 +13,9 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from loopwright import Allow
 from loopwright.cli import main
+from loopwright.core.journal.format.entries import HEADER
 from loopwright.stores import SQLiteStore
 from tests.serve.test_mcp import over_http
 from tests.support import served
@@ -36,42 +39,52 @@ def in_a_folder(tmp_path, monkeypatch):
 
 @contextmanager
 def command(*args, **env):
-    """Yield the server's URL, and a list that holds its standard error once it has stopped."""
+    """Yield the server's URL, its token's header, and a list that holds its standard error."""
     words = [sys.executable, "-m", "loopwright", "serve", *args, "--port", "0"]
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, env=os.environ | env) as server:
         try:
-            log = [server.stderr.readline(), server.stderr.readline()]
-            yield re.search(r"http://127\.0\.0\.1:\d+", log[1])[0], log
+            log = [server.stderr.readline() for _ in range(2 if env else 3)]
+            url = re.search(r"http://127\.0\.0\.1:\d+", log[1])[0]
+            yield url, {"authorization": f"Bearer {log[-1].split()[-1]}"}, log
         finally:
             server.terminate()
             log += server.stderr.readlines()
     assert server.returncode == 0
 
 
-async def test_it_serves_the_support_desk_to_this_machine_only(tmp_path):
+async def test_it_needs_its_token_keeps_to_a_budget_and_resumes_what_staff_answer(tmp_path):
     site = "http://localhost:3000"
-    with command(f"{DESK}:flow", "--user", "ada", "--allow-origin", site) as (url, log):
+    words = ("--user", "ada", "--allow-origin", site, "--may-answer", "none", "--max-requests", "4")
+    with command(f"{DESK}:flow", *words) as (url, token, log):
         for headers, status in [
-            ({"host": "site.example"}, 421),
-            ({"host": "127.0.0.1.site.example:80"}, 421),
-            ({"origin": "http://site.example"}, 403),
-            ({"origin": "http://localhost:3001"}, 403),
-            ({"origin": "null"}, 403),
+            ({}, 401),
+            (token | {"host": "site.example"}, 421),
+            (token | {"origin": "http://site.example"}, 403),
         ]:
             assert (await Chat(url, headers=headers).say("Hi")).status == status
-        chat = Chat(url, headers={"origin": site})
+        chat = Chat(url, headers=token | {"origin": site})
         async with chat.client() as client:
             check = await client.options("/", headers={"access-control-request-method": "POST"})
         assert check.headers["access-control-allow-origin"] == site
         pause = await chat.say("Refund A-1001 to 4111 1111 1111 1111")
-        done = await chat.resume(resolved(pause.interrupts[0], {"args": {"amount": 30}}))
+        async with SQLiteStore("loopwright.db") as store:
+            [question] = await store.questions()
+            await store.answer(question.run_id, {question.id: Allow(args={"amount": 30})})
+            done = await chat.look()  # which runs nothing itself
+            assert '"requests":4' in (await store.find(question.run_id, HEADER)).body
     assert chat.said == ["Refund A-1001 to [card number]", "Refunded 30.00 on order A-1001."]
     assert "4111 1111" not in pause.raw + done.raw
     assert str((tmp_path / "loopwright.db").resolve()) in log[0]
 
 
+def test_a_flow_with_approvals_needs_to_be_told_who_gives_them(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    result = CliRunner().invoke(main, ["serve", f"{DESK}:flow", "--port", "0"])
+    assert (result.exit_code, "--may-answer none" in result.output) == (2, True)
+
+
 async def test_a_token_is_asked_for_and_a_failure_is_logged():
-    with command(f"{served.__file__}:check", LOOPWRIGHT_TOKEN="sesame") as (url, log):
+    with command(f"{served.__file__}:check", LOOPWRIGHT_TOKEN="sesame") as (url, _, log):
         for given in ("", "Bearer other", "sesame"):
             assert (await Chat(url, headers={"authorization": given}).say("Hi")).status == 401
         reply = await Chat(url, headers={"authorization": "Bearer sesame"}).say("Hi")
@@ -80,8 +93,8 @@ async def test_a_token_is_asked_for_and_a_failure_is_logged():
 
 
 async def test_it_serves_mcp():
-    with command(f"{served.__file__}:shop", "--mcp") as (url, _):
-        async with over_http(url) as client:
+    with command(f"{served.__file__}:shop", "--mcp") as (url, token, _):
+        async with over_http(url, headers=token) as client:
             result = await client.call_tool("shop", {"message": {"item": "tea"}})
         assert (await Chat(url, headers={"host": "site.example"}).say("Hi")).status == 421
     assert result.content[0].text == "1 tea"
@@ -103,8 +116,22 @@ async def test_the_desks_customers_cannot_approve_their_own_refunds():
     async with SQLiteStore("desk.db") as store:
         chat = Chat(desk["web_app"](store, lambda request: request.headers["x-user"]))
         [waiting] = (await chat.say("Please refund order A-1001.")).interrupts
-        assert (await chat.resume(resolved(waiting, True))).interrupts == [waiting]
-        assert not Path("desk.ledger").exists()
+        [question] = await store.questions(tags={"tenant": "acme"})
+        forged = await chat.resume(resolved({"id": question.id}, {"approved": True}))
+        assert (forged.interrupts, Path("desk.ledger").exists()) == ([waiting], False)
+        waits = asyncio.create_task(chat.resume(resolved(waiting, None)))
         await desk["decide"](store, "ada", desk["Allow"]())
-        await chat.resume(resolved(waiting, None))
+        await waits
+        assert (await store.spending(desk["account_of"]("acme"))).requests == 4
     assert chat.said == ["Please refund order A-1001.", "Refunded 80.00 on order A-1001."]
+
+
+async def test_an_approval_that_expires_is_denied_and_frees_the_thread(monkeypatch):
+    monkeypatch.setenv("DESK_APPROVAL_SECONDS", "0.5")
+    desk = runpy.run_path(str(DESK))
+    async with SQLiteStore("desk.db") as store:
+        chat = Chat(desk["web_app"](store, lambda request: request.headers["x-user"]))
+        [waiting] = (await chat.say("Please refund order A-1001.")).interrupts
+        assert "Not allowed" in (await chat.resume(resolved(waiting, None))).text
+        assert (await chat.say("My router is down")).outcome == "success"
+    assert not Path("desk.ledger").exists()

@@ -35,7 +35,7 @@ def store(location):
 def elsewhere(location):
     """Serves a flow as another process would: on a store and an application of its own."""
     with open_store(location) as opened:
-        yield lambda flow: agui_app(flow, store=opened, identify=identify)
+        yield lambda flow: agui_app(flow, store=opened, identify=identify, may_answer=bool)
 
 
 def parrot(name="parrot"):
@@ -65,7 +65,8 @@ async def test_imported_messages_show_in_their_place(app, store, build):
 async def test_an_imported_message_is_not_taken_for_a_new_one(app, store):
     await store.memory("parrot/ada/t").extend("parrot", EARLIER[:1])
     await (chat := Chat(app(parrot()))).look()
-    assert (await chat.send()).code == "not_last"
+    assert ((await chat.send()).outcome, await store.runs()) == ("success", [])
+    assert (await chat.send(messages=[chat.messages[0] | {"content": "new"}])).code == "not_last"
     assert (await chat.say("one")).text == "old+one"
 
 

@@ -7,8 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from loopwright.cli import main
-from loopwright.cli.commands import serve
-from tests.support.serving import Chat, resolved
+from loopwright.cli.listening import Site
+from tests.support.serving import Chat
 
 APP = """
 from loopwright import ask
@@ -42,14 +42,14 @@ def test_the_client_cannot_answer_what_the_function_keeps_from_it(command, monke
 
     async def talk(chat):
         [waiting] = (await chat.say("A-1")).interrupts
-        seen.extend([waiting, *(await chat.resume(resolved(waiting, True))).interrupts])
+        seen.extend([waiting, *(await chat.look()).interrupts])
 
-    monkeypatch.setattr(serve, "_run", lambda app, *_: asyncio.run(talk(Chat(app))))
+    monkeypatch.setattr(Site, "run", lambda _, app, **__: asyncio.run(talk(Chat(app))))
     assert command("refunds.py:nobody").exit_code == 0
     assert [each["id"] for each in seen] == ["waiting", "waiting"]
 
 
 def test_an_async_function_is_refused_since_it_would_allow_everything(command, monkeypatch):
-    monkeypatch.setattr(serve, "_run", lambda *_: None)
+    monkeypatch.setattr(Site, "run", lambda *_, **__: None)
     result = command("refunds.py:later")
     assert (result.exit_code, "plain function" in result.output) == (2, True)

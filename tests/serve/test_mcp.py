@@ -4,12 +4,16 @@ import asyncio
 import sys
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
+from typing import Annotated
+from uuid import UUID, uuid4
 
 import httpx2
 import pytest
 from mcp import Client, MCPError, StdioServerParameters, types
 from mcp.client.streamable_http import streamable_http_client
+from pydantic import Field
 
 from loopwright import (
     ConfigError,
@@ -22,7 +26,7 @@ from loopwright import (
     ask,
     ask_first,
 )
-from loopwright.serve import mcp_server
+from loopwright.serve import mcp, mcp_server
 from loopwright.testing import ScriptedModel, tool_call
 from tests.support import served
 from tests.support.serving import identify, serving
@@ -52,9 +56,11 @@ def answering(*responses, asked=None):
 
 
 @asynccontextmanager
-async def over_http(url, user="ada", **options):
+async def over_http(url, user="ada", headers=None, **options):
     async with (
-        httpx2.AsyncClient(headers={"x-user": user}, trust_env=False, timeout=60) as http,
+        httpx2.AsyncClient(
+            headers=headers or {"x-user": user}, trust_env=False, timeout=60
+        ) as http,
         Client(streamable_http_client(f"{url}/mcp", http_client=http), **options) as client,
     ):
         yield client
@@ -108,7 +114,11 @@ async def test_a_client_lists_calls_follows_answers_and_cancels(
 
         one = await client.call_tool("shop", {"message": {"item": "tea"}}, progress_callback=follow)
         assert one.structured_content == {"output": "1 tea", "completed": True, "stopped": None}
-        assert progress[:2] == [(1, "shop/check"), (2, "shop/confirm")]
+        assert [done for done, _ in progress[:2]] == [1, 2]
+        assert [path for _, path in progress if path != "working"][:2] == [
+            "shop/check",
+            "shop/confirm",
+        ]
 
         assert (await client.call_tool("shop", TWO)).content[0].text == "2 tea"
         assert asked[0].message == "Really 2?"
@@ -146,7 +156,7 @@ async def test_only_its_user_answers_a_question_and_in_any_process(store):
             (bob, TWO, run.run_id, yes, "No call"),
             (ada, TWO, "made up", yes, "No call"),
             (ada, TWO, state, {"other": accept(answer=True)}, "no such open"),
-            (ada, TWO, state, {question: accept(answer="no")}, "does not fit"),
+            (ada, TWO, state, {question: accept(answer="no")}, "must be of type"),
             (ada, other, state, yes, "same arguments"),
         ]:
             refused = await call(client, arguments, request_state=given, input_responses=responses)
@@ -155,6 +165,9 @@ async def test_only_its_user_answers_a_question_and_in_any_process(store):
         for _ in range(2):
             done = await call(ada, request_state=state, input_responses=yes)
             assert done.content[0].text == "2 tea"
+        for late in ({question: accept(answer=False)}, stop):
+            refused = await call(ada, request_state=state, input_responses=late)
+            assert refused.is_error and "already answered" in refused.content[0].text
 
 
 async def test_http_refuses_strangers_bad_bodies_and_another_users_session(store):
@@ -237,6 +250,45 @@ async def test_each_type_of_answer_has_a_form(store, returns, response, output):
         assert (result.is_error, run.status) == (True, "aborted")
     else:
         assert result.structured_content["output"] == output
+
+
+@dataclass
+class Ticket:
+    id: UUID
+    day: date
+    seats: Annotated[int, Field(gt=0)]
+
+
+@pytest.mark.parametrize("returns", [UUID, Ticket])
+async def test_a_form_has_only_what_the_protocol_allows(store, returns):
+    async def quiz(message: str) -> str:
+        return repr(await ask(message, returns))
+
+    asked, key = [], str(uuid4())
+    given = accept(answer=key) if returns is UUID else accept(id=key, day="2027-01-02", seats=2)
+    async with Client(mcp_server(quiz, store=store), **answering(given, asked=asked)) as client:
+        assert key in (await client.call_tool("quiz", {"message": "Well?"})).content[0].text
+    fields = asked[0].requested_schema["properties"].values()
+    assert {field.get("format") for field in fields} <= {None, "date"}
+    assert {key for field in fields for key in field} <= {"type", "title", "description", "format"}
+
+
+async def test_a_long_step_reports_progress_so_that_hosts_keep_waiting(store, monkeypatch):
+    monkeypatch.setattr(mcp, "KEEP_ALIVE", 0.01)
+    thrice = asyncio.Event()
+
+    async def slow(message: str) -> str:
+        await thrice.wait()
+        return message
+
+    async def follow(done, total, message):
+        if done == 3:
+            thrice.set()
+
+    async with Client(mcp_server(slow, store=store)) as client, asyncio.timeout(30):
+        assert not (
+            await client.call_tool("slow", {"message": ""}, progress_callback=follow)
+        ).is_error
 
 
 @pytest.mark.parametrize("case", ["approved", "not theirs", "no forms"])

@@ -11,8 +11,8 @@ pytestmark = pytest.mark.anyio
 
 class Private(Flow):
     async def orchestrate(self, context, message):
-        for each in context.rounds("round", 2):
-            each.record((await each.step(self.parts[0], message)).output)
+        for each in (rounds := context.rounds("round", 2)):
+            rounds.record((await each.step(self.parts[0], message)).output)
         return "checked"
 
 

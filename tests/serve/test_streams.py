@@ -53,7 +53,9 @@ def kinds(reply):
 
 async def test_a_tool_loop_streams_reasoning_calls_and_text(app):
     first = ScriptedReply(tool_calls=[tool_call("look_up", key="a")], reasoning="I will look.")
-    chat = Chat(app(agent(first, "It is here.", tools=[look_up])))
+    flow = agent(first, "It is here.", first, "It is here.", tools=[look_up])
+    assert "I will" not in (await Chat(app(flow), thread="plain").say("Find a")).raw
+    chat = Chat(app(flow, show=lambda event: event.type == "reasoning_delta"))
     reply = await chat.say("Find a")
     assert " ".join(kinds(reply)) == (
         "RUN_STARTED REASONING_START REASONING_MESSAGE_START REASONING_MESSAGE_CONTENT "
@@ -62,7 +64,7 @@ async def test_a_tool_loop_streams_reasoning_calls_and_text(app):
         "MESSAGES_SNAPSHOT RUN_FINISHED"
     )
     assert json.loads(reply.of("TOOL_CALL_ARGS")[0]["delta"]) == {"key": "a"}
-    assert chat.said == ["Find a", "I will look.", "found a", "It is here."]
+    assert chat.said == ["Find a", "found a", "It is here."]
     result = {"output": "It is here.", "completed": True, "stopped": "StoppedByUntil", "unread": 0}
     assert reply.last["result"] == result
 
@@ -216,7 +218,8 @@ async def test_a_failure_is_an_id_that_the_log_has(app, caplog):
     assert re.search("[0-9a-f]{12}", reply.last["message"])[0] in caplog.text
     assert "ValueError: SECRET" in caplog.text
     assert chat.said == ["Go"]
-    assert (await chat.send()).text == "Again."
+    assert (await chat.send()).code == "failed"  # a refresh
+    assert (await chat.send(forwardedProps={"regenerate": True})).text == "Again."
     assert chat.said == ["Go", "Again."]
 
 
@@ -332,6 +335,9 @@ def test_mistakes_in_setting_it_up_are_named(app):
         "may_answer": never,
         "show": never,
         "max_body": 0,
+        "client_tools": "show_*",
+        "on_disconnect": "wait",
+        "options": {},
     }.items():
         with pytest.raises(ConfigError, match=name):
             app(str, **{name: value})

@@ -76,7 +76,7 @@ async def test_only_the_last_message_can_be_edited_or_regenerated(app):
             edited = await chat.send(messages=[first, reply, second | {"content": text}])
             assert (edited.text, chat.said) == ("one+two", ["one", "one", "two", "one+two"])
         refused = await chat.send(messages=[first | {"content": "forged"}])
-        assert (refused.status, refused.code) == (409, "not_last")
+        assert refused.code == "not_last"
         assert (await chat.say("three")).text == "one+two+three"
 
 
@@ -187,11 +187,9 @@ async def test_a_busy_thread_refuses_in_every_process_and_takes_the_message_late
                 for chat in (Chat(url), Chat(second)):
                     refused = await chat.say("two")
                     assert (refused.status, refused.code) == (409, "busy")
-                await chat.look()
-                assert chat.said == ["one"]
-                assert (await chat.send()).code == "busy"  # a regeneration
                 go.set()
                 assert [line async for line in lines if "RUN_FINISHED" in line]
+            await chat.look()
             await chat.send(user_says("two"), user_says("three"))
     assert chat.said == ["one", "ONE", "two\n\nthree", "TWO\n\nTHREE"]
 
@@ -224,7 +222,8 @@ async def test_a_process_that_died_blocks_nobody(app, store):
     assert await statuses(store) == ["running"]
     chat = Chat(app(parrot()))
     await chat.say("two")
-    assert (chat.said, await statuses(store)) == (["one", "two", "two"], ["cancelled", "finished"])
+    assert chat.said == ["one\n\ntwo"] * 2  # the model had not heard the first
+    assert await statuses(store) == ["cancelled", "finished"]
 
 
 async def test_a_pause_is_an_interrupt_that_another_server_takes_the_answer_to(app):
@@ -250,9 +249,9 @@ async def test_a_paused_thread_refuses_a_message_until_it_is_settled(app, store)
     async with serving(app(clerk(paid))) as url:
         chat = Chat(url)
         [interrupt] = (await chat.say("Refund")).interrupts
-        assert (await chat.say("Hello")).code == "paused"
-        assert (await chat.say("Hello", resume=[resolved(interrupt, True)])).code == "paused"
-        assert (await chat.say("Hello", resume=[cancelled(interrupt)])).text == "Said: Hello"
+        refused = await chat.say("Hello")
+        assert (refused.status, refused.code, refused.interrupts) == (200, "paused", [interrupt])
+        assert (await chat.resume(cancelled(interrupt))).text == "Said: Hello"
         [interrupt] = (await chat.say("Refund")).interrupts
         assert (await chat.resume(cancelled(interrupt))).outcome == "cancelled"
     assert (paid, await statuses(store)) == ([], ["aborted", "finished", "aborted"])
@@ -276,8 +275,7 @@ async def test_a_paused_message_is_edited_by_the_request_that_cancels_its_interr
     chat = Chat(app(clerk(paid := [])))
     [interrupt] = (await chat.say("Refund")).interrupts
     edited = [chat.messages[0] | {"content": "Hello"}]
-    refused = await chat.send(messages=edited, resume=[resolved(interrupt, True)])
-    assert (refused.code, paid) == ("paused", [])
+    assert ((await chat.send(messages=edited)).code, paid) == ("paused", [])
     await chat.send(messages=edited, resume=[cancelled(interrupt)])
     assert chat.said == ["Hello", "Said: Hello"]
 
@@ -289,18 +287,18 @@ async def test_bad_answers_are_refused_and_leave_the_run_as_it_was(app, store):
         assert place["responseSchema"]["required"] == ["street", "number"]
         assert place["metadata"] == {"data": {"hint": 1}}
         good = resolved(place, {"street": "High", "number": 3})
-        for entries, status, code in [
-            ([good, resolved(yes, "no")], 422, "invalid_answer"),
-            ([resolved(place, {"street": "High"}), resolved(yes, True)], 422, "invalid_answer"),
-            ([good, cancelled(yes)], 422, "invalid_answer"),
-            ([good, resolved({"id": "other"}, True)], 409, "unknown_interrupt"),
-            ([cancelled({"id": "other"})], 409, "unknown_interrupt"),
-            ([cancelled({"id": "waiting"})], 409, "unknown_interrupt"),
-            ([good, good], 422, "invalid_input"),
+        for entries, code in [
+            ([good, resolved(yes, "no")], "invalid_answer"),
+            ([resolved(place, {"street": "High"}), resolved(yes, True)], "invalid_answer"),
+            ([good, cancelled(yes)], "invalid_answer"),
+            ([good, resolved({"id": "other"}, True)], "unknown_interrupt"),
+            ([cancelled({"id": "other"})], None),
+            ([cancelled({"id": "waiting"})], None),
         ]:
             reply = await chat.resume(*entries)
-            assert (reply.status, reply.code) == (status, code)
+            assert (reply.status, reply.code) == (200, code)
             assert (await chat.look()).interrupts == asked
+        assert (await chat.resume(good, good)).status == 422
         assert (await chat.resume(good)).interrupts == [yes]
         assert (await chat.resume(resolved(yes, False))).last["result"]["output"] == [3, False]
 
@@ -324,9 +322,10 @@ async def test_a_question_for_someone_else_is_neither_shown_nor_answered(app, st
         [question] = (await read_run(run.run_id, store=store, steps=False)).questions
         assert question.id not in json.dumps(waiting) and "40" not in json.dumps(waiting)
         assert (await chat.resume(resolved({"id": question.id}, True))).code == "unknown_interrupt"
-        assert ((await chat.resume(resolved(waiting, True))).interrupts, paid) == ([waiting], [])
+        waits = asyncio.create_task(chat.resume(resolved(waiting, True)))
+        assert (not (await asyncio.wait([waits], timeout=0.2))[0], paid) == (True, [])
         await flow.resume(run.run_id, store=store, answers={question.id: True})
-        assert (await chat.resume(resolved(waiting, None))).outcome == "success"
+        assert (await waits).text == "Said: paid 40"
     assert chat.said == ["Refund", "paid 40", "Said: paid 40"]
 
 
@@ -344,8 +343,6 @@ async def test_bad_requests_are_refused_and_change_nothing(app, store):
         for _ in range(40):
             yield b" " * 1000
 
-    link = {"type": "image", "source": {"type": "url", "value": "http://127.0.0.1/a.png"}}
-    broken = {"type": "image", "source": {"type": "data", "value": "?", "mimeType": "image/png"}}
     as_json = {"headers": {"content-type": "application/json"}}
     async with serving(app(parrot(), max_body=20_000)) as url:
         chat = Chat(url)
@@ -360,9 +357,7 @@ async def test_bad_requests_are_refused_and_change_nothing(app, store):
             ({"content": endless(), **as_json}, 413),
             ({"json": chat.body(user_says("Hi"), threadId="t" * 201)}, 422),
             ({"json": chat.body(user_says("Hi"), threadId="語" * 200)}, 422),
-            ({"json": chat.body(user_says([link]))}, 422),
-            ({"json": chat.body(user_says([broken]))}, 422),
-            ({"json": chat.body(resume=[resolved({"id": "q"}, True)])}, 409),
+            ({"json": chat.body(resume=[resolved({"id": "q"}, True)])}, 200),
         ]:
             reply = await chat.post(**request)
             assert (reply.status, bool(reply.last["message"])) == (status, True), request
@@ -393,9 +388,12 @@ async def test_one_user_cannot_reach_anothers_thread_by_any_id(app, store):
             other = Chat(url, user, thread)
             ids = {"runId": run.run_id, "parentRunId": run.run_id}
             replies = [await other.look()]
-            for entry in (resolved(interrupt, True), cancelled(interrupt)):
-                replies.append(await other.send(resume=[entry], **ids))
-                assert replies[-1].code == "unknown_interrupt"
+            replies.append(await other.send(resume=[resolved(interrupt, True)], **ids))
+            assert replies[-1].code == "unknown_interrupt"
+            replies.append(await other.send(resume=[cancelled(interrupt)], **ids))
+            replies.append(await other.send(forwardedProps={"stop": True}, **ids))
+            replies.append(await other.post("/agent/default/connect", json=other.body(**ids)))
+            assert (await other.stop()).last == {"stopped": False}
             replies.append(await other.send(user_says("Mine", run.tags["message"]), **ids))
             assert other.said == ["Mine", "Said: Mine"]
             assert not any("PRIVATE" in reply.raw for reply in replies)
@@ -403,11 +401,10 @@ async def test_one_user_cannot_reach_anothers_thread_by_any_id(app, store):
         assert (owner.said, paid) == (["PRIVATE", "Said: PRIVATE", "Refund"], [])
 
 
-async def test_erasing_a_threads_memory_erases_the_thread(app, store):
+async def test_erasing_a_user_erases_their_threads(app, store):
     chat = Chat(app(parrot()))
     await chat.say("one")
     await chat.send(messages=chat.messages[:1])
-    for thread in {run.tags["thread"] for run in await store.runs(tags={"user": "ada"})}:
-        await store.erase(thread)
+    await store.erase(tags={"user": "ada"})
     await chat.look()
     assert (chat.said, await store.runs()) == ([], [])

@@ -12,8 +12,13 @@ from pathlib import Path
 MERMAID_VERSION = "11.17.2"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "loopwright/views"
 MERMAID = CACHE / f"mermaid-{MERMAID_VERSION}.min.js"
-AG_UI_VERSION = "1.0.5"
-AG_UI = CACHE / f"ag-ui-client-{AG_UI_VERSION}"
+CLIENT_PACKAGES = [
+    "@ag-ui/client@1.0.5",
+    "@copilotkit/core@1.85.0",
+    "@copilotkit/runtime@1.85.0",
+    "@modelcontextprotocol/sdk@1.32.3",
+]
+CLIENTS = CACHE / "-".join(["clients", *(each.rpartition("@")[2] for each in CLIENT_PACKAGES)])
 _QUIET = ["gpu", "quic", "background-networking", "component-update", "sync", "dev-shm-usage"]
 
 

@@ -5,6 +5,7 @@ import json
 import socket
 from contextlib import asynccontextmanager
 from itertools import count
+from urllib.parse import quote
 
 import httpx
 import uvicorn
@@ -52,8 +53,10 @@ class Reply:
         self.events = [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
         self.last = self.events[-1] if self.events else response.json()
         self.code = self.last.get("code")
-        self.outcome = self.last.get("outcome", {}).get("type")
-        self.interrupts = self.last.get("outcome", {}).get("interrupts", [])
+        outcome = next((event["outcome"] for event in self.of("RUN_FINISHED")), {})
+        self.outcome = outcome.get("type")
+        self.interrupts = outcome.get("interrupts", [])
+        self.pending = outcome.get("pendingToolCallIds", [])
         self.text = "".join(event["delta"] for event in self.of("TEXT_MESSAGE_CONTENT"))
 
     def of(self, kind):
@@ -87,9 +90,9 @@ class Chat:
         messages = [*self.messages, *new]
         return {"threadId": self.thread, "runId": f"r{next(_ids)}", "messages": messages} | fields
 
-    async def post(self, **request):
+    async def post(self, path="/", **request):
         async with self.client() as client:
-            reply = Reply(await client.post("/", **request))
+            reply = Reply(await client.post(path, **request))
         for snapshot in reply.of("MESSAGES_SNAPSHOT"):
             self.messages = snapshot["messages"]
         return reply
@@ -107,12 +110,18 @@ class Chat:
         """Come back with no messages."""
         return await self.send(messages=[])
 
+    async def stop(self):
+        return await self.post(f"/agent/default/stop/{quote(self.thread, safe='')}", json={})
+
+    def saying(self, text, until, **fields):
+        return self.sending(self.body(user_says(text), **fields), until)
+
     @asynccontextmanager
-    async def saying(self, text, until):
-        """Send a message, read until this text has come, and hang up when the block ends."""
+    async def sending(self, body, until):
+        """Send a request, read until this text has come, and hang up when the block ends."""
         async with (
             self.client() as client,
-            client.stream("POST", "/", json=self.body(user_says(text))) as response,
+            client.stream("POST", "/", json=body) as response,
         ):
             lines = response.aiter_lines()
             async for line in lines:

@@ -3,7 +3,7 @@
 from loopwright import ConfigError
 
 try:
-    from .agui import agui_app
+    from .agui import ChatApp, agui_app
     from .console import console_app
     from .mcp import FlowServer, mcp_server
 except ModuleNotFoundError as missing:
@@ -11,4 +11,4 @@ except ModuleNotFoundError as missing:
         f"Serving needs the package {missing.name}: pip install '/path/to/loopwright[serve]'."
     ) from missing
 
-__all__ = ["FlowServer", "agui_app", "console_app", "mcp_server"]
+__all__ = ["ChatApp", "FlowServer", "agui_app", "console_app", "mcp_server"]

@@ -7,31 +7,40 @@ from typing import Any
 
 from mcp import types
 
-from loopwright import Question, ToolCall
+from loopwright.stores import StoredQuestion
 
-from .service import Refusal, answer_schema, check_answer
+from .service import Refusal, answer_schema, is_approval
 
-_SIMPLE = ("string", "number", "integer", "boolean")
+# All that the protocol allows in a field. The run checks the answer against the rest.
+_OF_ANY = ("type", "title", "description", "default")
+_OF_NUMBERS = (*_OF_ANY, "minimum", "maximum")
+_KEYWORDS = {
+    "string": (*_OF_ANY, "minLength", "maxLength", "format", "enum"),
+    "number": _OF_NUMBERS,
+    "integer": _OF_NUMBERS,
+    "boolean": _OF_ANY,
+}
+_FORMATS = ("email", "uri", "date", "date-time")
 
 
 class Form:
     """An object of simple fields is the form itself. Any other answer is the field `answer`."""
 
-    def __init__(self, question: Question) -> None:
+    def __init__(self, question: StoredQuestion) -> None:
         self._question = question
-        self._is_approval = isinstance(question.data, ToolCall)
+        self._is_approval = is_approval(question)
         schema: dict[str, Any]
         schema = {"type": "boolean"} if self._is_approval else answer_schema(question)
         fields = schema.get("properties", {})
-        self._is_object = bool(fields) and all(f.get("type") in _SIMPLE for f in fields.values())
-        self._is_json = not self._is_object and schema.get("type") not in _SIMPLE
+        self._is_object = bool(fields) and all(map(_is_simple, fields.values()))
+        self._is_json = not self._is_object and not _is_simple(schema)
         if self._is_json:
             schema = {"type": "string", "description": f"JSON that fits {json.dumps(schema)}"}
         if not self._is_object:
             schema = {"properties": {"answer": schema}, "required": ["answer"]}
         self.schema = {
             "type": "object",
-            "properties": schema["properties"],
+            "properties": {name: _legal(field) for name, field in schema["properties"].items()},
             "required": schema.get("required", []),
         }
 
@@ -59,5 +68,19 @@ class Form:
             except (TypeError, ValueError, RecursionError):
                 message = f"The answer to {self._question.id!r} must be a text that holds JSON."
                 raise Refusal(422, "invalid_answer", message) from None
-        check_answer(self._question, answer)
         return answer
+
+
+def _is_simple(field: dict[str, Any]) -> bool:
+    return isinstance(kind := field.get("type"), str) and kind in _KEYWORDS
+
+
+def _legal(field: dict[str, Any]) -> dict[str, Any]:
+    """Return a field in which whatever a form cannot say is told in its description."""
+    allowed = _KEYWORDS[field["type"]]
+    legal = {key: value for key, value in field.items() if key in allowed and value is not None}
+    if legal.get("format") not in _FORMATS:
+        legal.pop("format", None)
+    if rest := {key: it for key, it in field.items() if key not in legal and it is not None}:
+        legal["description"] = f"{legal.get('description', '')} {json.dumps(rest)}".lstrip()
+    return legal

@@ -1,23 +1,22 @@
-"""A thread as AG-UI's messages and interrupts, made from the store alone."""
+"""A thread as AG-UI's messages, made from the store alone."""
 
 from __future__ import annotations
 
-import json
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from threading import Lock
 from typing import Any, NamedTuple
 
 from ag_ui import core as ui
-from pydantic_core import to_jsonable_python
 
-from loopwright import HandoffFlow, Message, Question, StoppedByGuard, ToolCall, TranscriptEntry
+from loopwright import File, HandoffFlow, Message, StoppedByGuard, TranscriptEntry
 from loopwright.stores import RunInfo, StoredRun
 
-from .inputs import IMPORTED
+from .inputs import ANSWERED, IMPORTED
+from .interrupts import tool_call
 from .responders import Responder, Voice
-from .service import CALL_FAILED, WAITING, Service, answer_schema, text_of
-from .threads import ELSEWHERE, Thread
+from .service import CALL_FAILED, stored_message, text_of
+from .threads import Thread
 
 _MOST_KEPT = 32_000_000  # characters of rendered turns
 _ENDED = ("finished", "failed", "cancelled")
@@ -108,25 +107,23 @@ def _turn(
     message_id, result = run.info.tags["message"], run.result
     voices = responder.conversations(result)
     said = [entry for entry in said if entry.agent in voices]
+    # What another flow leaves when it is cut short may be an inner step's output.
+    is_finished = run.info.status == "finished"
+    reply = text_of(result.output) if is_finished or responder.has_draft(result) else ""
+    is_answered = is_finished and bool(reply)
+
     # The user is shown their own words, since a hook or a wrapper may have made a prompt of them.
     heard = next((entry for entry in said if entry.message.role == "user"), None)
     if heard is not None and responder.hears_checked_message:  # but not what a guard has replaced
-        yield _user(message_id, heard.message.text, _urls(heard.message))
+        yield _user(message_id, heard.message, is_answered=is_answered)
     elif heard is not None or not isinstance(result.stopped, StoppedByGuard):
-        stored = run.message if isinstance(run.message, dict) else {}
-        urls = [each["url"] for each in (*stored.get("images", ()), *stored.get("files", ()))]
-        yield _user(message_id, text_of(run.message), urls)
+        yield _user(message_id, stored_message(run.message), is_answered=is_answered)
 
-    # What another flow leaves when it is cut short may be an inner step's output.
-    has_reply = run.info.status == "finished" or responder.has_draft(result)
-    reply = text_of(result.output) if has_reply else ""
     said = [each for each in said if each is not heard and each.message.role != "notice"]
     ending = said[-1].message if said and reply else None
     if ending is not None and ending.role == "assistant" and not ending.tool_calls:
-        # The output stands in its place, because a hook may have changed it.
-        yield from _reasoning(last := said.pop(), voices[last.agent])
+        said.pop()  # the output stands in its place, because a hook may have changed it
     for entry in said:
-        yield from _reasoning(entry, voices[entry.agent])
         yield _message(entry, is_open=voices[entry.agent] == "chat")
     if reply:
         yield ui.AssistantMessage(id=reply_id(run), content=reply)
@@ -134,27 +131,23 @@ def _turn(
 
 def _imported(entry: TranscriptEntry, voices: Mapping[str, Voice]) -> ui.Message:
     if entry.message.role == "user":
-        return _user(IMPORTED + entry.id, entry.message.text, _urls(entry.message))
+        return _user(IMPORTED + entry.id, entry.message)
     return _message(entry, is_open=voices[entry.agent] == "chat")
 
 
-def _urls(message: Message) -> list[str]:
-    return [image.url for image in message.images] + [file.url for file in message.files]
-
-
-def _user(message_id: str, text: str, urls: Sequence[str]) -> ui.UserMessage:
-    parts: list[Any] = [ui.TextPart(text=text)]
-    for url in urls:
-        kind, found, data = url.removeprefix("data:").partition(";base64,")
+def _user(message_id: str, message: Message, *, is_answered: bool = False) -> ui.UserMessage:
+    parts: list[Any] = [ui.TextPart(text=message.text)]
+    for each in (*message.images, *message.files):
+        kind, found, data = each.url.removeprefix("data:").partition(";base64,")
         if found:
             part = ui.ImagePart if kind.startswith("image/") else ui.DocumentPart
-            parts.append(part(source=ui.DataSource(value=data, mime_type=kind)))
-    return ui.UserMessage(id=message_id, content=parts if urls else text)
-
-
-def _reasoning(entry: TranscriptEntry, voice: Voice) -> Iterator[ui.Message]:
-    if entry.message.reasoning and voice == "chat":
-        yield ui.ReasoningMessage(id=f"{entry.id}-reasoning", content=entry.message.reasoning)
+            metadata = {"filename": each.name} if isinstance(each, File) and each.name else None
+            parts.append(part(source=ui.DataSource(value=data, mime_type=kind), metadata=metadata))
+    return ui.UserMessage(
+        id=message_id,
+        content=parts if len(parts) > 1 else message.text,
+        metadata=ANSWERED if is_answered else None,
+    )
 
 
 def _message(entry: TranscriptEntry, *, is_open: bool) -> ui.Message:
@@ -166,37 +159,5 @@ def _message(entry: TranscriptEntry, *, is_open: bool) -> ui.Message:
         text = error or (message.text if is_open else "")
         call_id = message.call_id or ""
         return ui.ToolMessage(id=entry.id, tool_call_id=call_id, content=text, error=error)
-    calls = [_tool_call(call, is_open=is_open) for call in message.tool_calls]
+    calls = [tool_call(call, is_open=is_open) for call in message.tool_calls]
     return ui.AssistantMessage(id=entry.id, content=message.text or None, tool_calls=calls or None)
-
-
-def _tool_call(call: ToolCall, *, is_open: bool) -> ui.ToolCall:
-    arguments = json.dumps(call.args if is_open else {})
-    return ui.ToolCall(id=call.id, function=ui.FunctionCall(name=call.name, arguments=arguments))
-
-
-def interrupts_of(
-    questions: Sequence[Question], service: Service, history: Sequence[ui.Message]
-) -> tuple[list[ui.Interrupt], list[ui.Message]]:
-    """Return the interrupts, and messages with the tool calls that they are about."""
-    interrupts, messages = [], list[ui.Message]()
-    for question in filter(service.is_for_client, questions):
-        interrupt = ui.Interrupt(
-            id=question.id,
-            reason="input_required",
-            message=question.text,
-            response_schema=answer_schema(question),
-        )
-        if isinstance(call := question.data, ToolCall):
-            interrupt.reason, interrupt.tool_call_id = "tool_call", call.id
-            if not any(
-                c.id == call.id for m in history for c in getattr(m, "tool_calls", ()) or ()
-            ):
-                calls = [_tool_call(call, is_open=True)]
-                messages.append(ui.AssistantMessage(id=f"call-{question.id}", tool_calls=calls))
-        elif question.data is not None:
-            interrupt.metadata = {"data": to_jsonable_python(question.data, fallback=str)}
-        interrupts.append(interrupt)
-    if len(interrupts) < len(questions):
-        interrupts.append(ui.Interrupt(id=ELSEWHERE, reason="loopwright:waiting", message=WAITING))
-    return interrupts, messages

@@ -30,8 +30,9 @@ from loopwright import (
 
 from .responders import Responder, Voice
 from .service import CALL_FAILED, STOPPED_BY_GUARD
+from .sse import encoded_text
 
-Events = Iterator[ui.BaseEvent]
+Events = Iterator[ui.BaseEvent | str]
 Show = Callable[[Event], bool]
 
 DRAFT, RETRACTED = "draft", "retracted"  # the types of our activities
@@ -86,6 +87,8 @@ class Translator:
         if (call := self._calls.get(event.call_id)) is None:
             return
         is_shown = self._show is not None and not event.replayed and self._show(event)
+        if isinstance(event, ReasoningDelta) and not is_shown:  # it may quote the system prompt
+            return
         if isinstance(event, _SAID):
             speaker = call.parent if call.shape is Shape.TOOL else call
             if speaker is not None and speaker.shape is Shape.MODEL and not event.replayed:
@@ -118,6 +121,11 @@ class Translator:
             yield from self._finish(call)
 
     def _start(self, event: CallStarted) -> Events:
+        if event.call_id in self._calls:  # a stored run goes on, after a kill that ended no call
+            for call in list(self._calls.values()):
+                if call.reply is not None and (call.reply.is_writing or call.reply.thought):
+                    yield from self._take_back([call.reply])
+            yield from self.close()
         parent = self._calls.get(event.parent_id or -1)
         responder = parent.responder and parent.responder.parts.get(event.name) if parent else None
         call = _Call(parent, responder if self._calls else self._responder, event.shape)
@@ -145,7 +153,7 @@ class Translator:
             if event.text:
                 yield from self._write(reply, event.text, voice)
         elif isinstance(event, ReasoningDelta):
-            if voice == "chat" and event.text:
+            if event.text:
                 yield from self._think(reply, event.text)
         elif isinstance(event, ToolArgumentsDelta):
             if voice == "chat" and event.id and event.name and reply.calls.get(event.id, True):
@@ -177,7 +185,7 @@ class Translator:
             reply.is_writing = True
             reply.message_ids.add(reply.id)
             yield ui.TextMessageStartEvent(message_id=reply.id, role="assistant")
-        yield ui.TextMessageContentEvent(message_id=reply.id, delta=text)
+        yield encoded_text(reply.id, text)
 
     def _think(self, reply: _Reply, text: str) -> Events:
         if reply.thought is None:
@@ -193,11 +201,14 @@ class Translator:
         )
 
     def _retract(self, event: Retrying, call: _Call) -> Events:
-        """Put an empty activity in the place of each message of the attempt that failed."""
         if call.shape is Shape.MODEL:  # only its latest request is made again
             failed, call.reply = [call.reply] if call.reply else [], None
         else:
             failed = [each for each in self._replies if each.path.startswith(f"{event.path}/")]
+        yield from self._take_back(failed)
+
+    def _take_back(self, failed: list[_Reply]) -> Events:
+        """Put an empty activity in the place of each of their messages."""
         for reply in failed:
             yield from _close(reply)
             self._replies.remove(reply)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from importlib.metadata import version
+from itertools import count
 from typing import Any
 from urllib.parse import quote
 
+import anyio
 from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
@@ -22,13 +26,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from loopwright import (
     AnswerError,
     BaseAgent,
+    BudgetExceeded,
     CallFinished,
     ConfigError,
     Event,
     OwnershipError,
     Paused,
-    Question,
-    ReplayError,
     RunAbortedError,
     StoppedByGuard,
     Tool,
@@ -37,7 +40,7 @@ from loopwright import (
     as_agent,
     tool,
 )
-from loopwright.stores import SQLStore
+from loopwright.stores import SQLStore, StoredQuestion
 
 from .forms import Form
 from .service import (
@@ -59,6 +62,7 @@ from .service import (
 RequestContext = ServerRequestContext[Any, Any]
 Outcome = types.CallToolResult | types.InputRequiredResult
 
+KEEP_ALIVE = 2.0  # seconds
 _HAS_INPUT_REQUESTS = "2026-07-28"  # revisions are dates, so they compare as texts
 _SUMMARY = {
     "type": "object",
@@ -86,24 +90,28 @@ def mcp_server(
     `agui_app`.
     """
     listed = list(flows) if isinstance(flows, Iterable) else [flows]
-    return FlowServer(name, map(as_agent, listed), Service(store, options, may_answer))
+    return FlowServer(name, Service(list(map(as_agent, listed)), store, options, may_answer))
 
 
 class FlowServer(Server[Any]):
     """What `mcp_server` returns: the MCP SDK's `Server`, with a short way to each transport."""
 
-    def __init__(self, name: str, flows: Iterable[BaseAgent[Any, Any]], service: Service) -> None:
+    def __init__(self, name: str, service: Service) -> None:
         super().__init__(
             name, version=version("loopwright"), on_list_tools=self._list, on_call_tool=self._call
         )
         self._service = service
         self._flows: dict[str, tuple[BaseAgent[Any, Any], Tool]] = {}
-        for flow in flows:
+        for flow in service.flows:
             if (made := tool(flow)).name in self._flows:
                 raise ConfigError(f"Two flows are named {made.name!r}. Give each its own name=.")
             self._flows[made.name] = flow, made
         if not self._flows:
             raise ConfigError("mcp_server needs a flow: write mcp_server([flow], store=store).")
+
+    async def supervise(self, *, once: bool = False) -> None:
+        """Run `loopwright.supervise` on the flows, with each run's own user's `options`."""
+        await self._service.supervise(once=once)
 
     async def run_stdio(self) -> None:
         """Serve over standard input and output until the client closes them, as user `"local"`."""
@@ -140,15 +148,12 @@ class FlowServer(Server[Any]):
             raise MCPError(types.INVALID_PARAMS, f"There is no tool {params.name[:100]!r}.")
         flow, made = self._flows[params.name]
         try:
-            try:
-                [message] = made.parse(params.arguments or {}).values()
-            except ToolError as error:  # only this one is written for the client
-                return _error(str(error))
-            return await _ToolCall(self._service, flow, context, params).run(message)
-        except (Refusal, AnswerError) as error:
+            [message] = made.parse(params.arguments or {}).values()
+        except ToolError as error:  # only this one is written for the client
             return _error(str(error))
         except Exception as error:
             return _error(str(failure(error)))
+        return await _ToolCall(self._service, flow, context, params).run(message)
 
 
 @dataclass
@@ -187,33 +192,56 @@ class _ToolCall:
         self._state = params.request_state or os.urandom(16).hex()
         parts = ("mcp", self._user, flow.name, self._state)
         self._run_id = ":".join(quote(part, safe="") for part in parts)
-        self._steps = 0
+        self._finished, self._unreported = anyio.create_memory_object_stream[str](math.inf)
 
-    async def __call__(self, event: Event) -> None:
+    def __call__(self, event: Event) -> None:
         if isinstance(event, CallFinished) and event.result is not None and not event.replayed:
-            self._steps += 1
-            await self._context.session.report_progress(self._steps, message=event.path)
+            self._finished.send_nowait(event.path)
 
     async def run(self, message: Any) -> Outcome:
-        answers: dict[str, Any] = {}
-        options = self._service.call_options(self._user, {})
-        heard = options.get("on_event") or []
-        options["on_event"] = [*(heard if isinstance(heard, list | tuple) else [heard]), self]
+        with self._finished, self._unreported:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._report_progress)
+                try:
+                    return await self._run(message)
+                except Exception as error:  # inside the group, which would wrap it
+                    return _refused(error)
+                finally:
+                    self._finished.close()
+
+    async def _report_progress(self) -> None:
+        """Report each step, and during a long one that it still works, or the host gives up."""
+        for number in count(1):
+            path = "working"
+            with anyio.move_on_after(KEEP_ALIVE):
+                try:
+                    path = await self._unreported.receive()
+                except anyio.EndOfStream:
+                    return
+            await self._context.session.report_progress(number, message=path)
+
+    async def _run(self, message: Any) -> Outcome:
+        store, flow = self._service.store, self._flow
+        said = sha256(json.dumps(self._params.arguments, sort_keys=True).encode()).hexdigest()
+        options = await self._service.call_options(self._user, {"said": said[:32]}, None, self)
         if self._params.request_state:
-            answers = await self._answers(await self._waiting(), self._params.input_responses or {})
+            await self._check_retry(said[:32])
+            await self._answer(self._params.input_responses or {})
         while True:
             try:
-                await self._flow.call(message, run_id=self._run_id, answers=answers, **options)
+                await flow.call(message, run_id=self._run_id, **options)
                 break
-            except Paused as pause:
-                questions = self._askable(pause.questions)
-            except ReplayError as error:
-                advice = "A retry must have the same arguments as the first request."
-                raise Refusal(409, "changed", f"{failure(error)} {advice}") from None
-            except (OwnershipError, RunAbortedError):
-                raise Refusal(
-                    409, "busy", "This call is under way elsewhere, or was given up."
-                ) from None
+            except Paused:
+                questions = self._askable(await store.questions(run_id=self._run_id))
+            except RunAbortedError:
+                break
+            except OwnershipError:  # a supervisor has it, or the request that this one repeats
+                async for event in store.follow(self._run_id):
+                    self(event)
+                if (await store.run(self._run_id)).status not in ("finished", "paused"):
+                    raise Refusal(409, "failed", "The run ended with no result.") from None
+                await anyio.sleep(0.05)
+                continue
             if self._context.protocol_version >= _HAS_INPUT_REQUESTS:
                 requests: Any = {each.id: Form(each).request() for each in questions}
                 return types.InputRequiredResult(input_requests=requests, request_state=self._state)
@@ -221,7 +249,7 @@ class _ToolCall:
             response = await self._context.session.elicit_form(
                 first.text, Form(first).schema, self._context.request_id
             )
-            answers = await self._answers([first], {first.id: response})
+            await self._answer({first.id: response})
         run = await self._service.read(self._run_id)
         if isinstance(run.result.stopped, StoppedByGuard):
             return _error(STOPPED_BY_GUARD)
@@ -236,18 +264,16 @@ class _ToolCall:
             is_error=not run.result.completed,
         )
 
-    async def _waiting(self) -> list[Question]:
+    async def _check_retry(self, said: str) -> None:
         try:
-            asked = await self._service.open_questions(self._flow, self._run_id, self._user)
+            run = await self._service.store.run(self._run_id)
         except UnknownRunError:
             raise Refusal(409, "unknown", "No call of this tool has that requestState.") from None
-        questions = list(filter(self._service.is_for_client, asked))
-        responses = self._params.input_responses
-        if asked and responses and not any(question.id in responses for question in questions):
-            raise Refusal(409, "unknown", "This call has no such open input request.")
-        return questions
+        if run.tags.get("said", said) != said:
+            advice = "A retry must have the same arguments as the first request."
+            raise Refusal(409, "changed", advice)
 
-    def _askable(self, asked: Sequence[Question]) -> list[Question]:
+    def _askable(self, asked: Sequence[StoredQuestion]) -> list[StoredQuestion]:
         if not (questions := list(filter(self._service.is_for_client, asked))):
             raise Refusal(409, "paused", f"{WAITING} The run is {self._run_id}.")
         can = self._context.session.client_capabilities
@@ -256,18 +282,33 @@ class _ToolCall:
             raise Refusal(409, "paused", message)
         return questions
 
-    async def _answers(
-        self, questions: Sequence[Question], responses: Mapping[str, object]
-    ) -> dict[str, Any]:
-        forms = [
-            (question.id, Form(question), response)
-            for question in questions
-            if isinstance(response := responses.get(question.id), types.ElicitResult)
-        ]
-        if any(form.is_given_up(response) for _, form, response in forms):
-            await self._service.store.abort(self._run_id)
-            raise Refusal(409, "given_up", "A question was not answered, so the run was aborted.")
-        return {question_id: form.answer(response) for question_id, form, response in forms}
+    async def _answer(self, responses: Mapping[str, object]) -> None:
+        """Hand in answers. The store refuses one that comes after another, or after its time."""
+        store = self._service.store
+        waiting = await store.questions(run_id=self._run_id)
+        settled = await store.questions(run_id=self._run_id, answered=True)
+        own = {each.id: each for each in (*waiting, *settled) if self._service.is_for_client(each)}
+        answers = {}
+        for key, response in responses.items():
+            if key not in own or not isinstance(response, types.ElicitResult):
+                raise Refusal(409, "unknown", "This call has no such open input request.")
+            if not (form := Form(own[key])).is_given_up(response):
+                answers[key] = form.answer(response)
+            elif own[key].answered is not None:
+                raise Refusal(409, "late", "This was already answered. That answer stands.")
+            else:
+                await store.abort(self._run_id)
+                raise Refusal(
+                    409, "given_up", "A question was not answered, so the run was aborted."
+                )
+        if answers:
+            await store.answer(self._run_id, answers, by=self._user)
+
+
+def _refused(error: Exception) -> types.CallToolResult:
+    if isinstance(error, BudgetExceeded):
+        return _error("The budget is spent.")
+    return _error(str(error if isinstance(error, Refusal | AnswerError) else failure(error)))
 
 
 def _user(request: Request | None) -> str:

@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from inspect import isawaitable, iscoroutinefunction
+from inspect import isawaitable, iscoroutinefunction, signature
 from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from loopwright import BaseAgent, ConfigError, Paused, Question, Result, ToolCall
-from loopwright.stores import SQLStore, StoredRun, read_run
+from loopwright import (
+    BaseAgent,
+    Client,
+    ConfigError,
+    Event,
+    File,
+    Image,
+    Message,
+    Question,
+    Result,
+    ToolCall,
+    approval_patterns,
+    supervise,
+)
+from loopwright.stores import RunInfo, SQLStore, StoredQuestion, StoredRun, read_client, read_run
 
 Identify = Callable[[Request], str | int | Awaitable[str | int | None] | None]
-Options = Callable[[str], Mapping[str, Any]]
+Options = Callable[..., Mapping[str, Any] | Awaitable[Mapping[str, Any]]]
 MayAnswer = Callable[[Question], bool]
 
 logger = logging.getLogger("loopwright")
@@ -42,29 +53,78 @@ class Refusal(Exception):
         return JSONResponse({"code": self.code, "message": str(self)}, self.status)
 
 
-@dataclass(frozen=True)
 class Service:
     """The application's choices, which hold for every call."""
 
-    store: SQLStore
-    options: Options | None
-    may_answer: MayAnswer | None
-
-    def __post_init__(self) -> None:
-        if not hasattr(self.store, "memory"):
+    def __init__(
+        self,
+        flows: Sequence[BaseAgent[Any, Any]],
+        store: SQLStore,
+        options: Options | None,
+        may_answer: MayAnswer | None,
+    ) -> None:
+        if not hasattr(store, "memory"):
             raise ConfigError('store must be a store, such as store=SQLiteStore("runs.db").')
-        check_function("options", self.options, 'lambda user: {"budget": Budget(usd=1)}')
-        check_function("may_answer", self.may_answer, "lambda question: False")
+        if options is not None and not callable(options):
+            example = 'lambda user: {"budget": Budget(usd=1)}'
+            raise ConfigError(f"options must be a function, such as options={example}.")
+        check_function("may_answer", may_answer, "lambda question: False")
+        for flow in flows if may_answer is None else ():
+            if patterns := approval_patterns(flow):
+                raise ConfigError(
+                    f"{flow.name!r} asks before {', '.join(patterns)}, so say who approves. For "
+                    "your staff, pass may_answer=lambda question: False (or --may-answer none). "
+                    "For the user, pass may_answer=lambda question: True (or --may-answer all)."
+                )
+        self.flows = flows
+        self.store = store
+        self._options = options
+        self._may_answer = may_answer
+        self._takes_client = options is not None and not _takes_one_argument(options)
 
-    def call_options(self, user: str, tags: Mapping[str, str]) -> dict[str, Any]:
-        given = dict(self.options(user)) if self.options else {}
+    async def call_options(
+        self,
+        user: str,
+        tags: Mapping[str, str],
+        client: Client | None = None,
+        listener: Callable[[Event], object] | None = None,
+    ) -> dict[str, Any]:
+        given = await self._given_options(user, client)
+        if listener is not None:
+            others = given.get("on_event") or []
+            given["on_event"] = [
+                *(others if isinstance(others, list | tuple) else [others]),
+                listener,
+            ]
+        tags = {**(given.get("tags") or {}), **tags, "user": user}
+        return {"client": client, **given, "store": self.store, "tags": tags}
+
+    async def _given_options(self, user: str, client: Client | None) -> dict[str, Any]:
+        arguments = (user, client or Client()) if self._takes_client else (user,)
+        made = self._options(*arguments) if self._options else {}
+        given = dict(await made if isawaitable(made) else made)
         if taken := [name for name in _OURS if name in given]:
             raise ConfigError(f"options returned {taken[0]}, which the server sets. Leave it out.")
-        tags = {**(given.get("tags") or {}), **tags, "user": user}
-        return {"context": user, **given, "store": self.store, "tags": tags}
+        return {"context": user, **given}
 
-    def is_for_client(self, question: Question) -> bool:
-        return self.may_answer is None or bool(self.may_answer(question))
+    async def supervise(self, *, once: bool) -> None:
+        await supervise(self.flows, store=self.store, options=self._options_to_resume, once=once)
+
+    async def _options_to_resume(self, run: RunInfo) -> dict[str, Any]:
+        if "user" not in run.tags:  # it was not served
+            return {}
+        client = await read_client(run.run_id, store=self.store)
+        return await self._given_options(run.tags["user"], client)
+
+    def is_for_client(self, asked: Question | StoredQuestion) -> bool:
+        if isinstance(asked, StoredQuestion):
+            if asked.kind != "question":  # only an operator can know whether a step had its effect
+                return False
+            asked = Question(
+                asked.id, asked.text, asked.data, asked.returns, asked.path, asked.expires
+            )
+        # An agent that a function calls may ask for an approval that start-up could not find.
+        return bool(self._may_answer(asked)) if self._may_answer else not is_approval(asked)
 
     async def read(self, run_id: str, *, steps: bool = False) -> StoredRun:
         """Read a run, without the text of the exceptions that it has collected into its output."""
@@ -76,18 +136,17 @@ class Service:
                     each.update(type="Error", message=CALL_FAILED)
         return run
 
-    async def open_questions(
-        self, flow: BaseAgent[Any, Any], run_id: str, user: str
-    ) -> Sequence[Question]:
-        """Return what a run waits for. A store has simple types, and a free replay the rest."""
-        questions = (await read_run(run_id, store=self.store, steps=False)).questions
-        if any(q.returns is Any or not isinstance(q.data, ToolCall | None) for q in questions):
-            try:
-                await flow.resume(run_id, **self.call_options(user, {}))
-            except Paused as pause:
-                return pause.questions
-            return ()
-        return questions
+
+def _takes_one_argument(function: Callable[..., Any]) -> bool:
+    try:
+        signature(function).bind("user")
+    except TypeError:
+        return False
+    return True
+
+
+def is_approval(question: Question | StoredQuestion) -> bool:
+    return isinstance(question.data, ToolCall)
 
 
 def _like_errors(value: Any) -> Iterator[dict[str, Any]]:
@@ -155,20 +214,8 @@ def _failures() -> logging.Logger:
     return logger if is_heard or not logger.propagate else logging.Logger(logger.name, logger.level)
 
 
-def answer_schema(question: Question) -> dict[str, Any]:
-    try:
-        return TypeAdapter(question.returns).json_schema()
-    except PydanticUserError:  # a type may validate, and yet have no schema
-        return {}
-
-
-def check_answer(question: Question, answer: Any) -> None:
-    """Check an answer as the run will, but before the run takes any of a request's answers."""
-    try:
-        TypeAdapter(question.returns).validate_json(json.dumps(answer), strict=True, by_name=True)
-    except ValidationError as error:
-        message = f"The answer to {question.id!r} does not fit its schema: {complaint(error)}."
-        raise Refusal(422, "invalid_answer", message) from None
+def answer_schema(question: StoredQuestion) -> dict[str, Any]:
+    return dict(question.schema or TypeAdapter(question.returns).json_schema())
 
 
 def complaint(error: ValidationError) -> str:
@@ -182,6 +229,14 @@ def text_of(stored: Any) -> str:
     if isinstance(stored, dict) and {"role", "text", "provider_data"} <= stored.keys():
         return str(stored["text"])
     return Result(stored).text
+
+
+def stored_message(stored: Any) -> Message:
+    """Return a user's message from the JSON form in which its run has it."""
+    parts = stored if isinstance(stored, dict) else {}
+    images = [Image(each["url"]) for each in parts.get("images", ())]
+    files = [File(each["url"], each.get("name", "")) for each in parts.get("files", ())]
+    return Message.user(text_of(stored), images=images, files=files)
 
 
 def summary(result: Result[Any]) -> dict[str, Any]:

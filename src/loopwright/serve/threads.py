@@ -1,43 +1,56 @@
 """A chat thread in the store: one memory, and a run for each of the user's messages.
 
-No process owns a thread. A new turn's run id is the next number, so of two requests that race,
-in whatever processes, the store gives the run to one.
+No process owns a thread. Whoever starts a turn holds the thread's lock from reading its runs until
+the new one is stored, so of two requests that race, in whatever processes, one finds it busy.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+import os
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from hashlib import sha256
 from typing import Any
 from urllib.parse import quote
 
-import anyio
-from ag_ui.core import ResumeEntry
+from ag_ui import core as ui
 
-from loopwright import BaseAgent, Flow, OwnershipError, Question, RunAbortedError, ToolCall
-from loopwright.stores import RunInfo
+from loopwright import (
+    AnswerError,
+    BaseAgent,
+    ClientResult,
+    Flow,
+    Message,
+    OwnershipError,
+    QuestionAsked,
+    Result,
+    RunAbortedError,
+    RunFinishedError,
+    Shape,
+    ToolCall,
+)
+from loopwright.stores import RunInfo, StoredRun, read_run
 
-from .inputs import IMPORTED, ChatRequest
-from .service import Refusal, Service, check_answer
+from .inputs import IMPORTED, ChatRequest, joined, words_of
+from .interrupts import ELSEWHERE, Pause, answer_of
+from .responders import Responder
+from .service import Refusal, Service, stored_message
 
-ELSEWHERE = "waiting"  # the id of the one interrupt that stands for other people's questions
+_NO_RESULT = ClientResult("The application sent no result. It may have run.", is_error=True)
+History = Callable[[], Awaitable[list[ui.Message]]]
 
 
 @dataclass(frozen=True)
 class Turn:
-    """A run to start with a `message`, or else to resume."""
+    """A run to start."""
 
     run_id: str
-    message: Any = None
-    answers: dict[str, Any] = field(default_factory=dict)
-    tags: dict[str, str] = field(default_factory=dict)
-
-
-def busy() -> Refusal:
-    message = "This thread is busy, so the request was not taken. Send it again afterwards."
-    return Refusal(409, "busy", message)
+    message: str | Message
+    tags: dict[str, str]
 
 
 def _known_as(flow: BaseAgent[Any, Any]) -> str:
@@ -48,179 +61,253 @@ def _known_as(flow: BaseAgent[Any, Any]) -> str:
 
 
 class Thread:
-    """One user's thread. Its id holds the user's, so no other user's request can name it."""
+    """One user's thread. Its id holds the user's, so no other user's request can name it.
 
-    def __init__(self, service: Service, flow: BaseAgent[Any, Any], user: str, name: str) -> None:
-        self.id = "/".join(quote(part, safe="") for part in (_known_as(flow), user, name))
+    Where it is busy, its methods raise `OwnershipError`.
+    """
+
+    def __init__(self, service: Service, responder: Responder, user: str, name: str) -> None:
+        self.flow = responder.agent
+        parts = (_known_as(self.flow), user, name)
+        self.id = "/".join(quote(part, safe="", errors="surrogatepass") for part in parts)
         if len(self.id) > 1000:
             raise Refusal(422, "invalid_input", "The threadId is too long.")
-        self.service, self.flow, self.user = service, flow, user
+        self.service = service
+        self.user = user
         self.store = service.store
         self.memory = self.store.memory(self.id)
-        self.was_abandoned = False
+        self.turns: list[RunInfo] = []  # the runs that no edit has replaced
+        self._responder = responder
         self._runs: list[RunInfo] = []
 
     async def load(self) -> None:
-        self._runs = await self.store.runs(tags={"thread": self.id})
+        runs = await self.store.runs(tags={"thread": self.id})
+        replaced = {run.tags.get("replaces") for run in runs}
+        # A run gets this tag before its message, so without it, its id is free for any message.
+        self._runs = [run for run in runs if "message" in run.tags]
+        self.turns = [run for run in self._runs if run.run_id not in replaced]
 
     @property
-    def turns(self) -> list[RunInfo]:
-        """The runs that make up the history: those that began, and that no edit has replaced."""
-        replaced = {run.tags.get("replaces") for run in self._runs}
-        return [run for run in self._runs if _has_begun(run) and run.run_id not in replaced]
+    def last(self) -> RunInfo | None:
+        return self.turns[-1] if self.turns else None
 
-    async def questions(self) -> Sequence[Question]:
-        for last in self.turns[-1:]:
-            if last.status == "paused":
-                return await self.service.open_questions(self.flow, last.run_id, self.user)
-        return ()
-
-    def call_options(self, turn: Turn) -> dict[str, Any]:
-        options = self.service.call_options(self.user, {**turn.tags, "thread": self.id})
-        return options | {"run_id": turn.run_id, "memory": self.memory, "answers": turn.answers}
-
-    async def plan(self, asked: ChatRequest) -> Turn | None:
-        """Return the run that a request calls for, or nothing if it only gets the history."""
-        await self.load()
-        if asked.is_for_work:
-            await self._wait_for_live_run()
-        last = next(reversed(self.turns), None)
-        known = {run.tags["message"] for run in self.turns}
-        known.update(each for each in asked.message_ids if each.startswith(IMPORTED))
-        message_id, message = asked.new_message(known)
-        is_new = message_id is not None and message_id not in known
-        if last is None:
-            if asked.resume:
-                raise _unknown(asked.resume[0])
-            if message_id in known:
-                raise _not_last()
-            return None if message_id is None else self._next(asked, message_id, message)
-        if last.status == "running" and asked.is_for_work:
-            await self._cancel_if_orphaned(last)
-        is_last = message_id == last.tags["message"]
-        is_same = is_last and _digest(message) == last.tags.get("said")
-        if is_same and last.tags.get("request") == asked.run_id and not asked.resume:
-            return None if last.status == "aborted" else Turn(last.run_id, message)
-        if asked.resume:
-            has_message = is_new or (is_last and not is_same)
-            turn = await self._resume(last, asked.resume, has_message=has_message)
-            if turn is not None or not has_message:
-                return turn
-        elif message_id is None:
+    async def pause(self) -> Pause | None:
+        """Return what the last turn waits for. Like all reading, this replays nothing."""
+        if self.last is None or self.last.status != "paused":
             return None
-        elif last.status == "paused":
-            if is_same:
-                return None  # a client that returns, with the messages that it had
-            raise _paused()
-        assert message_id is not None
-        turn = self._next(asked, message_id, message)
-        if not is_new:
-            if not is_last:
-                raise _not_last()
-            await self._replace(last, turn)
-        return turn
+        run = await read_run(self.last.run_id, store=self.store, steps=False)
+        order = {question.id: number for number, question in enumerate(run.questions)}
+        questions = await self.store.questions(run_id=self.last.run_id)
+        return Pause(sorted(questions, key=lambda each: order.get(each.id, 0)), self.service)
 
-    def _next(self, asked: ChatRequest, message_id: str, message: Any) -> Turn:
-        begun = [run.run_id for run in self._runs if _has_begun(run)]
-        number = int(begun[-1].rpartition("/")[2]) + 1 if begun else 1
-        tags = {"message": message_id, "request": asked.run_id, "said": _digest(message)}
-        return Turn(f"{self.id}/{number}", message, tags=tags)
+    def unsent(self, asked: ChatRequest) -> list[ui.UserMessage]:
+        """Return the request's last messages that are new to the thread."""
+        known = {run.tags["message"] for run in self._runs}
+        known.update(each.id for each in asked.messages if each.id.startswith(IMPORTED))
+        return asked.unsent(known)
 
-    async def _wait_for_live_run(self) -> None:
-        """Wait a moment for a live run, since a client may hang up and send again at once."""
-        for _ in range(10):
-            if not any(run.status == "running" for run in self.turns[-1:]):
-                return
-            await anyio.sleep(0.05)
+    def is_retry(self, asked: ChatRequest) -> bool:
+        """Say whether this very request started the last turn."""
+        tags = self.last.tags if self.last else {}
+        is_same = asked.sent is not None and tags.get("said") == _digest(asked.sent)
+        return is_same and tags.get("request") == asked.run_id
+
+    async def take_answers(self, asked: ChatRequest) -> bool:
+        """Hand in a request's answers and tool results, and say whether there were any.
+
+        One that the run has had before counts, so that a request can be sent again.
+        """
+        entries = [entry for entry in asked.resume if entry.interrupt_id != ELSEWHERE]
+        pause = await self.pause()
+        own = pause.own if pause else {}
+        repeats = [e for e in entries if e.interrupt_id not in own and e.status == "resolved"]
+        for entry in repeats:
+            await self._check_is_repeat(entry)
+        if pause is None or self.last is None:
+            return bool(repeats)
+        shown = {each.id for each in pause.interrupts()}
+        is_given_up = all(entry.status == "cancelled" for entry in asked.resume)
+        if is_given_up and any(entry.interrupt_id in shown for entry in asked.resume):
+            await self.store.abort(self.last.run_id)
             await self.load()
-
-    async def _cancel_if_orphaned(self, run: RunInfo) -> None:
-        """Mark a run as cancelled if its process has died. If it lives, the thread is busy."""
+            return False
+        answers = {
+            entry.interrupt_id: answer_of(own[entry.interrupt_id], entry)
+            for entry in entries
+            if entry.interrupt_id in own
+        }
+        # With a new message, the model is not to answer the results alone: see `_close_calls`.
+        if answers or not self.unsent(asked):
+            results = {key: asked.result_of(call.id) for key, call in pause.calls.items()}
+            answers |= {key: result for key, result in results.items() if result is not None}
         try:
-            lease = await self.store.claim(run.run_id)
-        except (OwnershipError, RunAbortedError):
-            raise busy() from None
-        if (status := lease.before.status) != "running":  # it has only just stopped
-            await self.store.release(lease, status)
-            raise busy()
-        await self.store.release(lease, "cancelled")
+            if answers:
+                await self.store.answer(self.last.run_id, answers, by=self.user)
+        except AnswerError as error:
+            raise Refusal(422, "invalid_answer", str(error)) from None
+        except (RunAbortedError, RunFinishedError):
+            raise Refusal(409, "unknown_interrupt", "The run has ended meanwhile.") from None
+        return bool(answers or repeats)
 
-    async def _replace(self, old: RunInfo, new: Turn) -> None:
-        """Forget the last turn, while holding the next one's id so that nobody can start it."""
-        lease = await self.store.claim(new.run_id, flow=self.flow.name)
+    async def _check_is_repeat(self, entry: ui.ResumeEntry) -> None:
+        last = self.last
+        answered = await self.store.questions(run_id=last.run_id, answered=True) if last else []
+        for question in filter(self.service.is_for_client, answered):
+            if question.id == entry.interrupt_id and answer_of(question, entry) == question.answer:
+                return
+        message = (
+            f"This thread has no open interrupt {entry.interrupt_id[:100]!r}. "
+            "It may have expired, or have had another answer."
+        )
+        raise Refusal(409, "unknown_interrupt", message)
+
+    # Nothing in AG-UI tells a refresh from "regenerate": both send the messages up to the user's
+    # last. A page that loads while a turn works, or after it has failed, gets just those, and sends
+    # them back. So a known message is run again only on a sign that no mere reader can give: a text
+    # that the thread has never had, the mark of a snapshot that also had the reply, or a flag.
+
+    async def wants_turn(self, asked: ChatRequest, history: History) -> bool:
+        """Say whether the request's last message is to be run."""
+        if asked.sent is None or self.is_retry(asked):
+            return False
+        if self.unsent(asked) or asked.asks_to("regenerate") or asked.has_dropped_reply:
+            return True
+        return await self._is_edit(asked.sent, history)
+
+    async def _is_edit(self, sent: ui.UserMessage, history: History) -> bool:
+        if any(run.tags.get("said") == _digest(sent) for run in self._runs):
+            return False
+        return any(it.id == sent.id and words_of(it) != words_of(sent) for it in await history())
+
+    @asynccontextmanager
+    async def locked(self, name: str = "/lock") -> AsyncIterator[None]:
+        """Hold the thread's lock, or with an empty `name` that of its memory."""
+        lock = self.store.memory_lock(self.id + name)
         try:
-            if _has_begun(lease.before):
-                raise busy()
-            await self.store.tag(lease, {"thread": self.id})
+            if not await lock.acquire():
+                raise OwnershipError("Another request is at work on this thread.")
+            yield
+        finally:
+            await lock.release()
+
+    async def next_turn(self, asked: ChatRequest, history: History) -> Turn | None:
+        """Make way for the request's message, and return its run. Call it under the lock."""
+        await self.load()
+        if (sent := asked.sent) is None or not await self.wants_turn(asked, history):
+            return None
+        last, unsent = self.last, self.unsent(asked)
+        number = int(self._runs[-1].run_id.rpartition("/")[2]) + 1 if self._runs else 1
+        run_id = f"{self.id}/{number}"
+        tags = {"message": sent.id, "request": asked.run_id, "said": _digest(sent)}
+        message = asked.content_of(unsent or [sent])
+        if not unsent and (last is None or last.tags["message"] != sent.id):
+            raise Refusal(409, "not_last", "Only the last message can be edited or sent again.")
+        if last is not None and (not unsent or last.status != "finished"):
+            await self._take_over(last)
+            if (pause := await self.pause()) and pause.interrupts():
+                text = "This thread is paused, so the message was not taken. Settle its interrupts."
+                raise Refusal(409, "paused", text)
+            run = await self.service.read(last.run_id, steps=True)
+            has_acted = await self._has_acted(run)
+            if has_acted and not unsent:
+                if not (asked.asks_to("regenerate") or await self._is_edit(sent, history)):
+                    raise _has_effects()
+                tags["message"] = f"{sent.id[:150]}~{number}"  # the old turn stays, with its id
+            is_replaced = not has_acted and not unsent
+            if pause is not None:
+                await self.store.abort(last.run_id)
+                if not is_replaced:
+                    await self._close_calls(last, pause, asked)
+            elif unsent and not has_acted and await self._was_unheard(run):
+                message, is_replaced = joined([stored_message(run.message), message]), True
+            if is_replaced:
+                await self._replace(last, run_id)
+        return Turn(run_id, message if message.images or message.files else message.text, tags)
+
+    async def _take_over(self, last: RunInfo) -> None:
+        """See that the last turn is not at work, and that no supervisor goes on with it."""
+        if last.status in ("running", "pending") or (last.status == "cancelled" and last.due):
+            try:
+                lease = await self.store.claim(last.run_id)
+            except RunAbortedError:
+                raise OwnershipError("The last turn has only just stopped.") from None
+            before = lease.before
+            if before.status != last.status:
+                await self.store.release(lease, before.status, due=before.due)
+                raise OwnershipError("The last turn has only just stopped.")
+            await self.store.release(lease, "cancelled")
+        async with self.locked(""):  # a run that has been aborted may still be writing
+            pass
+
+    async def _has_acted(self, run: StoredRun) -> bool:
+        """Say whether a tool may have run. One that only waited for an answer has not."""
+        steps = list(_tool_steps(run.result))
+        if any(step.steps or not step.interrupted for step in steps):
+            return True
+        begun = Counter(step.name for step in steps)
+        if begun and run.info.status in ("paused", "aborted"):
+            async for event in self.store.follow(run.info.run_id):
+                if isinstance(event, QuestionAsked) and isinstance(event.question.data, ToolCall):
+                    begun[event.question.data.name] -= 1
+        return any(number > 0 for number in begun.values())
+
+    async def _was_unheard(self, run: StoredRun) -> bool:
+        """Say whether the chat shows a message that a kill or a stop has kept from the model."""
+        if run.info.status == "failed" or run.message is None or not self._responder.speakers():
+            return False
+        return all(each.run_id != run.info.run_id for each in await self.memory.transcript())
+
+    async def _close_calls(self, last: RunInfo, pause: Pause, asked: ChatRequest) -> None:
+        """Put front-end calls that the user has gone on from into the conversation."""
+        voices = self._responder.speakers()
+        said = [each for each in await self.memory.transcript() if each.run_id == last.run_id]
+        name = next((each.agent for each in reversed(said) if each.agent in voices), None)
+        if name is None:
+            return
+        taken = {each.message.call_id for each in said}  # as not run, beside a call that did run
+        calls, results = [], []
+        for call in pause.calls.values():
+            result = asked.result_of(call.id) or _NO_RESULT
+            call_id = f"call_{os.urandom(8).hex()}" if call.id in taken else call.id
+            calls.append(replace(call, id=call_id))
+            told = Message("tool", result.text or "Done.", result.images, files=result.files)
+            results.append(replace(told, call_id=call_id, is_error=result.is_error))
+        await self.memory.extend(
+            name, [Message("assistant", "", tool_calls=tuple(calls)), *results]
+        )
+
+    async def _replace(self, old: RunInfo, run_id: str) -> None:
+        """Take the last turn out of the chat, and only then out of the model's conversation."""
+        lease = await self.store.claim(run_id, flow=self.flow.name)
+        try:
+            tags = {"thread": self.id, "user": self.user, "replaces": old.run_id}
+            await self.store.tag(lease, tags)
             entries = [each for each in await self.memory.transcript() if each.run_id == old.run_id]
             if entries:
                 await self.memory.rewind(entries[0].id)
-            await self.store.tag(lease, {"replaces": old.run_id})
         finally:
-            status = lease.before.status
-            await self.store.release(lease, "cancelled" if status == "running" else status)
-
-    async def _resume(
-        self, run: RunInfo, entries: Sequence[ResumeEntry], *, has_message: bool
-    ) -> Turn | None:
-        """Return the run with its answers, or nothing if the entries leave no work to do."""
-        entries = sorted(entries, key=lambda entry: entry.interrupt_id)
-        own = [entry for entry in entries if entry.interrupt_id != ELSEWHERE]
-        digest = _digest([[entry.interrupt_id, entry.status, entry.payload] for entry in own])
-        is_given_up = all(entry.status == "cancelled" for entry in entries)
-        is_repeat = digest == run.tags.get("answers")
-        if run.status != "paused":
-            if own and not (is_repeat or is_given_up):
-                raise _unknown(own[0])
-            is_cut_short = run.status not in ("finished", "aborted") and not is_given_up
-            return Turn(run.run_id) if is_cut_short and not has_message else None
-
-        asked = await self.questions()
-        questions = {each.id: each for each in asked if self.service.is_for_client(each)}
-        if unknown := [entry for entry in own if entry.interrupt_id not in questions]:
-            if is_repeat and not has_message:  # the run took them, and has asked something else
-                return None
-            raise _unknown(unknown[0])
-        if is_given_up:
-            if not own and len(questions) == len(asked):
-                raise _unknown(entries[0])
-            await self.store.abort(run.run_id)
-            self.was_abandoned = True
-            return None
-        if has_message:
-            raise _paused()
-        answers = {each.interrupt_id: _answer(questions[each.interrupt_id], each) for each in own}
-        return Turn(run.run_id, answers=answers, tags={"answers": digest}) if answers else None
+            await self.store.release(lease, "cancelled")
 
 
-def _has_begun(run: RunInfo) -> bool:
-    """A run gets this tag before its message, so without it, its id is free for any message."""
-    return "message" in run.tags
+def is_due(run: RunInfo) -> bool:
+    return run.due is not None and run.due <= datetime.now(UTC)
 
 
-def _answer(question: Question, entry: ResumeEntry) -> Any:
-    if entry.status == "resolved":
-        check_answer(question, entry.payload)
-        return entry.payload
-    if isinstance(question.data, ToolCall):
-        return False
-    message = f"The run cannot go on without {question.id!r}. Answer it, or cancel all interrupts."
-    raise Refusal(422, "invalid_answer", message)
+def _tool_steps(result: Result[Any]) -> Iterator[Result[Any]]:
+    if result.shape is Shape.TOOL or (result.shape is Shape.QUESTION and not result.interrupted):
+        yield result  # an answer counts too, since what it allowed may be no tool
+    else:
+        for step in result.steps:
+            yield from _tool_steps(step)
 
 
-def _unknown(entry: ResumeEntry) -> Refusal:
-    message = f"This thread has no open interrupt {entry.interrupt_id[:100]!r}."
-    return Refusal(409, "unknown_interrupt", message)
+def _has_effects() -> Refusal:
+    message = (
+        "A tool has run in this turn, so it was not run again. To repeat it, send it as a new "
+        "message, or with forwardedProps.regenerate."
+    )
+    return Refusal(409, "has_effects", message)
 
 
-def _not_last() -> Refusal:
-    return Refusal(409, "not_last", "Only the last message can be edited or sent again.")
-
-
-def _paused() -> Refusal:
-    message = "This thread is paused, so the message was not taken. Settle its interrupts first."
-    return Refusal(409, "paused", message)
-
-
-def _digest(value: Any) -> str:
-    return sha256(json.dumps(value, sort_keys=True, default=asdict).encode()).hexdigest()[:32]
+def _digest(message: ui.UserMessage) -> str:
+    return sha256(json.dumps([message.id, words_of(message)]).encode()).hexdigest()[:32]

@@ -1,5 +1,6 @@
 """Databases that keep runs and memories: a SQLite file for one machine, Postgres for many."""
 
+from ..core.journal.client import read_client
 from ..core.journal.forks import fork_points, fork_run
 from ..core.journal.questions import StoredQuestion
 from ..core.journal.store import Lease, LogPage, MemoryLock, News, Row, RunInfo, Signals
@@ -31,6 +32,7 @@ __all__ = [
     "fork_points",
     "fork_run",
     "open_store",
+    "read_client",
     "read_run",
     "read_summary",
 ]

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import asyncio
-import hmac
-import ipaddress
-import socket
 import threading
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
+import anyio
 import click
 
-from ..exits import CommandError, echo_stderr, exit_process, on_signals
+from ..exits import echo_stderr, exit_process
+from ..listening import Address, address_options
 from ..loading import load_flow, load_function
-from ..options import store_file, store_option
+from ..options import spending_options, store_file, store_option, take_spending
 from ..streams import redirect_user_output, show_warnings
 
 if TYPE_CHECKING:
-    from starlette.datastructures import Headers
-    from starlette.types import ASGIApp, Receive, Scope, Send
+    from starlette.applications import Starlette
 
-_GRACE = 5  # seconds that runs get to finish at shutdown
+    from ...serve import FlowServer
+
+Supervise = Callable[[], Awaitable[None]]
+_RULES = {"all": lambda _: True, "none": lambda _: False}
 
 
 @click.command()
@@ -29,19 +31,7 @@ _GRACE = 5  # seconds that runs get to finish at shutdown
 @store_option(required=False)
 @click.option("--mcp", is_flag=True, help="Serve an MCP tool at /mcp, in place of AG-UI.")
 @click.option("--stdio", is_flag=True, help="Serve an MCP tool on standard input and output.")
-@click.option(
-    "--host",
-    default="127.0.0.1",
-    show_default=True,
-    help="An address other than loopback needs a token.",
-)
-@click.option("--port", type=click.IntRange(0, 65535), metavar="N", default=8000, show_default=True)
-@click.option(
-    "--token",
-    envvar="LOOPWRIGHT_TOKEN",
-    show_envvar=True,
-    help="What clients must send as `Authorization: Bearer TOKEN`.",
-)
+@address_options(8000)
 @click.option(
     "--allow-origin",
     "origins",
@@ -57,9 +47,24 @@ _GRACE = 5  # seconds that runs get to finish at shutdown
 )
 @click.option(
     "--may-answer",
-    metavar="app.py:function",
-    help="Of a question: whether the client may see and answer it. By default it may.",
+    metavar="all|none|app.py:function",
+    help="Which questions the client may see and answer. A flow with ask_first needs it.",
 )
+@click.option(
+    "--client-tool",
+    "client_tools",
+    metavar="PATTERN",
+    multiple=True,
+    help="A tool of the front end's that models may call, such as 'show_*'.",
+)
+@click.option(
+    "--on-disconnect",
+    type=click.Choice(["cancel", "continue"]),
+    default="cancel",
+    show_default=True,
+    help="What becomes of a run whose client leaves.",
+)
+@spending_options
 def serve(
     target: str,
     store: str | None,
@@ -71,111 +76,71 @@ def serve(
     origins: tuple[str, ...],
     user: str,
     may_answer: str | None,
+    **settings: Any,
 ) -> None:
     """Serve a flow to a chat front end over AG-UI, or to another agent over MCP.
 
-    Without --store, runs and conversations are kept in loopwright.db.
+    It also resumes the flow's runs that were killed, are due or were answered. A budget is for
+    each run. Without --store, runs and conversations are kept in loopwright.db.
     """
-    if not (token or stdio or _is_loopback(host)):
-        raise CommandError(
-            f"Other machines could reach {host}, and run the flow at your cost. "
-            "Set LOOPWRIGHT_TOKEN, or leave --host out."
-        )
     from ...serve import agui_app, mcp_server
     from ...stores import open_store
 
+    address = None if stdio else Address(host, port, token)
+    options = take_spending(settings) | {"context": user}
     threads = set(threading.enumerate())
     with redirect_user_output():
         flow = load_flow(target)
-        rule = None if may_answer is None else load_function(may_answer, "function")
+        rule = may_answer and (_RULES.get(may_answer) or load_function(may_answer, "function"))
     with open_store(location := store or "loopwright.db") as opened:
+        shared: dict[str, Any] = {"store": opened, "may_answer": rule or None}
+        # A run that the supervisor resumes may be that of a server with another --user.
+        shared["options"] = lambda whose: options | ({} if stdio else {"context": whose})
+        app: Starlette
+        if mcp or stdio:
+            tools = mcp_server(flow, **shared)
+            supervise = tools.supervise
+            # With host="", the SDK leaves Host and Origin to our own check.
+            app = tools.http_app(identify=lambda _: user, host="")
+        else:
+            app = chat = agui_app(flow, **shared, **settings, identify=lambda _: user)
+            supervise = chat.supervise
         asyncio.run(opened.runs(limit=1))  # so that a bad store shows now
         if file := store_file(location):
             echo_stderr(f"Runs and conversations are kept in {file.resolve()}")
-        shared: dict[str, Any] = {"store": opened, "may_answer": rule}
-        if stdio:
-            tools = mcp_server(flow, **shared, options=lambda _: {"context": user})
+        if address is None:
             with show_warnings():
-                asyncio.run(tools.run_stdio())
+                asyncio.run(_run_stdio(tools))
         else:
-            if mcp:  # with host="", the SDK leaves Host and Origin to `_AccessCheck`
-                app = mcp_server(flow, **shared).http_app(identify=lambda _: user, host="")
-            else:
-                app = agui_app(flow, **shared, identify=lambda _: user)
-            with _listen(host, port) as listener, redirect_user_output():
-                name = f"[{host}]" if ":" in host else host
-                url = f"http://{name}:{listener.getsockname()[1]}/{'mcp' if mcp else ''}"
-                echo_stderr(f"Serving {flow.name} over {'MCP' if mcp else 'AG-UI'} at {url}")
-                _run(app, listener, token, tuple(each.lower().rstrip("/") for each in origins))
+            with address.listen() as site, redirect_user_output():
+                protocol, path = ("MCP", "mcp") if mcp else ("AG-UI", "")
+                echo_stderr(f"Serving {flow.name} over {protocol} at {site.url}{path}")
+                if site.is_made_up:
+                    echo_stderr(f"Clients must send the header  Authorization: Bearer {site.token}")
+                site.run(_supervised(app, supervise), origins=origins)
     exit_process(0, threads)
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
-    except OSError as error:
-        raise CommandError(
-            f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another with --port."
-        ) from None
+@asynccontextmanager
+async def _beside(supervise: Supervise) -> AsyncIterator[None]:
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(supervise)
+        yield
+        tasks.cancel_scope.cancel()
 
 
-def _run(
-    app: ASGIApp, listener: socket.socket, token: str | None, origins: tuple[str, ...]
-) -> None:
-    import uvicorn
-    from starlette.middleware.cors import CORSMiddleware
-
-    shared: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"]}
-    app = _AccessCheck(app, token, origins)
-    app = CORSMiddleware(app, origins, expose_headers=["mcp-session-id"], **shared)
-    config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=_GRACE)
-    server = uvicorn.Server(config)
-    # uvicorn raises the signal again when it has stopped, which would skip closing the store.
-    with on_signals(lambda number: server.handle_exit(number, None)):
-        server.run([listener])
+async def _run_stdio(tools: FlowServer) -> None:
+    async with _beside(tools.supervise):
+        await tools.run_stdio()
 
 
-@dataclass
-class _AccessCheck:
-    """Keeps out the pages of other sites, and whoever lacks the token.
+def _supervised(app: Starlette, supervise: Supervise) -> Starlette:
+    own = app.router.lifespan_context
 
-    A site can point its own name at loopback, and its pages then count as the server's own. So
-    where there is no token, the Host must be a name of loopback too.
-    """
+    @asynccontextmanager
+    async def lifespan(_: object) -> AsyncIterator[None]:
+        async with own(app), _beside(supervise):
+            yield
 
-    app: ASGIApp
-    token: str | None
-    origins: tuple[str, ...]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        from starlette.datastructures import Headers
-        from starlette.responses import JSONResponse
-
-        app = self.app
-        if scope["type"] == "http" and (refusal := self._refusal(Headers(scope=scope))):
-            status, message = refusal
-            challenge = {"www-authenticate": "Bearer"} if status == 401 else None
-            app = JSONResponse({"code": "refused", "message": message}, status, challenge)
-        await app(scope, receive, send)
-
-    def _refusal(self, headers: Headers) -> tuple[int, str] | None:
-        host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
-        name, _, port = host.rpartition(":")
-        if not self.token and not _is_loopback((name if port.isdigit() else host).strip("[]")):
-            return 421, "Without a token, this server answers only to localhost."
-        if origin and origin not in (*self.origins, f"http://{host}", f"https://{host}"):
-            return 403, "Pages of this origin may not call this server. See --allow-origin."
-        scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
-        if self.token and not (
-            scheme.lower() == b"bearer" and hmac.compare_digest(given, self.token.encode())
-        ):
-            return 401, "Send the token as `Authorization: Bearer TOKEN`."
-        return None
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    app.router.lifespan_context = lifespan
+    return app
