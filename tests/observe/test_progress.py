@@ -17,6 +17,7 @@ from loopwright import (
     Progress,
     Retry,
     SequentialFlow,
+    Verdict,
     as_agent,
     ask,
 )
@@ -270,3 +271,10 @@ async def test_no_other_reason_hides_a_failed_item_from_the_last_line(flow, star
     log = io.StringIO()
     await flow.call([0, 1], on_event=Progress(log))
     assert log.getvalue().splitlines()[-1].startswith(start)
+
+
+async def test_it_says_that_a_single_cycle_left_the_feedback_unused():
+    log = io.StringIO()
+    flow = CycleFlow([str.upper], observer=lambda draft: Verdict(False, "Shorter."))
+    await flow.call("go", on_event=Progress(log))
+    assert "1 cycle was reached, so no cycle acted on the feedback" in log.getvalue()

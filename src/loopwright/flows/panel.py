@@ -53,15 +53,15 @@ class Panel(Flow[Any, Review]):
         self._names = Counter(judge.name for judge in self.parts)
 
     async def orchestrate(self, context: FlowContext, message: Any) -> Review:
-        async def ask(seat: FlowContext, judge: BaseAgent) -> Review:
+        async def ask(branch: FlowContext, judge: BaseAgent) -> Review:
             label = "judge" if self._names[judge.name] > 1 else ""
-            result = await seat.step(judge, message, label=label, is_work=False, keep_going=True)
+            result = await branch.step(judge, message, label=label, is_work=False, keep_going=True)
             return self._as_review(judge.name, judgement_of(result))
 
         if self._short_circuit:
             reviews = []
-            for seat, judge in zip(context.rounds("judge"), self.parts, strict=False):
-                reviews.append(await ask(seat, judge))
+            for branch, judge in zip(context.rounds("judge"), self.parts, strict=False):
+                reviews.append(await ask(branch, judge))
                 if not reviews[-1].done:
                     break
         else:

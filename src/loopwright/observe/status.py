@@ -119,6 +119,8 @@ def _reason(result: Result[Any], *, top: bool = False) -> str:
     why = str(result.stopped)
     if result.cycles and isinstance(result.stopped, StoppedByLimit):
         why = f"the limit of {format_count(result.cycles, 'cycle')} was reached"
+        if result.cycles == 1 and result.feedback and not result.completed:  # the default limit
+            why += ", so no cycle acted on the feedback"
     elif result.cycles:
         why += f" after {format_count(result.cycles, 'cycle')}"
     return why if top else f"in {result.name}, {why}"
