@@ -200,6 +200,7 @@ async def test_a_command_and_its_children_have_ended_when_the_call_returns(tmp_p
     [
         ("9 passed in 1.00s\n=== 1 failed, 3 passed, 1 warning in 0.12s ===", 3),
         ("1 error in 0.05s", 0),
+        ("1 failed, 3 passed, 8 subtests passed in 0.05s", 3),
         ("Ran 7 tests in 0.001s\n\nFAILED (failures=1, errors=2)", 4),
         ("Test Suites: 1 passed, 1 total\nTests:       1 failed, 5 passed, 6 total", 5),
         (" Test Files  1 failed (1)\n      Tests  1 failed | 2 passed (3)", 2),

@@ -114,7 +114,7 @@ def count_passed(output: str) -> int | None:
             return max(0, int(total) - sum(map(int, re.findall(r"\d+", others))))
     # Only the last summary counts, because a failing test may print anything before it.
     summaries = re.findall(
-        r"^(?:[= ]*\d+ \w+(?:, \d+ \w+)* in [\d.]+s.*"  # pytest
+        r"^(?:[= ]*\d+ \w+(?:, \d+ (?:subtests )?\w+)* in [\d.]+s.*"  # pytest
         r"|\s*Tests:? +\d+ .*"  # Jest and Vitest
         r"|\s*\d+ passing.*"  # Mocha
         r"|(?:#|\u2139) pass \d+)$",  # Node
