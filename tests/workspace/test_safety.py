@@ -2,8 +2,13 @@
 
 import os
 import shutil
+import subprocess
+import sys
+import threading
 import time
+from contextlib import suppress
 
+import anyio
 import pytest
 
 from loopwright import (
@@ -199,6 +204,55 @@ exec {shutil.which("git")} "$@"
     assert texts(repo) == {"code": "unsaved"}
     full.unlink()
     assert writes({"code": "1"}).call_sync("", workspace=repo).changes
+
+
+PAST_THE_LIMIT = """
+import os, resource, sys
+from tests.support.folders import here, make
+from tests.workspace.test_safety import undone
+
+def fill(message):
+    make(here(), {"code": os.urandom(50_000).hex()})
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+undone(fill).call_sync("", workspace=sys.argv[1])
+"""
+
+
+def test_when_the_system_refuses_a_write_nothing_unsaved_is_overwritten(repo):
+    ran = subprocess.run([sys.executable, "-c", PAST_THE_LIMIT, repo], capture_output=True)
+    assert b"WorkspaceError: The files of" in ran.stderr
+    assert len(unsaved := texts(repo)["code"]) == 100_000
+    undone(writes({"code": "1"})).call_sync("", workspace=repo)
+    assert texts(repo) == {"code": unsaved}
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("takes_the_folder", ["before", "after"])
+async def test_a_cancelled_plain_function_does_not_write_after_the_rollback(repo, takes_the_folder):
+    started, returned, ended = (threading.Event() for _ in range(3))
+
+    def slow(message):
+        with suppress(BaseException):
+            folder = here() if takes_the_folder == "before" else None
+            started.set()
+            returned.wait(0.5 if folder else 20)
+            make(folder or here(), {"code": "late"})
+        ended.set()
+
+    async def other(message):
+        returned.set()
+        await anyio.to_thread.run_sync(ended.wait)
+
+    async def cancels(message):
+        async with anyio.create_task_group() as group:
+            group.start_soon(as_agent(slow).call, "")
+            await anyio.to_thread.run_sync(started.wait)
+            group.cancel_scope.cancel()
+        assert ended.is_set() == (takes_the_folder == "before")
+
+    result = await SequentialFlow([cancels, other]).call("", workspace=repo)
+    assert (result.changes.files, texts(repo)) == ((), {"code": "0"})
 
 
 def test_unused_snapshots_are_cleared_away(tmp_path, repo, monkeypatch):

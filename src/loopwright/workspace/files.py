@@ -5,16 +5,13 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from functools import wraps
 from pathlib import Path
-from typing import Any
 
 from ..core.values import checks
 from ..core.values.messages import ToolCall
-from ..core.workspace.commands import off_loop
 from ..llm.errors import ToolError
 from ..llm.tools import Tool, ToolOptions, tool
 from .running import current_files
@@ -37,18 +34,8 @@ def file_tools() -> list[Tool]:
     editing = options | ToolOptions(preview=_preview)
     return [
         *(tool(each, **options) for each in (read_file, list_files, search_files)),
-        *(tool(_never_abandoned(each), **editing) for each in (edit_file, write_file)),
+        *(tool(each, **editing) for each in (edit_file, write_file)),
     ]
-
-
-def _never_abandoned(function: Callable[..., str]) -> Callable[..., Any]:
-    """A cancellation leaves a plain tool running in its thread, to write after the rollback."""
-
-    @wraps(function)
-    async def run(*args: Any, **kwargs: Any) -> str:
-        return await off_loop(lambda: function(*args, **kwargs))
-
-    return run
 
 
 def read_file(path: str, start: int = 1) -> str:

@@ -14,7 +14,7 @@ from ..kernel.call import CURRENT, Call
 from ..kernel.idempotency import idempotency_key
 from ..layers.events.channels import CHANNELS, post, publish, room
 from ..runtime.tasks import Droppable, in_event_loop
-from ..runtime.threads import BRIDGE, Bridge
+from ..runtime.threads import BRIDGE, Bridge, insist_on_finishing
 from ..values import checks
 from ..values.client import Client
 from ..values.errors import BudgetExceeded, ConfigError, LoopwrightError, holder_depth
@@ -59,6 +59,7 @@ class CallInfo:
             raise ConfigError(
                 f'{self.path!r} works on files, and the call has no folder. Pass workspace="repo".'
             )
+        insist_on_finishing()  # an abandoned thread could write after the rollback
         return files.path()
 
     @property

@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Callable
 from concurrent import futures
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
-from threading import Lock, Thread
+from threading import Lock, Thread, get_ident
 from typing import TypeVar
 
 import anyio.to_thread
 
 from .semaphore import Semaphore
-from .tasks import Task, TaskStopped, scheduler
+from .tasks import Task, TaskStopped, scheduler, uninterrupted
 
 T = TypeVar("T")
 
@@ -35,6 +35,8 @@ class Bridge:
             self._has_left.acquire()
         self.abandoned = False
         self.closed = False
+        self.thread: int | None = None
+        self.must_finish = False
 
     def leave_pool(self) -> None:
         """Give up this thread's place. One that waits for a child must, lest it starve it."""
@@ -97,8 +99,30 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)
 
 
+def insist_on_finishing() -> None:
+    """Have a cancellation wait for the plain function that calls this, rather than abandon it.
+
+    Raises `TaskStopped` if it comes too late for that. In async code it does nothing.
+    """
+    bridge = BRIDGE.get()
+    if bridge is None or bridge.thread != get_ident() or bridge.must_finish:
+        return
+    # Each side sets its own flag before it reads the other's, so at least one sees both.
+    bridge.must_finish = True
+    if bridge.abandoned:
+        bridge.must_finish = False
+        raise TaskStopped
+
+
+async def in_own_thread(function: Callable[[], T], *, abandon_on_cancel: bool = False) -> T:
+    """Run it under a limiter of its own. The application's may be full of threads that wait."""
+    return await anyio.to_thread.run_sync(
+        function, abandon_on_cancel=abandon_on_cancel, limiter=anyio.CapacityLimiter(1)
+    )
+
+
 async def in_thread(function: Callable[[], T]) -> T:
-    """Run a plain function in a worker thread. A cancellation abandons it there."""
+    """Run a plain function in a worker thread. A cancellation abandons it, unless it insists."""
     if (outer := BRIDGE.get()) is not None:
         outer.leave_pool()
     await _pool.acquire()
@@ -106,18 +130,20 @@ async def in_thread(function: Callable[[], T]) -> T:
 
     def run() -> tuple[T]:
         BRIDGE.set(bridge)
+        bridge.thread = get_ident()
         with at_work:
             if bridge.abandoned:
                 raise TaskStopped
             return (function(),)  # trio refuses a bare coroutine, which a lambda may return
 
     try:
-        # A limiter of its own, because the application's default one may be full of our parents.
-        limiter = anyio.CapacityLimiter(1)
-        return (await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=limiter))[0]
+        return (await in_own_thread(run, abandon_on_cancel=True))[0]
     except anyio.get_cancelled_exc_class() as cancellation:
         bridge.abandoned = True
-        if isinstance(cancellation, CancelledError) and at_work.locked():
+        if bridge.must_finish:
+            bridge.cancel()  # or it might wait for a child that nothing stops
+            await uninterrupted(lambda: in_own_thread(at_work.acquire))
+        elif isinstance(cancellation, CancelledError) and at_work.locked():
             # From anyio 4.17 the worker is a daemon, which an exit would cut off halfway.
             with suppress(RuntimeError):  # a failed start must not replace the cancellation
                 Thread(target=at_work.acquire, name=EXIT_WAITER, daemon=False).start()

@@ -16,9 +16,8 @@ from pathlib import Path
 from threading import Event
 from typing import IO, NamedTuple, TypeVar
 
-import anyio.to_thread
-
 from ..runtime.tasks import Task, uninterrupted
+from ..runtime.threads import in_own_thread
 
 T = TypeVar("T")
 
@@ -54,7 +53,7 @@ async def off_loop(work: Callable[[], T]) -> T:
     """Run `work` in a thread, to its end, also in a task that has been cancelled."""
     if ON_THE_LOOP.get():
         return work()
-    return await uninterrupted(lambda: _in_own_thread(work))
+    return await uninterrupted(lambda: in_own_thread(work))
 
 
 async def stoppable(work: Callable[[Event], T]) -> T:
@@ -62,18 +61,13 @@ async def stoppable(work: Callable[[Event], T]) -> T:
     stop = Event()
     if ON_THE_LOOP.get():
         return work(stop)
-    task = Task(lambda: _in_own_thread(lambda: work(stop)))
+    task = Task(lambda: in_own_thread(lambda: work(stop)))
     try:
         await task.wait()
     finally:
         stop.set()
         await task.wait_shielded()
     return task.value()
-
-
-async def _in_own_thread(work: Callable[[], T]) -> T:
-    # The application's limiter may be full of threads that wait for this call.
-    return await anyio.to_thread.run_sync(work, limiter=anyio.CapacityLimiter(1))
 
 
 def environment_for(folder: Path, original: Path, extra: Mapping[str, str]) -> dict[str, str]:
