@@ -80,6 +80,20 @@ def test_too_little_data_claims_nothing():
     assert low < -0.1 < 0.1 < high
 
 
+@pytest.mark.parametrize("rows", [10, 25, 60])
+@pytest.mark.parametrize("marks", [(0, 10), (0.5, 1), (2, 4, 5)], ids=str)
+def test_rows_that_tie_do_not_hide_a_rare_loss(marks, rows):
+    chance, runs, rate = random.Random(0), 1000, 0.06
+    truth = rate * (min(marks) - fmean(marks[1:]))
+    covered = 0
+    for _ in range(runs):
+        b = [chance.choice(marks[1:]) for _ in range(rows)]
+        a = [min(marks) if chance.random() < rate else score for score in b]
+        low, high = stats.difference_interval([*a, marks[0]], [*b, marks[0]])
+        covered += low <= truth <= high
+    assert covered / runs >= 0.95
+
+
 def passes(repeats):
     """Rows differ in difficulty, so the repeats of one row are alike."""
 

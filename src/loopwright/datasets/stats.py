@@ -40,11 +40,19 @@ def mean_interval(scores: Sequence[float]) -> Interval:
 
 
 def difference_interval(a: Sequence[float], b: Sequence[float]) -> Interval:
-    """Return the interval of the mean of `a - b`: Tango's for pass or fail, else Student's."""
+    """Return the interval of the mean of `a - b`: Tango's for pass or fail, else Student's.
+
+    Flows that share replies tie on most rows. A few rows may then show none of the rare large
+    differences, and Student's interval would have no width. So its variance also counts a full win
+    and a full loss, as Bonett and Price do for proportions, in the measure that the rows tie.
+    """
     changes = differences(a, b)
     if is_pass_or_fail([*a, *b]):
         return _tango(changes.count(1), changes.count(-1), len(changes))
-    return _student(changes)
+    ties = changes.count(0) / len(changes)
+    # Where all the scores are alike, a full difference is the fall from there to zero.
+    full = (max(*a, *b) - min(*a, *b)) or abs(a[0])
+    return _student(changes, unseen=2 * (ties * full) ** 2)
 
 
 def p_value(a: Sequence[float], b: Sequence[float]) -> float:
@@ -65,10 +73,12 @@ def _variance(values: Sequence[float]) -> float:
     return math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1)
 
 
-def _student(values: Sequence[float]) -> Interval:
+def _student(values: Sequence[float], unseen: float = 0) -> Interval:
+    """`unseen` is added to the sum of the squared deviations."""
     if len(values) < 2:
         return -math.inf, math.inf
-    half = t_quantile(len(values) - 1) * math.sqrt(_variance(values) / len(values))
+    variance = _variance(values) + unseen / (len(values) - 1)
+    half = t_quantile(len(values) - 1) * math.sqrt(variance / len(values))
     return fmean(values) - half, fmean(values) + half
 
 
