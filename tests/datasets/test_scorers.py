@@ -76,9 +76,28 @@ async def test_a_scorers_failures_make_no_flow_clearly_better():
 
 async def test_with_negative_scores_a_failure_needs_a_score_of_its_own():
     flows = {"works": lambda n: -1, "crashes": lambda n: 1 / 0}
-    with pytest.raises(ConfigError, match="Pass failure_score=.*ZeroDivisionError"):
+    with pytest.raises(ConfigError, match="Pass failure_score="):
         await evaluate(flows, TASKS, scorer=itself)
     with pytest.warns(LoopwrightWarning, match="crashes has an error"):
         found = await evaluate(flows, TASKS, scorer=itself, failure_score=-100)
     assert str(found).startswith("works scores best")
-    assert (await evaluate({"works": flows["works"]}, TASKS, scorer=itself))["works"].mean == -1
+
+
+async def test_negative_scores_are_refused_early_and_later_only_with_a_failure():
+    ran = []
+
+    async def invert(number):
+        ran.append(number)
+        return 1 / number
+
+    async def mean(numbers):
+        rows = [{"n": number} for number in numbers]
+        found = await evaluate(invert, rows, message="n", scorer=itself, concurrency=1)
+        return found["invert"].mean
+
+    with pytest.raises(ConfigError, match="Pass failure_score="):
+        await mean(range(-100, 1))
+    assert ran == [-100]
+    assert await mean([*range(1, 30), -1]) > 0
+    with pytest.raises(ConfigError, match="The first failure was ZeroDivisionError"):
+        await mean([*range(1, 30), -1, 0])

@@ -28,6 +28,8 @@ from .runner import Runner
 from .scoring import Grade, ScoredLoop, Scorer, ScorerLike, TrialScoring, unscored
 from .trials import Example, Trial
 
+_EARLY_RUNS = 20
+
 
 class _Job(NamedTuple):
     number: int
@@ -277,17 +279,21 @@ class Evaluator:
         return f"{name}-{fingerprint([case.digest, flow.name, repeat])[:24]}"
 
     def _check_scale(self, trial: Trial) -> None:
-        """Refuse to score a failure 0 once work that did not fail has scored less."""
+        """Refuse to score a failure 0 once work that did not fail has scored less.
+
+        While little has been paid, do not wait for a failure, which might come in the last row.
+        """
         if self._has_failure_score or trial.is_out_of_budget:
             return
         for scored in trial.scored:
             self._lowest_score = min(self._lowest_score, scored.score)
             self._first_failure = self._first_failure or trial.error or scored.scorer_error
-        if self._first_failure and self._lowest_score < 0:
+        if self._lowest_score < 0 and (self._first_failure or len(self._trials) <= _EARLY_RUNS):
+            failure = f" The first failure was {self._first_failure}" if self._first_failure else ""
             raise ConfigError(
                 f"A failure would score 0, and so beat an output with {self._lowest_score:g}. "
-                "Pass failure_score= (--failure-score) with a number below any real score. "
-                f"The first failure was {self._first_failure}"
+                "Pass failure_score= (--failure-score) with a number below any real score."
+                f"{failure}"
             )
 
 
