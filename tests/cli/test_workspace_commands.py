@@ -11,7 +11,7 @@ from tests.support.folders import make, texts
 FIXER = """
 from loopwright import CycleFlow, SequentialFlow, ask
 from loopwright.workspace import passes
-from tests.support.folders import coder, four_tests, writes
+from tests.support.folders import coder, four_tests, here, make, writes
 
 async def confirm(message):
     return await ask("Go on?")
@@ -20,6 +20,11 @@ fix = CycleFlow([coder(3, 1)], observer=four_tests, cycles=2, returns="best", na
 asks = SequentialFlow([writes({"code": "2"}), confirm, writes({"more": ""}, "more")], name="asks")
 four = writes({"code": "4"})
 tests = passes("grep 4 code")
+
+def step(message):
+    make(here(), {"code": str(int((here() / "code").read_text()) + 1)})
+
+counts = CycleFlow([step], observer=four_tests, cycles=2, name="counts")
 """
 
 
@@ -77,3 +82,33 @@ def test_each_row_may_name_its_folder(command, repo, folder):
     )
     assert "0.5" in evaluated.out
     assert texts(repo) == {"code": "0"}
+
+
+def test_a_fork_starts_from_the_files_of_its_point(command, repo):
+    where = ["--workspace", "repo", "--store", "runs.db"]
+    command("run", "fixer.py:counts", "go", *where, "--run-id", "job")
+    assert texts(repo) == {"code": "2"}
+    forked = command(
+        "fork", "fixer.py:counts", "job", *where, "--before", "cycle 2", "--set", "cycles=3"
+    )
+    assert texts(repo) == {"code": "3"}, forked.err
+
+
+def test_a_worker_goes_on_in_the_folder(command, repo):
+    where = ["--workspace", "repo", "--store", "runs.db"]
+    paused = command("run", "fixer.py:asks", "go", *where, "--run-id", "job", "--json")
+    [question] = json.loads(paused.out)["questions"]
+    assert command("answer", "job", question["id"], "yes", "--store", "runs.db").code == 0
+    worked = command("worker", "fixer.py:asks", *where, "--once")
+    assert texts(repo) == {"code": "2", "more": ""}, worked.err
+
+
+def test_a_tuning_scores_files_and_leaves_the_folder(command, repo, folder):
+    make(folder, {"rows.csv": "task\n" + "".join(f"Mend bug {n}\n" for n in range(10))})
+    rows = ["--rows", "rows.csv", "--message", "task", "--workspace", "repo"]
+    make(repo, {"code": "1"})
+    tuned = command(
+        "tune", "fixer.py:counts", *rows, "--scorer", "fixer.py:tests", "--try", "cycles=3"
+    )
+    assert "cycles=3" in tuned.out.replace(" ", ""), tuned.err
+    assert texts(repo) == {"code": "1"}

@@ -108,7 +108,13 @@ async def test_a_failure_is_not_shared_and_the_next_attempt_is_still_the_first_r
     model = ScriptedModel(
         [ScriptedReply(delay=0.01, error=ModelError("down")), "1", "2"], attempts=1
     )
-    flows = {"a": Retry(agent(model), wait=0), "b": agent(model)}
+
+    async def after_a(message):
+        while not model.requests:
+            await anyio.sleep(0)
+        return message
+
+    flows = {"a": Retry(agent(model), wait=0), "b": after_a >> agent(model)}
     found = await evaluate(flows, ROWS[:1], scorer=number)
     assert [(flow.mean, flow.failed) for flow in found.values()] == [(1, 0), (1, 0)]
 
