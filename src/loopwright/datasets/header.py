@@ -125,11 +125,17 @@ def _could_be_row(header: Record, below: Sequence[Record]) -> bool:
     if any(_USUAL_NAME.fullmatch(column_name(name)) for name in header.filled):
         return False
     if len(header.filled) > 1:
-        return any(len(name.split()) > 2 for name in header.filled)
+        is_wordy = any(len(name.split()) > 2 for name in header.filled)
+        return is_wordy or all(_is_among_its_like(*column) for column in _columns(header, below))
     # In a list, any short line has the form of a name. One word in lower case, above lines of
     # another sort, is believed.
     is_word = first.isalpha() and first.islower() and first not in _GREETINGS
     return not is_word or _most([cell.isalpha() and cell.islower() for cell in beneath])
+
+
+def _is_among_its_like(name: str, cells: Sequence[str]) -> bool:
+    """Say whether the cells could be names too, in the same case, as "Rome" is beneath "Oslo"."""
+    return _most([_is_name(cell) and cell[0].isupper() == name[0].isupper() for cell in cells])
 
 
 def _names_numbers(header: Record, below: Sequence[Record]) -> bool:

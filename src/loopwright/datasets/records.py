@@ -13,6 +13,10 @@ from .columns import ONLY_COLUMN, TableRow, column_name
 NAME_THE_HEADER = "name the header's line: --header N in a command, header=N in read_rows"
 _TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum)\b.{0,20}", re.IGNORECASE)
 _AMOUNT = re.compile(r"(\W*\d[\W\d]*|=.*)")
+_UNIT = re.compile(
+    r"[(\[][^\d()\[\]]{1,12}[)\]]|[%$€£]|°[CF]|EUR|USD|GBP|[kmµ]?g|[kcm]?m|m?[ls]|min|h|days|years"
+    r"|km/h|m/s|k?Wh?|[kMG]B"
+)
 
 
 class Record(NamedTuple):
@@ -32,6 +36,7 @@ def rows_under(header: Record, records: Iterator[Record], source: str) -> Iterat
     names = _names(header, source)
     width = len(names)
     is_regular = all(names)
+    first: Record | None = None
     last: Record | None = None
     gaps: list[int] = []  # the lines of the first rows that an empty line sets off
     for record in records:
@@ -40,8 +45,14 @@ def rows_under(header: Record, records: Iterator[Record], source: str) -> Iterat
             continue
         if len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip()):
             raise _misfit(record, header, width, source)
+        if last is not None and last is first and _is_units(first, record):
+            raise ConfigError(
+                f"{source}, line {first.line}: this looks like a line of units. Delete it or, if "
+                "it is a row like the others, move it down."
+            )
         if last is not None and last.next_line < record.line and len(gaps) < 2:
             gaps.append(record.line)
+        first = first or record
         last = record
         if is_regular:
             yield TableRow(zip(names, cells, strict=False))
@@ -89,6 +100,13 @@ def _misfit(record: Record, header: Record, width: int, source: str) -> ConfigEr
         "cells, even empty ones. Put a cell that holds the delimiter or a line break in quotation "
         f"marks, and delete any notes. If that line is not the header, {NAME_THE_HEADER}."
     )
+
+
+def _is_units(record: Record, below: Record) -> bool:
+    """Say whether it has nothing but units, each above a number."""
+    pairs = zip(record.cells, below.cells, strict=False)
+    filled = [(cell.strip(), beneath.strip()) for cell, beneath in pairs if cell.strip()]
+    return all(_UNIT.fullmatch(cell) and _AMOUNT.fullmatch(beneath) for cell, beneath in filled)
 
 
 def _is_totals(record: Record) -> bool:
