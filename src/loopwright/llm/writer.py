@@ -56,7 +56,7 @@ class Writer(LLMAgent[Out]):
             raise ConfigError("A Writer has no conversation to remember. For one, use LLMAgent.")
         super().__init__(model=model, output_type=output_type, remember=False, **options)
         self._revise_prompt = revise_prompt
-        self._has_tools = bool(options.get("tools"))
+        self._has_tools = bool(self._config.tools or self._config.servers)
 
     def _opening(self, message: Any) -> Message:
         prompt = self._revise_prompt
