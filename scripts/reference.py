@@ -1,4 +1,4 @@
-"""Write docs/reference.md from the public names and their docstrings. A test keeps it current."""
+"""Write docs/reference/api.md from the public names and their docstrings."""
 
 import dataclasses
 import inspect
@@ -6,7 +6,7 @@ import re
 from importlib import import_module
 from pathlib import Path
 
-PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "api.md"
 MODULES = [
     "loopwright",
     "loopwright.datasets",
