@@ -5,10 +5,14 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Without cached bytecode, each process that a test starts compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: dev demo test lint test-live test-views test-services test-release test-versions bench soak reference
+.PHONY: dev demo ui test lint test-live test-views test-services test-release test-versions bench soak reference
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/refine.py
+
+ui: $(VENV)/.serve
+	$(BIN)/python examples/tour.py build/tour
+	$(BIN)/loopwright ui examples/tour.py --store build/tour/runs.db --evaluations build/tour --open
 
 dev: $(VENV)/.dev
 
@@ -24,7 +28,7 @@ lint: $(VENV)/.dev
 test-live: $(VENV)/.test
 	scripts/test-live
 
-test-views: $(VENV)/.test
+test-views: $(VENV)/.dev
 	scripts/test-views
 
 test-services: $(VENV)/.dev
@@ -50,6 +54,10 @@ $(VENV)/.base: pyproject.toml
 	@PYTHON=$(PYTHON) scripts/install $(VENV) -e .
 	@touch $@
 
+$(VENV)/.serve: pyproject.toml
+	@PYTHON=$(PYTHON) scripts/install $(VENV) -e '.[serve]'
+	@touch $(VENV)/.base $@
+
 $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 	@PYTHON=$(PYTHON) scripts/install $(VENV) -e '.[$*]'
-	@touch $(VENV)/.base $(VENV)/.test $@  # each holds the ones before it
+	@touch $(VENV)/.base $(VENV)/.serve $(VENV)/.test $@  # each holds the ones before it

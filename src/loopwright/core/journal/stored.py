@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..kernel.failure import mark_of
+from ..values.budget import Budget
 from ..values.changes import changes_from_json
 from ..values.errors import Paused, UnknownRunError
 from ..values.history import KEPT_CYCLES
@@ -67,6 +68,7 @@ class StoredRun:
         refusal: Why its latest answer was not taken, if that left it paused.
         parameters: Those that `--set`, `--parameters` or `submit_fork` gave its flow.
         forked_from: Its original, if it is a fork.
+        budget: The one that a resume keeps, unless it is given another.
     """
 
     info: RunInfo
@@ -76,6 +78,7 @@ class StoredRun:
     refusal: Exception | None = None
     parameters: Mapping[str, Any] = field(default_factory=dict)
     forked_from: ForkOrigin | None = None
+    budget: Budget | None = None
 
     @property
     def requests(self) -> list[SentRequest]:
@@ -134,7 +137,8 @@ async def read_run(
         result.steps.clear()
     shown = None if is_hidden and not unchecked else message
     parameters = header.get("parameters", {})
-    return StoredRun(info, shown, result, questions, refusal, parameters, _origin(header))
+    budget = Budget(**header["budget"]) if "budget" in header else None
+    return StoredRun(info, shown, result, questions, refusal, parameters, _origin(header), budget)
 
 
 async def read_summary(info: RunInfo, *, store: Store) -> RunSummary:

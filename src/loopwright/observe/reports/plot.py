@@ -1,4 +1,7 @@
-"""Where the marks go in a loop's plot: its scores as a line, above a bar for each cycle's cost."""
+"""Where the marks go in a loop's plot: its scores as a line, above a bar for each cycle's cost.
+
+Places across are percentages, so that the plot fits any width while its text keeps its size.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,6 @@ from typing import NamedTuple
 from ...core.values.history import CycleRecord
 from ..formatting import format_cost, format_duration
 
-_LEFT, _WIDTH = 76, 940
 _MOST_LABELS = 14
 
 
@@ -31,8 +33,6 @@ class Dot(NamedTuple):
 
 class Plot(NamedTuple):
     measure: str
-    left: int
-    right: int
     floor: int
     bar_width: float
     shows_amounts: bool
@@ -41,14 +41,14 @@ class Plot(NamedTuple):
 
 
 def plot_of(cycles: Sequence[CycleRecord], best: CycleRecord | None) -> Plot:
-    slot = _WIDTH / len(cycles)
+    slot = 100 / len(cycles)
     are_few = len(cycles) <= _MOST_LABELS
     measure, amounts, labels = _costs(cycles)
     most = max(amounts) or 1
     bars = [
         Bar(
             number=cycle.number,
-            x=round(_LEFT + slot * (index + 0.5), 1),
+            x=round(slot * (index + 0.5), 2),
             height=round(36 * amounts[index] / most, 1),
             amount=labels[index],
             is_named=index % math.ceil(len(cycles) / _MOST_LABELS) == 0,
@@ -73,8 +73,8 @@ def plot_of(cycles: Sequence[CycleRecord], best: CycleRecord | None) -> Plot:
         for index, score in scores.items()
     ]
     floor = 190 if dots else 70
-    bar_width = round(min(slot * 0.7, 56), 2)
-    return Plot(measure, _LEFT, _LEFT + _WIDTH, floor, bar_width, are_few, bars, dots)
+    bar_width = round(min(slot * 0.7, 6), 2)
+    return Plot(measure, floor, bar_width, are_few, bars, dots)
 
 
 def _costs(cycles: Sequence[CycleRecord]) -> tuple[str, Sequence[float], list[str]]:

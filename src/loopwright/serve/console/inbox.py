@@ -9,8 +9,8 @@ from typing import Any, Literal, get_args
 
 from starlette.responses import Response
 
-from loopwright import RUN_AGAIN, Allow, Deny, ToolCall
-from loopwright.stores import StoredQuestion
+from loopwright import RUN_AGAIN, Allow, Deny, StoreError, ToolCall
+from loopwright.stores import StoredQuestion, read_summary
 
 from ..service import Refusal
 from .fields import Field, edits, from_json, json_or_text
@@ -27,6 +27,7 @@ class QuestionForm:
     """How a question is put on a page, and what its form then means."""
 
     question: StoredQuestion
+    message: Any = None  # what its run was started with, where the page does not already say
 
     @property
     def kind(self) -> Kind:
@@ -109,11 +110,20 @@ class QuestionForm:
 async def page(visit: Visit) -> Response:
     most = min(visit.number("show") or _PAGE, 1000)
     questions = await visit.store.questions(limit=most + 1)
+    run_ids = {question.run_id for question in questions[:most]}
+    messages = {run_id: await _message_of(visit, run_id) for run_id in run_ids}
     return await visit.page(
         "inbox.html",
-        questions=list(map(QuestionForm, questions[:most])),
+        questions=[QuestionForm(each, messages[each.run_id]) for each in questions[:most]],
         more=most + _PAGE if len(questions) > most else None,
     )
+
+
+async def _message_of(visit: Visit, run_id: str) -> Any:
+    try:
+        return (await read_summary(await visit.store.run(run_id), store=visit.store)).message
+    except StoreError:  # a run that is damaged, or has just been deleted, must not hide the others
+        return None
 
 
 async def answer(visit: Visit) -> Response:

@@ -12,7 +12,7 @@ from loopwright.stores import StoredRun, read_run
 
 from ..service import Refusal
 from .inbox import QuestionForm
-from .visit import Visit
+from .visit import LIMITS, Visit
 
 WINDOW = 20  # cycles to a page
 _MOST_QUESTIONS = 20
@@ -41,12 +41,6 @@ async def page(visit: Visit) -> Response:
     run = await read(visit, visit.needed("id"), first)
     run_id = run.info.run_id
     questions = await visit.store.questions(run_id=run_id, limit=_MOST_QUESTIONS)
-    is_out_of_budget = any(
-        isinstance(call.stopped, StoppedByBudget) for _, call in run.result.walk()
-    )
-    can_resume = run.info.status in ("failed", "cancelled") or (
-        run.info.status == "finished" and is_out_of_budget and not run.result.completed
-    )
     return await visit.page(
         "a_run.html",
         run=run,
@@ -54,8 +48,21 @@ async def page(visit: Visit) -> Response:
         window=WINDOW,
         questions=list(map(QuestionForm, questions)),
         answers=await visit.store.questions(run_id=run_id, answered=True, limit=_MOST_QUESTIONS),
-        can_resume=can_resume,
+        can_resume=_can_resume(run),
+        limits=_limits(run),
     )
+
+
+def _can_resume(run: StoredRun) -> bool:
+    """Say whether a run could go on, but no supervisor would take it up unasked."""
+    if run.info.status == "finished" and not run.result.completed:
+        return any(isinstance(call.stopped, StoppedByBudget) for _, call in run.result.walk())
+    return run.info.status in ("failed", "cancelled")
+
+
+def _limits(run: StoredRun) -> dict[str, float]:
+    limits = {name: getattr(run.budget, name, None) for name in LIMITS}
+    return {name: limit for name, limit in limits.items() if limit is not None}
 
 
 async def request_page(visit: Visit) -> Response:
@@ -88,6 +95,10 @@ async def abort(visit: Visit) -> Response:
 
 
 async def resume(visit: Visit) -> Response:
-    info = await visit.store.run(visit.needed("id"))
-    await visit.flow(info.flow).submit_resume(info.run_id, store=visit.store, budget=visit.budget())
-    return visit.redirect("run", id=info.run_id)
+    run_id = visit.needed("id")
+    run = await read_run(run_id, store=visit.store, steps=False)
+    budget = visit.budget(run.budget)
+    if budget == run.budget:
+        budget = None
+    await visit.flow(run.info.flow).submit_resume(run_id, store=visit.store, budget=budget)
+    return visit.redirect("run", id=run_id)

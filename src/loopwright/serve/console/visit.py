@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -24,6 +24,7 @@ from loopwright.stores import RunInfo, SQLStore
 from ..service import Refusal, logger
 from .fields import visible
 
+LIMITS = {"usd": float, "tokens": int, "requests": int, "seconds": float}  # of a budget
 _LARGEST_FORM = 5_000_000  # bytes
 _MOST_COUNTED = 99  # questions, beside the link to the inbox
 _RETRY_WAIT = 5  # seconds
@@ -88,14 +89,20 @@ class Visit:
             raise Refusal(400, "invalid", f"The {name} must be a whole number from 1 up.")
         return int(text)
 
-    def budget(self) -> Budget | None:
-        if not (text := self.form.get("usd", "").strip().removeprefix("$")):
+    def budget(self, old: Budget | None = None) -> Budget | None:
+        """Return a budget with the limits in the form. Any others stay, and so does an account."""
+        limits: dict[str, Any] = {}
+        for name, kind in LIMITS.items():
+            if text := self.form.get(name, "").strip().removeprefix("$"):
+                try:
+                    limits[name] = kind(text)
+                except ValueError:
+                    example = "0.50" if kind is float else "5000"
+                    words = f"A budget takes a number, such as {example}, not {text[:40]!r}."
+                    raise Refusal(400, "invalid", words) from None
+        if not limits:
             return None
-        try:
-            return Budget(usd=float(text))
-        except ValueError:
-            words = f"The budget must be a number of dollars, such as 0.50, not {text[:40]!r}."
-            raise Refusal(400, "invalid", words) from None
+        return replace(old, **limits) if old else Budget(**limits)
 
     def flow(self, name: str) -> BaseAgent[Any, Any]:
         if name not in self.console.flows:
