@@ -42,6 +42,7 @@ test-versions: $(VENV)/.dev
 
 bench: $(VENV)/.test
 	scripts/bench
+	$(BIN)/python -m benchmarks.waiting
 	$(BIN)/python -m benchmarks.stored
 
 soak: $(VENV)/.test

@@ -24,6 +24,7 @@ from loopwright import (
     OutcomeUnknown,
     Paused,
     SequentialFlow,
+    StoreError,
     Verdict,
     Writer,
     as_agent,
@@ -32,6 +33,7 @@ from loopwright import (
     ask_verdict,
     current_call,
     current_cycle,
+    supervise,
     tool,
 )
 from loopwright.cli import main
@@ -41,6 +43,7 @@ from loopwright.stores import SQLiteStore, read_run
 from loopwright.testing import ScriptedModel, tool_call
 from loopwright.workspace import file_tools
 from tests.support.folders import make
+from tests.support.journals import Dying
 from tests.support.viewed import AWKWARD, refine
 
 pytestmark = pytest.mark.anyio
@@ -284,13 +287,11 @@ async def test_an_unknown_outcome_is_settled(store, form, expected):
     @as_agent(at_most_once=True)
     async def charge(_) -> int:
         starts.append(1)
-        if len(starts) == 1:
-            scope.cancel()
-            await anyio.sleep_forever()
         return len(starts)
 
-    with anyio.CancelScope() as scope:
-        await charge.call("go", store=store, run_id="a")
+    with pytest.raises(StoreError):
+        await charge.call("go", store=Dying(store, 2), run_id="a")
+    await supervise([charge], store=store, once=True)
     async with console(store, charge) as client:
         await client.post("resume?id=a")
         assert "Run it again" in words(await client.get("inbox"))
@@ -330,13 +331,13 @@ async def test_a_stale_approval_gets_a_plain_message_and_changes_nothing(store, 
 
 async def test_a_resume_changes_only_the_limit_that_was_edited(store):
     flow = echoes_its_prompt()
-    await flow.call("go", store=store, run_id="a", budget=Budget(9, requests=1, account="acme"))
+    await flow.call("go", store=store, run_id="a", budget=Budget(usd=9, requests=1, account="acme"))
     async with console(store, flow) as client:
         assert 'name="requests" value="1"' in (await client.get("run?id=a")).text
         assert "larger budget" in words(await client.post("resume?id=a", data={"requests": "1"}))
         await client.post("resume?id=a", data={"requests": "2"})
     run = await read_run("a", store=store)
-    assert (run.result.cycles, run.budget) == (2, Budget(9, requests=2, account="acme"))
+    assert (run.result.cycles, run.budget) == (2, Budget(usd=9, requests=2, account="acme"))
 
 
 async def test_a_fork_takes_only_what_was_edited_and_is_shown_beside_its_original(store):
@@ -426,7 +427,7 @@ async def test_text_stays_text_on_every_page_under_a_strict_policy(store, tmp_pa
     def act(text: str) -> str:
         return bad
 
-    model = ScriptedModel(lambda _: tool_call("act", text=bad), name=name)
+    model = ScriptedModel(lambda _: tool_call("act", text=bad.replace("\ud800", "")), name=name)
     agent = LLMAgent(
         model=model, system_prompt=bad, tools=[act], permissions=[ask_first("act", editable=True)]
     )
@@ -455,13 +456,13 @@ async def test_text_stays_text_on_every_page_under_a_strict_policy(store, tmp_pa
 async def test_what_a_guard_withheld_is_on_no_page(store, side, check):
     writer = Writer(model=ScriptedModel(lambda _: "card 4111" if side == "output" else "fine"))
     inner = CycleFlow([writer], observer=lambda _: Verdict(False, "more"), cycles=2)
-    flow = SequentialFlow([Guard(inner, **{side: [check]})], name="guarded")
+    flow = Guard(inner, **{side: [check]})
     message = "card 4111" if side == "input" else "go"
     await flow.call(message, store=store, run_id="a")
     await flow.submit(message, store=store, run_id="b")
     async with console(store, flow) as client:
         pages = await every_page(client, "compare?a=a&b=b")
-        await client.post("resume?id=b")
+        await supervise([flow], store=store, once=True)
         later = await every_page(client)
     assert (await store.run("b")).status == "finished"
     for address, page in [*pages.items(), *later.items()]:

@@ -176,6 +176,7 @@ class BaseAgent(Callee, Built, Displayed, Generic[In, Out]):
             memory_id=memory_id,
             tags=tags,
             parameters=given_to(self),
+            hides_message=self._call_traits.hides_message,
         )
 
     async def fork(

@@ -36,6 +36,7 @@ async def submit_run(
     memory_id: str | None,
     tags: Mapping[str, str] | None,
     parameters: Mapping[str, Any],
+    hides_message: bool,
 ) -> str:
     """Check a caller's arguments, leave a run that is due at once, and return its id."""
     run_id = os.urandom(12).hex() if run_id is None else run_id
@@ -49,6 +50,7 @@ async def submit_run(
         memory_id=checked_memory_id(memory_id),
         tags=None if tags is None else checked_tags(tags),
         marks={"parameters": dict(parameters)} if parameters else None,
+        hides_message=hides_message,
         is_due=True,
     )
     await when_free(create)
@@ -88,6 +90,7 @@ async def create_run(
     history: bool = False,
     tags: Mapping[str, str] | None = None,
     marks: Entry | None = None,
+    hides_message: bool = False,
     is_due: bool = False,
 ) -> None:
     """Leave a pending run for someone else to `resume`. Doing it twice gives one run.
@@ -106,6 +109,7 @@ async def create_run(
     header |= {"budget": asdict(budget)} if budget else {}
     header |= {"memory": memory_id} if memory_id else {}
     header |= {"nonce": nonce} if nonce else {}
+    header |= {"hides_message": True} if hides_message else {}  # no guard has seen it yet
     header |= {"history": True} if history else {}
     header |= marks or {}
     known = await find_entry(store, checked_run_id(run_id), HEADER)

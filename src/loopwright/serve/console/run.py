@@ -40,6 +40,9 @@ async def page(visit: Visit) -> Response:
     first = visit.number("cycle")
     run = await read(visit, visit.needed("id"), first)
     run_id = run.info.run_id
+    if first and not any(call.drafts for _, call in run.result.walk()):
+        words = f"This run has no cycle {first:,}: it has not come so far, or it has been pruned."
+        raise Refusal(404, "unknown", words)
     questions = await visit.store.questions(run_id=run_id, limit=_MOST_QUESTIONS)
     return await visit.page(
         "a_run.html",
