@@ -1,4 +1,4 @@
-"""The console's pages and actions over HTTP. `test_console_in_browser.py` uses them as people do."""
+"""The console's pages and actions, over HTTP. Another file uses them in a browser."""
 
 import html
 import json
@@ -58,7 +58,7 @@ async def store(tmp_path):
 
 @asynccontextmanager
 async def console(store, *flows, identify=lambda _: "ann", **settings):
-    """Yield a client of a mounted console. An action returns when the work that it began is done."""
+    """Yield a client of a mounted console. An action returns when its work is done."""
     app = console_app(store, identify=identify, flows=flows, **settings)
     transport = httpx.ASGITransport(Starlette(routes=[Mount("/ops", app)]))
     async with httpx.AsyncClient(
