@@ -15,6 +15,7 @@ from loopwright import (
     ConfigError,
     CycleFlow,
     Escalate,
+    Guard,
     LLMAgent,
     LoopwrightWarning,
     Memory,
@@ -28,6 +29,7 @@ from loopwright import (
     Usage,
     Verdict,
     as_agent,
+    ask,
     ask_verdict,
     current_call,
     current_cycle,
@@ -250,3 +252,22 @@ def test_the_kit_is_drawn():
         ("critic", "feedback", "cheap"),
     } <= {(names[a], label, names[b]) for a, label, b in arrows}
     assert all(each in source for each in ("3 candidates", "patience 2", "until one rejects"))
+
+
+async def test_escalate_beneath_a_guard_keeps_its_level_across_resumes(tmp_path):
+    async def judge(draft):
+        await ask("Go on?")
+        return Verdict(False, "more", 0)
+
+    step = Guard(Escalate(map(named, "abc")), output=[lambda draft: None])
+    flow = CycleFlow([step], observer=judge, cycles=4)
+    plain = await flow.call("task", human=lambda question: "yes")
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        answers = {}
+        for _ in range(4):
+            with pytest.raises(Paused) as pause:
+                await flow.call("task", store=store, run_id="a", answers=answers)
+            answers = {pause.value.questions[0].id: "yes"}
+        result = await flow.resume("a", store=store, answers=answers)
+    for each in (plain, result):
+        assert [record.draft for record in each.history] == list("aabc")

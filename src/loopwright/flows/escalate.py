@@ -56,7 +56,7 @@ class Escalate(Flow[In, Out]):
         key = f"{self.name} {self._patience} {[part.name for part in self.parts]}"
         if key not in state.notes:
             self._warn_if_loop_ends_first(loop.rules)
-            loop.remember(self._patience + 1)
+        loop.remember(self._patience + 1)
         stalls, since = state.notes.setdefault(key, [0, state.number])
         if state.number - since >= self._patience and idle_cycles(state.records) >= self._patience:
             stalls += 1

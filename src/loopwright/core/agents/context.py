@@ -40,7 +40,7 @@ from .branches import Branch
 from .cursor import Cursor
 from .fanout import fan_out, first_success, map_lazily
 from .functions import awaitable
-from .rounds import FIRST_MESSAGE, Rounds
+from .rounds import FIRST_MESSAGE, Rounds, loops_round, with_children
 from .unfinished import FlowEnded
 
 T = TypeVar("T")
@@ -340,7 +340,9 @@ class FlowContext(Cursor):
         """
         if (record := record_of(self._call)) is None:
             return await work()
-        value: T = await sealed(record, work, is_input=is_input)
+        loops = (loop for pair in with_children(self._call) for loop in loops_round(*pair))
+        notes = [loop.state.notes for loop in loops]
+        value: T = await sealed(record, work, notes, is_input=is_input)
         return value
 
     def add_budget(self, limit: Budget) -> None:

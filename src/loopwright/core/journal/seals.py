@@ -8,6 +8,7 @@ of the withheld steps are emptied in the same write, and a replay skips those st
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from copy import deepcopy
 from typing import Any
 
 from ..kernel.once import is_in_series
@@ -50,8 +51,13 @@ def message_hash(header: Entry, value: Any) -> str:
     return fingerprint([header["nonce"], value])
 
 
-async def sealed(record: CallRecord, work: Callable[[], Awaitable[Any]], *, is_input: bool) -> Any:
-    """Return what `work` gives, from its seal if it has one. See `FlowContext.seal`."""
+async def sealed(
+    record: CallRecord, work: Callable[[], Awaitable[Any]], notes: list[Entry], *, is_input: bool
+) -> Any:
+    """Return what `work` gives, from its seal if it has one. See `FlowContext.seal`.
+
+    `notes` are those of the loops round it, in which a skipped `Escalate` has kept its level.
+    """
     call, journal = record.call, record.journal
     key = f"{record.key}{SEAL}{'input' if is_input else 'output'}"
     conversations = LoopConversations(call)
@@ -59,10 +65,13 @@ async def sealed(record: CallRecord, work: Callable[[], Awaitable[Any]], *, is_i
     if (entry := await journal.find(key)) is not None:
         journal.advance_revision(entry)
         if entry["check"] == check:
+            for own, changes in zip(notes, entry.get("notes", ()), strict=False):
+                own.update(changes)
             return _replay(record, entry, conversations)
         journal.raise_if_binding(call, entry, "it was given another message")
 
     given, usage, first = call.given, call.result.usage, len(call.result.steps)
+    notes_before = deepcopy(notes)
     value = await work()
     if is_input and is_same(value, given):  # so all that is stored has passed as it is
         return value
@@ -82,6 +91,8 @@ async def sealed(record: CallRecord, work: Callable[[], Awaitable[Any]], *, is_i
 
     seal["spent"] = usage_to_json(spent_since(usage, call.result.usage))
     seal["ending"] = ending_to_json(call.result) if call.has_ending else None
+    if notes != notes_before:
+        seal["notes"] = to_plain(list(map(_changes, notes_before, notes)))
     journal.note(key, seal)
     for row in rows:
         journal.note(row.key, _emptied(load(journal.run_id, row.key, row.body)))
@@ -89,6 +100,10 @@ async def sealed(record: CallRecord, work: Callable[[], Awaitable[Any]], *, is_i
     if is_input and record.parent is None and "screens" in journal.header:
         _replace_message(record, value)
     return value
+
+
+def _changes(before: Entry, after: Entry) -> Entry:
+    return {name: value for name, value in after.items() if value != before.get(name)}
 
 
 def _replay(record: CallRecord, entry: Entry, conversations: LoopConversations) -> Any:
