@@ -32,7 +32,7 @@ SCALES = {  # by scenario
     "chat": Scale("chat, a stored run for each turn", "turn", 202),
     "picture_chat": Scale("that chat, with a new picture in each turn", "turn", 202),
     "stored_cycles": Scale("endless cycle, stored", "cycle", 4_000, flat=True),
-    "replay": Scale("replay of that cycle", "effect", 4_000, flat=True),
+    "replay": Scale("resume of that cycle, from its checkpoint", "cycle", 4_000, flat=True),
     "shuffled": Scale("stored map that finishes out of order, and its replay", "item", 1_000),
     "queued": Scale("map whose requests all wait for room in a budget", "request", 200),
     "kilobytes": Scale("one message, sent, echoed, stored and replayed", "kB", 1_000),
