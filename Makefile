@@ -44,6 +44,7 @@ bench: $(VENV)/.test
 	scripts/bench
 	$(BIN)/python -m benchmarks.waiting
 	$(BIN)/python -m benchmarks.stored
+	$(BIN)/python -m benchmarks.checkpoints
 
 soak: $(VENV)/.test
 	$(BIN)/python -m benchmarks.soak

@@ -56,7 +56,10 @@ class Panel(Flow[Any, Review]):
         async def ask(branch: FlowContext, judge: BaseAgent) -> Review:
             label = "judge" if self._names[judge.name] > 1 else ""
             result = await branch.step(judge, message, label=label, is_work=False, keep_going=True)
-            return self._as_review(judge.name, judgement_of(result))
+            reply = judgement_of(result)
+            if not (result.completed or isinstance(reply, Verdict)):  # as when a budget is spent
+                reply = Verdict(False, f"The judge {judge.name} did not finish.")
+            return self._as_review(judge.name, reply)
 
         if self._short_circuit:
             reviews = []
