@@ -8,6 +8,7 @@ Each server is a uvicorn process of its own, which reports its own figures. It n
 
 import argparse
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -45,7 +46,13 @@ def ours(store, provider_url):
         await RELEASED.wait()
         return Message("assistant", "word")
 
-    flow = LLMAgent(model=ScriptedModel(lambda request: " word" * int(request.messages[-1].text)))
+    async def words(request):
+        for _ in range(count := int(request.messages[-1].text)):
+            await asyncio.sleep(0)  # tokens come one by one, so that none shares a write for free
+            await request.on_text(" word")
+        return Message("assistant", " word" * count)
+
+    flow = LLMAgent(model=ScriptedModel(words))
     if provider_url:
         remote = LLMAgent(
             name="remote", model=OpenAIModel("gpt-6.2-sol", base_url=provider_url, api_key=KEY)
@@ -62,6 +69,7 @@ def pydantic_ai():
 
     async def words(messages, info):
         for _ in range(int(messages[-1].parts[-1].content)):
+            await asyncio.sleep(0)
             yield " word"
 
     agent = Agent(FunctionModel(stream_function=words))
@@ -75,11 +83,14 @@ def pydantic_ai():
 async def figures(request):
     if "release" in request.query_params:
         RELEASED.set()
+        RELEASED.clear()
     sockets = 0
     for descriptor in Path("/proc/self/fd").iterdir():
         with suppress(OSError):
             sockets += os.readlink(descriptor).startswith("socket:")
-    tasks = len(asyncio.all_tasks())
+    tasks = None
+    if "tasks" in request.query_params:  # of every event loop: followers share a poll on another
+        tasks = sum(isinstance(it, asyncio.Task) and not it.done() for it in gc.get_objects())
     return JSONResponse({"cpu": time.process_time(), "tasks": tasks, "sockets": sockets})
 
 
@@ -128,8 +139,8 @@ async def read_whole(client, tokens):
     assert text.count('"TEXT_MESSAGE_CONTENT"') == tokens and '"RUN_FINISHED"' in text, text[-500:]
 
 
-async def measure(client):
-    return (await client.get("/figures")).json()
+async def measure(client, query="?tasks"):
+    return (await client.get(f"/figures{query}")).json()
 
 
 async def leftovers(streams):
@@ -180,10 +191,9 @@ async def leftovers(streams):
 
 async def followers(count):
     """Follow one run in mid-reply. Then half of the followers leave, and the rest see it end."""
-    all_open = asyncio.Barrier(count + 1)
 
-    async def follow(client, leaves):
-        async with asking(client, None, "shared") as response:
+    async def follow(client, thread, all_open, leaves):
+        async with asking(client, None, thread) as response:
             lines = response.aiter_lines()
             while "TEXT_MESSAGE_CONTENT" not in await anext(lines):
                 pass
@@ -191,17 +201,21 @@ async def followers(count):
             if not leaves:
                 assert [line async for line in lines if '"type":"success"' in line]
 
+    async def gather(client, thread, count):
+        all_open = asyncio.Barrier(count + 1)
+        async with asking(client, "held", thread) as owner, asyncio.TaskGroup() as tasks:
+            for number in range(count):
+                tasks.create_task(follow(client, thread, all_open, leaves=number % 2))
+            await all_open.wait()
+            await client.get("/figures?release")
+            await owner.aread()
+        await asyncio.sleep(2)
+        return await measure(client)
+
     with Provider(["word"], keep=False) as provider:
         async with server("loopwright", "--provider", provider.url) as (client, _):
-            before = await measure(client)
-            async with asking(client, "held", "shared") as owner, asyncio.TaskGroup() as tasks:
-                for number in range(count):
-                    tasks.create_task(follow(client, leaves=number % 2))
-                await all_open.wait()
-                await client.get("/figures?release")
-                await owner.aread()
-            await asyncio.sleep(2)
-            after = await measure(client)
+            before = await gather(client, "first", 1)  # which starts the background event loop
+            after = await gather(client, "second", count)
     left = {name: after[name] - before[name] for name in ("tasks", "sockets")}
     cost = (after["cpu"] - before["cpu"]) / count * 1e3
     print(f"{count} followers of one run, {cost:.1f} ms of CPU each. Left: {json.dumps(left)}")
@@ -213,9 +227,9 @@ async def cpu(name, streams, tokens):
         await read_whole(client, tokens)
         seconds = []
         for length in (1, tokens):
-            before = await measure(client)
+            before = await measure(client, "")
             await asyncio.gather(*(read_whole(client, length) for _ in range(streams)))
-            seconds.append(((await measure(client))["cpu"] - before["cpu"]) / streams)
+            seconds.append(((await measure(client, ""))["cpu"] - before["cpu"]) / streams)
     short, long = seconds
     further = (long - short) / (tokens - 1)
     print(f"| {name} | {long / tokens * 1e6:.0f} | {further * 1e6:.0f} | {short * 1e3:.1f} |")

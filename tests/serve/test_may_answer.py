@@ -1,4 +1,4 @@
-"""`loopwright serve --may-answer`."""
+"""`loopwright serve --may-answer` and `--workspace`."""
 
 import asyncio
 import sys
@@ -11,7 +11,11 @@ from loopwright.cli.listening import Site
 from tests.support.serving import Chat
 
 APP = """
-from loopwright import ask
+from loopwright import ask, current_call
+
+
+def where(message):
+    return current_call().workspace.name
 
 
 async def refund(order: str) -> str:
@@ -47,6 +51,16 @@ def test_the_client_cannot_answer_what_the_function_keeps_from_it(command, monke
     monkeypatch.setattr(Site, "run", lambda _, app, **__: asyncio.run(talk(Chat(app))))
     assert command("refunds.py:nobody").exit_code == 0
     assert [each["id"] for each in seen] == ["waiting", "waiting"]
+
+
+def test_the_command_gives_its_runs_a_workspace(command, monkeypatch, tmp_path):
+    replies = []
+    (tmp_path / "repo").mkdir()
+    monkeypatch.setattr(
+        Site, "run", lambda _, app, **__: replies.append(asyncio.run(Chat(app).say("?")))
+    )
+    CliRunner().invoke(main, ["serve", "refunds.py:where", "--port", "0", "--workspace", "repo"])
+    assert replies[0].text == "repo"
 
 
 def test_an_async_function_is_refused_since_it_would_allow_everything(command, monkeypatch):

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from loopwright import Budget, CycleFlow, Guard, LLMAgent, SequentialFlow, ask, tool
+from loopwright import Budget, CycleFlow, Guard, LLMAgent, SequentialFlow, ask, ask_first, tool
 from loopwright.serve import exchange, sse
 from loopwright.testing import ScriptedModel, tool_call
 from tests.serve.test_threads import parrot, statuses, until_stopped
@@ -127,6 +127,27 @@ async def test_a_reader_is_told_how_the_last_turn_ended(app, store, monkeypatch)
         assert (await Chat(url).look()).code == "interrupted"  # and no supervisor comes
         await store.abort(run.run_id)
         assert (await Chat(url).look()).outcome == "cancelled"
+
+
+async def test_an_approved_call_that_was_stopped_is_not_repeated_by_a_second_click(app, store):
+    began = []
+
+    async def pay() -> str:
+        began.append(1)
+        return await hang("")
+
+    flow = LLMAgent(
+        model=ScriptedModel([tool_call("pay")]), tools=[pay], permissions=ask_first("pay")
+    )
+    async with serving(app(flow)) as url:
+        chat = Chat(url)
+        answer = resolved((await chat.say("Pay")).interrupts[0], True)
+        async with chat.sending(chat.body(resume=[answer]), until="RUN_STARTED"):
+            while not began:
+                await asyncio.sleep(0.01)
+        await until_stopped(store)
+        reply = await chat.resume(answer)
+    assert (reply.code, reply.outcome, began) == ("outcome_unknown", "cancelled", [1])
 
 
 async def test_a_spent_budget_is_named(app):

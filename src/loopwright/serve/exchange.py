@@ -18,6 +18,7 @@ from loopwright import (
     AnswerError,
     BudgetExceeded,
     Event,
+    OutcomeUnknown,
     OwnershipError,
     Paused,
     ReplayError,
@@ -186,7 +187,7 @@ class Exchange:
         try:
             with self._stream.outliving() if outlives else nullcontext():
                 yield
-        except (Paused, RunAbortedError, BudgetExceeded):
+        except (Paused, RunAbortedError, BudgetExceeded, OutcomeUnknown):
             pass
         except (Refusal, OwnershipError, ReplayError):
             raise
@@ -327,6 +328,9 @@ def _ending(run: StoredRun | None, pause: Pause | None) -> dict[str, Any] | Refu
         return {"outcome": outcome(), "result": summary(result) | {"unread": len(result.unread)}}
     if isinstance(result.error, BudgetExceeded) and status == "failed":
         return Refusal(200, "budget_exceeded", "The budget is spent.")
+    if isinstance(result.error, OutcomeUnknown) and status == "failed":
+        text = "An action was cut short, and may have had its effect. It was not repeated."
+        return Refusal(200, "outcome_unknown", text)
     if status == "failed":
         return Refusal(200, "failed", "The run failed.")
     if _is_live(run.info):

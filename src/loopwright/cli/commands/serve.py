@@ -16,6 +16,7 @@ from ..listening import Address, address_options
 from ..loading import load_flow, load_function
 from ..options import spending_options, store_file, store_option, take_spending
 from ..streams import redirect_user_output, show_warnings
+from ..workspace import workspace_of, workspace_options
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
@@ -65,6 +66,7 @@ _RULES = {"all": lambda _: True, "none": lambda _: False}
     help="What becomes of a run whose client leaves.",
 )
 @spending_options
+@workspace_options
 def serve(
     target: str,
     store: str | None,
@@ -87,7 +89,8 @@ def serve(
     from ...stores import open_store
 
     address = None if stdio else Address(host, port, token)
-    options = take_spending(settings) | {"context": user}
+    workspace = workspace_of(*map(settings.pop, ("workspace", "protect", "setup")))
+    options = take_spending(settings) | {"context": user, "workspace": workspace}
     threads = set(threading.enumerate())
     with redirect_user_output():
         flow = load_flow(target)
