@@ -9,7 +9,8 @@ from loopwright.datasets import load_evaluation, read_rows
 APP = """
 from pathlib import Path
 
-from loopwright import Panel
+from loopwright import LLMAgent, Panel
+from loopwright.testing import ScriptedModel
 
 
 def good(question):
@@ -34,6 +35,7 @@ def score(output, row):
 
 
 judge = Panel([lambda text: text.isupper()])
+twice = LLMAgent(model=ScriptedModel(lambda _: 'a')) >> LLMAgent(model=ScriptedModel(lambda _: 'b'))
 """
 
 
@@ -101,3 +103,8 @@ def test_a_mistake_is_refused_before_any_row_runs(run, folder, options, cause):
     run("bad", "--save", "other.json", key="answer")
     code, _, err = run("good", *options)
     assert (code, cause in err, (folder / "ran").exists()) == (2, True, False)
+
+
+def test_a_budget_that_pays_for_no_whole_row_is_told_apart_from_a_failed_gate(run):
+    ended = run("twice", "--max-requests", "1")
+    assert (ended.code, "before any row was scored" in ended.err) == (4, True)

@@ -236,6 +236,9 @@ async def test_a_second_tuning_pays_nothing_and_decides_alike(keeper, budget, tm
     assert (world.requests, again.spent.requests) == ([], 0)
     assert list(map(repr, again.candidates)) == list(map(repr, first.candidates))
     assert (again.name, again.comparison) == (first.name, first.comparison)
+    total = f"In all, the tuning took {first.spent.requests:,} requests"
+    assert total in str(first) and total in str(again)
+    assert "of the replies already" in str(again) and "already" not in str(first)
 
 
 async def test_repeats_are_averaged_within_a_row():

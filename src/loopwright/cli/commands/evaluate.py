@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from ...core.agents.base import BaseAgent
+from ...core.values.errors import BudgetExceeded
 from ...datasets.evaluation import Evaluation, evaluate_with, findings_of
 from ...datasets.evaluator import Evaluator
 from ...datasets.findings import Findings, is_clear
@@ -93,7 +94,10 @@ def evaluate(
         name = next(iter(flows))
         # The flow of that name, or else the first, which the gates applied to then.
         before = None if earlier is None else earlier.get(name, next(iter(earlier.values())))
-        evaluation = job.execute(start, "runs")
+        try:
+            evaluation = job.execute(start, "runs")
+        except BudgetExceeded as error:
+            raise CommandError(str(error), CODES["incomplete"]) from None
     if evaluation is None:
         kept = job.store or job.spending["cache"]
         hint = "The same command goes on." if kept else "--store or --cache would keep the work."

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...core.agents.parameters.keys import Parameters
+from ...core.values.usage import Usage
 from ...observe.formatting import escape_controls, format_count, one_line
 from ..results import Unit
 from .goals import Goal
@@ -31,18 +32,24 @@ class Changed(NamedTuple):
 
     @property
     def is_long(self) -> bool:
-        return any(len(text) > _SHORT_VALUE or "\n" in text for text in (self.old, self.new))
+        """Whether a value is too long, or too like a sentence, to stand inside one."""
+        texts = (self.old, self.new)
+        return any(len(text) > _SHORT_VALUE or "\n" in text or text.endswith(".") for text in texts)
 
 
 @dataclass(frozen=True)
 class Findings:
-    """`searched` counts the rows of the search. Costs are in `unit`."""
+    """`searched` counts the rows of the search. Costs are in `unit`.
+
+    `took` is what the whole tuning cost, with the replies that came from a store or a cache.
+    """
 
     tuning: Tuning
     goal: Goal
     unit: Unit
     test: FinalTest
     searched: int
+    took: Usage
     cautions: tuple[str, ...]
 
     @property
@@ -137,13 +144,14 @@ class Findings:
     def effort(self) -> str:
         tried = sum(each.rows > 0 for each in self.tuning.candidates[1:])
         sentence = f"The search tried {format_count(tried, 'candidate')} on {self.searched:,} rows."
-        spent = self.tuning.spent
-        if not (spent.requests or spent.cost):
+        took = self.took
+        if not (took.requests or took.cost):
             return sentence
-        paid = f" and {dollars(spent.cost)}" if spent.cost else ""
-        return (
-            f"{sentence} In all, the tuning took {format_count(spent.requests, 'request')}{paid}."
-        )
+        paid = f" and {dollars(took.cost)}" if took.cost else ""
+        sentence += f" In all, the tuning took {format_count(took.requests, 'request')}{paid}."
+        if (reused := took.requests - self.tuning.spent.requests) > 0:
+            sentence += f" The store or the cache had {reused:,} of the replies already."
+        return sentence
 
     @property
     def held_out(self) -> int:

@@ -73,8 +73,8 @@ def _figures(findings: Findings) -> dict[str, str]:
     if own or base:
         figures["A run"] = " → ".join(costs[:shown])
     figures["Candidates"] = f"{len(findings.tuning.candidates) - 1:,}"
-    if findings.tuning.spent.cost:
-        figures["The tuning cost"] = dollars(findings.tuning.spent.cost)
+    if findings.took.cost:
+        figures["The tuning cost"] = dollars(findings.took.cost)
     return figures
 
 

@@ -87,6 +87,7 @@ class Tuning:
         test: FinalTest,
         searched: int,
         spent: Usage,
+        took: Usage,
         cautions: Sequence[str],
     ) -> None:
         self.candidates = tuple(candidates)
@@ -104,7 +105,7 @@ class Tuning:
         self.changes = dict(chosen.changes)
         self.score = estimate.mean
         self.interval = estimate.interval
-        self._findings = Findings(self, goal, unit, test, searched, tuple(cautions))
+        self._findings = Findings(self, goal, unit, test, searched, took, tuple(cautions))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the parameters file of `flow`, which `replace` and `--parameters` take.

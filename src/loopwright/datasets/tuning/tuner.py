@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, Unpack, get_args
 
 from ...core.agents.base import AgentLike
@@ -308,6 +309,11 @@ class Tuner:
             test=test,
             searched=searched,
             spent=self._evaluator.spent,
+            took=max(
+                self._evaluator.spent,
+                self._evaluator.spent_from_scratch,
+                key=attrgetter("requests"),
+            ),
             cautions=[*self.problems, *self._cautions],
         )
 
