@@ -16,6 +16,7 @@ from loopwright import (
     Guard,
     LLMAgent,
     MapFlow,
+    Panel,
     Race,
     Retry,
     SequentialFlow,
@@ -24,12 +25,14 @@ from loopwright import (
     Verdict,
     Workspace,
     WorkspaceError,
+    Writer,
     as_agent,
     current_cycle,
     node,
     partial_result,
 )
-from loopwright.testing import ScriptedModel
+from loopwright.testing import ScriptedModel, tool_call
+from loopwright.workspace import file_tools, passes
 from tests.support.folders import coder, four_tests, here, make, texts, writes
 
 pytestmark = pytest.mark.anyio
@@ -273,3 +276,66 @@ async def test_a_graphs_node_sees_the_files_of_the_nodes_that_it_waited_for(repo
 
     await Graph([first, second, beside]).call({"task": ""}, workspace=repo)
     assert texts(repo) == {"code": "0", "a": "code", "b": "a code", "c": "code"}
+
+
+FOUR_TESTS = passes("cat code; test $(cat code) = 4", score=int)
+
+
+@pytest.mark.parametrize("judge", [FOUR_TESTS, Panel([FOUR_TESTS])])
+@pytest.mark.parametrize("revise", ["best", "latest"])
+async def test_edits_that_are_all_worse_than_none_leave_the_files_as_they_were(repo, judge, revise):
+    make(repo, {"code": "3"})
+    flow = CycleFlow([coder(1, 2)], observer=judge, cycles=2, revise=revise, returns="best")
+    result = await flow.call("fix", workspace=repo)
+    assert (texts(repo), result.changes.files, result.completed) == ({"code": "3"}, (), False)
+
+
+async def test_the_writer_is_told_that_its_first_edit_was_taken_back(repo):
+    make(repo, {"code": "2"})
+    seen = []
+
+    def look(message):
+        seen.append((message, (here() / "code").read_text()))
+
+    flow = CycleFlow([look, coder(1, 3)], observer=FOUR_TESTS, cycles=2, revise="best")
+    result = await flow.call("fix", workspace=repo)
+    assert seen[1][0].startswith("The edit lowered the score from 2 to 1, so it was taken back.")
+    assert (seen[1][1], texts(repo)) == ("2", {"code": "3"})
+    assert [each.score for each in result.history] == [2, 3]
+
+
+@pytest.mark.parametrize("is_wide", [False, True])
+async def test_what_a_person_writes_while_a_model_thinks_outlives_every_rollback(repo, is_wide):
+    make(repo, {"tests/a": "old", "text": "a\nb\nc\nd\n"})
+    theirs = {"tests/a": "new", "notes": "mine", "text": "A\nb\nc\nD\n"}
+
+    def reply(request):
+        number = current_cycle().number
+        if request.messages[-1].role == "tool":
+            return "Done."
+        if number == 2:
+            make(repo, theirs)
+        edit = tool_call("write_file", path="code", content="213"[number - 1])
+        if number > 1:
+            return edit
+        return [edit, tool_call("write_file", path="text", content="a\nb\nc\nD\n")]
+
+    writer = Writer(model=ScriptedModel(reply), tools=file_tools())
+    step = BestOf(writer, 1, judge=four_tests) if is_wide else writer
+    flow = CycleFlow([step], observer=four_tests, cycles=3, revise="best", returns="best")
+    result = await flow.call("fix", workspace=Workspace(repo, protect=["tests/**"]))
+    assert texts(repo) == theirs | {"code": "3"}
+    assert [each.score for each in result.history] == [2, 1, 3]
+    assert result.changes.files == ("code", "text")
+
+
+async def test_a_rollback_wins_only_the_file_in_which_it_clashes_with_a_person(repo):
+    def reply(request):
+        if current_cycle().number == 2:
+            make(repo, {"code": "0", "notes": "mine"})
+        return "Done."
+
+    steps = [coder(3, 1), LLMAgent(model=ScriptedModel(reply))]
+    flow = CycleFlow(steps, observer=four_tests, cycles=2, returns="best")
+    await flow.call("fix", workspace=repo)
+    assert texts(repo) == {"code": "3", "notes": "mine"}

@@ -96,6 +96,31 @@ async def test_files_that_were_changed_during_a_pause_are_named_and_kept(repo, s
     assert texts(repo) == END
 
 
+async def test_what_a_person_wrote_during_an_approval_outlives_a_resume(repo, store):
+    def human(question):
+        make(repo, {"notes": "mine"})
+        return True
+
+    def build(then):
+        model = ScriptedModel([tool_call("shell", command="printf 1 > code"), "done"])
+        agent = LLMAgent(model=model, tools=[shell_tool()])
+        return SequentialFlow([agent, writes({}, then=then)])
+
+    with pytest.raises(OSError):
+        await build(OSError()).call("fix", store=store, run_id="job", workspace=repo, human=human)
+    result = await build(None).resume("job", store=store, workspace=repo)
+    assert texts(repo) == START | {"code": "1", "notes": "mine"}
+    assert result.changes.files == ("code",)
+
+
+async def test_a_finished_run_gives_its_result_and_leaves_later_work_alone(repo, store):
+    options = {"store": store, "run_id": "job", "workspace": repo}
+    first = await writes({"code": "1"}).call("fix", **options)
+    make(repo, {"code": "later"})
+    again = await writes({"code": "1"}).call("fix", **options)
+    assert (again.changes, texts(repo)["code"]) == (first.changes, "later")
+
+
 async def test_a_resume_needs_the_workspace(repo, store):
     answers = await pause(build([]), store=store, workspace=repo)
     with pytest.raises(ConfigError, match=f"Resume it with workspace='{repo}'"):

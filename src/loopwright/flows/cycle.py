@@ -176,6 +176,8 @@ class CycleFlow(Flow[In, Out]):
         limit = max(self._rules.cycles, _recorded_cycles(context))
         rounds = context.rounds("cycle", limit, task=message, **self._settings)
         try:
+            if self._observer is not None and rounds.wants_start_judged(self._observer):
+                rounds.note_start((await context.timed(context.judge)(self._observer, None)).output)
             await self._go_round(context, rounds, message)
         except Exception as error:
             if not self._keeps_draft_after(error, context, rounds):

@@ -70,7 +70,7 @@ def search_files(text: str, pattern: str = "*", start: int = 1) -> str:
     if not text:
         raise ToolError("Give a text to look for.")
     wanted = re.compile(re.escape(text), re.IGNORECASE if text.islower() else 0)
-    root = current_files().path()
+    root = current_files().path(is_tame=True)
     found = []
     for path in _matching(pattern):
         try:
@@ -121,7 +121,7 @@ def _preview(call: ToolCall) -> str:
             after = _edited(_read(target), call.args["old"], call.args["new"])
         files = current_files()
         before = target.read_bytes() if target.is_file() else b""
-        name = target.relative_to(files.path()).as_posix()
+        name = target.relative_to(files.path(is_tame=True)).as_posix()
         return files.project.store.diff_of(name, before, _encoded(after))
 
 
@@ -131,7 +131,7 @@ def _preview(call: ToolCall) -> str:
 def _located(path: str, *, writing: bool = False) -> Path:
     """Return where a path leads, after every link, if that is a file of the draft."""
     files = current_files()
-    root = files.path()
+    root = files.path(is_tame=True)
     if "\0" in path:
         raise ToolError("A path cannot hold a null character.")
     target = Path(os.path.realpath(root / path))

@@ -21,7 +21,7 @@ _TIME_TAKEN = re.compile(r" in \d+\.\d+s( \(\d+:\d\d:\d\d\))?(?=[ =]*$)", re.MUL
 
 
 class Passes(BaseAgent[Any, Verdict]):
-    _call_traits = Traits(kind="passes", shape=Shape.FUNCTION)
+    _call_traits = Traits(kind="passes", shape=Shape.FUNCTION, judges_files=True)
     # A file of parameters is plain data, and must not be able to name a command.
     _not_parameters = ("name", "command", "env")
 

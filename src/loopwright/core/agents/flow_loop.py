@@ -48,6 +48,8 @@ class FlowLoop(Rounds[Round]):
             record.interrupt()
             return result
         add_reply(record, result.output)
+        if self._start is not None:
+            self._take_back_if_worse(record)
         # A run that has finished keeps its result.
         if looks_like_verdict(result.output) and recorded_ending(self._call) is None:
             self._unclear = unclear_reply(f"The judge {result.name!r}", result.output)

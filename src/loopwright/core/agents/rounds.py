@@ -37,7 +37,9 @@ from ..values.stops import (
     StoppedByLimit,
 )
 from ..values.usage import NOTHING_SPENT, spent_since
+from ..values.verdict import Verdict
 from ..workspace import files_of
+from .functions import as_agent
 from .unfinished import UnfinishedWork
 
 if TYPE_CHECKING:
@@ -71,7 +73,7 @@ class Rounds(Generic[Round]):
         *("_lane", "_call", "_payer", "_outer", "_open_round", "_unfinished", "_files"),
         *("_is_the_flows_own", "_is_resumed", "_is_withheld", "_is_watched"),
         # What it keeps
-        *("_keeps_all", "_uses_best", "_kept", "_checkpoints", "_has_resumed"),
+        *("_keeps_all", "_uses_best", "_kept", "_checkpoints", "_has_resumed", "_start"),
         # The round in progress
         *("_iterator", "_is_in_round", "_spent", "_clock", "_has_reply", "_revision"),
         # How it is to end
@@ -120,6 +122,7 @@ class Rounds(Generic[Round]):
         self._keeps_going = False  # as its latest judge was told to
         self._checkpoints: LoopCheckpoints | None = None
         self._has_resumed = False
+        self._start: CycleRecord | None = None  # the files before the first cycle, as judged
         if task is not FIRST_MESSAGE and lane is call:
             call.span.note_task(task)
         if rules.returns != "steps" and self._is_the_flows_own:
@@ -203,6 +206,35 @@ class Rounds(Generic[Round]):
             post(self._call, CycleFinished, number=record.number, changes=record.changes, **said)
         if len(records) > self._kept + _SURPLUS and not self._keeps_all:
             records[:] = without_old_cycles(records, self._kept)
+
+    # The files that it began with
+
+    def wants_start_judged(self, judge: Any) -> bool:
+        """Say whether this judge should score the files first: every edit may make them worse."""
+        return self._files is not None and self._uses_best and _judges_files(as_agent(judge))
+
+    def note_start(self, verdict: Any) -> None:
+        """Take a verdict on the files as they are. A first edit that scores lower is taken back."""
+        if self._files is not None and isinstance(verdict, Verdict):
+            self._start = start = CycleRecord(0, None)
+            start.changes = self._files.changes()
+            start.score = verdict.score
+            start.feedback = verdict.feedback
+
+    def _take_back_if_worse(self, record: CycleRecord) -> None:
+        """Give the first cycle the start's files and score, so that it sets the bar for all."""
+        start, self._start = self._start, None
+        if start is None or self._files is None or record.number > 1 or record.done:
+            return
+        if start.score is None or record.score is None or record.score >= start.score:
+            return
+        self._files.bring_back(start.changes)
+        record.feedback = (
+            f"The edit lowered the score from {start.score:g} to {record.score:g}, so it was taken "
+            f"back.\n\nWith it:\n{record.feedback}\n\nWithout it:\n{start.feedback}"
+        )
+        record.changes = start.changes
+        record.score = start.score
 
     # Recording
 
@@ -530,6 +562,15 @@ def with_children(call: Call) -> Iterator[tuple[Call, Call | None]]:
     for each in call.lineage():
         yield each, child
         child = each
+
+
+def _judges_files(judge: Any) -> bool:
+    traits = judge._call_traits
+    if traits.wraps:
+        return _judges_files(judge._parts[0])
+    if traits.kind == "panel":
+        return all(map(_judges_files, judge._parts))
+    return bool(traits.judges_files)
 
 
 def _is_withheld_above(call: Call) -> bool:

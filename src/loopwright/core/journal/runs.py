@@ -214,7 +214,7 @@ async def _open(
     if "workspace" in header and "workspace" not in options:
         raise ConfigError(
             f"Run {journal.run_id!r} works on files. Resume it with workspace="
-            f"{header['workspace']!r}, or with the Workspace that it began with."
+            f"{header['workspace']!r} (--workspace), or with the Workspace that it began with."
         )
     correspondent, outer = Correspondent(journal), JOURNAL.of(call)
     await correspondent.open(call, is_nested=outer is not None)

@@ -55,6 +55,8 @@ class Traits:
             budget's seconds run out. Otherwise the whole call is cancelled then.
         hides_message: The flow checks its message, so its own event and a stored run's
             description leave that out.
+        judges_files: It scores the workspace's files and ignores its message, so a loop that
+            keeps its best draft has it score the files before the first cycle too.
         hooks: Names that `hook()` accepts beside the usual ones, for `context.alter` and
             `context.notify`.
     """
@@ -66,6 +68,7 @@ class Traits:
     one_branch: bool = False
     keeps_time: bool = False
     hides_message: bool = False
+    judges_files: bool = False
     hooks: tuple[str, ...] = ()
 
 

@@ -18,6 +18,7 @@ from threading import Event, Thread
 from typing import Any
 
 from ..journal.format.entries import HEADER
+from ..journal.history import recorded_ending
 from ..journal.record import CallRecord, record_of
 from ..journal.runs import STORE
 from ..kernel.call import Call
@@ -221,6 +222,11 @@ class Session:
                 turn.close()
                 return WorkingTree(project, draft)
             self._folder = project.top = folder
+            if self._note is not None:
+                project.outside_log = self._note.with_name(f"{self._note.name}-outside")
+                if folder.snapshot.tree == base.tree:  # as in a fresh checkout
+                    project.outside_log.unlink(missing_ok=True)
+                project.load_outside_edits()
             if self._is_past:
                 return WorkingTree(project, draft)
             if self._note is not None:
@@ -263,9 +269,23 @@ class Session:
                 f"{str(store.path)!r} does not hold the files that this run began with, and they "
                 "are in no snapshot. Resume it in a fresh checkout of those files."
             )
-        if not (self._workspace.copy or self._is_past):
+        if self._workspace.copy or self._is_past:
+            return base
+        if self._is_complete and folder.snapshot.tree != base.tree:
+            self._is_past = True  # it only gives its result, and what is there now is later work
+        else:
             self._refuse_to_overwrite(folder.snapshot, base)
         return base
+
+    @property
+    def _is_complete(self) -> bool:
+        """Whether the run has finished, and has nothing left to do."""
+        record = self._record
+        if record is None or record.journal.retry_failed or not _has_ended(record):
+            return False
+        ending = recorded_ending(self._call)
+        is_finished = record.journal.lease.before.status == "finished"
+        return is_finished and (ending is None or ending.completed)
 
     def _refuse_to_overwrite(self, found: Snapshot, base: Snapshot) -> None:
         store = self._store
@@ -309,11 +329,14 @@ class Session:
             if folder is not None and not self._is_past:
                 tree.prepare()
                 self._sign_off(folder)
-            elif folder is not None and tree.draft != self._left:  # it went further this time
+            elif folder is not None and self._has_gone_further(tree):
                 self._refuse_to_overwrite(folder.look(), tree.project.base)
                 WorkingTree(tree.project, tree.draft, folder).prepare()
                 self._sign_off(folder)
             tree.close()
+
+    def _has_gone_further(self, tree: WorkingTree) -> bool:
+        return self._left not in (tree.draft, tree.project.with_outside_edits(tree.draft))
 
     def _sign_off(self, folder: Folder | None) -> None:
         if self._note is not None and folder is not None:

@@ -285,11 +285,13 @@ class SnapshotStore:
 
     # Merging
 
-    def apply(self, old: Snapshot, new: Snapshot, onto: Snapshot, *, merge: bool) -> Snapshot:
+    def apply(
+        self, old: Snapshot, new: Snapshot, onto: Snapshot, *, merge: bool, gives_way: bool = False
+    ) -> Snapshot:
         """Return `onto` with the changes from `old` to `new`.
 
         A file that `onto` has changed too is replaced, or with `merge` is merged line by line,
-        which may raise `Clash`.
+        which may raise `Clash`. With `gives_way`, a file that clashes stays as `onto` has it.
         """
         if onto in (old, new):
             return new
@@ -301,7 +303,10 @@ class SnapshotStore:
         if merge:
             theirs = _changed_keys(self.modes(old), modes)
             differing = changed_modes & theirs & _changed_keys(self.modes(new), modes)
-            wanted = self._merged(wanted, self.differences(old, onto), differing)
+            wanted, clashes = self._merged(wanted, self.differences(old, onto), differing)
+            if clashes and not gives_way:
+                raise Clash(f"changed {some_of(sorted(clashes))} in different ways")
+            changed_modes -= clashes
         for path in changed_modes:
             modes.pop(path, None)
             if path in self.modes(new):
@@ -316,7 +321,8 @@ class SnapshotStore:
 
     def _merged(
         self, ours: dict[str, Difference], theirs: dict[str, Difference], clashes: set[str]
-    ) -> dict[str, Difference]:
+    ) -> tuple[dict[str, Difference], set[str]]:
+        """Return those of our differences that can be merged, and the paths that clash."""
         merged = {path: each for path, each in ours.items() if path not in theirs}
         for path in ours.keys() & theirs.keys():
             if ours[path] == theirs[path]:
@@ -328,9 +334,8 @@ class SnapshotStore:
         # One side has a file where the other has a folder.
         files = {path for path, each in (theirs | ours).items() if each.new_mode != _ABSENT}
         clashes |= files & {parent for path in files for parent in parents_of(path)}
-        if clashes:
-            raise Clash(f"changed {some_of(sorted(clashes))} in different ways")
-        return merged
+        clashing = {path for path in merged if not clashes.isdisjoint([path, *parents_of(path)])}
+        return {path: each for path, each in merged.items() if path not in clashing}, clashes
 
     def _merged_file(self, ours: Difference, theirs: Difference) -> Difference | None:
         modes = (ours.old_mode, ours.new_mode, theirs.new_mode)

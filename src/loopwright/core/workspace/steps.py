@@ -21,6 +21,7 @@ from ..values.changes import some_of
 from ..values.snapshot import fingerprint
 from ..values.span import Role
 from ..values.stops import StoppedByGuard
+from ..values.traits import Shape
 from ..values.verdict import Verdict
 from . import FILES, files_of
 from .commands import off_loop
@@ -107,7 +108,9 @@ class _TrackedEffect:
         self._share()
         old = await tree.settled()
         # A tagged effect is a model request or a hook. Few use the files, and those ask for them.
-        use = None if self._effect.tag else await tree.enter(self._call)
+        # While a question waits, it is people who write.
+        is_idle = self._effect.tag or self._call.traits.shape is Shape.QUESTION
+        use = None if is_idle else await tree.enter(self._call)
         try:
             value = await self._effect.work(given)
         except BaseException:

@@ -3,6 +3,9 @@
 Its draft is a snapshot. A rollback, a merge or a replayed step only changes which one, and the
 folder is made to match when code is about to use it. So a replay writes no files, and a branch
 that only asks a model has no copy.
+
+What changes in the user's folder while no step is at work there is someone else's. It stays out of
+the draft, and is laid over every draft that the folder is given.
 """
 
 from __future__ import annotations
@@ -53,6 +56,30 @@ class Project:
     top: Folder | None = None  # the user's own folder, unless the call works in a copy
     # What each call that starts only once has done, for the other attempts that share its start.
     once: dict[Any, Edit | None] = field(default_factory=dict)
+    outside_edits: list[Edit] = field(default_factory=list)  # what others have done in `top`
+    outside_log: Path | None = None  # where a stored run lists them, for its resume
+
+    def add_outside_edit(self, old: Snapshot, new: Snapshot) -> None:
+        self.store.keep(old, "before someone's edit")
+        self.store.keep(new, "someone's edit")
+        self.outside_edits.append(Edit(0, old, new))
+        if self.outside_log is not None:
+            with self.outside_log.open("a") as log:
+                log.write(f"{old.id} {new.id}\n")
+
+    def load_outside_edits(self) -> None:
+        if self.outside_log is None or not self.outside_log.exists():
+            return
+        for line in self.outside_log.read_text().splitlines():
+            pair = [Snapshot.parse(name) for name in line.split()]
+            if len(pair) == 2 and all(map(self.store.has, pair)):
+                self.outside_edits.append(Edit(0, pair[0], pair[1]))
+
+    def with_outside_edits(self, draft: Snapshot) -> Snapshot:
+        """Return what the user's folder holds for a draft, which wins where the two clash."""
+        for edit in self.outside_edits:
+            draft = self.store.apply(edit.old, edit.new, draft, merge=True, gives_way=True)
+        return draft
 
 
 @dataclass(slots=True, eq=False)
@@ -76,6 +103,7 @@ class WorkingTree:
         draft: The files, as far as they have been looked at. `current` looks first.
         uses: The steps that are running in the folder.
         kept: For a flow that has said what an interruption would leave, the files at that time.
+        knows_its_writers: Whether the call's own code can write only while it is among `uses`.
     """
 
     def __init__(self, project: Project, draft: Snapshot, folder: Folder | None = None) -> None:
@@ -86,6 +114,10 @@ class WorkingTree:
         self.has_been_used = False
         self._folder = folder
         self._is_copy = folder is None
+        self.knows_its_writers = not self._is_copy
+        self._entered = 0  # how many steps have used the folder
+        self._accounted_for = 0  # how many of them had left it before a look
+        self._laid_over: tuple[Snapshot, Snapshot] | None = None  # a draft, and it with others'
         self._is_exposed = False  # whether code that is no step has been given the path
         self._is_closed = False
         self._lock = RLock()
@@ -109,10 +141,21 @@ class WorkingTree:
         with self._working():
             self._is_exposed = False
             if self._folder is not None:
-                seen = self._folder.snapshot
-                found = self._folder.look()
-                self.draft = self.project.store.apply(seen, found, self.draft, merge=False)
+                self._look_in(self._folder)
             return self.draft
+
+    def _look_in(self, folder: Folder) -> None:
+        entered = self._entered  # a step may enter at any moment, on the event loop
+        is_idle = not self.uses
+        seen = folder.snapshot
+        found = folder.look()
+        if not self.knows_its_writers or self._accounted_for != self._entered:
+            self.draft = self.project.store.apply(seen, found, self.draft, merge=False)
+        elif found != seen:
+            self.project.add_outside_edit(seen, found)
+            self._laid_over = None
+        if is_idle:
+            self._accounted_for = entered
 
     def edit_since(self, old: Snapshot) -> Edit | None:
         """Look, and number what is new in the same moment, so that numbers are in its order."""
@@ -230,7 +273,11 @@ class WorkingTree:
 
     @property
     def is_ready(self) -> bool:
-        return self._folder is not None and self._folder.snapshot == self.draft
+        if self._folder is None:
+            return False
+        if self._is_copy or not self.project.outside_edits:
+            return self._folder.snapshot == self.draft
+        return self._laid_over == (self.draft, self._folder.snapshot)
 
     def prepare(self, stop: Event | None = None) -> Folder:
         """Return the folder, holding the draft."""
@@ -246,21 +293,29 @@ class WorkingTree:
 
     def _check_out(self, folder: Folder) -> None:
         self.look()  # someone may have written meanwhile, and nothing unsaved is overwritten
+        wanted = self.draft if self._is_copy else self.project.with_outside_edits(self.draft)
+        self._laid_over = self.draft, wanted
+        if wanted == folder.snapshot:
+            return
         if not self._is_copy:
             self.project.store.keep(folder.snapshot, "replaced")
-        folder.check_out(self.draft)
+        folder.check_out(wanted)
 
-    def path(self) -> Path:
-        """Return the folder's path, for code that may write there at any time."""
+    def path(self, *, is_tame: bool = False) -> Path:
+        """Return the folder's path. Unless the code `is_tame`, it may write outside a step."""
         if self.uses and self._folder is not None and self.is_ready:
             return self._folder.path
         with self._lock:
             path = self.prepare().path
-            self._is_exposed = True
+            if not is_tame:
+                self._is_exposed = True
+                self.knows_its_writers = False
             return path
 
     async def enter(self, call: Call) -> Use:
         """Get the folder ready for a step's code."""
+        if self.knows_its_writers and not self.uses:
+            await off_loop(self.look)  # so that the step is not taken to have made others' edits
         if not self.is_ready:
             await stoppable(self.prepare)
         self.has_been_used = True
@@ -270,6 +325,7 @@ class WorkingTree:
             if other.call not in above:
                 other.is_alone = use.is_alone = False
         self.uses.append(use)
+        self._entered += 1
         return use
 
     def _make_copy(self, stop: Event) -> Folder:
