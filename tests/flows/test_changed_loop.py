@@ -66,3 +66,12 @@ async def test_a_loop_whose_failures_are_tried_again_may_end_sooner(tmp_path):
         is_down = False
         result = await flow.resume("run", store=store, retry_failed=True)
     assert (result.output, result.cycles, result.completed) == (["a"], 1, True)
+
+
+async def test_a_finished_loop_keeps_its_result_though_its_until_would_now_be_refused(tmp_path):
+    answer = True
+    flow = CycleFlow([write], until=lambda draft: answer, cycles=2)
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        await flow.call("", store=store, run_id="run")
+        answer = {"done": True}
+        assert (await flow.resume("run", store=store)).output == "draft 1"

@@ -239,7 +239,7 @@ class CycleFlow(Flow[In, Out]):
                 reply = await cycle.judge(self._observer, message)
                 self._read_reply(cycle, record, reply.output)
             if self._until is not None:
-                await self._apply_until(message, record)
+                await self._apply_until(cycle, message, record)
             if cycle.is_replay:
                 _end_as_recorded(cycle, rounds, record)
             if has_hooks:
@@ -266,10 +266,10 @@ class CycleFlow(Flow[In, Out]):
                 f"Have it return Verdict(done, feedback, score=...), or drop {option}."
             )
 
-    async def _apply_until(self, draft: Any, record: CycleRecord) -> None:
+    async def _apply_until(self, cycle: FlowContext, draft: Any, record: CycleRecord) -> None:
         """`until` and the observer each have a veto. An observer that only advises uses none."""
         name = name_of(self._until)
-        if not await _holds(self._until, draft):
+        if not await _holds(self._until, draft, cycle):
             if record.done:  # the observer's praise would tell the writer nothing
                 record.feedback = f"The draft does not meet the condition {name}."
             record.reject()
@@ -285,7 +285,9 @@ class CycleFlow(Flow[In, Out]):
         message = await cycle.alter("alter_message_after_cycle", message)
         if self._observer is not None:
             record.feedback = message
-        elif not record.done or message is rounds.draft or await _holds(self._until, message):
+        elif (
+            not record.done or message is rounds.draft or await _holds(self._until, message, cycle)
+        ):
             rounds.amend(message)  # a hook may tidy an accepted draft, but not spoil it
             if not is_unchanged(record.draft, message):
                 record.amended = (copy_of(message),)
@@ -341,7 +343,7 @@ def _option_for_scores(rules: LoopRules) -> str:
     return ""
 
 
-async def _holds(until: Any, draft: Any) -> bool:
+async def _holds(until: Any, draft: Any, cycle: FlowContext) -> bool:
     answer = until(draft)
     if answer is not False and isawaitable(answer):
         answer = await answer
@@ -351,7 +353,8 @@ async def _holds(until: Any, draft: Any) -> bool:
     if is_agents:
         answer = answer.output
     # An agent's "No" is true to Python, and so is {"done": False}.
-    if looks_like_verdict(answer) or (is_agents and isinstance(answer, str | Message)):
+    is_unclear = looks_like_verdict(answer) or (is_agents and isinstance(answer, str | Message))
+    if is_unclear and not cycle.is_replay:
         raise ConfigError(
             f"until={name_of(until)} gave a {type(answer).__name__}, which would accept the draft "
             "whatever it says. Return a bool or a Verdict, or pass the judge as observer=."

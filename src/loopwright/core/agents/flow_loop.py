@@ -153,7 +153,7 @@ def take_history_loop(call: Call) -> FlowLoop[Any] | None:
 
     The flow has ended. Its loops refer to its call, so it lets go of them to be freed at once.
     """
-    loops: tuple[FlowLoop[Any], ...] = call.loops
+    loops: list[FlowLoop[Any]] = list(call.loops)
     call.loops = ()
     for loop in reversed(loops):
         if loop.is_the_flows_history:
