@@ -95,7 +95,18 @@ async def first_success(lane: Lane, jobs: Sequence[Job], stagger: float) -> Any:
         return group.values[winner]
     paced = [partial(starts.run, job) for job in jobs]
     group = BranchGroup(lane, paced, collect=True, wins=_is_success)
-    async with _joining(group, lambda _: group.winner):
+
+    def losers() -> list[Branch]:
+        return [branch for branch in starts.branches if branch.index != group.winner]
+
+    def keep_winner(_: list[Any]) -> int | None:
+        # A replay will not have the losers' results. And if an abort comes while they clean up,
+        # the work that is reported must be the winner's, whose state is kept.
+        for branch in () if group.winner is None else losers():
+            branch.disown()
+        return group.winner
+
+    async with _joining(group, keep_winner):
         await group.run()
         if group.failure is not None:
             raise group.failure
@@ -109,10 +120,7 @@ async def first_success(lane: Lane, jobs: Sequence[Job], stagger: float) -> Any:
             if all(failed):
                 raise group.values[0]
             group.winner = failed.index(False)
-        losers = [branch for branch in starts.branches if branch.index != group.winner]
-        for branch in losers:
-            branch.disown()  # a replay will not have their results
-        spent = sum((branch.usage for branch in losers), NOTHING_SPENT)
+        spent = sum((branch.usage for branch in losers()), NOTHING_SPENT)
         await win.record(None, spent, winner=group.winner)
     return group.values[group.winner]
 
