@@ -62,6 +62,13 @@ async def test_a_scorer_sees_each_cycles_files_in_the_rows_own_folder(tmp_path):
     assert row.drafts[0].changes.diff.endswith("+3\n")
 
 
+async def test_tests_that_hang_fail_their_row_and_are_no_fault_of_the_scorer(tmp_path):
+    hangs = passes("sleep 60", score=float, timeout=0.05)
+    repo = make(tmp_path / "repo", {"code": "0"})
+    found = await evaluate(add, [{"n": "1"}], scorer=hangs, workspace=repo, failure_score=-5)
+    assert (found["add"].mean, found["add"].failed) == (-5, 0)
+
+
 async def test_a_row_that_changed_a_protected_file_does_not_pass(tmp_path):
     workspace = Workspace(make(tmp_path, {"test.sh": "false"}), protect=["test.sh"])
     flow = writes({"test.sh": "true"})

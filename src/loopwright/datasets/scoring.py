@@ -100,6 +100,8 @@ class Scorer(BaseAgent[tuple[Any, Row, Any], Grade]):
         output, row, task = message
         call.local = Assignment(task)  # as in a `BestOf`, so that a `Critic` sees the task
         value = call.unwrap(await self._function(output, row))
+        if isinstance(value, Verdict) and value.score == -math.inf:  # as from tests that hang
+            return Grade(self._failure_score, False, to_text(value.feedback))
         if not isinstance(value, Mapping) or not value:
             return _grade_of(value)
         grades = {str(name): _grade_of(call.unwrap(each)) for name, each in value.items()}
