@@ -17,6 +17,7 @@ from loopwright import (
     ConfigError,
     CycleFlow,
     Fallback,
+    Race,
     SequentialFlow,
     Workspace,
     WorkspaceError,
@@ -131,6 +132,59 @@ def test_ignored_files_are_no_draft_even_if_a_draft_removes_the_rule(tmp_path):
     )
     assert result.changes.files == ("logs/b",)
     assert [texts(repo / "app")[name] for name in (".env", "notes", "logs/a.log")] == ["new"] * 3
+
+
+@pytest.mark.parametrize("unsaved", ["lib/notes.log", "lib/.git/HEAD", "node_modules/x/index.js"])
+def test_a_winners_link_does_not_replace_a_folder_that_no_snapshot_holds(repo, unsaved):
+    make(repo, {".gitignore": "*.log\nnode_modules/\n", "lib/code": "", unsaved: "mine"})
+    before = everything(repo)
+    folder = unsaved.partition("/")[0]
+
+    def link(message):
+        shutil.rmtree(here() / folder, ignore_errors=True)
+        (here() / folder).symlink_to("code")
+
+    with pytest.raises(WorkspaceError, match=f"where the folder '{folder}' is"):
+        BestOf(link, 2, judge=lambda _: 1).call_sync("", workspace=repo)
+    assert everything(repo) == before
+
+
+def test_a_link_that_replaces_a_folder_is_part_of_the_draft(repo):
+    def link(message):
+        shutil.rmtree(here() / "old")
+        (here() / "old").symlink_to("new")
+
+    make(repo, {"old/file": "1", "new/file": "2"})
+    result = BestOf(link, 2, judge=lambda _: 1).call_sync("", workspace=repo)
+    assert (result.changes.files, os.readlink(repo / "old")) == (("old", "old/file"), "new")
+
+
+def test_a_rollback_takes_away_what_the_drafts_own_rule_had_hidden(repo):
+    builds = writes({".gitignore": "build/", "build/out": "made"})
+    assert not undone(builds).call_sync("", workspace=repo).changes.files
+    assert texts(repo) == {"code": "0"}
+
+
+@pytest.mark.anyio
+async def test_an_abort_while_a_races_losers_clean_up_reports_the_winners_draft(repo):
+    has_drafted = anyio.Event()
+
+    async def wins(message):
+        await has_drafted.wait()
+        make(here(), {"code": "winner"})
+        return "winner"
+
+    async def aborts_when_it_loses(message):
+        has_drafted.set()
+        try:
+            await anyio.sleep_forever()
+        finally:
+            run.abort()
+
+    race = Race([wins, SequentialFlow([writes({"code": "loser"}, "loser"), aborts_when_it_loses])])
+    async with race.start("", workspace=repo) as run:
+        result = await run.result()
+    assert (result.output, texts(repo)) == ("winner", {"code": "winner"})
 
 
 @pytest.mark.anyio

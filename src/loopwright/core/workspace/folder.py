@@ -165,7 +165,7 @@ class Folder:
             self._note_folder(folder)
         # A path beneath what is now a link would be read through it.
         links = {folder for folder in folders if (self.path / folder).is_symlink()}
-        present = [path for path in sizes if not (links and _is_within(path, links))]
+        present = [path for path in sizes if not links or links.isdisjoint(parents_of(path))]
         if removed := {*gone, *paths}.difference(present).union(gone):
             self._git("update-index", "-z", "--force-remove", "--stdin", given=joined(removed))
         packing = ("-c", "core.bigFileThreshold=1") if len(present) > _MANY else ()
@@ -265,12 +265,36 @@ class Folder:
         before = self._store.modes(self.snapshot)
         after = self._store.modes(snapshot)
         changed = self._store.changed_paths(self.snapshot, snapshot)
+        self._refuse_to_bury(snapshot, changed)
         for path in sorted(before.keys() - after.keys(), reverse=True):
             self._drop_mode(path)
         if self.snapshot.tree != snapshot.tree:
             self._git("update-index", "-q", "--refresh")  # a change of mode must not look like one
             self._git("read-tree", "-m", "-u", self.snapshot.tree, snapshot.tree)
         self._set_modes(snapshot, changed)
+        # A rule that has just gone may have hidden files of the draft that has gone with it.
+        has_new_rules = any(path.rpartition("/")[2] == ".gitignore" for path in changed)
+        if has_new_rules and self.look().tree != snapshot.tree:
+            self._store.keep(self.snapshot, "replaced")
+            self.check_out(snapshot)
+
+    def _refuse_to_bury(self, snapshot: Snapshot, changed: Iterable[str]) -> None:
+        """To put a file where a folder is, git removes all that is in it, saved or not."""
+        folders = {path for path in changed if _is_plain_folder(self.path / path)}
+        if not folders:
+            return
+        saved = set(self.paths())
+        for folder in folders.intersection(self._store.paths(snapshot)):
+            for entry in (self.path / folder).rglob("*"):
+                path = entry.relative_to(self.path).as_posix()
+                if not (path in saved or _is_plain_folder(entry) or "__pycache__/" in path):
+                    self._store.keep(snapshot, "not applied")
+                    raise WorkspaceError(
+                        f"The draft has a file or a link where the folder {folder!r} is, and no "
+                        f"snapshot holds what is in that, such as {path!r}. Nothing was touched. "
+                        f"To apply it, move the folder away and run `loopwright snapshots "
+                        f"{self._store.path} --restore {snapshot.label}`."
+                    )
 
     def _drop_mode(self, path: str) -> None:
         """Remove an empty folder, or give a path the usual mode."""
