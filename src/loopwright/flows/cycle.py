@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from inspect import isawaitable
 from typing import Any, Literal, Self, TypedDict, Unpack, overload
 
@@ -177,7 +178,8 @@ class CycleFlow(Flow[In, Out]):
         rounds = context.rounds("cycle", limit, task=message, **self._settings)
         try:
             if self._observer is not None and rounds.wants_start_judged(self._observer):
-                rounds.note_start((await context.timed(context.judge)(self._observer, None)).output)
+                reply = await context.within_budget(partial(context.judge, self._observer, None))
+                rounds.note_start(reply.output)
             await self._go_round(context, rounds, message)
         except Exception as error:
             if not self._keeps_draft_after(error, context, rounds):

@@ -153,9 +153,9 @@ def take_history_loop(call: Call) -> FlowLoop[Any] | None:
 
     The flow has ended. Its loops refer to its call, so it lets go of them to be freed at once.
     """
-    loops: list[FlowLoop[Any]] = list(call.loops)
+    loops: tuple[FlowLoop[Any], ...] = call.loops
     call.loops = ()
-    for loop in reversed(loops):
+    for loop in loops[::-1]:
         if loop.is_the_flows_history:
             return loop
     return None
