@@ -73,17 +73,21 @@ class LoopCheckpoints:
         assert entry is not None
         if entry["check"] != record.given_hash:
             journal.raise_if_binding(call, entry, "it was given another message")
-            return journal.go_back(call, "it was given another message")
+            journal.go_back(call, "it was given another message")
+            return None
         if journal.retry_failed and entry["collected"] and not journal.is_pruned:
-            return journal.go_back(call, "it is to retry its failures")
+            journal.go_back(call, "it is to retry its failures")
+            return None
         if (restore_conversations := self._conversations.restoring(entry["said"])) is None:
-            return journal.go_back(call, "its conversations have changed")
+            journal.go_back(call, "its conversations have changed")
+            return None
         series = UntypedSeries()
         try:
             state = state_from_json(entry["loop"], series.decode)
             values = {name: series.decode(each) for name, each in entry["values"].items()}
         except Unstorable as problem:
-            return journal.go_back(call, str(problem))
+            journal.go_back(call, str(problem))
+            return None
 
         journal.advance_revision(entry)
         restore_conversations()

@@ -74,7 +74,7 @@ class Window:
         more: list[Row] = []
         for name, loop in latest.loops.items():
             key = name.partition("#")[0]
-            last = rounds.get(key, loop["round"])
+            last = rounds[key]
             for wanted in {self._wanted(key, rounds), range(last - _TO_SETTLE + 1, last + 1)}:
                 if wanted and wanted.start <= loop["round"]:
                     after, through = await self._positions(name, wanted)

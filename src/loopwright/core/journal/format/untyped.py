@@ -25,7 +25,7 @@ class UntypedSeries:
 
     def encode(self, value: Any, depth: int = 0) -> Any:
         """Return a scalar as it is, and anything else as an object. Raises `Unstorable`."""
-        kind = type(value)
+        kind: Any = type(value)
         if is_plain(value):
             if kind not in (str, list, dict):
                 return value

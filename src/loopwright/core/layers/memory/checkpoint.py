@@ -7,7 +7,7 @@ from typing import Any
 
 from ...kernel.call import Call
 from ...values.messages import Message, message_from_json, message_to_json
-from .forks import History
+from .forks import ConversationKey, History
 from .memory import Memory
 from .session import conversations_of
 
@@ -24,7 +24,7 @@ class LoopConversations:
     def __init__(self, call: Call) -> None:
         self._call = call
         self._fork = fork = conversations_of(call)
-        self._before = {}
+        self._before: dict[ConversationKey, History] = {}
         for each in reversed(list(fork.chain())):
             self._before |= each.written
 
@@ -91,7 +91,7 @@ def _all_of(history: History) -> list[Message]:
 def _history_to_json(history: History, before: History) -> dict[str, Any]:
     known = _all_of(before)
     numbers = {id(message): number for number, message in enumerate(known)}
-    new = []
+    new: list[dict[str, Any]] = []
     for message in (*history.messages, *(history.said or ())):
         if id(message) not in numbers:
             numbers[id(message)] = len(known) + len(new)
