@@ -42,6 +42,7 @@ test-versions: $(VENV)/.dev
 
 bench: $(VENV)/.test
 	scripts/bench
+	$(BIN)/python -m benchmarks.console
 	$(BIN)/python -m benchmarks.waiting
 	$(BIN)/python -m benchmarks.stored
 	$(BIN)/python -m benchmarks.checkpoints

@@ -1,9 +1,10 @@
-"""Make report.png, evaluation.png and tuning.png again: python docs/images/make.py
+"""Make the pictures of reports and of the console again: python docs/images/make.py
 
 The run is real, and its models are scripted: their words, delays and prices are made up.
 It needs Chromium, which scripts/test-views installs.
 """
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -48,6 +49,19 @@ def release_notes():
     return CycleFlow([step], observer=critic, cycles=5, name="refine")
 
 
+async def picture_the_console(folder):
+    from tests.support.browser import driven_chromium
+    from tests.support.console import TOUR, console_command, fill_for_the_tour
+
+    fill_for_the_tour(folder, rows=2)
+    with console_command(folder, TOUR) as (link, _):
+        async with driven_chromium() as browser:
+            page = await browser.new_page(viewport={"width": 1100, "height": 1380})
+            await page.goto(link.replace("?", "run?id=notes-2.0&"))
+            await page.locator("#cycle-2 .request summary").first.click()
+            await page.screenshot(path=HERE / "console.png")
+
+
 if __name__ == "__main__":
     sys.path.insert(0, str(HERE.parent.parent))
     from tests.support.browser import screenshot
@@ -61,3 +75,4 @@ if __name__ == "__main__":
         screenshot(page, HERE / "evaluation.png", 1100, 915)
         subprocess.run([sys.executable, example.with_name("tuning.py"), "--html", page], check=True)
         screenshot(page, HERE / "tuning.png", 1100, 880)
+        asyncio.run(picture_the_console(folder))

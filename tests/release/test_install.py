@@ -46,4 +46,8 @@ def test_it_installs_outside_the_checkout_and_runs_the_first_examples(install, t
     run(command, "run", "app.py:flow", "a b", "--store", "runs.db", "--run-id", "a", cwd=tmp_path)
     run(command, "show", "a", "--store", "runs.db", "--html", "report.html", cwd=tmp_path)
     assert "<html" in (tmp_path / "report.html").read_text()
-    assert list(tmp_path.glob("venv/lib/*/site-packages/loopwright/py.typed"))
+    [installed] = tmp_path.glob("venv/lib/*/site-packages/loopwright")
+    assert (installed / "py.typed").exists()
+    source = ROOT / "src/loopwright"
+    templates = [path.relative_to(source) for path in source.glob("**/templates/*.*")]
+    assert templates and [path for path in templates if not (installed / path).exists()] == []

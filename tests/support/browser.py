@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 MERMAID_VERSION = "11.17.2"
@@ -36,6 +37,22 @@ def chromium(page, *flags):
         command += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={profile}"]
         command += ["--virtual-time-budget=20000", *flags, Path(page).resolve().as_uri()]
         return subprocess.run(command, capture_output=True, timeout=150, check=True).stdout.decode()
+
+
+@asynccontextmanager
+async def driven_chromium():
+    """Yield Chromium as Playwright drives it. It can reach no host but this one."""
+    from playwright.async_api import async_playwright
+
+    assert chromium_program(), "Chromium is not on PATH. Run scripts/test-views."
+    flags = [f"--disable-{name}" for name in _QUIET]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    async with async_playwright() as driver:
+        browser = await driver.chromium.launch(executable_path=chromium_program(), args=flags)
+        try:
+            yield browser
+        finally:
+            await browser.close()
 
 
 def screenshot(page, picture, width, height, *flags):

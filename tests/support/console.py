@@ -1,12 +1,10 @@
-"""`loopwright ui` in a process of its own, and a browser to use it with."""
+"""`loopwright ui` in a process of its own."""
 
 import re
 import subprocess
 import sys
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-
-from tests.support.browser import _QUIET, chromium_program
 
 TOUR = Path(__file__).parents[2] / "examples" / "tour.py"
 
@@ -31,19 +29,3 @@ def console_command(folder, *arguments, port=0):
             server.terminate()
             rest = server.stderr.read()
     assert "Traceback" not in rest, rest
-
-
-@asynccontextmanager
-async def driven_chromium():
-    """Yield Chromium as Playwright drives it. It can reach no host but this one."""
-    from playwright.async_api import async_playwright
-
-    assert chromium_program(), "Chromium is not on PATH. Run scripts/test-views."
-    flags = [f"--disable-{name}" for name in _QUIET]
-    flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    async with async_playwright() as driver:
-        browser = await driver.chromium.launch(executable_path=chromium_program(), args=flags)
-        try:
-            yield browser
-        finally:
-            await browser.close()
