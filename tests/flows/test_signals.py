@@ -107,6 +107,7 @@ async def test_by_default_a_signal_that_is_not_meant_is_feedback():
         "We aren't quite done",
         "Christophe has no motive.",
         "Is this really done?",
+        "Are we done",
         "Done, once the dates are in order.",
         "Cut the last line and you're done.",
         "Done, but the title is wrong.",

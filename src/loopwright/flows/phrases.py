@@ -48,7 +48,7 @@ _STATES = _any(
     r"(?:can|may)_(?:now_)?be_(?:considered|called|marked(?:_as)?)"
 )
 _PROPOSES = _any(
-    r"(?:we|you|i|loop|cycle)_(?:can|may|should|will) (?:we|i)'ll let's let_us please "
+    r"(?:we|you|i|loop|cycle)_(?:can|may|should|will) (?:we|i)'ll let's let_us "
     r"(?:time|safe|fine|ok|okay|ready|free|happy|enough)_to"
 )
 _LEAD = re.compile(rf"(?:^|{_STATES}|{_PROPOSES}) ?(?:{_FILLER} ?)*$")
@@ -104,6 +104,7 @@ _CONDITION = re.compile(
 )
 _CROSSED_OUT = re.compile(r"(?:\[ \]|~~|[\u2610\u2717\u2718\u274c\U0001f44e])[\W_]*$")
 _ASKED = re.compile(r"""[ *_`"')\]]*[?\uff1f](?!\W*(?:yes|true)\b)""")
+_INVERTED = re.compile(r"(?:is|are|can|should) (?:it|this|that|we|you|i)\b")  # with no "?"
 _DENIED = re.compile(
     r"[\W_]+(?:not (?:yet|quite|really)\b|(?:no|nope|not|false|0)[ *_`]*(?:$|[.,;!}\"'\r\n]))"
 )
@@ -226,9 +227,9 @@ def _read_sentence(before: str, signal: str, after: str, is_chosen: bool) -> Rea
     tail = _words(_CLAUSE_END.split(_CHEER.sub(",", closing), maxsplit=1)[0])
     if _NEGATION.search(lead) or _CONDITION.search(f"{opening} {closing}"):
         return "feedback"
-    if after[len(closing) :].startswith("?") and not _CONFIRMED.match(after[len(closing) :]):
-        return "feedback"
-    if _WITH_CHANGES.match(tail):
+    rest = after[len(closing) :]
+    is_question = rest.startswith("?") or _INVERTED.match(lead)
+    if (is_question and not _CONFIRMED.match(rest)) or _WITH_CHANGES.match(tail):
         return "feedback"
     if ends_in_a_letter(signal) and not _TAIL.fullmatch(tail):
         return "doubtful"
