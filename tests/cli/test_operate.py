@@ -1,10 +1,12 @@
 """The commands that look after a store: runs, questions, answer, prune and show --follow."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from loopwright.cli.commands import operate
+from tests.support.stores import sql
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +52,30 @@ def test_a_mistake_is_named(command, arguments, cause):
     command("run", "app.py:approve", "it", "--run-id", "job")
     code, _, err = command(*arguments.split())
     assert (code, cause in err) == (2, True)
+
+
+def test_a_late_answer_is_told_that_the_question_has_expired(command):
+    Path("late.py").write_text(
+        "from loopwright import ask\n"
+        "async def flow(text): return await ask('Pay?', bool, expires=60, default=False)\n"
+    )
+    command("run", "late.py:flow", "it", "--run-id", "job")
+    [question] = waiting(command)
+    sql("runs.db", "UPDATE loopwright_questions SET expires = 1")
+    code, _, err = command("answer", "job", question["id"], "yes")
+    assert (code, "expired at" in err) == (2, True)
+
+
+def test_a_worker_gets_a_runs_context_from_its_options(command):
+    Path("paying.py").write_text(
+        "from loopwright import ask, current_call\n"
+        "async def flow(text): return await ask('Pay?', bool) and current_call().context\n"
+        "def options(run): return {'context': run.run_id.upper()}\n"
+    )
+    command("run", "paying.py:flow", "it", "--run-id", "ada", "--context", "ADA")
+    command("answer", "ada", waiting(command)[0]["id"], "yes")
+    assert command("worker", "paying.py:flow", "--once", "--options", "paying.py:options").code == 0
+    assert json.loads(command("show", "ada", "--json").out)["output"] == "ADA"
 
 
 def test_runs_come_newest_first_across_pages(command, monkeypatch):

@@ -48,6 +48,8 @@ async def test_a_call_goes_to_the_client_and_its_result_comes_with_the_next_requ
     [call] = [c for m in chat.messages for c in m.get("toolCalls", ()) if c["id"] == call_id]
     assert json.loads(call["function"]["arguments"]) == {"x": 1}
     assert call_id not in [each.get("toolCallId") for each in chat.messages]
+    replies = [each for each in chat.messages if each["role"] == "assistant"]
+    assert all(each.get("content") or each.get("toolCalls") for each in replies)
     chat.target = app(flow, client_tools=["show_*"])  # another process; the page has lost the tool
     body = chat.body(result_of(call_id, "drawn"), state={"tab": 1})
     assert (await chat.post(json=body)).text == ("10 drawn" if beside else "drawn")
@@ -65,6 +67,7 @@ async def test_a_user_may_go_on_from_a_call_with_no_reply_between(app, results, 
     assert len(model.requests) == 2
     calls = [call.id for each in model.requests[-1].messages for call in each.tool_calls]
     assert len(calls) == len(set(calls)) and (not results or "drawn" in chat.said)
+    assert beside or calls == [call_id]
 
 
 async def test_a_tool_that_is_not_allowed_or_has_a_servers_name_is_left_out(app):

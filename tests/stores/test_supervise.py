@@ -12,10 +12,12 @@ from loopwright import (
     CycleFlow,
     Flow,
     LLMAgent,
+    Paused,
     ReplayError,
     SequentialFlow,
     Timeout,
     as_agent,
+    ask,
     current_call,
     read_result,
     sleep,
@@ -73,6 +75,39 @@ async def test_a_submitted_run_gets_its_options_budget_and_tags(store):
 
     await supervise([flow], store=store, options=options, once=True)
     assert (await read_result(run_id, store=store)).output == "acme greets Ada"
+
+
+async def approved_payment(store, **options):
+    async def approve(order):
+        return await ask("Pay?", bool)
+
+    async def pay(approved):
+        return f"paid {current_call().context}"
+
+    flow = SequentialFlow([approve, pay], name="refund")
+    with pytest.raises(Paused) as pause:
+        await flow.call("A7", store=store, run_id="r", **options)
+    await store.answer("r", {pause.value.questions[0].id: True})
+    return flow
+
+
+async def test_a_context_that_is_a_tag_comes_back_also_in_a_fork(store):
+    flow = await approved_payment(store, context="ada", tags={"a": "bob", "user": "ada"})
+    await supervise([flow], store=store, once=True)
+    await flow.submit_fork("r", store=store, before="pay", new_id="fork")
+    await supervise([flow], store=store, once=True)
+    for run_id in ("r", "fork"):
+        assert (await read_result(run_id, store=store)).output == "paid ada"
+
+
+@pytest.mark.parametrize("context", ["ada", None])
+async def test_a_run_waits_for_a_supervisor_that_has_its_context(store, location, caplog, context):
+    flow = await approved_payment(store, context="ada", tags={"user": "bob"})
+    await supervise([flow], store=store, once=True)
+    assert (await status(store, "r"), "began with a context" in caplog.text) == ("paused", True)
+    make_due(location)
+    await supervise([flow], store=store, options={"context": context}, once=True)
+    assert (await read_result("r", store=store)).output == f"paid {context}"
 
 
 async def test_submitting_twice_gives_one_run(store):

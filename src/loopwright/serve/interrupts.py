@@ -53,7 +53,8 @@ class Pause:
         for message in history[start:]:
             if isinstance(message, ui.AssistantMessage) and message.tool_calls:
                 calls = [call for call in message.tool_calls if call.id not in ids]
-                messages.append(message.model_copy(update={"tool_calls": calls or None}))
+                if calls or message.content:  # or else it would be an empty bubble
+                    messages.append(message.model_copy(update={"tool_calls": calls or None}))
             elif getattr(message, "tool_call_id", None) not in ids:
                 messages.append(message)
         for each in asked:

@@ -260,10 +260,18 @@ class Thread:
     async def _close_calls(self, last: RunInfo, pause: Pause, asked: ChatRequest) -> None:
         """Put front-end calls that the user has gone on from into the conversation."""
         voices = self._responder.speakers()
-        said = [each for each in await self.memory.transcript() if each.run_id == last.run_id]
+        transcript = await self.memory.transcript()
+        said = [each for each in transcript if each.run_id == last.run_id]
         name = next((each.agent for each in reversed(said) if each.agent in voices), None)
         if name is None:
             return
+        words, waiting = "", {call.id for call in pause.calls.values()}
+        asking, *after = transcript[-len(waiting) - 1 :]
+        asked_for = {call.id for call in asking.message.tool_calls}
+        if asked_for == waiting == {each.message.call_id for each in after}:
+            # The pause left them there as cancelled, and the model would see each of them twice.
+            await self.memory.rewind(asking.id)
+            words, said = asking.message.text, said[: -len(waiting) - 1]
         taken = {each.message.call_id for each in said}  # as not run, beside a call that did run
         calls, results = [], []
         for call in pause.calls.values():
@@ -273,7 +281,7 @@ class Thread:
             told = Message("tool", result.text or "Done.", result.images, files=result.files)
             results.append(replace(told, call_id=call_id, is_error=result.is_error))
         await self.memory.extend(
-            name, [Message("assistant", "", tool_calls=tuple(calls)), *results]
+            name, [Message("assistant", words, tool_calls=tuple(calls)), *results]
         )
 
     async def _replace(self, old: RunInfo, run_id: str) -> None:

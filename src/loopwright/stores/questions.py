@@ -73,8 +73,9 @@ class Questions:
         if any(len(text) > LARGEST_ANSWER for text in texts.values()):
             raise ConfigError(f"An answer takes at most {LARGEST_ANSWER:,} characters of JSON.")
         # Checking a type may import a library, so it is done before the run is locked.
+        # For a question that is closed, a wrong type would hide the cause.
         for key, offer in offers.items():
-            sql = f"{_LISTED} WHERE r.id = ? AND q.id = ?"
+            sql = f"{_LISTED} WHERE r.id = ? AND q.id = ? AND {_IS_OPEN}"
             for row in await self._pool.select(sql, name, key):
                 check_listed(_body(unescape(row[0]), *row[4:7]), offer)
 

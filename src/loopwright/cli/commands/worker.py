@@ -13,7 +13,7 @@ import click
 
 from ...core.agents.base import BaseAgent
 from ..exits import CommandError, echo_stderr, exit_process, on_signals
-from ..loading import load_flows
+from ..loading import load_flows, load_function
 from ..options import check_store_folder, store_option
 from ..streams import redirect_user_output
 from ..workspace import workspace_of, workspace_options
@@ -45,6 +45,11 @@ from ..workspace import workspace_of, workspace_options
     help="How long runs get to finish at shutdown, before they are handed on.",
 )
 @click.option("--once", is_flag=True, help="Without Temporal: stop when no run is due.")
+@click.option(
+    "--options",
+    metavar="app.py:function",
+    help="Without Temporal: a function of a RunInfo that gives call options, such as a context.",
+)
 @workspace_options
 def worker(targets: tuple[str, ...], store: str, **settings: Any) -> None:
     """Keep the stored runs of these flows going.
@@ -55,16 +60,19 @@ def worker(targets: tuple[str, ...], store: str, **settings: Any) -> None:
     Ctrl-C or SIGTERM shuts it down gracefully, and a second one skips the grace period.
     """
     threads = set(threading.enumerate())
-    once = settings.pop("once")
+    once, function = settings.pop("once"), settings.pop("options")
     workspace = workspace_of(*map(settings.pop, ("workspace", "protect", "setup")))
+    if function and workspace:
+        raise CommandError("Leave out --workspace, and have the --options function give it.")
     with redirect_user_output():
         flows = load_flows(targets)
         if not (settings["temporal"] or settings["task_queue"] or _is_temporal_configured()):
             check_store_folder(store)
             limits = settings["concurrency"], settings["grace"]
-            asyncio.run(_supervise(flows, store, *limits, once, {"workspace": workspace}))
-        elif once or workspace:
-            option = "--once" if once else "--workspace"
+            options = load_function(function, "function") if function else {"workspace": workspace}
+            asyncio.run(_supervise(flows, store, *limits, once, options))
+        elif once or workspace or function:
+            option = "--once" if once else "--workspace" if workspace else "--options"
             raise CommandError(f"{option} is for a worker without Temporal. Leave out one of them.")
         else:
             settings["task_queue"] = settings["task_queue"] or "loopwright"

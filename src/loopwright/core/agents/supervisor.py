@@ -18,7 +18,7 @@ from typing import Any
 import anyio
 
 from ..journal.format.entries import HEADER, Entry
-from ..journal.runs import SUPERVISED, Supervised, claim, give_back
+from ..journal.runs import SUPERVISED, Supervised, claim, context_from_tags, give_back
 from ..journal.setbacks import MOST_SETBACKS, count_setback, is_suspect, set_aside
 from ..journal.store import Lease, RunInfo, Store, checked_store
 from ..journal.stored import find_entry
@@ -62,7 +62,8 @@ async def supervise(
 
     It goes on until it is cancelled, which hands its runs on to the next supervisor. With `once`,
     it returns when no run is due or under way. `options` are those of `resume`, or a plain or
-    async function that gives them for a `RunInfo`. At most `concurrency` runs are at work at once.
+    async function that gives them for a `RunInfo`. A run that began with a `context` needs it from
+    them, unless it is the value of one of its tags. At most `concurrency` runs are at work at once.
 
     A run's own failure is in the store and the log, and is not raised. Raises `StoreError` only
     if the store cannot be reached at the start, or with `once`.
@@ -188,7 +189,9 @@ class Supervisor:
         store, info = self._store, lease.before
         try:
             flow = as_started(self._flows[info.flow], header)
-            options = await self._options_for(info)
+            options = dict(await self._options_for(info))
+            if "context" not in options:
+                options["context"] = context_from_tags(info, header)
             SUPERVISED.set(supervised)
             await flow.resume(info.run_id, store=store, **options)
         except Paused:

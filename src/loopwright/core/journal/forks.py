@@ -252,6 +252,8 @@ class _Copy:
     def _header(self, header: Entry) -> Entry:
         checked_header(self._run_id, header)
         own = {name: value for name, value in header.items() if name not in _OF_THE_ORIGINAL}
+        if "context" in own:
+            own.setdefault("context_salt", own["nonce"])
         # With a new nonce, a service takes what the fork does for new requests, as they are.
         return own | {"format": FORMAT, "nonce": os.urandom(16).hex()}
 

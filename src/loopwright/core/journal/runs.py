@@ -50,7 +50,7 @@ from .notices import notice_key
 from .questions import listing_of, question_to_json
 from .record import place_in
 from .seals import message_hash
-from .store import Lease, RunStatus, Store, due_before, status_before
+from .store import Lease, RunInfo, RunStatus, Store, due_before, status_before
 
 STORE: Key[Store | None] = Key(None)
 _OFFERS: Key[Mapping[str, Entry]] = Key({})  # a run inside another finds its answers here
@@ -253,7 +253,7 @@ def _check_context(call: Call, journal: Journal, header: Entry) -> None:
     """Refuse to give one user's run to a call for another. `resume` may bring any context."""
     if (context := call.options.get("context")) is None:
         return
-    check = fingerprint([header["nonce"], context, hash_of_insides(context)])[:16]
+    check = _context_hash(header, context)
     if not journal.header:
         header["context"] = check
     elif header.get("context", check) != check:
@@ -262,6 +262,29 @@ def _check_context(call: Call, journal: Journal, header: Entry) -> None:
             "someone else. Use a new run_id or, to go on with it all the same, "
             "flow.resume(run_id, store=store, context=...)."
         )
+
+
+def _context_hash(header: Entry, context: Any) -> str:
+    salt = header.get("context_salt", header["nonce"])
+    return fingerprint([salt, context, hash_of_insides(context)])[:16]
+
+
+def context_from_tags(run: RunInfo, header: Entry) -> str | None:
+    """Return the context that a run began with, which its hash tells from the other tags' values.
+
+    Raises `ConfigError` if it is none of them: with no context, a permission or a tool would act
+    for nobody, or for everybody.
+    """
+    if "context" not in header:
+        return None
+    for value in run.tags.values():
+        if _context_hash(header, value) == header["context"]:
+            return value
+    raise ConfigError(
+        f"Run {run.run_id!r} began with a context, which a store does not keep. Give its "
+        'supervisor options=lambda run: {"context": ...} (--options), or a context of None if the '
+        "run needs none."
+    )
 
 
 def _take_message(call: Call, journal: Journal, codec: Codec, new: Entry | None) -> None:
