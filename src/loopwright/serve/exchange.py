@@ -66,6 +66,7 @@ class Exchange:
         self._asked = asked
         self._stream = stream
         self._live = Translator(chat.responder, chat.show)
+        self._ids: dict[str, Any] = {"thread_id": asked.thread_id, "run_id": asked.run_id}
         self._held = [each.id for each in asked.messages]  # by the client
         self._run_id: str | None = None  # of the run that it has streamed
         self._problem: Refusal | None = None
@@ -178,7 +179,8 @@ class Exchange:
                 self._run_id, self._problem = turn.run_id, None
                 options["tags"] |= turn.tags
                 run = thread.flow.start(turn.message, run_id=turn.run_id, **options)
-                return await stack.enter_async_context(run)
+                await stack.enter_async_context(run)
+        return run
 
     @asynccontextmanager
     async def _owning(self) -> AsyncIterator[None]:
@@ -249,8 +251,9 @@ class Exchange:
 
     def _begin(self) -> None:
         if not self._stream.has_begun:
-            ids = {"thread_id": self._asked.thread_id, "run_id": self._asked.run_id}
-            self._stream.put([ui.RunStartedEvent(**ids, protocol_version=ui.PROTOCOL_VERSION)])
+            self._stream.put(
+                [ui.RunStartedEvent(**self._ids, protocol_version=ui.PROTOCOL_VERSION)]
+            )
 
     async def _conclude(self) -> None:
         thread, problem = self._thread, self._problem
@@ -278,8 +281,7 @@ class Exchange:
         # A client learns only from RUN_FINISHED which interrupts are open, and sends nothing while
         # it believes that one is. The protocol lets an error follow that event.
         if problem is None or pause is not None or self._asked.resume:
-            ids = {"thread_id": self._asked.thread_id, "run_id": self._asked.run_id}
-            self._stream.put([ui.RunFinishedEvent(**ids, **ending)])
+            self._stream.put([ui.RunFinishedEvent(**self._ids, **ending)])
         if problem is not None:
             self._stream.put([_error(problem)])
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ag_ui import core as ui
 
-from loopwright import File, HandoffFlow, Message, StoppedByGuard, TranscriptEntry
+from loopwright import File, HandoffFlow, Image, Message, StoppedByGuard, TranscriptEntry
 from loopwright.stores import RunInfo, StoredRun
 
 from .inputs import ANSWERED, IMPORTED
@@ -137,7 +137,8 @@ def _imported(entry: TranscriptEntry, voices: Mapping[str, Voice]) -> ui.Message
 
 def _user(message_id: str, message: Message, *, is_answered: bool = False) -> ui.UserMessage:
     parts: list[Any] = [ui.TextPart(text=message.text)]
-    for each in (*message.images, *message.files):
+    attached: list[Image | File] = [*message.images, *message.files]
+    for each in attached:
         kind, found, data = each.url.removeprefix("data:").partition(";base64,")
         if found:
             part = ui.ImagePart if kind.startswith("image/") else ui.DocumentPart

@@ -203,11 +203,11 @@ class _ToolCall:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._report_progress)
                 try:
-                    return await self._run(message)
+                    outcome = await self._run(message)
                 except Exception as error:  # inside the group, which would wrap it
-                    return _refused(error)
-                finally:
-                    self._finished.close()
+                    outcome = _refused(error)
+                self._finished.close()
+        return outcome
 
     async def _report_progress(self) -> None:
         """Report each step, and during a long one that it still works, or the host gives up."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from ...serve import FlowServer
 
-Supervise = Callable[[], Awaitable[None]]
+Supervise = Callable[[], Coroutine[Any, Any, None]]
 _RULES = {"all": lambda _: True, "none": lambda _: False}
 
 
