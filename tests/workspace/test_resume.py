@@ -18,6 +18,7 @@ from loopwright import (
     WorkspaceError,
     as_agent,
     ask,
+    ask_first,
     current_cycle,
     read_result,
 )
@@ -102,8 +103,8 @@ async def test_what_a_person_wrote_during_an_approval_outlives_a_resume(repo, st
         return True
 
     def build(then):
-        model = ScriptedModel([tool_call("shell", command="printf 1 > code"), "done"])
-        agent = LLMAgent(model=model, tools=[shell_tool()])
+        model = ScriptedModel([tool_call("write_file", path="code", content="1"), "done"])
+        agent = LLMAgent(model=model, tools=file_tools(), permissions=[ask_first("write_file")])
         return SequentialFlow([agent, writes({}, then=then)])
 
     with pytest.raises(OSError):

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..core.agents.current import current_call
 from ..core.kernel.call import CURRENT
+from ..core.runtime.threads import insist_on_finishing
 from ..core.values.errors import ConfigError
 from ..core.workspace import files_of
 from ..core.workspace.commands import Ran, environment_for, run_command, stoppable
@@ -16,10 +17,13 @@ from ..core.workspace.tree import WorkingTree
 
 def current_files() -> WorkingTree:
     """Return the files of the call in progress, with their folder ready."""
-    _ = current_call().workspace  # which raises if there is none
     call = CURRENT.get()
     files = None if call is None else files_of(call)
+    if files is None:
+        _ = current_call().workspace  # which raises, and says what to pass
     assert files is not None
+    insist_on_finishing()
+    files.path(is_tame=True)
     return files
 
 
