@@ -2,7 +2,7 @@
 
 import pytest
 
-from loopwright import CycleFlow, Workspace, WorkspaceError, as_agent, current_cycle
+from loopwright import ConfigError, CycleFlow, Workspace, WorkspaceError, as_agent, current_cycle
 from loopwright.datasets import evaluate, load_evaluation, read_rows, run_rows, tune
 from loopwright.stores import SQLiteStore
 from loopwright.workspace import passes
@@ -67,6 +67,13 @@ async def test_tests_that_hang_fail_their_row_and_are_no_fault_of_the_scorer(tmp
     repo = make(tmp_path / "repo", {"code": "0"})
     found = await evaluate(add, [{"n": "1"}], scorer=hangs, workspace=repo, failure_score=-5)
     assert (found["add"].mean, found["add"].failed) == (-5, 0)
+
+
+async def test_a_scorer_of_files_with_no_folder_is_refused_before_any_row_runs():
+    ran = []
+    with pytest.raises(ConfigError, match="the rows have no folder"):
+        await evaluate(lambda n: ran.append(n), [{"n": "1"}], scorer=passes("true"))
+    assert not ran
 
 
 async def test_a_row_that_changed_a_protected_file_does_not_pass(tmp_path):

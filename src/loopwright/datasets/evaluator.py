@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from ..core.agents.base import AgentLike, BaseAgent, outline, unwrapped
 from ..core.agents.functions import as_agent
+from ..core.agents.rounds import judges_files
 from ..core.kernel.call import CURRENT
 from ..core.layers.replies import RowReplies, RunReplies, row_sample
 from ..core.runtime.semaphore import Semaphore
@@ -78,6 +79,12 @@ class Evaluator:
         self._repeats = checks.count("repeats", repeats)
         self._loop = loop
         self.runner = Runner(concurrency, options, evaluates=True)
+        needs_files = isinstance(scorer, BaseAgent) and judges_files(scorer)
+        if needs_files and not self.runner.workspaces.is_in_use:
+            raise ConfigError(
+                'The scorer judges files, and the rows have no folder. Pass workspace="repo" '
+                "(--workspace repo), or a function that gives each row's."
+            )
         self._concurrency = concurrency
         self.cases = Cases(message, key, self.runner.workspaces)
         self._flows: dict[str, BaseAgent[Any, Any]] = {}

@@ -211,7 +211,7 @@ class Rounds(Generic[Round]):
 
     def wants_start_judged(self, judge: Any) -> bool:
         """Say whether this judge should score the files first: every edit may make them worse."""
-        return self._files is not None and self._uses_best and _judges_files(as_agent(judge))
+        return self._files is not None and self._uses_best and judges_files(as_agent(judge))
 
     def note_start(self, verdict: Any) -> None:
         """Take a verdict on the files as they are. A first edit that scores lower is taken back."""
@@ -564,12 +564,12 @@ def with_children(call: Call) -> Iterator[tuple[Call, Call | None]]:
         child = each
 
 
-def _judges_files(judge: Any) -> bool:
+def judges_files(judge: Any) -> bool:
     traits = judge._call_traits
     if traits.wraps:
-        return _judges_files(judge._parts[0])
+        return judges_files(judge._parts[0])
     if traits.kind == "panel":
-        return all(map(_judges_files, judge._parts))
+        return all(map(judges_files, judge._parts))
     return bool(traits.judges_files)
 
 
