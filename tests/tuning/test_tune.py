@@ -90,6 +90,26 @@ async def test_the_baseline_stays_if_nothing_beats_it():
     assert str(tuning).startswith("Keep the flow as it is")
 
 
+async def test_a_scorers_failures_on_the_baseline_are_no_gain():
+    def scorer(output, row):
+        return float(output)
+
+    baseline = step(lambda n: "one" if n % 2 else 1)
+    rivals = {"same": step(lambda n: 1)}
+    with pytest.warns(LoopwrightWarning):
+        tuning = await tune(baseline, rows(60), message="task", scorer=scorer, rivals=rivals)
+    assert (tuning.name, tuning.verdict, tuning.comparison.wins) == ("same", "cannot tell", 0)
+    assert "where the scorer failed on the baseline's output" in str(tuning)
+
+
+async def test_a_dearer_winner_that_is_only_as_good_is_not_recommended():
+    hidden = await held_out()
+    baseline = step(lambda n: n in hidden)
+    tuning = await race(baseline, rivals={"dear": step(lambda n: 1, 0.03)}, tolerance=0.2)
+    assert tuning.verdict == "as good"
+    assert str(tuning).startswith('The search chose the rival "dear", for 3 times the cost, but')
+
+
 async def test_a_winner_that_fails_on_fresh_rows_is_not_returned():
     hidden = await held_out()
     rivals = {"lucky": step(lambda n: n not in hidden)}

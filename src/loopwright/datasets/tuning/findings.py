@@ -91,6 +91,12 @@ class Findings:
                 f"The search chose {name}{self._for_the_cost}, but {self.held_out:,} fresh rows "
                 f"cannot tell {doubt}."
             )
+        own, base = test.costs
+        if test.verdict == "as good" and round(own, 12) > round(base, 12):
+            return (
+                f"The search chose {name}{self._for_the_cost}, but on fresh rows it is not "
+                "clearly better."
+            )
         gain = "as well"
         if test.verdict == "better":
             gain = f"{self.gap(test.comparison.difference).lstrip('+')} higher"

@@ -265,6 +265,7 @@ class Tuner:
                     f"{one_line(variant.name)} failed or could not be scored, first with "
                     f"{one_line(errors[0], 300).rstrip('.')}."
                 )
+        rows = self._without_unearned_wins(winner, rows)
         own, base = board.sample(winner, rows), board.sample(baseline, rows)
         crash = None if winner is baseline else board.crash(winner, rows)
         if winner is baseline:
@@ -283,6 +284,29 @@ class Tuner:
             crash=crash,
             misses_on_cost=winner is not baseline and self._goal.misses_on_cost(own, base),
         )
+
+    def _without_unearned_wins(self, winner: Variant, rows: list[Group]) -> list[Group]:
+        """Leave out the rows that the winner would win only because the scorer failed.
+
+        One where it failed on the winner stays, or a flow could hide its worst outputs so.
+        """
+
+        def unscored(variant: Variant, group: Group) -> int:
+            trials = self._board.trials(variant, [group])
+            return sum(bool(trial.ending.scorer_error) for trial in trials)
+
+        fair = [row for row in rows if unscored(self._baseline, row) <= unscored(winner, row)]
+        if len(fair) < 2:
+            raise ConfigError(
+                "The scorer failed on the baseline's outputs in nearly all the held-out rows, so "
+                "nothing can be compared. Mend it, and have it return 0 for a bad output."
+            )
+        if len(fair) < len(rows):
+            self.problems.append(
+                f"The final test leaves out {format_count(len(rows) - len(fair), 'row')} where "
+                "the scorer failed on the baseline's output, since that is no evidence of a gain."
+            )
+        return fair
 
     def _result(self, race: Race, winner: Variant, test: FinalTest, searched: int) -> Tuning:
         samples = race.samples()
