@@ -1,6 +1,7 @@
 """The commands that look after a store: runs, questions, answer, prune and show --follow."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,9 @@ def test_a_worker_gets_a_runs_context_from_its_options(command):
     )
     command("run", "paying.py:flow", "it", "--run-id", "ada", "--context", "ADA")
     command("answer", "ada", waiting(command)[0]["id"], "yes")
+    command("worker", "paying.py:flow", "--once")
+    assert re.search("put off until .* began with a context", command("show", "ada").out)
+    sql("runs.db", "UPDATE loopwright_runs SET due = 1")
     assert command("worker", "paying.py:flow", "--once", "--options", "paying.py:options").code == 0
     assert json.loads(command("show", "ada", "--json").out)["output"] == "ADA"
 

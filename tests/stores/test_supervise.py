@@ -24,6 +24,7 @@ from loopwright import (
     supervise,
 )
 from loopwright.core.agents import supervisor
+from loopwright.stores import read_run
 from loopwright.testing import ScriptedModel, tool_call
 from tests.support.clocks import move_clock
 from tests.support.stores import process, sql, together
@@ -105,9 +106,11 @@ async def test_a_run_waits_for_a_supervisor_that_has_its_context(store, location
     flow = await approved_payment(store, context="ada", tags={"user": "bob"})
     await supervise([flow], store=store, once=True)
     assert (await status(store, "r"), "began with a context" in caplog.text) == ("paused", True)
+    assert isinstance((await read_run("r", store=store)).setback, ConfigError)
     make_due(location)
     await supervise([flow], store=store, options={"context": context}, once=True)
     assert (await read_result("r", store=store)).output == f"paid {context}"
+    assert (await read_run("r", store=store)).setback is None
 
 
 async def test_submitting_twice_gives_one_run(store):

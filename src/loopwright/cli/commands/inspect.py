@@ -21,6 +21,7 @@ from ...core.values.text import to_plain, to_text
 from ...observe.formatting import (
     escape_controls,
     format_duration,
+    format_error,
     format_usage,
     one_line,
     pretty_text,
@@ -67,6 +68,8 @@ def show(
         status, reason = ending(result)
         if status == "unfinished":
             reason = "a process has it, or died while it did" if info.status == "running" else ""
+        if stored.setback is not None and info.due is not None:
+            reason = f"put off until {local_time(info.due)} by {format_error(stored.setback)}"
         facts = {
             "run": info.run_id,
             "flow": info.flow,

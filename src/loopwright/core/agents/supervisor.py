@@ -204,7 +204,8 @@ class Supervisor:
 
     async def _put_off(self, lease: Lease, error: BaseException) -> None:
         """Try later a run that could not start: another supervisor may have the code that fits."""
-        count = await count_setback(self._store, lease)
+        cause = error if isinstance(error, Exception) else None
+        count = await count_setback(self._store, lease, cause)
         if count >= MOST_SETBACKS:
             await self._set_aside(lease, f"it could not go on ({type(error).__name__}: {error})")
         else:

@@ -22,7 +22,7 @@ async def is_suspect(store: Store, run_id: str) -> bool:
     return known["count"] >= 2 and not await store.read(run_id, after=known["position"], limit=1)
 
 
-async def count_setback(store: Store, lease: Lease) -> int:
+async def count_setback(store: Store, lease: Lease, error: Exception | None = None) -> int:
     """Record one more, and return how many there have been since the journal last grew."""
     header = await find_entry(store, lease.run_id, HEADER) or {}
     known = header.get("setbacks", _NONE)
@@ -31,6 +31,8 @@ async def count_setback(store: Store, lease: Lease) -> int:
         position = rows[-1].position
     count = 1 if position > known["position"] else known["count"] + 1
     header["setbacks"] = {"count": count, "position": position}
+    if error is not None:
+        header["setbacks"]["error"] = error_to_json(error)
     await store.append(lease, [(HEADER, dump(header))])
     return count
 

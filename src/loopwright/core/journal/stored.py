@@ -69,6 +69,7 @@ class StoredRun:
         parameters: Those that `--set`, `--parameters` or `submit_fork` gave its flow.
         forked_from: Its original, if it is a fork.
         budget: The one that a resume keeps, unless it is given another.
+        setback: Why a supervisor could not go on with it, until it is next tried at `info.due`.
     """
 
     info: RunInfo
@@ -79,6 +80,7 @@ class StoredRun:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     forked_from: ForkOrigin | None = None
     budget: Budget | None = None
+    setback: Exception | None = None
 
     @property
     def requests(self) -> list[SentRequest]:
@@ -138,7 +140,16 @@ async def read_run(
     shown = None if is_hidden and not unchecked else message
     parameters = header.get("parameters", {})
     budget = Budget(**header["budget"]) if "budget" in header else None
-    return StoredRun(info, shown, result, questions, refusal, parameters, _origin(header), budget)
+    origin, setback = _origin(header), await _setback(store, info, header)
+    return StoredRun(info, shown, result, questions, refusal, parameters, origin, budget, setback)
+
+
+async def _setback(store: Store, info: RunInfo, header: Entry) -> Exception | None:
+    known = header.get("setbacks", {})
+    if "error" not in known or info.due is None or info.status == "running":
+        return None
+    has_gone_on = await store.read(info.run_id, after=known["position"], limit=1)
+    return None if has_gone_on else error_from_json(known["error"])
 
 
 async def read_summary(info: RunInfo, *, store: Store) -> RunSummary:
