@@ -6,6 +6,8 @@ import re
 from importlib import import_module
 from pathlib import Path
 
+from loopwright.core.values.cached import cached_property
+
 PAGE = Path(__file__).parent.parent / "docs" / "reference" / "api.md"
 MODULES = [
     "loopwright",
@@ -77,7 +79,7 @@ def members(kind):
             if name in seen or (name.startswith("_") and name not in SPECIAL):
                 continue
             seen.add(name)
-            if isinstance(member, property):
+            if isinstance(member, property | cached_property):
                 yield name, member
             elif inspect.isroutine(function := getattr(kind, name, None)) and callable(function):
                 prefix = "async " * inspect.iscoroutinefunction(function)
@@ -124,6 +126,7 @@ EXPORTED = {name for module in MODULES for name in import_module(module).__all__
 BUILT_IN = (ValueError, LookupError, TimeoutError)
 NEVER_CONSTRUCTED = {
     "BatchSummary",
+    "ChatApp",
     "Comparison",
     "CycleEstimate",
     "Estimate",
@@ -135,10 +138,12 @@ NEVER_CONSTRUCTED = {
     "Loop",
     "Node",
     "RemoteFlow",
+    "Rounds",
     "Run",
     "SQLStore",
     "State",
     "Tool",
+    "Tuning",
 }
 # These are values, which cannot carry a docstring of their own.
 VALUES = {

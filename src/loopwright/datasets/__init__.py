@@ -1,4 +1,15 @@
-"""Run a flow over many rows, measure whether its loop is worth the money, and tune it."""
+"""Run a flow over many rows, measure whether its loop is worth the money, and tune it.
+
+Where to look:
+
+    files.py                   picks a reader: `delimited.py`, `workbook.py` or `json_rows.py`. The
+                               two for tables share `header.py` and `records.py`
+    cases.py                   checks the rows before any runs, and holds them on disk
+    runner.py, versions.py     run rows beneath one call, each under an id with the flow's version
+    out_file.py, formats.py    write any results beside their rows, safely and in order
+    batch_output.py, lines.py  a batch's own fields, and which of its earlier lines stay
+    evaluator.py               scores any flows on any rows, and holds the replies that they share
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,10 @@
-"""An evaluation as a JSON file. `docs/reference/datasets.md` describes the format."""
+"""An evaluation as a JSON file.
+
+It is one object with `format` and `version`, the evaluation's `spent`, `scorer_usage` and
+`unfinished`, its `rows` and its `flows`. A row has its `key`, its `input` and the `identity` by
+which it is paired. A flow has its `name` and `rows`: for each row, a run for each repeat, as
+`_trial_to_json` writes it. A usage is a list, as in a journal.
+"""
 
 from __future__ import annotations
 

@@ -1,1 +1,18 @@
-"""Recording a run, and replaying it. docs/reference/journal.md describes what is stored."""
+"""Recording a run, and replaying it. docs/reference/journal.md describes what is stored.
+
+Where to look:
+
+    writer.py, reader.py      entries on their way to the store, and back
+    replay.py                 whether an effect is replayed, run or refused
+    format/                   entries and values as JSON
+    history.py                a loop's state in its stored form
+    checkpoints.py            the positions that a resume may skip; `loop_checkpoints.py` saves a
+                              loop's state, and `window.py` reads some cycles by them
+    seals.py                  what a guard has passed, in place of the entries beneath it
+    forks.py                  the entries before a point, as a new run
+    timers.py, idle.py        deadlines, and pausing a run in which nothing else can go on
+    notices.py, event_log.py  what other processes are told; `news.py` fetches what they have left
+    stored_log.py             a memory's log as rows
+    replies.py                the replies that the runs of a row share
+    tree.py, stored.py        a run's `Result`s from its entries, with its outcome over the root
+"""

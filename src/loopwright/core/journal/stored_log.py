@@ -1,6 +1,17 @@
 """A memory's log as rows in a store, so that a turn reads and writes only what is new.
 
-docs/reference/journal.md describes the rows.
+The rows are JSON, and are applied in order. Each has a `kind`:
+
+    entry          adds `message` to the conversation of `agent`, with `id`, `at` and perhaps
+                   `run_id`, `writer` and `check` (its hash). With `only` set to `model`, it is not
+                   in the transcript; 0.2.0's `transcript` is ignored
+    file           holds a `url` of 200 characters or more, which messages give as {"file": id}
+    selection      makes the conversation of `agent` just the entries with these `ids`
+    removal        says that the rows of these `ids`, which `writer` had added, have been deleted
+    receipt        has the `marks` of a `writer` that has finished, and its `edition` and
+                   `compacted`, as `ended` does in `layers/memory/saved.py`
+    old receipts   has the first release's `receipts`
+    cut            does nothing: it is the row that a `clear` or a `rewind` writes
 """
 
 from __future__ import annotations

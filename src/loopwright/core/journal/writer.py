@@ -1,4 +1,8 @@
-"""Writing entries in batches that no cancellation reaches."""
+"""Writing entries in batches that no cancellation reaches.
+
+With one of our stores, a write is a job for one of its pool's threads, whose end is a callback on
+the event loop. With any other, or ours with `append` replaced, it is a task that awaits `append`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,16 @@
-"""A value's canonical form and hash. Both are part of the stored format: never change them."""
+"""A value's canonical form and hash. Both are part of the stored format: never change them.
+
+A hash is the first 32 hex digits of the SHA-256 of a value's canonical JSON: ASCII, with sorted
+keys and no spaces. In that JSON:
+
+- a dataclass or pydantic model is an object, without the fields that are null, false, 0 or empty;
+- a tuple is a list, a set a sorted list, an enum its value, and bytes their hex digits;
+- an exception is "<error>", and an iterator "<iterator>";
+- a value inside itself, or over 100 deep, is "<nested>";
+- anything else is pydantic's JSON for it, or else "<ClassName>";
+- a list of 16 items or more, in the top four levels, is {"<list>": H}, where H is the whole
+  SHA-256 of its items' JSON, each followed by a comma.
+"""
 
 from __future__ import annotations
 

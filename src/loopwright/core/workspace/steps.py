@@ -3,6 +3,13 @@
 A replay skips a step's code, and so its writes. So the entry that holds a step's value also holds
 its edit: the snapshots before and after, and the objects between them. They are stored together or
 not at all. A step that fails or is cancelled leaves no edit, in the journal or in the folder.
+
+In the journal, the entry `KEY:workspace` has `version` 1, the snapshots `base` and `left`,
+`ignored`, `protect`, `copy`, and a `pack` that leads from `left` back to `base`. An effect's `edit`
+has the snapshots `old` and `new`, a `number` that orders the edits of one folder, whether it is
+`shared` from another attempt, and a `pack`. A loop's checkpoint has `files`, and an outcome and
+each cycle `changes`. A pack is git's, in base64. A snapshot is a tree's id and, after a hyphen,
+that of a JSON blob with unusual modes and empty folders.
 """
 
 from __future__ import annotations

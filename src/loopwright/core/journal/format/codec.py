@@ -1,4 +1,18 @@
-"""Values to JSON and back, by the annotations of the step that made them."""
+"""Values to JSON and back, by the annotations of the step that made them.
+
+A stored value has these fields:
+
+    value     the JSON, without what `shared` lists
+    form      `typed` if the annotation decodes it; the name of one of our classes, such as
+              `Verdict` or `Message`; `pieces` for a list of texts, pictures and files, in which a
+              file is an object with a `name`; or `part` for the index of a part that a flow chose
+    hint      for plain JSON, a CRC-32 of the annotation without module names. If that has changed,
+              the value is validated
+    shared    a list of [path, source, side]: the list, text or dict at `source` in the step's
+              input goes at the `start` or the `end` of the one at `path`
+    binary    the paths in `value` whose text is bytes in base64
+    patches   what to change in the decoded value to make it the step's own
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,15 @@
-"""Stored exceptions: to JSON without their secrets, and back as copies."""
+"""Stored exceptions: to JSON without their secrets, and back as copies.
+
+An error has `classes`, each `module:name` and its own first. The library's are `loopwright:name`,
+whatever follows `loopwright` there. It has `text`, and as needed `repr`, `attributes`, `details`
+and, for a group, `args` and `members`. `attributes` holds scalars. `details` holds the others,
+among them `args`, `__notes__` and `__cause__`, each as [tag, content]. The tags are `list`,
+`tuple`, `set`, `frozenset`, `dict` (as pairs), `bytes` (as UTF-8 with surrogate escapes), `enum`
+(class and value), `error` and, as text, `float`, `decimal`, `date`, `datetime`, `uuid`, `path` and
+`posix`.
+
+Any text that quotes a key from one of a run's errors is hashed and stored with `[hidden]` there.
+"""
 
 from __future__ import annotations
 

@@ -7,6 +7,18 @@ refused. Storing every value in a format of our own would lose what validation g
 and classes that gain a field while a run waits.
 
 A patch that does not fit the decoded part is passed over, since the annotation may have changed.
+
+A patch is an object for one part of a value. A *label* is a dict's key if that is text, and
+otherwise the first 12 digits of the hash of a key or of a set's member.
+
+    fields, items     the patches of the parts inside it, by field name and by index
+    members, values   by label, those of a set's members or a dict's keys, and of a dict's values
+    is                the scalar itself, such as 0 where the annotation gives 0.0
+    class             `module:name` of a subclass of a built-in type, such as a `Counter`
+    set, declared     a pydantic model's fields that were set; those that validation took for extras
+    order             the labels, as the set or dict iterated
+    zone, fold        a `ZoneInfo`'s key, [seconds, name] for a fixed offset, or null; and the fold
+    maxlen, factory   a deque's bound; the name of a defaultdict's factory
 """
 
 from __future__ import annotations

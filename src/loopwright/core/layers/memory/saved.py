@@ -1,4 +1,15 @@
-"""A memory as one JSON text. docs/reference/journal.md describes the format."""
+"""A memory as one JSON text.
+
+It is an object with `version` (1) and `conversations`, which are lists of messages by agent name.
+A *writer* is a hash of one call of a stored run and an agent's name. These fields are optional:
+
+    entries    by agent name, [id, time, run id] for each message. Another length is ignored
+    marks      by writer, [hash, id] for each message that it has added. 0.2.0's third is ignored
+    ended      by writer that has finished: the run's `revision` with a hash of its last turn, and
+               whether it compacted
+    receipts   the first release's form of those two: the number of messages, their hash, the
+               `revision` with a hash of the last reply, and whether it compacted
+"""
 
 from __future__ import annotations
 
