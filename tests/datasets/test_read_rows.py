@@ -129,6 +129,7 @@ def test_a_file_with_no_rows(read, content, name):
         ("Hello\nWho wrote Emma?\n", "the header or the first row"),
         ("Summarise\nWrite a slogan\n", "the header or the first row"),
         ("ann@example.com,Ann\nbo@example.com,Bo\n", "the header or the first row"),
+        ("Who,,Facts\nname,city,age\nAnn,Oslo,31\n", "line 1 could be the header, or a title"),
         ("Ann,Oslo\nBo,Rome\nCy,New York\n", "the header or the first row"),
         ("dog,hund\ncat,katt\n", "the header or the first row"),
         ("name,weight,height\n,kg,(cm)\nAnn,70,180\n", "line 2: this looks like a line of units"),

@@ -105,9 +105,11 @@ def _heads_a_list(first: Record, rival: Record) -> bool:
 
 
 def _could_be_title(first: Record, below: Sequence[Record]) -> bool:
-    """Say whether an empty line sets it off from names, although the rows have none between."""
+    """Say whether it stands above names, and has gaps as merged cells leave, or is set off."""
     if len(below) < 2 or not all(map(_is_name, below[0].filled)):
         return False
+    if len(first.filled) < len(below[0].filled) and _names_numbers(below[0], below[1:]):
+        return True
     return first.next_line < below[0].line and below[0].next_line == below[1].line
 
 

@@ -14,7 +14,7 @@ NAME_THE_HEADER = "name the header's line: --header N in a command, header=N in 
 _TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum)\b.{0,20}", re.IGNORECASE)
 _AMOUNT = re.compile(r"(\W*\d[\W\d]*|=.*)")
 _UNIT = re.compile(
-    r"[(\[][^\d()\[\]]{1,12}[)\]]|[%$€£]|°[CF]|EUR|USD|GBP|[kmµ]?g|[kcm]?m|m?[ls]|min|h|days|years"
+    r"[(\[][^\d()\[\]]{1,12}[)\]]|[-%$€£]|°[CF]|EUR|USD|GBP|[kmµ]?g|[kcm]?m|m?[ls]|min|h|days|years"
     r"|km/h|m/s|k?Wh?|[kMG]B"
 )
 
