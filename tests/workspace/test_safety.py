@@ -240,6 +240,15 @@ def test_bad_settings_are_refused(options):
         Workspace(**{"path": "repo"} | options)
 
 
+@pytest.mark.parametrize("typed", ["test/**", "Tests/**", "repo/tests/**"])
+def test_a_mistyped_protection_is_refused(repo, typed):
+    make(repo, {"tests/a": ""})
+    with pytest.raises(ConfigError, match=r"Did you mean 'tests/\*\*'"):
+        writes({}).call_sync("", workspace=Workspace(repo, protect=[typed]))
+    meant = Workspace(repo, protect=[typed, "tests/**", "conftest.py", "new/**"])
+    assert writes({}).call_sync("", workspace=meant).completed
+
+
 def test_on_a_full_disk_nothing_unsaved_is_overwritten(tmp_path, repo, monkeypatch):
     full = tmp_path / "full"
     script = f"""#!/bin/sh

@@ -33,7 +33,7 @@ from . import FILES, files_of
 from .commands import off_loop, stoppable
 from .folder import Folder
 from .locks import open_store, take_turn
-from .settings import Workspace, copy_of_workspace, refuse_if_missing
+from .settings import Workspace, copy_of_workspace, refuse_if_missing, refuse_mistyped_protection
 from .snapshots import END, START, Snapshot, SnapshotStore, pack_to_json, parents_of, state_folder
 from .steps import perform_tracked, protection_complaint
 from .tree import FileFork, Project, WorkingTree
@@ -108,6 +108,7 @@ async def frozen(
             return moved
         store = SnapshotStore(workspace.path)
         with holding_folder(store, stop, workspace.ignore, own_data) as folder:
+            refuse_mistyped_protection(workspace)
             now = folder.snapshot.id
             store.keep(folder.snapshot, START)
             return copy_of_workspace(workspace, FileChanges((), "", now, now), folder.ignored)
@@ -210,6 +211,8 @@ class Session:
                 base, draft = self._start_from(workspace.start)
                 project = Project(workspace, store, base, list(workspace.ignore), copies)
                 return WorkingTree(project, draft)
+            if self._entry is None:
+                refuse_mistyped_protection(workspace)
             turn = self.held.enter_context(ExitStack())
             take_turn(store, turn, stop)
             folder = self._scan()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,23 @@ def refuse_if_missing(path: Path) -> None:
         raise WorkspaceError(
             f"The workspace {str(path)!r} {problem}. Name a folder, or make it first."
         )
+
+
+def refuse_mistyped_protection(workspace: Workspace) -> None:
+    """Refuse `test/**` beside a folder `tests`. Others that match nothing may bar new files."""
+    names = [each.name for each in workspace.path.iterdir() if each.is_dir()]
+    for pattern in workspace.protect:
+        top, *rest = _parts_of(pattern) or ["**"]
+        if any(fnmatchcase(name, top) for name in names) or top == "**":
+            continue
+        meant = ["/".join([near, *rest]) for near in get_close_matches(top, names, cutoff=0.8)]
+        if rest and top == workspace.path.name:
+            meant.append("/".join(rest))
+        if unprotected := [each for each in meant if not workspace.protects(each)]:
+            raise ConfigError(
+                f"protect has {pattern!r}, which matches nothing in {str(workspace.path)!r}. Did "
+                f"you mean {unprotected[0]!r}? If it is to bar a new folder, make that first."
+            )
 
 
 def _patterns(name: str, given: Any) -> tuple[str, ...]:
