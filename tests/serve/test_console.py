@@ -359,6 +359,14 @@ async def test_a_fork_takes_only_what_was_edited_and_is_shown_beside_its_origina
     assert (fork.parameters, fork.result.output) == ({"patience": 9}, "\nold\n")
 
 
+async def test_a_run_says_whether_it_waits_for_a_supervisor_or_could_not_start(store):
+    flow = echoes_its_prompt()
+    await flow.submit("go", store=store, run_id="a")
+    async with console(store, flow, options=lambda _: 1 / 0) as client:
+        assert "waiting for a supervisor" in words(await client.get("run?id=a"))
+        assert "it could not start" in words(await client.post("resume?id=a"))
+
+
 async def test_a_fork_repeats_an_approved_effect_only_when_told_to(store):
     flow = SequentialFlow([str.strip, desk(paid := [])], name="shop")
     await flow.call("go", store=store, run_id="a", human=lambda _: True)

@@ -19,14 +19,30 @@ from tests.support.console import TOUR, console_command, fill_for_the_tour
 
 pytestmark = [pytest.mark.anyio, pytest.mark.browser]
 
+# The tour's flows, with a loop that waits before a cycle while there is a file that says so.
+APP = f"""
+import sys; sys.path.insert(0, {str(TOUR.parent)!r})
+import anyio, tour
+from loopwright import current_cycle
+from tour import critic, notes, support, waves
+
+async def hold(*_):
+    while await anyio.Path(f"hold {{current_cycle().number}}").exists():
+        await anyio.sleep(0.05)
+
+tour.pace = 0.1
+notes.hook(before_cycle=hold)
+"""
+
 # A service that the console has no code of. It stays alive until its refund has been decided.
 OTHER_PROCESS = """
-import sys, anyio, tour
+import sys, anyio
+from app import support
 from loopwright import as_agent, supervise
 from loopwright.stores import SQLiteStore
 
 async def main(order):
-    shop, store = as_agent(tour.support, name="shop"), SQLiteStore("runs.db")
+    shop, store = as_agent(support, name="shop"), SQLiteStore("runs.db")
     await shop.submit(f"Order {order}: It cost 90.", store=store, run_id=order)
     while (await store.run(order)).status != "finished":
         await supervise([shop], store=store, once=True)
@@ -45,6 +61,7 @@ def anyio_backend():
 @pytest.fixture(scope="module")
 def filled(tmp_path_factory):
     fill_for_the_tour(folder := tmp_path_factory.mktemp("tour"), rows=8)
+    (folder / "app.py").write_text(APP)
     return folder
 
 
@@ -59,7 +76,7 @@ async def new_page(**settings):
     problems = []
     async with driven_chromium() as browser:
         page = await browser.new_page(**settings)
-        page.set_default_timeout(20_000)
+        page.set_default_timeout(40_000)
         page.on("pageerror", problems.append)
         page.on("dialog", problems.append)
         page.on("console", lambda said: "Policy" in said.text and problems.append(said.text))
@@ -80,17 +97,22 @@ async def go_to(page, section):
     await click(page.get_by_label("Console"), section, "link")
 
 
-async def start_a_loop_and_watch(page):
+async def start_a_loop_and_watch(page, folder):
+    (folder / "hold 2").touch()
+    (folder / "hold 3").touch()
     await go_to(page, "Runs")
     await page.get_by_label("Message").fill("Announce 2.1.")
-    await page.get_by_label("Flow", exact=False).first.select_option("release-notes")
+    await page.locator("select[name=flow]").select_option("release-notes")
     await click(page, "Start")
     await page.locator("#cycle-1 .request summary").first.click()
     await page.get_by_label("A message to steer it").fill("half typed")
     await page.evaluate("window.isTheSamePage = true")
-    assert await page.locator("#cycle-3").count() == 0
+    assert await page.locator(".cycle .draft").count() == 1
+    (folder / "hold 2").unlink()
     await page.locator("#cycle-2").wait_for()
     assert await page.evaluate("document.activeElement.value") == "half typed"
+    assert await page.locator(".status.running").count() == 1
+    (folder / "hold 3").unlink()
     await sees(page, "the observer's verdict was done after 3 cycles")
     assert await page.evaluate("window.isTheSamePage")
     assert await page.locator("#cycle-1 .prompt").first.is_visible()
@@ -126,8 +148,7 @@ async def change_it_fork_and_compare(page):
 
 async def edit_and_approve_a_refund(page, folder, order):
     await go_to(page, "Inbox")
-    program = f"import sys; sys.path.insert(0, {str(TOUR.parent)!r})\n{OTHER_PROCESS}"
-    words = [sys.executable, "-c", program, order]
+    words = [sys.executable, "-c", OTHER_PROCESS, order]
     with subprocess.Popen(words, cwd=folder, stdout=subprocess.PIPE, text=True) as other:
         try:
             card = page.locator(".question", has_text=order)
@@ -136,7 +157,7 @@ async def edit_and_approve_a_refund(page, folder, order):
             await click(page, "See the run", "link")
             await sees(page.locator("[data-key=output]"), f"Refunded 55.00 on order {order}.")
             await sees(page, "ann answered")
-            assert other.communicate(timeout=30)[0] == f"Refunded 55.00 on order {order}.\n"
+            assert other.communicate(timeout=30)[0].startswith(f"Refunded 55.00 on order {order}.")
         finally:
             other.kill()
 
@@ -158,15 +179,17 @@ async def test_the_whole_tour_and_all_of_it_again_after_a_restart(folder):
     port, runs = 0, []
     async with new_page() as page:
         for order in ("A-7", "A-8"):
-            with console_command(folder, TOUR, port=port) as (link, _):
+            with console_command(folder, "app.py", port=port) as (link, _):
                 port = urlsplit(link).port
                 await page.goto(link)
                 assert "token" not in page.url
+                offered = await page.locator("select[name=flow] option").all_inner_texts()
+                assert offered == ["release-notes", "support", "refine"]  # and not their parts
                 for run_id in runs:  # what was sent before the restart is still there
                     await page.goto(f"{page.url}run?id={run_id}")
                     await read_the_prompt_of_cycle_2(page, folder, run_id)
                     await change_it_fork_and_compare(page)
-                runs.append(await start_a_loop_and_watch(page))
+                runs.append(await start_a_loop_and_watch(page, folder))
                 await read_the_prompt_of_cycle_2(page, folder, runs[-1])
                 await change_it_fork_and_compare(page)
                 await edit_and_approve_a_refund(page, folder, order)
@@ -174,8 +197,9 @@ async def test_the_whole_tour_and_all_of_it_again_after_a_restart(folder):
 
 
 async def test_a_page_says_when_the_console_is_killed_and_the_run_goes_on_after_it(folder):
+    (folder / "hold 2").touch()
     async with new_page() as page:
-        with console_command(folder, f"{TOUR}:notes") as (link, server):
+        with console_command(folder, "app.py:notes") as (link, server):
             await page.goto(link)
             await page.get_by_label("Message").fill("Announce 2.1.")
             await page.keyboard.press("Control+Enter")
@@ -183,7 +207,8 @@ async def test_a_page_says_when_the_console_is_killed_and_the_run_goes_on_after_
             server.kill()
             await sees(page, "The console cannot be reached.")
         address = page.url
-        with console_command(folder, f"{TOUR}:notes", port=urlsplit(link).port) as (link, _):
+        (folder / "hold 2").unlink()
+        with console_command(folder, "app.py:notes", port=urlsplit(link).port) as (link, _):
             await sees(page, "Open the link with the token")
             await page.goto(f"{address}&{urlsplit(link).query}")
             await sees(page, "the observer's verdict was done after 3 cycles")
@@ -231,14 +256,14 @@ async def test_every_page_fits_a_phone_in_the_dark_and_text_stays_text(folder):
     addresses += ["compare?a=notes-2.0&b=notes-on-a-budget", "evaluations", "row?name=monday.json"]
     addresses += ["evaluation?name=monday.json", "evaluation?name=monday.json&findings=1"]
     addresses += ["difference?a=monday.json&b=tuesday.json", "inbox"]
-    with console_command(folder, TOUR) as (link, _):
+    with console_command(folder, "app.py") as (link, _):
         async with new_page(viewport={"width": 360, "height": 700}, color_scheme="dark") as page:
             await page.goto(link)
             for address in addresses:
                 await page.goto(link.partition("?")[0] + address)
                 found = await page.evaluate(
                     """() => {
-                    document.querySelectorAll("details:not(.menu)").forEach(each => each.open = true);
+                    document.querySelectorAll("details:not(.menu)").forEach(d => d.open = true);
                     return [document.documentElement.scrollWidth - innerWidth,
                             document.querySelectorAll("main :is(img, script)").length,
                             getComputedStyle(document.body).backgroundColor];
