@@ -102,6 +102,7 @@ async def test_a_failed_run_shows_its_error_and_its_work_so_far():
     text = words(report(partial_result(caught.value)))
     assert "failed IndexError: list index out of range (in refine/cycle 2/writer)" in text
     assert "failures 1" in text
+    assert "later cycle" not in text
     assert "It ended before there was a draft." in text
     assert text.endswith("Work so far only one")
 

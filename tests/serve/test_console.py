@@ -364,7 +364,7 @@ async def test_a_run_says_whether_it_waits_for_a_supervisor_or_could_not_start(s
     await flow.submit("go", store=store, run_id="a")
     async with console(store, flow, options=lambda _: 1 / 0) as client:
         assert "waiting for a supervisor" in words(await client.get("run?id=a"))
-        assert "it could not start" in words(await client.post("resume?id=a"))
+        assert re.search("could not start.*by zero", words(await client.post("resume?id=a")))
 
 
 async def test_a_fork_repeats_an_approved_effect_only_when_told_to(store):

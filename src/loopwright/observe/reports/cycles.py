@@ -45,12 +45,12 @@ class LoopView:
         self._drafts = {draft.number: draft for draft in loop.drafts}
         known = _cycles(loop, self._drafts)
         self._known = {cycle.number: cycle for cycle in known}
-        self._best = best_cycle(known)
         self.records = known
         if window and self._drafts:
             self.records = [cycle for cycle in known if cycle.number in self._drafts]
         self.total = max([loop.cycles, *self._known])
         self.is_partial = window and len(self.records) < self.total
+        self._best = None if self.is_partial else best_cycle(known)  # it may be on another page
 
     @property
     def finding(self) -> str:
@@ -118,7 +118,8 @@ def _finding(cycles: Sequence[CycleRecord], written: Sequence[CycleRecord]) -> s
         low = format_score(first.score)
         gain = f"The score rose from {low} to {high} in cycle {last_gain.number:,}"
     useful = [cycle for cycle in cycles if first.number < cycle.number <= last_gain.number]
-    later = [cycle for cycle in cycles if cycle.number > last_gain.number]
+    # A cycle that is still under way, or was cut short, has not had its chance.
+    later = [each for each in written if each.number > last_gain.number and not each.interrupted]
     finding = f"{gain}, for a further {_price(useful)}." if useful else f"{gain}."
     if later:
         waste = "did not beat it" if scored else "changed nothing"

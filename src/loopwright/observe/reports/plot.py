@@ -62,13 +62,14 @@ def plot_of(cycles: Sequence[CycleRecord], best: CycleRecord | None) -> Plot:
     }
     low = min(scores.values(), default=0)
     high = max(scores.values(), default=0)
+    peak = max(scores, key=scores.__getitem__, default=0)
     dots = [
         Dot(
             x=bars[index].x,
             y=round(112 - 88 * (score - low) / (high - low), 1) if high > low else 68,
             score=score,
             is_best=cycles[index] is best,
-            is_shown=are_few or cycles[index] is best or index in (0, len(cycles) - 1),
+            is_shown=are_few or cycles[index] is best or index in (0, peak, len(cycles) - 1),
         )
         for index, score in scores.items()
     ]
