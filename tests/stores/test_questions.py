@@ -24,7 +24,7 @@ from loopwright import (
 from loopwright.core.journal import writer
 from tests.fixtures.chats import Desk
 from tests.support.journals import Dying
-from tests.support.stores import restore, sql, together
+from tests.support.stores import process, restore, sql, together
 
 pytestmark = pytest.mark.anyio
 
@@ -235,6 +235,29 @@ async def test_an_unknown_outcome_is_listed_and_settled(store, answer, payments)
     await store.answer("job", {question.id: answer})
     assert ((await pay.resume("job", store=store)).output, len(paid)) == (7, payments)
     assert await store.questions() == []
+
+
+async def test_a_killed_payment_is_listed_before_anyone_claims_its_run(store, location):
+    body = """
+        from loopwright import as_agent
+        async def pay(order) -> int:
+            print("paying")
+            await asyncio.sleep(600)
+        await as_agent(pay, at_most_once=True).call("x", store=store, run_id="paid")
+    """
+    with process(location, body) as child:
+        assert child.stdout.readline() == "paying\n"
+        await paused(store)
+        assert [each.run_id for each in await store.questions()] == ["job"]
+    first, second = await store.questions()
+    assert (first.run_id, first.kind, second.run_id) == ("paid", "unknown_outcome", "job")
+    assert await store.questions(limit=1) == [first]
+    assert await store.questions(after=first) == await store.questions(run_id="job") == [second]
+
+    await store.answer("paid", {first.id: 7})
+    assert await store.questions() == [second]
+    pay = as_agent(lambda order: pytest.fail("it paid again"), name="pay", at_most_once=True)
+    assert (await pay.resume("paid", store=store)).output == 7
 
 
 @pytest.mark.parametrize("fixture", ["version1_chats", "version2_chats"])

@@ -1,8 +1,11 @@
 """The questions that runs wait on, and the answers that any process hands in.
 
 A question is `open`, then `answered`, then `taken` by its run. Or it is `expired`, or `withdrawn`
-because its run no longer waits for it. Every change holds the lock of the run's row, so of two
-answers, or of an answer and an expiry, only one wins.
+because its run no longer waits for it. That of an at-most-once effect is first `started`, and
+counts as open only once the run's owner has died.
+
+Every change holds the lock of the run's row, so of two answers, or of an answer and an expiry, only
+one wins.
 """
 
 from __future__ import annotations
@@ -19,14 +22,22 @@ from ..core.journal.store import News
 from ..core.values.errors import AnswerError, ConfigError, RunFinishedError
 from .database import Connection
 from .encoding import checksum, decoding, digest, escape, unescape, verified
+from .owner import Owner
 from .pool import Pool
 from .runs import Claim, LockedRun, Runs, aborted, lock
 
 LARGEST_ANSWER = 10_000_000  # characters of JSON
 
-_LISTED = (
-    "SELECT r.id, flow, tags, number, q.id, body, checksum, asked, q.expires, answer, answered, "
-    "answered_by FROM loopwright_questions q JOIN loopwright_runs r ON number = q.run"
+_COLUMNS = (
+    "r.id, flow, tags, number, q.id, body, checksum, asked, q.expires, answer, answered, "
+    "answered_by"
+)
+_LISTED = f"SELECT {_COLUMNS} FROM loopwright_questions q JOIN loopwright_runs r ON number = q.run"
+# CROSS JOIN keeps SQLite going from the few runs that are running to their questions.
+_STARTED = (
+    f"SELECT {_COLUMNS}, owner, r.expires - {{now}} FROM loopwright_runs r "
+    "CROSS JOIN loopwright_questions q "
+    "WHERE status = 'running' AND number = q.run AND state = 'started'"
 )
 _IS_OPEN = "state = 'open' AND (q.expires IS NULL OR q.expires > {now})"
 _HAS_TAG = "EXISTS (SELECT 1 FROM loopwright_tags t WHERE t.digest = ? AND t.run = q.run)"
@@ -48,7 +59,7 @@ class Questions:
         limit: int | None,
         after: StoredQuestion | None,
     ) -> list[StoredQuestion]:
-        conditions = ["answered IS NOT NULL" if answered else _IS_OPEN]
+        conditions: list[str] = []
         values: list[object] = []
         if run_id is not None:
             conditions.append("r.id = ?")
@@ -59,8 +70,18 @@ class Questions:
         if after is not None:
             conditions.append("(asked, q.run, q.id) > (?, ?, ?)")
             values += [*after.position, after.id]
-        sql = f"{_LISTED} WHERE {' AND '.join(conditions)} ORDER BY asked, q.run, q.id LIMIT ?"
-        return list(map(_listed, await self._pool.select(sql, *values, min(limit or 2**62, 2**62))))
+        # These come first: a claim between the two queries makes them open, and so loses none.
+        killed = [] if answered else await self._killed(conditions, values)
+        where = " AND ".join(["answered IS NOT NULL" if answered else _IS_OPEN, *conditions])
+        sql = f"{_LISTED} WHERE {where} ORDER BY asked, q.run, q.id LIMIT ?"
+        rows = await self._pool.select(sql, *values, min(limit or 2**62, 2**62))
+        found = {(each.position, each.id): each for each in map(_listed, [*killed, *rows])}
+        return [found[place] for place in sorted(found)][:limit]
+
+    async def _killed(self, conditions: list[str], values: list[object]) -> list[Sequence[Any]]:
+        """Return the rows of effects whose process died, in runs that nobody has claimed since."""
+        rows = await self._pool.select(" AND ".join([_STARTED, *conditions]), *values)
+        return [row for *row, holder, seconds_left in rows if _has_died(holder, seconds_left)]
 
     async def answer(self, run_id: str, answers: Mapping[str, Any], by: str | None) -> None:
         if not isinstance(answers, Mapping) or not answers:
@@ -130,8 +151,10 @@ def _needs_answer(db: Connection, run: LockedRun, key: str, text: str) -> bool:
         if state == "expired" or is_late:
             when = f" at {_time(expires):%Y-%m-%d %H:%M:%S} UTC" if expires else ""
             raise AnswerError(f"{what} expired{when}, so this answer was not taken.")
-        if state == "open":
+        if state == "open" or (state == "started" and _has_died(run.holder, run.seconds_left)):
             return True
+        if state == "started":
+            raise AnswerError(f"{what} needs no answer: its step is still at work.")
     if run.info.status == "finished":
         raise RunFinishedError(f"Run {run_id!r} has finished, so it takes no answer.")
     if rows:
@@ -140,6 +163,13 @@ def _needs_answer(db: Connection, run: LockedRun, key: str, text: str) -> bool:
         f"Run {run_id!r} has no question {unescape(key)!r}. "
         "`await store.questions()` lists those that wait."
     )
+
+
+def _has_died(holder: str | None, seconds_left: float | None) -> bool:
+    if holder is None:
+        return True
+    with decoding("The owner of a run"):
+        return not Owner.parse(holder).is_alive(lease_is_fresh=(seconds_left or 0) > 0)
 
 
 def open_question(
@@ -159,7 +189,7 @@ def open_question(
 
 
 def note_start(db: Connection, run: int, body: str, key: str) -> None:
-    """Keep a question that nobody sees unless a claim finds the run's owner dead."""
+    """Keep a question that nobody sees unless the run's owner dies."""
     open_question(db, run, body, key, None, again=False)
     db.execute(
         "UPDATE loopwright_questions SET state = 'started' WHERE run = ? AND id = ?", (run, key)
