@@ -142,6 +142,20 @@ async def test_a_hook_that_asks_or_refuses_still_has_its_say_in_a_replay(steps, 
     assert steps.runs == {"b": 1, "c": 1}
 
 
+async def test_a_hook_that_asks_does_not_make_the_hooks_beside_it_fire_again(steps, run):
+    before, after = [], []
+
+    async def confirm(step):
+        await ask(f"Run {step.name}?", returns=bool)
+
+    hooks = [lambda step: before.append(step.name), confirm, lambda step: after.append(step.name)]
+    flow = SequentialFlow([steps("a"), steps("b")]).hook(before_step=hooks)
+    answers = await pause(flow, "x", run, answers=await pause(flow, "x", run))
+    await flow.call("x", answers=answers, **run)
+    await flow.call("x", **run)
+    assert before == after == ["a", "b"]
+
+
 async def test_a_call_that_ends_anew_fires_its_hook_anew(run):
     ended = []
     agent = LLMAgent(model=ScriptedModel(lambda _: "same"))

@@ -1,7 +1,7 @@
 """Having a hook fire once for each occasion, however often its run is resumed.
 
-A resume runs a flow's code again, and so comes to every past occasion. A marker says that the
-hooks have seen one. Two kinds of hook must run again all the same, because the run depends on
+A resume runs a flow's code again, and so comes to every past occasion. A marker says that a
+hook has seen one. Two kinds of hook must run again all the same, because the run depends on
 them: one that raised, and one that awaited an agent, whose recorded result it is then given.
 """
 
@@ -40,7 +40,7 @@ async def fire_once(
 
 def _key(record: CallRecord, occasion: Occasion, check: str) -> str:
     """Key a step's hook by the step, since a count would depend on the timing of branches."""
-    name = f"hook-{occasion.name}"
+    name = f"hook{occasion.number if occasion.number > 1 else ''}-{occasion.name}"
     if occasion.step is None:
         return f"{record.key}#{record.keys.numbered(occasion.prefix + name)}"
     span = occasion.step.span

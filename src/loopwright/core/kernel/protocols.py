@@ -42,12 +42,13 @@ class Effect:
 
 @dataclass(slots=True)
 class Occasion:
-    """A moment at which a call's hooks of one name are shown something."""
+    """A moment at which one of a call's hooks is shown something."""
 
     name: str
     about: Any
     step: Call | None  # for a step's hooks
     prefix: str  # of the lane
+    number: int  # of the hook among those of its name, from 1
 
 
 class Decision:

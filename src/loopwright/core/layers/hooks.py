@@ -102,15 +102,12 @@ async def notify(
     if not (chain := _chain(call, name)):
         return
     about = value if about is None else about
-
-    async def fire() -> None:
-        for hook in chain:
-            await hook.run(call, value, (name, about))
-
-    if call.recorder is None:
-        await fire()
-    else:
-        await call.recorder.fire_once(Occasion(name, about, step, prefix), fire)
+    for number, hook in enumerate(chain, 1):
+        fire = partial(hook.run, call, value, (name, about))
+        if call.recorder is None:
+            await fire()
+        else:  # each apart, since one that must run again is no reason for the others to
+            await call.recorder.fire_once(Occasion(name, about, step, prefix, number), fire)
 
 
 async def alter(call: Call, name: str, message: Any, prefix: str = "") -> Any:
