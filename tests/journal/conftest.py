@@ -1,12 +1,22 @@
 import pytest
 
-from loopwright.stores import SQLiteStore
+from loopwright.stores import PostgresStore, SQLiteStore
 from tests.support.journals import Steps
+from tests.support.services import empty_database
+
+
+def pytest_generate_tests(metafunc):
+    if getattr(metafunc.module, "ON_BOTH_STORES", False) and "store" in metafunc.fixturenames:
+        kinds = ["sqlite", pytest.param("postgres", marks=pytest.mark.services)]
+        metafunc.parametrize("store", kinds, indirect=True)
 
 
 @pytest.fixture
-def store(tmp_path):
-    with SQLiteStore(tmp_path / "runs.db") as store:
+def store(request, tmp_path):
+    """SQLite, and also Postgres in a file that sets `ON_BOTH_STORES`."""
+    is_postgres = getattr(request, "param", None) == "postgres"
+    store = PostgresStore(empty_database()) if is_postgres else SQLiteStore(tmp_path / "runs.db")
+    with store:
         yield store
 
 

@@ -1,7 +1,6 @@
 """A long loop saves its state, so that a resume skips its old cycles and ends as a replay would."""
 
 import math
-import sqlite3
 import time
 from dataclasses import dataclass
 
@@ -16,6 +15,7 @@ from loopwright import (
     Flow,
     LLMAgent,
     MapFlow,
+    Memory,
     Paused,
     ReplayError,
     Result,
@@ -28,12 +28,13 @@ from loopwright import (
     current_cycle,
 )
 from loopwright.core.journal import loop_checkpoints
-from loopwright.core.journal.checkpoints import prunable, read_checkpoint
+from loopwright.core.journal.checkpoints import read_checkpoint
 from loopwright.stores import read_run
 from loopwright.testing import ScriptedModel
 from tests.support.journals import Wrapped
 
 pytestmark = pytest.mark.anyio
+ON_BOTH_STORES = True
 
 
 @pytest.fixture(autouse=True)
@@ -71,15 +72,9 @@ async def pause(flow, message, run):
     return {question.id: True for question in paused.value.questions}
 
 
-async def prune(store, run_id="run"):
-    with sqlite3.connect(store.path) as db:
-        for after, through in await prunable(store, run_id, time.time()):
-            db.execute(
-                "DELETE FROM loopwright_entries WHERE position > ? AND position <= ? "
-                "AND run = (SELECT number FROM loopwright_runs WHERE id = ?)",
-                (after, through, run_id),
-            )
-    db.close()
+async def prune(store):
+    """Remove old cycles as `store.prune` does, which would also remove the runs that have ended."""
+    await store._retention._prune_cycles(store, time.time())
 
 
 def gist(result):
@@ -163,9 +158,36 @@ async def test_conversations_go_on_as_they_were(store, memory):
     plain = await transcript("plain", lambda flow, more: flow.call("x", human=bool, **more))
     stored = await transcript("stored", lambda flow, more: through_pauses(flow, "x", run, **more))
     assert stored == plain
-    assert (await read_checkpoint(store, "run") is None) == (memory == "its own")
+    assert await read_checkpoint(store, "run") is not None
     await prune(store)
     assert list((await read_run("run", store=store)).requests[-1].messages) == plain[0][-1]
+
+
+@pytest.mark.parametrize("memory", ["none", "stored", "in process"])
+async def test_nameless_agents_and_own_memories_go_on_in_a_newly_built_flow(store, run, memory):
+    async def heard(name, finish):
+        models = [ScriptedModel(lambda request, n=n: f"{n}: {len(request.messages)}") for n in "ab"]
+        kept = {"none": None, "stored": store.memory(name), "in process": Memory()}[memory]
+
+        def build():
+            first, second = LLMAgent(model=models[0]), LLMAgent(model=models[1], memory=kept)
+            return CycleFlow([asking_at(8, 19), first, second], cycles=22)
+
+        if kept is not None:
+            await LLMAgent(model=models[1], memory=kept).call("earlier")
+        await finish(build)
+        said = [] if kept is None else [each.message for each in await kept.transcript()]
+        return [[list(each.messages) for each in model.requests] for model in models], said
+
+    async def in_three_lives(build):
+        answers = await pause(build(), "x", run)
+        assert (await store.prune(older_than=0)).entries > 0
+        answers = await pause(build(), "x", run | {"answers": answers})
+        assert (await store.prune(older_than=0)).entries > 0
+        await build().call("x", answers=answers, **run)
+
+    stored = await heard("stored", in_three_lives)
+    assert stored == await heard("plain", lambda build: build().call("x", human=bool))
 
 
 async def test_hooks_messages_and_a_budget_carry_on(store, run):

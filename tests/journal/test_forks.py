@@ -20,6 +20,7 @@ from loopwright.stores import fork_points, fork_run, read_run
 from loopwright.testing import ScriptedModel, tool_call
 
 pytestmark = pytest.mark.anyio
+ON_BOTH_STORES = True
 
 
 async def fork(flow, store, before, **options):

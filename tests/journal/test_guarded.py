@@ -22,6 +22,7 @@ from loopwright.stores import fork_points, read_run
 from loopwright.testing import ScriptedModel
 
 pytestmark = pytest.mark.anyio
+ON_BOTH_STORES = True
 MINE, OTHER = "4111111111111111", "5500000000000004"
 
 
@@ -63,6 +64,9 @@ async def test_no_card_stays_on_disk_and_the_run_still_replays(store, run, tmp_p
         await guard.call("card 1234123412341234", **run)
     await store.aclose()
     assert cards_in(tmp_path) == []
+    kept = repr([await store.read("run", limit=10_000), [e async for e in store.follow("run")]])
+    assert MINE not in kept
+    assert OTHER not in kept
 
 
 async def test_a_paused_run_keeps_its_checked_message_and_conversation(store, run):

@@ -248,7 +248,7 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
     def _open_conversation(self, call: Call) -> Awaitable[Conversation]:
         name, is_named = self.name, "name" in vars(self)
         if is_named or self._memory is None:
-            name = claim_conversation(call, self, name, None if is_named else self._serial)
+            name = claim_conversation(call, self, name, is_named=is_named)
         return Conversation.open(call, name, self._memory)
 
     def _conversation_owners(self) -> Mapping[str, BaseAgent[Any, Any]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.agents.base import BaseAgent, outline
+from ..core.layers.memory.conversation import Speaker
 from ..core.values.warnings import warn
 from ..models.choose import Models
 from .output import OutputType
@@ -46,7 +47,7 @@ class Config:
             warn(message)
 
 
-class Configured:
+class Configured(Speaker):
     """The base of `LLMAgent`, by which a block reads its `Config` without importing it."""
 
     _config: Config

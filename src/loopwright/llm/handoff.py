@@ -97,7 +97,7 @@ class HandoffFlow(Flow[Any, Any]):
     async def orchestrate(self, context: FlowContext, message: Any) -> Any:
         call = CURRENT.get()
         assert call is not None
-        claim_conversation(call, next(iter(self._agents.values())), self.name, None)
+        claim_conversation(call, next(iter(self._agents.values())), self.name)
         so_far = (await Conversation.open(call, self.name)).messages
         shared = _SharedConversation(
             self.name,

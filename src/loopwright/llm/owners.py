@@ -8,24 +8,21 @@ from __future__ import annotations
 
 from ..core.agents.base import BaseAgent, conversation_names
 from ..core.kernel.call import Call
-from ..core.layers.memory.conversation import Conversation
+from ..core.layers.memory.conversation import Conversation, numbered_name
 from ..core.layers.memory.memory import Memory, unread_imports
 from ..core.layers.memory.session import conversations_of
 from ..core.values.errors import ConfigError
 from .config import Config, Configured, config_of
 
 
-def claim_conversation(call: Call, agent: Configured, name: str, serial: int | None) -> str:
-    """Return the name under which the agent's conversation is kept.
-
-    `serial` tells apart agents that were given no name, and is `None` for the others.
-    """
+def claim_conversation(call: Call, agent: Configured, name: str, *, is_named: bool = True) -> str:
+    """Return the name under which the agent's conversation is kept."""
     fork = conversations_of(call)
     owner = fork.owners.setdefault(name, agent)
     if owner is agent:
         return name
-    if serial is not None and not isinstance(fork.home, Memory):
-        return f"{name} {serial}"  # which holds within a call only, so it cannot go in a memory
+    if not (is_named or isinstance(fork.home, Memory)) and (numbered := numbered_name(agent)):
+        return numbered  # which holds within a call only, so it cannot go in a memory
     if _identity(config_of(owner)) != _identity(config_of(agent)):
         raise ConfigError(
             f"Two different model agents in this call are named {name!r}, and conversations "

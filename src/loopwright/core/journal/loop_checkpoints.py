@@ -90,7 +90,7 @@ class LoopCheckpoints:
             return None
 
         journal.advance_revision(entry)
-        restore_conversations()
+        await restore_conversations()
         record.count(usage_of(entry, "spent"))
         counts = dict(entry["counts"])
         call.unplanned = counts.pop("")

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from ...kernel.call import Call
 from ...values.messages import Message, message_from_json, message_to_json
+from .conversation import numbered_name, own_memory
 from .forks import ConversationKey, History
+from .log import Messages
 from .memory import Memory
-from .session import conversations_of
+from .session import conversations_of, opener_of, outermost_session
 
 _UNSAID = History((), ())
 
@@ -28,46 +30,71 @@ class LoopConversations:
         for each in reversed(list(fork.chain())):
             self._before |= each.written
 
-    def to_json(self) -> dict[str, Any] | None:
+    def to_json(self) -> list[dict[str, Any]] | None:
         """Return the changes, or `None` if a journal cannot name one of the conversations."""
-        fork = self._fork
-        if conversations_of(self._call) is not fork:
+        if conversations_of(self._call) is not self._fork:
             return None
-        places = {id(agent): place for place, agent in self._agents()}
-        saved = {}
-        for (home, name), history in fork.written.items():
-            before = self._before.get((home, name), _UNSAID)
+        agents = dict(self._agents())
+        saved = []
+        for key, history in self._fork.written.items():
+            before = self._before.get(key, _UNSAID)
             if history is before:
                 continue
-            # An agent's own memory, a `context`, or the name of a second nameless agent.
-            is_named = isinstance(home, Memory) or name in fork.owners
-            if home is not fork.home or history.context is not None or not is_named:
+            if history.context is not None or (address := self._address(key, agents)) is None:
                 return None
-            saved[name] = _history_to_json(history, before)
-            saved[name]["owner"] = places.get(id(fork.owners.get(name)))
+            saved.append(address | _history_to_json(history, before))
         return saved
 
-    def restoring(self, saved: dict[str, Any]) -> Callable[[], None] | None:
-        """Return what makes the changes, or `None` if the conversations now begin otherwise."""
-        fork = self._fork
-        histories = {}
-        for name, entry in saved.items():
-            before = self._before.get((fork.home, name), _UNSAID)
-            known = _all_of(before)
-            if len(known) != entry["known"]:
-                return None
-            known += map(message_from_json, entry["new"])
-            messages = tuple(known[number] for number in entry["messages"])
-            said = None if entry["said"] is None else tuple(known[each] for each in entry["said"])
-            histories[name] = History(before.origin, messages, said)
+    def _address(self, key: ConversationKey, agents: dict[str, Any]) -> dict[str, Any] | None:
+        """Return how another process finds a conversation, by the places of the flow's parts."""
+        fork, (home, name) = self._fork, key
 
-        def restore() -> None:
-            agents = dict(self._agents())
-            for name, history in histories.items():
-                fork.write((fork.home, name), history)
+        def place_of(test: Callable[[Any], bool]) -> str | None:
+            return next((place for place, agent in agents.items() if test(agent)), None)
+
+        address: dict[str, Any] = {"name": name, "owner": None}
+        if home is not fork.home:
+            address["memory_of"] = place_of(lambda agent: _memory_of(agent, name) is home)
+            return None if address["memory_of"] is None else address
+        if not (isinstance(home, Memory) or name in fork.owners):
+            # A second nameless agent's number is another in each process.
+            address["second"] = place = place_of(lambda agent: numbered_name(agent) == name)
+            if place is None:
+                return None
+            name = address["name"] = agents[place].name
+        address["owner"] = place_of(lambda agent: agent is fork.owners.get(name))
+        return None if "second" in address and address["owner"] is None else address
+
+    def _key(self, address: dict[str, Any], agents: dict[str, Any]) -> ConversationKey | None:
+        if "memory_of" in address:
+            memory = _memory_of(agents.get(address["memory_of"]), address["name"])
+            return None if memory is None else (memory, address["name"])
+        if "second" in address:
+            name = numbered_name(agents.get(address["second"]))
+            return None if name is None else (self._fork.home, name)
+        return self._fork.home, address["name"]
+
+    def restoring(self, saved: list[dict[str, Any]]) -> Callable[[], Awaitable[None]] | None:
+        """Return what makes the changes, or `None` if the conversations now begin otherwise."""
+        fork, agents = self._fork, dict(self._agents())
+        histories = {}
+        for entry in saved:
+            if (key := self._key(entry, agents)) is None:
+                return None
+            if (history := _history_from_json(entry, self._before.get(key, _UNSAID))) is None:
+                return None
+            histories[key] = history
+
+        async def restore() -> None:
+            for key, history in histories.items():
+                if isinstance(memory := key[0], Memory) and not opener_of(fork, memory):
+                    await outermost_session(fork).open(memory, self._call)
+                fork.write(key, history)
+            for entry in saved:
                 # Or the next nameless agent to speak would take the conversation for its own.
-                if (owner := agents.get(saved[name]["owner"])) and owner.name == name:
-                    fork.owners.setdefault(name, owner)
+                owner = agents.get(entry["owner"])
+                if owner is not None and owner.name == entry["name"]:
+                    fork.owners.setdefault(owner.name, owner)
 
         return restore
 
@@ -84,6 +111,11 @@ class LoopConversations:
                 waiting += [(f"{place}/{index}", part) for index, part in enumerate(parts)]
 
 
+def _memory_of(agent: Any, name: str) -> Memory | None:
+    """Return an agent's own memory, unless a deploy has put another agent in its place."""
+    return own_memory(agent) if getattr(agent, "name", None) == name else None
+
+
 def _all_of(history: History) -> list[Message]:
     return [*history.origin, *history.added, *history.messages]
 
@@ -92,10 +124,31 @@ def _history_to_json(history: History, before: History) -> dict[str, Any]:
     known = _all_of(before)
     numbers = {id(message): number for number, message in enumerate(known)}
     new: list[dict[str, Any]] = []
-    for message in (*history.messages, *(history.said or ())):
-        if id(message) not in numbers:
-            numbers[id(message)] = len(known) + len(new)
-            new.append(message_to_json(message))
-    said = None if history.said is None else [numbers[id(each)] for each in history.said]
-    messages = [numbers[id(each)] for each in history.messages]
-    return {"known": len(known), "new": new, "messages": messages, "said": said}
+
+    def numbered(messages: Messages) -> list[int]:
+        for message in messages:
+            if id(message) not in numbers:
+                numbers[id(message)] = len(known) + len(new)
+                new.append(message_to_json(message))
+        return [numbers[id(message)] for message in messages]
+
+    return {
+        "known": len(known),
+        "origin": numbered(history.origin),  # new, if the loop was the first to open the memory
+        "messages": numbered(history.messages),
+        "said": None if history.said is None else numbered(history.said),
+        "new": new,
+    }
+
+
+def _history_from_json(entry: dict[str, Any], before: History) -> History | None:
+    known = _all_of(before)
+    if len(known) != entry["known"]:
+        return None
+    known += map(message_from_json, entry["new"])
+
+    def found(field: str) -> Messages:
+        return tuple(known[number] for number in entry[field])
+
+    said = None if entry["said"] is None else found("said")
+    return History(found("origin"), found("messages"), said)

@@ -20,6 +20,23 @@ from .session import CONVERSATIONS, Session, conversations_of, opener_of, outerm
 _SKIPPED: Key[tuple[SkippedTurns, ...]] = Key(())  # of the steps round a call
 
 
+class Speaker:
+    """The base of a model agent, by which a checkpoint tells whose a conversation is."""
+
+    name: str
+    _serial: int  # tells it from other agents in this process
+    _memory: Memory | None
+
+
+def numbered_name(agent: object) -> str | None:
+    """Return the name of a nameless agent's conversation, if another has taken the plain name."""
+    return f"{agent.name} {agent._serial}" if isinstance(agent, Speaker) else None
+
+
+def own_memory(agent: object) -> Memory | None:
+    return agent._memory if isinstance(agent, Speaker) else None
+
+
 class Conversation:
     """A conversation in the hands of one call of a model agent."""
 
