@@ -131,6 +131,33 @@ KILLS = """
 
 
 @pytest.mark.parametrize("fixture", FORMATS)
+async def test_a_kill_while_old_runs_are_indexed_loses_nothing(store, location, fixture):
+    restore(fixture, location)
+    await store.runs()
+    before = journals(location)
+    body = """
+        import signal
+        from loopwright.stores import backfill
+        def spent_by(*arguments, real=backfill.spent_by, calls=[]):
+            calls.append(arguments)
+            if len(calls) == 6:  # in the second batch, whose first runs are already written
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(*arguments)
+        backfill._BATCH, backfill.spent_by = 3, spent_by
+        await store.questions()
+    """
+    with process(location, body) as child:
+        assert child.wait(100) == -9
+    assert sql(location, "SELECT count(*) FROM loopwright_runs WHERE indexed = 0") == [(7,)]
+    assert [each.run_id for each in await store.questions()] == ["wait"]
+    assert journals(location) == before
+    await assert_resumes(store)
+    await store.erase("abort")
+    left = {run.run_id for run in await store.runs()}
+    assert (len(left), left & {"abort", "hello abort"}) == (8, set())
+
+
+@pytest.mark.parametrize("fixture", FORMATS)
 async def test_a_kill_at_any_statement_loses_nothing(store, location, fixture):
     restore(fixture, location)
     before = journals(location)
