@@ -19,7 +19,9 @@ from ..core.agents.options import HUMAN
 from ..core.journal.format.codec import adapter_for, complaints
 from ..core.journal.format.entries import Entry, ending_to_json, load, restore_ending
 from ..core.journal.history import WANTS_HISTORY, history_to_json, restore_history
+from ..core.journal.journal import JOURNAL
 from ..core.journal.reader import each_entry
+from ..core.journal.rivals import RIVALS_TAG, place_among_rivals
 from ..core.journal.store import RunInfo, Store
 from ..core.journal.stored import StoredRun, read_run
 from ..core.journal.submit import create_run, hand_in, when_free
@@ -211,6 +213,7 @@ class _Run:
             status = await self._queue.status(self.id)
         except UnknownRunError:
             await self._refuse_to_repeat()
+            tags, marks = self._ties()
             create = partial(
                 create_run,
                 store,
@@ -220,8 +223,8 @@ class _Run:
                 budget=budget,
                 nonce=self._key,
                 history=WANTS_HISTORY.of(self._call),
-                tags=self._tags,
-                marks={"nested": True},  # only its caller can give it a share of the budgets
+                tags=tags,
+                marks=marks,
             )
             await when_free(create)
         else:
@@ -242,6 +245,18 @@ class _Run:
                 with suppress(OwnershipError):  # it has run on while its caller was down
                     await handing_in()
         await self._queue.enqueue(self.id)
+
+    def _ties(self) -> tuple[dict[str, str], Entry]:
+        """Return the tags and the header's fields that tie the run to its caller and its rivals."""
+        tags = dict(self._tags)
+        marks: Entry = {"nested": True}  # only its caller can give it a share of the budgets
+        outer = JOURNAL.of(self._call)
+        if outer is not None and outer.store.identity == self._store.identity:
+            marks["inside"] = outer.run_id  # so that it is erased with that run, and pruned after
+        if place := place_among_rivals(self._call):
+            marks["rivals"] = place
+            tags[RIVALS_TAG] = place["tag"]
+        return tags, marks
 
     async def _refuse_to_repeat(self) -> None:
         """Refuse a new attempt if an earlier one's run began an effect that starts only once.

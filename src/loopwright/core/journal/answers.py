@@ -147,6 +147,8 @@ class Answers:
         asked: The listings of the questions that this owner has asked, and that are open.
         notify: Tells the store of the questions. A run inside another has none, since that one
             asks on its behalf.
+        has_caller: It is a remote flow's run. Its caller asks its questions and hands in their
+            answers, so the store lists only its unknown outcomes.
     """
 
     def __init__(
@@ -155,6 +157,7 @@ class Answers:
         self.offered: dict[str, Entry] = {}
         self.asked: dict[str, Entry] = {}
         self.notify: Callable[[str, Entry], None] | None = None
+        self.has_caller = False
         self._note = note
         self._write = write
         self._received: set[tuple[str, str]] = set()  # from the store, until it is told their fate
@@ -250,7 +253,8 @@ class Answers:
         else:
             kind, listing = "reopened", listing | {"refusal": refusal}
         self.asked[question_id] = listing
-        self._list(notice_key(kind, question_id, expires), listing)
+        if not (self.has_caller and listing["kind"] == "question"):
+            self._list(notice_key(kind, question_id, expires), listing)
 
     def note_start(self, listing: Entry) -> None:
         """Have the store list an effect's outcome as unknown, if this process dies before it."""

@@ -30,6 +30,7 @@ _LEADS_IN = re.compile(r"[:#][\w.+-]*before_cycle-\d+")  # a hook's entry, ahead
 _OF_A_BEGUN_CALL = ("name", "kind", "at", "shape", "role", "label", "outer", "calls", "withheld")
 _OF_THE_ORIGINAL = (  # in its header
     *("memory_in_process", "memory_elsewhere", "history", "setbacks", "nested", "parameters"),
+    *("inside", "rivals"),
 )
 
 

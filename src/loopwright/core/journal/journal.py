@@ -71,6 +71,7 @@ class Journal:
         self.known_fields = KnownFields(lambda: self.header)
         self.checkpoint = Checkpoint()  # the latest
         self.checkpointing = Semaphore(1)
+        self.starting = Semaphore(1)  # see `rivals.py`
         self.is_pruned = False
         self.calls = 0  # that this run has made or replayed
         self._revised = False

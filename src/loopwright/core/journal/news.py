@@ -24,6 +24,7 @@ class Correspondent:
         journal = self._journal
         if not is_nested:
             journal.answers.notify = self.notify
+            journal.answers.has_caller = "nested" in journal.header
         await self._fetch()
         journal.writer.after_beat = self._after_beat
         may_do_more = journal.retry_failed or "budget" in call.options

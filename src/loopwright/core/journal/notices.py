@@ -31,7 +31,8 @@ def notice_key(kind: str, *fields: object) -> str:
 
 def notices_of(header: Entry) -> list[tuple[str, str]]:
     """Return what goes with a header that is written for another process to resume."""
-    return [(notice_key("memory", header["memory"]), "{}")] if header.get("memory") else []
+    kinds = [kind for kind in ("memory", "inside") if header.get(kind)]
+    return [(notice_key(kind, header[kind]), "{}") for kind in kinds]
 
 
 def is_notice(key: str) -> bool:

@@ -188,6 +188,17 @@ def is_in_series(scoped: Scoped) -> bool:
     return bool(_POSITION.of(scoped).alternatives)
 
 
+def position_of(scoped: Scoped) -> tuple[Route, tuple[int, ...]]:
+    """Return the alternatives that a call lies in, and its branches inside the outermost."""
+    alternatives, branches = _POSITION.of(scoped)
+    return {series.id: number for series, number in alternatives}, branches
+
+
+def are_rivals(one: Route, other: Route) -> bool:
+    """Say whether two calls lie in different alternatives of some series."""
+    return any(one.get(series, number) != number for series, number in other.items())
+
+
 def enter_branch(branch: Scoped, number: int) -> None:
     """Note a branch that does its own share of the work, as a map's item does."""
     alternatives, branches = _POSITION.of(branch)
@@ -199,10 +210,10 @@ class Claim:
     """One call's dealings with the starts of the other alternatives round it."""
 
     def __init__(self, call: Call, once: Once) -> None:
-        alternatives, branches = _POSITION.of(call)
+        alternatives = _POSITION.of(call).alternatives
         self._once = once
         self._alternatives = alternatives
-        self._route = {series.id: number for series, number in alternatives}
+        self._route, branches = position_of(call)
         self._known = alternatives[0][0].known
         for series, _ in alternatives:
             series.load(self._known)
@@ -267,12 +278,9 @@ class Claim:
                 continue  # a person approves each candidate's call apart
             for start in series.starts_of_others(mark, number):
                 routes = start.claims + start.told if untold else start.claims
-                if all(map(self._is_rival, routes)):
+                if all(are_rivals(route, self._route) for route in routes):
                     return start
         return None
-
-    def _is_rival(self, route: Route) -> bool:
-        return any(route.get(series, mine) != mine for series, mine in self._route.items())
 
 
 def take_over(call: Call, start: Start) -> Any:

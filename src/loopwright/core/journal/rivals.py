@@ -1,0 +1,74 @@
+"""Starting an effect once among alternatives that are stored runs of their own, as on a fleet.
+
+In one run, alternatives share a start (see `kernel/once.py`). These runs share only a store, and
+each can write only its own journal. So a run writes that it *wants* a start, and then reads the
+others' journals. Of two that want it at once, at least one sees the other. The one with the later
+id gives way, and the other waits to hear that it has.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import anyio
+
+from ..kernel.call import Call
+from ..kernel.once import Route, are_rivals, position_of
+from ..values.errors import LoopwrightError
+from ..values.snapshot import fingerprint
+from .format.entries import HEADER, Entry
+from .stored import find_entry
+
+if TYPE_CHECKING:
+    from .journal import Journal
+
+RIVALS_TAG = "loopwright.rivals"
+PATIENCE = 5.0  # seconds, after which a run that has not given way is taken to have died starting
+
+
+def place_among_rivals(call: Call) -> Entry | None:
+    """Return the `rivals` field for the header of a run that stands for this call."""
+    route, branches = position_of(call)
+    if not route:
+        return None
+    # The items of a map are no rivals of each other, so each has a tag of its own.
+    return {"tag": fingerprint([next(iter(route)), branches])[:32], "route": route}
+
+
+async def take_start(journal: Journal, call: Call) -> None:
+    """Fail the call, unless this run is the one that may start effects of its name."""
+    key = f"#start-{fingerprint(call.agent.name)[:24]}"
+    async with journal.starting:
+        if (await journal.peek(key) or {}).get("start") == "taken":
+            return
+        await journal.write(key, {"start": "wanted"})
+        ahead = await _run_ahead(journal, key)
+        await journal.write(key, {"start": "left" if ahead else "taken"})
+    if ahead:  # no ConfigError, which would also end the alternative that has the start
+        raise LoopwrightError(
+            f"{call.agent.name!r} is at_most_once, and another attempt, run {ahead!r}, has come to "
+            "it first, so it does not start again. Put the Fallback, Race or BestOf inside the "
+            "workers' flow. If the two are different effects, name them apart."
+        )
+
+
+async def _run_ahead(journal: Journal, key: str) -> str | None:
+    """Return the id of a rival to which this run must leave the start."""
+    store, place = journal.store, journal.header["rivals"]
+
+    async def start_of(run_id: str) -> str:
+        return str((await find_entry(store, run_id, key) or {}).get("start", "left"))
+
+    for other in await store.runs(tags={RIVALS_TAG: place["tag"]}):
+        header = await find_entry(store, other.run_id, HEADER) or {}
+        route: Route = header.get("rivals", {}).get("route", {})
+        if not are_rivals(route, place["route"]):
+            continue
+        start = await start_of(other.run_id)
+        with anyio.move_on_after(PATIENCE):
+            while start == "wanted" and journal.run_id < other.run_id:
+                await anyio.sleep(0.02)
+                start = await start_of(other.run_id)
+        if start != "left":
+            return other.run_id
+    return None

@@ -1,0 +1,89 @@
+"""The runs of remote flows: among each other as alternatives, and inside a stored caller."""
+
+import anyio
+import pytest
+
+from loopwright import (
+    BestOf,
+    Fallback,
+    LoopwrightError,
+    MapFlow,
+    Paused,
+    Race,
+    SequentialFlow,
+    as_agent,
+    ask,
+    supervise,
+)
+from loopwright.temporal import Worker
+
+pytestmark = [pytest.mark.anyio, pytest.mark.services]
+
+
+def paying(paid, name="pay"):
+    async def pay(order):
+        paid.append((name, order))
+        return order
+
+    return as_agent(pay, name=name, at_most_once=True)
+
+
+async def lose(_):
+    raise ValueError("after the payment")
+
+
+async def test_a_fallback_repeats_no_payment_but_may_make_another(site, fleet):
+    paid = []
+    flows = {
+        "first": SequentialFlow([paying(paid), lose]),
+        "same": paying(paid) >> str,
+        "other": paying(paid, "pay_otherwise") >> str,
+    }
+    async with Worker(flows, **site):
+        result = await Fallback([fleet.flow(name) for name in flows]).call("A-1")
+    assert (result.output, paid) == ("A-1", [("pay", "A-1"), ("pay_otherwise", "A-1")])
+    assert isinstance(result.steps[1].error, LoopwrightError)
+    assert "'pay' is at_most_once, and another attempt" in str(result.steps[1].error)
+
+
+@pytest.mark.parametrize(
+    "rivalry",
+    [lambda flow: Race([flow] * 3), lambda flow: BestOf(flow, n=3, judge=len)],
+    ids=["race", "best of"],
+)
+async def test_of_rivals_that_come_to_a_payment_at_once_one_pays(site, fleet, rivalry):
+    paid, arrived = [], []
+
+    async def line_up(order):
+        arrived.append(order)
+        while len(arrived) < 3:
+            await anyio.sleep(0.001)
+        return order
+
+    async with Worker([SequentialFlow([line_up, paying(paid)], name="order")], **site):
+        result = await rivalry(fleet.flow("order")).call("A-1")
+    assert (result.output, paid) == ("A-1", [("pay", "A-1")])
+
+
+async def test_the_items_and_steps_of_one_attempt_each_pay(site, fleet):
+    paid = []
+    order = fleet.flow("order")
+    async with Worker({"order": paying(paid) >> str}, **site):
+        await Fallback([MapFlow(order >> order), lose]).call(["A", "B"])
+    assert sorted(each for _, each in paid) == ["A", "A", "B", "B"]
+
+
+async def test_a_question_is_listed_once_and_the_run_is_erased_with_its_caller(site, fleet, store):
+    async def approve(order):
+        return await ask(f"Refund {order}?", bool)
+
+    caller = SequentialFlow([fleet.flow("approve")], name="caller")
+    async with Worker([approve], **site):
+        with pytest.raises(Paused):
+            await caller.call("A-1", store=store, run_id="job", tags={"user": "ann"})
+        [question] = await store.questions()
+        await store.answer(question.run_id, {question.id: True})
+        await supervise([caller], store=store, once=True)
+    assert [run.status for run in await store.runs()] == ["finished", "finished"]
+    await store.erase(tags={"user": "ann"})
+    assert await store.runs() == []
