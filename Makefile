@@ -40,12 +40,8 @@ test-release: $(VENV)/.dev
 test-versions: $(VENV)/.dev
 	scripts/test-versions
 
-bench: $(VENV)/.test
-	scripts/bench
-	$(BIN)/python -m benchmarks.console
-	$(BIN)/python -m benchmarks.waiting
-	$(BIN)/python -m benchmarks.stored
-	$(BIN)/python -m benchmarks.checkpoints
+bench:
+	@PYTHON=$(PYTHON) scripts/bench
 
 soak: $(VENV)/.test
 	$(BIN)/python -m benchmarks.soak

@@ -5,21 +5,25 @@ Exits with 1 if a workload failed or gave a wrong result. A missed bar is only r
 
 import argparse
 import json
+import math
 import os
 import platform
 import re
 import sqlite3
 import sys
 import tempfile
+import traceback
 from contextlib import suppress
 from datetime import date
 from functools import partial
+from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
+from itertools import chain
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from .bars import Results, judged, peer_bars, scaling_bars
+from .bars import Bar, Results, judged, peer_bars, scaling_bars
 from .child import ROOT, Child
 from .compare import compare
 from .page import write_docs, write_readme
@@ -27,9 +31,10 @@ from .peers import PEERS
 from .scaling import scale
 from .tables import bars_table, workload_table
 from .work import COLUMNS
-from .workspace import measure, workspace_bars
 
-WORKLOADS = [*COLUMNS, "scaling", "workspace"]
+# Modules whose `measure` takes a scratch folder and returns bars.
+PARTS = ["stored", "checkpoints", "waiting", "console", "serving", "workspace"]
+WORKLOADS = [*COLUMNS, "scaling", *PARTS]
 
 
 def machine() -> dict[str, Any]:
@@ -67,6 +72,8 @@ def main() -> int:
 
     show = partial(print, end="\n\n", file=sys.stderr if args.json else sys.stdout, flush=True)
     results: Results = {}
+    parts: dict[str, list[Bar]] = {}
+    failed: list[str] = []
     report = {"machine": machine(), "versions": versions, "results": results}
     # Not in the system's temporary folder, which may be in RAM, where fsync is free.
     (ROOT / "build").mkdir(exist_ok=True)
@@ -78,24 +85,37 @@ def main() -> int:
         for workload in workloads:
             show(f"## {workload}")
             started = monotonic()
-            if workload == "workspace":
-                results[workload] = measure(scratch)
-            elif workload != "scaling":
-                results[workload] = compare(workload, names, judged(workload), url, scratch)
+            if workload in PARTS:
+                try:
+                    parts[workload] = import_module(f"benchmarks.{workload}").measure(scratch)
+                except Exception:  # the other workloads' minutes are not to be lost
+                    traceback.print_exc()
+                    failed.append(workload)
+                    continue
+                table = bars_table(parts[workload])
             else:
-                results[workload] = scale(url, scratch) if "loopwright" in names else {}
-            show(f"{workload_table(workload, results[workload])}\n({monotonic() - started:.0f} s)")
+                if workload != "scaling":
+                    found = compare(workload, names, judged(workload), url, scratch)
+                else:
+                    found = scale(url, scratch) if "loopwright" in names else {}
+                table = workload_table(workload, found)
+                if any("error" in each for each in found.values()):
+                    failed.append(workload)
+                else:
+                    results[workload] = found
+            show(f"{table}\n({monotonic() - started:.0f} s)")
 
-    if bars := [*peer_bars(results), *scaling_bars(results), *workspace_bars(results)]:
+    measures = chain(peer_bars(results), scaling_bars(results), *parts.values())
+    if bars := [each for each in measures if each.limit < math.inf]:
         show(f"## bars: {sum(bar.met for bar in bars)} of {len(bars)} met\n\n{bars_table(bars)}")
     if args.json:
         verdicts = [bar._asdict() | {"met": bar.met} for bar in bars]
         print(json.dumps(report | {"bars": verdicts}, indent=2))
-    if any("error" in found for each in results.values() for found in each.values()):
-        sys.exit("Some measurements failed" + args.write_docs * ", so the docs are unchanged" + ".")
     if args.write_docs:
-        write_docs(report, ROOT / "docs")
+        write_docs(report, parts, ROOT / "docs")
         write_readme(results, ROOT / "README.md")
+    if failed:
+        sys.exit(f"These failed, and gave no figures: {', '.join(failed)}.")
     return 0
 
 

@@ -17,12 +17,21 @@ LEAST_MB = 1  # less growth than this is the allocator's noise, and cannot be di
 class Bar(NamedTuple):
     title: str
     value: float
-    limit: float
+    limit: float  # infinite for a figure that is only reported
     unit: str = "x"
+    figures: str = ""  # those that a ratio was taken from
 
     @property
     def met(self) -> bool:
         return self.value <= self.limit
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{round(value, 3):.3g}"
+
+
+def ratio(title: str, ours: float, base: float, unit: str, limit: float) -> Bar:
+    return Bar(title, ours / base, limit, figures=f"{number(ours)} / {number(base)} {unit}")
 
 
 AGENT_LIBRARIES = "pydantic-ai", "openai-agents"

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .bars import Results
-from .tables import number, ranked
+from .bars import Results, number
+from .tables import ranked
 from .work import COLUMNS
 
 TITLES = {

@@ -6,8 +6,6 @@ figure is therefore the mean over the 500 cycles up to that age, of the least CP
 
 import asyncio
 import math
-import sys
-import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -16,6 +14,8 @@ from statistics import mean
 
 from loopwright import CycleFlow, Paused, ask
 from loopwright.stores import SQLiteStore, read_run
+
+from .bars import Bar, ratio
 
 YOUNG, OLD = 500, 50_000
 STOPS = range(0, 500, 50)  # cycles before that age
@@ -60,33 +60,21 @@ async def costs(path: Path, stops: list[int], *, prunes: bool = False) -> list[t
     return found
 
 
-async def ratios(folder: Path) -> list[tuple[str, float, float]]:
-    """Return each measure, with its ratio and its bar."""
+async def ratios(folder: Path) -> list[Bar]:
     stops = sorted(age - back for age in (YOUNG, OLD) for back in STOPS)
     whole = await costs(folder / "whole.db", stops)
     young, old = whole[: len(STOPS)], whole[len(STOPS) :]
     [(_, small_page, _)] = await costs(folder / "small.db", [PAGE])
     pruned = await costs(folder / "pruned.db", list(range(2000, OLD + 1, 2000)), prunes=True)
-    resume = mean(each[0] for each in old) / mean(each[0] for each in young)
-    page = mean(each[1] for each in old) / small_page
+    resumes = (mean(each[0] for each in age) * 1e3 for age in (old, young))
+    pages = mean(each[1] for each in old) * 1e3, small_page * 1e3
+    sizes = pruned[-1][2] / 1e6, pruned[4][2] / 1e6
     return [
-        (f"a resume near cycle {OLD:,}, against one in the first {YOUNG}", resume, 2),
-        (f"reading its latest {PAGE} cycles, against a run of {PAGE}", page, 3),
-        (
-            f"the disk when pruned, at cycle {OLD:,} against 10,000",
-            pruned[-1][2] / pruned[4][2],
-            1.1,
-        ),
+        ratio(f"a resume near cycle {OLD:,}, against {YOUNG}", *resumes, "ms", 2),
+        ratio(f"reading the latest {PAGE} cycles, against a run of {PAGE}", *pages, "ms", 3),
+        ratio(f"the disk when pruned, at cycle {OLD:,} against 10,000", *sizes, "MB", 1.1),
     ]
 
 
-def main() -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        found = asyncio.run(ratios(Path(folder)))
-    for title, ratio, bar in found:
-        print(f"{title}: {ratio:.2f} (at most {bar}){'' if ratio <= bar else ' MISSED'}")
-    return any(ratio > bar for _, ratio, bar in found)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def measure(scratch: str) -> list[Bar]:
+    return asyncio.run(ratios(Path(scratch)))

@@ -69,6 +69,6 @@ class Child:
             self._process.kill()
 
 
-def ask_once(*arguments: str, scratch: str | None = None) -> Any:
-    with Child(*arguments, scratch=scratch) as child:
+def ask_once(*arguments: str, scratch: str | None = None, source: Path | None = None) -> Any:
+    with Child(*arguments, scratch=scratch, source=source) as child:
         return child.ask()

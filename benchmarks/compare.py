@@ -17,7 +17,7 @@ from .work import FIRST_CALLS
 
 ROUNDS = 25
 SECONDS = 1.5  # for one peer on one workload: a slow one sits out some of the rounds
-SECONDS_IF_JUDGED = 8.0  # for the peers on either side of a bar
+SECONDS_IF_JUDGED = 5.0  # for the peers on either side of a bar
 FEWEST = 2  # samples, however slow
 
 _TIMED_IMPORT = """

@@ -1,14 +1,11 @@
 """The CPU for the console's first page of a large store and of a long run, against small ones.
 
-    python -m benchmarks.console
-
 A small store or run is one that just fills a page. The long run is real. The large store is 100
 real runs whose rows are copied, since calling a flow 100,000 times takes minutes.
 """
 
 import asyncio
 import sqlite3
-import tempfile
 from contextlib import closing
 from pathlib import Path
 from statistics import median
@@ -20,8 +17,7 @@ from loopwright import CycleFlow, Verdict, as_agent, current_cycle
 from loopwright.serve import console_app
 from loopwright.stores import SQLiteStore
 
-from .bars import Bar
-from .tables import bars_table, number, table
+from .bars import Bar, ratio
 
 FEW_RUNS, MANY_RUNS = 100, 100_000
 FEW_CYCLES, MANY_CYCLES = 20, 50_000
@@ -79,30 +75,28 @@ async def page_ms(path: Path, address: str, mark: str, expected: int) -> float:
     return median(times)
 
 
-async def main(folder: Path) -> None:
+async def ratios(folder: Path) -> list[Bar]:
     stores = [folder / "few runs.db", folder / "many runs.db"]
     runs = [folder / "few cycles.db", folder / "many cycles.db"]
     for path, count in zip(stores, (FEW_RUNS, MANY_RUNS), strict=True):
         await fill_with_runs(path, count)
     for path, count in zip(runs, (FEW_CYCLES, MANY_CYCLES), strict=True):
         await fill_with_cycles(path, count)
-    of_runs = f"{FEW_RUNS} and {MANY_RUNS:,} runs"
-    of_cycles = f"{FEW_CYCLES} and {MANY_CYCLES:,} cycles"
+    of_runs = f"{MANY_RUNS:,} runs against {FEW_RUNS}"
+    of_cycles = f"{MANY_CYCLES:,} against {FEW_CYCLES}"
     filters = "/?flow=shout&status=finished&tag=tenant=t1"
     pages = {
         f"the list, {of_runs}": (stores, "/", "</b> <span>message", 25),
-        "the same, by flow, status and tag": (stores, filters, "</b> <span>message", 25),
+        "the list by flow, status and tag": (stores, filters, "</b> <span>message", 25),
         f"a run's latest cycles, {of_cycles}": (runs, "/run?id=a", ' id="cycle-', 20),
-        "the same, its first cycles": (runs, "/run?id=a&cycle=1", ' id="cycle-', 20),
+        "a run's first cycles": (runs, "/run?id=a&cycle=1", ' id="cycle-', 20),
     }
-    rows, bars = [], []
+    bars = []
     for title, (paths, *page) in pages.items():
         small, large = [await page_ms(path, *page) for path in paths]
-        rows.append([title, number(small), number(large)])
-        bars.append(Bar(f"console: {title}", large / small, LIMIT))
-    print(table(["page", "CPU ms, small", "CPU ms, large"], rows), bars_table(bars), sep="\n\n")
+        bars.append(ratio(title, large, small, "ms", LIMIT))
+    return bars
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        asyncio.run(main(Path(scratch)))
+def measure(scratch: str) -> list[Bar]:
+    return asyncio.run(ratios(Path(scratch)))

@@ -24,6 +24,9 @@ from loopwright.testing import ScriptedModel, ScriptedReply
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from benchmarks.child import ROOT
+from benchmarks.page import write_sections
+from benchmarks.tables import table
 from tests.support.services import Postgres, Temporal
 
 REQUESTS = 3  # in each run
@@ -97,8 +100,7 @@ async def throughput(store, servers, workers, settings):
         raise SystemExit(f"The runs made {result.usage.requests} requests.")
     ceiling = workers * settings.concurrency / (REQUESTS * settings.latency)
     each = [f"{(b - a) / settings.runs * 1000:.1f}" for a, b in zip(before, after, strict=True)]
-    cells = [f"{n:.1f}" for n in (settings.runs / seconds, ceiling, os.getloadavg()[0])]
-    print("|", " | ".join([str(workers), *cells, *each]), "|")
+    return [str(workers), f"{settings.runs / seconds:.1f}", f"{ceiling:.1f}", *each]
 
 
 async def take_over(store, how, takeover):
@@ -124,21 +126,18 @@ async def measure(servers, settings):
         f"{settings.concurrency} at once on a worker (which sets the ceiling); "
         f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f} at the start\n"
     )
-    print(
-        "| workers | runs/s | ceiling | load | CPU ms/run: Temporal | Postgres | workers | caller |"
-    )
-    print("|---" * 8 + "|")
     async with PostgresStore(os.environ["DATABASE_URL"]) as store:
-        for workers in settings.workers:
-            await throughput(store, servers, workers, settings)
-        print("\n| the worker gets | takeover= | seconds to take over: median | range of 3 |")
-        print("|---|---|---|---|")
+        rates = [await throughput(store, servers, each, settings) for each in settings.workers]
+        signals = []
         for how in signal.SIGKILL, signal.SIGTERM:
             times = [await take_over(store, how, settings.takeover) for _ in range(3)]
-            spread = f"{min(times):.2f} to {max(times):.2f}"
-            print(
-                f"| {how.name} | {settings.takeover} | {statistics.median(times):.2f} | {spread} |"
-            )
+            signals.append([how.name, f"{statistics.median(times):.2f}"])
+    head = ["workers", "runs a second", "ceiling", "CPU ms a run: Temporal", "Postgres"]
+    tables = table([*head, "workers", "caller"], rates)
+    tables += "\n\n" + table(["signal", "seconds to take over"], signals)
+    print(tables)
+    if settings.write_docs:
+        write_sections({"fleet": tables}, ROOT / "docs")
 
 
 def main():
@@ -148,6 +147,7 @@ def main():
     parser.add_argument("--concurrency", type=int, default=50, help="runs at once on a worker")
     parser.add_argument("--latency", type=float, default=1.0, help="seconds for a model request")
     parser.add_argument("--takeover", type=float, default=5.0, help="the heartbeat timeout")
+    parser.add_argument("--write-docs", action="store_true", help="update docs/performance.md")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     settings = parser.parse_args()
     if settings.serve:

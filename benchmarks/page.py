@@ -5,9 +5,9 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from .bars import AGENT_LIBRARIES, Results, fastest, figure
+from .bars import AGENT_LIBRARIES, Bar, Results, fastest, figure, number
 from .chart import TITLES, chart
-from .tables import number, workload_table
+from .tables import bars_table, summary_table, workload_table
 
 # The README's rows: the first cell, the workload, the figure, its unit, and the peers.
 HEADLINES = [
@@ -20,6 +20,36 @@ HEADLINES = [
     ("CPU for a later model call", "model", "cpu_us", "µs", AGENT_LIBRARIES),
     ("CPU for a streamed token", "stream", "cpu_us", "µs", AGENT_LIBRARIES),
 ]
+# The page's tables of peers: by heading, a column's workload and figure.
+SUMMARIES = {
+    "flows": {
+        "step, µs": ("cycle", "cpu_us"),
+        "node, µs": ("graph", "cpu_us"),
+        "1,000 runs, wall ms": ("concurrent", "wall_ms"),
+        "their peak MB": ("concurrent", "rss_mb"),
+        "import, wall ms": ("import", "wall_ms"),
+    },
+    "layers": {"watched, µs": ("watched", "cpu_us"), "replayed, µs": ("replay", "cpu_us")},
+    "durable": {
+        "step, µs": ("durable", "cpu_us"),
+        "wall µs": ("durable", "wall_us"),
+        "MB on disk": ("durable", "db_mb"),
+    },
+    "models": {
+        "later call, µs": ("model", "cpu_us"),
+        "first call, ms": ("first", "cpu_ms"),
+        "its peak MB": ("first", "rss_mb"),
+        "token, µs": ("stream", "cpu_us"),
+    },
+    "providers": {
+        "Anthropic: later, µs": ("model-anthropic", "cpu_us"),
+        "first, ms": ("first-anthropic", "cpu_ms"),
+        "MB": ("first-anthropic", "rss_mb"),
+        "Gemini: later, µs": ("model-gemini", "cpu_us"),
+        "its first, ms": ("first-gemini", "cpu_ms"),
+        "its MB": ("first-gemini", "rss_mb"),
+    },
+}
 NAMES = {
     "langgraph": "LangGraph",
     "langgraph-delta": "LangGraph with delta storage",
@@ -28,9 +58,15 @@ NAMES = {
 }
 
 
-def write_docs(report: dict[str, Any], docs: Path) -> None:
+def write_docs(report: dict[str, Any], parts: dict[str, list[Bar]], docs: Path) -> None:
+    """Rewrite each table all of whose workloads were run."""
     results = report["results"]
-    sections = {name: workload_table(name, found) for name, found in results.items()}
+    sections = {name: bars_table(bars) for name, bars in parts.items()}
+    for name, columns in SUMMARIES.items():
+        if all(workload in results for workload, _ in columns.values()):
+            sections[name] = summary_table(results, columns)
+    if "scaling" in results:
+        sections["scaling"] = workload_table("scaling", results["scaling"])
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     machine = (
         "Measured on {date}: {processor}, {cpus} CPUs, {system}, Python {python}, SQLite {sqlite}. "
@@ -40,6 +76,12 @@ def write_docs(report: dict[str, Any], docs: Path) -> None:
         f"{machine} Versions: {versions}.", 110, break_on_hyphens=False
     )
 
+    write_sections(sections, docs)
+    if results.keys() >= TITLES.keys():
+        (docs / "images" / "performance.svg").write_text(chart(results), encoding="utf-8")
+
+
+def write_sections(sections: dict[str, str], docs: Path) -> None:
     page = docs / "performance.md"
     text = page.read_text(encoding="utf-8")
     for name, content in sections.items():
@@ -47,8 +89,6 @@ def write_docs(report: dict[str, Any], docs: Path) -> None:
         if not (old := re.search(f"{start}.*?<!-- end -->", text, re.DOTALL)):
             raise ValueError(f"{page} needs the markers {start} and <!-- end -->.")
         text = text.replace(old[0], f"{start}\n\n{content}\n\n<!-- end -->")
-    if results.keys() >= TITLES.keys():
-        (docs / "images" / "performance.svg").write_text(chart(results), encoding="utf-8")
     page.write_text(text, encoding="utf-8")
 
 

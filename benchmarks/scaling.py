@@ -26,7 +26,7 @@ SCALES = {  # by scenario
     "fan_in": Scale("graph with one wide join, built", "node", 1_000),
     "rewrites": Scale("graph of rewriting nodes, built and drawn", "node", 100),
     "items": Scale("map", "item", 5_000),
-    "rows": Scale("`run_rows`, from a CSV file to an output file", "row", 10_000, flat=True),
+    "rows": Scale("`run_rows`, from a CSV file to an output file", "row", 5_000, flat=True),
     "turns": Scale("tool loop", "turn", 200),
     "stored_turns": Scale("tool loop, stored", "turn", 200),
     "chat": Scale("chat, a stored run for each turn", "turn", 202),
@@ -35,7 +35,7 @@ SCALES = {  # by scenario
     "replay": Scale("resume of that cycle, from its checkpoint", "cycle", 4_000, flat=True),
     "shuffled": Scale("stored map that finishes out of order, and its replay", "item", 1_000),
     "queued": Scale("map whose requests all wait for room in a budget", "request", 200),
-    "kilobytes": Scale("one message, sent, echoed, stored and replayed", "kB", 1_000),
+    "kilobytes": Scale("one message, sent, echoed, stored and replayed", "kilobyte", 1_000),
 }
 
 

@@ -1,16 +1,12 @@
 """What 500 AG-UI streams or followers leave behind, and CPU a token beside pydantic-ai.
 
-    python benchmarks/serving.py
-
-Each server is a uvicorn process of its own, which reports its own figures. It needs Linux and the
-`dev` extra, and exits with 1 if a task, a socket or a live run is left.
+Each server is a uvicorn process of its own, which reports its own figures. It needs Linux.
 """
 
-import argparse
 import asyncio
 import gc
-import json
 import logging
+import math
 import os
 import socket
 import subprocess
@@ -32,11 +28,14 @@ from loopwright.models import OpenAIModel
 from loopwright.serve import agui_app
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 from tests.support.provider import KEY, Provider, Say
 
+from .bars import Bar, ratio
+from .child import ROOT
+
+HELD = 500  # streams, and then followers
+TIMED = 50  # simultaneous replies whose CPU is measured
+TOKENS = 200  # in each of those
 RELEASED = asyncio.Event()
 
 
@@ -94,10 +93,9 @@ async def figures(request):
     return JSONResponse({"cpu": time.process_time(), "tasks": tasks, "sockets": sockets})
 
 
-def serve(settings):
+def serve(name, path, provider_url=None):
     logging.basicConfig(level=logging.ERROR)
-    is_ours = settings.serve == "loopwright"
-    app = ours(SQLiteStore(settings.store), settings.provider) if is_ours else pydantic_ai()
+    app = ours(SQLiteStore(path), provider_url) if name == "loopwright" else pydantic_ai()
     app.router.routes.insert(0, Route("/figures", figures))
     listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
     print(listener.getsockname()[1], flush=True)
@@ -108,8 +106,8 @@ def serve(settings):
 async def server(name, *more):
     """Yield a client of a new server, and its store."""
     with tempfile.TemporaryDirectory() as folder, SQLiteStore(Path(folder, "runs.db")) as store:
-        words = [sys.executable, __file__, "--serve", name, "--store", store.path, *more]
-        with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
+        words = [sys.executable, "-m", "benchmarks.serving", name, store.path, *more]
+        with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, cwd=ROOT) as process:
             try:
                 url = f"http://127.0.0.1:{int(process.stdout.readline())}"
                 limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
@@ -139,7 +137,7 @@ async def read_whole(client, tokens):
     assert text.count('"TEXT_MESSAGE_CONTENT"') == tokens and '"RUN_FINISHED"' in text, text[-500:]
 
 
-async def measure(client, query="?tasks"):
+async def look_at(client, query="?tasks"):
     return (await client.get(f"/figures{query}")).json()
 
 
@@ -160,11 +158,11 @@ async def leftovers(streams):
                 assert [line async for line in lines if "RUN_FINISHED" in line]
 
     with Provider(["word"], keep=False) as provider:
-        async with server("loopwright", "--provider", provider.url) as (client, store):
+        async with server("loopwright", provider.url) as (client, store):
             await read_whole(client, 1)
             provider.reset(lambda body: Say("word " * 20, after=2))
             await asyncio.sleep(2)
-            before, pooled = await measure(client), provider.connections
+            before, pooled = await look_at(client), provider.connections
             async with asyncio.TaskGroup() as visits:
                 for number in range(streams):
                     text = "remote" if number % 10 < 2 else "held"
@@ -175,7 +173,7 @@ async def leftovers(streams):
                 provider.release()
                 await client.get("/figures?release")
             await asyncio.sleep(5)
-            after, idle = await measure(client), provider.connections - pooled
+            after, idle = await look_at(client), provider.connections - pooled
             statuses = Counter(run.status for run in await store.runs())
     left = {
         "tasks": after["tasks"] - before["tasks"],
@@ -183,10 +181,13 @@ async def leftovers(streams):
         "open requests": provider.in_flight,
         "live runs": statuses["running"],
     }
-    print(f"{streams} streams: {dict(statuses)}")
-    print(f"{provider.peak} went to the provider, and {provider.hung_up} hung up on it")
-    print(f"Left: {json.dumps(left)}, besides {pooled + idle} idle connections in the pool")
-    return any(number > 0 for number in left.values())
+    return Bar(f"{streams} streams: what is left", _total(left), 0, "")
+
+
+def _total(left):
+    if leaked := {name: count for name, count in left.items() if count > 0}:
+        print(f"Left behind: {leaked}", file=sys.stderr)
+    return sum(leaked.values())
 
 
 async def followers(count):
@@ -210,49 +211,38 @@ async def followers(count):
             await client.get("/figures?release")
             await owner.aread()
         await asyncio.sleep(2)
-        return await measure(client)
+        return await look_at(client)
 
     with Provider(["word"], keep=False) as provider:
-        async with server("loopwright", "--provider", provider.url) as (client, _):
+        async with server("loopwright", provider.url) as (client, _):
             before = await gather(client, "first", 1)  # which starts the background event loop
             after = await gather(client, "second", count)
     left = {name: after[name] - before[name] for name in ("tasks", "sockets")}
-    cost = (after["cpu"] - before["cpu"]) / count * 1e3
-    print(f"{count} followers of one run, {cost:.1f} ms of CPU each. Left: {json.dumps(left)}")
-    return any(number > 0 for number in left.values())
+    return Bar(f"{count} followers of one run: what is left", _total(left), 0, "")
 
 
 async def cpu(name, streams, tokens):
+    """Return the server's CPU seconds for a reply of one token, and for one of `tokens`."""
     async with server(name) as (client, _):
         await read_whole(client, tokens)
         seconds = []
         for length in (1, tokens):
-            before = await measure(client, "")
+            before = await look_at(client, "")
             await asyncio.gather(*(read_whole(client, length) for _ in range(streams)))
-            seconds.append(((await measure(client, ""))["cpu"] - before["cpu"]) / streams)
-    short, long = seconds
-    further = (long - short) / (tokens - 1)
-    print(f"| {name} | {long / tokens * 1e6:.0f} | {further * 1e6:.0f} | {short * 1e3:.1f} |")
+            seconds.append(((await look_at(client, ""))["cpu"] - before["cpu"]) / streams)
+    return seconds
 
 
-async def main(settings):
-    has_leaked = settings.streams and await leftovers(settings.streams)
-    has_leaked |= settings.streams and await followers(settings.streams)
-    print("| server | CPU µs a token, all told | for each further token | ms for a one-token run |")
-    for name in ("loopwright", "pydantic-ai") if settings.timed else ():
-        await cpu(name, settings.timed, settings.tokens)
-    return has_leaked
+def measure(scratch):
+    names = "loopwright", "pydantic-ai"
+    short, long = zip(*(asyncio.run(cpu(name, TIMED, TOKENS)) for name in names), strict=True)
+    return [
+        ratio("a token, against pydantic-ai", *(each / TOKENS * 1e6 for each in long), "µs", 0.5),
+        ratio("a run of one token, likewise", *(each * 1e3 for each in short), "ms", math.inf),
+        asyncio.run(leftovers(HELD)),
+        asyncio.run(followers(HELD)),
+    ]
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--streams", type=int, default=500)
-    parser.add_argument("--timed", type=int, default=50, help="streams whose CPU is measured")
-    parser.add_argument("--tokens", type=int, default=200, help="in each reply")
-    for option in ("--serve", "--store", "--provider"):
-        parser.add_argument(option, help=argparse.SUPPRESS)
-    given = parser.parse_args()
-    if given.serve:
-        serve(given)
-    else:
-        sys.exit(asyncio.run(main(given)))
+    serve(*sys.argv[1:])

@@ -5,32 +5,30 @@ and the release's, which is taken from git.
 """
 
 import asyncio
-import io
 import os
 import sqlite3
-import subprocess
 import sys
-import tarfile
-import tempfile
 import time
 from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
 
 from loopwright import CycleFlow, LLMAgent, Message, Paused, ToolCall, Usage, as_agent, ask
 from loopwright.models import ModelBase, Reply, Request
 from loopwright.stores import SQLiteStore
 
-ROOT = Path(__file__).resolve().parent.parent
-RELEASE = "3f5cd3d"
+from .bars import Bar, ratio
+from .child import ROOT, ask_once
+from .peers import PEERS, RELEASE
+from .release import unpack_source
+
 SAMPLES = 5
 LISTS = {
-    "a page of runs": ("runs", {"newest_first": True}),
-    "a page of one flow's runs": ("runs", {"newest_first": True, "flow": "approve"}),
-    "a page of paused runs": ("runs", {"newest_first": True, "status": "paused"}),
-    "a page of one tenant's runs": ("runs", {"newest_first": True, "tags": {"tenant": "acme"}}),
-    "a page of questions": ("questions", {}),
-    "a page of one tenant's questions": ("questions", {"tags": {"tenant": "acme"}}),
+    "runs": ("runs", {"newest_first": True}),
+    "one flow's runs": ("runs", {"newest_first": True, "flow": "approve"}),
+    "paused runs": ("runs", {"newest_first": True, "status": "paused"}),
+    "one tenant's runs": ("runs", {"newest_first": True, "tags": {"tenant": "acme"}}),
+    "questions": ("questions", {}),
+    "one tenant's questions": ("questions", {"tags": {"tenant": "acme"}}),
 }
 
 
@@ -116,45 +114,24 @@ STEPS = {
 
 async def step_cost(title: str, folder: str) -> float:
     work, steps = STEPS[title]
-    async with SQLiteStore(Path(folder, f"{os.getpid()}.db")) as store:
+    async with SQLiteStore(Path(folder, f"steps {os.getpid()}.db")) as store:
         await work(store, 20)
         began = time.process_time()
         await work(store, steps)
         return (time.process_time() - began) / steps
 
 
-def sample(title: str, folder: str, source: Path) -> float:
-    command = [sys.executable, "-P", __file__, title, folder]
-    return float(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(source)}))
-
-
-def row(title: str, base: float, ours: float, limit: float) -> None:
-    verdict = "met" if ours / base <= limit else "MISSED"
-    figures = f"{base * 1e6:,.0f} | {ours * 1e6:,.0f} | {ours / base:.2f} | {limit} {verdict}"
-    print(f"| {title} | {figures} |", flush=True)
-
-
-def main() -> None:
-    # Not in the system's temporary folder, which may be in RAM, where fsync is free.
-    (ROOT / "build").mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=ROOT / "build") as folder:
-        small, large = (asyncio.run(list_costs(Path(folder, f"{n}"), n)) for n in (1000, 100_000))
-        print("| CPU, µs | 1,000 runs | 100,000 runs | ratio | bar |\n|---|---|---|---|---|")
-        for title in LISTS:
-            row(title, small[title], large[title], 1.5)
-
-        archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(folder, filter="data")
-        print("\n| CPU, µs | 0.2.0 | now | ratio | bar |\n|---|---|---|---|---|")
-        for title in STEPS:
-            take = partial(sample, title, folder)
-            pairs = [(take(Path(folder, "src")), take(ROOT / "src")) for _ in range(SAMPLES)]
-            row(title, *map(min, zip(*pairs, strict=True)), 1.15)
+def measure(scratch: str) -> list[Bar]:
+    bars = []
+    sources = ROOT / "src", unpack_source(PEERS[RELEASE].commit, scratch)
+    for title in STEPS:
+        command = "-m", "benchmarks.stored", title, scratch
+        pairs = [[ask_once(*command, source=each) for each in sources] for _ in range(SAMPLES)]
+        ours, released = map(min, zip(*pairs, strict=True))
+        bars.append(ratio(f"{title}, against 0.2.0", ours * 1e6, released * 1e6, "µs", 1.15))
+    small, large = (asyncio.run(list_costs(Path(scratch, f"{n}.db"), n)) for n in (1000, 100_000))
+    return bars + [ratio(each, large[each] * 1e6, small[each] * 1e6, "µs", 1.5) for each in LISTS]
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        print(asyncio.run(step_cost(*sys.argv[1:])))
-    else:
-        main()
+    print(asyncio.run(step_cost(*sys.argv[1:])), flush=True)

@@ -1,17 +1,14 @@
-"""A run's figures as Markdown tables, for the terminal and (the bars aside) for the docs."""
+"""A run's figures as Markdown tables, for the terminal and the docs."""
 
+import math
 import statistics
 from collections.abc import Iterable
 from typing import Any
 
-from .bars import Bar
+from .bars import Bar, Results, figure, number
 from .peers import PEERS
 from .scaling import SCALES
 from .work import COLUMNS
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{round(value, 3):.3g}"
 
 
 def table(head: list[str], rows: Iterable[list[str]]) -> str:
@@ -29,9 +26,6 @@ def ranked(workload: str, peers: dict[str, Any]) -> list[tuple[str, Any]]:
 def workload_table(workload: str, results: dict[str, Any]) -> str:
     if workload == "scaling":
         return _scaling_table(results)
-    if workload == "workspace":
-        rows = (f"| {name} | {number(each['wall_ms'])} |" for name, each in results.items())
-        return "\n".join(["| on 20,000 files | ms |", "|---|--:|", *rows])
     first, *others = columns = COLUMNS[workload]
     stored = workload == "durable"
 
@@ -48,24 +42,45 @@ def workload_table(workload: str, results: dict[str, Any]) -> str:
     return table(head + ["journal"] * stored, (row(*each) for each in ranked(workload, results)))
 
 
+def summary_table(results: Results, columns: dict[str, tuple[str, str]]) -> str:
+    """Return a row for each peer, from each column's workload and figure."""
+    ranks = (ranked(workload, results[workload]) for workload, _ in columns.values())
+    peers = dict.fromkeys(name for each in ranks for name, _ in each)
+
+    def row(name: str) -> list[str]:
+        found = (figure(results, workload, name, key) for workload, key in columns.values())
+        return [name, *("" if value is None else number(value) for value in found)]
+
+    return table(["peer", *columns], map(row, peers))
+
+
 def _scaling_table(results: dict[str, Any]) -> str:
     def row(name: str, found: dict[str, Any]) -> list[str]:
         each = SCALES[name]
         if "error" in found:
             return [each.title, "FAILED"]
         sizes = [
-            (f"{n:,}", number(found[size]["cpu_s"] * 1e6 / n), f"{found[size]['grew_mb']:.1f}")
+            (number(found[size]["cpu_s"] * 1e6 / n), f"{found[size]['grew_mb']:.1f}")
             for size, n in each.sizes.items()
         ]
-        return [each.title, each.unit, *map(" → ".join, zip(*sizes, strict=True))]
+        return [
+            each.title,
+            f"{each.small:,} {each.unit}s",
+            *map(" → ".join, zip(*sizes, strict=True)),
+        ]
 
-    head = ["work", "unit", "size", "CPU µs a unit", "MB of memory added"]
+    head = ["work", "smaller size", "CPU µs each", "MB added"]
     return table(head, (row(*each) for each in results.items()))
 
 
 def bars_table(bars: Iterable[Bar]) -> str:
     def row(bar: Bar) -> list[str]:
-        limit = f"at most {number(bar.limit)}{bar.unit}"
-        return [bar.title, number(bar.value) + bar.unit, limit, "met" if bar.met else "**missed**"]
+        found = number(bar.value) + bar.unit
+        limit = "" if bar.limit == math.inf else number(bar.limit) + bar.unit
+        return [
+            bar.title,
+            f"{found} ({bar.figures})" if bar.figures else found,
+            limit if bar.met else f"{limit} **missed**",
+        ]
 
-    return table(["measure", "found", "bar", "verdict"], map(row, bars))
+    return table(["measure", "found", "at most"], map(row, bars))

@@ -2,7 +2,6 @@
 
 import asyncio
 import sqlite3
-import tempfile
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -10,9 +9,7 @@ from pathlib import Path
 from loopwright import Budget, Result, Usage, as_agent, sleep, supervise
 from loopwright.stores import SQLiteStore
 
-from .bars import Bar
-from .child import ROOT
-from .tables import bars_table
+from .bars import Bar, ratio
 
 SLEEPERS = 10_000
 WATCHED = 5.0  # seconds
@@ -75,20 +72,11 @@ async def spending(path: Path, count: int) -> float:
     return min(samples)
 
 
-def main() -> None:
-    # Not in the system's temporary folder, which may be in RAM.
-    (ROOT / "build").mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=ROOT / "build") as root:
-        tasks, percent = asyncio.run(sleeping(Path(root, "sleeping"), SLEEPERS, WATCHED))
-        few, many = (asyncio.run(spending(Path(root, str(count)), count)) for count in RUNS)
-    sizes = f"{many * 1e6:.0f} µs at {RUNS[1]:,} runs, against {few * 1e6:.0f} at {RUNS[0]:,}"
-    bars = [
+def measure(scratch: str) -> list[Bar]:
+    tasks, percent = asyncio.run(sleeping(Path(scratch, "sleeping.db"), SLEEPERS, WATCHED))
+    few, many = (asyncio.run(spending(Path(scratch, f"spending {n}.db"), n)) * 1e6 for n in RUNS)
+    return [
         Bar(f"{SLEEPERS:,} sleeping runs: tasks", tasks, 0, ""),
-        Bar(f"{SLEEPERS:,} sleeping runs: share of a core", percent, 1, "%"),
-        Bar(f"spending: CPU, {sizes}", many / few, 1.5),
+        Bar("their supervisor's share of a core", percent, 1, "%"),
+        ratio(f"`spending` among {RUNS[1]:,} runs, against {RUNS[0]:,}", many, few, "µs", 1.5),
     ]
-    print(bars_table(bars))
-
-
-if __name__ == "__main__":
-    main()

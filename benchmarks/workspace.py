@@ -4,6 +4,7 @@ The tree is the first 20,000 files of this Python's library and packages. Times 
 because most of the work is in git's processes, and the two sides take turns.
 """
 
+import math
 import os
 import shutil
 import subprocess
@@ -14,13 +15,12 @@ from itertools import islice
 from pathlib import Path
 from statistics import median
 from time import perf_counter, sleep
-from typing import Any
 
 import anyio
 
 from loopwright import BestOf, SequentialFlow, as_agent, current_call
 
-from .bars import Bar, Results
+from .bars import Bar, ratio
 
 FILES = 20_000
 _LARGEST = 200_000  # bytes; larger ones are mostly compiled libraries, which no project tracks
@@ -62,8 +62,7 @@ def _make_repository(folder: Path) -> list[Path]:
     return paths
 
 
-def measure(scratch: str) -> dict[str, dict[str, Any]]:
-    """Return the median milliseconds of each operation."""
+def measure(scratch: str) -> list[Bar]:
     folder = Path(scratch, "tree")
     os.environ["LOOPWRIGHT_SNAPSHOTS"] = str(Path(scratch, "snapshots"))
     paths = _make_repository(folder)
@@ -105,15 +104,11 @@ def measure(scratch: str) -> dict[str, dict[str, Any]]:
         began = perf_counter()
         result = SequentialFlow([start, worktree, contest]).call_sync(None, workspace=folder)
         assert result.completed
-    return {name: {"wall_ms": median(each) * 1000} for name, each in times.items()}
-
-
-def workspace_bars(results: Results) -> Iterator[Bar]:
-    figures = results.get("workspace", {})
+    ms = {name: median(each) * 1000 for name, each in times.items()}
     pairs = [
         ("snapshot after one edit", "git status", 3),
         ("a candidate's copy", "git worktree add", 1.5),
     ]
-    for ours, theirs, limit in pairs if figures else ():
-        ratio = figures[ours]["wall_ms"] / figures[theirs]["wall_ms"]
-        yield Bar(f"workspace: {ours}, against {theirs}", ratio, limit)
+    bars = [ratio(f"{a}, against `{b}`", ms[a], ms[b], "ms", limit) for a, b, limit in pairs]
+    starts = "first snapshot of a folder", "start of a later call"
+    return bars + [Bar(name, ms[name], math.inf, " ms") for name in starts]

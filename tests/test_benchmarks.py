@@ -10,11 +10,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.bars import peer_bars, scaling_bars
+from benchmarks.__main__ import PARTS
+from benchmarks.bars import peer_bars, ratio, scaling_bars
 from benchmarks.child import ROOT, ChildFailed, ask_once
 from benchmarks.compare import FEWEST, ROUNDS, medians, take_turns
 from benchmarks.echo import echo as repeat
-from benchmarks.page import HEADLINES, write_docs, write_readme
+from benchmarks.page import HEADLINES, SUMMARIES, write_docs, write_readme
 from benchmarks.peers import PEERS
 from benchmarks.sample import sample
 from benchmarks.scaling import SCALES
@@ -128,11 +129,18 @@ def test_a_run_fills_the_page_and_the_next_one_replaces_it(tmp_path):
     texts = []
     for ours in (1, 765, 1):
         report = {"machine": machine, "versions": {}, "results": made_up_results(ours, 10)}
-        write_docs(report, tmp_path)
+        parts = {name: [ratio(name, ours, 100, "ms", 2)] for name in PARTS}
+        write_docs(report, parts, tmp_path)
         chart = ElementTree.parse(tmp_path / "images" / "performance.svg").getroot()
         assert ("765" in chart.itertext()) == ("| 765 " in page.read_text("utf-8")) == (ours == 765)
         texts.append(page.read_text("utf-8"))
     assert texts[0] == texts[2]
+    assert [text.count("2x **missed**") for text in texts] == [0, len(PARTS), 0]
+
+
+def test_every_workload_has_a_place_on_the_page():
+    shown = {workload for columns in SUMMARIES.values() for workload, _ in columns.values()}
+    assert shown == COLUMNS.keys()
 
 
 def test_a_run_fills_the_readmes_rows_for_its_workloads_alone(tmp_path):
