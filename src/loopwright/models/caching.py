@@ -176,9 +176,11 @@ def _with_numbered_ids(messages: Iterable[Message]) -> list[Any]:
 
     found = []
     for message in messages:
-        calls = tuple(replace(call, id=numbered(call.id)) for call in message.tool_calls)
-        call_id = message.call_id and numbered(message.call_id)
-        found.append(to_plain(message_to_json(replace(message, tool_calls=calls, call_id=call_id))))
+        if message.tool_calls or message.call_id:
+            calls = tuple(replace(call, id=numbered(call.id)) for call in message.tool_calls)
+            call_id = message.call_id and numbered(message.call_id)
+            message = replace(message, tool_calls=calls, call_id=call_id)
+        found.append(to_plain(message_to_json(message)))
     return found
 
 

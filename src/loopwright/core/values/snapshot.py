@@ -112,6 +112,8 @@ class _Copier:
 
     def _convert(self, value: Any) -> Any:
         copy = self.copy
+        if type(value) is dict and _is_flat(value):  # such as each message of a chat
+            return value.copy()
         if isinstance(value, list | tuple):
             return list(value if SCALARS.issuperset(map(type, value)) else map(copy, value))
         if isinstance(value, Mapping):
@@ -188,6 +190,10 @@ class _Legible(_Copier):
         if hasattr(value, "__next__"):
             self.is_whole = False
         return super()._convert(value)
+
+
+def _is_flat(table: dict[Any, Any]) -> bool:
+    return SCALARS.issuperset(map(type, table.values())) and {str}.issuperset(map(type, table))
 
 
 def _key(tree: Any) -> str:
