@@ -3,31 +3,61 @@
 from __future__ import annotations
 
 import signal
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import click
 
 from ..core.values.errors import LoopwrightError
 from ..core.values.redaction import redact
-from .commands.batch import batch
-from .commands.evaluate import evaluate
-from .commands.inspect import draw, show
-from .commands.operate import answer, prune, questions, runs
-from .commands.parameters import parameters
-from .commands.run import fork, resume, run
-from .commands.serve import serve
-from .commands.snapshots import snapshots
-from .commands.steer import abort, send
-from .commands.tune import tune
-from .commands.ui import ui
-from .commands.worker import worker
 from .exits import CommandError, exit_code_for
 from .parameters import add_parameter_options
 
 __all__ = ["main"]
 
+# Each command's module and function. Only the one that runs is imported.
+_HOMES = {
+    "abort": "steer.abort",
+    "answer": "operate.answer",
+    "batch": "batch.batch",
+    "draw": "inspect.draw",
+    "eval": "evaluate.evaluate",
+    "fork": "run.fork",
+    "parameters": "parameters.parameters",
+    "prune": "operate.prune",
+    "questions": "operate.questions",
+    "resume": "run.resume",
+    "run": "run.run",
+    "runs": "operate.runs",
+    "send": "steer.send",
+    "serve": "serve.serve",
+    "show": "inspect.show",
+    "snapshots": "snapshots.snapshots",
+    "tune": "tune.tune",
+    "ui": "ui.ui",
+    "worker": "worker.worker",
+}
+
+
+@cache
+def _load(name: str) -> click.Command:
+    module, function = _HOMES[name].split(".")
+    command: click.Command = getattr(import_module(f".commands.{module}", __name__), function)
+    add_parameter_options(command)
+    return command
+
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(_HOMES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        # For an unknown name, all of them: click suggests the nearest of those that it holds.
+        for name in [cmd_name] if cmd_name in _HOMES else _HOMES:
+            self.add_command(_load(name))
+        return super().get_command(ctx, cmd_name)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -43,27 +73,6 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[
-        run,
-        resume,
-        fork,
-        send,
-        abort,
-        batch,
-        evaluate,
-        tune,
-        runs,
-        questions,
-        answer,
-        prune,
-        show,
-        draw,
-        parameters,
-        snapshots,
-        serve,
-        ui,
-        worker,
-    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="loopwright")
@@ -79,6 +88,3 @@ def main() -> None:
       4    incomplete: a limit or budget cut it short
       130  interrupted by Ctrl-C (143 by SIGTERM)
     """
-
-
-add_parameter_options(main)

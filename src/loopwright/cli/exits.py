@@ -17,7 +17,6 @@ import click
 from ..core.runtime.threads import EXIT_WAITER
 from ..core.values.errors import AnswerError, ConfigError, ReplayError, UnknownRunError
 from ..core.values.redaction import redact
-from ..graph.errors import GraphInputError
 from ..observe.formatting import escape_controls
 from ..observe.status import Status
 
@@ -34,6 +33,8 @@ class CommandError(click.ClickException):
 
 
 def exit_code_for(error: Exception | None) -> int:
+    from ..graph.errors import GraphInputError  # a command that succeeds may need no graph
+
     misuse = ConfigError | AnswerError | GraphInputError | ReplayError | UnknownRunError
     return MISUSE if isinstance(error, misuse) else FAILURE
 

@@ -12,25 +12,24 @@ from ..core.agents.given_parameters import mark_as_given
 _GIVEN = "loopwright.parameters"  # in the context's `meta`: by option, the values
 
 
-def add_parameter_options(group: click.Group) -> None:
-    """Give the two options to each command that has a FLOW argument."""
+def add_parameter_options(command: click.Command) -> None:
+    """Give the two options to a command, if it has a FLOW argument."""
     shared: dict[str, Any] = {"multiple": True, "expose_value": False, "callback": _keep}
-    for command in group.commands.values():
-        if any((each.metavar or "").startswith("FLOW") for each in command.params):
-            command.params += [
-                click.Option(
-                    ["--parameters"],
-                    metavar="FILE",
-                    help="Change the flow as this TOML file says. `parameters` writes one.",
-                    **shared,
-                ),
-                click.Option(
-                    ["--set"],
-                    metavar="KEY=VALUE",
-                    help="Change one parameter, after any file. Repeat it for more.",
-                    **shared,
-                ),
-            ]
+    if any((each.metavar or "").startswith("FLOW") for each in command.params):
+        command.params += [
+            click.Option(
+                ["--parameters"],
+                metavar="FILE",
+                help="Change the flow as this TOML file says. `parameters` writes one.",
+                **shared,
+            ),
+            click.Option(
+                ["--set"],
+                metavar="KEY=VALUE",
+                help="Change one parameter, after any file. Repeat it for more.",
+                **shared,
+            ),
+        ]
 
 
 def with_given_parameters(flows: list[BaseAgent[Any, Any]]) -> list[BaseAgent[Any, Any]]:

@@ -15,27 +15,33 @@ from typing import TYPE_CHECKING
 
 from ..core.layers.cache import Cache
 from ..core.values.lazy import lazy_exports
-from .batch import BatchSummary, run_rows
-from .evaluation import Evaluation, evaluate
-from .files import read_rows
-from .results import (
-    Comparison,
-    Confusion,
-    CycleEstimate,
-    Estimate,
-    FlowEvaluation,
-    RowEvaluation,
-    ScoredDraft,
-)
-from .saved import load_evaluation
 
 if TYPE_CHECKING:
+    from .batch import BatchSummary, run_rows
+    from .evaluation import Evaluation, evaluate
+    from .files import read_rows
+    from .results import (
+        Comparison,
+        Confusion,
+        CycleEstimate,
+        Estimate,
+        FlowEvaluation,
+        RowEvaluation,
+        ScoredDraft,
+    )
+    from .saved import load_evaluation
     from .tuning.result import Candidate, Tuning
     from .tuning.rewrite import Rewrite
     from .tuning.tuner import tune
 else:
     __getattr__, __dir__ = lazy_exports(
         globals(),
+        batch="BatchSummary run_rows",
+        evaluation="Evaluation evaluate",
+        files="read_rows",
+        results="Comparison Confusion CycleEstimate Estimate FlowEvaluation RowEvaluation "
+        "ScoredDraft",
+        saved="load_evaluation",
         **{
             "tuning.result": "Candidate Tuning",
             "tuning.rewrite": "Rewrite",

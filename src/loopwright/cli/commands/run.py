@@ -19,7 +19,7 @@ from ...core.agents.given_parameters import as_started, given_to
 from ...core.journal.answers import RUN_AGAIN
 from ...core.journal.forks import fork_points, fork_run
 from ...core.journal.format.entries import HEADER
-from ...core.journal.runs import STORED_MESSAGE
+from ...core.journal.store import STORED_MESSAGE
 from ...core.journal.stored import find_entry
 from ...core.kernel.failure import partial_result
 from ...core.values.changes import some_of

@@ -25,8 +25,7 @@ from typing import (
 from typing_extensions import TypeVar
 
 from ..journal.format.codec import Codec
-from ..journal.runs import STORED_MESSAGE
-from ..journal.store import Store
+from ..journal.store import STORED_MESSAGE, Store
 from ..kernel.call import Call, Callee
 from ..kernel.effects import Work, effect
 from ..kernel.failure import FAILS_ALONE, failing_if_stray

@@ -13,7 +13,6 @@ import anyio
 from ..journal.format.choices import ChoiceCodec
 from ..journal.history import recorded_ending
 from ..journal.record import record_of
-from ..journal.seals import sealed
 from ..journal.set_order import has_loose_order, map_in_recorded_order
 from ..journal.timers import Wait, sleep_in
 from ..kernel.call import DEADLINE, Callee, new_call
@@ -340,6 +339,8 @@ class FlowContext(Cursor):
         """
         if (record := record_of(self._call)) is None:
             return await work()
+        from ..journal.seals import sealed
+
         loops = (loop for pair in with_children(self._call) for loop in loops_round(*pair))
         notes = [loop.state.notes for loop in loops]
         value: T = await sealed(record, work, notes, is_input=is_input)

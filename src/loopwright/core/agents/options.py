@@ -12,8 +12,7 @@ import anyio
 
 from ..journal.client import CLIENT
 from ..journal.journal import JOURNAL
-from ..journal.runs import STORE, STORED_MESSAGE, recorded_run
-from ..journal.store import Store, checked_store, checked_tags
+from ..journal.store import STORE, STORED_MESSAGE, Store, checked_store, checked_tags
 from ..kernel.call import Call
 from ..kernel.failure import attach
 from ..kernel.scope import Key
@@ -160,6 +159,8 @@ async def begin_with_options(
             BOOKKEEPER.set(call, bookkeeper)
             stack.push_async_callback(bookkeeper.close)
         if "run_id" in options:
+            from ..journal.runs import recorded_run
+
             await stack.enter_async_context(recorded_run(call, message_hint))
             await keep_parameters(call)
         elif journal and STORE.of(call) is not journal.store:

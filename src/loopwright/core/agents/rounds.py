@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, Generic
 from typing_extensions import TypeVar
 
 from ..journal.history import WANTS_HISTORY
-from ..journal.loop_checkpoints import LoopCheckpoints, Saved, forgo_checkpoint
 from ..journal.record import record_of
 from ..kernel.call import Call, Lane
 from ..kernel.results import TRIM_ABOVE, trim
@@ -43,6 +42,7 @@ from .functions import as_agent
 from .unfinished import UnfinishedWork
 
 if TYPE_CHECKING:
+    from ..journal.loop_checkpoints import LoopCheckpoints
     from ..workspace.tree import WorkingTree
 
 Round = TypeVar("Round", covariant=True, default=Any)
@@ -137,6 +137,8 @@ class Rounds(Generic[Round]):
         limit = self.rules.cycles
         open_round = self._open_round
         if call.recorder is not None and self._checkpoints is None:
+            from ..journal.loop_checkpoints import forgo_checkpoint
+
             forgo_checkpoint(call, self._outer)
         call.loops += (self,)
         self._spent = self._payer.usage
@@ -316,6 +318,8 @@ class Rounds(Generic[Round]):
         self._has_resumed = True
         if (record := record_of(self._call)) is None or not self._can_be_saved:
             return carried
+        from ..journal.loop_checkpoints import LoopCheckpoints
+
         self.has_checkpoints = True
         self._checkpoints = LoopCheckpoints(record, self._outer)
         if (saved := await self._checkpoints.restore()) is None:
@@ -363,6 +367,8 @@ class Rounds(Generic[Round]):
             values["files"] = await self._files.save(record.changes for record in kept.records)
             if values["files"] is None:
                 return
+        from ..journal.loop_checkpoints import Saved
+
         await self._checkpoints.save(Saved(kept, values))
 
     @property

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
-from ..journal.inbox import receiving
 from ..journal.journal import JOURNAL
-from ..journal.recorder import recording
 from ..kernel.call import Call, run_agent
 from ..kernel.scope import Handler, Layer
 from ..layers.abort import controller_of
 from ..layers.budget import budgeting
 from ..layers.events.channels import CHANNELS, announcing, backpressure
-from ..layers.inbox import INBOX
+from ..layers.inbox import INBOX, Inbox
 from ..layers.memory.session import remembering
 from ..workspace import FILES
 
@@ -22,7 +20,7 @@ def compose_layers(call: Call) -> None:
 
     Only options add layers, so a step costs no more than the layers that are in use.
     """
-    journal, controller, watched = JOURNAL.of(call), controller_of(call), CHANNELS.of(call)
+    controller, watched = controller_of(call), CHANNELS.of(call)
     memory, budget = call.options.get("memory"), call.options.get("budget")
     inbox = INBOX.of(call)
     is_run = inbox is not None and inbox.depth == call.depth  # started, streamed or stored
@@ -32,8 +30,7 @@ def compose_layers(call: Call) -> None:
         # Outermost, so that an abort cuts through every wait below.
         (controller.guarding if controller and is_run else None, False),
         # Before events, so that an event can say whether its call is replayed.
-        (partial(recording, journal) if journal else None, True),
-        (partial(receiving, journal, inbox) if journal and inbox and is_run else None, False),
+        *_journal_layers(call, inbox if is_run else None),
         (announcing if watched else None, True),
         # Inside events, so that the last one tells of the files, and outside all that may wait.
         *_file_layers(call),
@@ -48,6 +45,18 @@ def compose_layers(call: Call) -> None:
     call.handler = _composed([layer for layer, _ in layers if layer])
     inherited = _composed([layer for layer, is_inherited in layers if layer and is_inherited])
     call.scope = call.scope.handled_by(inherited)
+
+
+def _journal_layers(call: Call, inbox: Inbox | None) -> list[tuple[Layer | None, bool]]:
+    if (journal := JOURNAL.of(call)) is None:
+        return []
+    from ..journal.inbox import receiving
+    from ..journal.recorder import recording
+
+    return [
+        (partial(recording, journal), True),
+        (partial(receiving, journal, inbox) if inbox else None, False),
+    ]
 
 
 def _file_layers(call: Call) -> list[tuple[Layer | None, bool]]:

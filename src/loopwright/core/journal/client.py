@@ -13,7 +13,6 @@ from ..values.request import ToolSpec
 from ..values.text import to_plain
 from .format.entries import HEADER, Entry
 from .store import Store
-from .stored import find_entry
 
 CLIENT: Key[Client] = Key(Client())
 
@@ -40,6 +39,8 @@ def settle_client(call: Call, header: Entry) -> None:
 
 async def read_client(run_id: str, *, store: Store) -> Client:
     """Return the latest `client=` that a run was given, or else an empty one."""
+    from .stored import find_entry  # every program imports this module, and few read a run
+
     return _client_of(await find_entry(store, run_id, HEADER) or {})
 
 

@@ -50,11 +50,18 @@ from .notices import notice_key
 from .questions import listing_of, question_to_json
 from .record import place_in
 from .seals import message_hash
-from .store import Lease, RunInfo, RunStatus, Store, due_before, status_before
+from .store import (
+    STORE,
+    STORED_MESSAGE,
+    Lease,
+    RunInfo,
+    RunStatus,
+    Store,
+    due_before,
+    status_before,
+)
 
-STORE: Key[Store | None] = Key(None)
 _OFFERS: Key[Mapping[str, Entry]] = Key({})  # a run inside another finds its answers here
-STORED_MESSAGE: Any = type("StoredMessage", (), {"__repr__": lambda _: "STORED_MESSAGE"})()
 
 
 @dataclass(slots=True)

@@ -20,7 +20,7 @@ from typing import Any
 from ..journal.format.entries import HEADER
 from ..journal.history import recorded_ending
 from ..journal.record import CallRecord, record_of
-from ..journal.runs import STORE
+from ..journal.store import STORE
 from ..kernel.call import Call
 from ..kernel.effects import AROUND_EFFECTS
 from ..kernel.scope import Handler
