@@ -19,12 +19,11 @@ from ..journal.history import WANTS_HISTORY
 from ..journal.record import record_of
 from ..kernel.call import Call, Lane
 from ..kernel.results import TRIM_ABOVE, trim
-from ..layers.events.channels import CHANNELS, post
+from ..layers.events.channels import CHANNELS, announce_cycle
 from ..layers.withholding import WITHHELD
 from ..values.assignment import with_messages
 from ..values.drafts import can_be_copied, copy_of
 from ..values.errors import BudgetExceeded, ConfigError, holder_depth
-from ..values.events import CycleFinished
 from ..values.history import KEPT_CYCLES, CycleRecord, LoopState
 from ..values.loop_rules import LoopRules, without_old_cycles
 from ..values.result import Result, is_unfinished_work
@@ -204,8 +203,7 @@ class Rounds(Generic[Round]):
         else:
             record.duration = now - began
         if self._is_watched and not (record.interrupted or self._is_withheld):
-            said = {"draft": record.draft, "feedback": record.feedback, "score": record.score}
-            post(self._call, CycleFinished, number=record.number, changes=record.changes, **said)
+            announce_cycle(self._call, record)
         if len(records) > self._kept + _SURPLUS and not self._keeps_all:
             records[:] = without_old_cycles(records, self._kept)
 

@@ -100,6 +100,8 @@ def fields_to_json(event: Event) -> Entry | None:
 def _if_short(value: Any) -> Any:
     if value is None or type(value) is bool:
         return value
+    if type(value) is str:
+        return value if len(value) <= LONGEST_DRAFT else TOO_LONG
     # Measured first as it is, so that a long list is given up before it is copied.
     if _room_after(value, LONGEST_DRAFT) < 0:
         return TOO_LONG
@@ -110,7 +112,7 @@ def _if_short(value: Any) -> Any:
 def _room_after(value: Any, room: int) -> int:
     if isinstance(value, str):
         return room - len(value)
-    if isinstance(value, list | tuple | dict):
+    if isinstance(value, (list, tuple, dict)):
         room -= 20  # which also ends a value that holds itself
         for item in value.values() if isinstance(value, dict) else value:
             if room < 0:

@@ -9,7 +9,8 @@ import anyio
 
 from ...kernel.call import DEADLINE, Call
 from ...kernel.scope import Handler, Key, Scoped
-from ...values.events import CallFinished, CallStarted, Event
+from ...values.events import CallFinished, CallStarted, CycleFinished, Event
+from ...values.history import CycleRecord
 from .listeners import Listener
 
 
@@ -124,6 +125,7 @@ def _thawed(kind: type[Event]) -> Any:
 
 
 _Started, _Finished = _thawed(CallStarted), _thawed(CallFinished)
+_CycleFinished = _thawed(CycleFinished)
 
 
 def announcing(proceed: Handler) -> Handler:
@@ -157,6 +159,17 @@ def _announce_end(call: Call) -> None:
     event.usage = result.usage
     event.duration = result.duration
     _send(call, event, CallFinished)
+
+
+def announce_cycle(call: Call, record: CycleRecord) -> None:
+    """Send `CycleFinished`, without waiting for slow readers."""
+    event = _CycleFinished()
+    event.number = record.number
+    event.draft = record.draft
+    event.feedback = record.feedback
+    event.score = record.score
+    event.changes = record.changes
+    _send(call, event, CycleFinished)
 
 
 def _send(call: Call, event: Any, kind: type[Event]) -> None:
