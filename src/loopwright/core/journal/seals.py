@@ -67,7 +67,7 @@ async def sealed(
         if entry["check"] == check:
             for own, changes in zip(notes, entry.get("notes", ()), strict=False):
                 own.update(changes)
-            return _replay(record, entry, conversations)
+            return await _replay(record, entry, conversations)
         journal.raise_if_binding(call, entry, "it was given another message")
 
     given, usage, first = call.given, call.result.usage, len(call.result.steps)
@@ -106,14 +106,14 @@ def _changes(before: Entry, after: Entry) -> Entry:
     return {name: value for name, value in after.items() if value != before.get(name)}
 
 
-def _replay(record: CallRecord, entry: Entry, conversations: LoopConversations) -> Any:
+async def _replay(record: CallRecord, entry: Entry, conversations: LoopConversations) -> Any:
     call, journal = record.call, record.journal
     try:
         value = UntypedSeries().decode(entry["value"])
     except Unstorable as problem:
         journal.fail(journal.replay_error(call, str(problem)))
     if (restore := conversations.restoring(entry["said"])) is not None:  # unless it was erased
-        restore()
+        await restore()
     record.count(usage_of(entry, "spent"))
     if entry["ending"] is not None:
         restore_ending(call.result, entry["ending"])
