@@ -8,6 +8,7 @@ from loopwright import (
     Client,
     ClientResult,
     CycleFlow,
+    Deny,
     Guard,
     HandoffFlow,
     LLMAgent,
@@ -60,7 +61,8 @@ async def test_judges_checks_and_tools_agents_get_nothing():
     model = ScriptedModel([tool_call("sub", message="Go"), "Done."])
 
     async def checked(text):
-        await check.call(text)
+        if text == "Go":
+            await check.call(text)
 
     writer = LLMAgent(name="writer", model=model, tools=[sub])
     flow = Guard(CycleFlow([writer], observer=judge, cycles=1), input=checked)
@@ -119,3 +121,66 @@ def test_approvals_are_found_at_any_depth():
     outer = LLMAgent(name="outer", model=model, tools=[inner, refund], permissions=ask_first("in*"))
     flow = Retry(HandoffFlow([outer, inner], permissions=[ask_first("refund")]))
     assert (approval_patterns(flow), approval_patterns(str)) == (["in*", "pay", "refund"], [])
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [("Pricing", '"value": "Pricing"'), ("card 4111", "page: card ****"), ('a "bad"\nword', None)],
+)
+async def test_input_guards_check_the_context_once_for_all_requests(value, expected):
+    seen = []
+
+    def no_bad_word(text):
+        seen.append(text)
+        return Deny("No.") if '"bad"\nword' in text else None
+
+    model = ScriptedModel([tool_call("refund"), "Done."])
+    inner = Guard(LLMAgent(model=model, tools=[refund]), input=no_bad_word)
+    flow = Guard(Retry(inner), input=lambda text: text.replace("4111", "****"))
+    result = await flow.call("Hi", client=Client(context=[("page", value)]))
+    assert (result.output, result.completed) == ("Done.", True)
+    assert len(seen) == 2 and "4111" not in seen[1]
+    for request in model.requests:
+        first = request.messages[0].text
+        assert first == "Hi" if expected is None else expected in first
+
+
+async def test_a_guard_whose_checks_take_no_text_lets_no_context_in():
+    model = ScriptedModel(["Done."])
+    flow = Guard(LLMAgent(model=model), input=lambda order: {"id": order["id"]})
+    await flow.call({"id": 7}, client=Client(context=[("page", "Pricing")]))
+    assert len(model.requests[0].messages) == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "expected"),
+    [("one", "bad", "one"), ("", "two", "two"), ("", "bad", "Hi"), ("one", "", "Hi")],
+)
+async def test_a_resume_brings_no_context_past_a_guard(tmp_path, first, later, expected):
+    def on(page):
+        return Client(context=[("page", page)] if page else [])
+
+    model = ScriptedModel([tool_call("refund"), "Done."])
+    agent = LLMAgent(model=model, tools=[refund], permissions=[ask_first("refund")])
+    flow = Guard(agent, input=lambda text: Deny("No.") if "bad" in text else None)
+    with SQLiteStore(tmp_path / "runs.db") as store:
+        with pytest.raises(Paused):
+            await flow.call("Hi", store=store, run_id="r", client=on(first))
+        [question] = await store.questions()
+        await store.answer("r", {question.id: True})
+        for _ in range(2):
+            assert (await flow.resume("r", store=store, client=on(later))).output == "Done."
+    _, second = model.requests
+    assert expected in second.messages[0].text and "bad" not in str(second.messages)
+
+
+async def test_what_a_guard_stops_of_the_context_is_in_no_event_or_result(tmp_path):
+    events = []
+    flow = Guard(str.upper, input=lambda text: Deny("No.") if "4111" in text else None)
+    with SQLiteStore(tmp_path / "runs.db") as store:
+        client = Client(context=[("card", "4111")])
+        live = await flow.call("Hi", store=store, run_id="r", client=client, on_event=events.append)
+        stored = (await read_run("r", store=store)).result
+    assert (live.output, live.completed) == ("HI", True)
+    assert not any("card" in each.to_json() for each in events)
+    assert all("card" not in repr(step.output) for _, step in (*live.walk(), *stored.walk()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, overload
 
@@ -12,6 +13,7 @@ from ..core.agents.flow import Flow
 from ..core.agents.functions import as_agents
 from ..core.values.approval import Allow, Deny
 from ..core.values.assignment import CheckedInput
+from ..core.values.client import Client
 from ..core.values.errors import ConfigError
 from ..core.values.events import TextDelta
 from ..core.values.loop_rules import looks_like_verdict
@@ -26,6 +28,7 @@ Checks = Iterable[AgentLike] | AgentLike
 
 # The agent's place does not depend on the checks, so a paused run outlives the adding of one.
 _AGENT = 1000
+_CONTEXT = _AGENT - 2  # of the two steps that read and check a client's context
 _STOPPED = "A guardrail stopped a further message from the user."
 
 
@@ -34,7 +37,8 @@ class Guard(Flow[In, Out]):
 
     A check is a function or an agent. It returns `None` to pass, another value to replace what it
     was given, or `Deny(reason)`, which ends the call with `StoppedByGuard` and no output. If a
-    check raises, nothing passes. A model that checks gives a `Verdict`.
+    check raises, nothing passes. A model that checks gives a `Verdict`. The `input` checks also
+    get a client's context, as one text, which is left out if they stop it.
 
     With `output` checks, events and `result.steps` show nothing that
     was said beneath the guard, and conversations keep only tool turns and the reply that passed.
@@ -64,6 +68,7 @@ class Guard(Flow[In, Out]):
         super().__init__([agent, *self._input, *self._output], name=name)
 
     async def orchestrate(self, context: FlowContext, message: Any) -> Any:
+        takes_text = isinstance(message, str | Message)
         if self._input:
             check_input = partial(_checked, context, self._input, message, "input")
             message = await context.seal(check_input, is_input=True)
@@ -72,6 +77,11 @@ class Guard(Flow[In, Out]):
         if self._input:
             context.screen_messages(self._check_sent)
             context.share(CheckedInput())
+            if (client := context.client).context:
+                context.client = replace(client, context=())  # so that no check is told it
+                if takes_text:  # checks that are written for other values cannot judge it
+                    passed = await self._checked_context(context, client)
+                    context.client = replace(client, context=passed)
         if not self._output:
             return await context.step(self.parts[0], message, index=_AGENT)
         context.keep(None)  # an abort or a failure must leave nothing unchecked
@@ -95,9 +105,34 @@ class Guard(Flow[In, Out]):
         context.end(stopped, completed=result.completed, rejected=result.rejected)
         return output
 
+    async def _checked_context(
+        self, context: FlowContext, client: Client
+    ) -> Sequence[tuple[str, str]]:
+        """Return the client's context as the input checks leave it. The call goes on in any case.
+
+        A resume may bring another context, which the recorded checks would not fit. So a step
+        reads it, and a replay gets the one that was checked.
+        """
+
+        async def client_context(_: None) -> list[tuple[str, str]]:
+            return list(client.context)
+
+        step = partial(context.step, label="input", is_work=False, keep_going=True)
+        with context.withhold(keep_turns=False):
+            pairs = (await step(client_context, None, index=_CONTEXT)).output
+            # Plain text, since JSON's escapes would hide from a check what a model still reads.
+            text = "\n\n".join(f"{description}: {value}" for description, value in pairs)
+            result = await step(self._input_guard(), text, index=_CONTEXT + 1)
+            if not result.completed:
+                return ()
+            return pairs if result.text == text else [("context", result.text)]
+
+    def _input_guard(self) -> Guard[Any, Any]:
+        return Guard(_as_it_is, input=self._input, name=self.name)
+
     async def _check_sent(self, message: Any) -> Any:
         """Check a message that was sent to the run, which goes on even if that is stopped."""
-        result = await Guard(_as_it_is, input=self._input, name=self.name).call(message)
+        result = await self._input_guard().call(message)
         return (
             Message.notice(_STOPPED)
             if isinstance(result.stopped, StoppedByGuard)

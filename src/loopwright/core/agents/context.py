@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple
 
 import anyio
 
+from ..journal.client import CLIENT
 from ..journal.format.choices import ChoiceCodec
 from ..journal.history import recorded_ending
 from ..journal.record import record_of
@@ -25,6 +26,7 @@ from ..layers.memory.session import HELD_LOCKS
 from ..layers.withholding import Withholding
 from ..values import checks
 from ..values.budget import Budget
+from ..values.client import Client
 from ..values.errors import BudgetExceeded, ConfigError, is_catchable
 from ..values.events import Event
 from ..values.loop_rules import LoopRules, Returns, Revise
@@ -375,6 +377,15 @@ class FlowContext(Cursor):
     def screen_messages(self, screen: Callable[[Any], Awaitable[Any]]) -> None:
         """Pass each message that a loop beneath takes through `screen`, which may also raise."""
         SCREENS.set(self._lane, (*SCREENS.of(self._lane), screen))
+
+    @property
+    def client(self) -> Client:
+        """The call's `client=`. Set it to give the later steps another, as a guard does."""
+        return CLIENT.of(self._lane)
+
+    @client.setter
+    def client(self, client: Client) -> None:
+        CLIENT.set(self._lane, client)
 
     def keep(self, output: Any) -> None:
         """Set the output that an abort or a failure would leave, in place of the latest step's.
