@@ -4,7 +4,18 @@ import json
 
 import pytest
 
-from loopwright import ConfigError, Guard, LLMAgent, ask_first, current_call
+from loopwright import (
+    BroadcastFlow,
+    ConfigError,
+    CycleFlow,
+    Deny,
+    Guard,
+    LLMAgent,
+    Message,
+    ask,
+    ask_first,
+    current_call,
+)
 from loopwright.serve import inputs, mcp_server
 from loopwright.testing import ScriptedModel, ScriptedReply, tool_call
 from tests.serve.test_threads import clerk
@@ -186,3 +197,27 @@ async def test_a_request_for_suggestions_never_runs_the_flow(app, store):
         assert (reply.outcome, given) == ("success", [ideas] if suggestions else [])
     assert not model.requests and not suggestions.requests[0].tools
     assert [run.flow for run in await store.runs(tags={"user": "ada"})] == ["suggest"]
+
+
+@pytest.mark.parametrize("side", ["input", "output"])
+@pytest.mark.parametrize("may_answer", [None, lambda question: True])
+async def test_a_guards_check_asks_staff_and_never_the_client(app, store, side, may_answer):
+    async def moderate(text):
+        return None if await ask(f"May {text!r} pass?", bool) else Deny("No.")
+
+    agent = LLMAgent(model=ScriptedModel(["Unchecked"]))
+    chat = Chat(app(Guard(agent, **{side: moderate}), may_answer=may_answer))
+    asked = await chat.say("Go")
+    [waiting], [question] = asked.interrupts, await store.questions()
+    own_answer = await chat.resume(resolved({"id": question.id}, True))
+    assert (waiting["id"], own_answer.code) == ("waiting", "unknown_interrupt")
+    assert "Unchecked" not in asked.raw + own_answer.raw
+    await store.answer(question.run_id, {question.id: True})
+    assert (await chat.resume(resolved(waiting, None))).text == "Unchecked"
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, lambda step: BroadcastFlow([step])])
+async def test_a_message_in_the_output_or_a_draft_loses_its_reasoning(app, wrap):
+    said = Message("assistant", "Hello", reasoning="Private", provider_data={"block": "Private"})
+    reply = await Chat(app(CycleFlow([wrap(lambda _: said)], cycles=1))).say("Go")
+    assert "Hello" in reply.raw and "Private" not in reply.raw

@@ -205,3 +205,51 @@ async def test_a_document_keeps_its_name_and_what_cannot_be_read_is_skipped(app)
     assert (await chat.say([document, *unreadable])).last["result"]["output"] == [0, "sales.csv"]
     note, kept = chat.messages[0]["content"]
     assert (kept, note["text"].count("could not be read")) == (document, 3)
+
+
+async def test_a_picture_keeps_its_name(app):
+    pictures = [
+        attached("image", b"\x89PNG" + name.encode(), "image/png", metadata={"filename": name})
+        for name in ("before.png", "after.png")
+    ]
+    await Chat(app(str)).say(pictures)
+    await (reloaded := Chat(app(str))).look()
+    assert reloaded.messages[0]["content"][1:] == pictures
+
+
+async def test_an_operators_fork_is_no_part_of_the_thread(app, store):
+    flow = SequentialFlow([str.strip, parrot()], name="desk")
+    chat = Chat(app(flow))
+    await chat.say("One")
+    await flow.fork("desk/ada/t/1", store=store, before="parrot", context="ada")
+    await chat.look()
+    assert chat.said == ["One", "One"]
+    assert (await chat.say("Two")).text == "One+Two"
+
+
+async def test_a_new_turn_does_not_show_the_words_of_a_deleted_one(app, store):
+    chat = Chat(app(parrot()))
+    await chat.say("Old")
+    await store.delete("parrot/ada/t/1")
+    await chat.say("New")
+    assert chat.said == ["New", "Old+New"]
+
+
+@pytest.mark.parametrize("again", ["the answer", "the message", "a wait"])
+async def test_a_repeated_request_does_not_run_a_failed_step_again(app, again):
+    paid = []
+
+    async def pay(message):
+        paid.append(await ask("Pay?", bool))
+        raise TimeoutError("The bank paid, but did not say so.")
+
+    chat = Chat(app(pay))
+    first = chat.body(user_says("Pay"))
+    [interrupt] = (await chat.post(json=first)).interrupts
+    assert (await chat.resume(resolved(interrupt, True))).code == "failed"
+    bodies = {
+        "the answer": chat.body(resume=[resolved(interrupt, True)]),
+        "the message": first,
+        "a wait": chat.body(resume=[resolved({"id": "waiting"}, None)]),
+    }
+    assert ((await chat.post(json=bodies[again])).code, paid) == ("failed", [True])

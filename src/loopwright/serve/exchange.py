@@ -106,21 +106,28 @@ class Exchange:
             return
         was_answered = await thread.take_answers(asked)
         wants_turn = await thread.wants_turn(asked, self._history)
-        if (last := thread.last) is not None:
-            is_again = was_answered or thread.is_retry(asked)
-            waits = any((e.interrupt_id, e.status) == (ELSEWHERE, "resolved") for e in asked.resume)
-            if last.status == "paused":
-                if waits and not (was_answered or wants_turn):
-                    last = await self._wait(last)
-                goes_on = was_answered or (is_due(last) and (wants_turn or bool(asked.resume)))
-            else:
-                goes_on = (is_again or waits) and not wants_turn
-            if goes_on and last.status not in ("finished", "aborted"):
-                await self._resume(last, or_abort=wants_turn)
-            elif (is_again or waits) and not _is_live(last):
-                self._run_id = last.run_id
+        if thread.last is not None:
+            await self._continue(thread.last, was_answered=was_answered, wants_turn=wants_turn)
         if wants_turn:
             await self._start()
+
+    async def _continue(self, last: RunInfo, *, was_answered: bool, wants_turn: bool) -> None:
+        """Go on with the last turn, if the request answers it, repeats it or waits for it."""
+        answers = self._asked.resume
+        waits = any((each.interrupt_id, each.status) == (ELSEWHERE, "resolved") for each in answers)
+        is_about_it = was_answered or waits or self._thread.is_retry(self._asked)
+        if last.status == "paused":
+            if waits and not (was_answered or wants_turn):
+                last = await self._wait(last)
+            goes_on = was_answered or (is_due(last) and (wants_turn or bool(answers)))
+        else:
+            goes_on = is_about_it and not wants_turn
+        # A step may fail after its effect, and a stale tab or a proxy must not have that repeated.
+        has_ended = last.status in ("finished", "aborted", "failed") and not is_due(last)
+        if goes_on and not has_ended:
+            await self._resume(last, or_abort=wants_turn)
+        elif is_about_it and not _is_live(last):
+            self._run_id = last.run_id
 
     async def _history(self) -> list[ui.Message]:
         return (await self._chat.history.read(self._thread, None))[0]
@@ -138,9 +145,9 @@ class Exchange:
             return now
         return run
 
-    async def _options(self, tags: dict[str, str]) -> dict[str, Any]:
-        thread, client = self._thread, self._asked.client
-        tags = {**tags, "thread": thread.id}
+    async def _options(self) -> dict[str, Any]:
+        thread = self._thread
+        tags, client = {"thread": thread.id}, self._asked.client
         options = await self._chat.service.call_options(thread.user, tags, client, self._hear)
         return options | {"memory": thread.memory}
 
@@ -148,7 +155,7 @@ class Exchange:
         try:
             async with self._owning():
                 self._run_id = run.run_id
-                await self._thread.flow.resume(run.run_id, **await self._options({}))
+                await self._thread.flow.resume(run.run_id, **await self._options())
         except OwnershipError:  # a supervisor or another request has it
             await self._follow(run)
         except ReplayError as error:
@@ -171,7 +178,7 @@ class Exchange:
         raise Refusal(409, "busy", message)
 
     async def _begin_turn(self, stack: AsyncExitStack) -> Run[Any] | None:
-        thread, options = self._thread, await self._options({})
+        thread, options = self._thread, await self._options()
         with anyio.CancelScope(shield=True):  # or a client that leaves would leave half an edit
             async with thread.locked():
                 if (turn := await thread.next_turn(self._asked, self._history)) is None:

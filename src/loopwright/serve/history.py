@@ -12,7 +12,7 @@ from ag_ui import core as ui
 from loopwright import File, HandoffFlow, Image, Message, StoppedByGuard, TranscriptEntry
 from loopwright.stores import RunInfo, StoredRun
 
-from .inputs import ANSWERED, IMPORTED
+from .inputs import ANSWERED, IMPORTED, picture_tag
 from .interrupts import tool_call
 from .responders import Responder, Voice
 from .service import CALL_FAILED, stored_message, text_of
@@ -104,7 +104,7 @@ def reply_id(run: StoredRun) -> str:
 def _turn(
     run: StoredRun, said: list[TranscriptEntry], responder: Responder
 ) -> Iterator[ui.Message]:
-    message_id, result = run.info.tags["message"], run.result
+    tags, result = run.info.tags, run.result
     voices = responder.conversations(result)
     said = [entry for entry in said if entry.agent in voices]
     # What another flow leaves when it is cut short may be an inner step's output.
@@ -115,9 +115,9 @@ def _turn(
     # The user is shown their own words, since a hook or a wrapper may have made a prompt of them.
     heard = next((entry for entry in said if entry.message.role == "user"), None)
     if heard is not None and responder.hears_checked_message:  # but not what a guard has replaced
-        yield _user(message_id, heard.message, is_answered=is_answered)
+        yield _user(tags["message"], heard.message, tags, is_answered=is_answered)
     elif heard is not None or not isinstance(result.stopped, StoppedByGuard):
-        yield _user(message_id, stored_message(run.message), is_answered=is_answered)
+        yield _user(tags["message"], stored_message(run.message), tags, is_answered=is_answered)
 
     said = [each for each in said if each is not heard and each.message.role != "notice"]
     ending = said[-1].message if said and reply else None
@@ -131,18 +131,21 @@ def _turn(
 
 def _imported(entry: TranscriptEntry, voices: Mapping[str, Voice]) -> ui.Message:
     if entry.message.role == "user":
-        return _user(IMPORTED + entry.id, entry.message)
+        return _user(IMPORTED + entry.id, entry.message, {})
     return _message(entry, is_open=voices[entry.agent] == "chat")
 
 
-def _user(message_id: str, message: Message, *, is_answered: bool = False) -> ui.UserMessage:
+def _user(
+    message_id: str, message: Message, tags: Mapping[str, str], *, is_answered: bool = False
+) -> ui.UserMessage:
     parts: list[Any] = [ui.TextPart(text=message.text)]
     attached: list[Image | File] = [*message.images, *message.files]
     for each in attached:
         kind, found, data = each.url.removeprefix("data:").partition(";base64,")
         if found:
             part = ui.ImagePart if kind.startswith("image/") else ui.DocumentPart
-            metadata = {"filename": each.name} if isinstance(each, File) and each.name else None
+            name = each.name if isinstance(each, File) else tags.get(picture_tag(each))
+            metadata = {"filename": name} if name else None
             parts.append(part(source=ui.DataSource(value=data, mime_type=kind), metadata=metadata))
     return ui.UserMessage(
         id=message_id,

@@ -7,7 +7,8 @@ import re
 from base64 import b64decode
 from collections.abc import Awaitable, Callable, Container, Sequence
 from fnmatch import fnmatchcase
-from itertools import takewhile
+from hashlib import sha256
+from itertools import islice, takewhile
 from typing import Any
 
 from ag_ui import core as ui
@@ -25,6 +26,7 @@ MOST_CONTEXT = 250_000  # bytes of context, state, forwardedProps and tools toge
 IMPORTED = "imported:"  # begins the id of a user's message that the application has imported
 # The metadata of a user's message in a snapshot that also has its reply.
 ANSWERED = {"loopwright": {"answered": True}}
+_MOST_NAMES = 20  # of one turn's pictures, since a run has room for only 64 tags
 _LEFT_OUT = "(An attachment could not be read.)"
 _THREAD_ID = re.compile(rb'"threadId"\s*:\s*("(?:[^"\\]|\\.){1,1200}")')
 
@@ -182,16 +184,35 @@ def _part(part: Any) -> Message:
         return Message.user(_LEFT_OUT)
     if not isinstance(source := part.source, ui.DataSource):
         return Message.user(_LEFT_OUT)
-    given = part.metadata.get("filename") if isinstance(part.metadata, dict) else None
-    name = given[:255] if isinstance(given, str) else ""
     try:
         data = b64decode(source.value, validate=True)
         if isinstance(part, ui.ImagePart):
             return Message.user("", images=[Image.from_bytes(data)])
         kind = source.mime_type or None  # a browser gives none for a kind that it does not know
-        return Message.user("", files=[File.from_bytes(data, name=name, media_type=kind)])
+        file = File.from_bytes(data, name=_file_name(part), media_type=kind)
+        return Message.user("", files=[file])
     except ValueError:
         return Message.user(_LEFT_OUT)
+
+
+def _file_name(part: ui.ImagePart | ui.DocumentPart) -> str:
+    given = part.metadata.get("filename") if isinstance(part.metadata, dict) else None
+    return given[:255] if isinstance(given, str) else ""
+
+
+def picture_names(messages: Sequence[ui.UserMessage]) -> dict[str, str]:
+    """Return the pictures' names as tags for their run, since an `Image` has no name."""
+    parts = [part for each in messages if isinstance(each.content, list) for part in each.content]
+    named = (part for part in parts if isinstance(part, ui.ImagePart) and _file_name(part))
+    return {
+        picture_tag(image): _file_name(part)
+        for part in islice(named, _MOST_NAMES)
+        for image in _part(part).images
+    }
+
+
+def picture_tag(image: Image) -> str:
+    return f"picture {sha256(image.url.encode()).hexdigest()[:12]}"
 
 
 def _invalid(message: str) -> Refusal:

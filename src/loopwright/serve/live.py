@@ -15,6 +15,7 @@ from loopwright import (
     CallStarted,
     CycleFinished,
     Event,
+    Message,
     ReasoningDelta,
     RequestFinished,
     RequestStarted,
@@ -109,7 +110,7 @@ class Translator:
             yield from self._retract(event, call)
         elif isinstance(event, CycleFinished) and event.draft is not None:
             if call.responder is not None and call.responder.shows_drafts:
-                text = Result(_without_errors(event.draft)).text
+                text = Result(_for_client(event.draft)).text
                 yield self._draft(text=text, cycle=event.number, score=event.score)
         elif isinstance(event, CallFinished):
             yield from self._finish(self._calls.pop(event.call_id))
@@ -258,12 +259,14 @@ def _close(reply: _Reply | None) -> Events:
             yield ui.ToolCallEndEvent(tool_call_id=call_id)
 
 
-def _without_errors(draft: object) -> object:
-    """Return a draft in which the failures that a flow collected have no text."""
+def _for_client(draft: object) -> object:
+    """Return a draft with no reasoning, in which the failures that it collected have no text."""
+    if isinstance(draft, Message):
+        return draft.text
     if isinstance(draft, BaseException):
         return {"type": "Error", "message": CALL_FAILED}
     if isinstance(draft, list | tuple):
-        return list(map(_without_errors, draft))
+        return list(map(_for_client, draft))
     if isinstance(draft, dict):
-        return {key: _without_errors(item) for key, item in draft.items()}
+        return {key: _for_client(item) for key, item in draft.items()}
     return draft

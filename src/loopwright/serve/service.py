@@ -116,20 +116,23 @@ class Service:
         client = await read_client(run.run_id, store=self.store)
         return await self._given_options(run.tags["user"], client)
 
-    def is_for_client(self, asked: Question | StoredQuestion) -> bool:
-        if isinstance(asked, StoredQuestion):
-            if asked.kind != "question":  # only an operator can know whether a step had its effect
-                return False
-            asked = Question(
-                asked.id, asked.text, asked.data, asked.returns, asked.path, asked.expires
-            )
-        # An agent that a function calls may ask for an approval that start-up could not find.
-        return bool(self._may_answer(asked)) if self._may_answer else not is_approval(asked)
+    def is_for_client(self, asked: StoredQuestion) -> bool:
+        # A guard's check shows what has not passed, and only staff know if a step had its effect.
+        if asked.kind != "question":
+            return False
+        if self._may_answer is None:
+            # An agent that a function calls may ask for an approval that start-up could not find.
+            return not is_approval(asked)
+        plain = Question(asked.id, asked.text, asked.data, asked.returns, asked.path, asked.expires)
+        return bool(self._may_answer(plain))
 
     async def read(self, run_id: str, *, steps: bool = False) -> StoredRun:
-        """Read a run, without the text of the exceptions that it has collected into its output."""
+        """Read a run whose output has no reasoning, nor the text of collected errors."""
         run = await read_run(run_id, store=self.store, steps=steps, unchecked=True)
-        if found := list(_like_errors(run.result.output)):
+        objects = list(_objects_in(run.result.output))
+        for message in filter(_is_message, objects):
+            message.update(reasoning="", provider_data={})
+        if found := list(filter(_is_like_error, objects)):
             raised = set(_error_names((await read_run(run_id, store=self.store)).result))
             for each in found:
                 if each["type"] in raised:
@@ -145,18 +148,25 @@ def _takes_one_argument(function: Callable[..., Any]) -> bool:
     return True
 
 
-def is_approval(question: Question | StoredQuestion) -> bool:
+def is_approval(question: StoredQuestion) -> bool:
     return isinstance(question.data, ToolCall)
 
 
-def _like_errors(value: Any) -> Iterator[dict[str, Any]]:
-    """Yield the parts of a JSON value that have the form in which an exception is stored."""
-    if isinstance(value, dict) and value.keys() == {"type", "message"}:
-        if isinstance(value["type"], str):
-            yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _like_errors(item)
+def _objects_in(value: Any) -> Iterator[dict[str, Any]]:
+    """Yield the objects of a JSON value, at any depth."""
+    if isinstance(value, dict):
+        yield value
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        yield from _objects_in(item)
+
+
+def _is_message(stored: Any) -> bool:
+    return isinstance(stored, dict) and {"role", "text", "provider_data"} <= stored.keys()
+
+
+def _is_like_error(stored: dict[str, Any]) -> bool:
+    return stored.keys() == {"type", "message"} and isinstance(stored["type"], str)
 
 
 def _error_names(result: Result[Any]) -> Iterator[str]:
@@ -226,9 +236,7 @@ def complaint(error: ValidationError) -> str:
 
 def text_of(stored: Any) -> str:
     """Return the text of a stored message or output, which for a `Message` is only its words."""
-    if isinstance(stored, dict) and {"role", "text", "provider_data"} <= stored.keys():
-        return str(stored["text"])
-    return Result(stored).text
+    return str(stored["text"]) if _is_message(stored) else Result(stored).text
 
 
 def stored_message(stored: Any) -> Message:

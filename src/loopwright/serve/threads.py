@@ -35,7 +35,7 @@ from loopwright import (
 )
 from loopwright.stores import RunInfo, StoredRun, read_run
 
-from .inputs import IMPORTED, ChatRequest, joined, words_of
+from .inputs import IMPORTED, ChatRequest, joined, picture_names, words_of
 from .interrupts import ELSEWHERE, Pause, answer_of
 from .responders import Responder
 from .service import Refusal, Service, stored_message
@@ -81,11 +81,25 @@ class Thread:
         self._runs: list[RunInfo] = []
 
     async def load(self) -> None:
-        runs = await self.store.runs(tags={"thread": self.id})
+        tagged = await self.store.runs(tags={"thread": self.id})
+        # An operator's fork of a turn has its tags too, but is no part of the user's chat.
+        runs = [run for run in tagged if self._number_of(run.run_id)]
+        runs.sort(key=lambda run: self._number_of(run.run_id))
         replaced = {run.tags.get("replaces") for run in runs}
         # A run gets this tag before its message, so without it, its id is free for any message.
         self._runs = [run for run in runs if "message" in run.tags]
         self.turns = [run for run in self._runs if run.run_id not in replaced]
+
+    def _number_of(self, run_id: str | None) -> int:
+        """Return the number of the turn that has this id, or 0 for any other run."""
+        thread_id, _, number = (run_id or "").rpartition("/")
+        return int(number) if thread_id == self.id and number.isdecimal() else 0
+
+    async def _next_number(self) -> int:
+        """The conversation outlives deleted runs, and its entries must not pass to a new one."""
+        used = [each.run_id for each in await self.memory.transcript()]
+        used += [run.run_id for run in self._runs]
+        return max(map(self._number_of, used), default=0) + 1
 
     @property
     def last(self) -> RunInfo | None:
@@ -196,10 +210,11 @@ class Thread:
         if (sent := asked.sent) is None or not await self.wants_turn(asked, history):
             return None
         last, unsent = self.last, self.unsent(asked)
-        number = int(self._runs[-1].run_id.rpartition("/")[2]) + 1 if self._runs else 1
+        number = await self._next_number()
         run_id = f"{self.id}/{number}"
         tags = {"message": sent.id, "request": asked.run_id, "said": _digest(sent)}
         message = asked.content_of(unsent or [sent])
+        tags |= picture_names(unsent or [sent])
         if not unsent and (last is None or last.tags["message"] != sent.id):
             raise Refusal(409, "not_last", "Only the last message can be edited or sent again.")
         if last is not None and (not unsent or last.status != "finished"):

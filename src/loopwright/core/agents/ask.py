@@ -23,6 +23,7 @@ from ..kernel.call import CURRENT, Call
 from ..kernel.effects import decision, effect
 from ..layers.events.channels import publish
 from ..layers.memory.session import starting_clean
+from ..layers.withholding import IN_CHECK
 from ..values.errors import AnswerError, ConfigError, QuestionExpired
 from ..values.events import QuestionAsked
 from ..values.question import ASK_KIND, Question
@@ -178,7 +179,8 @@ class _Ask(BaseAgent[Any, Any]):
                 f"{question.path!r} cannot pause inside an at_most_once step, which never runs "
                 "twice. Ask in the step before it."
             )
-        journal, listing = record.journal, listing_of(question)
+        journal = record.journal
+        listing = listing_of(question, "check" if IN_CHECK.of(call) else "question")
         was_asked = await journal.find(f"?{question.id}") is not None
         if not was_asked and record.parent is not None:
             journal.note(f"{record.key}{QUESTION}", {"id": question.id})

@@ -16,7 +16,7 @@ from ..values.times import moment_at
 from .format.codec import adapter_for
 from .format.entries import Entry
 
-QuestionKind = Literal["question", "unknown_outcome"]
+QuestionKind = Literal["question", "check", "unknown_outcome"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,7 +26,8 @@ class StoredQuestion:
     Attributes:
         run_id: The run that asks. `flow` and `tags` are that run's.
         id: The key of its answer in `store.answer`.
-        kind: `"unknown_outcome"` if it stands for an `OutcomeUnknown`, whose answer is the step's
+        kind: `"check"` if a guard's check asks, so that it may show text which has not passed.
+            `"unknown_outcome"` if it stands for an `OutcomeUnknown`, whose answer is the step's
             return value or `RUN_AGAIN`.
         text: What is asked. `data`, `returns` and `path` are as for a `Question`, but a type of
             the application's own is `Any` here.

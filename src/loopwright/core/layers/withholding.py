@@ -24,6 +24,7 @@ from .memory.session import CONVERSATIONS, conversations_of
 from .memory.unchecked import UncheckedTurns
 
 WITHHELD: Key[bool] = Key(False)
+IN_CHECK: Key[bool] = Key(False)  # beneath a check, whose message has not passed yet
 _WRITES: Key[list[Callable[[], object]] | None] = Key(None)  # that wait for the checks
 
 # Any other event, a user's own included, may be nothing but what was said.
@@ -72,6 +73,8 @@ class Withholding:
         lane.scope = lane.scope.handled_by(self._watch)
         CONVERSATIONS.set(lane, self._fork)
         WITHHELD.set(lane, True)
+        if not self._keeps_turns:
+            IN_CHECK.set(lane, True)
         _WRITES.set(lane, self._writes)
         filter_events(lane, _screened)
         return self
