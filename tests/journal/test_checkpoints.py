@@ -190,6 +190,28 @@ async def test_nameless_agents_and_own_memories_go_on_in_a_newly_built_flow(stor
     assert stored == await heard("plain", lambda build: build().call("x", human=bool))
 
 
+async def test_a_nameless_agent_never_inherits_the_conversation_of_one_in_a_function(run):
+    early = LLMAgent(model=ScriptedModel(lambda _: "private"))
+    late = LLMAgent(model=ScriptedModel(lambda request: f"heard {len(request.messages)}"))
+
+    async def at_first(text):
+        return await early.call(text) if current_cycle().number == 1 else text
+
+    flow = SequentialFlow([CycleFlow([at_first, asking_at(12)], cycles=12), late])
+    assert (await through_pauses(flow, "x", run)).output == "heard 1"
+
+
+async def test_a_fork_of_a_pruned_loop_leaves_an_agents_own_memory_alone(store, run):
+    model = ScriptedModel(lambda request: str(len(request.messages)))
+    agent = LLMAgent(name="a", model=model, memory=store.memory("own"))
+    flow = CycleFlow([asking_at(14), agent], cycles=15)
+    await pause(flow, "x", run)
+    await store.prune(older_than=0)
+    said = await store.memory("own").transcript()
+    result = await flow.fork("run", store=store, before="cycle 13", human=bool)
+    assert (result.output, await store.memory("own").transcript()) == ("29", said)
+
+
 async def test_hooks_messages_and_a_budget_carry_on(store, run):
     async def note(n):
         await as_agent(abs).call(n % 3)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...kernel.call import Call
 from ...values.messages import Message, message_from_json, message_to_json
-from .conversation import numbered_name, own_memory
+from .conversation import is_nameless, numbered_name, own_memory
 from .forks import ConversationKey, History
 from .log import Messages
 from .memory import Memory
@@ -62,8 +62,11 @@ class LoopConversations:
             if place is None:
                 return None
             name = address["name"] = agents[place].name
-        address["owner"] = place_of(lambda agent: agent is fork.owners.get(name))
-        return None if "second" in address and address["owner"] is None else address
+        owner: Any = fork.owners.get(name)
+        address["owner"] = place_of(lambda agent: agent is owner)
+        # Without its place, whichever nameless agent spoke first after a resume would inherit it.
+        needs_place = is_nameless(owner) and owner.name == name and not isinstance(home, Memory)
+        return None if needs_place and address["owner"] is None else address
 
     def _key(self, address: dict[str, Any], agents: dict[str, Any]) -> ConversationKey | None:
         if "memory_of" in address:

@@ -28,6 +28,10 @@ class Speaker:
     _memory: Memory | None
 
 
+def is_nameless(agent: object) -> bool:
+    return isinstance(agent, Speaker) and "name" not in vars(agent)
+
+
 def numbered_name(agent: object) -> str | None:
     """Return the name of a nameless agent's conversation, if another has taken the plain name."""
     return f"{agent.name} {agent._serial}" if isinstance(agent, Speaker) else None
