@@ -156,7 +156,7 @@ def options(customer: str) -> dict:
 
 
 def web_app(store: SQLiteStore, identify):
-    """Return an AG-UI application, whose customers wait for staff. Run its `supervise()` too."""
+    """Return an AG-UI application, whose customers wait for staff."""
     from loopwright.serve import agui_app
 
     return agui_app(

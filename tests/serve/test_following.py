@@ -3,8 +3,10 @@
 import asyncio
 
 import pytest
+from starlette.applications import Starlette
+from starlette.routing import Mount
 
-from loopwright import LLMAgent, Message, current_call
+from loopwright import LLMAgent, Message, ask, current_call
 from loopwright.core.journal import writer
 from loopwright.serve import exchange
 from loopwright.stores import SQLiteStore
@@ -31,6 +33,10 @@ def other(store):
     """The store, as another process has it."""
     with SQLiteStore(store.path) as opened:
         yield opened
+
+
+def mounted(target, **options):
+    return Starlette(routes=[Mount("/", target)], **options)
 
 
 def halting(go):
@@ -100,7 +106,7 @@ async def test_a_server_that_goes_down_leaves_the_run_to_a_supervisor(app, store
 @pytest.mark.parametrize("is_supervised", [False, True])
 async def test_an_operators_answer_reaches_the_waiting_client(app, other, is_supervised):
     target = app(clerk(paid := []), may_answer=lambda question: False)
-    async with serving(target) as url:
+    async with serving(target if is_supervised else mounted(target)) as url:
         chat = Chat(url)
         [waiting] = (await chat.send(user_says("Refund"))).interrupts
         async with chat.sending(
@@ -108,7 +114,29 @@ async def test_an_operators_answer_reaches_the_waiting_client(app, other, is_sup
         ) as lines:
             [question] = await other.questions(tags={"user": "ada"})
             await other.answer(question.run_id, {question.id: True}, by="ann")
-            if is_supervised:
-                await target.supervise(once=True)
             rest = "".join([line async for line in lines])
     assert paid == [40] and '"output":"Said: paid 40"' in rest
+
+
+@pytest.mark.parametrize("is_mounted", [False, True])
+async def test_a_server_acts_on_an_answer_although_the_client_has_gone(app, store, is_mounted):
+    target = app(clerk(paid := []), may_answer=lambda question: False)
+    async with serving(mounted(target, lifespan=target.lifespan) if is_mounted else target) as url:
+        await Chat(url).say("Refund")
+        [question] = await store.questions()
+        await store.answer(question.run_id, {question.id: True})
+        async with asyncio.timeout(30):
+            while await statuses(store) != ["finished"]:
+                await asyncio.sleep(0.02)
+    assert paid == [40]
+
+
+async def test_with_no_supervisor_an_expiry_takes_effect_at_the_next_message(app, store):
+    async def confirm(message):
+        return await ask("Sure?", expires=1, default="Lapsed") if message == "Go" else "Hello"
+
+    chat = Chat(app(confirm))
+    await chat.say("Go")
+    await asyncio.sleep(1)
+    await chat.say("Hi")
+    assert chat.said == ["Go", "Lapsed", "Hi", "Hello"]

@@ -56,10 +56,10 @@ def answering(*responses, asked=None):
 
 
 @asynccontextmanager
-async def over_http(url, user="ada", headers=None, **options):
+async def over_http(url, user="ada", headers=None, timeout=60, **options):
     async with (
         httpx2.AsyncClient(
-            headers=headers or {"x-user": user}, trust_env=False, timeout=60
+            headers=headers or {"x-user": user}, trust_env=False, timeout=timeout
         ) as http,
         Client(streamable_http_client(f"{url}/mcp", http_client=http), **options) as client,
     ):
@@ -289,6 +289,35 @@ async def test_a_long_step_reports_progress_so_that_hosts_keep_waiting(store, mo
         assert not (
             await client.call_tool("slow", {"message": ""}, progress_callback=follow)
         ).is_error
+
+
+async def test_a_call_outlasts_the_read_timeout_of_the_python_client(store, monkeypatch):
+    monkeypatch.setattr(mcp, "KEEP_ALIVE", 0.1)
+
+    async def slow(message: str) -> str:
+        await asyncio.sleep(3)
+        return message
+
+    async def ignore(*progress):
+        pass
+
+    async with serving(http_app(store, slow)) as url, over_http(url, timeout=2) as client:
+        result = await client.call_tool("slow", {"message": "Done"}, progress_callback=ignore)
+    assert result.content[0].text == "Done"
+
+
+async def test_the_server_acts_on_an_operators_answer(store):
+    async def refund(message: str) -> bool:
+        return await ask("Refund?", bool)
+
+    async def is_finished():
+        return (await store.run(question.run_id)).status == "finished"
+
+    async with serving(http_app(store, refund)) as url, over_http(url) as client:
+        assert (await client.call_tool("refund", {"message": ""})).is_error  # it takes no forms
+        [question] = await store.questions()
+        await store.answer(question.run_id, {question.id: True})
+        await until(is_finished)
 
 
 @pytest.mark.parametrize("case", ["approved", "not theirs", "no forms"])

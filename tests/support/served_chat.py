@@ -88,8 +88,8 @@ def main(on_disconnect):
             on_disconnect=on_disconnect,
             suggestions=ScriptedModel(lambda request: ideas),
         )
-        server = uvicorn.Server(uvicorn.Config(app, log_level="error", ws="none", lifespan="off"))
-        await asyncio.gather(server.serve([listener]), app.supervise())
+        server = uvicorn.Server(uvicorn.Config(app, log_level="error", ws="none"))
+        await server.serve([listener])
 
     listener = socket.create_server(("127.0.0.1", 0))
     print(listener.getsockname()[1], flush=True)

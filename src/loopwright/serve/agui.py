@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -33,6 +34,7 @@ from .service import (
     check_function,
     check_identify,
     error_response,
+    supervising,
     user_of,
 )
 from .sse import EventStream
@@ -93,11 +95,19 @@ def agui_app(
 
 
 class ChatApp(Starlette):
-    """What `agui_app` returns."""
+    """What `agui_app` returns. Run by itself, it also supervises the flow's runs."""
 
     def __init__(self, endpoint: ASGIApp, service: Service) -> None:
-        super().__init__(routes=[Route("/{anywhere:path}", endpoint, methods=["GET", "POST"])])
+        route = Route("/{anywhere:path}", endpoint, methods=["GET", "POST"])
+        super().__init__(routes=[route], lifespan=self.lifespan)
         self._service = service
+
+    def lifespan(self, app: object = None) -> AbstractAsyncContextManager[None]:
+        """Supervise for as long as a server runs. If you mount it, pass this to your application.
+
+        Write `FastAPI(lifespan=chat.lifespan)`, or enter it in a lifespan of your own.
+        """
+        return supervising(self._service.supervise)
 
     async def supervise(self, *, once: bool = False) -> None:
         """Run `loopwright.supervise` on the flow, with each run's own user's `options`."""

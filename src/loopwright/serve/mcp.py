@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from hashlib import sha256
 from importlib.metadata import version
@@ -55,6 +56,7 @@ from .service import (
     error_response,
     failure,
     summary,
+    supervising,
     text_of,
     user_of,
 )
@@ -94,7 +96,10 @@ def mcp_server(
 
 
 class FlowServer(Server[Any]):
-    """What `mcp_server` returns: the MCP SDK's `Server`, with a short way to each transport."""
+    """What `mcp_server` returns: the MCP SDK's `Server`, with a short way to each transport.
+
+    Both of those also supervise the flows' runs.
+    """
 
     def __init__(self, name: str, service: Service) -> None:
         super().__init__(
@@ -115,7 +120,7 @@ class FlowServer(Server[Any]):
 
     async def run_stdio(self) -> None:
         """Serve over standard input and output until the client closes them, as user `"local"`."""
-        async with stdio_server() as (reader, writer):
+        async with supervising(self.supervise), stdio_server() as (reader, writer):
             await self.run(reader, writer, self.create_initialization_options())
 
     def http_app(self, *, identify: Identify, **settings: Any) -> Starlette:
@@ -128,6 +133,14 @@ class FlowServer(Server[Any]):
         check_identify(identify)
         app = self.streamable_http_app(**settings)
         app.add_middleware(_Identifying, identify)
+        sessions = app.router.lifespan_context
+
+        @asynccontextmanager
+        async def lifespan(_: object) -> AsyncIterator[None]:
+            async with sessions(app), supervising(self.supervise):
+                yield
+
+        app.router.lifespan_context = lifespan
         return app
 
     async def _list(self, context: RequestContext, params: object) -> types.ListToolsResult:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from inspect import isawaitable, iscoroutinefunction, signature
 from typing import Any
 
+import anyio
 from pydantic import TypeAdapter, ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -24,6 +26,7 @@ from loopwright import (
     Message,
     Question,
     Result,
+    StoreError,
     ToolCall,
     approval_patterns,
     supervise,
@@ -38,6 +41,7 @@ logger = logging.getLogger("loopwright")
 STOPPED_BY_GUARD = "A guardrail stopped this."  # a check's own reason may quote what it stopped
 CALL_FAILED = "The call failed."  # what the model is told may hold an inner agent's error
 WAITING = "This waits for someone else's decision."
+_RETRY_WAIT = 5  # seconds before a supervisor tries again a store that was down at its start
 _OURS = ("store", "run_id", "memory", "answers")
 
 
@@ -107,7 +111,7 @@ class Service:
             raise ConfigError(f"options returned {taken[0]}, which the server sets. Leave it out.")
         return {"context": user, **given}
 
-    async def supervise(self, *, once: bool) -> None:
+    async def supervise(self, *, once: bool = False) -> None:
         await supervise(self.flows, store=self.store, options=self._options_to_resume, once=once)
 
     async def _options_to_resume(self, run: RunInfo) -> dict[str, Any]:
@@ -138,6 +142,24 @@ class Service:
                 if each["type"] in raised:
                     each.update(type="Error", message=CALL_FAILED)
         return run
+
+
+@asynccontextmanager
+async def supervising(supervisor: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+    """Run a supervisor beside a server. A store that is down must not end that server."""
+
+    async def keep_going() -> None:
+        while True:
+            try:
+                return await supervisor()
+            except StoreError as error:
+                logger.warning("The supervisor cannot read its store: %s", error)
+            await anyio.sleep(_RETRY_WAIT)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(keep_going)
+        yield
+        tasks.cancel_scope.cancel()
 
 
 def _takes_one_argument(function: Callable[..., Any]) -> bool:

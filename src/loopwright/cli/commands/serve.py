@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
-import anyio
 import click
 
 from ..exits import echo_stderr, exit_process
@@ -21,9 +18,7 @@ from ..workspace import workspace_of, workspace_options
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
-    from ...serve import FlowServer
 
-Supervise = Callable[[], Coroutine[Any, Any, None]]
 _RULES = {"all": lambda _: True, "none": lambda _: False}
 
 
@@ -102,48 +97,21 @@ def serve(
         app: Starlette
         if mcp or stdio:
             tools = mcp_server(flow, **shared)
-            supervise = tools.supervise
             # With host="", the SDK leaves Host and Origin to our own check.
             app = tools.http_app(identify=lambda _: user, host="")
         else:
-            app = chat = agui_app(flow, **shared, **settings, identify=lambda _: user)
-            supervise = chat.supervise
+            app = agui_app(flow, **shared, **settings, identify=lambda _: user)
         asyncio.run(opened.runs(limit=1))  # so that a bad store shows now
         if file := store_file(location):
             echo_stderr(f"Runs and conversations are kept in {file.resolve()}")
         if address is None:
             with show_warnings():
-                asyncio.run(_run_stdio(tools))
+                asyncio.run(tools.run_stdio())
         else:
             with address.listen() as site, redirect_user_output():
                 protocol, path = ("MCP", "mcp") if mcp else ("AG-UI", "")
                 echo_stderr(f"Serving {flow.name} over {protocol} at {site.url}{path}")
                 if site.is_made_up:
                     echo_stderr(f"Clients must send the header  Authorization: Bearer {site.token}")
-                site.run(_supervised(app, supervise), origins=origins)
+                site.run(app, origins=origins)
     exit_process(0, threads)
-
-
-@asynccontextmanager
-async def _beside(supervise: Supervise) -> AsyncIterator[None]:
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(supervise)
-        yield
-        tasks.cancel_scope.cancel()
-
-
-async def _run_stdio(tools: FlowServer) -> None:
-    async with _beside(tools.supervise):
-        await tools.run_stdio()
-
-
-def _supervised(app: Starlette, supervise: Supervise) -> Starlette:
-    own = app.router.lifespan_context
-
-    @asynccontextmanager
-    async def lifespan(_: object) -> AsyncIterator[None]:
-        async with own(app), _beside(supervise):
-            yield
-
-    app.router.lifespan_context = lifespan
-    return app

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import anyio
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -28,7 +26,7 @@ from loopwright import (
 )
 from loopwright.stores import RunInfo, SQLStore
 
-from ..service import Identify, Refusal, check_identify, failure, user_of
+from ..service import Identify, Refusal, check_identify, failure, supervising, user_of
 from . import evaluations, forks, inbox, run, runs
 from .visit import Console, Visit, templates
 
@@ -98,13 +96,6 @@ def console_app(
     folder = None if evaluations is None else Path(evaluations).resolve()
     console = Console(store, _by_name(flows), options, folder)
 
-    @asynccontextmanager
-    async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(console.supervise)
-            yield
-            tasks.cancel_scope.cancel()
-
     def route(path: str, handler: Handler, method: str) -> Route:
         return Route(f"/{path}", _Endpoint(console, identify, handler).respond, methods=[method])
 
@@ -114,7 +105,7 @@ def console_app(
         *(_asset(name, kind) for name, kind in _ASSETS.items()),
         route("{other:path}", _no_such_page, "GET"),
     ]
-    return Starlette(routes=routes, lifespan=lifespan)
+    return Starlette(routes=routes, lifespan=lambda _: supervising(console.supervise))
 
 
 def _by_name(flows: Any) -> dict[str, BaseAgent[Any, Any]]:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
-import anyio
 from jinja2 import Environment, PackageLoader
 from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
@@ -27,7 +26,6 @@ from .fields import visible
 LIMITS = {"usd": float, "tokens": int, "requests": int, "seconds": float}  # of a budget
 _LARGEST_FORM = 5_000_000  # bytes
 _MOST_COUNTED = 99  # questions, beside the link to the inbox
-_RETRY_WAIT = 5  # seconds
 
 
 @dataclass
@@ -39,18 +37,16 @@ class Console:
     is_supervising: bool = False
 
     async def supervise(self) -> None:
-        """Keep the flows' runs going. A store that is down at the start must not end the server."""
         self.is_supervising = True
         try:
-            while self.flows:
-                await self.catch_up(once=False)
-                await anyio.sleep(_RETRY_WAIT)
+            if self.flows:
+                await supervise(self.flows.values(), store=self.store, options=self.options)
         finally:
             self.is_supervising = False
 
-    async def catch_up(self, *, once: bool = True) -> None:
+    async def catch_up(self) -> None:
         try:
-            await supervise(self.flows.values(), store=self.store, options=self.options, once=once)
+            await supervise(self.flows.values(), store=self.store, options=self.options, once=True)
         except StoreError as error:
             logger.warning("The console's supervisor cannot read its store: %s", error)
 
