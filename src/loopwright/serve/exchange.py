@@ -43,9 +43,9 @@ LOOK = 0.5  # seconds between looks at a run that waits for someone else
 QUIET = 2.0  # seconds without an event, after which a follower asks whether the run is alive
 _TRIES = 12  # of a message on a busy thread, since a client may hang up and send again at once
 # A client keeps the activities that a snapshot leaves out, unless the snapshot claims their types.
-_CLAIM = {"@ag-ui/client": {"authoritativeActivityTypes": [DRAFT, RETRACTED]}}
+_OUR_ACTIVITIES = {"@ag-ui/client": {"authoritativeActivityTypes": [DRAFT, RETRACTED]}}
 # AG-UI wants these as RUN_ERROR. The client needs the thread with them, to get out of its mistake.
-_IN_STREAM = ("paused", "unknown_interrupt", "invalid_answer", "not_last", "has_effects")
+_STREAMED_REFUSALS = ("paused", "unknown_interrupt", "invalid_answer", "not_last", "has_effects")
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Exchange:
         self._stream = stream
         self._live = Translator(chat.responder, chat.show)
         self._ids: dict[str, Any] = {"thread_id": asked.thread_id, "run_id": asked.run_id}
-        self._held = [each.id for each in asked.messages]  # by the client
+        self._client_ids = [each.id for each in asked.messages]  # of the messages that it has
         self._run_id: str | None = None  # of the run that it has streamed
         self._problem: Refusal | None = None
 
@@ -85,7 +85,7 @@ class Exchange:
                 if not is_reading:
                     await self._act()
             except Refusal as refusal:
-                if refusal.code not in _IN_STREAM:
+                if refusal.code not in _STREAMED_REFUSALS:
                     raise
                 self._problem = refusal
             last = self._thread.last
@@ -270,15 +270,15 @@ class Exchange:
         messages, run = await self._chat.history.read(thread, run_id)
         if (pause := await thread.pause()) is not None:
             messages = pause.shown_in(messages)
-        if problem is not None and problem.code in _IN_STREAM:
+        if problem is not None and problem.code in _STREAMED_REFUSALS:
             messages += thread.unsent(self._asked)  # which come again with the next request
         self._begin()
         self._stream.put(self._live.close())
         if self._run_id and run is not None and run.info.status == "finished":
             text, message_id = text_of(run.result.output), reply_id(run)
-            if text and not (self._live.has_said(text) or message_id in self._held):
+            if text and not (self._live.has_said(text) or message_id in self._client_ids):
                 self._stream.put(_whole_text(message_id, text))
-                self._held.append(message_id)
+                self._client_ids.append(message_id)
         self._stream.put(self._snapshots(messages))
 
         ending = _ending(run, pause)
@@ -295,11 +295,11 @@ class Exchange:
     def _snapshots(self, messages: list[ui.Message]) -> Events:
         """A client appends the messages that it lacks, so if it lacks an early one, empty it."""
         ids = [message.id for message in messages]
-        kept = list(filter(set(ids).__contains__, self._held))
-        self._held = ids
+        kept = list(filter(set(ids).__contains__, self._client_ids))
+        self._client_ids = ids
         if kept != ids[: len(kept)]:
-            yield ui.MessagesSnapshotEvent(messages=[], metadata=_CLAIM)
-        yield ui.MessagesSnapshotEvent(messages=messages, metadata=_CLAIM)
+            yield ui.MessagesSnapshotEvent(messages=[], metadata=_OUR_ACTIVITIES)
+        yield ui.MessagesSnapshotEvent(messages=messages, metadata=_OUR_ACTIVITIES)
 
 
 async def stop(thread: Thread) -> bool:

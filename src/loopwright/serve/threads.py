@@ -41,7 +41,7 @@ from .responders import Responder
 from .service import Refusal, Service, stored_message
 
 _NO_RESULT = ClientResult("The application sent no result. It may have run.", is_error=True)
-History = Callable[[], Awaitable[list[ui.Message]]]
+ReadHistory = Callable[[], Awaitable[list[ui.Message]]]
 
 
 @dataclass(frozen=True)
@@ -180,7 +180,7 @@ class Thread:
     # them back. So a known message is run again only on a sign that no mere reader can give: a text
     # that the thread has never had, the mark of a snapshot that also had the reply, or a flag.
 
-    async def wants_turn(self, asked: ChatRequest, history: History) -> bool:
+    async def wants_turn(self, asked: ChatRequest, history: ReadHistory) -> bool:
         """Say whether the request's last message is to be run."""
         if asked.sent is None or self.is_retry(asked):
             return False
@@ -188,7 +188,7 @@ class Thread:
             return True
         return await self._is_edit(asked.sent, history)
 
-    async def _is_edit(self, sent: ui.UserMessage, history: History) -> bool:
+    async def _is_edit(self, sent: ui.UserMessage, history: ReadHistory) -> bool:
         if any(run.tags.get("said") == _digest(sent) for run in self._runs):
             return False
         return any(it.id == sent.id and words_of(it) != words_of(sent) for it in await history())
@@ -204,7 +204,7 @@ class Thread:
         finally:
             await lock.release()
 
-    async def next_turn(self, asked: ChatRequest, history: History) -> Turn | None:
+    async def next_turn(self, asked: ChatRequest, history: ReadHistory) -> Turn | None:
         """Make way for the request's message, and return its run. Call it under the lock."""
         await self.load()
         if (sent := asked.sent) is None or not await self.wants_turn(asked, history):
