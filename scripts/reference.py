@@ -41,7 +41,7 @@ def signature(function, *, method=False):
     """Names, kinds and defaults: what callers depend on, and the same on every Python."""
     found = list(inspect.signature(function).parameters.values())[method:]
     if found and (options := re.match(r"Unpack\[(\w+)", str(found[-1].annotation))):
-        names = function.__globals__[options[1]].__annotations__
+        names = inspect.unwrap(function).__globals__[options[1]].__annotations__
         found[-1:] = [
             inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=...) for n in names
         ]

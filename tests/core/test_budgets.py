@@ -126,10 +126,10 @@ async def test_retry_and_fallback_do_not_catch_it():
 
 async def test_seconds_cancel_the_work_and_a_cycle_keeps_its_draft():
     async def judge(n):
-        return Verdict(False, n) if n < 2 else await hang(n)
+        return Verdict(False, str(n)) if n < 2 else await hang(n)
 
     async def add(n):
-        return n + 1
+        return int(n) + 1
 
     flow = CycleFlow([add], observer=judge, cycles=9)
     result = await flow.call(0, budget=Budget(seconds=0.2))

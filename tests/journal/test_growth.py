@@ -112,15 +112,16 @@ async def test_a_long_cycle_holds_no_more_objects_later_than_earlier(run, monkey
     for module in ("kernel.results", "agents.rounds"):
         monkeypatch.setattr(f"loopwright.core.{module}.TRIM_ABOVE", 11)
     monkeypatch.setattr("loopwright.core.journal.loop_checkpoints.CALLS", 1000)  # so all replays
+    monkeypatch.setattr("loopwright.core.journal.event_log.SHARING", 0)  # or time decides the count
     counts = []
 
     def count(number):
-        if number in (100, 600):
+        if number in (150, 655):  # old records go every 101 cycles
             gc.collect()
             counts.append(len(gc.get_objects()))
 
     step = as_agent(lambda number: Result(number + 1), blocking=False)
-    flow = CycleFlow([step], cycles=600, until=count)
+    flow = CycleFlow([step], cycles=655, until=count)
     for _ in range(2):
         await flow.call(0, **run)
     assert counts[1] - counts[0] < 200

@@ -207,6 +207,7 @@ def test_a_cache_that_only_a_nested_call_has_is_refused_unless_it_is_ignored(rep
     assert nested.call_sync("", workspace=Workspace(repo, ignore=["replies*"])).completed
 
 
+@pytest.mark.services  # for Temporal's SDK
 def test_a_remote_flow_is_refused(tmp_path, repo):
     remote = Fleet(store=SQLiteStore(tmp_path / "runs.db")).flow("fix")
     with pytest.raises(ConfigError, match="cannot reach this workspace"):
