@@ -42,7 +42,7 @@ async def assert_resumes(store):
     assert (await desk.agent.call("More", memory=store.memory("thanks"))).output == "Heard 5"
 
 
-@pytest.mark.parametrize("fixture", FORMATS)
+@pytest.mark.parametrize("fixture", [*FORMATS, "version3"])
 async def test_paused_failed_and_killed_runs_resume(store, location, fixture):
     restore(fixture, location)
     await assert_resumes(store)
