@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, overload
 
-from ..core.agents.base import Agent, AgentLike, BaseAgent, In, Out, reply_type
+from ..core.agents.base import Agent, AgentLike, BaseAgent, In, Out, checks_message, reply_type
 from ..core.agents.context import FlowContext
 from ..core.agents.flow import Flow
 from ..core.agents.functions import as_agents
@@ -138,6 +138,9 @@ class Guard(Flow[In, Out]):
             if isinstance(result.stopped, StoppedByGuard)
             else result.output
         )
+
+    def _checks_message(self) -> bool:
+        return bool(self._input) or checks_message(self.parts[0])
 
     def arrows(self) -> Iterable[Arrow]:
         checks, before = range(1, len(self.parts)), len(self._input)

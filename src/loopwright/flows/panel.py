@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from ..core.agents.base import AgentLike, BaseAgent
+from ..core.agents.base import AgentLike, BaseAgent, judges_files
 from ..core.agents.context import FlowContext
 from ..core.agents.flow import Flow
 from ..core.values import checks
@@ -85,6 +85,9 @@ class Panel(Flow[Any, Review]):
         said = to_text(reply.feedback).strip()
         own = reply.checks if isinstance(reply, Review) else (Check(judge, bool(reply.done), said),)
         return Review(reply.done, said or f"The draft failed the check {judge}.", reply.score, own)
+
+    def _judges_files(self) -> bool:
+        return all(map(judges_files, self.parts))
 
     def arrows(self) -> Iterable[Arrow]:
         for index in range(len(self.parts)):

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from inspect import iscoroutinefunction
 from typing import (
@@ -287,9 +288,9 @@ class BaseAgent(Callee, Built, Displayed, Generic[In, Out]):
         Hooks, limits and memories carry over, and the parts that do not change are shared. Raises
         `ConfigError` for an unknown key, and for a value that its constructor refuses.
         """
-        from .parameters.copying import replace
+        from .parameters import copying
 
-        return replace(self, changes)  # type: ignore[return-value]
+        return copying.replace(self, changes)  # type: ignore[return-value]
 
     def fingerprint(self) -> str:
         """Return a hash that changes with any prompt, model, setting, shape or step's code.
@@ -361,6 +362,26 @@ class BaseAgent(Callee, Built, Displayed, Generic[In, Out]):
                         "conversations are kept by name. Give each its own name=."
                     )
         self._held_owners = owners
+
+    def _finish_building(self) -> None:
+        """Hide the message if it goes straight to a part that checks it, as in `guard >> x`."""
+        traits, parts = self._call_traits, self._parts
+        if traits.shape is Shape.MODEL:  # its parts are tools, which never get its message
+            return
+        if not any(map(checks_message, parts)):  # as is usual, so arrows are seldom worked out
+            return
+        entries = {arrow.target for arrow in self._arrows() if arrow.source is None}
+        if any(checks_message(part) for index, part in enumerate(parts) if index in entries):
+            vars(self)["_call_traits"] = replace(traits, hides_message=True)
+
+    def _checks_message(self) -> bool:
+        """Say whether the message that the agent is given has yet to pass a check in it."""
+        return self._call_traits.hides_message
+
+    def _judges_files(self) -> bool:
+        """Say whether the agent scores the workspace's files, and ignores its message."""
+        traits = self._call_traits
+        return self._parts[0]._judges_files() if traits.wraps else traits.judges_files
 
     def _conversation_owners(self) -> Mapping[str, BaseAgent[Any, Any]]:
         """Return the agents in this one that keep a conversation, by name."""
@@ -445,6 +466,14 @@ def input_hint(agent: BaseAgent[Any, Any]) -> Any:
 def is_judge(agent: BaseAgent[Any, Any]) -> bool:
     """Say whether an agent is declared to give a `Verdict`."""
     return holds_verdict(agent._output_hint())
+
+
+def checks_message(agent: BaseAgent[Any, Any]) -> bool:
+    return agent._checks_message()
+
+
+def judges_files(agent: BaseAgent[Any, Any]) -> bool:
+    return agent._judges_files()
 
 
 def holds_verdict(hint: Any) -> bool:

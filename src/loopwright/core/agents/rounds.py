@@ -37,6 +37,7 @@ from ..values.stops import (
 from ..values.usage import NOTHING_SPENT, spent_since
 from ..values.verdict import Verdict
 from ..workspace import files_of
+from .base import judges_files
 from .functions import as_agent
 from .unfinished import UnfinishedWork
 
@@ -566,15 +567,6 @@ def with_children(call: Call) -> Iterator[tuple[Call, Call | None]]:
     for each in call.lineage():
         yield each, child
         child = each
-
-
-def judges_files(judge: Any) -> bool:
-    traits = judge._call_traits
-    if traits.wraps:
-        return judges_files(judge._parts[0])
-    if traits.kind == "panel":
-        return all(map(judges_files, judge._parts))
-    return bool(traits.judges_files)
 
 
 def _is_withheld_above(call: Call) -> bool:

@@ -55,6 +55,9 @@ class Built:
                 _start_recording(cls)
             return object.__new__(cls)
 
+    def _finish_building(self) -> None:
+        """Work out what needs the whole object, now that its own class's constructor has run."""
+
     def _build_arguments(self) -> dict[str, Any]:
         """Return the constructor's arguments by name, with their defaults."""
         return _by_name(type(self), self._built_with)
@@ -191,6 +194,8 @@ def _start_recording(cls: Any) -> None:
             )
         else:
             constructor(self, *args, **kwargs)
+        if type(self) is cls:
+            self._finish_building()
         made = Construction(kept, tuple(kwargs), dict(vars(self)) if is_users else {})
         return object.__setattr__(self, slot, made)  # a frozen dataclass refuses the usual way
 

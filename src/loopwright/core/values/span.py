@@ -178,7 +178,8 @@ class Span:
             self.shape = max(self.shape, shape, key=_INFERRED_SHAPES.index)
 
     def note_task(self, task: Any) -> None:
-        self.task = task
+        if not self.traits.hides_message:
+            self.task = task
 
     def note_model(self, name: str) -> None:
         self.model = name

@@ -53,8 +53,8 @@ class Traits:
             under one key, whatever its index.
         keeps_time: The flow calls `context.within_budget` itself, to return its work when a
             budget's seconds run out. Otherwise the whole call is cancelled then.
-        hides_message: The flow checks its message, so its own event and a stored run's
-            description leave that out.
+        hides_message: The flow checks its message, so its own event, its `task` and a stored run's
+            description leave that out. So do those of a flow whose `arrows` lead in to it.
         judges_files: It scores the workspace's files and ignores its message, so a loop that
             keeps its best draft has it score the files before the first cycle too.
         hooks: Names that `hook()` accepts beside the usual ones, for `context.alter` and

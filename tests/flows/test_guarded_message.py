@@ -1,0 +1,98 @@
+"""A flow that hands its message straight to an input guard shows it no more than the guard does."""
+
+import pytest
+
+from loopwright import (
+    BestOf,
+    BroadcastFlow,
+    CallStarted,
+    CycleFlow,
+    Deny,
+    Fallback,
+    Graph,
+    Guard,
+    LLMAgent,
+    Retry,
+    Timeout,
+    Verdict,
+    node,
+    report,
+)
+from loopwright.stores import SQLiteStore, read_run, read_summary
+from loopwright.testing import ScriptedModel
+
+pytestmark = pytest.mark.anyio
+SECRET = "4111-1111"
+
+
+async def echo(text):
+    return text
+
+
+async def approve(draft):
+    return Verdict(True, score=1)
+
+
+async def mask(text):
+    return text.replace(SECRET, "card")
+
+
+async def deny(text):
+    return Deny("No cards.")
+
+
+ROUND_A_GUARD = {
+    "sequence": lambda guard: guard >> echo,
+    "retry": Retry,
+    "fallback": lambda guard: Fallback([guard]),
+    "cycle": lambda guard: CycleFlow([guard], observer=approve, cycles=2),
+    "best of": lambda guard: BestOf(guard, judge=approve, n=2),
+    "broadcast": lambda guard: BroadcastFlow([guard, guard]),
+    "graph": lambda guard: Graph(
+        [node(guard, input_name="text", output_name="reply")], output="reply"
+    ),
+    "nested": lambda guard: Timeout(Retry(guard) >> echo, 60),
+    "output guard": lambda guard: Guard(guard, output=echo) >> echo,
+    "copy": lambda guard: Retry(guard).replace({"attempts": 2}),
+}
+
+
+@pytest.fixture
+async def store(tmp_path):
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        yield store
+
+
+@pytest.mark.parametrize("check", [mask, deny])
+@pytest.mark.parametrize("build", ROUND_A_GUARD.values(), ids=ROUND_A_GUARD)
+async def test_the_unchecked_message_is_shown_nowhere(store, build, check):
+    flow, events = build(Guard(echo, input=check)), []
+    result = await flow.call(f"my {SECRET}", store=store, run_id="job", on_event=events.append)
+    stored = await read_run("job", store=store)
+    events += [event async for event in store.follow("job")]
+
+    assert [event for event in events if SECRET in event.to_json()] == []
+    assert (stored.message, stored.result.task, result.task) == (None, None, None)
+    assert (await read_summary(stored.info, store=store)).message is None
+    assert SECRET not in report(result) + report(stored.result)
+    assert (await flow.resume("job", store=store)).output == result.output
+
+
+async def test_a_submitted_run_hides_it_before_it_starts(store):
+    await (Guard(echo, input=mask) >> echo).submit(SECRET, store=store, run_id="job")
+    assert (await read_run("job", store=store)).message is None
+
+
+@pytest.mark.parametrize(
+    "flow",
+    [
+        echo >> Guard(echo, input=mask),
+        Retry(Guard(echo, output=mask)),
+        LLMAgent(model=ScriptedModel(lambda _: "ok"), tools=[Guard(echo, input=mask, name="safe")]),
+    ],
+    ids=["later step", "output checks", "tool"],
+)
+async def test_a_message_that_no_input_guard_gets_is_shown(flow):
+    events = []
+    await flow.call("hello", on_event=events.append)
+    assert next(each for each in events if isinstance(each, CallStarted)).message == "hello"
