@@ -8,9 +8,12 @@ from pydantic import BaseModel, Field
 
 from loopwright import (
     RUN_AGAIN,
+    Allow,
     AnswerError,
     BroadcastFlow,
     ConfigError,
+    Guard,
+    LLMAgent,
     OutcomeUnknown,
     Paused,
     Race,
@@ -20,8 +23,11 @@ from loopwright import (
     UnknownRunError,
     as_agent,
     ask,
+    ask_first,
+    tool,
 )
 from loopwright.core.journal import writer
+from loopwright.testing import ScriptedModel, tool_call
 from tests.fixtures.chats import Desk
 from tests.support.journals import Dying
 from tests.support.stores import process, restore, sql, together
@@ -235,6 +241,58 @@ async def test_an_unknown_outcome_is_listed_and_settled(store, answer, payments)
     await store.answer("job", {question.id: answer})
     assert ((await pay.resume("job", store=store)).output, len(paid)) == (7, payments)
     assert await store.questions() == []
+
+
+async def data_of_unknown(store, flow_round, message, **options):
+    """Cut a run short inside a payment, and return the data that its question is listed with."""
+
+    async def pay(order):
+        dying.left = 0
+
+    flow, dying = flow_round(pay), Dying(store, 100)
+    with pytest.raises(StoreError):
+        await flow.call(message, store=dying, run_id="job", **options)
+    with pytest.raises(OutcomeUnknown) as unknown:
+        await flow.resume("job", store=store)
+    [question] = await store.questions()
+    assert question.data.pop("idempotency_key") == unknown.value.key
+    return question.data
+
+
+def once(step):
+    return as_agent(step, at_most_once=True)
+
+
+@pytest.mark.parametrize(
+    ("message", "listed"),
+    [
+        ({"order": 7, "password": "hunter22"}, {"order": 7, "password": "[hidden]"}),
+        ("x" * 2005, "x" * 2000 + "... (5 more)"),
+    ],
+    ids=["secret", "long"],
+)
+async def test_an_unknown_outcome_lists_the_steps_message(store, message, listed):
+    assert await data_of_unknown(store, once, message) == {"message": listed}
+
+
+async def test_an_unknown_outcome_lists_the_arguments_that_the_tool_got(store):
+    def desk(pay):
+        model = ScriptedModel([tool_call("pay", order=7)])
+        return LLMAgent(
+            model=model,
+            tools=[tool(pay, at_most_once=True)],
+            permissions=[ask_first("pay", editable=True)],
+        )
+
+    data = await data_of_unknown(store, desk, "go", human=lambda _: Allow(args={"order": 8}))
+    assert data == {"arguments": {"order": 8}}
+
+
+async def test_an_unknown_outcome_lists_nothing_that_a_guard_withholds(store):
+    def guarded(pay):
+        return Guard(once(pay), output=lambda _: None)
+
+    assert await data_of_unknown(store, guarded, "unchecked") == {}
 
 
 async def test_a_killed_payment_is_listed_before_anyone_claims_its_run(store, location):

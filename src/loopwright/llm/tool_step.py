@@ -135,12 +135,13 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
 
     def _once(self, ruling: Ruling) -> Once:
         """Return the rule under which it starts once. It is known by the model's arguments."""
-        about = json.dumps(ruling.get("args", self.asked.args), ensure_ascii=False)
+        used = ruling.get("args", self.asked.args)
         return Once(
             is_approval=not ruling.get("once"),
             only_delegates=self._toolbox.is_agent(self.asked.name),
             given=self.asked.args,
-            about=shorten(about, 1000),
+            about=shorten(json.dumps(used, ensure_ascii=False), 1000),
+            used=used,
             instead=self._tell_of,
         )
 

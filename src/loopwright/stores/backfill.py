@@ -69,7 +69,7 @@ def _questions(outcome: Entry, status: str) -> Iterator[Entry]:
     elif status == "failed" and "error" in outcome:
         error = error_from_json(outcome["error"])
         if isinstance(error, OutcomeUnknown):
-            yield listing_of_unknown(error)
+            yield listing_of_unknown(error, {})
 
 
 def _entry(db: Connection, database: Database, number: int, key: str) -> Entry:

@@ -15,9 +15,13 @@ from ..kernel.protocols import Codec, Effect
 from ..layers.budget import METERS
 from ..layers.memory.conversation import SkippedTurns
 from ..layers.memory.saved import conversations_from_json, conversations_to_json
+from ..layers.withholding import WITHHELD
 from ..values.checks import MAY_HOLD_COROUTINES, refuse_coroutines
 from ..values.errors import RUN_ERRORS, AnswerError, OutcomeUnknown, Paused, StoreError
+from ..values.messages import ToolCall
+from ..values.redaction import redact_plain
 from ..values.snapshot import capture
+from ..values.text import shorten, to_plain, to_text
 from ..values.usage import NOTHING_SPENT, Usage, spent_since
 from .decisions import refusal_fields
 from .failures import link_entry
@@ -30,6 +34,8 @@ from .record import WORKING, CallRecord, Working
 from .replay import Action, Case, decide
 from .rivals import take_start
 from .set_order import has_loose_order, with_recorded_order
+
+_MOST_LISTED = 2000  # characters of what a step was given, in the listing of its unknown outcome
 
 
 def decoded(journal: Journal, call: Call, codec: Codec, entry: Entry, base: Any) -> Any:
@@ -181,13 +187,26 @@ class RecordedEffect(Working):
         unknown = OutcomeUnknown(
             journal.run_id, call.path, start.question_id, idempotency_key(call)
         )
-        journal.answers.note_start(listing_of_unknown(unknown))
+        journal.answers.note_start(listing_of_unknown(unknown, self._what_it_was_given()))
         await journal.write(self.key, self._entry("started"))
         try:
             return await self._perform(self._effect.work)
         except Exception as error:
             start.error = error
             raise
+
+    def _what_it_was_given(self) -> Entry:
+        """Return what a person needs in order to find out whether the effect took place."""
+        if WITHHELD.of(self._call):
+            return {}
+        name, given = "message", self._effect.given
+        if isinstance(given, ToolCall):
+            name, given = "arguments", given.args
+            if self._once and self._once.used is not None:
+                given = self._once.used
+        plain = self._journal.redactions.hide(redact_plain(to_plain(given)))
+        text = to_text(plain)
+        return {name: plain if len(text) <= _MOST_LISTED else shorten(text, _MOST_LISTED)}
 
     def _may_run_again(self) -> bool:
         return self._journal.answers.take_run_again(self._question_id)
@@ -241,7 +260,8 @@ class RecordedEffect(Working):
                 raise unknown
             value = journal.answers.take(question_id, self._codec.hint)
         except (OutcomeUnknown, AnswerError) as error:
-            await journal.answers.expect(listing_of_unknown(unknown, self._codec.hint))
+            listing = listing_of_unknown(unknown, self._what_it_was_given(), self._codec.hint)
+            await journal.answers.expect(listing)
             journal.fail(error)
         self.record.go_live()
         return await self._record_value(value, {})

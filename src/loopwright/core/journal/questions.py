@@ -28,7 +28,8 @@ class StoredQuestion:
         id: The key of its answer in `store.answer`.
         kind: `"check"` if a guard's check asks, so that it may show text which has not passed.
             `"unknown_outcome"` if it stands for an `OutcomeUnknown`, whose answer is the step's
-            return value or `RUN_AGAIN`.
+            return value or `RUN_AGAIN`. Its `data` has the `idempotency_key` and, unless a guard
+            withholds them, the start of the tool's `arguments` or of the step's `message`.
         text: What is asked. `data`, `returns` and `path` are as for a `Question`, but a type of
             the application's own is `Any` here.
         schema: The JSON Schema of such a type.
@@ -87,10 +88,12 @@ def listing_of(question: Question, kind: QuestionKind = "question") -> Entry:
     return listing
 
 
-def listing_of_unknown(unknown: OutcomeUnknown, returns: Any = Any) -> Entry:
+def listing_of_unknown(unknown: OutcomeUnknown, about: Entry, returns: Any = Any) -> Entry:
+    """List an unknown outcome as a question. `about` says what the step was given."""
     text = (
         f"The step {unknown.path!r} started, but recorded no result. If it had its effect, answer "
         "with its return value. If not, let it run again."
     )
-    question = Question(unknown.id, text, {"idempotency_key": unknown.key}, returns, unknown.path)
+    data = about | {"idempotency_key": unknown.key}
+    question = Question(unknown.id, text, data, returns, unknown.path)
     return listing_of(question, "unknown_outcome")

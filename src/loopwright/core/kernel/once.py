@@ -105,6 +105,7 @@ class Once:
         only_delegates: All that it does is call an agent, so a replay may go through it again.
         given: What it is known by beside its name, if that is not the call's message.
         about: See `Start.about`.
+        used: A tool's arguments as its permissions left them, which may differ from those given.
         instead: Gives the value of a call that must not start, and has no outcome to take over:
             the other start had another message, or was cancelled.
     """
@@ -113,6 +114,7 @@ class Once:
     only_delegates: bool = False
     given: Any = None
     about: str = ""
+    used: Any = None
     instead: Callable[[Call, Start], Any] = _refuse
 
 
