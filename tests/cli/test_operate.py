@@ -2,11 +2,18 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from threading import Event
 
+import anyio
 import pytest
 
+from loopwright import SequentialFlow, sleep, supervise
 from loopwright.cli.commands import operate
+from loopwright.core.journal import timers
+from loopwright.stores import SQLiteStore
 from tests.support.stores import sql
 
 
@@ -109,3 +116,33 @@ def test_show_follows_a_run_to_its_pause_or_its_end(command):
     command("run", "app.py:capped", "hi", "--run-id", "loop")
     lines = command("show", "loop", "--follow", "--json").out.splitlines()
     assert json.loads(lines[-1])["result"]["output"] == "x!"
+
+
+def test_show_follows_a_supervised_run_through_its_sleeps(command, folder, monkeypatch):
+    monkeypatch.setattr(timers, "SHORT_WAIT", 0.01)
+
+    async def nap(message):
+        await sleep(0.4)
+        return f"{message}z"
+
+    flow = SequentialFlow([nap, nap], name="naps")
+
+    async def supervised():
+        async with SQLiteStore(folder / "runs.db") as store, anyio.create_task_group() as group:
+            await flow.submit("", store=store, run_id="job")
+            submitted.set()
+            group.start_soon(partial(supervise, [flow], store=store))
+            while (await store.run("job")).status != "finished":
+                pauses.append((await store.run("job")).status == "paused")
+                await anyio.sleep(0.02)
+            group.cancel_scope.cancel()
+
+    submitted, pauses = Event(), []
+    with ThreadPoolExecutor() as pool:
+        work = pool.submit(anyio.run, supervised)
+        assert submitted.wait(30)
+        lines = command("show", "job", "--follow", "--json").out.splitlines()
+        work.result()
+    assert any(pauses)
+    assert json.loads(lines[-1])["result"]["output"] == "zz"
+    assert lines == command("show", "job", "--follow", "--json").out.splitlines()

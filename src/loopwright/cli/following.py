@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING
+
+import anyio
 
 from ..core.values import events
 from ..observe.formatting import (
@@ -20,16 +22,42 @@ from .streams import print_result
 if TYPE_CHECKING:
     from ..stores import SQLStore
 
+_POLL_SECONDS = 0.25
+
 
 async def print_events(store: SQLStore, run_id: str, *, as_json: bool) -> None:
-    """Print a line for each event until the run ends or pauses."""
+    """Print a line for each event until the run ends, or waits for a person."""
     replies: dict[int, str] = {}  # the unfinished line of each call that streams
-    async for event in store.follow(run_id):
+    async for event in _across_sleeps(store, run_id):
         if as_json:
             print_result(event.to_json())
             continue
         for line in _lines(event, replies):
             print_result(f"{one_line(event.path)}: {line}")
+
+
+async def _across_sleeps(store: SQLStore, run_id: str) -> AsyncIterator[events.Event]:
+    """Follow a run, and again whenever it wakes: `store.follow` ends at every pause."""
+    position = 0
+    while True:
+        # Asked first, or a run could wake and end between the last event and the question.
+        goes_on = await _goes_on_by_itself(store, run_id)
+        async for event in store.follow(run_id, after=position):
+            position = event.position
+            yield event
+        if not goes_on:
+            return
+        await anyio.sleep(_POLL_SECONDS)
+
+
+async def _goes_on_by_itself(store: SQLStore, run_id: str) -> bool:
+    info = await store.run(run_id)
+    if info.status in ("pending", "running"):
+        return True
+    if info.due is None:
+        return False
+    # A run is also due when its question expires, but until then it waits for a person.
+    return not await store.questions(run_id=run_id)
 
 
 def _lines(event: events.Event, replies: dict[int, str]) -> Iterator[str]:

@@ -41,7 +41,7 @@ _CHILDREN, _LINES = 12, 60  # of the tree that `show` prints
 @click.argument("run_id")
 @store_option()
 @click.option("--requests", is_flag=True, help="Print what its models were sent.")
-@click.option("--follow", is_flag=True, help="Print its events until it ends or pauses.")
+@click.option("--follow", is_flag=True, help="Print its events until it ends or asks.")
 @json_option
 @html_option
 def show(
