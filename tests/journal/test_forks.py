@@ -16,7 +16,7 @@ from loopwright import (
     ask_first,
     current_call,
 )
-from loopwright.stores import fork_points, fork_run, read_run
+from loopwright.stores import fork_points, read_run
 from loopwright.testing import ScriptedModel, tool_call
 
 pytestmark = pytest.mark.anyio
@@ -125,6 +125,17 @@ async def test_an_approved_tool_is_not_repeated_and_a_question_is_asked_anew(sto
         await fork(flow, store, "ask")
 
 
+async def test_a_turn_without_a_tool_call_is_said_to_be_no_point(store, run):
+    def look() -> str:
+        """Look."""
+        return "seen"
+
+    agent = LLMAgent(model=ScriptedModel([tool_call("look"), "done"]), tools=[look])
+    await agent.call("go", **run)
+    with pytest.raises(ConfigError, match="no tool call in 'turn 2'.*from 'turn 1' to 'turn 1'"):
+        await fork(agent, store, "turn 2")
+
+
 async def test_a_bad_point_or_id_is_refused_and_leaves_nothing(store, run):
     flow, _ = refining()
     await flow.call("go", **run)
@@ -137,7 +148,7 @@ async def test_a_bad_point_or_id_is_refused_and_leaves_nothing(store, run):
     with pytest.raises(ConfigError, match="already a run 'run'"):
         await fork(flow, store, "cycle 2", new_id="run")
     with pytest.raises(UnknownRunError):
-        await fork_run("nope", store=store, before="cycle 1")
+        await flow.fork("nope", store=store, before="cycle 1")
     assert [each.run_id for each in await store.runs()] == ["run"]
 
 

@@ -1,7 +1,7 @@
 """Databases that keep runs and memories: a SQLite file for one machine, Postgres for many."""
 
 from ..core.journal.client import read_client
-from ..core.journal.forks import fork_points, fork_run
+from ..core.journal.forks import fork_points
 from ..core.journal.questions import StoredQuestion
 from ..core.journal.store import Lease, LogPage, MemoryLock, News, Row, RunInfo, Signals
 from ..core.journal.stored import ForkOrigin, RunSummary, StoredRun, read_run, read_summary
@@ -30,7 +30,6 @@ __all__ = [
     "StoredQuestion",
     "StoredRun",
     "fork_points",
-    "fork_run",
     "open_store",
     "read_client",
     "read_run",

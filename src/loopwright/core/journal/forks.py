@@ -27,6 +27,7 @@ from .store import Row, Store, checked_store
 
 _BEGINS = re.compile(r"[/:#]")  # what follows a call's key, in the keys beneath it
 _LEADS_IN = re.compile(r"[:#][\w.+-]*before_cycle-\d+")  # a hook's entry, ahead of its round
+_TURN = re.compile(r"(^|/)turn \d+$")
 _OF_A_BEGUN_CALL = ("name", "kind", "at", "shape", "role", "label", "outer", "calls", "withheld")
 _OF_THE_ORIGINAL = (  # in its header
     *("memory_in_process", "memory_elsewhere", "history", "setbacks", "nested", "parameters"),
@@ -86,9 +87,16 @@ class _Calls:
         outermost = [point for point in self.points if "/" not in point]
         if not outermost:
             raise ConfigError(f"Run {run_id!r} has no steps to fork at. Start a new run instead.")
+        if _TURN.search(before):  # the journal knows a turn only by its tool calls
+            why = (
+                f"has no tool call in {before!r}. A turn is a point only if it called a tool, so "
+                "fork before an earlier turn, or before the agent."
+            )
+        else:
+            nearest = checks.nearest(before, list(self.points)[-200:])
+            why = f"never reached {before!r}, or that part of it has been pruned.{nearest}"
         raise ConfigError(
-            f"Run {run_id!r} never reached {before!r}, or that part of it has been pruned."
-            f"{checks.nearest(before, list(self.points)[-200:])} Its points go from "
+            f"Run {run_id!r} {why} Its points go from "
             f"{outermost[0]!r} to {outermost[-1]!r}; fork_points lists them all."
         )
 
@@ -101,7 +109,8 @@ def _keys_above(key: str) -> Iterator[str]:
 async def fork_points(run_id: str, *, store: Store) -> list[str]:
     """Return what `before=` may be in a fork of this run, in the order in which it came to them.
 
-    A point is the path of a step or of a round, such as `"cycle 3"` or `"cycle 3/critic"`.
+    A point is the path of a step or of a round, such as `"cycle 3"` or `"cycle 3/critic"`. A model
+    agent's turn is a point if it called tools, and lies between the reply and those calls.
     Raises `UnknownRunError`.
     """
     await checked_store(store).run(checked_run_id(run_id))
