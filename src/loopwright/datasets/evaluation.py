@@ -13,13 +13,12 @@ from ..core.values.usage import NOTHING_SPENT, Usage
 from ..core.values.warnings import warn
 from ..observe.notebook import Page
 from .cases import Column, Rows
+from .equal_cost import at_equal_cost, capped
 from .evaluator import Evaluator
 from .findings import Findings
 from .results import (
     Comparison,
     FlowEvaluation,
-    at_equal_cost,
-    capped,
     common_rows,
     examples_of,
     on_common_rows,

@@ -13,17 +13,16 @@ from ..core.values.stops import StoppedByUntil
 from ..core.values.usage import Usage
 from ..observe.formatting import escape_controls, format_count, one_line
 from . import stats
+from .equal_cost import at_equal_cost, unit_of
 from .results import (
     Comparison,
     CycleEstimate,
     FlowEvaluation,
     RowEvaluation,
     as_run,
-    at_equal_cost,
     paired,
     runs_by_row,
     trials_of,
-    unit_of,
     without_rows,
 )
 from .tables import flows_table

@@ -89,11 +89,6 @@ class Trial:
     approved: Scored | None = None
 
     @property
-    def has_crashed(self) -> bool:
-        """Whether the flow itself failed or paused, as against its scorer or the budget."""
-        return not (self.error is None or self.is_out_of_budget or self.ending.scorer_error)
-
-    @property
     def scored(self) -> list[Scored]:
         """All that was given to the scorer, or would have been."""
         return [self.ending, *self.drafts.values(), *self.reply_scores.values()]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...core.agents.parameters.keys import Parameters
 from ...core.values.usage import Usage
 from ...observe.formatting import escape_controls, format_count, one_line
-from ..results import Unit
+from ..equal_cost import Unit
 from .goals import Goal
 from .space import value_as_text
 

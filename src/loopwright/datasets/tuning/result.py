@@ -14,7 +14,8 @@ from ...core.values.errors import ConfigError
 from ...core.values.usage import Usage
 from ...core.values.warnings import warn
 from ...observe.notebook import Page
-from ..results import Comparison, Estimate, Unit
+from ..equal_cost import Unit
+from ..results import Comparison, Estimate
 from .findings import Findings
 from .goals import Goal, TuningVerdict
 from .page import tuning_page

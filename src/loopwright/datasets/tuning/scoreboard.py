@@ -13,8 +13,9 @@ from ...core.values.errors import BudgetExceeded
 from ...core.values.usage import NOTHING_SPENT, Usage
 from ...models.errors import ModelError
 from .. import stats
+from ..equal_cost import Unit, unit_of
 from ..evaluator import Evaluator
-from ..results import Estimate, Unit, total_usage, trials_of, unit_of
+from ..results import Estimate, total_usage, trials_of
 from ..trials import Trial
 from .goals import Sample
 from .prices import Need
