@@ -24,7 +24,6 @@ from ..core.values.approval import Allow, Deny
 from ..core.values.errors import AnswerError, ConfigError
 from ..core.values.events import ToolCalled, ToolReturned
 from ..core.values.messages import NOT_RUN, Message, ToolCall
-from ..core.values.question import ASK_KIND
 from ..core.values.snapshot import snapshot
 from ..core.values.stops import StoppedByPermission
 from ..core.values.text import error_text, shorten, to_plain
@@ -100,7 +99,7 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
         given = call.recorder and call.recorder.given_hash
         ruling = await effect(call, partial(self._admit, call, ()), given, "admit", wait=False)
         # A permission of the user's own may have asked, as well as `ask_first`.
-        was_asked = any(step.span.kind == ASK_KIND for step in call.result.steps)
+        was_asked = any(step.shape is Shape.QUESTION for step in call.result.steps)
         if "question" in ruling:
             was_asked = True
             ruling = await self._seek_approval(call, ruling)

@@ -26,7 +26,7 @@ from ..layers.memory.session import starting_clean
 from ..layers.withholding import IN_CHECK
 from ..values.errors import AnswerError, ConfigError, QuestionExpired
 from ..values.events import QuestionAsked
-from ..values.question import ASK_KIND, Question
+from ..values.question import Question
 from ..values.span import Role
 from ..values.text import to_text
 from ..values.times import format_moment, moment_at, seconds_in, timestamp_of
@@ -110,7 +110,7 @@ async def ask_vetted(
 
 
 class _Ask(BaseAgent[Any, Any]):
-    _call_traits = Traits(kind=ASK_KIND, shape=Shape.QUESTION)
+    _call_traits = Traits(kind="ask", shape=Shape.QUESTION)
 
     def __init__(self, returns: Any, vetting: Vetting | None, wait: Wait | None) -> None:
         self._wait = wait

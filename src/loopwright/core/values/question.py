@@ -9,7 +9,6 @@ from typing import Any
 from .approval import Approval
 from .client import ClientResult
 
-ASK_KIND = "ask"  # of the call that puts a question, in events and journals
 # The types of answer that a process without the flow's code knows, by their stored names.
 _KNOWN: dict[str, Any] = {
     "str": str,
