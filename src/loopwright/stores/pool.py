@@ -334,6 +334,7 @@ class _Pools:
 for _name in ("encodings.unicode_escape", "anyio._backends._asyncio", "decimal", "uuid"):
     with suppress(ImportError):
         import_module(_name)
+import_module("..core.journal.recorder", __package__)
 
 _pools = _Pools()
 atexit.register(_pools.close)
