@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import click
+import pytest
 from click.testing import CliRunner
 
 from loopwright.cli import main
@@ -22,5 +24,6 @@ def test_a_command_loads_neither_the_others_nor_the_recorder():
     assert not {f"loopwright.{name}" for name in unused} & set(done.stderr.split())
 
 
+@pytest.mark.skipif(not hasattr(click, "NoSuchCommand"), reason="this click suggests no names")
 def test_a_misspelt_command_is_told_the_nearest():
     assert "'resume'" in CliRunner().invoke(main, ["resumee"]).output

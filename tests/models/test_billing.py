@@ -277,10 +277,10 @@ async def test_the_responses_apis_own_limit_is_reserved(serve):
 
 def litellms_cost(name, figures, **options):
     import litellm
-    from litellm.cost.shared.token_cost import generic_cost_per_token
 
+    costs = pytest.importorskip("litellm.cost.shared.token_cost", reason="new in litellm 1.115")
     provider, _, model = name.partition("/")
-    return sum(generic_cost_per_token(model, litellm.Usage(**figures), provider, **options))
+    return sum(costs.generic_cost_per_token(model, litellm.Usage(**figures), provider, **options))
 
 
 def our_cost(name, figures, url=""):
