@@ -15,6 +15,7 @@ import types
 import pytest
 
 from loopwright.testing import ScriptedModel, override_model
+from tests.support.services import empty_database
 
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 HEADING = re.compile(r"^#+ (.*)", re.MULTILINE)
@@ -51,6 +52,8 @@ def needs(text):
 
 def run_samples(name, text, monkeypatch, capsys):
     """Run a page's samples, and return the errors by the anchor of the section that has each."""
+    if text.startswith("<!-- tests: services -->"):  # two pages may use one run id
+        monkeypatch.setenv("DATABASE_URL", empty_database())
     module = types.ModuleType("sample")
     monkeypatch.setitem(sys.modules, "sample", module)
     model = ScriptedModel(answer_anything, price=(1, 1))
