@@ -104,6 +104,7 @@ async def start_a_loop_and_watch(page, folder):
     await page.get_by_label("Message").fill("Announce 2.1.")
     await page.locator("select[name=flow]").select_option("release-notes")
     await click(page, "Start")
+    await page.locator("#cycle-1 .draft").wait_for()  # a request shows before its reply has come
     await page.locator("#cycle-1 .request summary").first.click()
     await page.get_by_label("A message to steer it").fill("half typed")
     await page.evaluate("window.isTheSamePage = true")
