@@ -1,6 +1,6 @@
 import pytest
 
-from loopwright import ConfigError, Critic, LoopwrightWarning, Panel, Verdict
+from loopwright import ConfigError, Critic, LLMAgent, LoopwrightWarning, Panel, Verdict
 from loopwright.datasets import evaluate
 from loopwright.testing import ScriptedModel
 from tests.support.trajectories import itself, script, scripted_loop
@@ -32,6 +32,17 @@ async def test_a_judge_is_a_scorer_that_sees_the_task(form):
     assert (failure.key, found["says_four"].rows[1].score) == (2, 1)
     assert "Read the task." in failure.feedback
     assert (found.scorer_usage.requests, found["says_four"].usage.requests) == (2, 0)
+
+
+async def test_a_judge_still_sees_the_task_after_the_scorer_has_called_another_agent():
+    critic = Critic(model=ScriptedModel(on_topic), criteria=["It does the task."])
+    extractor = LLMAgent(model=ScriptedModel(lambda request: request.messages[-1].text))
+
+    async def scorer(output, row):
+        return await critic.call((await extractor.call(output)).output)
+
+    found = await evaluate(says_four, TASKS, scorer=scorer)
+    assert found["says_four"].scores == {1: 1, 2: 0}
 
 
 async def test_of_several_metrics_the_first_ranks():

@@ -8,12 +8,10 @@ from typing import Any
 from ...kernel.call import Call
 from ...values.messages import Message, message_from_json, message_to_json
 from .conversation import is_nameless, numbered_name, own_memory
-from .forks import ConversationKey, History
+from .forks import NO_HISTORY, ConversationKey, History
 from .log import Messages
 from .memory import Memory
 from .session import conversations_of, opener_of, outermost_session
-
-_UNSAID = History((), ())
 
 
 class LoopConversations:
@@ -37,7 +35,7 @@ class LoopConversations:
         agents = dict(self._agents())
         saved = []
         for key, history in self._fork.written.items():
-            before = self._before.get(key, _UNSAID)
+            before = self._before.get(key, NO_HISTORY)
             if history is before:
                 continue
             if history.context is not None or (address := self._address(key, agents)) is None:
@@ -46,8 +44,13 @@ class LoopConversations:
         return saved
 
     def _address(self, key: ConversationKey, agents: dict[str, Any]) -> dict[str, Any] | None:
-        """Return how another process finds a conversation, by the places of the flow's parts."""
-        fork, (home, name) = self._fork, key
+        """Return how another process finds a conversation, by the places of the flow's parts.
+
+        Beside its `name`, that is the place of its `owner`. It is `memory_of` in place of that
+        for an agent's own memory, and `second` too where another agent has taken the plain name.
+        """
+        fork = self._fork
+        home, name = key
 
         def place_of(test: Callable[[Any], bool]) -> str | None:
             return next((place for place, agent in agents.items() if test(agent)), None)
@@ -79,12 +82,13 @@ class LoopConversations:
 
     def restoring(self, saved: list[dict[str, Any]]) -> Callable[[], Awaitable[None]] | None:
         """Return what makes the changes, or `None` if the conversations now begin otherwise."""
-        fork, agents = self._fork, dict(self._agents())
+        fork = self._fork
+        agents = dict(self._agents())
         histories = {}
         for entry in saved:
             if (key := self._key(entry, agents)) is None:
                 return None
-            if (history := _history_from_json(entry, self._before.get(key, _UNSAID))) is None:
+            if (history := _history_from_json(entry, self._before.get(key, NO_HISTORY))) is None:
                 return None
             histories[key] = history
 

@@ -12,12 +12,21 @@ from ...kernel.scope import Key
 from ...values.errors import ConfigError
 from ...values.messages import Message
 from ...values.span import UNPLANNED
-from .forks import ConversationFork, ConversationKey, History, is_same_context, messages_added
+from ...values.traits import Shape
+from .forks import (
+    NO_HISTORY,
+    ConversationFork,
+    ConversationKey,
+    History,
+    is_same_context,
+    messages_added,
+)
 from .log import Messages
 from .memory import Memory
 from .session import CONVERSATIONS, Session, conversations_of, opener_of, outermost_session
 
 _SKIPPED: Key[tuple[SkippedTurns, ...]] = Key(())  # of the steps round a call
+_FIRST_USES: Key[_FirstUses | None] = Key(None)
 
 
 class Speaker:
@@ -29,6 +38,7 @@ class Speaker:
 
 
 def is_nameless(agent: object) -> bool:
+    """Say whether it is a model agent that goes by the name of its class, as others may too."""
     return isinstance(agent, Speaker) and "name" not in vars(agent)
 
 
@@ -42,16 +52,20 @@ def own_memory(agent: object) -> Memory | None:
 
 
 class Conversation:
-    """A conversation in the hands of one call of a model agent."""
+    """A conversation in the hands of one call of a model agent.
+
+    `save` leaves it in the call's fork, where a failure or a lost race can still undo it. The
+    `report` methods go past the forks to the session, so that a kill or a failure loses nothing.
+    """
 
     def __init__(self, call: Call, key: ConversationKey, found: History) -> None:
+        home, self.name = key
+        self.memory = home if isinstance(home, Memory) else None
         self.messages = found.messages
         self._call = call
         self._key = key
-        self.name = key[1]
         self._origin = found.origin
         self._context = found.context
-        self.memory = key[0] if isinstance(key[0], Memory) else None
         # What this call has said is `_summarised`, and then its messages from `_start` on.
         self._summarised: Messages = ()
         self._start = len(found.messages)
@@ -172,8 +186,7 @@ class SkippedTurns:
 
     def finish(self) -> dict[str, Messages]:
         """Pass the turns on as the step's work ends, and return them by conversation."""
-        uses = self._call.local
-        undone = uses.repeated if isinstance(uses, _FirstUses) else ()
+        undone = _FirstUses.of(self._call).repeated
         turns = {}
         for key, history in self._fork.written.items():
             # A journal can name neither an agent's own memory nor a `context`.
@@ -188,11 +201,10 @@ class SkippedTurns:
     def replay(call: Call, turns: Mapping[str, Messages]) -> None:
         fork = conversations_of(call)
         for name, messages in turns.items():
-            history = fork.read((fork.home, name)) or History((), ())
+            key = (fork.home, name)
+            history = fork.read(key) or NO_HISTORY
             said = history.added + messages if isinstance(fork.home, Memory) else None
-            fork.write(
-                (fork.home, name), History(history.origin, history.messages + messages, said)
-            )
+            fork.write(key, History(history.origin, history.messages + messages, said))
 
 
 # With no memory, a flow's steps and rounds carry a conversation on. User code is another matter: a
@@ -239,21 +251,28 @@ def _made_by_user_code(call: Call, home: object) -> list[Call]:
 class _FirstUses:
     """What a running function has done with its flow's conversations."""
 
-    def __init__(self) -> None:
+    def __init__(self, step: Call) -> None:
+        self._step_id = step.id
         # The id of the first of its calls to use each, and how that call found it.
         self.first: dict[ConversationKey, tuple[int, History | None]] = {}
         self.repeated: set[ConversationKey] = set()
+
+    @classmethod
+    def of(cls, step: Call) -> _FirstUses:
+        uses = _FIRST_USES.of(step)
+        if uses is None or uses._step_id != step.id:  # that is of a function round this one
+            uses = cls(step)
+            _FIRST_USES.set(step, uses)
+        return uses
 
 
 def _is_wrapped(made: Call, key: ConversationKey) -> bool:
     """Say whether a call of user code may go on with the conversation of the step that made it."""
     step = made.parent
     assert step is not None
-    if step.traits.kind != "function" or made.hook_trigger:  # a hook, say, or a flow's own code
+    if step.traits.shape is not Shape.FUNCTION or made.hook_trigger:  # as from a flow's own code
         return False
-    if not isinstance(step.local, _FirstUses):
-        step.local = _FirstUses()
-    uses = step.local
+    uses = _FirstUses.of(step)
     first, before = uses.first.setdefault(key, (made.id, conversations_of(step).read(key)))
     if first != made.id and key not in uses.repeated:
         uses.repeated.add(key)

@@ -41,6 +41,9 @@ class History(NamedTuple):
         return self._replace(messages=self.messages + new, said=said)
 
 
+NO_HISTORY = History((), ())
+
+
 class ConversationFork:
     """The conversations as one branch or attempt sees them."""
 

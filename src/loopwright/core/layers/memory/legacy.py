@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...values.messages import Message, message_to_json
+from ...values.messages import message_to_json
 from ...values.snapshot import fingerprint
-from .log import Contents, LegacyReceipts, Mark, Messages, Receipt
+from .log import Contents, LegacyReceipts, Mark, Messages, Receipt, digest_of
 
 
 def read_legacy_receipts(saved: Mapping[str, Any]) -> list[LegacyReceipts]:
@@ -33,13 +33,13 @@ def upgraded_receipt(
     length, digest, old_outcome, compacted = contents.legacy_receipts[writer]
     blanks = [""] * length
     last = contents.conversations.get(agent, [])[-length:]
-    is_still_last = _digest([entry.message for entry in last]) == digest
+    is_still_last = digest_of([entry.message for entry in last]) == digest
     ids = [entry.id for entry in last] if is_still_last else blanks
-    marks = list(map(Mark, digests if _digest(said[:length]) == digest else blanks, ids))
+    marks = list(map(Mark, digests if digest_of(said[:length]) == digest else blanks, ids))
     # Its outcome has a digest of the last reply, where today's has one of the last turn.
     revision = outcome.partition(" ")[0]
     reply = [message for message in said if message.role == "assistant"][-1:]
-    is_replay = old_outcome == f"{revision} {_digest(reply)}"
+    is_replay = old_outcome == f"{revision} {digest_of(reply)}"
     return Receipt(writer, marks, outcome if is_replay else "", compacted)
 
 
@@ -55,7 +55,3 @@ def referenced(entry: Mapping[str, Any], now: Mapping[str, Messages]) -> dict[st
         if fingerprint(list(map(message_to_json, start))) == digest:
             found[name] = start
     return found
-
-
-def _digest(messages: Sequence[Message]) -> str:
-    return fingerprint(list(map(message_to_json, messages)))[:16]

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from ...runtime.semaphore import Semaphore
 from ...runtime.tasks import Future
 from ...values.errors import ConfigError
-from ...values.messages import Message
+from ...values.messages import Message, message_to_json
+from ...values.snapshot import fingerprint
 
 Messages = tuple[Message, ...]
 
@@ -207,6 +208,10 @@ class Log:
 
 def new_id() -> str:
     return os.urandom(8).hex()
+
+
+def digest_of(messages: Sequence[Message]) -> str:
+    return fingerprint(list(map(message_to_json, messages)))[:16]
 
 
 def transcript_of(changes: Iterable[Change]) -> list[LogEntry]:

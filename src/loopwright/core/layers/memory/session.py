@@ -20,7 +20,7 @@ from ...runtime.tasks import Future, Task, uninterrupted
 from ...values.errors import StoreError
 from ...values.messages import NO_RESULT_YET, Message
 from ..abort import controller_of, is_aborted
-from .forks import ConversationFork, ConversationKey, History
+from .forks import NO_HISTORY, ConversationFork, ConversationKey, History
 from .log import Change, Contents, Messages, Plan
 from .memory import NO_MEMORY, Memory, log_of
 from .writer import Author, Stage, TurnWriter
@@ -123,8 +123,9 @@ class Session(ConversationFork):
     async def open(self, memory: Memory, call: Call) -> None:
         """Lock and load a memory for `call`, which is this session's or one beneath it.
 
-        Where waiting for the lock could end in deadlock, it goes without. That loses nothing,
-        because what the session adds is then appended to what others have added.
+        Waiting could end in deadlock while the call has a place in a limit, which the lock's holder
+        may need, or holds a lock of a later rank. So then it goes without a lock that is taken.
+        That loses nothing, because what the session adds is appended to what others have added.
         """
         if memory in self._opened:
             return
@@ -229,7 +230,7 @@ class Session(ConversationFork):
         contents = log_of(memory).contents
         for name in contents.conversations.keys() - found.keys():
             if contents.marks.get(self._writer(memory, name).id):
-                found[name] = History((), ())
+                found[name] = NO_HISTORY
         return found
 
     async def _finish(self, outcomes: dict[Memory, dict[str, History]], stage: Stage) -> None:

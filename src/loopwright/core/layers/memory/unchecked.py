@@ -43,7 +43,7 @@ class UncheckedTurns:
 
     def so_far(self, key: ConversationKey, history: History) -> History | None:
         """Return what a transcript may show while the work goes on."""
-        return self._cut(key, history, _Plan()) if self._keeps_turns else None
+        return self._apply(key, history, _Cut()) if self._keeps_turns else None
 
     def merge(self, writes: Mapping[ConversationKey, History], *, is_over: bool) -> Message | None:
         """Pass the conversations on, and return the end of the one that the output came from."""
@@ -58,19 +58,19 @@ class UncheckedTurns:
             closing = _LEFT_OUT if self._released else _NO_REPLY
         last_said = None
         for key, history in writes.items():
-            plan = _Plan(stopped, closing=closing)
+            cut = _Cut(stopped, closing=closing)
             if any(message is final for message in reversed(history.messages)):
-                plan.is_sole = len(endings) == 1
-                plan.reply = final
-                plan.released = self._released
-            cut = self._cut(key, history, plan)
-            self._outer.write(key, cut)
-            if plan.reply and cut.messages:
-                last_said = cut.messages[-1]
+                cut.is_sole = len(endings) == 1
+                cut.reply = final
+                cut.released = self._released
+            kept = self._apply(key, history, cut)
+            self._outer.write(key, kept)
+            if cut.reply and kept.messages:
+                last_said = kept.messages[-1]
         return last_said
 
-    def _cut(self, key: ConversationKey, history: History, plan: _Plan) -> History:
-        """Return the conversation as it was outside the guard, and then what the plan keeps."""
+    def _apply(self, key: ConversationKey, history: History, cut: _Cut) -> History:
+        """Return the conversation as it was outside the guard, and then what the cut keeps."""
         before = self._outer.read(key)
         if before is None or not is_same_context(before.context, history.context):
             before = History(history.origin, history.origin)
@@ -78,18 +78,18 @@ class UncheckedTurns:
             new = messages_added(before.messages, history.messages)
         else:
             new = messages_added(before.added, history.said)
-        kept = {id(message): plan.keep(message, self._task) for message in new}
+        kept = {id(message): cut.keep(message, self._task) for message in new}
         added = _mapped(new, kept)
-        if not (plan.is_sole or plan.reply or any(each.role == "assistant" for each in added)):
+        if not (cut.is_sole or cut.reply or any(each.role == "assistant" for each in added)):
             added = ()  # nothing is left of it but the task, as of a critic's
         if added and added[0].role == "assistant":  # a provider wants a message before a reply
             added = (Message.notice(_NO_TASK), *added)
         closing: Messages = ()
         lost_reply = new and new[-1].role == "assistant" and kept[id(new[-1])] is None
-        if added and lost_reply and plan.closing and not (plan.reply and plan.released):
-            closing = (Message.notice(plan.closing),)
+        if added and lost_reply and cut.closing and not (cut.reply and cut.released):
+            closing = (Message.notice(cut.closing),)
         # A sole agent may keep its summary, so it goes on from its own messages.
-        messages = _mapped(history.messages, kept) if plan.is_sole else before.messages + added
+        messages = _mapped(history.messages, kept) if cut.is_sole else before.messages + added
         said = None if history.said is None else before.added + added + closing
         return history._replace(messages=messages + closing, said=said)
 
@@ -107,7 +107,7 @@ def _final_reply(
     return standing[-1][1] if standing else None
 
 
-class _Plan:
+class _Cut:
     """What becomes of the new messages of one conversation."""
 
     is_sole = False  # whether it is that of the only model call that did the work

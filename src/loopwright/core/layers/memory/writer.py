@@ -22,13 +22,24 @@ from ...values.messages import NO_RESULT_YET, NOT_RUN, Message, message_to_json
 from ...values.snapshot import fingerprint
 from .forks import History
 from .legacy import upgraded_receipt
-from .log import Change, Contents, LogEntry, Mark, Messages, Receipt, Removal, Selection, new_id
+from .log import (
+    Change,
+    Contents,
+    LogEntry,
+    Mark,
+    Messages,
+    Receipt,
+    Removal,
+    Selection,
+    digest_of,
+    new_id,
+)
 
 
 class Stage(Enum):
     """How far the call that makes an offer has come."""
 
-    WORKING = auto()
+    WORKING = auto()  # it reports turns that a failed attempt may yet take back
     STOPPED = auto()  # by a failure or a cancellation, and its stored run may be resumed
     PAUSED = auto()
     ABANDONED = auto()  # aborted, or stopped with no store to resume from
@@ -72,7 +83,7 @@ class TurnWriter:
         """Return the changes for one offer."""
         said = _recordable(history.added, stage)
         digests = self._digests_of(said)
-        outcome = f"{author.revision} {_digest(_last_reply(said))}" if author else ""
+        outcome = f"{author.revision} {digest_of(_last_reply(said))}" if author else ""
         marks = contents.marks.get(self.id, [])
         receipt = contents.receipts.get(self.id)
         if self.id in contents.legacy_receipts:
@@ -122,13 +133,14 @@ class TurnWriter:
             return True
         firm = [mark.digest for mark in marks if mark.id not in self._provisional]
         if digests[: len(firm)] == firm and len(digests) >= len(written):
-            return True
+            return True  # only what stood in for a reply or a result differs
         # From here on, the offer lacks or contradicts something that was written.
         if all(mark.id in self._seen for mark in marks):  # by an attempt or a branch that lost
             return stage is not Stage.WORKING
         # If the call had ended, this may be a mere replay that words a notice anew.
         if receipt and (receipt.outcome == outcome or stage is Stage.WORKING or not digests):
             return False
+        # A resume that is still replaying has said less than the earlier run, and must undo none.
         return stage.has_caught_up or len(digests) >= len(marks)
 
     def _revise(self, entries: list[LogEntry], marks: list[Mark], kept: int) -> list[Change]:
@@ -247,7 +259,3 @@ def _last_reply(said: Messages) -> list[Message]:
     """Return the last reply and its tool results."""
     start = max(_last_index(said, "assistant"), 0)
     return [message for message in said[start:] if message.role in ("assistant", "tool")]
-
-
-def _digest(messages: Sequence[Message]) -> str:
-    return fingerprint(list(map(message_to_json, messages)))[:16]
