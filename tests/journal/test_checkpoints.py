@@ -9,6 +9,7 @@ import pytest
 from loopwright import (
     BroadcastFlow,
     Budget,
+    Citation,
     ConfigError,
     CycleFlow,
     Fallback,
@@ -141,6 +142,18 @@ async def test_the_rules_go_on_from_typed_drafts_and_an_early_best(run, options)
         await flow.call("go", human=lambda _: True)
     )
     assert (await read_checkpoint(run["store"], "run")).loops["r#loop"]["round"] >= 105
+
+
+async def test_a_best_draft_of_one_of_our_classes_comes_back_as_that_class(run):
+    async def cite(_) -> Citation:
+        return Citation(f"page {current_cycle().number}")
+
+    async def judge(draft):
+        await asking_at(109)(draft)
+        return Verdict(False, score=-current_cycle().number)
+
+    flow = CycleFlow([cite], observer=judge, cycles=112, returns="best")
+    assert (await through_pauses(flow, "go", run)).output == Citation("page 1")
 
 
 @pytest.mark.parametrize("memory", ["none", "the call's", "its own"])

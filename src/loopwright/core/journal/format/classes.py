@@ -26,10 +26,10 @@ def loaded_class(name: str, *bases: type) -> Any:
     module, _, path = name.partition(":")
     known = (kind for base in bases for kind in _subclasses(base) if StandIn not in kind.__bases__)
     if _is_ours(module):  # the first release wrote the path of the file, which may have moved
-        return next((kind for kind in known if class_name(kind) == f"{_PACKAGE}:{path}"), None)
-    found: Any = sys.modules.get(module)
-    for part in path.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
+        named = (kind for kind in known if class_name(kind) == f"{_PACKAGE}:{path}")
+        # Making a class with slots leaves behind others of its name, which no module holds.
+        return next((kind for kind in named if _held(kind.__module__, path) is kind), None)
+    found = _held(module, path)
     if isinstance(found, type) and issubclass(found, bases):
         return found
     # It was defined in a function, or in a script that is now imported (or the reverse).
@@ -40,6 +40,13 @@ def loaded_class(name: str, *bases: type) -> Any:
         and (kind.__module__ in (module, "__main__") or module == "__main__")
     ]
     return alike[-1] if alike else None
+
+
+def _held(module: str, path: str) -> Any:
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
 
 
 def _subclasses(kind: type) -> Iterator[type]:
