@@ -136,7 +136,8 @@ async def test_the_seed_decides_the_split_and_the_order_of_rows_does_not():
     )
 
 
-async def test_duplicates_stay_on_one_side_and_count_once():
+@pytest.mark.parametrize("key", ["id", "ID"])
+async def test_duplicates_stay_on_one_side_and_count_once(key):
     seen = []
 
     async def rival(row):
@@ -146,7 +147,7 @@ async def test_duplicates_stay_on_one_side_and_count_once():
     spellings = ["task {}", "task {}", "Task  {} "]
     data = [{"task": each.format(n)} for n in range(20) for each in spellings]
     data = [{"id": number, **row} for number, row in enumerate(data)]
-    tuning = await tune(lambda _: 0, data, key="id", scorer=as_it_is, rivals={"rival": rival})
+    tuning = await tune(lambda _: 0, data, key=key, scorer=as_it_is, rivals={"rival": rival})
     assert len(seen) == 60
     assert set(seen[:30]).isdisjoint(seen[30:])
     assert tuning.comparison.wins == 10

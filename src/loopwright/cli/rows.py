@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -15,7 +16,7 @@ from ..datasets.cases import Column
 from ..datasets.files import read_rows
 from ..datasets.runner import Runner
 from .bar import progress_bar
-from .exits import FAILURE, CommandError, cancelled_by_signals, exit_process
+from .exits import FAILURE, CommandError, cancelled_by_signals, echo_stderr, exit_process
 from .message import cell_as_message
 from .options import (
     check_store_folder,
@@ -31,7 +32,8 @@ from .workspace import workspace_of_rows, workspace_options
 T = TypeVar("T")
 Work = tuple[Runner, Coroutine[Any, Any, T]]
 
-ROWS_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+OLD_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 rows_options = with_options(
     click.option(
         "--message",
@@ -96,18 +98,20 @@ class RowsJob:
     ) -> T | None:
         """Run what `start` makes of the call's options. After a signal, return nothing."""
         check_store_folder(self.store)
-        try:
+        with file_errors():
             return asyncio.run(self._execute(start, noun, knows_total))
-        except OSError as error:
-            raise CommandError(
-                f"{error.filename or 'A file'}: {error.strerror}.", FAILURE
-            ) from None
 
     def exit(self, code: int) -> NoReturn:
         exit_process(128 + self.signals[0] if self.signals else code, self._threads)
 
+    def exit_interrupted(self) -> NoReturn:
+        is_kept = self.store or self.spending["cache"]
+        hint = "The same command goes on." if is_kept else "--store or --cache would keep the work."
+        echo_stderr(f"Interrupted. {hint}")
+        self.exit(FAILURE)
+
     async def _execute(
-        self, start: Callable[[dict[str, Any]], Work[T]], noun: str, knows_total: bool = True
+        self, start: Callable[[dict[str, Any]], Work[T]], noun: str, knows_total: bool
     ) -> T | None:
         async with opened_store(self.store) as store:
             human = refuse_question if store is None else None
@@ -125,3 +129,36 @@ class RowsJob:
                 if not self.signals:
                     raise
                 return None
+
+
+@contextmanager
+def file_errors() -> Iterator[None]:
+    """End the command with one line if a file cannot be read or written."""
+    try:
+        yield
+    except OSError as error:
+        raise CommandError(f"{error.filename or 'A file'}: {error.strerror}.", FAILURE) from None
+
+
+def check_files(read: Mapping[str, Path | None], written: Mapping[str, Path | None]) -> None:
+    """Refuse a file that cannot be written, or that would replace another, before any row runs.
+
+    Each is given by its option. An evaluation may be saved over its own baseline.
+    """
+    taken = {option: path.resolve() for option, path in read.items() if path is not None}
+    for option, path in written.items():
+        if path is None:
+            continue
+        if not path.parent.is_dir():
+            raise CommandError(f"There is no folder {path.parent} for {option}.")
+        for other, other_path in taken.items():
+            if path.resolve() == other_path and (option, other) != ("--save", "--baseline"):
+                raise CommandError(f"{option} would replace the file of {other}. Name another.")
+        taken[option] = path.resolve()
+
+
+def names_for(targets: Sequence[str]) -> list[str]:
+    """Name each flow as the command does, with its file only where two would be alike."""
+    names = [target.rpartition(":")[2] for target in targets]
+    pairs = zip(names, targets, strict=True)
+    return [name if names.count(name) == 1 else target for name, target in pairs]

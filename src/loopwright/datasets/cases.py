@@ -68,7 +68,7 @@ class Cases:
             if not (value is None or isinstance(value, str) or callable(value)):
                 raise ConfigError(f"{name} must be a column's name or a function of the row.")
         self._message = message
-        self._key = key
+        self.key = key
         self.workspaces = workspaces
         self._database = temporary_database(_SCHEMA)
         self._objects: dict[int, tuple[Any, Row]] = {}  # rows that a copy could not stand for
@@ -92,7 +92,7 @@ class Cases:
                 'For a file, pass read_rows("cases.csv").'
             )
         if isinstance(rows, RowFile):
-            named = [each for each in (self._message, self._key) if isinstance(each, str)]
+            named = [each for each in (self._message, self.key) if isinstance(each, str)]
             rows = rows.with_columns(*named)
         if isinstance(rows, AsyncIterable):
             async for row in rows:
@@ -156,7 +156,7 @@ class Cases:
 
     @property
     def is_keyed(self) -> bool:
-        return self._key is not None
+        return self.key is not None
 
     async def _take(self, row: Any) -> None:
         self.count += 1
@@ -211,10 +211,10 @@ class Cases:
             )
 
     async def _key_of(self, row: Row) -> Any:
-        if self._key is None:
+        if self.key is None:
             return self.count
         try:
-            key = to_plain(await _pick(row, self._key))
+            key = to_plain(await _pick(row, self.key))
         except (UnknownColumn, KeyError) as error:
             cause = error if isinstance(error, UnknownColumn) else f"There is no column {error}."
             raise ConfigError(f"Row {self.count} has no key. {cause}") from None

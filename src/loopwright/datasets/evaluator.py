@@ -75,7 +75,7 @@ class Evaluator:
         self._has_failure_score = failure_score is not None
         self._scorer = Scorer(scorer, self._failure_score)
         self._sends_whole_rows = message is None
-        self._repeats = checks.count("repeats", repeats)
+        self.repeats = checks.count("repeats", repeats)
         self._loop = loop
         self.runner = Runner(concurrency, options, evaluates=True)
         needs_files = isinstance(scorer, BaseAgent) and judges_files(scorer)
@@ -183,7 +183,7 @@ class Evaluator:
         return results[0]
 
     def _runs(self, name: str, number: int) -> list[Trial]:
-        return [self._trials[_Job(number, repeat, name)] for repeat in range(self._repeats)]
+        return [self._trials[_Job(number, repeat, name)] for repeat in range(self.repeats)]
 
     def _admit(self, flows: Mapping[str, BaseAgent[Any, Any]]) -> list[str]:
         """Check the flows that are new, and return all the names."""
@@ -212,9 +212,9 @@ class Evaluator:
     ) -> Iterator[_Job]:
         # Flows that start on a row together mostly wait for one request, so each takes a block of
         # rows in turn. But a budget that runs out should leave few rows half done.
-        size = 1 if cap or self.runner.has_budget else self._concurrency
+        size = 1 if cap or self.runner.budget else self._concurrency
         for start in range(0, len(numbers), size):
-            for repeat in range(self._repeats):
+            for repeat in range(self.repeats):
                 for name in names:
                     for number in numbers[start : start + size]:
                         yield _Job(number, repeat, name)

@@ -219,12 +219,12 @@ class Runner(BaseAgent[Any, Any]):
         return self._store is not None or CACHE.of(self._call) is not None
 
     @property
-    def has_budget(self) -> bool:
-        return "budget" in self._options
+    def budget(self) -> Budget | None:
+        return self._options.get("budget")
 
     def _options_for_now(self) -> dict[str, Any]:
         """Return the options, with only those seconds that earlier calls have left."""
-        budget = self._options.get("budget")
+        budget = self.budget
         if not isinstance(budget, Budget) or budget.seconds is None:
             return self._options
         now = anyio.current_time()

@@ -15,13 +15,13 @@ from ..exits import CODES, FAILURE, CommandError, echo_stderr
 from ..loading import load_flow
 from ..options import take_spending
 from ..outcome import resume_command
-from ..rows import ROWS_FILE, RowsJob, Work, rows_options
+from ..rows import OLD_FILE, RowsJob, Work, rows_options
 from ..streams import print_result, redirect_user_output
 
 
 @click.command()
 @click.argument("target", metavar="FLOW")
-@click.argument("rows", type=ROWS_FILE)
+@click.argument("rows", type=OLD_FILE)
 @click.option(
     "--out",
     required=True,

@@ -26,22 +26,29 @@ from ..exits import CODES, FAILURE, CommandError, echo_stderr
 from ..loading import load_flows, load_function
 from ..options import html_option, json_option, take_spending
 from ..outcome import write_report
-from ..rows import ROWS_FILE, RowsJob, Work, rows_options
+from ..rows import (
+    NEW_FILE,
+    OLD_FILE,
+    RowsJob,
+    Work,
+    check_files,
+    file_errors,
+    names_for,
+    rows_options,
+)
 from ..streams import print_json, print_result, redirect_user_output
-
-_NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
 @click.command("eval")
 @click.argument("targets", metavar="FLOW...", nargs=-1, required=True)
-@click.option("--rows", required=True, type=ROWS_FILE, help="A CSV, TSV or JSON file.")
+@click.option("--rows", required=True, type=OLD_FILE, help="A CSV, TSV, Excel or JSON file.")
 @click.option("--scorer", required=True, metavar="app.py:score", help="A function, or a judge.")
 @click.option("--repeats", type=click.IntRange(1), default=1, metavar="N", help="Runs of each row.")
 @click.option("--loop", metavar="NAME", help="The CycleFlow inside a flow to score by cycle.")
 @click.option("--failure-score", type=float, metavar="X", help="Of a failed row (0).")
-@click.option("--out", type=_NEW_FILE, help="Gets a line for each row and flow: CSV, TSV or JSONL.")
-@click.option("--save", type=_NEW_FILE, help="Keep the evaluation in this JSON file.")
-@click.option("--baseline", type=ROWS_FILE, help="A saved evaluation to compare with.")
+@click.option("--out", type=NEW_FILE, help="Gets a line for each row and flow: CSV, TSV or JSONL.")
+@click.option("--save", type=NEW_FILE, help="Keep the evaluation in this JSON file.")
+@click.option("--baseline", type=OLD_FILE, help="A saved evaluation to compare with.")
 @click.option("--fail-if-worse", is_flag=True, help="Exit with 1 if clearly below the baseline.")
 @click.option("--fail-under", type=float, metavar="X", help="Exit with 1 if the mean is below X.")
 @html_option
@@ -71,7 +78,8 @@ def evaluate(
     job = RowsJob(take_spending(settings), **settings)
     if fail_if_worse and baseline is None:
         raise CommandError("--fail-if-worse needs --baseline FILE, which an earlier --save wrote.")
-    _check_files(rows, baseline, {"--out": out, "--save": save, "--html": html})
+    written = {"--out": out, "--save": save, "--html": html}
+    check_files({"--rows": rows, "--baseline": baseline}, written)
     out_file = None if out is None else OutFile(out)
     earlier = None if baseline is None else load_evaluation(baseline)
 
@@ -99,15 +107,13 @@ def evaluate(
         except BudgetExceeded as error:
             raise CommandError(str(error), CODES["incomplete"]) from None
     if evaluation is None:
-        kept = job.store or job.spending["cache"]
-        hint = "The same command goes on." if kept else "--store or --cache would keep the work."
-        echo_stderr(f"Interrupted. {hint}")
-        job.exit(FAILURE)
+        job.exit_interrupted()
     change = None if before is None else evaluation.compare(name, before)
     _show(evaluation, before, change, as_json=json_)
     failures = list(_failed_gates(evaluation[name], fail_under, change if fail_if_worse else None))
     # A baseline that a bad run replaced would let the next bad run pass.
-    if save and baseline and (failures or evaluation.unfinished) and _is_same(save, baseline):
+    replaces_baseline = save and baseline and save.resolve() == baseline.resolve()
+    if replaces_baseline and (failures or evaluation.unfinished):
         echo_stderr(f"{save} is left as it was, since this evaluation did not pass.")
         save = None
     _write_files(evaluation, save, out_file, html)
@@ -116,24 +122,6 @@ def evaluate(
     for failure in failures:
         echo_stderr(failure)
     job.exit(FAILURE if failures else 0)
-
-
-def _check_files(rows: Path, baseline: Path | None, written: dict[str, Path | None]) -> None:
-    """Refuse a file that cannot be written, or that would replace another, before any row runs."""
-    taken = {"--rows": rows} | ({"--baseline": baseline} if baseline else {})
-    for option, path in written.items():
-        if path is None:
-            continue
-        if not path.absolute().parent.is_dir():
-            raise CommandError(f"There is no folder {path.parent} for {option}.")
-        for other, other_path in taken.items():
-            if _is_same(path, other_path) and (option, other) != ("--save", "--baseline"):
-                raise CommandError(f"{option} would replace the file of {other}. Name another.")
-        taken[option] = path
-
-
-def _is_same(a: Path, b: Path) -> bool:
-    return a.resolve() == b.resolve()
 
 
 def _show(
@@ -182,26 +170,19 @@ def _failed_gates(
 def _write_files(
     evaluation: Evaluation, save: Path | None, out: OutFile | None, html: Path | None
 ) -> None:
-    try:
+    with file_errors():
         if save is not None:
             evaluation.save(save)
         if out is not None:
             write_rows(evaluation, out)
-    except OSError as error:
-        raise CommandError(f"{error.filename or 'A file'}: {error.strerror}.", FAILURE) from None
     if html is not None:
         write_report(evaluation, html)
 
 
 def _named_flows(targets: tuple[str, ...]) -> dict[str, BaseAgent[Any, Any]]:
-    """Name each flow as the command does, with its file only where two would be alike."""
     if len(set(targets)) < len(targets):
         raise CommandError("A flow is named twice. To run one several times, pass --repeats.")
-    names = [target.rpartition(":")[2] for target in targets]
-    return {
-        name if names.count(name) == 1 else target: flow
-        for name, target, flow in zip(names, targets, load_flows(targets), strict=True)
-    }
+    return dict(zip(names_for(targets), load_flows(targets), strict=True))
 
 
 def _tables(findings: Findings) -> Iterator[Table]:

@@ -10,26 +10,33 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ...observe.formatting import format_usage
-from ..exits import FAILURE, CommandError, echo_stderr
+from ..exits import echo_stderr
 from ..loading import load_flow, load_flow_as_written, load_function
 from ..options import html_option, json_option, take_spending
 from ..outcome import write_report
-from ..rows import ROWS_FILE, RowsJob, Work, rows_options
+from ..rows import (
+    NEW_FILE,
+    OLD_FILE,
+    RowsJob,
+    Work,
+    check_files,
+    file_errors,
+    names_for,
+    rows_options,
+)
 from ..streams import print_json, print_result, redirect_user_output
 
 if TYPE_CHECKING:
     from ...datasets.tuning.result import Candidate, Tuning
 
-_NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
-
 
 @click.command("tune")
 @click.argument("target", metavar="FLOW")
-@click.option("--rows", required=True, type=ROWS_FILE, help="A CSV, TSV, Excel or JSON file.")
+@click.option("--rows", required=True, type=OLD_FILE, help="A CSV, TSV, Excel or JSON file.")
 @click.option("--scorer", required=True, metavar="app.py:score", help="Of the output and the row.")
 @click.option("--try", "tries", multiple=True, metavar="KEY=A,B", help="A parameter's values.")
 @click.option("--rewrite", multiple=True, metavar="KEY=MODEL", help="Have a model write a text.")
-@click.option("--space", type=ROWS_FILE, help="A TOML file of both, as cycles = [1, 2, 4].")
+@click.option("--space", type=OLD_FILE, help="A TOML file of both, as cycles = [1, 2, 4].")
 @click.option("--rival", multiple=True, metavar="app.py:flow", help="Another flow to try.")
 @click.option("--goal", type=click.Choice(["best", "cheapest"]), default="best", show_default=True)
 @click.option("--tolerance", type=float, default=0.02, metavar="X", help="Of the score (0.02).")
@@ -40,7 +47,7 @@ _NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.option("--repeats", type=click.IntRange(1), default=1, metavar="N", help="Runs of each row.")
 @click.option("--loop", metavar="NAME", help="The loop inside the flow whose drafts Rewrite sees.")
 @click.option("--failure-score", type=float, metavar="X", help="Of a failed row (0).")
-@click.option("--save", type=_NEW_FILE, help="Write the tuned flow's parameters to this TOML file.")
+@click.option("--save", type=NEW_FILE, help="Write the tuned flow's parameters to this TOML file.")
 @html_option
 @json_option
 @rows_options
@@ -76,11 +83,7 @@ def tune(
     from ..space import read_space
 
     job = RowsJob(take_spending(settings), **settings)
-    for path in filter(None, (save, html)):
-        if not path.parent.is_dir():  # found out before anything is paid for
-            raise CommandError(f"There is no folder {path.parent}.")
-        if any(path.resolve() == each.resolve() for each in filter(None, (rows, space))):
-            raise CommandError(f"{path} is also an input, which would be lost. Name another file.")
+    check_files({"--rows": rows, "--space": space}, {"--save": save, "--html": html})
 
     def start(options: dict[str, Any]) -> Work[Tuning]:
         evaluator = Evaluator(
@@ -106,9 +109,6 @@ def tune(
             evaluator,
             holdout=holdout,
             seed=seed,
-            repeats=repeats,
-            key=job.key,
-            budget=options["budget"],
             announce=announce,
         )
         return evaluator.runner, tuner.run(job.rows(rows))
@@ -116,34 +116,21 @@ def tune(
     with redirect_user_output(), ExitStack() as stack:
         flow, score = load_flow(target), load_function(scorer, "scorer")
         values = read_space(flow, space, tries, rewrite)
-        candidates = Space(flow, values, _rivals(rival), max_candidates, seed)
+        rivals = dict(zip(names_for(rival), map(load_flow_as_written, rival), strict=True))
+        candidates = Space(flow, values, rivals, max_candidates, seed)
         tuning = job.execute(start, "runs", knows_total=False)
     if tuning is None:
-        kept = job.store or job.spending["cache"]
-        hint = "The same command goes on." if kept else "--store or --cache would keep the work."
-        echo_stderr(f"Interrupted. {hint}")
-        job.exit(FAILURE)
+        job.exit_interrupted()
     if json_:
         print_json(_as_json(tuning))
     else:
         print_result(str(tuning))
     if save is not None:
-        try:
+        with file_errors():
             tuning.save(save)
-        except OSError as error:
-            raise CommandError(f"{save} was not written: {error.strerror}.", FAILURE) from None
     if html is not None:
         write_report(tuning, html)
     job.exit(0)
-
-
-def _rivals(targets: tuple[str, ...]) -> dict[str, Any]:
-    """Name each rival as the command does, with its file only where two would be alike."""
-    names = [target.rpartition(":")[2] for target in targets]
-    return {
-        name if names.count(name) == 1 else target: load_flow_as_written(target)
-        for name, target in zip(names, targets, strict=True)
-    }
 
 
 def _as_json(tuning: Tuning) -> dict[str, Any]:

@@ -34,12 +34,10 @@ class Mark(NamedTuple):
 class Scoreboard:
     """The marks of all the variants. With a `need`, each must have a cost in dollars."""
 
-    def __init__(
-        self, evaluator: Evaluator, baseline: Variant, repeats: int, need: Need | None
-    ) -> None:
+    def __init__(self, evaluator: Evaluator, baseline: Variant, need: Need | None) -> None:
         self.evaluator = evaluator
         self.baseline = baseline
-        self.repeats = repeats
+        self.repeats = evaluator.repeats
         self._need = need
         self._total = NOTHING_SPENT  # of all marks
         self._marks: defaultdict[Variant, dict[Group, Mark]] = defaultdict(dict)

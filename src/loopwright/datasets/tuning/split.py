@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from ...core.values.errors import ConfigError
 from ...core.values.snapshot import fingerprint
-from ..cases import Cases, Column
+from ..cases import Cases
+from ..columns import find_column
 from ..workspaces import settings_of
 
 FEWEST_ON_A_SIDE = 5
@@ -24,13 +25,14 @@ class Split(NamedTuple):
     held_out: list[Group]
 
 
-async def split_rows(cases: Cases, key: Column, holdout: float, seed: int) -> Split:
+async def split_rows(cases: Cases, holdout: float, seed: int) -> Split:
     """Shuffle the rows by a hash of their messages, so that the order of a file changes nothing."""
     numbers: dict[str, list[int]] = {}
     for number in range(1, cases.count + 1):
         case = await cases.case(number)
         message = case.message
-        if isinstance(message, Mapping) and isinstance(key, str) and len(message) > 1:
+        if isinstance(message, Mapping) and isinstance(cases.key, str) and len(message) > 1:
+            key = find_column(message, cases.key)
             message = {name: value for name, value in message.items() if name != key}
         content = [seed, _normalized(message)]
         if case.workspace is not None:  # "Make the tests pass" is another task in another folder

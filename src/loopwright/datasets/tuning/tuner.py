@@ -86,9 +86,6 @@ async def tune(
             evaluator,
             holdout=holdout,
             seed=seed,
-            repeats=repeats,
-            key=key,
-            budget=options.get("budget"),
         )
         tuning = await tuner.run(rows)
     for problem in tuner.problems:
@@ -119,9 +116,6 @@ class Tuner:
         *,
         holdout: float,
         seed: int,
-        repeats: int,
-        key: Column,
-        budget: Any,
         announce: Callable[[str], None] = lambda _: None,
     ) -> None:
         if not isinstance(holdout, float) or not 0 < holdout < 1:
@@ -136,16 +130,16 @@ class Tuner:
         self._evaluator = evaluator
         self._holdout = holdout
         self._seed = seed
-        self._key = key
         self._baseline = space.baseline
         self._need = CHEAPEST if goal.aim == "cheapest" else MAX_COST if goal.max_cost else None
-        self._board = Scoreboard(evaluator, space.baseline, repeats, self._need)
-        self._allowance = Allowance(checked_budget(budget), lambda: evaluator.spent_from_scratch)
+        self._board = Scoreboard(evaluator, space.baseline, self._need)
+        budget = checked_budget(evaluator.runner.budget)
+        self._allowance = Allowance(budget, lambda: evaluator.spent_from_scratch)
 
     async def run(self, rows: Rows) -> Tuning:
         await self._evaluator.load(rows)
         cases = self._evaluator.cases
-        search, held_out = await split_rows(cases, self._key, self._holdout, self._seed)
+        search, held_out = await split_rows(cases, self._holdout, self._seed)
         raced = len(search) - (rows_for_reflection(search) if self._space.rewrites else 0)
         test_runs = sum(map(len, held_out)) * self._board.repeats
         race = Race(
