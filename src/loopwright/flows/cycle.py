@@ -50,6 +50,9 @@ class CycleHooks(Hooks, total=False):
     after_cycle: Chain[Any]
 
 
+_CYCLE_HOOKS = tuple(name for name in CycleHooks.__annotations__ if name.endswith("_cycle"))
+
+
 class _Settings(TypedDict, total=False):
     name: str | None
     cycles: float
@@ -102,7 +105,7 @@ class CycleFlow(Flow[In, Out]):
         shape=Shape.LOOP,
         fixed_parts=True,
         keeps_time=True,
-        hooks=tuple(name for name in CycleHooks.__annotations__ if name.endswith("_cycle")),
+        hooks=_CYCLE_HOOKS,
     )
 
     # A list's type says nothing of its order, so only a tuple's last step can type the output.
@@ -166,6 +169,7 @@ class CycleFlow(Flow[In, Out]):
         self._can_signal = observer is not None and bool(self._signals.words)
         self._until = until
         self._is_checked = observer is not None or until is not None
+        self._has_cycle_hooks = False
         self._stops_on_error = errors == "stop"
         self._budget = checked_budget(budget)
 
@@ -190,16 +194,15 @@ class CycleFlow(Flow[In, Out]):
 
     async def _go_round(self, context: FlowContext, rounds: Rounds, message: Any) -> None:
         take_messages = context.claim_messages() if rounds.rules.cycles > 1 else None
-        has_hooks = context.has_hooks
-        is_reviewed = self._is_checked or has_hooks
+        is_reviewed = self._is_checked or self._has_cycle_hooks
         # Each half has the budget's deadline, so that a finished draft survives it.
         write = context.timed(self._write)
         review = context.timed(self._review)
         message = await rounds.resume(message)
         for cycle in rounds:
-            record = await write(cycle, rounds, message, has_hooks)
+            record = await write(cycle, rounds, message)
             if is_reviewed:
-                message = await review(cycle, rounds, record, has_hooks)
+                message = await review(cycle, rounds, record)
             else:
                 message = rounds.draft
             if take_messages is not None and rounds.can_go_on:
@@ -211,11 +214,9 @@ class CycleFlow(Flow[In, Out]):
             if rounds.has_checkpoints:
                 await rounds.checkpoint(message)
 
-    async def _write(
-        self, cycle: FlowContext, rounds: Rounds, message: Any, has_hooks: bool
-    ) -> CycleRecord:
+    async def _write(self, cycle: FlowContext, rounds: Rounds, message: Any) -> CycleRecord:
         """Run the steps, and record their draft."""
-        if has_hooks:
+        if self._has_cycle_hooks:
             message = await cycle.alter("alter_message_before_cycle", message)
             await cycle.notify("before_cycle", message)
         for step in self._steps:
@@ -231,9 +232,7 @@ class CycleFlow(Flow[In, Out]):
             )
         return record
 
-    async def _review(
-        self, cycle: FlowContext, rounds: Rounds, record: CycleRecord, has_hooks: bool
-    ) -> Any:
+    async def _review(self, cycle: FlowContext, rounds: Rounds, record: CycleRecord) -> Any:
         """Have the draft accepted or turned down, and return the cycle's final message."""
         message = rounds.draft
         try:
@@ -244,7 +243,7 @@ class CycleFlow(Flow[In, Out]):
                 await self._apply_until(cycle, message, record)
             if cycle.is_replay:
                 _end_as_recorded(cycle, rounds, record)
-            if has_hooks:
+            if self._has_cycle_hooks:
                 message = await self._after_cycle(cycle, rounds, record)
         except BaseException:
             record.interrupt()
@@ -315,7 +314,9 @@ class CycleFlow(Flow[In, Out]):
 
     def hook(self, **hooks: Unpack[CycleHooks]) -> Self:
         """Append functions to the hook chains, and return this flow."""
-        return super().hook(**hooks)  # type: ignore[misc]
+        super().hook(**hooks)  # type: ignore[misc]
+        self._has_cycle_hooks |= any(name in _CYCLE_HOOKS for name in hooks)
+        return self
 
     def expected_rounds(self, message: Any) -> int | None:
         return None if self._rules.cycles == math.inf else int(self._rules.cycles)

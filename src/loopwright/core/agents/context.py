@@ -74,7 +74,7 @@ class FlowContext(Cursor):
         self,
         agent: AgentLike,
         message: Any,
-        *,
+        # Not keyword-only: Python looks such defaults up by name in every call, which a step feels.
         timeout: float | None = None,
         label: str | None = None,
         index: int | None = None,
@@ -113,8 +113,7 @@ class FlowContext(Cursor):
             # With no hook or deadline round it, the child can itself tell of a bad ending. A
             # coroutine here to wait for that would add a tenth to every plain step.
             child = self._latest = new_call(agent, message, call, place, call.scope)
-            child.ledger = self._unfinished
-            return child.invoke()
+            return child.invoke(self._unfinished)
         else:
             work = self._begin(agent, message, place, is_work)
         return self._noting(work, message, keep_going)
@@ -422,11 +421,6 @@ class FlowContext(Cursor):
     async def notify(self, hook: str, value: Any) -> None:
         """Show a value to the hooks of this name, which the flow's `Traits` declare."""
         await hooks.notify(self._call, hook, value, prefix=self._lane.prefix)
-
-    @property
-    def has_hooks(self) -> bool:
-        """Whether the flow has any hook. If not, `alter` and `notify` do nothing."""
-        return self._call.interceptor is not None
 
     @property
     def result(self) -> Result[Any]:

@@ -27,10 +27,7 @@ class FlowLoop(Rounds[Round]):
 
     def is_new_draft(self, follows_judge: bool) -> bool:
         """Say whether a judge's draft needs a record. Judges in a row add to the same one."""
-        records = self.state.records
-        if not records or records[-1].number != self.state.number:
-            return True
-        return self._has_reply and not follows_judge
+        return self._record is None or (self._has_reply and not follows_judge)
 
     async def review(self, judge: Call, keep_going: bool) -> Result[Any]:
         """Run a judge, and put its reply in the latest record. `FlowContext.judge` calls it."""

@@ -75,7 +75,7 @@ class Rounds(Generic[Round]):
         # What it keeps
         *("_keeps_all", "_uses_best", "_kept", "_checkpoints", "_has_resumed", "_start"),
         # The round in progress
-        *("_iterator", "_is_in_round", "_spent", "_clock", "_has_reply", "_revision"),
+        *("_iterator", "_is_in_round", "_record", "_spent", "_clock", "_has_reply", "_revision"),
         # How it is to end
         *("_amended", "_must_stop", "_unclear", "_keeps_going", "_has_left_files"),
     )
@@ -107,6 +107,7 @@ class Rounds(Generic[Round]):
         self._has_reply = False  # whether a judge has seen the latest record's draft
         self._iterator: Iterator[Round] | None = None
         self._is_in_round = False
+        self._record: CycleRecord | None = None  # of the round in progress, once it has a draft
         self._is_resumed = call.replaying
         self._is_withheld = False  # by its own flow, so its drafts reach no event and no result
         self._is_watched = CHANNELS in call.scope
@@ -151,8 +152,8 @@ class Rounds(Generic[Round]):
                 self._is_in_round = True
                 yield open_round(self, state.number)
                 self._end_round()
-                if span.descendants > TRIM_ABOVE:
-                    trim(call.result)
+                if span.descendants > TRIM_ABOVE or not state.number % _SURPLUS:
+                    self._forget_the_oldest()
         finally:  # also after a `break`, a `return` or an exception in the flow's own loop
             self._end_round()
             if state.records and state.records[-1].rejected:
@@ -189,22 +190,25 @@ class Rounds(Generic[Round]):
         if not self._is_in_round:
             return
         self._is_in_round = False
-        spent_before = self._spent
-        began = self._clock
-        self._spent = spent = self._payer.usage
-        self._clock = now = perf_counter()
-        state = self.state
-        records = state.records
-        if not records or (record := records[-1]).number != state.number:
-            return
-        if spent is not spent_before:
-            record.usage = spent_since(spent_before, spent)
-        if self._is_resumed:  # a replay takes no time, so count what the steps took at first
-            record.duration = sum(step.time_taken for step in self._steps_of_round())
-        else:
-            record.duration = now - began
-        if self._is_watched and not (record.interrupted or self._is_withheld):
-            announce_cycle(self._call, record)
+        spent = self._payer.usage
+        now = perf_counter()
+        if (record := self._record) is not None:
+            self._record = None
+            if spent is not self._spent:
+                record.usage = spent_since(self._spent, spent)
+            if self._is_resumed:  # a replay takes no time, so count what the steps took at first
+                record.duration = sum(step.time_taken for step in self._steps_of_round())
+            else:
+                record.duration = now - self._clock
+            if self._is_watched and not (record.interrupted or self._is_withheld):
+                announce_cycle(self._call, record)
+        self._spent = spent
+        self._clock = now
+
+    def _forget_the_oldest(self) -> None:
+        """Drop old results and records, so that the loop runs in constant memory."""
+        trim(self._call.result)
+        records = self.state.records
         if len(records) > self._kept + _SURPLUS and not self._keeps_all:
             records[:] = without_old_cycles(records, self._kept)
 
@@ -254,13 +258,14 @@ class Rounds(Generic[Round]):
         state = self.state
         records = state.records
         record = CycleRecord(state.number, copy_of(draft))
-        if not records:
-            state.task = self.task  # which is still open if it began with branches or a judge
-        elif records[-1].number == state.number:
+        if self._record is not None:  # the round's earlier draft
             records.pop()
+        elif not records:
+            state.task = self.task  # which is still open if it began with branches or a judge
         elif self._uses_best and record.draft is records[-1].draft:
             self._refuse_to_lose_the_best(draft)
         records.append(record)
+        self._record = record
         if WITHHELD in self._lane.scope and not _is_withheld_above(self._call):
             self._is_withheld = True
         self.draft = draft

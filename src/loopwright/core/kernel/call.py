@@ -101,7 +101,7 @@ class Call:
     # Every call sets these, and slots are the cheapest way to hold them.
     __slots__ = (
         *("agent", "message", "parent", "depth", "scope", "handler", "recorder", "result"),
-        *("done", "on_end", "ledger", "_id", "_path", "__dict__", "__weakref__"),
+        *("done", "on_end", "__dict__", "__weakref__"),
     )
     agent: Callee
     message: Any
@@ -113,10 +113,9 @@ class Call:
     result: Result[Any]
     done: bool
     on_end: tuple[Callable[[Call], object], ...]  # told once its result is final
-    ledger: Ledger | None
-    _id: int
-    _path: str
     # A default on the class is free to set up but slower to read: it suits what few calls use.
+    _id = 0
+    _path = ""
     options: Mapping[str, Any] = {}  # given to this very call
     resource: Resource | None = None
     local: Any = None  # the agent's own state, which descendants can find by `lineage`
@@ -167,8 +166,11 @@ class Call:
             return self.invoke()
         return parent.agent._interceptor.around_step(self)
 
-    async def invoke(self) -> Result[Any]:
-        """Run the call. Every call passes through here, and with no layer it costs only this."""
+    async def invoke(self, ledger: Ledger | None = None) -> Result[Any]:
+        """Run the call. Every call passes through here, and with no layer it costs only this.
+
+        The `ledger` is told if the call returns work that is not completed.
+        """
         if (started := perf_counter()) > pace.due:
             await pace.rest()
             started = perf_counter()
@@ -180,7 +182,7 @@ class Call:
         token = CURRENT.set(self)
         try:
             if self.depth >= _NATIVE_DEPTH:
-                output = await flattened((self.handler or run_agent)(self))
+                output = await self._run_deep()
             elif self.handler is None and self.agent._interceptor is None:
                 output = await self.agent._run(self, self.message)
             else:
@@ -205,9 +207,17 @@ class Call:
             if self.on_end:
                 for callback in self.on_end:
                     callback(self)
-        if not result.completed and self.ledger is not None:
-            self.ledger.note(result, self.message, keep_going=False)
+        if not result.completed and ledger is not None:
+            ledger.note(result, self.message, keep_going=False)
         return result
+
+    def _run_deep(self) -> Awaitable[Any]:
+        if self.depth > MAX_DEPTH:
+            raise LoopwrightError(
+                f"Calls are nested over {MAX_DEPTH} deep at {self.agent.name!r}. An agent probably "
+                "calls itself without end: give it a way to stop, or repeat it with a CycleFlow."
+            )
+        return flattened((self.handler or run_agent)(self))
 
     def run(self, message: Any) -> Awaitable[Any]:
         """Do the agent's own work."""
@@ -329,33 +339,24 @@ class Call:
 
 def new_call(agent: Callee, message: Any, parent: Call | None, place: Place, scope: Scope) -> Call:
     """Make a call, with its result. Constructors would add a fifth to every step."""
-    call, result = Call(), _new(Result)
+    result = _new(Result)
     result._traits = agent._call_traits
     result._place = place
-    result._started = 0.0
     result.output = None
     result.name = agent.name
-    result.duration = 0.0
     result.completed = True
     result._span = None
+    call = Call()
     call.agent = agent
     call.message = message
     call.parent = parent
-    call.depth = depth = 0 if parent is None else parent.depth + 1
+    call.depth = 0 if parent is None else parent.depth + 1
     call.scope = scope
     call.handler = scope.handler
     call.recorder = None
     call.result = result
     call.done = False
     call.on_end = ()
-    call.ledger = None
-    call._id = 0
-    call._path = ""
-    if depth > MAX_DEPTH:
-        raise LoopwrightError(
-            f"Calls are nested over {MAX_DEPTH} deep at {agent.name!r}. An agent probably "
-            "calls itself without end: give it a way to stop, or repeat it with a CycleFlow."
-        )
     return call
 
 

@@ -51,17 +51,18 @@ class Result(Displayed, Generic[Out]):
         changes: What the call has done to the files, if it was given `workspace=`.
     """
 
-    # Slots for what every call sets, and defaults on the class for the rest, keep a step cheap.
+    # Slots for what a call starts with, and defaults on the class for the rest, keep a step cheap.
     __slots__ = (
-        *("output", "name", "duration", "completed", "__dict__", "__weakref__"),
-        *("_span", "_traits", "_place", "_started"),
+        *("output", "name", "completed", "__dict__", "__weakref__"),
+        *("_span", "_traits", "_place"),
     )
     # Nobody asks for the span of most plain steps, so it is made on demand from the other three.
     # The kernel, which makes the results of calls, sets those itself.
     _span: Span | None
     _traits: Traits
     _place: Place
-    _started: float
+    _started = 0.0
+    duration: float = 0.0
     usage: Usage = NOTHING_SPENT
     stopped: Stopped | None = None
     completed: bool
@@ -78,7 +79,6 @@ class Result(Displayed, Generic[Out]):
         self.output = output
         self.usage = usage
         self.name = ""
-        self.duration = 0.0
         self.completed = True
         self._span = Span()
 

@@ -11,7 +11,7 @@ from .result import Result
 from .stops import StoppedByError, StoppedByFinish, StoppedByPermission
 
 _OF_A_RESULT = frozenset(
-    {"usage", "stopped", "completed", "rejected", "error", "cycles", "score", "run_id"}
+    {"_started", "duration", "usage", "stopped", "rejected", "error", "cycles", "score", "run_id"}
 )
 
 
