@@ -1,22 +1,38 @@
 """Once a guard has ended, a store and a cache keep only the text that it has passed."""
 
 import re
+from contextlib import suppress
 
+import anyio
 import pytest
 
 from loopwright import (
+    BestOf,
     Budget,
     Cache,
+    Client,
+    ConfigError,
     CycleFlow,
     Deny,
+    Fallback,
+    Graph,
     Guard,
+    HandoffFlow,
     LLMAgent,
+    MapFlow,
+    Memory,
     Paused,
+    Race,
     ReplayError,
+    Retry,
     SequentialFlow,
     StoppedByGuard,
+    ToolCall,
+    Verdict,
     as_agent,
     ask,
+    current_call,
+    node,
 )
 from loopwright.stores import fork_points, read_run
 from loopwright.testing import ScriptedModel
@@ -113,3 +129,211 @@ async def test_an_emptied_effect_is_still_not_repeated_by_a_fork(steps, store, r
     await flow.call("x", **run)
     with pytest.raises(Exception, match="could repeat 'guard/pay'"):
         await flow.fork("run", store=store, before="strip")
+
+
+async def cards_kept(store, folder):
+    """Search the bytes on disk, and for Postgres all that the store gives back."""
+    runs = [each.run_id for each in await store.runs()]
+    kept = [await store.read(run_id, limit=10_000) for run_id in runs]
+    kept += [[event async for event in store.follow(run_id)] for run_id in runs]
+    kept.append(await store.memory("ann").transcript())
+    await store.aclose()
+    return cards_in(folder) + [card for card in (MINE, OTHER) if card in repr(kept)]
+
+
+async def tidy(text):
+    return text.strip().lower()
+
+
+async def reject(draft):
+    return Verdict(False, "again", score=len(draft))
+
+
+async def look_up(name):
+    return f"{name} has {OTHER}"
+
+
+def fails_first(agent):
+    tries = []
+
+    async def send(text):
+        tries.append(text)
+        if len(tries) == 1:
+            raise ConnectionError("no line")
+        return text
+
+    return agent >> send
+
+
+async def stall(text):
+    await anyio.sleep_forever()
+
+
+def outrun(agent):
+    has_spoken = anyio.Event()
+
+    async def say_so(text):
+        has_spoken.set()
+        return text
+
+    async def rival(_):
+        await has_spoken.wait()
+        return "first"
+
+    return Race([Guard(agent >> say_so >> stall, output=hide), rival])
+
+
+def with_tool(tool):
+    model = ScriptedModel(
+        lambda request: "done" if request.messages[1:] else ToolCall(tool.name, {"name": "ann"})
+    )
+    return LLMAgent(name="desk", model=model, tools=[tool])
+
+
+def hooked(guard):
+    guard.hook(before_call=tidy)
+    return guard
+
+
+ROUND_THE_MESSAGE = {
+    "after a step": lambda agent: tidy >> Guard(agent, input=hide),
+    "before a step": lambda agent: Guard(agent, input=hide) >> tidy,
+    "denied": lambda agent: tidy >> Guard(agent, input=refuse),
+    "retry": lambda agent: Retry(Guard(fails_first(agent), input=hide), wait=0),
+    "loop": lambda agent: CycleFlow([Guard(agent, input=hide)], observer=reject, cycles=2),
+    "checkpoints": lambda _: CycleFlow([tidy, Guard(tidy, input=hide)], cycles=70),
+    "best of": lambda agent: BestOf(Guard(agent, input=hide), 2, judge=reject),
+    "graph": lambda agent: Graph(
+        [
+            node(tidy, output_name="clean"),
+            node(Guard(agent, input=hide), input_name="clean", output_name="reply"),
+        ],
+        output="reply",
+    ),
+    "handoff": lambda agent: tidy >> Guard(HandoffFlow([agent, other_agent()]), input=hide),
+    "hook": lambda agent: hooked(Guard(agent, input=hide)),
+    "in an output guard": lambda agent: Guard(Guard(agent, input=hide), output=hide),
+    "in an input guard": lambda agent: Guard(look_up >> Guard(agent, input=hide), input=hide),
+    "in a tool": lambda _: Guard(
+        with_tool(SequentialFlow([look_up, Guard(tidy, input=hide)], name="find")), input=hide
+    ),
+}
+ROUND_THE_REPLY = {
+    "failed": lambda agent: Retry(Guard(fails_first(agent), output=hide), wait=0),
+    "fallback": lambda agent: Fallback([Guard(fails_first(agent), output=hide), tidy]),
+    "out of cycles": lambda agent: Guard(
+        CycleFlow([agent], observer=reject, cycles=2), output=hide
+    ),
+    "outrun": outrun,
+    "failed candidate": lambda agent: Guard(
+        BestOf(fails_first(agent), 2, judge=as_agent(len)), output=hide
+    ),
+    "shared start": lambda agent: Retry(
+        Guard(agent >> as_agent(tidy, at_most_once=True), output=hide)
+    ),
+    "own memory": lambda agent: Guard(
+        LLMAgent(name="own", model=ScriptedModel([f"It is {OTHER}"]), memory=Memory()), output=hide
+    ),
+}
+
+
+def other_agent():
+    return LLMAgent(name="other", model=ScriptedModel(["never"]))
+
+
+@pytest.mark.parametrize("name", ROUND_THE_MESSAGE | ROUND_THE_REPLY)
+async def test_no_card_outlasts_a_run_wherever_its_guard_is(store, run, tmp_path, name):
+    is_input = name in ROUND_THE_MESSAGE
+    build = (ROUND_THE_MESSAGE | ROUND_THE_REPLY)[name]
+    message = f" Card {MINE} " if is_input else "hello"
+    reply = "fine" if is_input else f"It is {OTHER}"
+    plain = await build(chatty(reply)[0]).call(message)
+    agent, model = chatty(reply)
+    flow, memory = build(agent), store.memory("ann")
+    first = await flow.call(message, memory=memory, cache=Cache(tmp_path / "cache"), **run)
+    said, requests = await memory.transcript(), len(model.requests)
+
+    again = [await flow.call(message, **run), await flow.resume("run", store=store)]
+    for result in (plain, *again, (await read_run("run", store=store)).result):
+        assert (result.output, result.stopped) == (first.output, first.stopped)
+        assert (result.completed, result.cycles) == (first.completed, first.cycles)
+        assert [each.draft for each in result.history] == [each.draft for each in first.history]
+    assert [result.usage for result in again] == [first.usage] * 2
+    assert (await memory.transcript(), len(model.requests)) == (said, requests)
+    with pytest.raises(ReplayError, match="another message"):
+        await flow.call("another", **run)
+    assert await cards_kept(store, tmp_path) == []
+
+
+async def test_text_that_a_resume_needs_goes_when_the_run_ends(store, run, tmp_path):
+    agent, model = chatty()
+    flow = tidy >> Guard(fails_first(agent), input=hide, output=hide)
+    with pytest.raises(ConnectionError):
+        await flow.call(f"card {MINE}", **run)
+    assert (await flow.resume("run", store=store)).output == "Your other card is [card] 1"
+    assert len(model.requests) == 1
+    assert await cards_kept(store, tmp_path) == []
+
+
+@pytest.mark.parametrize("last", [ask, "failure", "live"])
+async def test_an_abort_empties_what_a_guard_has_left(store, run, tmp_path, last):
+    async def fail(_):
+        raise ConnectionError
+
+    async def abort(_):
+        await store.abort("run")
+        await anyio.sleep_forever()
+
+    last = {"failure": fail, "live": abort}.get(last, as_agent(lambda _: "Go on?") >> ask)
+    flow = tidy >> Guard(chatty()[0] >> last, input=hide, output=hide)
+    with suppress(Paused, ConnectionError):
+        await flow.call(f"card {MINE}", **run)
+    await store.abort("run")
+    assert (await read_run("run", store=store)).result.usage.requests == 1
+    assert await cards_kept(store, tmp_path) == []
+
+
+async def test_a_collected_failure_keeps_its_text_until_it_is_retried(store, run, tmp_path):
+    flow = Guard(MapFlow(fails_first(chatty()[0]), errors="collect") >> str, output=hide)
+    assert "no line" in (await flow.call(["a"], **run)).output
+    assert "[card]" in (await flow.resume("run", store=store, retry_failed=True)).output
+    assert await cards_kept(store, tmp_path) == []
+
+
+async def test_a_sent_message_and_a_context_are_kept_only_as_checked(store, run, tmp_path):
+    agent, model = chatty("fine")
+    flow = Guard(CycleFlow([agent, ask], cycles=2), input=hide)
+    with pytest.raises(Paused):
+        await flow.call("hello", client=Client(context=(("card", OTHER),)), **run)
+    await store.send("run", f"and {MINE}")
+    await flow.resume("run", store=store, human=lambda _: "more")
+    assert "and [card]" in model.requests[-1].messages[-1].text
+    assert await cards_kept(store, tmp_path) == []
+
+
+async def test_a_sealed_run_gives_a_new_memory_and_a_new_folder_what_it_made(store, run, tmp_path):
+    async def save(text):
+        (current_call().workspace / "reply.txt").write_text(hide(text))
+        return text
+
+    folder, memories = tmp_path / "work", [Memory(), Memory()]
+    folder.mkdir()
+    flow = Guard(chatty()[0] >> save, output=hide)
+    for memory in memories:
+        result = await flow.call("x", workspace=folder, memory=memory, **run)
+        assert (folder / "reply.txt").read_text() == result.output == "Your other card is [card] 1"
+        assert result.changes.files == ("reply.txt",)
+        (folder / "reply.txt").unlink()
+    first, second = [[each.message for each in await it.transcript()] for it in memories]
+    assert len(first) == 2
+    assert first == second
+    assert await cards_kept(store, tmp_path) == []
+
+
+async def test_a_fork_may_begin_only_before_what_was_emptied(store, run):
+    agent, _ = chatty()
+    flow = tidy >> Retry(Guard(fails_first(agent), output=hide), wait=0) >> str.upper
+    first = await flow.call("x", **run)
+    with pytest.raises(ConfigError, match="a guard had not passed"):
+        await flow.fork("run", store=store, before="upper")
+    assert (await flow.fork("run", store=store, before="retry")).output == first.output

@@ -114,7 +114,8 @@ def _turn(
 
     # The user is shown their own words, since a hook or a wrapper may have made a prompt of them.
     heard = next((entry for entry in said if entry.message.role == "user"), None)
-    if heard is not None and responder.hears_checked_message:  # but not what a guard has replaced
+    is_replaced = responder.hears_checked_message or run.message is None
+    if heard is not None and is_replaced:  # but not what a guard has replaced
         yield _user(tags["message"], heard.message, tags, is_answered=is_answered)
     elif heard is not None or not isinstance(result.stopped, StoppedByGuard):
         yield _user(tags["message"], stored_message(run.message), tags, is_answered=is_answered)

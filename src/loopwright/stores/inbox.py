@@ -69,6 +69,10 @@ class Inboxes:
             taken = max(run.taken, min(through, run.signals.sent))
             sql = "UPDATE loopwright_runs SET taken = ? WHERE number = ?"
             db.execute(sql, (taken, run.info.position))
+            # The journal has them now, and empties those that a guard does not pass. The rows stay
+            # for their tokens.
+            sql = "UPDATE loopwright_inbox SET body = '' WHERE run = ? AND position BETWEEN ? AND ?"
+            db.execute(sql, (run.info.position, run.taken + 1, taken))
 
         await self._pool.write(work)
 

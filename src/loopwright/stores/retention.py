@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ..core.journal.checkpoints import LATEST, prunable
-from ..core.journal.store import Store
+from ..core.journal.format.entries import HEADER, dump, load
+from ..core.journal.store import Row, Store
 from ..core.journal.stored_log import StoredLog
+from ..core.journal.unchecked import UncheckedText
 from ..core.layers.memory.log import transcript_of
 from ..core.values.errors import OwnershipError
 from .backfill import index_old_runs
 from .database import Connection
-from .encoding import digest, escape, unescape
+from .encoding import checksum, digest, escape, unescape
 from .memories import link_memory, refuse_if_in_use, remove_memory
 from .pool import Pool
 from .runs import LockedRun, lock, remove_run
@@ -150,6 +153,32 @@ class Retention:
         )
         await self._pool.write(lambda db: db.execute(unused).rowcount)
         return removed
+
+    async def empty_aborted(self, run_id: str) -> None:
+        """Empty what the guards of an aborted run have left. A live owner does so itself."""
+        entries = "loopwright_entries"
+        same_key = f"run = ? AND {self._pool.database.same_key}"
+
+        def work(db: Connection) -> None:
+            run = lock(db, escape(run_id))
+            if run is None or run.info.status != "aborted":
+                return
+            number = run.info.position
+            found = db.execute(f"SELECT body FROM {entries} WHERE {same_key}", (number, HEADER))
+            header = next((load(run_id, HEADER, body) for (body,) in found.fetchall()), {})
+            if "guards" not in header or "emptied" in header:
+                return
+            run.refuse_if_owned()
+            sql = f"SELECT position, key, body FROM {entries} WHERE run = ? ORDER BY position"
+            rows = [Row(*row) for row in db.execute(sql, (number,)).fetchall()]
+            unchecked = UncheckedText(run_id, header, rows)
+            for key, entry in unchecked.replacements(is_aborted=True).items() if unchecked else ():
+                body = dump(entry)
+                sql = f"UPDATE {entries} SET body = ?, checksum = ? WHERE {same_key}"
+                db.execute(sql, (body, checksum(key, body), number, key))
+
+        with suppress(OwnershipError):
+            await self._pool.write(work)
 
     async def erase_memory(self, store: Store, memory_id: str) -> bool:
         await index_old_runs(self._pool)

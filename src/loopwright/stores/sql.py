@@ -161,6 +161,7 @@ class SQLStore(ThreadedStore):
         Raises `UnknownRunError`.
         """
         await self._runs.abort(run_id)
+        await self._retention.empty_aborted(run_id)
 
     async def delete(self, run_id: str) -> None:
         """Remove a run, with its journal, tags and messages.

@@ -12,7 +12,7 @@ from ..layers.budget import budgeting
 from ..layers.events.channels import CHANNELS, announcing, backpressure
 from ..layers.inbox import INBOX, Inbox
 from ..layers.memory.session import remembering
-from ..workspace import FILES
+from ..workspace import FILES, files_of
 
 
 def compose_layers(call: Call) -> None:
@@ -37,6 +37,8 @@ def compose_layers(call: Call) -> None:
         # Round the budget, so that the turns of a call that ran out of time can be dropped.
         (partial(remembering, memory) if opens_memory else None, False),
         (partial(budgeting, budget) if budget else None, False),
+        # Inside the memory and the files, which a replay of its seal must put right.
+        (_sealing() if call.nonce and JOURNAL.of(call) else None, False),
         # Inside the budget, so that a stalled reader cannot outlast its seconds.
         (backpressure if watched else None, True),
         # Last, so that no work starts after a stop that came during any of the above.
@@ -57,6 +59,12 @@ def _journal_layers(call: Call, inbox: Inbox | None) -> list[tuple[Layer | None,
         (partial(recording, journal), True),
         (partial(receiving, journal, inbox) if inbox else None, False),
     ]
+
+
+def _sealing() -> Layer:
+    from ..journal.seals import sealing
+
+    return partial(sealing, files_of)
 
 
 def _file_layers(call: Call) -> list[tuple[Layer | None, bool]]:

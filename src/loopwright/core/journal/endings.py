@@ -93,7 +93,7 @@ def _record_ending(record: CallRecord) -> None:
         entry["error"] = failure
     elif state == "ended" and call.traits.fixed_parts:
         entry["parts"] = record.parts_hash
-    if call.span.task is not None:
+    if call.span.task is not None and "emptied" not in record.journal.header:
         entry["task"] = describe_task(call.span.task)
     if result.output is not None:
         entry |= _output_fields(record, result)

@@ -7,10 +7,10 @@ written again since, with an ending that is not the fork's, and are reset.
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 
 from ..runtime.tasks import uninterrupted
@@ -22,8 +22,8 @@ from .journal import FORMAT, checked_header
 from .notices import notices_of
 from .reader import each_page
 from .runs import checked_run_id, claim, give_back
-from .seals import SEAL
 from .store import Row, Store, checked_store
+from .unchecked import SEAL, keys_above
 
 _BEGINS = re.compile(r"[/:#]")  # what follows a call's key, in the keys beneath it
 _LEADS_IN = re.compile(r"[:#][\w.+-]*before_cycle-\d+")  # a hook's entry, ahead of its round
@@ -31,7 +31,7 @@ _TURN = re.compile(r"(^|/)turn \d+$")
 _OF_A_BEGUN_CALL = ("name", "kind", "at", "shape", "role", "label", "outer", "calls", "withheld")
 _OF_THE_ORIGINAL = (  # in its header
     *("memory_in_process", "memory_elsewhere", "history", "setbacks", "nested", "parameters"),
-    *("inside", "rivals"),
+    *("inside", "rivals", "emptied"),
 )
 
 
@@ -51,11 +51,21 @@ class _Calls:
         for key, entry in self.entries.items():  # parents come first
             if (above := self.paths.get(key.rpartition("/")[0])) is not None:
                 self._add(key, entry, above)
-        # What a guard has emptied cannot be replayed, so a fork goes before the guard or after it.
-        sealed = {key.partition("#")[0] for _, key, _ in rows if SEAL in key}
-        for point, key in list(self.points.items()) if sealed else ():
-            if "withheld" in self.entries[key] and not sealed.isdisjoint(_keys_above(key)):
-                del self.points[point]
+        self.emptied: dict[str, str] = {}  # the points that are no more, as `points` had them
+        self._drop_emptied(run_id, rows)
+
+    def _drop_emptied(self, run_id: str, rows: list[Row]) -> None:
+        """What a guard has emptied cannot be replayed, so a fork must not begin among it."""
+        header = next((load(run_id, key, body) for _, key, body in rows if key == HEADER), {})
+        first = header.get("emptied", math.inf)
+        late = {row.key for row in rows if row.position >= first}
+        sealed = {
+            key.partition("#")[0] for _, key, body in rows if SEAL in key and '"said"' in body
+        }
+        for point, key in list(self.points.items()) if sealed or late else ():
+            is_sealed = "withheld" in self.entries[key] and not sealed.isdisjoint(keys_above(key))
+            if is_sealed or key in late:
+                self.emptied[point] = self.points.pop(point)
 
     def _add(self, key: str, entry: Entry, path: str) -> None:
         for word, number, _ in places_of(key, entry):
@@ -84,6 +94,11 @@ class _Calls:
                 f"Run {run_id!r} came to {before!r} {len(found)} times. Say which, such as "
                 f"before={found[0]!r} or before={found[-1]!r}."
             )
+        if any(f"/{point}".endswith(f"/{before}") for point in self.emptied):
+            raise ConfigError(
+                f"Run {run_id!r} no longer has the steps that led to {before!r}: they held text "
+                "that a guard had not passed. Fork at one of its fork_points, or start a new run."
+            )
         outermost = [point for point in self.points if "/" not in point]
         if not outermost:
             raise ConfigError(f"Run {run_id!r} has no steps to fork at. Start a new run instead.")
@@ -99,11 +114,6 @@ class _Calls:
             f"Run {run_id!r} {why} Its points go from "
             f"{outermost[0]!r} to {outermost[-1]!r}; fork_points lists them all."
         )
-
-
-def _keys_above(key: str) -> Iterator[str]:
-    while key := key.rpartition("/")[0]:
-        yield key
 
 
 async def fork_points(run_id: str, *, store: Store) -> list[str]:

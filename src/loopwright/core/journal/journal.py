@@ -73,6 +73,7 @@ class Journal:
         self.checkpointing = Semaphore(1)
         self.starting = Semaphore(1)  # see `rivals.py`
         self.is_pruned = False
+        self.unsealed = 0  # how many of this owner's guards may have left unchecked text
         self.calls = 0  # that this run has made or replayed
         self._revised = False
         self._passed = 0  # the latest revision that the replay has come past

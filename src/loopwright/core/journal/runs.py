@@ -49,7 +49,7 @@ from .news import Correspondent
 from .notices import notice_key
 from .questions import listing_of, question_to_json
 from .record import place_in
-from .seals import message_hash
+from .seals import empty_aborted_run
 from .store import (
     STORE,
     STORED_MESSAGE,
@@ -60,6 +60,7 @@ from .store import (
     due_before,
     status_before,
 )
+from .unchecked import message_hash
 
 _OFFERS: Key[Mapping[str, Entry]] = Key({})  # a run inside another finds its answers here
 
@@ -326,6 +327,8 @@ async def _close(call: Call, journal: Journal, lease: Lease, error: BaseExceptio
             status = _status(call, journal, lease, error)
             if call.recorder is not None and not isinstance(error, ReplayError):
                 await _conclude(call, journal, lease, status, error)
+            if status == "aborted" and "guards" in journal.header:
+                await empty_aborted_run(journal)
         finally:
             if _returns_to_supervisor(call, lease, error):
                 await journal.writer.close()

@@ -3,6 +3,9 @@
 A resume needs every reply beneath a guard while the guard is at work. Afterwards it needs only what
 came of them. A *seal* records that: the checked value, the conversations and the usage. The entries
 of the withheld steps are emptied in the same write, and a replay skips those steps.
+
+What a guard must leave (see `unchecked.py`) goes when its run can do no more. The outermost call is
+then sealed in the same way, unless the run is aborted, and so will never be replayed.
 """
 
 from __future__ import annotations
@@ -11,18 +14,23 @@ from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from typing import Any
 
+from ..kernel.call import Call
 from ..kernel.once import is_in_series
+from ..kernel.scope import Handler
 from ..layers.memory.checkpoint import LoopConversations
-from ..layers.withholding import WITHHELD
+from ..layers.memory.memory import Memory
+from ..layers.memory.session import conversations_of
+from ..layers.withholding import IN_CHECK, WITHHELD
 from ..values.approval import Deny
-from ..values.assignment import is_same
-from ..values.snapshot import fingerprint
+from ..values.assignment import CheckedInput, is_same
 from ..values.span import UNPLANNED
 from ..values.text import to_plain
-from ..values.usage import spent_since
+from ..values.traits import Shape
+from ..values.usage import Usage, spent_since
 from .format.codec import Unstorable
 from .format.entries import (
     HEADER,
+    ROOT,
     Entry,
     dump,
     ending_to_json,
@@ -32,23 +40,17 @@ from .format.entries import (
     usage_to_json,
 )
 from .format.untyped import UntypedSeries
+from .history import records_from_json, records_to_json
+from .journal import Journal
 from .reader import each_page
-from .record import CallRecord
+from .record import CallRecord, record_of
 from .store import Row
+from .unchecked import OUTSIDE, SEAL, SENT, UncheckedText, emptied, may_go_on, message_hash
 
-# Listed is what stays of an entry, so that a new field cannot leak.
-_SAYS_NOTHING = (
-    *("state", "name", "kind", "at", "took", "shape", "role", "label", "outer", "model", "calls"),
-    *("withheld", "usage", "budgets", "once", "revision", "completed", "rejected", "cycles"),
-    "score",
-)
-_MAY_QUOTE = ("StoppedByFinish", "StoppedByError", "StoppedByPermission")
-SEAL = "#seal-"
+_OF_THE_RUN = f"{ROOT}{SEAL}run"
+_CANNOT_ENCODE = (Unstorable, TypeError, ValueError)
 
-
-def message_hash(header: Entry, value: Any) -> str:
-    """Return what stands for a run's message, in its JSON form, once that has been replaced."""
-    return fingerprint([header["nonce"], value])
+FindFiles = Callable[[Call], Any]  # gives a call's `WorkingTree`, which is of the package above
 
 
 async def sealed(
@@ -62,54 +64,114 @@ async def sealed(
     key = f"{record.key}{SEAL}{'input' if is_input else 'output'}"
     conversations = LoopConversations(call)
     check = record.given_hash
-    if (entry := await journal.find(key)) is not None:
+    if (entry := await journal.find(key)) is not None and "check" in entry:
         journal.advance_revision(entry)
         if entry["check"] == check:
             for own, changes in zip(notes, entry.get("notes", ()), strict=False):
                 own.update(changes)
-            return await _replay(record, entry, conversations)
+            return await _replay(record, entry, conversations, UntypedSeries())
         journal.raise_if_binding(call, entry, "it was given another message")
+    is_withheld = WITHHELD.of(call)  # so the guard above will seal it
+    if record.has_ended or (is_withheld and not is_input):
+        return await work()
 
+    source = _source_of_message(record) if is_input else {}
+    if entry is None or "check" in entry:
+        _note_in_header(journal, "steps")
+        journal.note(key, {"open": True} | source)
+    journal.unsealed += 1
     given, usage, first = call.given, call.result.usage, len(call.result.steps)
     notes_before = deepcopy(notes)
     value = await work()
     if is_input and is_same(value, given):  # so all that is stored has passed as it is
+        if entry is None or "passed" not in entry:
+            journal.note(key, {"passed": True})
+        journal.unsealed -= 1
         return value
-    is_unfinished = not call.result.completed and value is not None  # a resume may go on with it
-    if is_unfinished or record.has_ended or WITHHELD.of(call):  # the guard above will seal it
-        return value
-    try:
-        seal = {"check": check, "value": UntypedSeries().encode(value)}
-        seal["said"] = conversations.to_json()
-        dump(seal)
-    except (Unstorable, TypeError, ValueError):
-        return value
-    steps = [step.span for step in call.result.steps[first:] if step.span.place[2] != UNPLANNED]
-    rows = await _rows_of(record, [f"{record.key}/{record.segment_at(span)}" for span in steps])
-    if seal["said"] is None or any(_is_still_needed(record, row.body) for row in rows):
+    is_outermost = is_input and record.parent is None and "screens" in journal.header
+    if source.get("source") == OUTSIDE and not is_outermost:
+        _note_in_header(journal, "message")
+        source["shown"] = None if isinstance(value, Deny) else to_plain(value)
+        journal.note(key, {"open": True} | source)
+    if is_withheld:
         return value
 
-    seal["spent"] = usage_to_json(spent_since(usage, call.result.usage))
+    steps = [step.span for step in call.result.steps[first:] if step.span.place[2] != UNPLANNED]
+    rows = await _rows_of(record, [f"{record.key}/{record.segment_at(span)}" for span in steps])
+    is_completed = call.result.completed or value is None  # a denial is final too
+    if may_go_on(journal.run_id, rows, is_completed=is_completed) or _is_shared(record, rows):
+        return value
+    try:
+        seal = _seal_of(call, value, usage, conversations.to_json(), UntypedSeries())
+    except _CANNOT_ENCODE:
+        return value
+    seal["check"] = check
     seal["ending"] = ending_to_json(call.result) if call.has_ending else None
     if notes != notes_before:
         seal["notes"] = to_plain(list(map(_changes, notes_before, notes)))
-    journal.note(key, seal)
     for row in rows:
-        journal.note(row.key, _emptied(load(journal.run_id, row.key, row.body)))
+        journal.note(row.key, emptied(load(journal.run_id, row.key, row.body)))
     record.forget_outputs()
-    if is_input and record.parent is None and "screens" in journal.header:
-        _replace_message(record, value)
+    if is_outermost:
+        _replace_message(journal, value)
+    if is_outermost or not source:
+        journal.unsealed -= 1
+    else:
+        seal |= source
+    journal.note(key, seal)
     return value
+
+
+def _source_of_message(record: CallRecord) -> Entry:
+    """Return the field of a mark that says where an input guard's message was made."""
+    lineage = record.call.lineage()
+    if IN_CHECK.of(record.call) or any("screen" in each.hook_trigger for each in lineage):
+        return {"source": SENT}
+    above = record.parent
+    while above is not None:
+        if above.span.shape is Shape.TOOL:
+            # A model's own arguments are in its conversation in any case.
+            is_the_tool = above is record.parent and not above.call.result.steps
+            return {} if is_the_tool else {"source": above.key}
+        if isinstance(above.call.local, CheckedInput):
+            return {"source": above.key}
+        above = above.parent
+    return {"source": OUTSIDE}
+
+
+def _note_in_header(journal: Journal, what: str) -> None:
+    """Tell whoever ends the run, perhaps with no flow's code, that it has marks to look at."""
+    if journal.header.get("guards") not in (what, "message"):
+        journal.header["guards"] = what
+        journal.note(HEADER, journal.header)
+
+
+def _seal_of(
+    call: Call, value: Any, usage: Usage, said: list[Entry] | None, series: UntypedSeries
+) -> Entry:
+    """Return what a replay needs of some work. `usage` is the call's from before it."""
+    if said is None:
+        raise Unstorable("a journal cannot name one of its conversations")
+    seal = {"value": series.encode(value), "said": said}
+    seal["spent"] = usage_to_json(spent_since(usage, call.result.usage))
+    dump(seal)
+    return seal
 
 
 def _changes(before: Entry, after: Entry) -> Entry:
     return {name: value for name, value in after.items() if value != before.get(name)}
 
 
-async def _replay(record: CallRecord, entry: Entry, conversations: LoopConversations) -> Any:
+async def _replay(
+    record: CallRecord, entry: Entry, conversations: LoopConversations, series: UntypedSeries
+) -> Any:
     call, journal = record.call, record.journal
     try:
-        value = UntypedSeries().decode(entry["value"])
+        value = series.decode(entry["value"])
+        if "cycles" in entry:
+            call.result.feedback = series.decode(entry["feedback"])
+            records = records_from_json(entry["cycles"], series.decode)
+            call.span.keep_history(records, entry["returns"])
     except Unstorable as problem:
         journal.fail(journal.replay_error(call, str(problem)))
     if (restore := conversations.restoring(entry["said"])) is not None:  # unless it was erased
@@ -139,26 +201,86 @@ async def _rows_of(record: CallRecord, steps: list[str]) -> list[Row]:
     return found
 
 
-def _is_still_needed(record: CallRecord, body: str) -> bool:
-    """Say whether an entry holds files, a failure to retry, or a start that attempts share."""
-    if '"claim":' in body and is_in_series(record.call):
-        return True
-    return body.startswith('{"state":"collected"') or '"refusal":[' in body or '"edit":{' in body
+def _is_shared(record: CallRecord, rows: list[Row]) -> bool:
+    """Say whether steps outside need these: for their files, or for a start that attempts share."""
+    has_rivals = is_in_series(record.call)
+    return any('"edit":{' in body or (has_rivals and '"claim":' in body) for _, _, body in rows)
 
 
-def _emptied(entry: Entry) -> Entry:
-    kept = {name: value for name, value in entry.items() if name in _SAYS_NOTHING}
-    if "check" in entry:  # which marks an effect; a hash of a short secret would give it away
-        kept["check"] = ""
-    if "error" in entry:
-        kept["error"] = {"classes": entry["error"]["classes"], "text": ""}
-    if "stopped" in entry and entry["stopped"]["type"] not in _MAY_QUOTE:
-        kept["stopped"] = entry["stopped"]
-    return kept
-
-
-def _replace_message(record: CallRecord, checked: Any) -> None:
-    header = record.journal.header
+def _replace_message(journal: Journal, checked: Any) -> None:
+    header = journal.header
     header["screens"] = message_hash(header, header["message"]["value"])
     header["message"] = {"value": None if isinstance(checked, Deny) else to_plain(checked)}
-    record.journal.note(HEADER, header)
+    journal.note(HEADER, header)
+
+
+def sealing(files_of: FindFiles, proceed: Handler) -> Handler:
+    """The layer round a run's outermost call, which seals that if its guards have left text."""
+
+    async def run(call: Call) -> Any:
+        record = record_of(call)
+        assert record is not None
+        journal = record.journal
+        conversations = LoopConversations(call)
+        if "emptied" in journal.header and (seal := await journal.find(_OF_THE_RUN)):
+            if seal["files"] is not None:
+                await files_of(call).load(seal["files"])
+            return await _replay(record, seal, conversations, UntypedSeries())
+        usage = call.result.usage
+        output = await proceed(call)
+        # An earlier owner may have left the mark of a guard that this replay has passed over.
+        may_have_marks = journal.unsealed or (journal.lease.epoch > 1 and journal.changed)
+        if "guards" in journal.header and may_have_marks:
+            output = call.unwrap(output)
+            await _seal_run(record, output, usage, conversations, files_of(call))
+        return output
+
+    return run
+
+
+async def _seal_run(
+    record: CallRecord, output: Any, usage: Usage, conversations: LoopConversations, files: Any
+) -> None:
+    call, journal, result = record.call, record.journal, record.call.result
+    rows = await _all_rows(journal)
+    unchecked = UncheckedText(journal.run_id, journal.header, rows)
+    if not unchecked or may_go_on(journal.run_id, rows, is_completed=result.completed):
+        return
+    homes = (home for home, _ in conversations_of(call).written)
+    outlasts_call = call.parent is not None or any(isinstance(home, Memory) for home in homes)
+    series = UntypedSeries()
+    try:
+        seal = _seal_of(
+            call, output, usage, conversations.to_json() if outlasts_call else [], series
+        )
+        seal["feedback"] = series.encode(result.feedback)
+        seal["cycles"] = records_to_json(list(result.history), series.encode)
+    except _CANNOT_ENCODE:
+        return
+    seal |= {"returns": result.returns, "ending": ending_to_json(result), "files": None}
+    if files is not None:
+        seal["files"] = await files.save(each.changes for each in result.history)
+        if seal["files"] is None:  # they are too large
+            return
+    journal.note(_OF_THE_RUN, seal)
+    record.forget_outputs()
+    _replace(journal, unchecked.replacements(is_aborted=False))
+
+
+async def empty_aborted_run(journal: Journal) -> None:
+    """Empty what the guards of a run have left, now that nothing can resume it."""
+    if unchecked := UncheckedText(journal.run_id, journal.header, await _all_rows(journal)):
+        _replace(journal, unchecked.replacements(is_aborted=True))
+
+
+async def _all_rows(journal: Journal) -> list[Row]:
+    await journal.writer.flush()
+    rows: list[Row] = []
+    await each_page(journal.store, journal.run_id, rows.extend)
+    return rows
+
+
+def _replace(journal: Journal, entries: dict[str, Entry]) -> None:
+    journal.header = entries[HEADER]
+    for key, entry in entries.items():
+        journal.note(key, entry)

@@ -19,9 +19,9 @@ from .answers import offers
 from .format.entries import HEADER, OUTCOME, Entry, dump
 from .notices import notices_of
 from .runs import checked_run_id, claim, give_back, new_header
-from .seals import message_hash
 from .store import Store, checked_store, checked_tags
 from .stored import find_entry
+from .unchecked import message_hash
 
 T = TypeVar("T")
 

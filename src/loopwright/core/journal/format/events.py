@@ -18,6 +18,7 @@ from ...values.events import CallFinished, CallStarted, CycleFinished, Event
 from ...values.messages import ToolCall
 from ...values.result import Result
 from ...values.span import Role, Span
+from ...values.stops import StoppedByAbort
 from ...values.text import to_plain
 from ...values.traits import Shape, Traits
 from ...values.usage import NOTHING_SPENT
@@ -72,13 +73,20 @@ def finished_to_json(event: CallFinished, *, with_output: bool) -> Entry:
     stored: Entry = {"name": event.name, "took": int(event.duration * 1e6)}
     if (result := event.result) is not None:
         stored["ending"] = ending_to_json(result)
-        if with_output:
+        if with_output and not _was_aborted_in_a_guard(result):
             stored["output"] = to_plain(result.output)
     if event.usage is not NOTHING_SPENT:
         stored["usage"] = usage_to_json(event.usage)
     if event.error is not None:
         stored["error"] = error_to_json(event.error)
     return stored
+
+
+def _was_aborted_in_a_guard(result: Result[Any]) -> bool:
+    """Its work so far may then be that guard's message, and no event can be emptied later."""
+    if not isinstance(result.stopped, StoppedByAbort) or result.cycles:
+        return False
+    return any(call.interrupted and call.span.traits.hides_message for _, call in result.walk())
 
 
 def fields_to_json(event: Event) -> Entry | None:

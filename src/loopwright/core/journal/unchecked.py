@@ -1,0 +1,173 @@
+"""Finding the entries that may hold unchecked text, and emptying them, with no flow's code at hand.
+
+A guard cannot always do that when it ends: a resume may need its steps, or the steps before it that
+made its message. So it leaves a mark under the key of its seal:
+
+    {"open": true}      it is at work, or has ended and left its steps as they were
+    {"passed": true}    its message has passed as it was, so there is nothing to hide
+    "source": KEY       its message has not passed as it was, and was made beneath that call
+
+Nobody can tell which steps beneath a source have copied or reworded the message, so all are emptied
+but those beneath an input guard. `OUTSIDE` is the source of the run's own message, and `SENT` that
+of a message from its inbox or a client's context.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from ..values.snapshot import fingerprint
+from ..values.traits import Shape
+from .format.entries import HEADER, OUTCOME, ROOT, Entry, load
+from .format.shapes import shape_of
+from .requests import MARK
+from .store import Row
+
+SEAL = "#seal-"
+OUTSIDE = ""
+SENT = "sent"
+SCREENED = "screened"  # stands for the hash of a run's message that may be replaced
+
+# Listed is what stays of an entry, so that a new field cannot leak.
+_SAYS_NOTHING = (
+    *("state", "name", "kind", "at", "took", "shape", "role", "label", "outer", "model", "calls"),
+    *("withheld", "usage", "budgets", "once", "revision", "completed", "rejected", "cycles"),
+    "score",
+)
+_MAY_QUOTE = ("StoppedByFinish", "StoppedByError", "StoppedByPermission")
+_OPENS_THE_RUN = (f"{ROOT}:memory-", f"{ROOT}:workspace")  # read even if all steps are skipped
+_NO_WORK = {"output": None, "path": ""}  # of an outcome
+_AFTER_A_CALL = re.compile("[:#]")
+
+
+def message_hash(header: Entry, value: object) -> str:
+    """Return what stands for a run's message, in its JSON form, once that has been replaced."""
+    return fingerprint([header["nonce"], value])
+
+
+def keys_above(key: str) -> Iterator[str]:
+    while key := key.rpartition("/")[0]:
+        yield key
+
+
+def emptied(entry: Entry) -> Entry:
+    """Return the entry of a call or an effect, with nothing that was said."""
+    kept = {name: value for name, value in entry.items() if name in _SAYS_NOTHING}
+    if "check" in entry:  # which marks an effect; a hash of a short secret would give it away
+        kept["check"] = ""
+    if "error" in entry:
+        kept["error"] = {"classes": entry["error"]["classes"], "text": ""}
+    if "stopped" in entry and entry["stopped"]["type"] not in _MAY_QUOTE:
+        kept["stopped"] = entry["stopped"]
+    return kept
+
+
+def may_go_on(run_id: str, rows: Sequence[Row], *, is_completed: bool) -> bool:
+    """Say whether `retry_failed` or a larger budget could still do more with this ended work."""
+    if not is_completed and any('"refusal":[' in row.body for row in rows):
+        return True
+    collected = [row.key for row in rows if row.body.startswith('{"state":"collected"')]
+    if not (collected and is_completed):
+        return bool(collected)
+    # A contest that has found its winner has no use for the candidates that failed.
+    above = {key for each in collected for key in keys_above(each)}
+    calls = ((row.key, load(run_id, row.key, row.body)) for row in rows if row.key in above)
+    contests = {key for key, entry in calls if shape_of(entry) is Shape.CONTEST}
+    return any(contests.isdisjoint(keys_above(key)) for key in collected)
+
+
+class UncheckedText:
+    """What the guards of one run have left in its journal. It is true if they have left any."""
+
+    def __init__(self, run_id: str, header: Entry, rows: Sequence[Row]) -> None:
+        self._run_id = run_id
+        self._header = header
+        self._rows = rows
+        self._marks = {key: load(run_id, key, body) for _, key, body in rows if SEAL in key}
+        self._sources = {mark["source"] for mark in self._marks.values() if "source" in mark}
+        if header["guards"] == "message":  # its mark may have been pruned
+            self._sources.add(OUTSIDE)
+        self._screened = {  # the guards whose steps were given a checked message
+            key.removesuffix(f"{SEAL}input")
+            for key, mark in self._marks.items()
+            if key.endswith(f"{SEAL}input") and "open" not in mark
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self._sources) or any("open" in mark for mark in self._marks.values())
+
+    def replacements(self, *, is_aborted: bool) -> dict[str, Entry]:
+        """Return the entries that take the place of those which may hold it, the header too."""
+        withheld = {key for _, key, body in self._rows if '"withheld":true' in body}
+        changed: dict[str, Entry] = {}
+        first = None
+        for position, key, body in self._rows:
+            call = _AFTER_A_CALL.split(key, 1)[0]
+            if call.partition("/")[0] != ROOT or key == ROOT or key in self._screened:
+                continue
+            is_sent = "#sent-" in key and SENT in self._sources
+            if is_sent or call in withheld or self._is_in_a_source(call):
+                entry = load(self._run_id, key, body)
+                if (blank := self._blanked(key, entry)) != entry:
+                    changed[key] = blank
+                    first = first or position
+        if is_aborted:
+            changed |= self._without_work_so_far()
+        header = self._new_header()
+        is_whole = header == self._header
+        # A fork needs all the entries before its point.
+        header["emptied"] = (first or self._rows[-1].position) if is_whole else 0
+        return changed | {HEADER: header}
+
+    def _is_in_a_source(self, call: str) -> bool:
+        for above in keys_above(call):
+            if above in self._sources:
+                return True
+            if above in self._screened:
+                return False
+        return OUTSIDE in self._sources
+
+    def _blanked(self, key: str, entry: Entry) -> Entry:
+        if key.startswith(_OPENS_THE_RUN):
+            return entry | {"check": SCREENED} if "check" in entry else entry
+        if "#" not in key:
+            return emptied(entry)
+        if MARK in key:
+            known = {name: entry[name] for name in ("agent", "at", "model") if name in entry}
+            return known | {"previous": None, "kept": 0, "messages": []}
+        if "#sent-" in key:  # one that is unread goes back to its sender
+            taken = {"value": None, "taker": entry["taker"], "position": entry["position"]}
+            return taken if entry["taker"] else entry
+        if "#loop" in key:
+            return {}
+        return entry | {"check": ""} if SEAL in key and "check" in entry else entry
+
+    def _without_work_so_far(self) -> dict[str, Entry]:
+        """A run that stopped inside a guard reports the step before it, which made its message."""
+        guards = {key.partition("#")[0] for key, mark in self._marks.items() if "source" in mark}
+        found = {
+            key: load(self._run_id, key, body)
+            for _, key, body in self._rows
+            if key in guards or key in (ROOT, OUTCOME)
+        }
+        outcome = found.pop(OUTCOME, None)
+        if outcome is None or "history" in outcome:  # a loop reports its draft
+            return {}
+        if all(found[key]["state"] == "ended" for key in guards & found.keys()):
+            return {}
+        return {ROOT: emptied(found[ROOT]), OUTCOME: emptied(outcome) | _NO_WORK}
+
+    def _new_header(self) -> Entry:
+        header = dict(self._header)
+        if SENT in self._sources and "client" in header:
+            header["client"] = header["client"] | {"context": []}
+        if OUTSIDE in self._sources and not header.get("screens"):
+            header["screens"] = message_hash(header, header["message"]["value"])
+            header["message"] = {"value": self._checked_message()}
+        return header
+
+    def _checked_message(self) -> object:
+        """Return what a guard made of the run's message, if that went straight to it."""
+        marks = (mark for mark in self._marks.values() if mark.get("source") == OUTSIDE)
+        return next(marks, {}).get("shown") if "hides_message" in self._header else None
