@@ -354,7 +354,7 @@ async def test_a_hooks_answers_stay_with_their_items_in_a_replay(run):
     flow, replies = MapFlow(draft).hook(after_step=review), iter(["yes", "no"])
     for _ in range(2):
         await flow.call(["a", "b"], **run, human=lambda _: next(replies))
-    assert sorted(answers) == [("a", "no"), ("a", "no"), ("b", "yes"), ("b", "yes")]
+    assert sorted(answers) == [("a", "no"), ("b", "yes")]
 
 
 @pytest.mark.parametrize("hook", ["before_step", "before_call"])

@@ -72,8 +72,11 @@ class RecordedMemories:
         # A fork reads memories, but what it says stays in copies of its own.
         self._is_fork = "forked_from" in journal.header
         self._copies: dict[Memory, Contents] = {}
+        self.starts: dict[tuple[Memory, str | None], str] = {}
 
-    async def starting_from(self, call: Call, memory: Memory, view: View) -> dict[str, Messages]:
+    async def starting_from(
+        self, call: Call, memory: Memory, name: str | None, view: View, key: str | None
+    ) -> dict[str, Messages]:
         """Return the view of the memory as it was when the run first came here.
 
         A chat makes a run of each turn, and each would keep a copy of all the turns before it. So
@@ -82,7 +85,7 @@ class RecordedMemories:
         journal = self._journal
         record = record_of(call)
         assert record is not None
-        key = record.effect_key("memory")
+        key = self.starts[memory, name] = key or record.effect_key("memory")
         found = await self._recorded(record, key, memory, view)
         journal.requests.note_memory(key, getattr(memory, "id", None), found)
         if self._is_fork:

@@ -34,6 +34,7 @@ from .record import WORKING, CallRecord, Working
 from .replay import Action, Case, decide
 from .rivals import take_start
 from .set_order import has_loose_order, with_recorded_order
+from .skipped import SkippedCode, replay_skipped
 
 _MOST_LISTED = 2000  # characters of what a step was given, in the listing of its unknown outcome
 
@@ -92,6 +93,10 @@ class RecordedEffect(Working):
                     self._share_replayed(entry, clash)
                 if "delegated" in entry and self._once and self._once.only_delegates:
                     return await self._replay_children(entry)
+                if "children" in entry:
+                    await replay_skipped(record, entry)
+                else:
+                    self._replay_skipped(entry)
                 return self._replay(entry)
             case Action.RUN:
                 pass
@@ -118,9 +123,9 @@ class RecordedEffect(Working):
         return await self._perform(self._effect.work)
 
     async def _may_have_left_no_entry(self) -> bool:
-        """A decision is free to make again, and a hook that awaits agents runs round them."""
+        """A decision is free to make again, and work that awaits agents may run round them."""
         effect = self._effect
-        return not effect.wait or (not effect.final and await self.record.has_awaited())
+        return not effect.wait or (effect.final is not True and await self.record.has_awaited())
 
     def _go_live(self) -> None:
         if self._tag or not self.record.calls_agents:
@@ -229,7 +234,6 @@ class RecordedEffect(Working):
             SkippedTurns.replay(self._call, conversations_from_json(entry["turns"]))
 
     def _replay(self, entry: Entry) -> Any:
-        self._replay_skipped(entry)
         if not self._tag:
             self.record.is_leaf = True
             restore_ending(self._call.result, entry)
@@ -271,9 +275,12 @@ class RecordedEffect(Working):
         if self._tag:
             record.announce()
         before, token = call.result.usage, WORKING.set(self)
-        turns = None
+        turns = code = None
         if self._once and not self._tag:
             turns = SkippedTurns(call, may_be_replayed=self._once.only_delegates)
+        elif self._effect.final:
+            code = SkippedCode(record)
+            work = partial(code.run, work)
         try:
             value = await work(self._effect.given)
             if not self._tag:
@@ -287,13 +294,23 @@ class RecordedEffect(Working):
             raise
         finally:
             WORKING.reset(token)
-        if self._effect.final or self._once or not self.children:
+        if code is not None and code.has_children:
+            if self._effect.final is True or (self._can_store(value) and not code.has_left_work):
+                return await self._record_value(value, code.fields())
+        elif self._effect.final or self._once or not self.children:
             return await self._record_value(value, self._skipped(before, turns))
         if not self._tag and record.order is not None:
             record.order.finish()
         if not self._tag and has_loose_order(value):
             return await with_recorded_order(call, value)
         return value
+
+    def _can_store(self, value: Any) -> bool:
+        try:
+            self._codec.encode(value, self._base)
+        except Unstorable:
+            return False
+        return True
 
     def _is_pausing(self, error: BaseException) -> bool:
         """Say whether an approved effect is ending only because its children wait for a person."""

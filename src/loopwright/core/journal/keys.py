@@ -43,6 +43,11 @@ class ChildKeys:
             segment = f"{name}-{number}"
         return segment
 
+    def pass_over(self, segment: str) -> None:
+        """Count a segment as given, because the code that would ask for it is skipped."""
+        if not self.has_given(segment):
+            self._given_early.add(segment)
+
     def has_given(self, segment: str) -> bool:
         name, _, number = segment.rpartition("-")
         return self.counts.get(name, 0) >= int(number) or segment in self._given_early

@@ -24,6 +24,7 @@ from .moves import check_move
 from .order import ChildOrder
 from .reader import IN_STORE
 from .record import CallRecord, record_above
+from .skipped import admit_if_skipped
 
 
 def recording(journal: Journal, proceed: Handler) -> Handler:
@@ -78,6 +79,7 @@ async def _awaited_child(call: Call, parent: CallRecord) -> CallRecorder:
     parent.order = parent.order or ChildOrder(journal, parent.call, parent.key, parent.keys)
     segment = await parent.keys.next_segment_in_order(call, given_hash)
     parent.admit()
+    admit_if_skipped(parent, call, segment)
     recorder = CallRecorder(call, journal, parent, segment)
     recorder.known_hash = given_hash
     if type(call.message) not in SCALARS:

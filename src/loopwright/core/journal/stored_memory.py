@@ -51,6 +51,11 @@ class _Memories:
             self._keep(memory)
             return memory
 
+    def find(self, identity: str, memory_id: str) -> StoredMemory | None:
+        with self._lock:
+            named = [each for each in self._in_use.values() if each.id == memory_id]
+        return next((each for each in reversed(named) if each.store.identity == identity), None)
+
     def unload(self, store: Store) -> None:
         with self._lock:
             for (owner, _), memory in list(self._in_use.items()):
@@ -78,6 +83,14 @@ if hasattr(os, "register_at_fork"):  # a lock that the parent holds would never 
 def unload_memories(store: Store) -> None:
     """Let go of the conversations that were kept loaded for a store, which is being closed."""
     _memories.unload(store)
+
+
+def find_stored_memory(identity: str, memory_id: str, *, at_hand: Store) -> Memory | None:
+    """Return a memory by its store's identity, as the very object that this process has of it."""
+    memory = _memories.find(identity, memory_id)
+    if memory is None and at_hand.identity == identity:
+        return stored_memory(at_hand, memory_id)
+    return memory
 
 
 def stored_memory(store: Store, memory_id: str) -> Memory:

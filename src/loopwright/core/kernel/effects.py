@@ -11,7 +11,7 @@ import anyio.lowlevel
 from ..runtime.tasks import uninterrupted
 from .call import Call, Lane
 from .once import AT_MOST_ONCE, Claim, Once, Start, take_over
-from .protocols import Codec, Decision, Effect
+from .protocols import Codec, Decision, Effect, Final
 from .scope import Key
 
 Work = Callable[[Any], Awaitable[Any]]
@@ -30,7 +30,7 @@ def effect(
     once: Once | bool = False,
     *,
     wait: bool = True,
-    final: bool = False,
+    final: Final = False,
 ) -> Awaitable[Any]:
     """Do `work(given)`. In a stored run, record its value or its failure, or replay them.
 
@@ -38,7 +38,7 @@ def effect(
     in which they start. `given` is hashed, and a replay with another one is a `ReplayError`.
     What the call spends meanwhile is recorded with it. If `work` calls an agent, it is no leaf:
     nothing is recorded, and it runs again around its recorded children. But a `final` value is
-    recorded all the same, and a replay skips them.
+    recorded all the same, and a replay skips them. With `"if storable"`, another is no error.
 
     Without `wait`, the value is stored with the next write, and so before any effect that rests
     on it. That suits a decision that costs nothing to make again.

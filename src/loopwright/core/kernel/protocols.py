@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
 
 from ..values.request import SentRequest
 from ..values.stops import Stopped
@@ -14,6 +14,8 @@ from ..values.usage import Usage
 if TYPE_CHECKING:
     from .call import Call
     from .once import Once
+
+Final = bool | Literal["if storable"]
 
 
 class Codec(Protocol):
@@ -37,7 +39,7 @@ class Effect:
     codec: Codec | None
     once: Once | None
     wait: bool
-    final: bool
+    final: Final
 
 
 @dataclass(slots=True)

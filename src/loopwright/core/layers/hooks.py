@@ -114,7 +114,7 @@ async def alter(call: Call, name: str, message: Any, prefix: str = "") -> Any:
     """Pass a message through the hooks of this name, recording what each returns."""
     for hook in _chain(call, name):
         work = partial(_altered, call, name, hook)
-        message = await effect(call, work, message, prefix + name, hook.codec)
+        message = await effect(call, work, message, prefix + name, hook.codec, final="if storable")
     return message
 
 

@@ -114,6 +114,7 @@ class _TrackedEffect:
         self._has_run = True
         self._share()
         old = await tree.settled()
+        awaited = self._call.unplanned
         # A tagged effect is a model request or a hook. Few use the files, and those ask for them.
         # While a question waits, it is people who write.
         is_idle = self._effect.tag or self._call.traits.shape is Shape.QUESTION
@@ -130,7 +131,8 @@ class _TrackedEffect:
             raise
         if use is not None:
             tree.uses.remove(use)
-        if use is not None or tree.may_have_changed:
+        skips_children = self._effect.final and self._call.unplanned != awaited
+        if use is not None or skips_children or tree.may_have_changed:
             await off_loop(lambda: self._note_edit(old))
         self._share()
         return value

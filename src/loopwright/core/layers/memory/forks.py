@@ -74,6 +74,10 @@ class ConversationFork:
             self._bases[key] = self.read(key)
         self.written[key] = history
 
+    def base_of(self, key: ConversationKey) -> History | None:
+        """Return a conversation as it was before this fork wrote to it."""
+        return self._bases[key]
+
     def unwrite(self, key: ConversationKey) -> None:
         self.written.pop(key, None)
         self._bases.pop(key, None)

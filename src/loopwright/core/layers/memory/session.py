@@ -33,8 +33,12 @@ _LATE_WRITE_SECONDS = 0.5  # how long a call that is out of time waits for its l
 class RunMemories(Protocol):
     """A stored run's part in using a memory, which `journal/conversations.py` implements."""
 
-    async def starting_from(self, call: Call, memory: Memory, view: View) -> dict[str, Messages]:
-        """Return the view of the memory as it was when the run first came here."""
+    starts: dict[tuple[Memory, str | None], str]  # the key under which each view is recorded
+
+    async def starting_from(
+        self, call: Call, memory: Memory, name: str | None, view: View, key: str | None
+    ) -> dict[str, Messages]:
+        """Return the view of the memory as it was when the run first came here, or to `key`."""
 
     def author(self, call: Call) -> Author:
         """Return what identifies the call in every resume."""
@@ -149,7 +153,7 @@ class Session(ConversationFork):
         self._opened.add(memory)
 
     async def starting_from(
-        self, call: Call, memory: Memory, name: str | None
+        self, call: Call, memory: Memory, name: str | None, key: str | None = None
     ) -> dict[str, Messages]:
         """Return one of the memory's conversations, or all, without what this call has put in."""
 
@@ -162,7 +166,7 @@ class Session(ConversationFork):
 
         if (run := RUN_MEMORIES.of(call)) is None:
             return view(log_of(memory).contents)
-        return await run.starting_from(call, memory, view)
+        return await run.starting_from(call, memory, name, view, key)
 
     async def report(self, key: ConversationKey, history: History) -> None:
         """Write finished turns at once, before it is known whether their branch will be kept.
