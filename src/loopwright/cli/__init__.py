@@ -1,4 +1,15 @@
-"""The `loopwright` command."""
+"""The `loopwright` command. Each subcommand is in `commands/`, and the rest is what they share.
+
+Where to look:
+
+    loading.py, parameters.py  find a flow, and change it as `--parameters` and `--set` ask
+    options.py, workspace.py   the other options that several commands take
+    message.py, outcome.py     read a run's message, and report how it ended
+    rows.py, bar.py, space.py  run a dataset under a progress bar, and read a tuning's space
+    following.py               print a stored run's events as they come
+    listening.py               a server's address and token
+    streams.py, exits.py       what goes to which stream, and exit codes and signals
+"""
 
 from __future__ import annotations
 

@@ -102,12 +102,13 @@ def _find(target: str, noun: str) -> tuple[Any, str]:
 def user_frames(error: BaseException) -> list[traceback.FrameSummary]:
     """Return a traceback's frames from where the library last called the user's code."""
     frames: list[traceback.FrameSummary] = []
-    ours = False
+    follows_ours = False
     for frame in traceback.extract_tb(error.__traceback__):
         if frame.filename.startswith(_OURS):
-            ours = True
+            follows_ours = True
         elif not frame.filename.startswith("<frozen") and not _is_library_frame(frame):
-            frames, ours = [frame] if ours else [*frames, frame], False
+            frames = [frame] if follows_ours else [*frames, frame]
+            follows_ours = False
     return frames
 
 

@@ -111,13 +111,13 @@ def store_file(location: str) -> Path | None:
     return store.path if isinstance(store := open_store(location), SQLiteStore) else None
 
 
-def read_store(location: str, read: Callable[[SQLStore], Awaitable[T]]) -> T:
-    """Read from a store that must already exist."""
+def use_store(location: str, action: Callable[[SQLStore], Awaitable[T]]) -> T:
+    """Open a store that must already exist, and return what `action` makes of it."""
     from ..stores import open_store
 
     async def work() -> T:
         async with open_store(location, create=False) as store:
-            return await read(store)
+            return await action(store)
 
     try:
         return asyncio.run(work())
@@ -129,7 +129,7 @@ def read_store(location: str, read: Callable[[SQLStore], Awaitable[T]]) -> T:
 
 def stored_run(location: str, run_id: str, *, steps: bool = True) -> StoredRun:
     try:
-        return read_store(location, lambda store: read_run(run_id, store=store, steps=steps))
+        return use_store(location, lambda store: read_run(run_id, store=store, steps=steps))
     except UnknownRunError:
         raise CommandError(
             f"There is no run {run_id!r} in {location}. `loopwright runs` lists them."

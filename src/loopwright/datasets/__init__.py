@@ -9,6 +9,11 @@ Where to look:
     out_file.py, formats.py    write any results beside their rows, safely and in order
     batch_output.py, lines.py  a batch's own fields, and which of its earlier lines stay
     evaluator.py               scores any flows on any rows, and holds the replies that they share
+    scoring.py, trials.py      score one run and its drafts, and say how stricter rules would end it
+    results.py, stats.py       a flow's figures; `equal_cost.py` compares two at the same spending
+    findings.py, tables.py     an evaluation in words and tables; `page.py` and `chart.py` draw it
+    saved.py, out_rows.py      an evaluation as a file to load, and as a line for each row
+    tuning/                    `tune`, on the same evaluator
 """
 
 from typing import TYPE_CHECKING

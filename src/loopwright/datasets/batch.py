@@ -17,11 +17,12 @@ from ..core.values.errors import Paused
 from ..core.values.question import Question
 from ..core.values.result import Result
 from ..core.values.usage import NOTHING_SPENT, Usage
-from .batch_output import IfChanged, Output, row_name
+from .batch_output import BatchOutput, IfChanged
 from .cases import Case, Cases, Column, Rows
 from .lines import describe
 from .out_file import OutFile
 from .runner import RowOptions, Runner, status_of
+from .versions import row_name
 
 _KEPT_ERRORS = 10
 
@@ -97,7 +98,7 @@ class Batch:
     def __init__(self, flow: AgentLike, concurrency: int, options: Mapping[str, Any]) -> None:
         self._flow = as_agent(flow)
         self.runner = Runner(concurrency, options)
-        self._out: Output | None = None
+        self._out: BatchOutput | None = None
         self._counts: Counter[str] = Counter()
         self._usage = NOTHING_SPENT
         self._skipped = 0
@@ -135,7 +136,7 @@ class Batch:
             await cases.load(rows)
             if file is not None:
                 version = self.runner.version_of(self._flow)
-                self._out = Output(stack.enter_context(file), cases, self._flow.name, version)
+                self._out = BatchOutput(stack.enter_context(file), cases, self._flow.name, version)
                 await self._out.keep_earlier(if_changed, self._skip)
             work = partial(self._run_row, cases)
             await self.runner.work_through(cases.pending(), work, cases.count - self._skipped)

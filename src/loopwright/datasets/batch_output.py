@@ -17,17 +17,13 @@ from .cases import Case, Cases
 from .formats import InputColumns, Line
 from .lines import COLUMNS, FIELDS, earlier_columns, earlier_lines, outcome_of, usage_in
 from .out_file import OutFile
-from .versions import run_id_of
+from .versions import row_name, run_id_of
 
 IfChanged = Literal["refuse", "redo", "keep"]
 
 _SAMPLED_LINES = 3  # each costs a pass over the rows
 _REDO = 'if_changed="redo" (--if-changed redo)'
 _KEEP = 'if_changed="keep" (--if-changed keep)'
-
-
-def row_name(flow_name: str, digest: str) -> str:
-    return f"{flow_name}-{digest}"
 
 
 @dataclass
@@ -40,7 +36,7 @@ class _Tally:
     unmatched: list[tuple[Any, str]] = field(default_factory=list)  # a few keys and digests
 
 
-class Output:
+class BatchOutput:
     """Puts each row's outcome in the file, after the row's own columns."""
 
     def __init__(self, file: OutFile, cases: Cases, flow_name: str, version: str) -> None:
@@ -58,10 +54,9 @@ class Output:
 
     def add(self, case: Case, result: Result[Any]) -> None:
         version = self.version_for(case.number)
-        run_id = run_id_of(row_name(self._flow_name, case.digest), version)
-        if result.run_id == row_name(self._flow_name, case.digest):  # release 0.2 began it
-            run_id = result.run_id
-        files = {name: getattr(result.changes, name, None) for name in self._file_columns}
+        name = row_name(self._flow_name, case.digest)
+        run_id = name if result.run_id == name else run_id_of(name, version)  # see `ADOPTED_BY`
+        files = {each: getattr(result.changes, each, None) for each in self._file_columns}
         self._write(case.number, files | outcome_of(result, run_id, version))
 
     async def keep_earlier(self, if_changed: IfChanged, skip: Callable[[str, Usage], None]) -> None:

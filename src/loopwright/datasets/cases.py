@@ -22,8 +22,8 @@ from .workspaces import RowWorkspaces, settings_of
 if TYPE_CHECKING:
     from sqlite3 import Connection
 
-Row = Mapping[str, Any]
-Rows = Iterable[Row] | AsyncIterable[Row]
+InputRow = Mapping[str, Any]
+Rows = Iterable[InputRow] | AsyncIterable[InputRow]
 Column = str | Callable[[Any], Any] | None
 
 _SCHEMA = """
@@ -41,7 +41,7 @@ class Case(NamedTuple):
     number: int
     key: Any
     digest: str
-    row: Row
+    row: InputRow
     message: Any
     problem: Exception | None  # why it has no message, or no workspace
     workspace: Workspace | None = None
@@ -71,7 +71,7 @@ class Cases:
         self.key = key
         self.workspaces = workspaces
         self._database = temporary_database(_SCHEMA)
-        self._objects: dict[int, tuple[Any, Row]] = {}  # rows that a copy could not stand for
+        self._objects: dict[int, tuple[Any, InputRow]] = {}  # rows that a copy could not stand for
         self._problem_of_all: Exception | None = None  # the first, while no row has a message
         self.count = 0
         self.columns: dict[Any, None] = {}
@@ -126,7 +126,7 @@ class Cases:
         workspace, lack = await self._workspace_of(row)
         return Case(number, key, digest, row, message, problem or lack, workspace)
 
-    def row(self, number: int) -> tuple[Any, Row]:
+    def row(self, number: int) -> tuple[Any, InputRow]:
         """Return a row's key and the row, which no step has seen if it is plain data."""
         query = "SELECT body FROM cases WHERE number = ?"
         (body,) = self._database.execute(query, (number,)).fetchone()
@@ -178,7 +178,7 @@ class Cases:
         if self.count % 100 == 0:
             await anyio.lowlevel.checkpoint()
 
-    async def _workspace_of(self, row: Row) -> tuple[Workspace | None, Exception | None]:
+    async def _workspace_of(self, row: InputRow) -> tuple[Workspace | None, Exception | None]:
         try:
             return await self.workspaces.of(row), None
         except Exception as error:
@@ -187,7 +187,7 @@ class Cases:
             return None, error
 
     def _add(
-        self, key: Any, row: Row, message: Any, content: str, problem: Exception | None
+        self, key: Any, row: InputRow, message: Any, content: str, problem: Exception | None
     ) -> None:
         execute = self._database.execute
         name = _name(key)
@@ -210,7 +210,7 @@ class Cases:
                 "the rows numbered."
             )
 
-    async def _key_of(self, row: Row) -> Any:
+    async def _key_of(self, row: InputRow) -> Any:
         if self.key is None:
             return self.count
         try:
@@ -222,7 +222,7 @@ class Cases:
             raise ConfigError(f"Row {self.count} has an empty key. Give every row a key.")
         return key.strip() if isinstance(key, str) else key
 
-    async def _message_of(self, row: Row) -> tuple[Any, Exception | None]:
+    async def _message_of(self, row: InputRow) -> tuple[Any, Exception | None]:
         if self._message is None and len(row) != 1:
             return dict(row), None
         try:
@@ -235,7 +235,7 @@ class Cases:
         return dict(message) if isinstance(message, TableRow) else message, None
 
 
-def cell(row: Row, column: str) -> Any:
+def cell(row: InputRow, column: str) -> Any:
     """Return a row's value, or raise `UnknownColumn` with the names that it has."""
     if (own := find_column(row, column)) is None:
         names = list(map(str, row))
@@ -246,7 +246,7 @@ def cell(row: Row, column: str) -> Any:
     return row[own]
 
 
-async def _pick(row: Row, column: str | Callable[[Any], Any]) -> Any:
+async def _pick(row: InputRow, column: str | Callable[[Any], Any]) -> Any:
     value = column(row) if callable(column) else cell(row, column)
     return await value if type(value) is not str and isawaitable(value) else value
 

@@ -20,6 +20,15 @@ def colour(index: int) -> str:
     return "#" + "".join(f"{round(share * 255):02x}" for share in shares)
 
 
+def percent_tick(share: float) -> str:
+    return f"{100 * share:.4g}%"
+
+
+def spending_tick(unit: str | None, amount: float) -> str:
+    digits = f"{amount:,.9f}".rstrip("0").rstrip(".")
+    return f"${digits}" if unit == "cost" else digits
+
+
 class Point(NamedTuple):
     x: float
     y: float

@@ -27,8 +27,9 @@ from .results import FlowEvaluation, total_usage
 from .runner import Runner
 from .scoring import Grade, ScoredLoop, Scorer, ScorerLike, TrialScoring, unscored
 from .trials import Example, Trial
+from .versions import row_name
 
-_EARLY_RUNS = 20
+_EARLY_RUNS = 20  # within which a negative score is refused even before any run has failed
 
 
 class _Job(NamedTuple):
@@ -92,6 +93,7 @@ class Evaluator:
         self._shared: dict[tuple[int, int], _SharedRow] = {}
         self._trials: dict[_Job, Trial] = {}
         self._calls: dict[str, list[Usage]] = defaultdict(list)  # unscored ones, by content
+        self._may_share = True  # whether another run may yet want a reply
         self._lowest_score = 0.0
         self._first_failure: str | None = None
 
@@ -170,7 +172,7 @@ class Evaluator:
         content = fingerprint([agent.name, message])
         digest = fingerprint([content, len(self._calls[content])])[:24]
         case = Case(0, digest, digest, {}, message, None)
-        name = f"{agent.name}-{digest}"
+        name = row_name(agent.name, digest)
         results: list[Result[Any]] = []
 
         async def work(_: None) -> None:
@@ -281,8 +283,8 @@ class Evaluator:
         # except on a worker, which keeps the drafts only for an evaluation.
         flow = self._flows[name]
         if (name, repeat) == (flow.name, 0) and not _is_remote(flow):
-            return f"{name}-{case.digest}"
-        return f"{name}-{fingerprint([case.digest, flow.name, repeat])[:24]}"
+            return row_name(name, case.digest)
+        return row_name(name, fingerprint([case.digest, flow.name, repeat])[:24])
 
     def _check_scale(self, trial: Trial) -> None:
         """Refuse to score a failure 0 once work that did not fail has scored less.

@@ -33,7 +33,7 @@ _SIGNIFICANCE = 0.05
 _UNITS = {"cost": "cost", "total_tokens": "tokens", "requests": "requests", None: "cost"}
 
 
-class Contest(NamedTuple):
+class Matchup(NamedTuple):
     """The first flow against another: at equal cost, or as they ran if an `obstacle` bars that.
 
     It rests on so many `rows`, and `costs` are those of one run on them.
@@ -116,10 +116,10 @@ class Findings:
         return {flow.name: self._of_loop(flow) for flow in self.featured if len(flow.by_cycle) > 1}
 
     @cached_property
-    def contests(self) -> list[Contest]:
+    def matchups(self) -> list[Matchup]:
         """The first flow against each of the others, the best of those first."""
         first = self.flows[0]
-        contests = []
+        matchups = []
         for other in self.ranked:
             if other is first or (flows := scored_in_both(first, other)) is None:
                 continue
@@ -129,8 +129,8 @@ class Findings:
             rows = len(sides[0].scores)
             costs = self.per_run(sides[0].usage, rows), self.per_run(sides[1].usage, rows)
             names = first.name, other.name
-            contests.append(Contest(names, paired(*sides), obstacle, rows, costs))
-        return contests
+            matchups.append(Matchup(names, paired(*sides), obstacle, rows, costs))
+        return matchups
 
     @cached_property
     def answers(self) -> list[str]:
@@ -139,7 +139,7 @@ class Findings:
         featured = {flow.name for flow in self.featured}
         answers = list(self._of_best()) if len(self.flows) > 1 else []
         answers += [each.sentence for name, each in self.loops.items() if name == first.name]
-        answers += [self._of_contest(each) for each in self.contests if each.names[1] in featured]
+        answers += [self._of_matchup(each) for each in self.matchups if each.names[1] in featured]
         answers += [each.sentence for name, each in self.loops.items() if name != first.name]
         span = f"95% interval {self.interval(first.interval)}"
         return answers or [f"{first.name} scores {self.score(first.mean)} ({span})."]
@@ -179,7 +179,9 @@ class Findings:
         return " to ".join(map(self.score, interval)) if math.isfinite(interval[0]) else "unknown"
 
     def change(self, value: float) -> str:
-        return f"{value * 100:+.1f}" if self.is_share else f"{'+' * (value >= 0)}{_number(value)}"
+        if self.is_share:
+            return f"{value * 100:+.1f}"
+        return f"+{_number(value)}" if value >= 0 else _number(value)
 
     def difference(self, comparison: Comparison) -> str:
         """Return a difference with its interval, such as `+4.0 points (+1.2 to +6.8)`."""
@@ -187,7 +189,8 @@ class Findings:
         span = f" ({self.change(low)} to {self.change(high)})" if math.isfinite(low) else ""
         if span and not low <= 0 <= high and not is_clear(comparison):
             span = f"{span[:-1]}, but p = {comparison.p_value:.2g})"
-        return f"{self.change(comparison.difference)}{' points' * self.is_share}{span}"
+        unit = " points" if self.is_share else ""
+        return f"{self.change(comparison.difference)}{unit}{span}"
 
     def per_run(self, usage: Usage, rows: int | None = None) -> float:
         """Return the mean spending of one run, in `unit`."""
@@ -309,26 +312,26 @@ class Findings:
         end = f" (to {self.score(last.mean)})" if last.mean != enough.mean else ""
         return f"{gain}; there is no clear gain in {later}{end}{extra}."
 
-    def _of_contest(self, contest: Contest) -> str:
-        comparison = contest.comparison
-        a, b = contest.sides
-        terms = "At equal cost" if contest.obstacle is None else "As they ran"
-        if contest.rows < self.rows:
-            terms += f", on the {format_count(contest.rows, 'row')} that both have a score for"
+    def _of_matchup(self, matchup: Matchup) -> str:
+        comparison = matchup.comparison
+        a, b = matchup.sides
+        terms = "At equal cost" if matchup.obstacle is None else "As they ran"
+        if matchup.rows < self.rows:
+            terms += f", on the {format_count(matchup.rows, 'row')} that both have a score for"
         why = (
-            f" The costs are not matched: {contest.obstacle}."
-            if contest.obstacle and self.unit
+            f" The costs are not matched: {matchup.obstacle}."
+            if matchup.obstacle and self.unit
             else ""
         )
         if not comparison.wins and not comparison.losses:
             return f"{terms}, {a} and {b} score the same on every row.{why}"
         if not is_clear(comparison):
             return (
-                f"{terms}, {format_count(contest.rows, 'row')} cannot tell {a} from {b}: the "
+                f"{terms}, {format_count(matchup.rows, 'row')} cannot tell {a} from {b}: the "
                 f"difference is {self.difference(comparison)}.{why}"
             )
-        winner, loser = contest.names[:: 1 if comparison.difference > 0 else -1]
-        costs = dict(zip(contest.names, contest.costs, strict=True))
+        winner, loser = matchup.names if comparison.difference > 0 else matchup.names[::-1]
+        costs = dict(zip(matchup.names, matchup.costs, strict=True))
         if why and costs[winner] < costs[loser]:  # so its lead was not bought
             why = f" {winner} also spends {1 - costs[winner] / costs[loser]:.0%} less."
         verb = "beats" if comparison.difference > 0 else "loses to"

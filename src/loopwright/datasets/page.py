@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..core.values.history import CycleRecord
 from ..core.values.usage import NOTHING_SPENT
 from ..observe.formatting import format_cost, format_count
 from ..observe.templates import render
-from .chart import Axis, Chart, Point, Series, colour
+from .chart import Axis, Chart, Point, Series, colour, percent_tick, spending_tick
 from .findings import Findings
 from .results import CycleEstimate, Estimate, FlowEvaluation, as_run, trials_of
-from .tables import confusion_table, contests_table, cycles_table, flows_table
+from .tables import confusion_table, cycles_table, flows_table, matchups_table
 
 # How many entries a list has, for a flow that the findings speak of and for any other.
 _MOST_LISTED = 50
@@ -22,7 +23,7 @@ _MOST_NAMED = 8  # flows in a chart's legend
 _MOST_BANDS = 3  # more intervals than this hide each other
 
 
-class Listing(NamedTuple):
+class Excerpt(NamedTuple):
     shown: Sequence[Any]
     total: int
 
@@ -50,7 +51,7 @@ class EvaluationView:
         self._named = findings.by_interest[:_MOST_NAMED]
         self.ranking = flows_table(findings)
         self.ranking_colours = [self.colours[flow.name] for flow in findings.ranked]
-        self.contests = contests_table(findings) if findings.contests else None
+        self.matchups = matchups_table(findings) if findings.matchups else None
         self.charts = [each for each in (self._by_cycle(), self._by_cost()) if each]
         self.parts = [FlowView(findings, flow, self.colours[flow.name]) for flow in findings.ranked]
 
@@ -63,7 +64,8 @@ class EvaluationView:
         alone = sum((flow.usage for flow in findings.flows), findings.scorer_usage)
         if alone != NOTHING_SPENT:
             figures["requests made"] = f"{findings.spent.requests:,}"
-            figures["paid"] = "~" * findings.spent.estimated + format_cost(findings.spent.cost)
+            about = "~" if findings.spent.estimated else ""
+            figures["paid"] = about + format_cost(findings.spent.cost)
         if findings.scorer_usage != NOTHING_SPENT:
             figures["cost of the scorer"] = format_cost(findings.scorer_usage.cost)
         if (reused := alone.requests - findings.spent.requests) > 0:
@@ -119,8 +121,7 @@ class EvaluationView:
             name, style = (flow.name, "") if is_named else ("", "faint")
             series.append(Series(points, scores, self.colours[flow.name], name, style))
         amounts = [0, *(findings.per_run(each.usage) for each in everything)]
-        dollars = "$" * (findings.unit == "cost")
-        costs = Axis(amounts, lambda tick: dollars + f"{tick:,.8f}".rstrip("0").rstrip("."))
+        costs = Axis(amounts, partial(spending_tick, findings.unit))
         others = len(findings.flows) - len(self._named)
         note = f"and {others:,} more: point at one for its name" if others else ""
         unit = findings.unit_name
@@ -129,7 +130,7 @@ class EvaluationView:
     def _score_axis(self, estimates: Sequence[Estimate], more: list[float]) -> Axis:
         values = [value for each in estimates for value in (each.mean, *each.interval)] + more
         if self.findings.is_share:
-            return Axis(values, lambda tick: f"{tick * 100:.4g}%")
+            return Axis(values, percent_tick)
         return Axis(values, "{:.4g}".format)
 
     def _point(self, flow: FlowEvaluation, at: Estimate, x: float, has_interval: bool) -> Point:
@@ -155,16 +156,16 @@ class FlowView:
         self.enough = finding.enough if finding else None
         self.confusion = confusion_table(flow)
         approved = [row for row in flow.rows.values() if row.false_approval]
-        self.false_approvals = self._listing(approved)
-        self.failures = self._listing([row for row in flow.failures if not row.false_approval])
-        self.errors = self._listing(_errors(flow))
-        self.setbacks = self._listing(_setbacks(findings, flow))
+        self.false_approvals = self._excerpt(approved)
+        self.failures = self._excerpt([row for row in flow.failures if not row.false_approval])
+        self.errors = self._excerpt(_errors(flow))
+        self.setbacks = self._excerpt(_setbacks(findings, flow))
         passed = findings.rows - len(flow.failures)
         rows = format_count(findings.rows, "row")
         self.summary = f"scores {findings.score(flow.mean)}, and passes {passed:,} of {rows}"
 
-    def _listing(self, entries: Sequence[Any]) -> Listing:
-        return Listing(entries[: self._most], len(entries))
+    def _excerpt(self, entries: Sequence[Any]) -> Excerpt:
+        return Excerpt(entries[: self._most], len(entries))
 
 
 def _errors(flow: FlowEvaluation) -> list[tuple[Any, int, str]]:

@@ -103,7 +103,7 @@ class Runner(BaseAgent[Any, Any]):
         self.workspaces = RowWorkspaces(given.pop("workspace", None), own_data)
         self._options = given
         self._versions: dict[BaseAgent[Any, Any], str] = {}
-        self._refusal: BudgetExceeded | None = None
+        self.refusal: BudgetExceeded | None = None  # why rows are no longer started
         self._deadline: float | None = None
         self.model_marks: dict[Any, str] = {}  # see `RowReplies`
         self.total = 0  # jobs, once the rows have been read
@@ -125,14 +125,14 @@ class Runner(BaseAgent[Any, Any]):
         self._jobs = jobs
         self._work = work
         self._cap = cap
-        self._refusal = None
+        self.refusal = None
         self.total += total
         if self._store is not None:
             await self._stored("-")  # a store that is down is one error, not one for each row
         try:
             await self.call(None, **self._options_for_now())
         except BudgetExceeded as error:
-            self._refusal = error
+            self.refusal = error
             for job in jobs:
                 await anyio.lowlevel.checkpoint()
                 await work(job)
@@ -209,11 +209,6 @@ class Runner(BaseAgent[Any, Any]):
         return replies
 
     @property
-    def refusal(self) -> BudgetExceeded | None:
-        """Why rows were no longer started, if that happened."""
-        return self._refusal
-
-    @property
     def keeps_replies(self) -> bool:
         """Whether the rows under way have a store or a cache."""
         return self._store is not None or CACHE.of(self._call) is not None
@@ -252,9 +247,9 @@ class Runner(BaseAgent[Any, Any]):
             options |= await self._run_in_store(name, version)
             options["answers"] = await self._answers_for(self._store, options["run_id"])
         for meter in METERS.of(self._call):
-            if self._refusal is None and (resource := meter.shortfall()):
-                self._refusal = meter.exceeded(resource)
-        if (refusal := self._refusal) is None:
+            if self.refusal is None and (resource := meter.shortfall()):
+                self.refusal = meter.exceeded(resource)
+        if (refusal := self.refusal) is None:
             return options
         # A row that is stored, or has replies to share, may need no more money. But once the call
         # has ended, nothing would bind it.

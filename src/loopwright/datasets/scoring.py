@@ -25,7 +25,7 @@ from ..core.values.traits import Shape
 from ..core.values.usage import NOTHING_SPENT, Usage, spent_since
 from ..core.values.verdict import Verdict
 from ..core.workspace.settings import copy_of_workspace
-from .cases import Case, Row
+from .cases import Case, InputRow
 from .lines import describe
 from .runner import status_of
 from .trials import Scored, Trial, as_returned
@@ -51,7 +51,7 @@ class Grade(NamedTuple):
     metrics: Mapping[str, float] = {}
 
 
-class Scorer(BaseAgent[tuple[Any, Row, Any], Grade]):
+class Scorer(BaseAgent[tuple[Any, InputRow, Any], Grade]):
     """The user's scorer. A store never records its value, so that a new scorer scores anew."""
 
     def __init__(self, scorer: ScorerLike, failure_score: float) -> None:
@@ -96,7 +96,7 @@ class Scorer(BaseAgent[tuple[Any, Row, Any], Grade]):
                 f"{describe(self._first_failure)}. Mend it, and have it return 0 for a bad output."
             ) from self._first_failure
 
-    async def _run(self, call: Call, message: tuple[Any, Row, Any]) -> Grade:
+    async def _run(self, call: Call, message: tuple[Any, InputRow, Any]) -> Grade:
         output, row, task = message
         call.local = Assignment(task)  # as in a `BestOf`, so that a `Critic` sees the task
         value = call.unwrap(await self._function(output, row))
@@ -115,7 +115,7 @@ class Scorer(BaseAgent[tuple[Any, Row, Any], Grade]):
         return grades[first]._replace(metrics={name: each.score for name, each in grades.items()})
 
 
-def _as_function(scorer: ScorerLike) -> Callable[[Any, Row], Awaitable[Any]]:
+def _as_function(scorer: ScorerLike) -> Callable[[Any, InputRow], Awaitable[Any]]:
     if isinstance(scorer, BaseAgent):
         return lambda output, _: scorer.call(output)
     checks.function("scorer", scorer)

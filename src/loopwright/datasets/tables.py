@@ -65,7 +65,7 @@ def confusion_table(flow: FlowEvaluation) -> Table | None:
     return Table(f"The observer of {flow.name} against the scorer", head, rows)
 
 
-def contests_table(findings: Findings) -> Table:
+def matchups_table(findings: Findings) -> Table:
     head = [
         "flows",
         "difference (95% interval)",
@@ -75,13 +75,13 @@ def contests_table(findings: Findings) -> Table:
     ]
     rows = [
         [
-            " vs ".join(contest.sides),
-            findings.difference(each := contest.comparison),
+            " vs ".join(matchup.sides),
+            findings.difference(each := matchup.comparison),
             f"{each.wins:,} / {each.losses:,} / {each.ties:,}",
             "< 0.001" if each.p_value < 0.001 else f"{each.p_value:.2g}",
-            " vs ".join(findings.spending(cost) for cost in contest.costs if findings.unit),
+            " vs ".join(findings.spending(cost) for cost in matchup.costs if findings.unit),
         ]
-        for contest in findings.contests
+        for matchup in findings.matchups
     ]
     return _without_empty_columns(Table("Row by row", head, rows))
 

@@ -46,6 +46,10 @@ def _data_in(context: Any) -> Any:
     return snapshot([context, telling])
 
 
+def row_name(flow_name: str, digest: str) -> str:
+    return f"{flow_name}-{digest}"
+
+
 def run_id_of(name: str, version: str) -> str:
     return f"{name}.{version}"
 

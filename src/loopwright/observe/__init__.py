@@ -1,4 +1,15 @@
-"""Views of a flow and of its runs, for people and for their tools."""
+"""Views of a flow and of its runs, for people and for their tools.
+
+Where to look:
+
+    status.py, formatting.py  how a call ended, and values as safe text, for every view
+    progress.py               live progress: `tracker.py` follows the calls, and `tree_view.py` or
+                              `log_view.py` shows them
+    prompt.py                 a question at the terminal
+    diagram.py, notebook.py   a flow as Mermaid, and flows and results in a notebook
+    reports/, templates/      what the page of a run shows, and the templates of every page
+    tracing.py                OpenTelemetry spans; `span_contents.py` has their messages
+"""
 
 from ..core.journal.stored import read_result
 from .diagram import draw

@@ -45,7 +45,7 @@ def draw(flow: AgentLike, *, vertical: bool = False) -> str:
     Nothing is run, so a function that awaits other agents is a single box. Raises `ConfigError`
     if `flow` is not an agent.
     """
-    chart = _Chart()
+    chart = _Flowchart()
     ends = chart.place(as_agent(flow), 1)
     chart.connect([_Port("start")], ends.entries)
     chart.connect(ends.exits, [_Port("finish")])
@@ -73,7 +73,7 @@ class _Ends(NamedTuple):
     exits: list[_Port]
 
 
-class _Chart:
+class _Flowchart:
     def __init__(self) -> None:
         self.boxes: list[str] = []
         self.arrows: list[str] = []

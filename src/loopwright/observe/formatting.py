@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 from ..core.values.changes import FileChanges
@@ -63,6 +64,10 @@ def format_duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
+def format_local_time(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
 def format_cost(cost: float | None) -> str:
     if cost is None:
         return "unknown"
@@ -87,12 +92,12 @@ def format_retry(event: Retrying) -> str:
     return f"retrying{when} after {format_error(event.error)}"
 
 
-def diff_lines(changes: FileChanges | None, limit: int) -> list[str]:
+def changed_lines(changes: FileChanges | None, limit: int) -> list[str]:
     """Return for a terminal the first changed lines of a cycle's files, under each file's name."""
     if changes is None:
         return []
     lines = []
-    for kind, line in classified(changes.excerpt(10_000)):
+    for kind, line in diff_lines(changes.excerpt(10_000)):
         if kind == "file":
             lines.append(line.rpartition(" b/")[2].rstrip('"') + ":")
         elif kind in ("added", "removed", "note"):
@@ -103,7 +108,7 @@ def diff_lines(changes: FileChanges | None, limit: int) -> list[str]:
     return shown
 
 
-def classified(diff: str) -> Iterator[tuple[str, str]]:
+def diff_lines(diff: str) -> Iterator[tuple[str, str]]:
     """Yield each line of git's diff after its kind: file, header, added, removed, same or note."""
     is_in_hunk = False
     for line in diff.split("\n"):

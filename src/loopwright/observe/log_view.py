@@ -18,7 +18,7 @@ from ..core.values.span import Role
 from ..core.values.traits import Shape
 from ..core.values.verdict import Review
 from .formatting import (
-    diff_lines,
+    changed_lines,
     format_count,
     format_duration,
     format_error,
@@ -43,17 +43,17 @@ class LogView:
         self._left_out = 0
 
     def lines_for(self, event: Event, call: TrackedCall) -> Iterator[str]:
-        if not isinstance(event, CallFinished | CycleFinished | Retrying | QuestionAsked):
-            if isinstance(event, CallStarted) and call.parent is None:
+        if isinstance(event, CallStarted):
+            if call.parent is None:
                 yield f"{one_line(event.path)}: started"
-            if isinstance(event, CallStarted):  # which may show that its parent is a loop
-                yield from self._task(call.parent)
-                yield from self._task(call)
+            yield from self._task(call.parent)  # which this call may have shown to be a loop
+            yield from self._task(call)
+        if not isinstance(event, CallFinished | CycleFinished | Retrying | QuestionAsked):
             return
         parent, now = call.parent, monotonic()
         if isinstance(event, CallFinished) and parent is None:
             yield from self._skipped()
-            yield from _checks(event, call)
+            yield from _checks(event)
         elif call.in_map and not _is_problem(event):
             if parent and parent.shape is Shape.MAP and now > self._map_reported + _MAP_INTERVAL:
                 self._map_reported = now
@@ -61,9 +61,9 @@ class LogView:
         elif self._allowed(now):
             yield from self._skipped()
             yield f"{one_line(event.path)}: {one_line(_news(event, call), 300)}"
-            yield from _checks(event, call)
+            yield from _checks(event)
             if isinstance(event, CycleFinished):
-                yield from (f"  | {line}" for line in diff_lines(event.changes, 20))
+                yield from (f"  | {line}" for line in changed_lines(event.changes, 20))
 
     def _task(self, call: TrackedCall | None) -> Iterator[str]:
         if call is None or call.in_map or call.has_shown_task or not (task := call.task):
@@ -95,7 +95,7 @@ def last_line(event: CallFinished) -> str:
     return f"{one_line(event.name)} {verb}{why} ({_figures(event)})"
 
 
-def _checks(event: Event, call: TrackedCall) -> Iterator[str]:
+def _checks(event: Event) -> Iterator[str]:
     """Yield the result of each criterion, once: where the review was made, or a panel joined it."""
     result = event.result if isinstance(event, CallFinished) else None
     if result is None or not isinstance(result.output, Review):

@@ -13,9 +13,7 @@ from ..core.values.stops import (
     StoppedByAbort,
     StoppedByError,
     StoppedByLimit,
-    StoppedBySignal,
     StoppedByUntil,
-    StoppedByVerdict,
 )
 from ..core.values.times import format_moment
 from ..core.values.traits import Shape
@@ -57,11 +55,6 @@ def ending(result: Result[Any] | None, error: Exception | None = None) -> Conclu
     return Conclusion(
         "finished" if result.completed else "incomplete", "; ".join(filter(None, reasons))
     )
-
-
-def is_accepted(loop: Result[Any]) -> bool:
-    """Say whether a loop's observer or condition ended it."""
-    return isinstance(loop.stopped, StoppedByVerdict | StoppedBySignal | StoppedByUntil)
 
 
 def _shortfalls(root: Result[Any]) -> Iterator[str]:
@@ -112,10 +105,8 @@ def _reason(result: Result[Any], *, top: bool = False) -> str:
         return "the model gave its answer" if top else ""
     wraps = result.steps and result.shape not in _LOOPS
     if wraps and result.steps[-1].stopped == result.stopped:
-        inner = result.steps[-1]
-        return _reason(
-            inner, top=top and result.completed
-        )  # name the loop, not the branch or retry around it
+        # Name the loop, not the branch or retry around it.
+        return _reason(result.steps[-1], top=top and result.completed)
     why = str(result.stopped)
     if result.cycles and isinstance(result.stopped, StoppedByLimit):
         why = f"the limit of {format_count(result.cycles, 'cycle')} was reached"

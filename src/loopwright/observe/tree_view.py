@@ -15,7 +15,7 @@ from ..core.values.events import QuestionAsked, Retrying
 from ..core.values.traits import Shape
 from ..core.values.verdict import Check, Review
 from .formatting import (
-    diff_lines,
+    changed_lines,
     escape_controls,
     format_count,
     format_duration,
@@ -93,7 +93,7 @@ def _lines(call: TrackedCall, lead: str, indent: str, width: int, detail: int) -
             yield _Line(Text.assemble((indent + twig, "dim"), _cycle(child)))
             for line in map(_check, child.checks) if child is call.cycles[-1] else ():
                 yield _Line(Text.assemble((indent + stem, "dim"), line))
-            for text in diff_lines(child.event.changes, 8) if child is call.cycles[-1] else ():
+            for text in changed_lines(child.event.changes, 8) if child is call.cycles[-1] else ():
                 color = {"+": "green", "-": "red"}.get(text[:1], "dim")
                 yield _Line(Text.assemble((indent + stem, "dim"), (text, color)))
         else:

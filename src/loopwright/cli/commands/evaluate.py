@@ -20,7 +20,7 @@ from ...datasets.out_file import OutFile
 from ...datasets.out_rows import write_rows
 from ...datasets.results import Comparison, FlowEvaluation, trials_of
 from ...datasets.saved import load_evaluation
-from ...datasets.tables import Table, confusion_table, contests_table, cycles_table, flows_table
+from ...datasets.tables import Table, confusion_table, cycles_table, flows_table, matchups_table
 from ...observe.formatting import escape_controls, format_count, one_line
 from ..exits import CODES, FAILURE, CommandError, echo_stderr
 from ..loading import load_flows, load_function
@@ -193,14 +193,14 @@ def _tables(findings: Findings) -> Iterator[Table]:
             yield cycles_table(findings, flow)
         if table := confusion_table(flow):
             yield table
-    if findings.contests:
-        yield contests_table(findings)
+    if findings.matchups:
+        yield matchups_table(findings)
 
 
 def _as_json(findings: Findings, change: Comparison | None) -> Any:
     comparisons = [
         {"flows": each.names, "equal_cost": each.obstacle is None, **asdict(each.comparison)}
-        for each in findings.contests
+        for each in findings.matchups
     ]
     return _finite(
         {

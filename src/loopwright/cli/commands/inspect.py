@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from datetime import datetime
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -22,6 +21,7 @@ from ...observe.formatting import (
     escape_controls,
     format_duration,
     format_error,
+    format_local_time,
     format_usage,
     one_line,
     pretty_text,
@@ -30,7 +30,7 @@ from ...observe.status import ending
 from ..exits import CommandError, echo_stderr
 from ..following import print_events
 from ..loading import load_flow
-from ..options import html_option, json_option, read_store, store_option, stored_run
+from ..options import html_option, json_option, store_option, stored_run, use_store
 from ..outcome import as_json, explain_error, resume_command, write_report
 from ..streams import print_json, print_result, redirect_user_output
 
@@ -51,7 +51,7 @@ def show(
     if follow:
         if json_ and (requests or html):
             raise CommandError("--follow --json prints only events. Leave out the other options.")
-        read_store(store, partial(print_events, run_id=run_id, as_json=json_))
+        use_store(store, partial(print_events, run_id=run_id, as_json=json_))
         if json_:
             return
         print_result("")
@@ -69,13 +69,15 @@ def show(
         if status == "unfinished":
             reason = "a process has it, or died while it did" if info.status == "running" else ""
         if stored.setback is not None and info.due is not None:
-            reason = f"put off until {local_time(info.due)} by {format_error(stored.setback)}"
+            reason = (
+                f"put off until {format_local_time(info.due)} by {format_error(stored.setback)}"
+            )
         facts = {
             "run": info.run_id,
             "flow": info.flow,
             "status": info.status + (f": {reason}" if reason else ""),
-            "started": local_time(info.created),
-            "updated": local_time(info.updated),
+            "started": format_local_time(info.created),
+            "updated": format_local_time(info.updated),
             "spent": str(result.usage),
             "message": stored.message,
         }
@@ -122,10 +124,6 @@ def _request_as_text(sent: SentRequest) -> str:
     for name, text in parts:
         lines += [f"  {name}:", indent(text, "    ")]
     return "\n".join(lines)
-
-
-def local_time(moment: datetime) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"
 
 
 def _tree(call: Result[Any], depth: int) -> Iterator[str]:

@@ -17,12 +17,11 @@ from ...core.journal.questions import StoredQuestion
 from ...core.journal.store import RunInfo, RunStatus
 from ...core.values.question import Question
 from ...core.values.text import to_plain
-from ...observe.formatting import format_cost, format_count, one_line
+from ...observe.formatting import format_cost, format_count, format_local_time, one_line
 from ...observe.prompt import answer_hint, parse_answer, show_question
 from ..exits import CommandError, echo_stderr
-from ..options import json_option, read_store, store_option
+from ..options import json_option, store_option, use_store
 from ..streams import print_result
-from .inspect import local_time
 
 if TYPE_CHECKING:
     from ...stores import SQLStore
@@ -63,7 +62,7 @@ def runs(store: str, limit: int | None, json_: bool, **wanted: Any) -> None:
         elif not await _print_runs(pages):
             echo_stderr("There are no such runs." if any(wanted.values()) else "There are no runs.")
 
-    read_store(store, work)
+    use_store(store, work)
 
 
 @click.command()
@@ -93,7 +92,7 @@ def questions(store: str, limit: int | None, json_: bool, **wanted: Any) -> None
         elif not wanted["answered"]:
             echo_stderr("\nTo answer one: loopwright answer RUN_ID ID ANSWER")
 
-    read_store(store, work)
+    use_store(store, work)
 
 
 @click.command()
@@ -117,7 +116,7 @@ def answer(
         value = RUN_AGAIN if text is None else parse_answer(text, _type_to_read(question))
         await opened.answer(run_id, {question_id: value}, by=by)
 
-    read_store(store, work)
+    use_store(store, work)
     echo_stderr("Answered. Unless the run is live, a worker or `loopwright resume` continues it.")
 
 
@@ -129,7 +128,7 @@ def prune(store: str, older_than: str) -> None:
     if not (age := re.fullmatch(r"(\d{1,6}) ?([smhdw])", older_than.strip())):
         raise CommandError("Give --older-than a whole number and a unit (s, m, h, d, w): 30d.")
     length = timedelta(**{_UNITS[age[2]]: int(age[1])})
-    pruned = read_store(store, lambda opened: opened.prune(older_than=length))
+    pruned = use_store(store, lambda opened: opened.prune(older_than=length))
     print_result(
         f"Removed {format_count(pruned.runs, 'run')}, "
         f"{format_count(pruned.memories, 'conversation')} and "
@@ -180,7 +179,13 @@ async def _print_runs(pages: AsyncIterator[list[RunInfo]]) -> bool:
 
 def _row_of(run: RunInfo) -> Sequence[str]:
     cost = format_cost(run.usage.cost) if run.usage.requests or run.usage.cost else ""
-    return one_line(run.run_id), one_line(run.flow), run.status, local_time(run.updated), cost
+    return (
+        one_line(run.run_id),
+        one_line(run.flow),
+        run.status,
+        format_local_time(run.updated),
+        cost,
+    )
 
 
 def _question_to_json(question: StoredQuestion) -> Any:
@@ -194,16 +199,20 @@ def _print_question(question: StoredQuestion) -> None:
 
     console = Console()
     show_question(console, Question(question.id, question.text, question.data, path=question.path))
-    facts = [f"run {one_line(question.run_id)}, id {question.id}, {local_time(question.asked)}"]
+    facts = [
+        f"run {one_line(question.run_id)}, id {question.id}, {format_local_time(question.asked)}"
+    ]
     if question.answered is not None:
         who = f" by {one_line(question.answered_by)}" if question.answered_by else ""
-        facts.append(f"answered{who}, {local_time(question.answered)}: {one_line(question.answer)}")
+        facts.append(
+            f"answered{who}, {format_local_time(question.answered)}: {one_line(question.answer)}"
+        )
     else:
         hint = one_line(question.schema, 500) if question.schema else answer_hint(question.returns)
         again = ", or --run-again" if question.kind == "unknown_outcome" else ""
         facts.append(f"takes: {hint}{again}")
         if question.expires is not None:
-            facts.append(f"expires: {local_time(question.expires)}")
+            facts.append(f"expires: {format_local_time(question.expires)}")
         if question.refusal is not None:
             facts.append(f"the last answer was refused: {one_line(question.refusal, 500)}")
     print_result("\n".join(f"  {fact}" for fact in facts))

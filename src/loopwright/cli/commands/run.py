@@ -45,11 +45,11 @@ from ..options import (
     json_option,
     opened_store,
     quiet_option,
-    read_store,
     spending_options,
     store_option,
     stored_run,
     take_spending,
+    use_store,
     with_options,
 )
 from ..outcome import as_json, explain_error, refuse_question, resume_command, write_report
@@ -93,7 +93,7 @@ def run(
 
     FLOW is app.py:flow or package.module:flow. The message is MESSAGE, a file or standard input.
     """
-    job = _Job(target, take_spending(settings), **settings)
+    job = _RunJob(target, take_spending(settings), **settings)
     if job.store is None and job.run_id is not None:
         raise CommandError("--run-id needs a store: add --store runs.db.")
     check_store_folder(job.store)
@@ -133,7 +133,7 @@ def resume(
     **settings: Any,
 ) -> None:
     """Continue a stored run from where it stopped."""
-    job = _Job(target, take_spending(settings), **settings)
+    job = _RunJob(target, take_spending(settings), **settings)
     stored = stored_run(settings["store"], settings["run_id"], steps=False)
     types = {question.id: question.returns for question in stored.questions}
     if isinstance(stored.result.error, OutcomeUnknown):
@@ -176,26 +176,24 @@ def fork(
     location, run_id = settings["store"], settings["run_id"]
     stored_run(location, run_id, steps=False)  # which explains an unknown id
     if before is None:
-        points = read_store(location, lambda store: fork_points(run_id, store=store))
+        points = use_store(location, lambda store: fork_points(run_id, store=store))
         print_result("\n".join(one_line(point, 500) for point in points))
         return
-    job = _Job(target, take_spending(settings), **settings)
+    job = _RunJob(target, take_spending(settings), **settings)
     with redirect_user_output():
         flow = load_flow(target)
-        header = read_store(location, lambda store: find_entry(store, run_id, HEADER))
+        header = use_store(location, lambda store: find_entry(store, run_id, HEADER))
         flow = as_started(flow, header or {}, but=given_to(flow))
         copy = partial(fork_run, run_id, before=before, repeat_effects=repeat_effects)
-        new_id = read_store(
-            location, lambda store: copy(store=store, new_id=new_id, flow=flow.name)
-        )
+        new_id = use_store(location, lambda store: copy(store=store, new_id=new_id, flow=flow.name))
         job = replace(job, run_id=new_id)
         outcome = job.execute(flow, STORED_MESSAGE)
     job.finish(*outcome)
 
 
 @dataclass(frozen=True)
-class _Job:
-    """One `run` or `resume`, with the options that both commands take."""
+class _RunJob:
+    """One `run`, `resume` or `fork`, with the options that they all take."""
 
     target: str
     spending: dict[str, Any]
@@ -233,9 +231,8 @@ class _Job:
                 flow = as_started(flow, header, but=given_to(flow))
             try:
                 with cancelled_by_signals(signals):
-                    return await flow.call(
-                        message, store=store, run_id=self.run_id, **options
-                    ), None
+                    whole = await flow.call(message, store=store, run_id=self.run_id, **options)
+                return whole, None
             except (Exception, asyncio.CancelledError) as error:
                 if (result := partial_result(error)) is None:
                     if not signals:

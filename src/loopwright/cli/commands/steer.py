@@ -7,7 +7,7 @@ import click
 from ...core.journal.inbox import send_to
 from ...core.journal.store import Store
 from ..exits import echo_stderr
-from ..options import read_store, store_option
+from ..options import store_option, use_store
 
 
 @click.command()
@@ -16,7 +16,7 @@ from ..options import read_store, store_option
 @store_option()
 def send(run_id: str, message: str, store: str) -> None:
     """Send a message to a stored run that is at work or paused."""
-    read_store(store, lambda opened: send_to(opened, run_id, message))
+    use_store(store, lambda opened: send_to(opened, run_id, message))
     echo_stderr("Sent. The run takes it before its next cycle or turn, once it is running.")
 
 
@@ -30,5 +30,5 @@ def abort(run_id: str, store: str) -> None:
         await opened.abort(run_id)
         return (await opened.run(run_id)).status
 
-    is_aborted = read_store(store, end) == "aborted"
+    is_aborted = use_store(store, end) == "aborted"
     echo_stderr("Aborted." if is_aborted else "The run has already finished, and stays so.")

@@ -14,7 +14,7 @@ import click
 from ..exits import echo_stderr, exit_process
 from ..listening import Address, address_options
 from ..loading import load_applications, load_function
-from ..options import check_store_folder, read_store, store_option
+from ..options import check_store_folder, store_option, use_store
 from ..streams import redirect_user_output
 
 
@@ -62,7 +62,7 @@ def ui(
         options_for = None if options is None else load_function(options, "function")
     check_store_folder(store)
     if not flows:  # a store that is not there can then only be a mistyped name
-        read_store(store, lambda opened: opened.runs(limit=1))
+        use_store(store, lambda opened: opened.runs(limit=1))
     name = user or _login_name()
     with open_store(store) as opened:
         asyncio.run(opened.runs(limit=1))  # so that a bad store shows now

@@ -38,7 +38,7 @@ class Changed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Findings:
+class TuningFindings:
     """`searched` counts the rows of the search. Costs are in `unit`.
 
     `took` is what the whole tuning cost, with the replies that came from a store or a cache.

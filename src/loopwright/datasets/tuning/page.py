@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ...observe.formatting import one_line
 from ...observe.templates import render
-from ..chart import Axis, Chart, Point, Series, colour
-from .findings import Findings, dollars
+from ..chart import Axis, Chart, Point, Series, colour, percent_tick, spending_tick
+from .findings import TuningFindings, dollars
 
 if TYPE_CHECKING:
     from .result import Candidate
@@ -32,7 +33,7 @@ class _LogAxis(Axis):
         return round(start + share * (end - start), 1)
 
 
-def tuning_page(findings: Findings) -> str:
+def tuning_page(findings: TuningFindings) -> str:
     tuning = findings.tuning
     # Those that came furthest are first, since their figures mean most.
     others = sorted(
@@ -51,7 +52,7 @@ def tuning_page(findings: Findings) -> str:
     )
 
 
-def _part(findings: Findings, candidate: Candidate) -> tuple[str, str]:
+def _part(findings: TuningFindings, candidate: Candidate) -> tuple[str, str]:
     """Return a candidate's colour, and how it fared."""
     tuning = findings.tuning
     if candidate is tuning.baseline:
@@ -64,7 +65,7 @@ def _part(findings: Findings, candidate: Candidate) -> tuple[str, str]:
     return _OTHERS if candidate.rows == tuning.baseline.rows else _EARLY, fate
 
 
-def _figures(findings: Findings) -> dict[str, str]:
+def _figures(findings: TuningFindings) -> dict[str, str]:
     test, (own, base) = findings.test, findings.test.costs
     scores = [findings.score(test.baseline.mean), findings.score(test.winner.mean)]
     costs = [findings.cost(base), findings.cost(own)]
@@ -78,7 +79,7 @@ def _figures(findings: Findings) -> dict[str, str]:
     return figures
 
 
-def _search_chart(findings: Findings, y: Axis) -> Chart:
+def _search_chart(findings: TuningFindings, y: Axis) -> Chart:
     tuning = findings.tuning
     points = {
         each: Point(each.cost, each.score, hint=_hint(findings, each))
@@ -103,15 +104,16 @@ def _search_chart(findings: Findings, y: Axis) -> Chart:
         series.append(Series(early, y, _EARLY, "left early", "faint scatter"))
     costs = [point.x for point in points.values()]
     paid = [cost for cost in costs if cost > 0]
+    tick = partial(spending_tick, findings.unit)
     x: Axis
     if paid and max(paid) > _WIDE_RANGE * min(paid):
-        x, scale = _LogAxis(paid, _tick(findings)), " (log scale)"
+        x, scale = _LogAxis(paid, tick), " (log scale)"
     else:
-        x, scale = Axis([0, *costs], _tick(findings)), ""
+        x, scale = Axis([0, *costs], tick), ""
     return Chart("The search", x, _cost_title(findings) + scale, series)
 
 
-def _test_chart(findings: Findings, y: Axis) -> Chart:
+def _test_chart(findings: TuningFindings, y: Axis) -> Chart:
     test = findings.test
     sides = [(test.baseline, test.costs[1], _BASELINE, "baseline")]
     if findings.has_challenger:
@@ -121,29 +123,24 @@ def _test_chart(findings: Findings, y: Axis) -> Chart:
         hint = f"{name}: {findings.score(estimate.mean)} at {findings.cost(cost)}"
         point = Point(cost, estimate.mean, estimate.interval, hint, is_marked=True)
         series.append(Series([point], y, own_colour, name))
-    x = Axis([0, 1.1 * max(test.costs) or 1], _tick(findings))
+    x = Axis([0, 1.1 * max(test.costs) or 1], partial(spending_tick, findings.unit))
     title = f"The final test, on {findings.held_out:,} fresh rows"
     return Chart(title, x, _cost_title(findings), series, "with 95% intervals")
 
 
-def _hint(findings: Findings, candidate: Candidate) -> str:
+def _hint(findings: TuningFindings, candidate: Candidate) -> str:
     score, cost = findings.score(candidate.score or 0), findings.cost(candidate.cost or 0)
     return f"{one_line(candidate.name)}: {score} at {cost}, on {candidate.rows:,} rows"
 
 
-def _score_axis(findings: Findings) -> Axis:
+def _score_axis(findings: TuningFindings) -> Axis:
     """Return one axis for both charts, so that the eye can go from one to the other."""
     scores = [each.score for each in findings.tuning.candidates if each.score is not None]
     scores += [*findings.test.winner.interval, *findings.test.baseline.interval]
     if findings.is_share:
-        return Axis(scores, lambda value: f"{100 * value:.4g}%")
+        return Axis(scores, percent_tick)
     return Axis(scores, findings.score)
 
 
-def _tick(findings: Findings) -> Callable[[float], str]:
-    sign = "$" if findings.unit == "cost" else ""
-    return lambda value: sign + f"{value:,.9f}".rstrip("0").rstrip(".")
-
-
-def _cost_title(findings: Findings) -> str:
+def _cost_title(findings: TuningFindings) -> str:
     return f"{findings.unit_name} of a run"

@@ -19,7 +19,7 @@ _FIRST_STAGE_SHARE = 0.5  # of the room, lest a large space use all of it on a f
 NO_BUDGET = "the budget had no room for it"
 
 
-class Race:
+class CandidateRace:
     """The search over `rows`. It is never given the held-out ones, only how many `test_runs`.
 
     Attributes:

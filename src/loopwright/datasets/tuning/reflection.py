@@ -15,9 +15,9 @@ from ..runner import status_of
 from ..trials import Trial
 from .allowance import OutOfRoom
 from .goals import front_of
-from .race import Race
-from .rewrite import Outcome, Rewrite, Texts, evolve
-from .scoreboard import Mark
+from .race import CandidateRace
+from .rewrite import Rewrite, RowOutcome, Texts, evolve
+from .scoreboard import RowMark
 from .space import Space, Variant
 from .split import Group
 
@@ -39,7 +39,7 @@ def rows_for_reflection(rows: Sequence[Group]) -> int:
 class Reflection:
     """Rewrites the space's texts by looking at `rows`. `problem` says why it stopped early."""
 
-    def __init__(self, space: Space, race: Race, rows: Sequence[Group], seed: int) -> None:
+    def __init__(self, space: Space, race: CandidateRace, rows: Sequence[Group], seed: int) -> None:
         self.problem: str | None = None
         self.has_failed = False
         self._space = space
@@ -73,11 +73,11 @@ class Reflection:
         values = [{**each.changes, **texts} for texts in self._kept[::-1] for each in partners]
         return [self._space.variant(each) for each in values if self._can_build(each)]
 
-    async def outcomes(self, texts: Texts, rows: Sequence[int]) -> list[Outcome]:
+    async def outcomes(self, texts: Texts, rows: Sequence[int]) -> list[RowOutcome]:
         groups = [self._rows[index] for index in rows]
         marks = await self._marks(self._space.variant({**self._base.changes, **texts}), groups)
         return [
-            Outcome(_worth(mark), {key: await self._account(key, group, mark) for key in texts})
+            RowOutcome(_worth(mark), {key: await self._account(key, group, mark) for key in texts})
             for group, mark in zip(groups, marks, strict=True)
         ]
 
@@ -126,7 +126,7 @@ class Reflection:
         if not self._kept:
             self.problem = "none of its texts did better on the rows that it was written for"
 
-    async def _marks(self, variant: Variant, groups: Sequence[Group]) -> list[Mark]:
+    async def _marks(self, variant: Variant, groups: Sequence[Group]) -> list[RowMark]:
         await self._race.run_within_budget([variant], list(dict.fromkeys(groups)))
         return self._board.marks(variant, groups)
 
@@ -137,7 +137,7 @@ class Reflection:
             return False
         return True
 
-    async def _account(self, key: str, group: Group, mark: Mark) -> dict[str, Any]:
+    async def _account(self, key: str, group: Group, mark: RowMark) -> dict[str, Any]:
         """Describe the worst run on a row. Other columns stay private unless they are named."""
         worst = min(range(len(mark.trials)), key=lambda index: mark.trials[index].ending.score)
         trial: Trial = mark.trials[worst]
@@ -162,6 +162,6 @@ class _ModelFailed(Exception):
     """The race has been paid for, so it goes on with the texts that there are."""
 
 
-def _worth(mark: Mark) -> float:
+def _worth(mark: RowMark) -> float:
     revised = fmean(1 - 1 / max(len(trial.records), 1) for trial in mark.trials)
     return mark.score - _COST_OF_REVISING * revised

@@ -16,7 +16,7 @@ from ...core.values.warnings import warn
 from ...observe.notebook import Page
 from ..equal_cost import Unit
 from ..results import Comparison, Estimate
-from .findings import Findings
+from .findings import TuningFindings
 from .goals import Goal, TuningVerdict
 from .page import tuning_page
 
@@ -106,7 +106,7 @@ class Tuning:
         self.changes = dict(chosen.changes)
         self.score = estimate.mean
         self.interval = estimate.interval
-        self._findings = Findings(self, goal, unit, test, searched, took, tuple(cautions))
+        self._findings = TuningFindings(self, goal, unit, test, searched, took, tuple(cautions))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the parameters file of `flow`, which `replace` and `--parameters` take.

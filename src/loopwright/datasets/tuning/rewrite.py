@@ -79,7 +79,7 @@ class Rewrite:
         return f"Rewrite(tries={self.tries})"
 
 
-class Outcome(NamedTuple):
+class RowOutcome(NamedTuple):
     """How some texts did on one row. `account` is what a reflection is told of it, by key."""
 
     score: float
@@ -89,7 +89,7 @@ class Outcome(NamedTuple):
 class Bench(Protocol):
     """What gepa's adapter needs of a tuning. Any error that it raises ends the rewriting."""
 
-    async def outcomes(self, texts: Texts, rows: Sequence[int]) -> list[Outcome]: ...
+    async def outcomes(self, texts: Texts, rows: Sequence[int]) -> list[RowOutcome]: ...
 
     async def reflect(self, rewrite: Rewrite, request: str) -> str: ...
 
@@ -162,7 +162,7 @@ class _Adapter:
     def make_reflective_dataset(
         self, candidate: Texts, eval_batch: Any, components_to_update: list[str]
     ) -> Mapping[str, Sequence[Mapping[str, Any]]]:
-        outcomes: list[Outcome] = eval_batch.trajectories
+        outcomes: list[RowOutcome] = eval_batch.trajectories
         return {key: [each.account[key] for each in outcomes] for key in components_to_update}
 
     def propose_new_texts(

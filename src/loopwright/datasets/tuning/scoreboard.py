@@ -23,7 +23,7 @@ from .space import Variant
 from .split import Group
 
 
-class Mark(NamedTuple):
+class RowMark(NamedTuple):
     """A variant on one group of equal rows: its runs, their mean score and their total usage."""
 
     trials: list[Trial]
@@ -40,7 +40,7 @@ class Scoreboard:
         self.repeats = evaluator.repeats
         self._need = need
         self._total = NOTHING_SPENT  # of all marks
-        self._marks: defaultdict[Variant, dict[Group, Mark]] = defaultdict(dict)
+        self._marks: defaultdict[Variant, dict[Group, RowMark]] = defaultdict(dict)
 
     @property
     def unit(self) -> Unit:
@@ -72,7 +72,7 @@ class Scoreboard:
         for group in self.lacks([variant], groups):
             self._mark(variant, group, self._marks[self.baseline][group].trials, is_recorded=True)
 
-    def marks(self, variant: Variant, groups: Sequence[Group]) -> list[Mark]:
+    def marks(self, variant: Variant, groups: Sequence[Group]) -> list[RowMark]:
         return [self._marks[variant][group] for group in groups]
 
     def sample(self, variant: Variant, groups: Sequence[Group]) -> Sample:
@@ -123,4 +123,4 @@ class Scoreboard:
         if usage.cost is None and self._need:  # it would seem to be free
             raise self._need.unmet(f"{variant.name!r} reported usage with no cost")
         self._total += usage
-        self._marks[variant][group] = Mark(trials, fmean(each.score for each in endings), usage)
+        self._marks[variant][group] = RowMark(trials, fmean(each.score for each in endings), usage)

@@ -24,7 +24,7 @@ from ..scoring import ScorerLike
 from .allowance import Allowance
 from .goals import Aim, Goal, TuningVerdict, front_of, stages
 from .prices import CHEAPEST, DOLLAR_BUDGET, MAX_COST, least_cost, models_of, require_prices
-from .race import NO_BUDGET, Race
+from .race import NO_BUDGET, CandidateRace
 from .reflection import Reflection, rows_for_reflection
 from .result import Candidate, FinalTest, Tuning
 from .scoreboard import Scoreboard
@@ -142,7 +142,7 @@ class Tuner:
         search, held_out = await split_rows(cases, self._holdout, self._seed)
         raced = len(search) - (rows_for_reflection(search) if self._space.rewrites else 0)
         test_runs = sum(map(len, held_out)) * self._board.repeats
-        race = Race(
+        race = CandidateRace(
             self._board, self._goal, self._allowance, search[:raced], test_runs, self._announce
         )
         await self._refuse_what_cannot_work(search, held_out)
@@ -177,7 +177,7 @@ class Tuner:
                 least = least.plus(cost, len(group) * self._board.repeats)
             self._allowance.require(least, len(held_out), "at least")
 
-    async def _try_the_baseline(self, race: Race, test_runs: int, held_out: int) -> None:
+    async def _try_the_baseline(self, race: CandidateRace, test_runs: int, held_out: int) -> None:
         """Learn what a run costs. One row comes first, so that a refusal costs next to nothing."""
         self._announce("Trying the baseline")
         board, allowance, baseline = self._board, self._allowance, self._baseline
@@ -210,7 +210,7 @@ class Tuner:
         race.keep_back_for([])
         allowance.require(allowance.reserve, held_out, "about")
 
-    async def _search(self, race: Race, shown: Sequence[Group]) -> Variant:
+    async def _search(self, race: CandidateRace, shown: Sequence[Group]) -> Variant:
         """Race the settings. Any rewriting comes after, when it is known which are worth it."""
         variants = self._space.variants
         if not self._space.rewrites:
@@ -302,7 +302,9 @@ class Tuner:
             )
         return fair
 
-    def _result(self, race: Race, winner: Variant, test: FinalTest, searched: int) -> Tuning:
+    def _result(
+        self, race: CandidateRace, winner: Variant, test: FinalTest, searched: int
+    ) -> Tuning:
         samples = race.samples()
         candidates = {
             variant: Candidate(
@@ -335,7 +337,7 @@ class Tuner:
             cautions=[*self.problems, *self._cautions],
         )
 
-    def _note_the_race(self, race: Race) -> None:
+    def _note_the_race(self, race: CandidateRace) -> None:
         if race.crashes:
             variant, error = next(iter(race.crashes.items()))
             self.problems.append(

@@ -16,7 +16,7 @@ from ..status import ending
 _MOST = 20  # candidates that are shown, besides the winner
 
 
-class Candidate(NamedTuple):
+class CandidateView(NamedTuple):
     number: int
     author: str
     text: str
@@ -29,7 +29,7 @@ class Candidate(NamedTuple):
 
 
 class Contest(NamedTuple):
-    candidates: list[Candidate]
+    candidates: list[CandidateView]
     left_out: int
 
 
@@ -45,12 +45,12 @@ def contest_of(call: Result[Any]) -> Contest:
     return Contest([_candidate(each, each is winner) for each in shown], len(drafts) - len(shown))
 
 
-def _candidate(draft: Draft, is_chosen: bool) -> Candidate:
+def _candidate(draft: Draft, is_chosen: bool) -> CandidateView:
     judgement = draft.judgement
     last = draft.judge or draft.writer
     status = ending(last).status if last.interrupted else ""
     failure = format_error(last.error) if status == "failed" and last.error else ""
-    return Candidate(
+    return CandidateView(
         number=draft.number,
         author=author(draft.writer),
         text=pretty_text(draft.writer.output) or failure,

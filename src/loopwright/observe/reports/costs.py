@@ -14,7 +14,7 @@ _ROWS = 100
 
 
 @dataclass
-class _Share:
+class _StepTotal:
     calls: int = 0
     seconds: float = 0.0
     usage: Usage = NOTHING_SPENT
@@ -34,11 +34,11 @@ class Costs(NamedTuple):
 
 def costs_of(root: Result[Any]) -> Costs:
     """Add up what each step spent by itself, over all its calls."""
-    shares: dict[str, _Share] = {}
+    shares: dict[str, _StepTotal] = {}
     _add_shares(root, root.name, shares)
     priced = all(share.usage.cost is not None for share in shares.values()) and root.usage.cost
 
-    def weight(share: _Share) -> float:
+    def weight(share: _StepTotal) -> float:
         if priced:
             return share.usage.cost or 0
         return share.usage.total_tokens if root.usage.total_tokens else share.seconds
@@ -53,14 +53,14 @@ def costs_of(root: Result[Any]) -> Costs:
     return Costs(measure, rows, len(ranked) - len(rows))
 
 
-def _add_shares(call: Result[Any], name: str, shares: dict[str, _Share]) -> None:
+def _add_shares(call: Result[Any], name: str, shares: dict[str, _StepTotal]) -> None:
     own = spent_since(sum((step.usage for step in call.steps), NOTHING_SPENT), call.usage)
     if not call.steps or own.requests or own.total_tokens or own.cost:
         if call.steps and call.shape in (Shape.LOOP, Shape.GRAPH):
             key, calls, seconds = f"{name} (steps not shown)", 0, 0.0
         else:
             key, calls, seconds = name, 1, call.time_taken
-        share = shares.setdefault(key, _Share())
+        share = shares.setdefault(key, _StepTotal())
         share.calls += calls
         share.seconds += seconds
         share.usage += own
@@ -68,7 +68,7 @@ def _add_shares(call: Result[Any], name: str, shares: dict[str, _Share]) -> None
         _add_shares(step, f"{name}/{step.name}", shares)
 
 
-def _figures(share: _Share) -> list[str]:
+def _figures(share: _StepTotal) -> list[str]:
     usage = share.usage
     counts = [
         f"{n:,}" if n else "" for n in (usage.requests, usage.input_tokens, usage.output_tokens)

@@ -72,9 +72,9 @@ class LoopView:
                 skipped = 0
 
     def _cycle(self, cycle: CycleRecord, skipped: int) -> CycleView:
-        calls = self._drafts.get(cycle.number)  # a history may reach further back than the steps
-        writer = None if calls is None or calls.writer.interrupted else calls.writer
-        steps = calls.steps if calls else ()
+        draft = self._drafts.get(cycle.number)  # a history may reach further back than the steps
+        writer = None if draft is None or draft.writer.interrupted else draft.writer
+        steps = draft.steps if draft else ()
         requests = [sent for step in steps for _, call in step.walk() for sent in call.requests]
         return CycleView(
             record=cycle,
@@ -84,7 +84,7 @@ class LoopView:
             is_written=not _is_unwritten(cycle, self._drafts),
             author=author(writer) if writer else "",
             contests=[contest_of(call) for call in lineage(writer) if call.shape is Shape.CONTEST],
-            checks=checks_of(calls.judgement) if calls else (),
+            checks=checks_of(draft.judgement) if draft else (),
             requests=sorted(requests, key=lambda sent: sent.at),
         )
 

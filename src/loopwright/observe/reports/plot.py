@@ -23,7 +23,7 @@ class Bar(NamedTuple):
     is_named: bool
 
 
-class Dot(NamedTuple):
+class ScoreDot(NamedTuple):
     x: float
     y: float
     score: float
@@ -37,7 +37,7 @@ class Plot(NamedTuple):
     bar_width: float
     shows_amounts: bool
     bars: list[Bar]
-    dots: list[Dot]
+    dots: list[ScoreDot]
 
 
 def plot_of(cycles: Sequence[CycleRecord], best: CycleRecord | None) -> Plot:
@@ -64,7 +64,7 @@ def plot_of(cycles: Sequence[CycleRecord], best: CycleRecord | None) -> Plot:
     high = max(scores.values(), default=0)
     peak = max(scores, key=scores.__getitem__, default=0)
     dots = [
-        Dot(
+        ScoreDot(
             x=bars[index].x,
             y=round(112 - 88 * (score - low) / (high - low), 1) if high > low else 68,
             score=score,

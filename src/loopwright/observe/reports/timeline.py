@@ -49,7 +49,7 @@ class _Scale:
 
 
 @dataclass(slots=True)
-class Row:
+class TimelineRow:
     """A call, or a group of a hundred. `left` and `width` place its bar, as shares of the whole."""
 
     label: str
@@ -64,7 +64,7 @@ class Row:
     reason: str = ""
     output: str | None = None
     is_open: bool = False
-    children: list[Row] = field(default_factory=list)
+    children: list[TimelineRow] = field(default_factory=list)
     left_out: int = 0  # of its steps, for size
 
 
@@ -81,7 +81,7 @@ class Timeline:
         self.waited = self._scale.waited
         self.root = self._call(root, root.name, is_root=True)
 
-    def _call(self, call: Result[Any], path: str, *, is_root: bool = False) -> Row:
+    def _call(self, call: Result[Any], path: str, *, is_root: bool = False) -> TimelineRow:
         self._rows += 1
         status, reason = ending(call) if call.error or not call.completed else ("finished", "")
         if not reason and call.stopped not in (None, REPLIED):
@@ -99,7 +99,7 @@ class Timeline:
         self._add_children(row, path, call.steps)
         return row
 
-    def _add_children(self, row: Row, path: str, steps: Sequence[Result[Any]]) -> None:
+    def _add_children(self, row: TimelineRow, path: str, steps: Sequence[Result[Any]]) -> None:
         if len(steps) <= _GROUP:
             for step in steps:
                 if self._rows < _MOST_ROWS or (step.error and self._rows < _MOST_ROWS * 1.5):
@@ -117,14 +117,14 @@ class Timeline:
             row.children.append(self._row(label, "", group, "failed" if failed else "flow"))
             self._add_children(row.children[-1], path, group)
 
-    def _row(self, label: str, name: str, calls: Sequence[Result[Any]], style: str) -> Row:
+    def _row(self, label: str, name: str, calls: Sequence[Result[Any]], style: str) -> TimelineRow:
         start = min(call.started for call in calls)
         end = max(call.started + call.time_taken for call in calls)
         usage = sum((call.usage for call in calls), NOTHING_SPENT)
         left = self._scale.share(start)
         width = self._scale.share(end) - left
         cost = "" if usage.cost == 0 else format_cost(usage.cost)
-        return Row(label, name, style, left, width, format_duration(end - start), cost)
+        return TimelineRow(label, name, style, left, width, format_duration(end - start), cost)
 
 
 def _style(call: Result[Any], status: str) -> str:

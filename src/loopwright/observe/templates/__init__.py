@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...core.values.text import describe_task, shorten
 from ..formatting import (
-    classified,
+    diff_lines,
     escape_controls,
     format_cost,
     format_count,
@@ -71,7 +71,7 @@ def report_templates(loader: BaseLoader | None = None) -> Environment:
     jinja.filters |= {
         "cost": format_cost,
         "counted": format_count,
-        "diff_lines": classified,
+        "diff_lines": diff_lines,
         "duration": format_duration,
         "number": "{:,}".format,
         "one_line": one_line,
