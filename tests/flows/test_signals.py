@@ -98,6 +98,11 @@ async def test_by_default_a_signal_that_is_meant_ends_the_loop():
         "It reads well, and so: done",
         "Done 🎉 ready to publish",
         "Done, thank you for the edits.",
+        "Result → done",
+        "It is all there, hence: done",
+        "Done. Let me know if you need more.",
+        "DONE. This version resolves the rounding bug.",
+        "It wasn't ready before, and now it is. Done.",
     ]
     assert [reply for reply in replies if not await ends(reply)] == []
 
@@ -120,6 +125,9 @@ async def test_by_default_a_signal_that_is_not_meant_is_feedback():
         "<verdict>done</verdict><feedback>The date is wrong.</feedback>",
         "<title>done</title><body>missing</body>",
         "Done ✅ but the link is broken",
+        "**Done:** ❌",
+        "It is too soon to stop.",
+        "Done. It fixes the first bug but adds another.",
         "Done, thanks for the edits. Two typos remain.",
     ]
     assert [reply for reply in replies if await ends(reply)] == []

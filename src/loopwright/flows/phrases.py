@@ -14,6 +14,7 @@ signal that ends the reply as a sentence of its own counts.
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 Reading = Literal["meant", "feedback", "doubtful"]
@@ -31,7 +32,9 @@ def _any(words: str) -> str:
 # Where words, clauses and sentences end. Chinese and Japanese put no spaces between words.
 _LETTER = r"[^\W_\u3040-\u30ff\u3400-\u9fff]"
 _SENTENCE_END = re.compile(r"[.!?\u2026]+(?=[\s*_\"')\]]|$)|[\n\u3002\uff01\uff1f]")
-_CLAUSE_END = re.compile(r"[,;:=(\u2013\u2014\u3001\uff0c\uff1a\uff1b]| -+ |" + _any("and so but"))
+_CLAUSE_END = re.compile(
+    r"[,;:=(\u2013\u2014\u2192\u21d2\u3001\uff0c\uff1a\uff1b]| -+>? |" + _any("and so but")
+)
 _CHEER = re.compile(r"[\u2705\u2714\U0001f389\U0001f44d\U0001f680]")  # ends the clause before it
 _CODE = re.compile(r"```.*?```", re.DOTALL)
 _WORD = re.compile(r"[^\W_]+(?:'[^\W_]+)?")
@@ -75,7 +78,8 @@ _PART = re.compile(
 _VERDICT = re.compile(
     _any(
         r"verdict status result answer decision assessment evaluation judge?ment outcome overall "
-        r"signal action response reply recommendation conclusion rating state critic"
+        r"signal action response reply recommendation conclusion rating state critic "
+        r"therefore thus hence"
     )
 )
 
@@ -92,7 +96,8 @@ _NEGATION = re.compile(
     + "|"
     + _any(
         r"almost nearly half(?:way)? partly partially mostly barely far_from nowhere close_to "
-        r"nothing neither nor doubt wish hope claims? claimed says unsure maybe perhaps"
+        r"nothing neither nor doubt wish hope claims? claimed says unsure maybe perhaps "
+        r"too_\w+_to premature"
     )
 )
 _CONDITION = re.compile(
@@ -102,11 +107,13 @@ _CONDITION = re.compile(
         r"\w+'ll_be wenn sobald dann si cuando quand если"
     )
 )
-_CROSSED_OUT = re.compile(r"(?:\[ \]|~~|[\u2610\u2717\u2718\u274c\U0001f44e])[\W_]*$")
+_CROSSES = "\u2610\u2717\u2718\u274c\u274e\u26d4\U0001f44e\U0001f6ab"
+_CROSSED_OUT = re.compile(rf"(?:\[ \]|~~|[{_CROSSES}])[\W_]*$")
 _ASKED = re.compile(r"""[ *_`"')\]]*[?\uff1f](?!\W*(?:yes|true)\b)""")
 _INVERTED = re.compile(r"(?:is|are|can|should) (?:it|this|that|we|you|i)\b")  # with no "?"
 _DENIED = re.compile(
     r"[\W_]+(?:not (?:yet|quite|really)\b|(?:no|nope|not|false|0)[ *_`]*(?:$|[.,;!}\"'\r\n]))"
+    rf"|[ :=*_`|-]*[{_CROSSES}]"
 )
 _CONFIRMED = re.compile(r"\W*(?:yes|true)\b")
 _ADVICE = re.compile(r" +\w+ing\b(?! (?:here|now))")  # as in "Stop repeating yourself"
@@ -156,13 +163,19 @@ _ALL_CLEAR = re.compile(
     + rf"|{_any(_FAULT)}\W+(?:none\b|\[\])"
     + rf'|"{_ANY_FAULT}": ?(?:""|null\b|\[\])'
     + rf"|\bthank(?:s| you) for (?:the|your|these|those) {_any('changes edits fix(?:es)?')}"
-    + r"|\brequirements?\b|\bas required\b|\bnot too \w+|无需|没有问题|ありません"
+    # A fault that is told of as past: "fixes the error", "no longer fails", "was not ready".
+    + rf"|{_any('fixe[sd] resolve[sd] addresse[sd] correct(?:s|ed)')} (?:the|all|every|both)"
+    + rf"(?: (?!but|not)[\w'-]+){{0,3}} {_any(_FAULT)}"
+    + r"|\b(?:was|were)(?: not|n't) (?:ready|good enough)\b"
+    + r"|\brequirements?\b|\bas required\b|\b(?:the|this|your) revision (?!needs)"
+    + r"|\bnot too \w+|无需|没有问题|ありません"
     + "|"
     + _any(r"keine_\w+ нет pas_de_\w+ no_hay_\w+")
 )
 _OPTIONAL = re.compile(
     _any(r"optional(?:ly)? if_you_(?:like|want|wish) not_(?:required|necessary|blocking) nit")
     + "|non-blocking"
+    + r"|\b(?:let me know|feel free to \w+) if\b"  # an assistant's closing offer
 )
 _APPROVAL = re.compile(
     _any(
@@ -172,6 +185,18 @@ _APPROVAL = re.compile(
         r"check(?:s|ed)?_out gut bien parfait perfekt perfecto отлично"
     )
     + "|很好"
+)
+
+# What `rejects` looks for.
+_REFUSAL = re.compile(
+    r"(?:\bnot|n't|\bcannot) (?:yet |quite |be )?"
+    + _any("ready good_enough accept(?:able|ed)? approved? correct true right accurate")
+)
+_WRONG = re.compile(
+    _any(
+        r"reject(?:ed|s)? unacceptable wrong incorrect inaccurate false untrue invented misleading "
+        r"broken fail(?:s|ed|ing)? contradicts? mistakes? errors?(?!_handling|_messages?) bugs?"
+    )
 )
 
 
@@ -193,6 +218,18 @@ def read(reply: str, signal: str) -> Reading:
         if use == "doubtful":
             reading = use
     return "feedback" if reading == "feedback" or _objects(text) else "doubtful"
+
+
+def rejects(reply: str, signals: Iterable[str]) -> bool:
+    """Say whether a reply calls the work wrong or denies a signal, which is more than advice."""
+    text = reply.replace("\u2019", "'").casefold()
+    for signal in signals:
+        for found in _whole_words(signal).finditer(text):
+            before = text[max(found.start() - _NEAR, 0) : found.start()]
+            clause = _CLAUSE_END.split(_SENTENCE_END.split(before)[-1])[-1]
+            if _NEGATION.search(clause) or _DENIED.match(text, found.end()):
+                return True
+    return bool(_REFUSAL.search(text) or _WRONG.search(_without_all_clears(text)))
 
 
 def is_taken_back(before: str, signal: str, after: str) -> bool:
