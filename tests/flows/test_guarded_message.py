@@ -16,6 +16,7 @@ from loopwright import (
     Timeout,
     Verdict,
     node,
+    partial_result,
     report,
 )
 from loopwright.stores import SQLiteStore, read_run, read_summary
@@ -51,6 +52,7 @@ ROUND_A_GUARD = {
     "graph": lambda guard: Graph(
         [node(guard, input_name="text", output_name="reply")], output="reply"
     ),
+    "graph of all values": lambda guard: Graph([node(guard, input_name="text", output_name="out")]),
     "nested": lambda guard: Timeout(Retry(guard) >> echo, 60),
     "output guard": lambda guard: Guard(guard, output=echo) >> echo,
     "copy": lambda guard: Retry(guard).replace({"attempts": 2}),
@@ -76,6 +78,27 @@ async def test_the_unchecked_message_is_shown_nowhere(store, build, check):
     assert (await read_summary(stored.info, store=store)).message is None
     assert SECRET not in report(result) + report(stored.result)
     assert (await flow.resume("job", store=store)).output == result.output
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("name", ["reply", "text"])
+async def test_a_graph_does_not_return_the_input_that_its_guard_checks(name, is_nested):
+    guarded = node(Guard(echo, input=mask), input_name="text", output_name=name)
+    graph = Graph([guarded, node(lambda tone: tone, name="style", output_name="voice")])
+    if is_nested:
+        graph = Graph([node(graph, input_name=("text", "tone"))])
+    result = await graph.call({"text": f"my {SECRET}", "tone": "dry"})
+    assert result.output == {name: "my card", "tone": "dry", "voice": "dry"}
+
+
+async def test_nor_does_a_graph_that_fails():
+    def crash(reply):
+        raise ValueError
+
+    guarded = node(Guard(echo, input=mask), input_name="text", output_name="reply")
+    with pytest.raises(ValueError) as caught:
+        await Graph([guarded, node(crash, output_name="sent")], output="sent").call(SECRET)
+    assert partial_result(caught.value).output == {"reply": "card"}
 
 
 async def test_a_submitted_run_hides_it_before_it_starts(store):

@@ -175,6 +175,31 @@ def test_an_optional_step_in_a_loop(other):
     assert "'answer' would get the 'docs' of an earlier pass" in refusal([*nodes, again])
 
 
+async def test_a_way_out_that_a_short_cut_reaches_too():
+    def nodes(search):
+        return [
+            step("count", "n", lambda n=0: n + 1),
+            gate("pick", ["search", "answer"], lambda n: "search" if n == 1 else "answer"),
+            step("search", "docs", search),
+            gate("again", ["count", "answer"], lambda docs: "count"),
+            step("answer", "text", lambda docs="": docs),
+        ]
+
+    assert "'answer' would get the 'docs' of an earlier pass" in refusal(nodes(lambda n: "page"))
+    assert (await Graph(nodes(lambda n, docs="": "page")).call({}))["text"] == "page"
+
+
+def test_an_optional_step_in_an_inner_loop_that_an_outer_pass_skips():
+    nodes = [
+        step("count", "n", lambda n=0: n + 1),
+        gate("pick", ["search", END], lambda n: END, after_loop=False),
+        step("search", "docs", lambda n: "page"),
+        gate("more", ["search", END], lambda n, docs="": END),
+        gate("again", ["count", END], lambda n: END),
+    ]
+    assert "'more' would get the 'docs' of an earlier pass" in refusal(nodes)
+
+
 async def test_an_entrypoint_that_cannot_be_first():
     plan = step("plan", (), lambda: None, emit="planned")
     waiting = step("write", "draft", lambda: "", wait_for="planned")

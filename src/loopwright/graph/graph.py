@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..core.agents.base import BaseAgent, In, Out
-from ..core.journal.history import went_on
+from ..core.agents.base import BaseAgent, In, Out, checks_message
+from ..core.journal.history import began_in_an_old_format, went_on
 from ..core.kernel.call import Call
 from ..core.kernel.results import trim
 from ..core.values import checks
@@ -17,7 +17,7 @@ from ..core.values.traits import Arrow, Shape, Traits
 from .errors import GraphConfigError, InfiniteLoopError
 from .interface import GraphInputs, Interface
 from .listing import check_listing
-from .nodes import AnyNode
+from .nodes import AnyNode, NodeSpec
 from .plan import Plan, arrows
 from .rejections import Rejection
 from .schedule import Schedule
@@ -65,6 +65,13 @@ class Graph(BaseAgent[In, Out]):
         self._schedule = Schedule(listing)
         self._interface = Interface(listing.nodes, self._schedule, listing.output)
         self._hold(step.node.agent for step in self._schedule.steps)
+        # The inputs that a guard checks. A result that echoed them would undo its work.
+        self._guarded: frozenset[str] = frozenset(
+            name
+            for step in self._schedule.steps
+            for name, feeders in step.reads
+            if not feeders and name != listing.output and _checks(step.node, name)
+        )
 
     @property
     def inputs(self) -> GraphInputs:
@@ -87,7 +94,10 @@ class Graph(BaseAgent[In, Out]):
         def keeps_going() -> bool:
             return self._keep_going or went_on(call)
 
-        scheduler = call.local = Scheduler(self._schedule, values, keeps_going)
+        hidden = self._guarded
+        if hidden and began_in_an_old_format(call):  # later steps were given those inputs
+            hidden = frozenset()
+        scheduler = call.local = Scheduler(self._schedule, values, keeps_going, hidden)
         while scheduler.starts:
             if scheduler.number >= limit:
                 raise self._endless(scheduler)
@@ -148,6 +158,13 @@ class Graph(BaseAgent[In, Out]):
 def interface_of(graph: Graph[Any, Any]) -> Interface:
     """Return what a graph takes and returns, for making a node of it."""
     return graph._interface
+
+
+def _checks(node: NodeSpec, name: str) -> bool:
+    """Say whether this parameter of a node has yet to pass an input check in it."""
+    if isinstance(node.agent, Graph) and node.bare_input is None:
+        return name in node.agent._guarded
+    return checks_message(node.agent)
 
 
 def _end_with(call: Call, rejection: Rejection) -> None:

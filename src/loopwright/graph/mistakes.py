@@ -13,7 +13,7 @@ from itertools import chain
 from .conditions import Conditions
 from .errors import GraphConfigError
 from .listing import Listing
-from .loops import Loop
+from .loops import Loop, returning_branches
 from .nodes import END
 from .order import PassOrder, members, union
 from .waiting import excluded_by
@@ -223,6 +223,8 @@ def _stale_values(
     if not loops:
         return
     state = order.all_carried().union(listing.shared)
+    waiting = order.reached_from(order.after_loop)
+    returning = returning_branches(order, loops)
     for index, node in enumerate(order.nodes):
         for name in sorted(node.defaults - state):
             if not (feeders := order.feeders(index, name)):
@@ -235,7 +237,11 @@ def _stale_values(
                 repeated = order.reached_from(loop.heads)
                 in_every_pass = loop.body(order) | repeated & order.every_pass
                 earlier = feeders & repeated & ~excluded_by(loop, conditions)
-                if in_every_pass >> index & 1 and routes & repeated and earlier:
+                if not in_every_pass >> index & 1:
+                    # Two nodes can only mean the latest value: one that waits for the loop's end,
+                    # and a way out that reads from a branch which always goes round.
+                    earlier &= 0 if waiting >> index & 1 else ~returning
+                if repeated >> index & 1 and routes & repeated and earlier:
                     feeder = order.names(earlier)[0]
                     yield (
                         f"In a pass that skips {feeder!r}, node {node.name!r} would get the "

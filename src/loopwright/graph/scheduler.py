@@ -23,10 +23,15 @@ class Scheduler:
     """
 
     def __init__(
-        self, schedule: Schedule, values: dict[str, Any], keeps_going: Callable[[], bool]
+        self,
+        schedule: Schedule,
+        values: dict[str, Any],
+        keeps_going: Callable[[], bool],
+        hidden: frozenset[str],
     ) -> None:
         self.steps = schedule.steps
         self._keeps_going = keeps_going  # whether rejected work may go on to any node
+        self._hidden = hidden  # inputs that stay out of `values`, until a node replaces them
         self._schedule = schedule
         self._rejections: Rejections | None = None  # most calls never need one
         self._inputs = dict(values) if schedule.omissible else values
@@ -49,6 +54,8 @@ class Scheduler:
         self._settle(self._values)
         if self._rejections:
             self._rejections.end_pass(self._made)
+        if self._hidden:
+            self._hidden = self._hidden.difference(*self._made.values())
         self._made.clear()
         self._fresh = self._chosen = self._going_round = 0
         for start in self.starts:
@@ -128,8 +135,11 @@ class Scheduler:
             self.cut_short &= ~step.bit
 
     def values(self) -> dict[str, Any]:
-        """Return every value so far."""
-        return self._settle(dict(self._values))
+        """Return every value so far, but for the hidden inputs."""
+        values = self._settle(dict(self._values))
+        for name in self._hidden.difference(*self._made.values()) if self._hidden else ():
+            values.pop(name, None)
+        return values
 
     def final_rejection(self, output: str | None) -> Rejection | None:
         """Return what stands against the graph's output, once the last pass has ended."""

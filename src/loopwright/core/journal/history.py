@@ -146,6 +146,12 @@ def went_on(call: Call) -> bool:
     )
 
 
+def began_in_an_old_format(call: Call) -> bool:
+    """Say whether the call replays one that a release up to 0.2.0 recorded."""
+    record = record_of(call)
+    return record is not None and record.replaying and record.journal.header["format"] < 3
+
+
 def short_history_to_json(result: Result[Any]) -> Entry:
     """Return an outcome's field, unless the history is so large that it is not worth a copy."""
     # The steps cannot give a cycle's files, so a history that has them is always worth it.
