@@ -11,6 +11,11 @@ from typing import Any
 from .errors import ConfigError
 
 MAY_HOLD_COROUTINES = frozenset({CoroutineType, list, tuple, dict})
+# A loop that passes a large value along must not scan it in every step. The items of a long list
+# are alike, so its ends speak for them. A dict's may all differ, until it is more of a table.
+_SHORT_LIST = 4
+_SHORT_RECORD = 32
+_MOST_CONTAINERS = 32
 
 
 def count(name: str, value: Any, *, minimum: int = 1) -> int:
@@ -70,12 +75,30 @@ def takes_one_argument(name: str, value: Any) -> None:
 
 
 def refuse_coroutines(output: Any, name: str) -> None:
-    """Raise if an output is work that was never awaited, or a list or dict of such work."""
-    items = [output] if type(output) is CoroutineType else output
-    items = items.values() if type(items) is dict else items
-    # Only the ends are looked at: a loop that passes a long list along must not scan it each time.
-    if items and CoroutineType in (type(next(iter(items))), type(next(reversed(items)))):
+    """Raise if an output is work that was never awaited, or has some in its lists and dicts."""
+    found = [output]
+    for number, value in enumerate(found):  # which grows, breadth first
+        kind = type(value)
+        if kind is CoroutineType:
+            _close_coroutines(output, set())
+            raise ConfigError(
+                f"{name!r} returned a coroutine, whose work has not run. Add an `await`."
+            )
+        if number >= _MOST_CONTAINERS:
+            continue
+        items = value.values() if kind is dict else value
+        if len(items) > (_SHORT_LIST if kind is list else _SHORT_RECORD):
+            items = next(iter(items)), next(reversed(items))
         for item in items:
-            if type(item) is CoroutineType:
-                item.close()
-        raise ConfigError(f"{name!r} returned a coroutine, whose work has not run. Add an `await`.")
+            if type(item) in MAY_HOLD_COROUTINES:
+                found.append(item)
+
+
+def _close_coroutines(value: Any, seen: set[int]) -> None:
+    """Close every coroutine in a value, or Python would add a warning for each to our error."""
+    if type(value) is CoroutineType:
+        value.close()
+    elif type(value) in MAY_HOLD_COROUTINES and id(value) not in seen:
+        seen.add(id(value))
+        for item in value.values() if type(value) is dict else value:
+            _close_coroutines(item, seen)
