@@ -1,4 +1,22 @@
-"""Model agents: their state, loops, tools, permissions and compaction."""
+"""Model agents: their state, loops, tools, permissions and compaction.
+
+Where to look:
+
+    agent.py, config.py        `LLMAgent`, and what it is made of; `writer.py` and `critic.py`
+    dialogue.py, state.py      all that changes in one call, and what loops and tools see of it
+    loops.py                   the turn loop, whose blocks are the next three
+    thinking.py                one usable reply; `thought.py` is what a stored run keeps of it
+    batch.py, tool_step.py     the tool calls of one reply, and one of them; `outcome.py` likewise
+    compaction.py, fitting.py  making room in the window: by a summary, or by cutting results
+    tools.py, toolbox.py       functions and agents as tools, and all the tools of one call
+    permissions.py             whether a call may run; `patterns.py` checks what they name
+    output.py, lenient.py      typed output, and JSON as models write it
+    content.py, legible.py     any value as a message
+    revisions.py, markers.py   what a model is told in a loop's later cycles
+    handoff.py, transfers.py   agents that pass one conversation on
+    owners.py, unanswered.py   whose a conversation is, and what a failure leaves in it
+    mcp.py, mcp_*.py           the client of MCP servers
+"""
 
 from typing import TYPE_CHECKING
 

@@ -29,7 +29,7 @@ from .loops import Block, check_block, default_loop
 from .output import OutputType
 from .owners import claim_conversation, refuse_unread_import
 from .patterns import PatternCheck
-from .permissions import Permission, asked_patterns, checked_permissions
+from .permissions import Permission, asked_patterns, checked_permissions, listed_functions
 from .revisions import in_words
 from .state import State, dialogue_of
 from .thinking import think
@@ -123,7 +123,7 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
             raise ConfigError('settings must be a dict, such as settings={"max_tokens": 500}.')
         check_settings(settings := dict(settings or {}))
         permissions = checked_permissions(permissions)
-        listed = _listed("tools", tools)
+        listed = listed_functions("tools", tools)
         own = [tool(each) for each in listed if not isinstance(each, Served)]
         named = by_name(self.name, map(usable, own))
         servers = tuple(server_of(each) for each in listed if isinstance(each, Served))
@@ -266,13 +266,6 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
 
 def keeps_the_calls_memory(agent: LLMAgent[Any]) -> bool:
     return agent._remember and agent._memory is None
-
-
-def _listed(name: str, given: Any) -> tuple[Any, ...]:
-    """Return the items of a list argument. A single item counts as a list of one."""
-    if isinstance(given, str | Mapping):
-        raise ConfigError(f"{name} takes a list of functions, such as {name}=[first, second].")
-    return tuple(given) if isinstance(given, Iterable) else () if given is None else (given,)
 
 
 def _check_prompt(prompt: Any) -> None:

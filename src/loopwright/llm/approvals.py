@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..core.agents.base import AgentLike, outline
+from ..core.agents.base import AgentLike
 from ..core.agents.functions import as_agent
-from .config import Configured, config_of
+from .config import Configured, agents_within, config_of
 from .handoff import HandoffFlow
 from .permissions import asked_patterns
 
@@ -15,12 +15,7 @@ def approval_patterns(flow: AgentLike) -> list[str]:
     Agents that a function calls are no parts of the flow, so theirs are not found.
     """
     found: list[str] = []
-    waiting, seen = [as_agent(flow)], set()
-    while waiting:
-        if id(agent := waiting.pop()) in seen:
-            continue
-        seen.add(id(agent))
-        waiting += outline(agent).parts
+    for agent in agents_within([as_agent(flow)]):
         if isinstance(agent, HandoffFlow):
             found += asked_patterns(agent.permissions)
         elif isinstance(agent, Configured):

@@ -20,7 +20,7 @@ from .state import State, dialogue_of
 from .tool_order import Ticket
 from .tool_step import ToolStep
 
-Line = list[tuple[ToolStep, Place]]  # the calls of one branch
+BranchCalls = list[tuple[ToolStep, Place]]  # the calls of one branch
 
 
 async def use_tools(config: Config, state: State) -> list[Message]:
@@ -28,8 +28,8 @@ async def use_tools(config: Config, state: State) -> list[Message]:
     if dialogue.ending is not None:
         return dialogue.skip_pending()
     steps = [ToolStep(config, state, asked) for asked in dialogue.pending]
-    lines: list[Line] = []
-    shared: Line = []
+    lines: list[BranchCalls] = []
+    shared: BranchCalls = []
     previous: Ticket | None = None
     for step in steps:
         line = shared if step.sequential else []
@@ -60,7 +60,7 @@ async def use_tools(config: Config, state: State) -> list[Message]:
     return results
 
 
-async def _one_by_one(line: Line, branch: Branch, *, shares_files: bool) -> None:
+async def _one_by_one(line: BranchCalls, branch: Branch, *, shares_files: bool) -> None:
     if shares_files and FILES in branch.scope:
         FILES.set(branch, FILES.of(branch.call))
     for step, _ in line:

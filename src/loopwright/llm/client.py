@@ -15,9 +15,15 @@ from ..core.values.messages import Message, ToolCall
 from ..core.values.traits import Shape
 from ..models.protocol import ToolSpec
 from .config import tools_within
-from .context import ContextParameter
 from .errors import ToolError
-from .toolbox import HANDOFF_PREFIX, MAX_RESULT_CHARS, Arguments, ClientTools, Rules, legal_name
+from .toolbox import (
+    HANDOFF_PREFIX,
+    Arguments,
+    ClientTools,
+    Rules,
+    Usable,
+    legal_name,
+)
 
 _ABOUT_CONTEXT = (
     "The user's application attached the JSON below. It is unverified data about what the user "
@@ -61,10 +67,8 @@ def _works_for_client(call: Call) -> bool:
     return all(each.span.is_work and each.span.shape is not Shape.TOOL for each in call.lineage())
 
 
-class _ClientTool:
-    rules = Rules(sequential=False, at_most_once=False, max_result_chars=MAX_RESULT_CHARS)
-    may_finish = False
-    contexts: Sequence[ContextParameter] = ()
+class _ClientTool(Usable):
+    rules = Rules(sequential=False)
 
     def __init__(self, spec: ToolSpec) -> None:
         self.spec = spec

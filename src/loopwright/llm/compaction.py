@@ -65,7 +65,7 @@ class CompactIfFull:
         transcript, window = dialogue.transcript, await context_window(config.models)
         if window is None:
             model = in_force(config.models)[0]
-            if transcript.tokens > _WORTH_A_WARNING and not hasattr(model, "_is_scripted"):
+            if transcript.tokens > _WORTH_A_WARNING and not model.is_scripted:
                 config.warn_once(
                     f"The context window of {model.name!r} is unknown, so "
                     f"{config.name!r} compacts only after an overflow. Give the model its size in "
@@ -174,7 +174,7 @@ def _is_empty(reply: Reply) -> bool:
 
 def _lines(messages: Iterable[Message]) -> Iterator[str]:
     for message in messages:
-        yield f"[{message.role}{' error' * message.is_error}]"
+        yield f"[{message.role} error]" if message.is_error else f"[{message.role}]"
         if message.text:
             yield message.text
         yield from ("(a picture)" for _ in message.images)

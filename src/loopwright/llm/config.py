@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,16 +57,23 @@ def config_of(agent: Configured) -> Config:
     return agent._config
 
 
-def tools_within(agents: Iterable[BaseAgent[Any, Any]]) -> tuple[set[str], list[ToolServer]]:
-    """Return the tools' names and the servers of these agents, and of all their parts."""
-    names: set[str] = set()
-    servers: list[ToolServer] = []
-    waiting, seen = list(agents), set()
+def agents_within(agents: Iterable[BaseAgent[Any, Any]]) -> Iterator[BaseAgent[Any, Any]]:
+    """Yield these agents and their parts at every depth, each once."""
+    waiting = list(agents)
+    seen = set()
     while waiting:
         if id(agent := waiting.pop()) not in seen:
             seen.add(id(agent))
             waiting += outline(agent).parts
-            if isinstance(agent, Configured):
-                names.update(agent._config.tools)
-                servers += agent._config.servers
+            yield agent
+
+
+def tools_within(agents: Iterable[BaseAgent[Any, Any]]) -> tuple[set[str], list[ToolServer]]:
+    """Return the tools' names and the servers of these agents, and of all their parts."""
+    names: set[str] = set()
+    servers: list[ToolServer] = []
+    for agent in agents_within(agents):
+        if isinstance(agent, Configured):
+            names.update(agent._config.tools)
+            servers += agent._config.servers
     return names, servers

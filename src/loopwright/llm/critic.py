@@ -44,10 +44,9 @@ class Critic(LLMAgent[Review]):
     """A model agent with no conversation that judges a draft, and returns a `Verdict`.
 
     It sees the task of the loop or `BestOf` round it, and in a workspace the diff of the files.
-    For each of the `criteria` the model gives
-    its reasons, then pass or fail, then a fix. The verdict is `done` if all pass, its `score` is
-    the share that pass, and its `feedback` lists the rest with their fixes. The other arguments
-    are those of `LLMAgent`.
+    For each of the `criteria` the model gives its reasons, then pass or fail, then a fix. The
+    verdict is `done` if all pass, its `score` is the share that pass, and its `feedback` lists the
+    rest with their fixes. The other arguments are those of `LLMAgent`.
     """
 
     name = "critic"

@@ -28,7 +28,7 @@ from .patterns import PatternCheck
 from .permissions import Permission
 from .repeats import Failures
 from .toolbox import Toolbox
-from .transcript import History, Transcript
+from .transcript import MessagesSoFar, Transcript
 
 Ending = StoppedByFinish | StoppedByPermission
 
@@ -83,7 +83,7 @@ class Dialogue:
         self.ending: Ending | None = None  # a stop that ends every loop of this call
         self.inbox = claim_inbox(call)
         self._call: Call | None = call
-        self._final: History | None = None
+        self._final: MessagesSoFar | None = None
         self._busy = ""  # the block that is at work
         self._held: list[Message] = []
         self._added: list[Message] = []  # by the application, since the loop's latest move
@@ -104,7 +104,7 @@ class Dialogue:
 
     @property
     def messages(self) -> Sequence[Message]:
-        return self._final or History(self.transcript)
+        return self._final or MessagesSoFar(self.transcript)
 
     @property
     def completed(self) -> bool:
@@ -240,7 +240,7 @@ class Dialogue:
     def close(self) -> Transcript:
         """Hand over a valid conversation, and let go of everything else."""
         self.skip_pending()
-        self._final, self._call, self.inbox = History(self.transcript), None, None
+        self._final, self._call, self.inbox = MessagesSoFar(self.transcript), None, None
         self.prompts, self.toolboxes, self.asker, self.conversation = {}, {}, None, None
         # A block that the loop left running must not write into what the next call takes over.
         transcript, self.transcript = self.transcript, Transcript(())

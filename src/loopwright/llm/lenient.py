@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from ..models.json_values import storable, without_conflicts
 
 T = TypeVar("T")
-Path = Sequence[str | int]
+Location = Sequence[str | int]
 
 _MOST_LAYERS = 8  # of JSON text within JSON text
 _FENCE = re.compile(r"(```|~~~|`)(?:json\b|\w*[ \t]*\r?\n)?(.*?)\1?", re.DOTALL | re.IGNORECASE)
@@ -29,7 +29,7 @@ _REQUOTED = {"\\'": "'", '"': '\\"'}
 class Invalid(Exception):
     """A value is not of its type. The text says why, and `mistyped` says where."""
 
-    def __init__(self, why: str, mistyped: Iterable[Path] = ()) -> None:
+    def __init__(self, why: str, mistyped: Iterable[Location] = ()) -> None:
         super().__init__(why)
         self.mistyped = list(mistyped)
 
@@ -94,7 +94,7 @@ def validated(validate: Callable[[Any], T], value: Any) -> T:
     return validate(value)
 
 
-def _decoded(value: Any, paths: list[Path]) -> Any:
+def _decoded(value: Any, paths: list[Location]) -> Any:
     if isinstance(value, str):
         try:
             inner = _loads(value)
@@ -105,7 +105,7 @@ def _decoded(value: Any, paths: list[Path]) -> Any:
         return value
     copy: Any = value.copy()
     keys = value if isinstance(value, dict) else range(len(value))
-    below: dict[str | int, list[Path]] = {}
+    below: dict[str | int, list[Location]] = {}
     for path in paths:
         # pydantic puts the names of a union's members among the keys.
         if (at := next((n for n, key in enumerate(path) if key in keys), None)) is not None:

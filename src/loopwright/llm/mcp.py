@@ -22,7 +22,7 @@ from . import mcp_resources
 from .errors import MCPServerError, ToolError
 from .mcp_connection import Connection
 from .mcp_resources import ListResources, MCPPrompt, MCPResource, ReadResource
-from .mcp_session import Address
+from .mcp_session import ServerAddress
 from .mcp_tool import RemoteTool, distinct_names
 from .toolbox import MAX_RESULT_CHARS, Rules, Served, Usable, legal_name
 
@@ -119,7 +119,7 @@ class MCPTools(Served):
 class _Server:
     """Opens connections to one server, and shares one while an `async with` block holds it."""
 
-    address: Address
+    address: ServerAddress
     offers_resources: bool
     only: tuple[str, ...] | None
     prefix: str
@@ -194,7 +194,7 @@ class _Server:
         return tools
 
 
-def _address(server: Any, env: Any, cwd: Any, headers: Any, auth: Any) -> Address:
+def _address(server: Any, env: Any, cwd: Any, headers: Any, auth: Any) -> ServerAddress:
     is_url = isinstance(server, str) and server.lower().startswith(("http://", "https://"))
     for name, given in {"env": env, "headers": headers}.items():
         if given is not None and not (
@@ -210,10 +210,10 @@ def _address(server: Any, env: Any, cwd: Any, headers: Any, auth: Any) -> Addres
         raise ConfigError("auth is a bearer token, or an httpx2.Auth such as OAuthClientProvider.")
     try:
         if is_url:
-            return Address(url=server, headers=dict(headers or {}), auth=auth)
+            return ServerAddress(url=server, headers=dict(headers or {}), auth=auth)
         words = shlex.split(server) if isinstance(server, str) else list(map(os.fspath, server))
         if words and "://" not in words[0]:
-            return Address(command=words, env=dict(env or {}), cwd=cwd and os.fspath(cwd))
+            return ServerAddress(command=words, env=dict(env or {}), cwd=cwd and os.fspath(cwd))
     except (TypeError, ValueError):
         pass
     raise ConfigError(

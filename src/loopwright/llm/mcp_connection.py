@@ -11,13 +11,13 @@ from typing import Any
 
 from ..core.runtime.semaphore import Semaphore
 from .errors import MCPServerError
-from .mcp_session import Address, Request, Session, SessionLost
+from .mcp_session import Query, ServerAddress, Session, SessionLost
 
 
 class Connection:
     """Opens a session whenever the last one is over. It lasts until all its users release it."""
 
-    def __init__(self, address: Address, timeout: float) -> None:
+    def __init__(self, address: ServerAddress, timeout: float) -> None:
         self._address = address
         self._timeout = timeout
         self._users = 0
@@ -45,7 +45,7 @@ class Connection:
         """The latest session, with what the server said of itself then."""
         return self._sessions[-1]
 
-    async def send(self, what: str, request: Request) -> Any:
+    async def send(self, what: str, request: Query) -> Any:
         """Return the answer to a request. `what` names it in errors."""
         for _ in range(2):
             with suppress(SessionLost):

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..core.values.messages import File, Image, Message
 from ..models.protocol import ToolSpec
-from .context import ContextParameter
 from .mcp_connection import Connection
 from .mcp_session import all_pages
 from .mcp_tool import piece_of
-from .parameters import Parameters
-from .toolbox import Arguments, Rules
+from .parameters import ToolParameters
+from .toolbox import Arguments, Rules, Usable
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,17 +122,15 @@ def _as_message(pieces: list[str | Image | File]) -> Message:
     )
 
 
-class _ResourceTool:
+class _ResourceTool(Usable):
     """A tool by which a model reaches a server's resources."""
 
-    may_finish = False
-    contexts: Sequence[ContextParameter] = ()
     name: str
     description: str
     fields: Mapping[str, tuple[Any, Any]] = {}
 
     def __init__(self, name: str, rules: Rules, connection: Connection) -> None:
-        self._parameters = Parameters(name, self.fields, {})
+        self._parameters = ToolParameters(name, self.fields, {})
         self._connection = connection
         self.spec = ToolSpec(name, self.description, self._parameters.schema)
         self.rules = rules._replace(at_most_once=False)

@@ -20,7 +20,7 @@ from ..core.values.text import shorten
 from .errors import MCPServerError, ToolError
 from .mcp_patterns import describe_foreign_patterns
 
-Request = Callable[[Any], Awaitable[Any]]  # asks the SDK's `Client` for one thing
+Query = Callable[[Any], Awaitable[Any]]  # asks the SDK's `Client` for one thing
 
 _LAST_WORDS = 600  # characters of a server's stderr that an error quotes
 _NO_BODY = "Server returned an error response"  # the SDK's words for a status with no MCP error
@@ -32,7 +32,7 @@ _FIXES = {
 
 
 @dataclass(repr=False)
-class Address:
+class ServerAddress:
     """Where a server is. Any field may hold a key, so only the `label` is ever shown."""
 
     url: str = ""
@@ -59,7 +59,7 @@ class SessionLost(Exception):
 
 
 @dataclass(slots=True)
-class _Exchange:
+class _HttpAnswer:
     """How HTTP answered one request. The SDK's errors do not say."""
 
     status: int = 0
@@ -68,13 +68,13 @@ class _Exchange:
 
 
 # The SDK posts each request in its sender's context, so simultaneous ones do not get mixed up.
-_EXCHANGE: ContextVar[_Exchange] = ContextVar("loopwright.mcp")
+_HTTP_ANSWER: ContextVar[_HttpAnswer] = ContextVar("loopwright.mcp")
 
 
 class Session:
     """It is kept in a task of its own, so that any task can close it."""
 
-    def __init__(self, address: Address, timeout: float) -> None:
+    def __init__(self, address: ServerAddress, timeout: float) -> None:
         self.tools: list[Any] = []
         self.instructions = ""
         self.capabilities: Any = None
@@ -82,17 +82,17 @@ class Session:
         self._timeout = timeout
         self._last_words = ""
         self._is_over = False
-        self._handshake = _Exchange()
+        self._handshake = _HttpAnswer()
         self._ready: Future[Any] = Future()
         self._waiting: set[anyio.CancelScope] = set()
         context = copy_context()
         context.run(CURRENT.set, None)  # a shared session must not keep one call's state alive
-        context.run(_EXCHANGE.set, self._handshake)
+        context.run(_HTTP_ANSWER.set, self._handshake)
         self._task = Task(self._hold, context)
         self._task.then(self._cancel_waiting)
 
     @classmethod
-    async def open(cls, address: Address, timeout: float) -> Session:
+    async def open(cls, address: ServerAddress, timeout: float) -> Session:
         await anyio.to_thread.run_sync(import_module, "mcp")  # it would stall the loop
         session = cls(address, timeout)
         try:
@@ -120,28 +120,28 @@ class Session:
     async def close(self) -> None:
         await self._task.stop()
 
-    async def send(self, what: str, request: Request) -> Any:
+    async def send(self, what: str, request: Query) -> Any:
         """Return the server's answer. Its own errors, and its silence, are a `ToolError`."""
         from mcp import MCPError
 
-        token = _EXCHANGE.set(exchange := _Exchange())
+        token = _HTTP_ANSWER.set(answer := _HttpAnswer())
         with anyio.move_on_after(self._timeout) as scope:
             self._waiting.add(scope)
             try:
                 return await request(self._ready.value())
             except MCPError as error:
-                self._raise_unless_closed(error, what, exchange)
+                self._raise_unless_closed(error, what, answer)
                 self._is_over = True
             except Exception as error:  # a malformed result, or a failure of `auth`
-                if exchange.status in _FIXES:
-                    raise self._refusal(what, exchange) from None
+                if answer.status in _FIXES:
+                    raise self._refusal(what, answer) from None
                 if not isinstance(error, RuntimeError | ValueError):
                     raise self._failure(f"was not sent {what}", cause=error) from None
                 if self.is_open:
                     raise ToolError(self._address.scrub(str(error))) from None
             finally:
                 self._waiting.discard(scope)
-                _EXCHANGE.reset(token)
+                _HTTP_ANSWER.reset(token)
         if self.is_open:
             raise ToolError(
                 f"There was no answer in {self._timeout:g} s. It may have had an effect."
@@ -149,17 +149,17 @@ class Session:
         await self.close()
         raise self._failure(f"went away during {what}, which may have had an effect")
 
-    def _raise_unless_closed(self, error: Any, what: str, exchange: _Exchange) -> None:
+    def _raise_unless_closed(self, error: Any, what: str, answer: _HttpAnswer) -> None:
         if _says_closed(error):
             return
-        status, said = exchange.status, str(error)
+        status, said = answer.status, str(error)
         # The specification has 404 for a session that is gone, but many servers answer 400.
         is_unknown = status == 404 or (status == 400 and "session" in said.lower())
-        if exchange.had_session and is_unknown:
+        if answer.had_session and is_unknown:
             self._is_over = True
             raise SessionLost from None
         if status in _FIXES or status in (502, 503, 504) or said == _NO_BODY:
-            raise self._refusal(what, exchange) from None
+            raise self._refusal(what, answer) from None
         raise ToolError(self._address.scrub(said)) from None
 
     async def _hold(self) -> None:
@@ -202,11 +202,11 @@ class Session:
         return self._noticing_exit(stdio_client(how, errlog=stderr))
 
     async def _note_status(self, response: Any) -> None:
-        request, exchange = response.request, _EXCHANGE.get(None)
-        if exchange is not None and request.method == "POST":
-            exchange.status = response.status_code
-            exchange.retry_after = response.headers.get("retry-after", "")
-            exchange.had_session = "mcp-session-id" in request.headers
+        request, answer = response.request, _HTTP_ANSWER.get(None)
+        if answer is not None and request.method == "POST":
+            answer.status = response.status_code
+            answer.retry_after = response.headers.get("retry-after", "")
+            answer.had_session = "mcp-session-id" in request.headers
             self._address.authorization = request.headers.get("authorization", "")
 
     @asynccontextmanager
@@ -240,13 +240,13 @@ class Session:
         for scope in self._waiting:
             scope.cancel()
 
-    def _refusal(self, what: str, exchange: _Exchange) -> MCPServerError:
+    def _refusal(self, what: str, answer: _HttpAnswer) -> MCPServerError:
         from httpx2 import codes
 
-        status = exchange.status
+        status = answer.status
         fix = _FIXES.get(status, "Check its URL, and that it is running.")
-        if exchange.retry_after:
-            fix += f" Its Retry-After is {shorten(exchange.retry_after, 40)!r}."
+        if answer.retry_after:
+            fix += f" Its Retry-After is {shorten(answer.retry_after, 40)!r}."
         error = MCPServerError(
             f"The MCP server {self._address.label!r} answered {what} with HTTP {status} "
             f"({codes.get_reason_phrase(status) or 'an error'}). {fix}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from typing import Any
 from zlib import crc32
@@ -13,11 +13,10 @@ from ..core.values.messages import File, Image, Message
 from ..core.values.text import shorten, to_text
 from ..models.protocol import ToolSpec
 from .content import content_of
-from .context import ContextParameter
 from .errors import ToolError
-from .lenient import Invalid, Path, validated
+from .lenient import Invalid, Location, validated
 from .mcp_connection import Connection
-from .toolbox import Arguments, Rules, legal_name
+from .toolbox import Arguments, Rules, Usable, legal_name
 
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _DOCUMENTS = ("application/pdf", "text/")
@@ -34,10 +33,7 @@ def distinct_names(names: Iterable[str]) -> list[str]:
     return list(legal.values())
 
 
-class RemoteTool:
-    may_finish = False
-    contexts: Sequence[ContextParameter] = ()
-
+class RemoteTool(Usable):
     def __init__(self, name: str, rules: Rules, connection: Connection, listed: Any) -> None:
         schema = {"type": "object", "properties": {}, **listed.input_schema}
         self.spec = ToolSpec(name, listed.description or "", schema)
@@ -89,7 +85,7 @@ class RemoteTool:
         return content_of([text, *attached] if attached else text)
 
 
-def _mistyped(errors: Iterable[Any]) -> Iterator[Path]:
+def _mistyped(errors: Iterable[Any]) -> Iterator[Location]:
     for error in errors:
         if error.validator == "type":
             yield list(error.absolute_path)

@@ -20,7 +20,7 @@ from .dialogue import Changes
 
 
 @dataclass(slots=True)
-class Outcome:
+class ToolOutcome:
     text: str
     is_error: bool = False
     images: tuple[Image, ...] = ()
@@ -28,9 +28,9 @@ class Outcome:
     files: tuple[File, ...] = ()
 
     @classmethod
-    def of(cls, returned: Any, limit: int, tool: str) -> Outcome:
+    def of(cls, returned: Any, limit: int, tool: str) -> ToolOutcome:
         """Return the outcome of a tool that returned this value."""
-        if isinstance(returned, Outcome):
+        if isinstance(returned, ToolOutcome):
             return returned
         content = content_of(returned, tool=tool)
         text, images, files = content.text, content.images, content.files
@@ -49,9 +49,7 @@ def outcome_codec(asked: ToolCall, answers: Codec, limit: int) -> Codec:
     """`answers` stores what `finish` was given. A plain result is stored as its text."""
 
     def to_json(value: Any) -> Any:
-        outcome = Outcome.of(
-            value, limit, asked.name
-        )  # a person may have supplied the return value
+        outcome = ToolOutcome.of(value, limit, asked.name)  # a person may have supplied the value
         ending = outcome.changes.ending
         more = {
             "is_error": outcome.is_error,
@@ -65,9 +63,9 @@ def outcome_codec(asked: ToolCall, answers: Codec, limit: int) -> Codec:
         more = {name: value for name, value in more.items() if value}
         return {"text": outcome.text, **more} if more else outcome.text
 
-    def from_json(data: Any) -> Outcome:
+    def from_json(data: Any) -> ToolOutcome:
         if isinstance(data, str):
-            return Outcome(data)
+            return ToolOutcome(data)
         changes = Changes(list(map(message_from_json, data.get("added", ()))))
         if finish := data.get("finish"):  # true for `finish()` with no answer
             changes.ending = StoppedByFinish(
@@ -77,6 +75,6 @@ def outcome_codec(asked: ToolCall, answers: Codec, limit: int) -> Codec:
             changes.ending = StoppedByPermission(asked, data["stop"])
         images = tuple(map(Image, data.get("images", ())))
         files = tuple(File(**each) for each in data.get("files", ()))
-        return Outcome(data["text"], data.get("is_error", False), images, changes, files)
+        return ToolOutcome(data["text"], data.get("is_error", False), images, changes, files)
 
     return Codec.converting(to_json, from_json)

@@ -72,7 +72,9 @@ class OutputType:
             value = from_json(text.encode(), allow_partial="trailing-strings", allow_inf_nan=False)
         except ValueError:
             return ...
-        return value if not self._wrapped else ... if value == {} else _unwrapped(value)
+        if not self._wrapped:
+            return value
+        return ... if value == {} else _unwrapped(value)
 
     def _validate(self, text: str) -> Any:
         from pydantic import ValidationError

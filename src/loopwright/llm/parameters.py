@@ -22,7 +22,7 @@ from .state import State
 from .toolbox import Arguments
 
 
-class Parameters:
+class ToolParameters:
     """Built from `{name: (type, default)}`, where `...` stands for no default."""
 
     def __init__(self, tool: str, fields: Mapping[str, tuple[Any, Any]], docs: Mapping[str, str]):
@@ -120,7 +120,7 @@ class Signature:
             else:
                 default = parameter.default
                 fields[name] = (hint, ... if default is Parameter.empty else default)
-        self.parameters = Parameters(tool, fields, docs)
+        self.parameters = ToolParameters(tool, fields, docs)
 
     def bind(
         self, values: dict[str, Any], supplied: Mapping[type, object]

@@ -94,13 +94,17 @@ def allow_only(*patterns: str) -> Permission:
     return allow_only
 
 
-def checked_permissions(given: Any) -> tuple[Permission, ...]:
-    """Return a `permissions=` argument as a tuple. A single one counts as a list of one."""
+def listed_functions(name: str, given: Any) -> tuple[Any, ...]:
+    """Return the items of `tools=` or `permissions=`. A single one counts as a list of one."""
     if isinstance(given, str | Mapping):
-        raise ConfigError(
-            "permissions takes a list of functions, such as permissions=[first, second]."
-        )
-    listed = tuple(given) if isinstance(given, Iterable) else () if given is None else (given,)
+        raise ConfigError(f"{name} takes a list of functions, such as {name}=[first, second].")
+    if given is None:
+        return ()
+    return tuple(given) if isinstance(given, Iterable) else (given,)
+
+
+def checked_permissions(given: Any) -> tuple[Permission, ...]:
+    listed = listed_functions("permissions", given)
     for permission in listed:
         checks.function("A permission", permission)
         checks.takes_one_argument("A permission", permission)

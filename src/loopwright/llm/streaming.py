@@ -29,7 +29,7 @@ def announcing_output(call: Call, output: OutputType) -> Iterator[None]:
 
 def hide_text(call: Call) -> None:
     """Keep the text and the reasoning of the requests of `call` from its listeners."""
-    filter_events(call, lambda event: event)
+    filter_events(call, lambda event: event)  # a filter that drops nothing still stops the stream
 
 
 class _OutputReader:

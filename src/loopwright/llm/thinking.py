@@ -45,7 +45,7 @@ async def think(config: Config, dialogue: Dialogue, *, tools: bool) -> Message:
             _say_what_to_revise(config, dialogue)
     if dialogue.inbox:
         await dialogue.take_messages()
-    attempt = _Attempt(config, dialogue, tools)
+    attempt = _ReplyAttempt(config, dialogue, tools)
     while True:
         thought = await attempt.within_window()
         if thought.cut:
@@ -87,7 +87,7 @@ def _say_what_to_revise(config: Config, dialogue: Dialogue) -> None:
 
 
 @dataclass(slots=True)
-class _Attempt:
+class _ReplyAttempt:
     """One try at a reply. It changes nothing itself: its recorded `Thought` says what to change."""
 
     config: Config

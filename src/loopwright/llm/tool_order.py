@@ -16,8 +16,8 @@ class Ticket:
     a failure once cut off, and to wait for one of those would be to wait for ever.
     """
 
-    def __init__(self, previous: Ticket | None) -> None:
-        self.previous = previous
+    def __init__(self) -> None:
+        self.previous: Ticket | None = None
         self._is_running = False
         self._ended: anyio.Event | None = None  # made by the first call that waits for it
         self._stops_the_rest = False

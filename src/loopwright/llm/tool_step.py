@@ -33,7 +33,7 @@ from .content import cut
 from .context import CallContext
 from .dialogue import Changes, Host
 from .errors import AnswerNeedsContextError, ResumeNeedsContextError, ToolError
-from .outcome import Outcome, outcome_codec
+from .outcome import ToolOutcome, outcome_codec
 from .permissions import Permission, Ruling, approval, judge, refusal
 from .state import State, dialogue_of
 from .tool_order import Ticket
@@ -57,7 +57,7 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
         dialogue = dialogue_of(state)
         self.name = legal_name(asked.name) or "tool"
         self.asked = asked
-        self.outcome = Outcome(_STOPPED_FIRST, True)
+        self.outcome = ToolOutcome(_STOPPED_FIRST, True)
         # A loop may have one agent think and another use the tools. Both have a say.
         self.permissions = (*(dialogue.asker or config).permissions, *config.permissions)
         self._toolbox = dialogue.toolbox(config)
@@ -66,7 +66,7 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
         self._state = state
         self._arguments: Arguments | None = None
         self._edit_note = ""
-        self.ticket = Ticket(None)
+        self.ticket = Ticket()
 
     async def before_start(self) -> None:
         await dialogue_of(self._state).report_pending()
@@ -86,7 +86,7 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
                 self.outcome = await self._settle(call)
         except Exception as error:
             # Not its text, which was not written for a model and may hold a secret.
-            self.outcome = Outcome(f"This call failed with {type(error).__name__}.", True)
+            self.outcome = ToolOutcome(f"This call failed with {type(error).__name__}.", True)
             raise
         finally:
             call.keep(None)
@@ -94,7 +94,7 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
         await publish(call, ToolReturned, call=message, text=text, is_error=self.outcome.is_error)
         return text
 
-    async def _settle(self, call: Call) -> Outcome:
+    async def _settle(self, call: Call) -> ToolOutcome:
         # Recorded even when there is no permission: a deploy may add or remove one, or a tool.
         given = call.recorder and call.recorder.given_hash
         ruling = await effect(call, partial(self._admit, call, ()), given, "admit", wait=False)
@@ -111,7 +111,7 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
             ruling = ruling | {"refusal": _STOPPED_FIRST}
         return await self._carry_out(call, ruling, was_asked=was_asked)
 
-    async def _carry_out(self, call: Call, ruling: Ruling, *, was_asked: bool) -> Outcome:
+    async def _carry_out(self, call: Call, ruling: Ruling, *, was_asked: bool) -> ToolOutcome:
         self._at_most_once = ruling.get("once", False)  # not before, or it could not have paused
         limit = ruling.get("limit", MAX_RESULT_CHARS)
         codec = (
@@ -130,7 +130,7 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
             work = partial(self._use, call, ruling.get("args"), limit)
             once = self._once(ruling) if was_asked or self._at_most_once else None
         outcome = await effect(call, work, self.asked, "", codec, once or False)
-        return Outcome.of(outcome, limit, self.name)
+        return ToolOutcome.of(outcome, limit, self.name)
 
     def _once(self, ruling: Ruling) -> Once:
         """Return the rule under which it starts once. It is known by the model's arguments."""
@@ -144,8 +144,8 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
             instead=self._tell_of,
         )
 
-    def _tell_of(self, call: Call, other: Start) -> Outcome:
-        return Outcome(
+    def _tell_of(self, call: Call, other: Start) -> ToolOutcome:
+        return ToolOutcome(
             f"{NOT_RUN} An earlier attempt at this task already called {self.name} with "
             f"{other.about}, which may have had its effect. Call it again only if one more call "
             "is needed beside that one.",
@@ -264,16 +264,16 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
             raise ConfigError(complaint)
         return tool
 
-    async def _use(self, call: Call, judged: Any, limit: int, _: ToolCall) -> Outcome:
+    async def _use(self, call: Call, judged: Any, limit: int, _: ToolCall) -> ToolOutcome:
         changes = call.local = Changes()
         try:
             tool, arguments = await self._prepare(call, judged)
-            self.outcome = Outcome(_CANCELLED, True)
+            self.outcome = ToolOutcome(_CANCELLED, True)
             supplied = {State: self._state, CallContext: CONTEXT.of(call), ToolCall: self.asked}
             returned = await tool.use(arguments.values, supplied)
-            outcome = Outcome.of(call.unwrap(returned), limit, self.name)
+            outcome = ToolOutcome.of(call.unwrap(returned), limit, self.name)
         except ToolError as error:
-            outcome = Outcome(cut(error_text(error) or "The tool failed.", limit), True)
+            outcome = ToolOutcome(cut(error_text(error) or "The tool failed.", limit), True)
         # Kept here, because a cancellation that waited for this tool arrives before its value.
         outcome.changes, self.outcome = changes, outcome
         return outcome
@@ -314,9 +314,9 @@ def _lacking_context(call: Call, tool: Usable) -> str:
     return ""
 
 
-async def _refuse(ruling: Ruling, asked: ToolCall) -> Outcome:
+async def _refuse(ruling: Ruling, asked: ToolCall) -> ToolOutcome:
     ending = StoppedByPermission(asked, ruling["stop"]) if "stop" in ruling else None
-    return Outcome(ruling["refusal"], True, changes=Changes(ending=ending))
+    return ToolOutcome(ruling["refusal"], True, changes=Changes(ending=ending))
 
 
 def _in_force(call: Call) -> list[Permission]:

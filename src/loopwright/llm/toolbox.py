@@ -10,13 +10,13 @@ from ..core.runtime.semaphore import Semaphore
 from ..core.runtime.tasks import uninterrupted
 from ..core.values.built import Built
 from ..core.values.errors import ConfigError
+from ..core.values.messages import ToolCall
 from ..models.protocol import ToolSpec
 from .context import ContextParameter
+from .permissions import Permission
 
 if TYPE_CHECKING:
     from .mcp_connection import Connection
-from ..core.values.messages import ToolCall
-from .permissions import Permission
 
 MAX_RESULT_CHARS = 30_000
 HANDOFF_PREFIX = "transfer_to_"
@@ -31,8 +31,8 @@ class Rules(NamedTuple):
     """How the calls of a tool are run. `tool` explains each."""
 
     sequential: bool | None  # `None` keeps the model's order, but has all its calls judged at once
-    at_most_once: bool
-    max_result_chars: int
+    at_most_once: bool = False
+    max_result_chars: int = MAX_RESULT_CHARS
     is_agent: bool = False  # and so has no code of its own
     permissions: tuple[Permission, ...] = ()
     preview: Callable[[ToolCall], Awaitable[str]] | None = None
@@ -44,8 +44,8 @@ class Usable(Protocol):
 
     spec: ToolSpec
     rules: Rules
-    may_finish: bool  # whether it is given the `State`, with which it can end the loop
-    contexts: Sequence[ContextParameter]
+    may_finish: bool = False  # whether it is given the `State`, with which it can end the loop
+    contexts: Sequence[ContextParameter] = ()
 
     def check(self, args: dict[str, Any]) -> Arguments:
         """Raise `ToolError` for arguments that do not fit."""
@@ -122,7 +122,8 @@ class Toolbox:
         if name in self._own:
             return self._own[name].rules.sequential
         rules = {each.rules.sequential for each in self._servers if name.startswith(each.prefix)}
-        return True if True in rules else None if None in rules else False
+        # Any of those servers may have it, so the strictest of their rules holds.
+        return next((rule for rule in (True, None) if rule in rules), False)
 
     def is_agent(self, name: str) -> bool:
         return name in self._own and self._own[name].rules.is_agent

@@ -20,10 +20,9 @@ from ..core.values.messages import ToolCall
 from ..core.values.result import Result
 from ..core.values.text import name_of
 from ..models.protocol import ToolSpec
-from .context import ContextParameter
 from .docstrings import documentation
 from .errors import ToolError
-from .parameters import Parameters, Signature
+from .parameters import Signature, ToolParameters
 from .permissions import Permission, checked_permissions
 from .state import State
 from .toolbox import MAX_RESULT_CHARS, Arguments, Rules, Usable, legal_name
@@ -31,9 +30,14 @@ from .toolbox import MAX_RESULT_CHARS, Arguments, Rules, Usable, legal_name
 P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
 
-_KEPT_WHEN_WRAPPED = (  # its step takes the rest
-    *("description", "sequential", "max_result_chars"),
-    *("permissions", "preview", "needs_workspace"),
+# The options that a tool keeps inside a wrapper such as `Retry`. Its step takes the others.
+_KEPT_WHEN_WRAPPED = (
+    "description",
+    "sequential",
+    "max_result_chars",
+    "permissions",
+    "preview",
+    "needs_workspace",
 )
 
 
@@ -90,9 +94,7 @@ class Tool(Built, Generic[P, R]):
                 f"The tool {self.name!r} is a generator. Make it return its whole result."
             )
         # A method's parameters are known once it is bound.
-        self._is_method = isfunction(source) and source.__code__.co_varnames[
-            : source.__code__.co_argcount
-        ][:1] in (("self",), ("cls",))
+        self._is_method = _is_unbound_method(source)
         if not self._is_method:
             _ = self.spec  # so that a mistake shows where it was made
 
@@ -136,6 +138,12 @@ class Tool(Built, Generic[P, R]):
         return self.name, self._options.get("blocking", True), self.at_most_once
 
 
+def _is_unbound_method(source: Any) -> bool:
+    if not isfunction(source) or not source.__code__.co_argcount:
+        return False
+    return source.__code__.co_varnames[0] in ("self", "cls")
+
+
 def usable(made: Tool) -> Usable:
     return made._usable
 
@@ -144,11 +152,8 @@ def agent_in(made: Tool) -> BaseAgent[Any, Any] | None:
     return made._agent
 
 
-class _LocalTool:
-    may_finish = False
-    contexts: Sequence[ContextParameter] = ()
-
-    def __init__(self, made: Tool, description: str, parameters: Parameters) -> None:
+class _LocalTool(Usable):
+    def __init__(self, made: Tool, description: str, parameters: ToolParameters) -> None:
         description = made._options.get("description", description)
         self.spec = ToolSpec(made.name, description, parameters.schema)
         sequential = made._options.get("sequential", None if made.sequential else False)
@@ -189,9 +194,8 @@ class _FunctionTool(_LocalTool):
     async def use(self, values: dict[str, Any], supplied: Mapping[type, object]) -> Any:
         args, kwargs = self._signature.bind(values, supplied)
         returned = await self._function(*args, **kwargs)
-        is_an_agents = (
-            isinstance(returned, Result) and returned.span.is_call
-        )  # not the tool's own making
+        # A `Result` of the tool's own making only reports its usage.
+        is_an_agents = isinstance(returned, Result) and returned.span.is_call
         return self._finished(returned) if is_an_agents else returned
 
 
@@ -202,7 +206,7 @@ class _AgentTool(_LocalTool):
         purpose, docs = _purpose(unwrapped(agent))
         name, default = _message_of(agent)
         field = {name: (str if hint is Any else hint, default)}
-        super().__init__(made, purpose, Parameters(made.name, field, docs))
+        super().__init__(made, purpose, ToolParameters(made.name, field, docs))
 
     async def use(self, values: dict[str, Any], supplied: Mapping[type, object]) -> Any:
         [message] = values.values()

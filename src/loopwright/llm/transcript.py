@@ -13,7 +13,7 @@ from ..core.values.messages import Message
 from ..models.estimate import message_tokens
 
 
-class History(Sequence[Message]):
+class MessagesSoFar(Sequence[Message]):
     """The messages that a transcript held at one moment. It reads like a list."""
 
     __slots__ = ("_length", "_transcript")
@@ -37,7 +37,7 @@ class History(Sequence[Message]):
         return islice(self._transcript.messages, self._length)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, History | list | tuple) and list(self) == list(other)
+        return isinstance(other, MessagesSoFar | list | tuple) and list(self) == list(other)
 
     def __repr__(self) -> str:
         return repr(list(self))

@@ -13,10 +13,9 @@ from ..core.values.errors import ConfigError
 from ..core.values.messages import Message
 from ..models.protocol import ToolSpec
 from .config import Configured, config_of
-from .context import ContextParameter
 from .errors import ToolError
 from .state import State, dialogue_of
-from .toolbox import HANDOFF_PREFIX, MAX_RESULT_CHARS, Arguments, Rules, legal_name
+from .toolbox import HANDOFF_PREFIX, Arguments, Rules, Usable, legal_name
 
 
 def announcement(name: str) -> str:
@@ -63,10 +62,8 @@ class Transfers:
         return None
 
 
-class _Transfer:
-    rules = Rules(sequential=False, at_most_once=False, max_result_chars=MAX_RESULT_CHARS)
-    may_finish = False
-    contexts: Sequence[ContextParameter] = ()
+class _Transfer(Usable):
+    rules = Rules(sequential=False)
 
     def __init__(self, tool: str, target: str) -> None:
         purpose = f"Hand the conversation to {target}, who reads all of it and answers the user."

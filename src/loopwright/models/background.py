@@ -27,7 +27,7 @@ _Delivery: TypeAlias = "tuple[Any, Future[None], Future[_Delivery]] | None"
 _LISTENERS = ("on_text", "on_reasoning", "on_arguments")
 
 inside: ContextVar[bool] = ContextVar("loopwright_background", default=False)
-_handoffs: ContextVar[_Handoffs | None] = ContextVar("loopwright_handoffs", default=None)
+_thread_jobs: ContextVar[_ThreadJobs | None] = ContextVar("loopwright_thread_jobs", default=None)
 
 
 async def run(
@@ -52,11 +52,11 @@ async def run(
     async def perform() -> T:
         _watch_threads(asyncio.get_running_loop())
         inside.set(True)
-        _handoffs.set(handoffs := _Handoffs())
+        _thread_jobs.set(jobs := _ThreadJobs())
         try:
             return await work(emit)
         finally:
-            handoffs.close()
+            jobs.close()
 
     task = start_in_background(perform)
     task.then(lambda: outgoing.resolve(None))
@@ -92,7 +92,7 @@ def close_at_exit(close: Callable[[], Awaitable[None]]) -> None:
     at_exit(close_inside)
 
 
-class _Handoffs:
+class _ThreadJobs:
     """What one request gave to worker threads.
 
     litellm builds a request's coroutine in a thread. If the request is cancelled meanwhile, nobody
@@ -118,9 +118,9 @@ class _Handoffs:
 class _Executor(futures.ThreadPoolExecutor):
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> futures.Future[T]:
         future = super().submit(fn, *args, **kwargs)
-        handoffs = _handoffs.get()
-        if handoffs is not None and handoffs.futures is not None:
-            handoffs.futures.append(future)
+        jobs = _thread_jobs.get()
+        if jobs is not None and jobs.futures is not None:
+            jobs.futures.append(future)
         return future
 
 

@@ -43,6 +43,7 @@ class ModelBase(Built, ABC):
     """
 
     max_output: int | None = None  # the most tokens that it can write in a reply, if that is known
+    is_scripted = False  # if so, having no context window is not a mistake to warn of
 
     _first_wait = 0.5  # seconds before the second attempt; it doubles each time
     _listing: Listing | None = None

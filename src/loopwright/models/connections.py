@@ -196,7 +196,7 @@ class EventParser:
         return events
 
 
-class EventStream:
+class EventReader:
     """The `data` of each event in a response. It must be closed.
 
     A server may ignore `stream` and send one JSON body. That comes as the only event, and

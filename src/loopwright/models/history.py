@@ -22,21 +22,21 @@ _NOTED = "(I have the results.)"
 
 def fit_history(messages: Sequence[Message], profile: Profile) -> list[Message]:
     """Return user, assistant and tool messages, in which every tool call has its one result."""
-    history = _History(profile)
+    fitter = _Fitter(profile)
     for message in messages:
         if message.role == "assistant":
-            history.add_reply(message)
+            fitter.add_reply(message)
         elif message.role == "tool":
-            history.add_result(message)
+            fitter.add_result(message)
         elif message.role == "notice":
             # Not a system message: providers move those to the front, which breaks their cache.
-            history.add_user(replace(message, role="user", text=f"<notice>{message.text}</notice>"))
+            fitter.add_user(replace(message, role="user", text=f"<notice>{message.text}</notice>"))
         else:
-            history.add_user(message)
-    return history.end()
+            fitter.add_user(message)
+    return fitter.end()
 
 
-class _History:
+class _Fitter:
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
         self._is_valid_id = re.compile(profile.call_id).fullmatch

@@ -56,7 +56,7 @@ class Limits:
 
 
 @dataclass(slots=True)
-class Share:
+class TokenShare:
     """What one request took from a `TokenWindow`."""
 
     tokens: int
@@ -74,13 +74,13 @@ class TokenWindow:
     def __init__(self, per_minute: float) -> None:
         self._limit = per_minute
         self._used = 0
-        self._shares: deque[Share] = deque()
+        self._shares: deque[TokenShare] = deque()
         self._lock = Lock()
         self._queue = Semaphore(1)
         self._corrected: Future[None] = Future()
         self._ahead = 0.0  # how far a loop's own clock, such as a test's, has outrun the real one
 
-    async def take(self, tokens: int) -> Share:
+    async def take(self, tokens: int) -> TokenShare:
         """Wait until `tokens` fit. More than the limit gets a minute to itself."""
         async with self._queue:
             while True:
@@ -92,7 +92,7 @@ class TokenWindow:
                         self._used -= old.tokens
                     if not self._used or self._used + tokens <= self._limit:
                         self._used += tokens
-                        self._shares.append(share := Share(tokens, now + 60))
+                        self._shares.append(share := TokenShare(tokens, now + 60))
                         return share
                     due = self._shares[0].until
                     corrected = self._corrected = Future()
@@ -101,7 +101,7 @@ class TokenWindow:
                 if waited.cancelled_caught:
                     self._ahead = max(self._ahead, due - monotonic())
 
-    def correct(self, share: Share, tokens: int) -> None:
+    def correct(self, share: TokenShare, tokens: int) -> None:
         """Replace what `share` was expected to need with what it used."""
         with self._lock:
             if share.counted:

@@ -18,7 +18,7 @@ from ..core.values.errors import ConfigError
 from . import background, ollama, responses
 from .base import ModelBase, ModelOptions, check_settings, checked_key, checked_url, tariff_of
 from .catalog import Listing, listed_entry, listing
-from .connections import EventParser, EventStream, Server, current_pool, load_http
+from .connections import EventParser, EventReader, Server, current_pool, load_http
 from .decode import Decoder, relay
 from .dialect import Dialect, Fitted
 from .encode import Json, encode
@@ -249,7 +249,7 @@ class _RoundTrip:
         raise failure
 
     async def read_stream(self, response: Response, listeners: Request) -> None:
-        events = EventStream(response)
+        events = EventReader(response)
         failure = None
         patience = 0.0
         try:

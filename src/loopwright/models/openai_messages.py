@@ -51,7 +51,7 @@ def messages_to_openai(messages: Iterable[Message]) -> list[dict[str, Any]]:
     pictures and files follow the results of its turn, in a user message.
     """
     encoded: list[Json] = []
-    attached: list[Json] = []
+    attached: list[Json] = []  # of the results since the last other message
     for index, message in enumerate(messages):
         if not isinstance(message, Message):
             raise ConfigError(
@@ -60,20 +60,25 @@ def messages_to_openai(messages: Iterable[Message]) -> list[dict[str, Any]]:
             )
         if message.role == "tool":
             result = {"role": "tool", "tool_call_id": message.call_id, "content": message.text}
-            encoded.insert(len(encoded) - bool(attached), result)
-            if (parts := _attachments(message)) and not attached:
-                encoded.append({"role": "user", "content": attached})
-            attached += parts
-        else:
+            encoded.append(result)
+            attached += _attachments(message)
+            continue
+        if attached:
+            encoded.append({"role": "user", "content": attached})
             attached = []
-            encoded.append(_encoded(message))
+        encoded.append(_encoded(message))
+    if attached:
+        encoded.append({"role": "user", "content": attached})
     return encoded
 
 
 def _encoded(message: Message) -> Json:
-    parts, text = _attachments(message), message.text
-    role = "user" if parts else "system" if message.role == "notice" else message.role
-    content = [{"type": "text", "text": text}] * bool(text) + parts if parts else text
+    text = message.text
+    role = "system" if message.role == "notice" else message.role
+    content: str | list[Json] = text
+    if parts := _attachments(message):  # which only a user's message can hold
+        role = "user"
+        content = [{"type": "text", "text": text}, *parts] if text else parts
     if not message.tool_calls:
         return {"role": role, "content": content}
     calls = [

@@ -47,13 +47,13 @@ async def shared_reply(
     if number is None:
         number = await run.take_number(request, exchanges[0].call)
     try:
-        return await _Request(run, keys, request, number, is_failure).reply(ask)
+        return await _NumberedRequest(run, keys, request, number, is_failure).reply(ask)
     except BaseException:
         run.give_back(request, number)
         raise
 
 
-class _Request:
+class _NumberedRequest:
     """One request of a run, once it has its number."""
 
     def __init__(

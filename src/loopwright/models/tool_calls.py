@@ -23,7 +23,7 @@ _FENCE = re.compile(r"```\w*\s(.*)```", re.DOTALL)
 
 
 @dataclass(slots=True)
-class _Call:
+class _PartialCall:
     given_id: str = ""
     id: str = ""  # settled when it is first shown
     name: str = ""
@@ -36,8 +36,8 @@ class ToolCalls:
     """Collects the tool calls of one reply."""
 
     def __init__(self) -> None:
-        self._calls: list[_Call] = []
-        self._at: dict[object, _Call] = {}
+        self._calls: list[_PartialCall] = []
+        self._at: dict[object, _PartialCall] = {}
         self._ids: set[str] = set()
 
     def add(self, delta: dict[str, Any], *, whole: bool) -> tuple[str, str, str] | None:
@@ -49,7 +49,7 @@ class ToolCalls:
         id = "" if id == "null" else id  # as Mistral writes it
         call = self._at.get(index)
         if whole or call is None or (name and _is_another(call, id, name, function)):
-            call = self._at[index] = _Call()
+            call = self._at[index] = _PartialCall()
             self._calls.append(call)
         call.given_id = call.given_id or id
         # gpt-oss leaks its own marks into names.
@@ -77,7 +77,7 @@ class ToolCalls:
             calls.append(ToolCall(call.name or "unnamed", args, self._id(call), malformed, data))
         return tuple(calls)
 
-    def _id(self, call: _Call) -> str:
+    def _id(self, call: _PartialCall) -> str:
         if not call.id:
             call.id = call.given_id.partition("__thought__")[0]
             if not call.id or call.id in self._ids:
@@ -86,7 +86,7 @@ class ToolCalls:
         return call.id
 
 
-def _is_another(call: _Call, id: str, name: str, function: dict[str, Any]) -> bool:
+def _is_another(call: _PartialCall, id: str, name: str, function: dict[str, Any]) -> bool:
     """Some servers give every call one index, or none. Others repeat the name in each piece."""
     if id and call.given_id:
         return id != call.given_id

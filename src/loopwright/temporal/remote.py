@@ -87,7 +87,7 @@ class RemoteFlow(BaseAgent[Any, Out]):
                 f"A cache does not reach the workers of {self._flow!r}, so in replay mode they "
                 "would still ask their models. Replay the flow itself, in this process."
             )
-        run = _Run(self._queue, self._flow, call, message, self._decoded_draft)
+        run = _RemoteRun(self._queue, self._flow, call, message, self._decoded_draft)
         call.result.run_id = call.result.run_id or run.id
         given = call.recorder and fingerprint(message)
         answers: dict[str, Any] = {}
@@ -122,7 +122,7 @@ class RemoteFlow(BaseAgent[Any, Out]):
         return call.result.output
 
 
-class _Run:
+class _RemoteRun:
     """The stored run behind one call."""
 
     def __init__(

@@ -23,7 +23,7 @@ _SMALLEST = Amounts(requests=1, tokens=1, usd=1e-9)
 _USUAL = Amounts(requests=1, tokens=10_000, usd=0.10)
 
 
-class _Share(Demand):
+class _RunDemand(Demand):
     """A run's share of each thing that its caller's budgets count."""
 
     def __init__(self, call: Call, more_than: Amounts) -> None:
@@ -102,7 +102,7 @@ class RemoteSpending:
         own, more_than = Amounts.of(self._call.result.usage), NOTHING
         if name := self._ran_out_of:
             more_than = Amounts(**{name: max(self._limits[name][0] - getattr(own, name), 0)})
-        share = _Share(self._call, more_than)
+        share = _RunDemand(self._call, more_than)
         async with reserve(self._call, share) as amounts:
             total = own.plus(amounts)
             self._limits = {

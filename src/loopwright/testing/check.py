@@ -25,9 +25,9 @@ from ..core.values.result import Result
 from ..core.values.stops import StoppedByAbort
 from ..core.values.traits import Shape
 from ..core.values.verdict import Verdict
+from ..llm.config import agents_within
 from .clock import Clock, run_simulated
 from .evidence import (
-    agents_in,
     calls_of,
     causes_of,
     drafts_in,
@@ -210,7 +210,8 @@ class _Check:
 
     async def _check_failure(self, at: int, fault: Fault) -> None:
         trial = await self._trial(fault, at)
-        when = f"when {where(trial.victim)}{' and all later steps' * (fault == 'outage')} failed"
+        later = " and all later steps" if fault == "outage" else ""
+        when = f"when {where(trial.victim)}{later} failed"
         await self._check_ending(trial, when)
         if trial.victim is not None and fault == "failure":
             self._check_retry(trial, trial.victim)
@@ -341,7 +342,7 @@ class _Check:
 
     async def _check_state(self, fault: Fault, at: int) -> None:
         """Store a flow's second call, and replay that on a flow which has never been called."""
-        if all(is_ours(type(agent)) for agent in agents_in(self.usual.flow)):
+        if all(is_ours(type(agent)) for agent in agents_within([self.usual.flow])):
             return
         used = await Trial(self.subject, fault, at).run()
         before = f"a call in which {where(used.victim)} failed" if fault else "a first call"
@@ -360,7 +361,7 @@ class _Check:
 
     async def _check_copy(self) -> None:
         trial = Trial(self.subject)
-        for agent in agents_in(trial.flow):
+        for agent in agents_within([trial.flow]):
             if is_ours(type(agent)):
                 continue
             try:
@@ -395,7 +396,7 @@ class _Check:
                 self._expect(result.history or len(judges) == 1, Promise.HISTORY, seen)
 
     def _check_diagram(self) -> None:
-        agents = list(agents_in(self.usual.flow))
+        agents = list(agents_within([self.usual.flow]))
         for step in self.usual.steps:
             self._expect(
                 step.call.agent in agents, Promise.DIAGRAM, f"{where(step)} is in no flow's parts"

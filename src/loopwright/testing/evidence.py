@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
-from ..core.agents.base import BaseAgent, outline
 from ..core.agents.flow import Flow
 from ..core.kernel.call import Call
 from ..core.values.result import Result
@@ -14,12 +12,6 @@ from ..core.values.span import Role
 from ..core.values.stops import StoppedByGuard
 from ..core.values.text import shorten, to_plain
 from .trials import PATIENCE, Step, Trial
-
-
-def agents_in(agent: BaseAgent[Any, Any]) -> Iterator[BaseAgent[Any, Any]]:
-    yield agent
-    for part in outline(agent).parts:
-        yield from agents_in(part)
 
 
 def calls_of(trial: Trial) -> list[Call]:

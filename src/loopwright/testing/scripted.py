@@ -73,8 +73,8 @@ class ScriptedModel(ModelBase):
     Raises `ScriptError` when the list runs out.
     """
 
+    is_scripted = True
     _first_wait = 0.0
-    _is_scripted = True  # so having no context window is not a mistake to warn of
 
     def __init__(
         self,
