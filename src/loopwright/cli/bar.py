@@ -25,12 +25,15 @@ def progress_bar(
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
-    console, show, pause = Console(stderr=True), echo_stderr, _SECONDS_BETWEEN_LINES
+    console = Console(stderr=True)
+    show = echo_stderr
+    pause = _SECONDS_BETWEEN_LINES
     with ExitStack() as stack:
         if sys.stderr.isatty() and not console.is_dumb_terminal:
             columns = BarColumn(bar_width=30), TextColumn("{task.description}", markup=False)
             bar = stack.enter_context(Progress(*columns, console=console, transient=True))
-            task, pause = bar.add_task("Reading the rows", total=None), _SECONDS_BETWEEN_FRAMES
+            task = bar.add_task("Reading the rows", total=None)
+            pause = _SECONDS_BETWEEN_FRAMES
 
             def show(text: str = "") -> None:
                 bar.update(task, description=text, total=runner.total, completed=runner.ended)

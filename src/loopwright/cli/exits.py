@@ -75,7 +75,8 @@ def on_signals(handler: Callable[[int], None]) -> Iterator[None]:
 @contextmanager
 def cancelled_by_signals(signals: list[int]) -> Iterator[None]:
     """Cancel this task at the first Ctrl-C or SIGTERM, and add its number to `signals`."""
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    loop = asyncio.get_running_loop()
+    task = asyncio.current_task()
 
     def interrupt(number: int) -> None:
         assert task is not None

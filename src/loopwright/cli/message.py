@@ -24,11 +24,13 @@ def read_text(argument: str | None, file: Path | None, encoding: str | None) -> 
     if argument not in (None, "-"):
         return str(argument)
     if file is not None and str(file) != "-":
-        source, data = str(file), file.read_bytes()
+        source = str(file)
+        data = file.read_bytes()
     elif sys.stdin is None or (sys.stdin.isatty() and argument is None and file is None):
         raise CommandError("Give a message: as an argument, with --file, or on standard input.")
     else:
-        source, data = "Standard input", sys.stdin.buffer.read()
+        source = "Standard input"
+        data = sys.stdin.buffer.read()
         _return_to_terminal()
     text = "".join(read_pieces(io.BufferedReader(io.BytesIO(data)), source, encoding)).rstrip("\n")
     if not text.strip():

@@ -32,7 +32,8 @@ from .parameters import parameter_arguments
 
 
 def as_json(result: Result[Any], status: str) -> dict[str, Any]:
-    error, stopped = result.error, result.stopped
+    error = result.error
+    stopped = result.stopped
     questions = [
         {"id": each.id, "text": each.text, "data": to_plain(each.data), "path": each.path}
         for each in (error.questions if isinstance(error, Paused) else ())

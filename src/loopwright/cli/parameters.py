@@ -41,12 +41,14 @@ def with_given_parameters(flows: list[BaseAgent[Any, Any]]) -> list[BaseAgent[An
     from ..core.agents.parameters.files import changes_in_file, changes_in_option
     from ..core.agents.parameters.keys import Parameters
 
-    changed, everyone = [], [Parameters(flow) for flow in flows]
+    changed = []
+    everyone = [Parameters(flow) for flow in flows]
     for own in everyone:
         changes = [each for file in files for each in changes_in_file(own, file, everyone)]
         changes += [each for option in options for each in changes_in_option(own, option, everyone)]
         flow = with_changes(own.flow, changes)
-        keys, now = {each.parameter.key for each in changes}, flow.parameters()
+        keys = {each.parameter.key for each in changes}
+        now = flow.parameters()
         # A table of settings is listed by its entries.
         given = [key for key in now if key in keys or key.rpartition(".")[0] in keys]
         mark_as_given(flow, {key: now[key] for key in given})

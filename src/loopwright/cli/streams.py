@@ -46,7 +46,8 @@ def redirect_user_output() -> Iterator[None]:
 @contextmanager
 def show_warnings() -> Iterator[None]:
     """Write our warnings, and what we log as a warning or worse, to standard error."""
-    logger, handler = logging.getLogger("loopwright"), _LogHandler(logging.WARNING)
+    logger = logging.getLogger("loopwright")
+    handler = _LogHandler(logging.WARNING)
     logger.addHandler(handler)
     try:
         with _plain_warnings():

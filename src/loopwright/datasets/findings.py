@@ -264,8 +264,11 @@ class Findings:
         )
 
     def _of_cycles(self, flow: FlowEvaluation) -> LoopFinding:
-        caps, name = flow.by_cycle, flow.name
-        first, last, peak = caps[0], caps[-1], max(caps, key=lambda cap: cap.mean)
+        caps = flow.by_cycle
+        name = flow.name
+        first = caps[0]
+        last = caps[-1]
+        peak = max(caps, key=lambda cap: cap.mean)
         overall = paired(last, first)
         span = f"from {self.score(first.mean)} to {self.score(last.mean)} by cycle {last.number}"
         # The peak was picked by its score from all the caps, so it must pass a stricter test.
@@ -299,7 +302,8 @@ class Findings:
         )
         if enough is last:
             return f"{gain}, the last that ran."
-        rest, spent = paired(last, enough), self.per_run(enough.usage)
+        rest = paired(last, enough)
+        spent = self.per_run(enough.usage)
         later = f"cycles {enough.number + 1} to {last.number}"
         later = later if last.number > enough.number + 1 else f"cycle {last.number}"
         extra = (

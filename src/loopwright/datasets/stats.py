@@ -105,7 +105,8 @@ def _tango(wins: int, losses: int, count: int) -> Interval:
 
 def _mcnemar(wins: int, count: int) -> float:
     """The exact test: a fair coin decides each of the `count` rows that differ."""
-    tail, ways = 0, 1
+    tail = 0
+    ways = 1
     for taken in range(min(wins, count - wins) + 1):
         tail += ways
         ways = ways * (count - taken) // (taken + 1)
@@ -137,15 +138,18 @@ def _signed_sums(sizes: Sequence[float]) -> list[float]:
 def t_quantile(freedom: int) -> float:
     """Return the value that Student's t exceeds, on either side, 5 times in 100."""
     if freedom > 1000:  # the first terms of its series in 1 / freedom
-        first, second = (_Z**3 + _Z) / 4, (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96
+        first = (_Z**3 + _Z) / 4
+        second = (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96
         return _Z + first / freedom + second / freedom**2
     return _root(lambda t: _t_within(t, freedom) - 0.95, 0, 13)
 
 
 def _t_within(t: float, freedom: int) -> float:
     """Return the chance of a value from `-t` to `t`, which is a finite sum for whole freedoms."""
-    angle, is_odd = math.atan(t / math.sqrt(freedom)), freedom % 2
-    total, term = 0.0, math.cos(angle) if is_odd else 1.0
+    angle = math.atan(t / math.sqrt(freedom))
+    is_odd = freedom % 2
+    total = 0.0
+    term = math.cos(angle) if is_odd else 1.0
     for power in range(is_odd, freedom - 1, 2):
         total += term
         term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)

@@ -26,7 +26,8 @@ def read_pieces(file: io.BufferedReader, source: str, encoding: str | None) -> G
         text = io.TextIOWrapper(file, chosen, errors="surrogateescape")
     except LookupError:
         raise ConfigError(f"There is no text encoding {encoding!r}. Try utf-8 or cp1252.") from None
-    line, name = 1, chosen.removesuffix("-sig").upper()
+    line = 1
+    name = chosen.removesuffix("-sig").upper()
     with text:
         try:
             while piece := text.readline(PIECE):

@@ -236,7 +236,8 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
             await close_all(toolboxes)
         if conversation is not None:
             await conversation.report_end()
-        call.result.stopped, call.result.completed = dialogue.stopped, dialogue.completed
+        call.result.stopped = dialogue.stopped
+        call.result.completed = dialogue.completed
         if dialogue.is_cut_off:
             call.span.cut_off()
         return dialogue.answer
@@ -246,7 +247,8 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
         return as_message(in_words(message))
 
     def _open_conversation(self, call: Call) -> Awaitable[Conversation]:
-        name, is_named = self.name, "name" in vars(self)
+        name = self.name
+        is_named = "name" in vars(self)
         if is_named or self._memory is None:
             name = claim_conversation(call, self, name, is_named=is_named)
         return Conversation.open(call, name, self._memory)

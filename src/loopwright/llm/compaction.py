@@ -53,7 +53,8 @@ class CompactIfFull:
             )
 
     async def __call__(self, agent: Configured, state: State) -> None:
-        config, dialogue = config_of(agent), dialogue_of(state)
+        config = config_of(agent)
+        dialogue = dialogue_of(state)
         # Recorded, because a run may resume under a model with another window.
         if dialogue.transcript.messages[2:3] and await effect(
             dialogue.call, partial(self._is_due, config, dialogue), None, "full", wait=False
@@ -62,7 +63,8 @@ class CompactIfFull:
                 await compact(config, dialogue)
 
     async def _is_due(self, config: Config, dialogue: Dialogue, _: None) -> bool:
-        transcript, window = dialogue.transcript, await context_window(config.models)
+        transcript = dialogue.transcript
+        window = await context_window(config.models)
         if window is None:
             model = in_force(config.models)[0]
             if transcript.tokens > _WORTH_A_WARNING and not model.is_scripted:
@@ -88,7 +90,8 @@ def _kept(dialogue: Dialogue) -> tuple[list[Message], list[Message]]:
 
     The task is both the conversation's first message and this call's, which in a cycle differ.
     """
-    messages, task = dialogue.transcript.messages, dialogue.task
+    messages = dialogue.transcript.messages
+    task = dialogue.task
     latest = len(messages) - 1
     while latest > 1 and messages[latest].role != "assistant":
         latest -= 1
@@ -115,7 +118,8 @@ async def compact(config: Config, dialogue: Dialogue) -> bool:
     read = messages[: len(messages) - len(tail) + (tail[0] is dialogue.task)]
     if WITHHELD.of(dialogue.call):  # a summary outlives the guard, so it must not quote its text
         read = [replace(each, text="") if each.tool_calls else each for each in read]
-    summariser, place = _Summariser(config, read), dialogue.next_place()
+    summariser = _Summariser(config, read)
+    place = dialogue.next_place()
     summary = await dialogue.call.step(summariser, f"{count} messages", place)
     notice = Message.notice(f"A summary of the earlier conversation:\n{summary.output}")
     dialogue.rewrite([*head, notice, *tail])
@@ -139,7 +143,8 @@ class _Summariser(BaseAgent[str, str]):
         return effect(call, partial(self._summarise, call), message)
 
     async def _summarise(self, call: Call, _: str) -> str:
-        record, summary = "\n".join(_lines(self._messages)), ""
+        record = "\n".join(_lines(self._messages))
+        summary = ""
         window = await context_window(self._models)
         size = 3 * window if window else len(record)  # about three quarters of the window
         while record:

@@ -23,7 +23,8 @@ def content_of(value: Any, *, tool: str | None = None) -> Message:
     pieces = value if isinstance(value, list | tuple) else [value]
     if not any(isinstance(each, Image | File) for each in pieces):
         pieces = [value]
-    legible, texts = Legible(tool), []
+    legible = Legible(tool)
+    texts = []
     for piece in pieces:
         try:
             shown = legible.of(piece)

@@ -101,7 +101,8 @@ class Critic(LLMAgent[Review]):
             raise InvalidOutputError(
                 f"The model of {self.name!r} gave no verdict, because {call.result.stopped}."
             )
-        checks, notes = [], []
+        checks = []
+        notes = []
         for key, criterion in self._criteria.items():
             finding = findings[key]
             checks.append(check := Check(criterion, finding["passed"], finding["reasons"].strip()))

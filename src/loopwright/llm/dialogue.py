@@ -130,7 +130,8 @@ class Dialogue:
     def begin_turn(self, number: int, *, nested: bool) -> None:
         # The first turn of a nested loop is still the outer loop's turn, in paths.
         self._turns += number > 1 or not nested
-        self.turn, self.stopped = number, None
+        self.turn = number
+        self.stopped = None
 
     def next_place(self) -> Place:
         self._places += 1
@@ -160,7 +161,8 @@ class Dialogue:
         The move is recorded at once, unless it is a mere request for a reply. Nothing rests on
         that until the reply is there, so the caller records it then, with the returned function.
         """
-        added, self._added = self._added, []
+        added = self._added
+        self._added = []
         if (recorder := self.call.recorder) is None:
             return lambda: None
         # Notices may be worded anew, as a prompt may: they often tell the time or the turns left.
@@ -172,7 +174,8 @@ class Dialogue:
 
     def request(self, changes: Changes) -> None:
         """Make the changes now or, inside a tool call, when the calls of its turn have ended."""
-        own, current = self.call, CURRENT.get()
+        own = self.call
+        current = CURRENT.get()
         for call in current.lineage() if current else ():
             if call.parent is own and isinstance(deferred := call.local, Changes):
                 deferred.added += changes.added
@@ -196,7 +199,9 @@ class Dialogue:
 
     def set_answer(self, answer: Any, *, truncated: int) -> None:
         if not self._answer_is_given:
-            self.answer, self._answered, self._truncated = answer, True, truncated
+            self.answer = answer
+            self._answered = True
+            self._truncated = truncated
             if isinstance(self.ending, StoppedByFinish):
                 self.stopped = self.ending = StoppedByFinish(answer)
 
@@ -208,7 +213,8 @@ class Dialogue:
 
     def add_reply(self, reply: Message, asker: Config) -> None:
         self.transcript.messages.append(reply)
-        self.pending, self.asker = reply.tool_calls, asker
+        self.pending = reply.tool_calls
+        self.asker = asker
         self.used_tools |= bool(reply.tool_calls)
         self.failures.notice = ""
         if self.inbox and self.conversation is not None:
@@ -216,7 +222,8 @@ class Dialogue:
 
     def add_results(self, results: Iterable[Message]) -> None:
         self.transcript.messages += [*results, *self._held]
-        self.pending, self._held = (), []
+        self.pending = ()
+        self._held = []
 
     async def report_pending(self) -> None:
         """Tell the memory of the calls that are under way, or a kill would hide their effects."""
@@ -233,15 +240,23 @@ class Dialogue:
 
     def rewrite(self, messages: Iterable[Message]) -> None:
         """Go on from other messages. Earlier requests and results keep the ones that they had."""
-        old, self.transcript, self.unseen_tokens = self.transcript, Transcript(messages), 0
+        old = self.transcript
+        self.transcript = Transcript(messages)
+        self.unseen_tokens = 0
         if self.conversation is not None:
             self.conversation.rewrite(old.messages, self.transcript.messages)
 
     def close(self) -> Transcript:
         """Hand over a valid conversation, and let go of everything else."""
         self.skip_pending()
-        self._final, self._call, self.inbox = MessagesSoFar(self.transcript), None, None
-        self.prompts, self.toolboxes, self.asker, self.conversation = {}, {}, None, None
+        self._final = MessagesSoFar(self.transcript)
+        self._call = None
+        self.inbox = None
+        self.prompts = {}
+        self.toolboxes = {}
+        self.asker = None
+        self.conversation = None
         # A block that the loop left running must not write into what the next call takes over.
-        transcript, self.transcript = self.transcript, Transcript(())
+        transcript = self.transcript
+        self.transcript = Transcript(())
         return transcript

@@ -31,9 +31,11 @@ def documentation(source: Any) -> tuple[str, dict[str, str]]:
 
 
 def _without_entries(text: str, names: Container[str]) -> Iterator[str]:
-    in_section, entry_indent = False, None
+    in_section = False
+    entry_indent = None
     for line in text.splitlines():
-        words, indent = line.strip(), len(line) - len(line.lstrip())
+        words = line.strip()
+        indent = len(line) - len(line.lstrip())
         if not words:
             yield ""
         elif entry_indent is None or indent <= entry_indent:

@@ -188,7 +188,8 @@ class _HolderDialogue(Dialogue):
 
     def rewrite(self, messages: Iterable[Message]) -> None:
         """Say after a summary who has the conversation, if the summary took that handoff in."""
-        kept, holder = list(messages), self._shared.holder
+        kept = list(messages)
+        holder = self._shared.holder
         if self._shared.transfers.holder(kept) != holder:
             kept.insert(2, Message.notice(announcement(holder)))  # after the task and the summary
         super().rewrite(kept)

@@ -53,7 +53,8 @@ def parse(text: str) -> Any:
 
 def _set_apart(text: str) -> str | None:
     """Return all from the first bracket to the last, unless that is a part of a sentence."""
-    opening, end = _OPENING.search(text), max(text.rfind("}"), text.rfind("]")) + 1
+    opening = _OPENING.search(text)
+    end = max(text.rfind("}"), text.rfind("]")) + 1
     if opening is None or _OPENING.search(text, end):  # a second value was begun
         return None
     before = f"\n{text[: opening.start()]}".rstrip(" \t")[-20:]

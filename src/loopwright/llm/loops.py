@@ -48,9 +48,12 @@ class Loop:
 
     async def __call__(self, agent: LLMAgent[Any], state: State) -> None:
         dialogue = dialogue_of(state)
-        call, outer, number = dialogue.call, state.turn, 0
+        call = dialogue.call
+        outer = state.turn
+        number = 0
         state.turn = 0
-        needed, dialogue.needs_answer = dialogue.needs_answer, self._needs_answer()
+        needed = dialogue.needs_answer
+        dialogue.needs_answer = self._needs_answer()
         try:
             while (stopped := await self._reason(state, number)) is None:
                 number += 1
@@ -60,7 +63,8 @@ class Loop:
                 if perf_counter() > pace.due:  # a turn need not wait for anything
                     await pace.rest()
         finally:
-            state.turn, dialogue.needs_answer = outer or number, needed
+            state.turn = outer or number
+            dialogue.needs_answer = needed
         dialogue.stop(stopped)
 
     def _needs_answer(self) -> bool:

@@ -152,7 +152,8 @@ class Session:
     def _raise_unless_closed(self, error: Any, what: str, answer: _HttpAnswer) -> None:
         if _says_closed(error):
             return
-        status, said = answer.status, str(error)
+        status = answer.status
+        said = str(error)
         # The specification has 404 for a session that is gone, but many servers answer 400.
         is_unknown = status == 404 or (status == 400 and "session" in said.lower())
         if answer.had_session and is_unknown:
@@ -202,7 +203,8 @@ class Session:
         return self._noticing_exit(stdio_client(how, errlog=stderr))
 
     async def _note_status(self, response: Any) -> None:
-        request, answer = response.request, _HTTP_ANSWER.get(None)
+        request = response.request
+        answer = _HTTP_ANSWER.get(None)
         if answer is not None and request.method == "POST":
             answer.status = response.status_code
             answer.retry_after = response.headers.get("retry-after", "")

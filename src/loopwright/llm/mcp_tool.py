@@ -113,7 +113,8 @@ def piece_of(block: Any) -> str | Image | File:
     source = getattr(block, "resource", block)
     if (text := getattr(source, "text", None)) is not None:
         return str(text)
-    kind, uri = getattr(source, "mime_type", None) or "", str(getattr(source, "uri", ""))
+    kind = getattr(source, "mime_type", None) or ""
+    uri = str(getattr(source, "uri", ""))
     if data := getattr(source, "data", None) or getattr(source, "blob", None):
         if kind in _PICTURES:
             return Image(f"data:{kind};base64,{data}")

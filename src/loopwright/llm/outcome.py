@@ -33,7 +33,9 @@ class ToolOutcome:
         if isinstance(returned, ToolOutcome):
             return returned
         content = content_of(returned, tool=tool)
-        text, images, files = content.text, content.images, content.files
+        text = content.text
+        images = content.images
+        files = content.files
         if not text.strip():  # providers refuse a blank result
             blank = "Done." if returned is None else "(empty)"
             text = "See the picture." if images else "See the file." if files else blank

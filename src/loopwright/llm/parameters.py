@@ -132,7 +132,8 @@ class Signature:
 
 
 def _hint(tool: str, function: Any, parameter: Parameter) -> Any:
-    name, written = parameter.name, parameter.annotation
+    name = parameter.name
+    written = parameter.annotation
     if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
         raise ConfigError(
             f"The tool {tool!r} takes any number of arguments as {name!r}, which has no schema. "

@@ -30,7 +30,9 @@ def well_formed(reply: Message, tools: Container[str]) -> Message:
 
 
 def _mended(call: ToolCall, tools: Container[str]) -> ToolCall:
-    name, args, malformed = call.name, call.args, call.malformed
+    name = call.name
+    args = call.args
+    malformed = call.malformed
     namespace, _, bare = name.strip().rpartition(".")
     if bare in tools and namespace in ("", *_NAMESPACES):
         name = bare
@@ -39,9 +41,11 @@ def _mended(call: ToolCall, tools: Container[str]) -> ToolCall:
             value = lenient.parse(malformed)
             value = lenient.parse(value) if isinstance(value, str) else value
             if value is None or isinstance(value, dict):
-                args, malformed = value or {}, None
+                args = value or {}
+                malformed = None
     if found := flaw(args):
-        args, malformed = {}, f"(arguments {found})"
+        args = {}
+        malformed = f"(arguments {found})"
     return ToolCall(name, args, call.id, malformed, _storable(call.provider_data))
 
 

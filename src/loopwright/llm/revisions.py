@@ -46,7 +46,8 @@ def assignments(until: Any = Changes) -> Iterator[Assignment]:
 
 def with_assignments(name: str, compose: Callable[[list[Assignment]], Message]) -> Message:
     """Return the message that is composed of the assignments, unless it would bypass a guard."""
-    every, checked = list(assignments()), list(assignments(until=(Changes, CheckedInput)))
+    every = list(assignments())
+    checked = list(assignments(until=(Changes, CheckedInput)))
     message = compose(every)
     if len(checked) < len(every) and compose(checked) != message:
         raise ConfigError(

@@ -18,7 +18,8 @@ _GROWTH = 1 + 1 / 32
 @contextmanager
 def announcing_output(call: Call, output: OutputType) -> Iterator[None]:
     """Send `PartialOutput` events for the text that `call` streams in this block."""
-    scope, reader = call.scope, _OutputReader(call, output)
+    scope = call.scope
+    reader = _OutputReader(call, output)
     add_channel(call, reader)
     try:
         yield
@@ -57,7 +58,8 @@ class _OutputReader:
                 self.announce()
 
     def announce(self) -> None:
-        self._pieces, self._parsed = ["".join(self._pieces)], self._length
+        self._pieces = ["".join(self._pieces)]
+        self._parsed = self._length
         value = self._output.read_so_far(self._pieces[0])
         if value is not ... and value != self._announced:
             self._announced = value

@@ -104,14 +104,17 @@ class _ReplyAttempt:
         return await self._recorded(compacted=True)
 
     def _recorded(self, *, compacted: bool) -> Awaitable[Thought]:
-        call, codec = self.dialogue.call, thought_codec(self.config.output)
+        call = self.dialogue.call
+        codec = thought_codec(self.config.output)
         # Prompts and tools stay out of the hash, so that a deploy does not strand a waiting run.
         given = call.recorder and call.recorder.given_hash
         return effect(call, partial(self._ask, compacted), given, "request", codec)
 
     async def _ask(self, compacted: bool, _: object) -> Thought:
-        config, dialogue = self.config, self.dialogue
-        toolbox, notice = dialogue.toolbox(config), dialogue.failures.notice
+        config = self.config
+        dialogue = self.dialogue
+        toolbox = dialogue.toolbox(config)
+        notice = dialogue.failures.notice
         tools = await toolbox.tools() if self.offers_tools else {}
         for check in (config.pattern_check, *dialogue.pattern_checks):
             if check.unmatched:
@@ -145,7 +148,8 @@ class _ReplyAttempt:
         return thought
 
     def _settings(self, tools: Mapping[str, Usable]) -> Mapping[str, Any]:
-        config, dialogue = self.config, self.dialogue
+        config = self.config
+        dialogue = self.dialogue
         if not tools:
             return config.settings_without_tools
         if dialogue.used_tools and dialogue.needs_answer:
@@ -156,7 +160,8 @@ class _ReplyAttempt:
         return config.settings
 
     async def _send(self, request: Request, cut: int) -> Reply:
-        config, call = self.config, self.dialogue.call
+        config = self.config
+        call = self.dialogue.call
         if cut:
             request = replace(request, messages=with_results_cut(request.messages, cut))
         is_failure = self._is_unusable if self.number > _REPAIRS else None
@@ -189,7 +194,8 @@ class _ReplyAttempt:
                 )
 
     def error(self, thought: Thought) -> ModelError:
-        model, message = f"The model of {self.config.name!r}", thought.message
+        model = f"The model of {self.config.name!r}"
+        message = thought.message
         when = f"in try {self.number} of {_REPAIRS + 1}"
         if message.tool_calls or not message.text.strip():
             what = (

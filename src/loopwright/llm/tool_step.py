@@ -156,7 +156,8 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
         """Ask a person. An edit is admitted anew, and may raise another permission's question."""
         asked_about: tuple[ToolCall, ...] = ()
         while "question" in ruling:
-            question, shown = ruling["question"], replace(self.asked, args=ruling["args"])
+            question = ruling["question"]
+            shown = replace(self.asked, args=ruling["args"])
             vetting = partial(self._vetting, call, shown)
             answer = await approval(
                 question,
@@ -169,7 +170,8 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
                 return refusal(answer, "ask_first")
             if (edited := shown.args | (answer.args or {})) == shown.args:
                 return ruling
-            asked_about, self._arguments = (*asked_about, shown), None
+            asked_about = (*asked_about, shown)
+            self._arguments = None
             admit = partial(self._admit, call, asked_about)
             ruling = await effect(call, admit, edited, "edit", wait=False)
             edited = ruling.get("args", edited)
@@ -247,7 +249,8 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
         return ruling | verdict | ({"once": True} if tool.rules.at_most_once else {})
 
     async def _find(self, call: Call) -> Usable:
-        asked, tools = self.asked, await self._toolbox.tools()
+        asked = self.asked
+        tools = await self._toolbox.tools()
         if asked.name not in tools:
             raise ToolError(
                 f"There is no tool {shorten(asked.name, 80)!r}.{checks.nearest(asked.name, tools)} "
@@ -275,7 +278,8 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
         except ToolError as error:
             outcome = ToolOutcome(cut(error_text(error) or "The tool failed.", limit), True)
         # Kept here, because a cancellation that waited for this tool arrives before its value.
-        outcome.changes, self.outcome = changes, outcome
+        outcome.changes = changes
+        self.outcome = outcome
         return outcome
 
     async def _prepare(self, call: Call, judged: Any) -> tuple[Usable, Arguments]:

@@ -136,7 +136,8 @@ class Toolbox:
         return self._tools
 
     async def _open(self) -> None:
-        found, instructions = list(self._own.values()), []
+        found = list(self._own.values())
+        instructions = []
         for server in self._servers:
             self.connections.append(connection := await server.connect())
             found += (offered := server.tools(connection))
@@ -152,7 +153,8 @@ class Toolbox:
                     self.connections.append(connection := await server.connect())
                     taken.update(each.spec.name for each in server.tools(connection))
             tools |= {it.spec.name: it for it in self._client.tools if it.spec.name not in taken}
-        self._tools, self._opening = tools, None
+        self._tools = tools
+        self._opening = None
 
 
 async def close_all(toolboxes: Iterable[Toolbox]) -> None:

@@ -63,7 +63,8 @@ class Tool(Built, Generic[P, R]):
         for option in options.keys() - ToolOptions.__annotations__.keys():
             known = list(ToolOptions.__annotations__)
             raise ConfigError(f"A tool has no option {option!r}.{checks.nearest(option, known)}")
-        self._source, self._options = source, options
+        self._source = source
+        self._options = options
         self._agent: BaseAgent[Any, Any] | None = None
         if callable(getattr(source, "call", None)):
             self._agent = as_agent(source)

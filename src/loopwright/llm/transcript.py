@@ -30,7 +30,8 @@ class MessagesSoFar(Sequence[Message]):
     @overload
     def __getitem__(self, index: slice) -> list[Message]: ...
     def __getitem__(self, index: int | slice) -> Message | list[Message]:
-        messages, found = self._transcript.messages, range(self._length)[index]
+        messages = self._transcript.messages
+        found = range(self._length)[index]
         return messages[found] if isinstance(found, int) else [messages[at] for at in found]
 
     def __iter__(self) -> Iterator[Message]:
@@ -84,7 +85,8 @@ class Transcript:
         if size and size.messages <= len(self.messages):
             last = self.messages[size.messages - 1]
             if (id(last), hash(last.text)) == size.last:
-                self._counted, self._tokens = size.messages, size.tokens
+                self._counted = size.messages
+                self._tokens = size.tokens
         last = self.messages[-1]
         sizes[name] = _Size(len(self.messages), self.tokens, (id(last), hash(last.text)))
 

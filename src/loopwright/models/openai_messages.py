@@ -141,7 +141,8 @@ def _part(part: Mapping[str, Any]) -> str | Image | File:
 
 
 def _call(call: Mapping[str, Any]) -> ToolCall:
-    name, given = call["function"]["name"], call["function"].get("arguments") or "{}"
+    name = call["function"]["name"]
+    given = call["function"].get("arguments") or "{}"
     try:
         args = json.loads(given) if isinstance(given, str) else given
     except (ValueError, RecursionError):

@@ -29,7 +29,8 @@ _TIMEOUT_STEP = 0.01  # the share of its timeout by which a stream may wait long
 
 async def reject_incomplete(proceed: Handler, exchange: Exchange) -> Reply:
     """Raise a reply that was cut off or filtered as an error."""
-    reply, name = await proceed(exchange), exchange.model.name
+    reply = await proceed(exchange)
+    name = exchange.model.name
     if reply.finish == "length":
         assert reply.usage is not None
         raise TruncatedReplyError(
@@ -50,7 +51,8 @@ async def reject_incomplete(proceed: Handler, exchange: Exchange) -> Reply:
 
 async def receive(exchange: Exchange) -> Reply:
     """Make the request, streamed if someone listens. Cancelling hangs up."""
-    model, receiver = exchange.model, _Receiver(exchange)
+    model = exchange.model
+    receiver = _Receiver(exchange)
     request = receiver.streamed_request() if wants_text(exchange.call) else exchange.request
     if model.timeout is None:
         return receiver.checked(await model.complete(request))
@@ -109,7 +111,8 @@ class _Receiver:
         return self._pass_on(ToolArgumentsDelta, text, id=id, name=name)
 
     async def _pass_on(self, event: type[Event], text: str, **fields: Any) -> None:
-        exchange, timer = self._exchange, self.timer
+        exchange = self._exchange
+        timer = self.timer
         if text:  # an empty piece is only a sign of life
             exchange.streamed.setdefault(event, []).append(text)
             if self._is_runaway(self._written, self._reasoned):

@@ -31,7 +31,8 @@ async def retry(proceed: Handler, exchange: Exchange) -> Reply:
 
     A request that the adapter has refitted to the server is another request, and uses up none.
     """
-    call, model = exchange.call, exchange.model
+    call = exchange.call
+    model = exchange.model
     backoff = first_wait = first_wait_of(model)
     failures = refits = 0
     while True:

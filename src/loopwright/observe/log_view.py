@@ -50,7 +50,8 @@ class LogView:
             yield from self._task(call)
         if not isinstance(event, CallFinished | CycleFinished | Retrying | QuestionAsked):
             return
-        parent, now = call.parent, monotonic()
+        parent = call.parent
+        now = monotonic()
         if isinstance(event, CallFinished) and parent is None:
             yield from self._skipped()
             yield from _checks(event)

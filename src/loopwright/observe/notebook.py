@@ -38,7 +38,8 @@ def forms_of(value: Result[Any] | BaseAgent[Any, Any]) -> dict[str, str]:
 
 def _tables(result: Result[Any]) -> str:
     status, reason = ending(result)
-    output, history = result.output, result.history
+    output = result.output
+    history = result.history
     facts = {
         result.name or "result": ": ".join(filter(None, [status, shorten(reason, 1000)])),
         "output": _text(output.feedback if isinstance(output, Review) else output, 20_000),

@@ -39,7 +39,8 @@ class Progress:
         self._prompts: set[int] = set()  # the calls that a person is answering
         self._ended: list[TrackedCall] = []
         # Two locks, because stopping the display waits for its thread, which reads the tracker.
-        self._event_lock, self._tracker_lock = Lock(), Lock()
+        self._event_lock = Lock()
+        self._tracker_lock = Lock()
 
     def __call__(self, event: Event) -> None:
         with self._event_lock:
@@ -72,7 +73,8 @@ class Progress:
                 self._prompts.add(event.call_id)
         wanted = bool(self._tracker.roots) and not self._prompts
         if self._live is not None and not wanted:
-            live, self._live = self._live, None
+            live = self._live
+            self._live = None
             live.stop()
         while self._ended and not self._prompts:
             self._finish(self._ended.pop(0))

@@ -78,7 +78,8 @@ def show_question(console: Console, question: Question) -> None:
             mark = mark.replace("?", "│")
 
     console.print()
-    text, data = question.text, question.data
+    text = question.text
+    data = question.data
     if isinstance(data, ToolCall):  # its arguments follow, better laid out
         text = text.replace(f" with {to_text(data.args)}?", "?")
     block("? ", text, "bold")

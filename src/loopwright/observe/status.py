@@ -64,7 +64,9 @@ def _shortfalls(root: Result[Any]) -> Iterator[str]:
         where = "" if call is root else f"in {call.name}, "
         tallies[where, _BRANCHES[call.shape]].update(map(_branch_status, call.steps))
     for (where, noun), tally in tallies.items():
-        failed, cut, total = tally["failed"], tally["incomplete"], format_count(tally.total(), noun)
+        failed = tally["failed"]
+        cut = tally["incomplete"]
+        total = format_count(tally.total(), noun)
         incomplete = "is incomplete" if cut == 1 else "are incomplete"
         if failed:
             also = f" and {cut:,} {incomplete}" if cut else ""

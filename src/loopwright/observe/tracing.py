@@ -83,7 +83,8 @@ class Tracing:
             raise ConfigError(
                 "Tracing needs OpenTelemetry. Install loopwright with its extra: loopwright[otel]."
             ) from None
-        self._context, self._trace = context, trace
+        self._context = context
+        self._trace = trace
         self._tracer = trace.get_tracer("loopwright", tracer_provider=provider)
         self._contents = contents
         self._calls: dict[int | None, _TracedCall] = {}
@@ -136,7 +137,8 @@ class Tracing:
             call.token = self._context.attach(self._trace.set_span_in_context(span))
 
     def _finish(self, call: _TracedCall, event: CallFinished) -> None:
-        span, result = call.span, event.result
+        span = call.span
+        result = event.result
         span.set_attributes(_cost(event.usage) | {"loopwright.replayed": event.replayed})
         if result is not None:
             span.set_attribute("loopwright.completed", result.completed)
@@ -180,7 +182,8 @@ class Tracing:
     def _finish_request(self, call: _TracedCall, event: RequestFinished) -> None:
         request = next(each for each in call.requests if each[0] == event.model)
         call.requests.remove(request)
-        span, usage = request[1], event.usage
+        span = request[1]
+        usage = event.usage
         # Tokens, and the cost that backends add up, stand on requests only,
         # so that a sum over a trace counts each once.
         span.set_attribute("gen_ai.usage.input_tokens", usage.input_tokens)

@@ -112,7 +112,8 @@ class CallTracker:
             started = self._calls[event.call_id] = TrackedCall(event, parent)
             (parent.running if parent else self.roots)[event.call_id] = started
             if parent and event.label:
-                parent.label, parent.waiting_on = event.label, None
+                parent.label = event.label
+                parent.waiting_on = None
             return started
         if (call := self._calls.get(event.call_id)) is None:
             return None
@@ -122,11 +123,13 @@ class CallTracker:
             case TextDelta():
                 call.text = (call.text + event.text)[-_TAIL:]
             case RequestStarted():
-                call.text, call.waiting_on = "", None
+                call.text = ""
+                call.waiting_on = None
             case RequestFinished():
                 call.spend(event.usage)
             case Retrying() | QuestionAsked():
-                call.text, call.waiting_on = "", event
+                call.text = ""
+                call.waiting_on = event
             case ToolReturned(is_error=True):
                 call.tool_error = event.text[:_TAIL]
             case CycleFinished():
@@ -137,7 +140,9 @@ class CallTracker:
     def _finish(self, call: TrackedCall, event: CallFinished) -> None:
         if event.usage is not call.usage and event.usage != call.usage:
             call.spend(spent_since(call.usage, event.usage))  # replayed, or an agent's own report
-        call.end, call.text, call.waiting_on = event, "", None
+        call.end = event
+        call.text = ""
+        call.waiting_on = None
         call.paused = event.result is None and event.error is None and is_pausing()
         self._forget(call)
         if (parent := call.parent) is None:
@@ -164,7 +169,8 @@ class CallTracker:
 
 def _note_work(flow: TrackedCall, step: TrackedCall, result: Result[Any]) -> None:
     """Note who wrote a draft or a candidate, or what its judge made of it."""
-    reply, label = result.output, step.start.label
+    reply = result.output
+    label = step.start.label
     is_loop = flow.shape is Shape.LOOP
     if result.role is Role.WORK and is_loop:
         is_plain = result.shape is Shape.FUNCTION and not result.steps  # the flow's code says who

@@ -47,7 +47,8 @@ class _Line(NamedTuple):
 def render_tree(roots: Iterable[TrackedCall], width: int, height: int) -> Table:
     """Draw the trees in as much detail as fits."""
     # Short of the edge, because an echoed ^C that wrapped would leave a stale line behind.
-    width, roots = min(width - 3, 120), list(islice(roots, height))
+    width = min(width - 3, 120)
+    roots = list(islice(roots, height))
     for detail in (5, 3, 1):
         drawn = (row for root in roots for row in _lines(root, "", "", width, detail))
         if len(rows := list(islice(drawn, height + 1))) <= height:
@@ -101,7 +102,8 @@ def _lines(call: TrackedCall, lead: str, indent: str, width: int, detail: int) -
 
 
 def _headline(call: TrackedCall) -> Text:
-    start, end = call.start, call.end
+    start = call.start
+    end = call.end
     if call.paused or isinstance(call.waiting_on, QuestionAsked):
         mark = MARKS["paused"]
     elif end is not None:
@@ -135,7 +137,8 @@ def _position(call: TrackedCall) -> Text:
 
 
 def _news(call: TrackedCall) -> tuple[str, str]:
-    news, end = call.waiting_on, call.end
+    news = call.waiting_on
+    end = call.end
     if isinstance(news, Retrying):
         return one_line(format_retry(news)), "yellow"
     if isinstance(news, QuestionAsked):
@@ -154,7 +157,8 @@ def _news(call: TrackedCall) -> tuple[str, str]:
 
 
 def _cycle(cycle: Cycle) -> Text:
-    event, passes = cycle.event, [check.passed for check in cycle.checks]
+    event = cycle.event
+    passes = [check.passed for check in cycle.checks]
     score = "" if event.score is None else f"  score {format_score(event.score)}"
     marks = [MARKS["finished" if passed else "failed"] for passed in passes]
     by = cycle.author and f"  by {one_line(cycle.author, 60)}"

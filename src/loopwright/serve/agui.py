@@ -132,7 +132,8 @@ class _Endpoint:
         await response(scope, receive, send)
 
     async def _response(self, request: Request) -> ASGIApp:
-        user, path = await user_of(request, self.identify), request.scope["path"]
+        user = await user_of(request, self.identify)
+        path = request.scope["path"]
         if request.method != "POST":
             if not path.endswith("/info"):
                 raise Refusal(405, "invalid_input", "POST a RunAgentInput here.")

@@ -54,7 +54,8 @@ class History:
                 said[entry.run_id].append(entry)
             elif entry.agent in voices and entry.message.role != "notice":
                 imported.append(entry)
-        messages, wanted = list[ui.Message](), None
+        messages = list[ui.Message]()
+        wanted = None
         for info in thread.turns:
             entries = said[info.run_id]
             began = (entries[0].at if entries else None) or info.created
@@ -104,7 +105,8 @@ def reply_id(run: StoredRun) -> str:
 def _turn(
     run: StoredRun, said: list[TranscriptEntry], responder: Responder
 ) -> Iterator[ui.Message]:
-    tags, result = run.info.tags, run.result
+    tags = run.info.tags
+    result = run.result
     voices = responder.conversations(result)
     said = [entry for entry in said if entry.agent in voices]
     # What another flow leaves when it is cut short may be an inner step's output.

@@ -86,7 +86,8 @@ class ChatRequest:
         """Return what the client says of the latest call with this id."""
         for message in reversed(self.messages):
             if isinstance(message, ui.ToolMessage) and message.tool_call_id == call_id:
-                said, error = _message(message.content), message.error
+                said = _message(message.content)
+                error = message.error
                 return ClientResult(error or said.text, bool(error), said.images, said.files)
             if any(call.id == call_id for call in getattr(message, "tool_calls", None) or ()):
                 break
@@ -106,7 +107,8 @@ async def read_input(
     check_is_json(request)
     length = request.headers.get("content-length", "")
     declared = int(length) if length.isdigit() else 0
-    body, held = bytearray(), None
+    body = bytearray()
+    held = None
     async for chunk in request.stream():
         body += chunk
         if (size := max(declared, len(body))) <= max_body:
@@ -131,7 +133,8 @@ def _thread_id(start: bytearray) -> str | None:
 
 
 def _client(given: ui.RunAgentInput, allowed: Sequence[str]) -> Client | None:
-    context, tools = given.context or [], given.tools or []
+    context = given.context or []
+    tools = given.tools or []
     if not (context or tools or given.state or given.forwarded_props):
         return None
     if len(to_json([context, tools, given.state, given.forwarded_props])) > MOST_CONTEXT:

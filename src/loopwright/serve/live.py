@@ -203,7 +203,8 @@ class Translator:
 
     def _retract(self, event: Retrying, call: _Call) -> Events:
         if call.shape is Shape.MODEL:  # only its latest request is made again
-            failed, call.reply = [call.reply] if call.reply else [], None
+            failed = [call.reply] if call.reply else []
+            call.reply = None
         else:
             failed = [each for each in self._replies if each.path.startswith(f"{event.path}/")]
         yield from self._take_back(failed)

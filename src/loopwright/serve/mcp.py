@@ -200,7 +200,10 @@ class _ToolCall:
         context: RequestContext,
         params: types.CallToolRequestParams,
     ) -> None:
-        self._service, self._flow, self._context, self._params = service, flow, context, params
+        self._service = service
+        self._flow = flow
+        self._context = context
+        self._params = params
         self._user = _user(context.request)
         self._state = params.request_state or os.urandom(16).hex()
         parts = ("mcp", self._user, flow.name, self._state)
@@ -234,7 +237,8 @@ class _ToolCall:
             await self._context.session.report_progress(number, message=path)
 
     async def _run(self, message: Any) -> Outcome:
-        store, flow = self._service.store, self._flow
+        store = self._service.store
+        flow = self._flow
         said = sha256(json.dumps(self._params.arguments, sort_keys=True).encode()).hexdigest()
         options = await self._service.call_options(self._user, {"said": said[:32]}, None, self)
         if self._params.request_state:
@@ -268,7 +272,8 @@ class _ToolCall:
             return _error(STOPPED_BY_GUARD)
         if run.info.status == "aborted":  # its work so far may be an inner step's
             return _error("The run was aborted.")
-        described, text = summary(run.result), text_of(run.result.output)
+        described = summary(run.result)
+        text = text_of(run.result.output)
         if not run.result.completed:
             text = f"The run did not finish ({described['stopped']}). Its work so far:\n{text}"
         return types.CallToolResult(

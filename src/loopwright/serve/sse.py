@@ -108,7 +108,8 @@ class EventStream:
         self._leave()
 
     async def _keep_alive(self) -> None:
-        stuck, before = 0, None
+        stuck = 0
+        before = None
         while stuck < PATIENCE:
             await anyio.sleep(KEEP_ALIVE)
             # Each write makes a new event, and each round gives the writer something to write.

@@ -76,7 +76,8 @@ class Fleet(QueueClient, Built):
         message it is a `ReplayError`. `memory_id` names a `store.memory` for its conversations.
         """
         run_id = os.urandom(12).hex() if run_id is None else run_id
-        flow, budget = _checked_name(flow), checked_budget(budget)
+        flow = _checked_name(flow)
+        budget = checked_budget(budget)
         memory_id = checked_memory_id(memory_id)
         await self._connection.check()
         await when_free(

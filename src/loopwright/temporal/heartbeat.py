@@ -26,9 +26,11 @@ class Heartbeat:
 
     def is_due(self) -> bool:
         """Say whether to send a heartbeat now, and if so count it as sent."""
-        now, pings = monotonic(), self._pings()
+        now = monotonic()
+        pings = self._pings()
         if pings is not None and pings != self._heard:
-            self._heard, self._alert_until = pings, now + _ALERT_SECONDS
+            self._heard = pings
+            self._alert_until = now + _ALERT_SECONDS
         is_alert = pings is None or now < self._alert_until
         if is_due := is_alert or now + self.tick > self._last + self._period:
             self._last = now

@@ -64,7 +64,8 @@ class RunQueue:
     async def outcome(self, run_id: str, *, steps: bool, is_nested: bool = False) -> StoredRun:
         """Wait until a run has finished, failed, paused or been aborted, and read it."""
         while True:
-            reply, status = ENDED, (await self.store.run(run_id)).status
+            reply = ENDED
+            status = (await self.store.run(run_id)).status
             if status == "aborted":  # it may be queued, with no worker to find that out
                 await self.connection.cancel(run_id)
             else:

@@ -129,8 +129,11 @@ class _RemoteRun:
         self, queue: RunQueue, flow: str, call: Call, message: Any, decode: Callable[[Any], Any]
     ) -> None:
         self._decode = decode
-        self._queue, self._store = queue, queue.store
-        self._flow, self._call, self._message = flow, call, message
+        self._queue = queue
+        self._store = queue.store
+        self._flow = flow
+        self._call = call
+        self._message = message
         self._key = idempotency_key(call)
         # Every attempt of a Retry has that key, but starts afresh, as it would in this process.
         attempts = [each.span.place for each in call.lineage() if each.shares_key]
@@ -164,7 +167,8 @@ class _RemoteRun:
             raise self._as_own(run.refusal or result.error)
         end = {"output": result.output, "feedback": result.feedback} | ending_to_json(result)
         if not result.completed and (refusal := await self._spending.caught_refusal()):
-            self._refusal, end["refused"] = refusal, True
+            self._refusal = refusal
+            end["refused"] = True
         return end | history_to_json(result)
 
     async def has_more_budget(self) -> bool:
@@ -304,11 +308,13 @@ class _RemoteRun:
 
     def _as_own(self, error: Exception) -> Exception:
         """Make the run's error one that was raised inside this call."""
-        call, path = self._call, mark_of(error).path
+        call = self._call
+        path = mark_of(error).path
         if isinstance(error, BudgetExceeded):
             error = self._spending.refusal(error)
         mark = mark_of(error)
-        mark.path, mark.heading_for = call.path + path.removeprefix(self._flow), call.result
+        mark.path = call.path + path.removeprefix(self._flow)
+        mark.heading_for = call.result
         error.__notes__ = [f"in step {mark.path}"]
         return error
 

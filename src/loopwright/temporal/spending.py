@@ -99,7 +99,8 @@ class RemoteSpending:
         A run that `needs_more` gets more than it had left. Raises if there is not that much.
         """
         await anyio.lowlevel.checkpoint()  # so that the runs that start with this one are counted
-        own, more_than = Amounts.of(self._call.result.usage), NOTHING
+        own = Amounts.of(self._call.result.usage)
+        more_than = NOTHING
         if name := self._ran_out_of:
             more_than = Amounts(**{name: max(self._limits[name][0] - getattr(own, name), 0)})
         share = _RunDemand(self._call, more_than)
@@ -108,7 +109,8 @@ class RemoteSpending:
             self._limits = {
                 name: (getattr(total, name), meter) for name, meter in share.tightest.items()
             }
-            self._ran_out_of, self._went_on = None, False
+            self._ran_out_of = None
+            self._went_on = False
             limits: dict[str, Any] = {name: limit for name, (limit, _) in self._limits.items()}
             yield Budget(**limits) if limits else None
 

@@ -107,7 +107,8 @@ class Worker:
             raise ConfigError("A Worker serves once. Create another.")
         await self._store.find("", "")  # a wrong address or password shows now, not in a run
         await self._connection.check()
-        self._home, self._context = scheduler(), copy_context()
+        self._home = scheduler()
+        self._context = copy_context()
         self._context.run(CURRENT.set, None)
         ready: Future[None] = Future()
         self._serving = start_in_background(lambda: self._serve(ready))

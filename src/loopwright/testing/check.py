@@ -263,7 +263,8 @@ class _Check:
         trial = await Trial(self.subject, "abort", at).run()
         if trial.victim is None or (trial.result and trial.victim.call.result.stopped is None):
             return  # the flow had no more use for that step, and cancelled it first
-        result, when = trial.result, f"after an abort in {where(trial.victim)}"
+        result = trial.result
+        when = f"after an abort in {where(trial.victim)}"
         is_aborted = result and isinstance(result.stopped, StoppedByAbort) and not result.completed
         self._expect(is_aborted, Promise.ABORT, f"{when}, the flow {outcome_of(trial)}")
         for step in trial.left_running:
@@ -280,7 +281,8 @@ class _Check:
 
     async def _check_pause(self, at: int) -> None:
         trial = await self._trial("question", at, human=None)
-        when, human = f"when {where(trial.victim)} asked", self.subject.options["human"]
+        when = f"when {where(trial.victim)} asked"
+        human = self.subject.options["human"]
         if not isinstance(trial.error, Paused):
             # Another branch may win meanwhile, but a step that asks must not fail.
             has_failed = trial.victim and trial.victim.call.result.error
@@ -324,7 +326,8 @@ class _Check:
             self._expect(not all(faults), Promise.FILES, faults[0])
 
     async def _check_sharing(self) -> None:
-        trial, results = Trial(self.subject), list[Result[Any]]()
+        trial = Trial(self.subject)
+        results = list[Result[Any]]()
 
         async def call() -> None:
             results.extend(filter(None, [(await trial.run()).result]))

@@ -39,13 +39,15 @@ class Clock:
             self._idle_since = self._idle_since or perf_counter()
             if deadline == float("inf") or perf_counter() - self._idle_since < _GRACE:
                 return _GRACE
-        self.now, self._idle_since = max(self.now, deadline), None
+        self.now = max(self.now, deadline)
+        self._idle_since = None
         return 0
 
 
 def run_simulated(work: Callable[[Clock], Awaitable[T]], backend: str) -> T:
     """Run `work` in a thread of its own, because the caller's may have an event loop already."""
-    clock, outcome = Clock(), Future[T]()
+    clock = Clock()
+    outcome = Future[T]()
     options = {"clock": clock} if backend == "trio" else {"loop_factory": lambda: _loop(clock)}
 
     def run() -> None:

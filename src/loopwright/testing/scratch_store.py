@@ -21,13 +21,16 @@ class ScratchStore:
 
     def copy(self) -> ScratchStore:
         other = ScratchStore()
-        other._rows, other._flow, other._status = dict(self._rows), self._flow, self._status
+        other._rows = dict(self._rows)
+        other._flow = self._flow
+        other._status = self._status
         return other
 
     async def claim(
         self, run_id: str, *, flow: str | None = None, force: bool = False, if_due: bool = False
     ) -> Lease:
-        self._flow, now = self._flow or flow or "", datetime.now(UTC)
+        self._flow = self._flow or flow or ""
+        now = datetime.now(UTC)
         before = RunInfo(run_id, self._flow, self._status, now, now)
         self._status = "finished" if self._status == "finished" else "running"
         return Lease(run_id, 1, before)

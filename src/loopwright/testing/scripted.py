@@ -92,7 +92,8 @@ class ScriptedModel(ModelBase):
         if callable(replies):
             self._next: Callable[[Request], Any] = replies
         elif isinstance(replies, Iterable) and not isinstance(replies, str | dict):
-            self._left, self._next = iter(replies), self._from_list
+            self._left = iter(replies)
+            self._next = self._from_list
         else:
             raise ConfigError(
                 "ScriptedModel takes a list of replies, such as ['Hello'], or a function of the "
@@ -176,7 +177,8 @@ class ScriptedModel(ModelBase):
         seen, tokens = self._counted
         messages = request.messages
         if not (0 < len(seen) <= len(messages) and _same_ends(seen, messages)):
-            seen, tokens = (), 0
+            seen = ()
+            tokens = 0
         tokens += sum(map(message_tokens, messages[len(seen) :]))
         self._counted = (messages, tokens)
         return tokens + len(request.system or "") // 4

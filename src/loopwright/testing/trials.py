@@ -82,7 +82,9 @@ class Trial:
     """One call of a newly built flow, in which step number `at` meets the fault."""
 
     def __init__(self, subject: Subject, fault: Fault = "", at: int = -1) -> None:
-        self.subject, self.fault, self.at = subject, fault, at
+        self.subject = subject
+        self.fault = fault
+        self.at = at
         self.parts: list[BaseAgent[Any, Any]] = []
         self.steps: list[Step] = []
         self.store: ScratchStore | None = None
@@ -128,15 +130,18 @@ class Trial:
 
     async def resume(self, store: ScratchStore | None = None, **options: Any) -> Trial:
         """Go on with the stored run in a new flow, as another process would."""
-        later, store = Trial(self.subject), store or self.store
+        later = Trial(self.subject)
+        store = store or self.store
         assert store is not None
         later.asks_at = self.asks_at
         return await later.run(store.copy(), **options)
 
     async def run_again(self) -> Trial:
         """Call the same flow once more, as a new stored run in which nothing goes wrong."""
-        self.fault, self.at = "", -1
-        self.steps, self._runs = [], []
+        self.fault = ""
+        self.at = -1
+        self.steps = []
+        self._runs = []
         self.result = self.error = None
         return await self.run(ScratchStore())
 
@@ -156,7 +161,8 @@ class Trial:
 
     async def perform(self, call: Call) -> Step:
         """Do a stand-in's work: spend one request, take a moment, and meet the fault."""
-        number, finished = len(self.steps), [step for step in self.steps if step.is_recorded]
+        number = len(self.steps)
+        finished = [step for step in self.steps if step.is_recorded]
         step = Step(call, idempotency_key(call), self.store and self.store.copy(), finished)
         self.steps.append(step)
         is_hit = number == self.at or (self.fault == "outage" and number > self.at)
@@ -200,7 +206,9 @@ class _StandIn(Flow[Any, Any]):
         self._trial = trial
 
     async def orchestrate(self, context: FlowContext, message: Any) -> Any:
-        trial, call, done = self._trial, _current(), list[Step]()
+        trial = self._trial
+        call = _current()
+        done = list[Step]()
 
         async def work(_: object) -> Result[str | None]:
             done.append(await trial.perform(call))
@@ -212,7 +220,8 @@ class _StandIn(Flow[Any, Any]):
                 result.completed = False
                 result.stopped = StoppedByGuard("check_flow denies this.")
             if trial.fault == "unfinished" and done[0] is trial.victim:
-                result.completed, result.stopped = False, StoppedByLimit(1)
+                result.completed = False
+                result.stopped = StoppedByLimit(1)
             return result
 
         first = await context.step(work, message, is_work=not self.parts)

@@ -40,7 +40,8 @@ def batch(target: str, rows: Path, out: Path, if_changed: IfChanged, **settings:
 
     The same command again goes on with the rows that are missing, mended or failed.
     """
-    job, batches = RowsJob(take_spending(settings), **settings), list[Batch]()
+    job = RowsJob(take_spending(settings), **settings)
+    batches = list[Batch]()
 
     def start(options: dict[str, Any]) -> Work[BatchSummary]:
         batches.append(each := Batch(flow, job.concurrency, options))
@@ -49,7 +50,8 @@ def batch(target: str, rows: Path, out: Path, if_changed: IfChanged, **settings:
     with redirect_user_output():
         flow = load_flow(target)
         job.execute(start, "rows")
-    summary, runner = batches[0].summary, batches[0].runner
+    summary = batches[0].summary
+    runner = batches[0].runner
     if not (job.signals or runner.total or summary.skipped):
         raise CommandError(f"{rows} has no rows.")
     for key, error in summary.errors.items():

@@ -56,7 +56,8 @@ def show(
             return
         print_result("")
     stored = stored_run(store, run_id)
-    info, result = stored.info, stored.result
+    info = stored.info
+    result = stored.result
     if json_:
         more = {"requests": list(map(_request_to_json, stored.requests))} if requests else {}
         print_json(as_json(result, info.status) | {"message": stored.message} | more)

@@ -140,7 +140,8 @@ async def _pages(
     fetch: Callable[..., Awaitable[list[T]]], limit: int | None
 ) -> AsyncIterator[list[T]]:
     """Yield a long list a page at a time, so that its length costs no memory."""
-    after, count = None, 0
+    after = None
+    count = 0
     while (size := _PAGE if limit is None else min(_PAGE, limit - count)) > 0:
         if not (page := await fetch(limit=size, after=after)):
             return

@@ -114,7 +114,8 @@ def tune(
         return evaluator.runner, tuner.run(job.rows(rows))
 
     with redirect_user_output(), ExitStack() as stack:
-        flow, score = load_flow(target), load_function(scorer, "scorer")
+        flow = load_flow(target)
+        score = load_function(scorer, "scorer")
         values = read_space(flow, space, tries, rewrite)
         rivals = dict(zip(names_for(rival), map(load_flow_as_written, rival), strict=True))
         candidates = Space(flow, values, rivals, max_candidates, seed)

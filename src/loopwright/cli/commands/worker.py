@@ -104,7 +104,8 @@ async def _supervise(
 
     async with open_store(location) as store:
         supervisor = Supervisor(flows, store=store, options=options, concurrency=concurrency)
-        loop, scope = asyncio.get_running_loop(), anyio.CancelScope()
+        loop = asyncio.get_running_loop()
+        scope = anyio.CancelScope()
 
         def stop() -> None:
             supervisor.stop()

@@ -86,7 +86,8 @@ class Allowance:
         """Run `work` under a cap. Raises `OutOfRoom` if it did not fit."""
         if self.budget is None:
             return await work(None)
-        room, before = self.room, self.spent
+        room = self.room
+        before = self.spent
         seconds = self._deadline - anyio.current_time()
         if min(room.requests, room.tokens) < 1 or min(room.usd, seconds) <= 0:
             raise OutOfRoom

@@ -68,7 +68,8 @@ class TuningFindings:
     @property
     def answer(self) -> str:
         """One sentence: what to do."""
-        test, name = self.test, one_line(self.tuning.winner.name)
+        test = self.test
+        name = one_line(self.tuning.winner.name)
         if not self.tuning.winner.changes:
             name = f'the rival "{name}"'
         if not self.has_challenger:
@@ -117,7 +118,8 @@ class TuningFindings:
     @property
     def evidence(self) -> list[str]:
         """What the final test showed, and how sure that is."""
-        test, (own, base) = self.test, self.test.costs
+        test = self.test
+        (own, base) = self.test.costs
         low, high = map(self.score, test.winner.interval)
         scored = (
             f"On {self.held_out:,} rows that the search never saw, it scored "

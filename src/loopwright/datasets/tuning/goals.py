@@ -160,7 +160,8 @@ class Goal:
     def rows_to_tell(self, winner: Sample, baseline: Sample) -> int | None:
         """Return the held-out rows that would give a verdict, if the difference is as it seems."""
         spread = _spread(baseline, {"winner": winner})
-        gap, count = Gap.between(winner.scores, baseline.scores, spread), len(winner.scores)
+        gap = Gap.between(winner.scores, baseline.scores, spread)
+        count = len(winner.scores)
         # The interval must clear the tolerance, or else zero from below.
         distance = gap.mean + self.tolerance
         if self.aim == "best" or distance < 0:

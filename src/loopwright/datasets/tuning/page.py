@@ -22,7 +22,8 @@ _WIDE_RANGE = 20  # of costs, beyond which the cheap ones would lie in a heap on
 
 class _LogAxis(Axis):
     def __init__(self, values: Sequence[float], show: Callable[[float], str]) -> None:
-        self.low, self.high = min(values) / 1.3, max(values) * 1.3
+        self.low = min(values) / 1.3
+        self.high = max(values) * 1.3
         powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)))
         steps = (1, 3) if len(powers) <= 4 else (1,)
         ticks = (step * 10.0**power for power in powers for step in steps)
@@ -66,7 +67,8 @@ def _part(findings: TuningFindings, candidate: Candidate) -> tuple[str, str]:
 
 
 def _figures(findings: TuningFindings) -> dict[str, str]:
-    test, (own, base) = findings.test, findings.test.costs
+    test = findings.test
+    (own, base) = findings.test.costs
     scores = [findings.score(test.baseline.mean), findings.score(test.winner.mean)]
     costs = [findings.cost(base), findings.cost(own)]
     shown = 2 if findings.has_challenger else 1
@@ -107,9 +109,11 @@ def _search_chart(findings: TuningFindings, y: Axis) -> Chart:
     tick = partial(spending_tick, findings.unit)
     x: Axis
     if paid and max(paid) > _WIDE_RANGE * min(paid):
-        x, scale = _LogAxis(paid, tick), " (log scale)"
+        x = _LogAxis(paid, tick)
+        scale = " (log scale)"
     else:
-        x, scale = Axis([0, *costs], tick), ""
+        x = Axis([0, *costs], tick)
+        scale = ""
     return Chart("The search", x, _cost_title(findings) + scale, series)
 
 

@@ -157,7 +157,8 @@ class Tuner:
         return self._result(race, winner, test, len(search))
 
     async def _refuse_what_cannot_work(self, search: list[Group], held_out: list[Group]) -> None:
-        cases, budget = self._evaluator.cases, self._allowance.budget
+        cases = self._evaluator.cases
+        budget = self._allowance.budget
         flows = [each.flow for each in (self._baseline, *self._space.variants)]
         if self._need is not None:
             await require_prices(flows, self._need)
@@ -171,7 +172,8 @@ class Tuner:
                 for name in columns:
                     cell(row, name)
         if budget and starts_with_model(self._baseline.flow):
-            models, least = await models_of(self._baseline.flow), NOTHING
+            models = await models_of(self._baseline.flow)
+            least = NOTHING
             for group in (*held_out, *search[: next(stages(len(search)))]):
                 cost = least_cost(models, (await cases.case(group[0])).message)
                 least = least.plus(cost, len(group) * self._board.repeats)
@@ -180,7 +182,9 @@ class Tuner:
     async def _try_the_baseline(self, race: CandidateRace, test_runs: int, held_out: int) -> None:
         """Learn what a run costs. One row comes first, so that a refusal costs next to nothing."""
         self._announce("Trying the baseline")
-        board, allowance, baseline = self._board, self._allowance, self._baseline
+        board = self._board
+        allowance = self._allowance
+        baseline = self._baseline
         first = race.rows[: next(stages(len(race.rows)))]
         for rows in (first[:1], first):
             try:
@@ -233,7 +237,8 @@ class Tuner:
 
     async def _final_test(self, winner: Variant, held_out: list[Group]) -> FinalTest:
         self._announce(f"Testing {one_line(winner.name)} on {len(held_out):,} fresh rows")
-        board, baseline = self._board, self._baseline
+        board = self._board
+        baseline = self._baseline
         pair = list(dict.fromkeys([winner, baseline]))
         with suppress(BudgetExceeded):
             await board.run(pair, held_out)

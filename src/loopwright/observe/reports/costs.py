@@ -57,9 +57,13 @@ def _add_shares(call: Result[Any], name: str, shares: dict[str, _StepTotal]) -> 
     own = spent_since(sum((step.usage for step in call.steps), NOTHING_SPENT), call.usage)
     if not call.steps or own.requests or own.total_tokens or own.cost:
         if call.steps and call.shape in (Shape.LOOP, Shape.GRAPH):
-            key, calls, seconds = f"{name} (steps not shown)", 0, 0.0
+            key = f"{name} (steps not shown)"
+            calls = 0
+            seconds = 0.0
         else:
-            key, calls, seconds = name, 1, call.time_taken
+            key = name
+            calls = 1
+            seconds = call.time_taken
         share = shares.setdefault(key, _StepTotal())
         share.calls += calls
         share.seconds += seconds

@@ -46,7 +46,8 @@ def _by_word(before: str, after: str) -> Iterator[Piece]:
 def _replaced(removed: str, added: str) -> Iterator[Piece]:
     if removed[:1] == added[:1] == " ":
         yield "same", " "
-        removed, added = removed[1:], added[1:]
+        removed = removed[1:]
+        added = added[1:]
     if removed:
         yield "removed", removed
     if added:

@@ -37,7 +37,8 @@ class _Scale:
             for start, end in pairwise(times)
             if end - start > _LONG_WAIT and (end in resumed or any(a <= start < b for a, b in asks))
         ]
-        self._start, self.seconds = times[0], times[-1] - times[0]
+        self._start = times[0]
+        self.seconds = times[-1] - times[0]
         self.waited = sum(end - start for start, end in self._waits)
         working = max(self.seconds - self.waited, 1e-6)
         self._kept = min(working / 4 / self.waited, 1) if self.waited else 1
