@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import asdict
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..layers.memory.saved import conversations_from_json
@@ -23,6 +23,7 @@ from .stored_log import StoredLog
 
 MARK = "#request-"  # in the key of a request's entry, after the key of its call
 _SETUP = ("model", "system", "tools", "output_schema", "settings")
+_setup_of = attrgetter(*_SETUP)
 _NO_REQUEST = SentRequest("", "", 0.0, None, [], (), None, {})
 
 Find = Callable[[str], Awaitable[Entry | None]]
@@ -42,7 +43,7 @@ class RequestLog:
         self._note = note
         self._reader = RequestReader(store, find)
         # All three are by the name of an agent.
-        self._latest: dict[str, tuple[str, SentRequest]] = {}  # whose messages are a list
+        self._latest: dict[str, tuple[str, SentRequest, list[Message]]] = {}  # and its messages
         self._recorded: dict[str, str] = {}  # the key of its last request in an earlier run
         self._memories: dict[str, _Stored] = {}
 
@@ -65,16 +66,15 @@ class RequestLog:
     async def add(self, call_key: str, agent: str, sent: SentRequest) -> None:
         key = self._recorded.pop(agent, None)
         if key is not None and (recorded := await self._reader.read(key, "")) is not None:
-            self._latest[agent] = key, recorded._replace(messages=list(recorded.messages))
-        key, previous = self._latest.get(agent, (None, _NO_REQUEST))
+            self._latest[agent] = key, recorded, list(recorded.messages)
+        key, previous, said = self._latest.get(agent) or (None, _NO_REQUEST, [])
         entry: Entry = {"agent": agent, "at": round(sent.at, 6), "previous": key}
-        for name in _SETUP:
-            if getattr(sent, name) != getattr(previous, name):
-                value = list(map(asdict, sent.tools)) if name == "tools" else getattr(sent, name)
+        for name, value, before in zip(_SETUP, _setup_of(sent), _setup_of(previous), strict=True):
+            if value != before:
                 entry[name] = to_plain(value)
 
         messages = list(sent.messages)
-        kept = _common_start(previous.messages, messages)
+        kept = _common_start(said, messages)
         memory = self._memories.get(agent)
         if memory and (remembered := _common_start(memory.messages, messages)) > kept:
             entry |= memory.reference
@@ -84,7 +84,7 @@ class RequestLog:
 
         # A request that is tried again gets a new key, since another entry may rest on the first.
         key = f"{call_key}{MARK}{os.urandom(4).hex()}"
-        self._latest[agent] = key, sent._replace(messages=messages)
+        self._latest[agent] = key, sent, messages
         try:
             self._note(key, entry)
         except (TypeError, ValueError):  # a message that user code made may hold anything

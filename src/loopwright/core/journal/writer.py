@@ -22,6 +22,7 @@ from .store import Lease, Store
 HEARTBEAT = 1.0  # seconds
 FOLLOWED_DELAY = 0.05  # seconds for which events wait while someone follows the run
 BUSY = 0.2  # the share of a core from which this process may itself be what holds up a store
+_CPU_READINGS = 0.01  # seconds for which quick writes share one, since each is a system call
 Batch = Sequence[tuple[str, str]]  # keys and bodies
 
 
@@ -74,7 +75,7 @@ class BatchWriter:
         self._new_flag = flag_class()
         self._schedule = scheduler()
         self._write: Running[bool] | None = None  # the one under way
-        self._began = self._cpu_began = 0.0
+        self._began = self._cpu_began = self._cpu_due = 0.0
         self._is_heartbeat = False
         self._written = self._new_flag()  # set when that write ends
         self._next: Flag | None = None  # for the write after it, if someone has asked for one
@@ -106,7 +107,8 @@ class BatchWriter:
 
     def has_stalled(self, seconds: float) -> bool:
         """Say whether the write under way has gone unanswered that long, in an idle process."""
-        waited, computed = perf_counter() - self._began, process_time() - self._cpu_began
+        waited = perf_counter() - self._began
+        computed = process_time() - self._cpu_began
         return self._write is not None and waited >= seconds and computed < waited * BUSY
 
     async def flush(self) -> None:
@@ -169,7 +171,10 @@ class BatchWriter:
     def _begin(self, written: Flag) -> None:
         batch, self._queue = self._queue, {}
         self._written, self._is_heartbeat = written, not batch
-        self._began, self._cpu_began = perf_counter(), process_time()
+        self._began = perf_counter()
+        if self._began >= self._cpu_due:
+            self._cpu_began = process_time()
+            self._cpu_due = self._began + _CPU_READINGS
         try:
             if self.events and (notice := self.events.take(at_once=self.is_followed or not batch)):
                 self._unsent.append(notice)

@@ -14,22 +14,22 @@ keys and no spaces. In that JSON:
 
 from __future__ import annotations
 
-import json
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, lru_cache
 from operator import is_
 from typing import Any
 
+from .compact_json import compact_encoder
 from .redaction import names_a_secret
 
 SCALARS = frozenset({str, int, float, bool, type(None)})
 _LONG = 16  # items in a list whose hash is worth resuming
 _DEEPEST = 100
-_dumps = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+_dumps = compact_encoder(sort_keys=True)
 
 # Hashing all of a growing list at every step would take quadratic time, so the hashers of the
 # latest long lists are kept, to be continued by a list that extends one. With each goes whether
@@ -105,6 +105,8 @@ class _Copier:
             return value
         if id(value) in self._holders or len(self._holders) > _DEEPEST:
             return "<nested>"
+        if type(value) is dict and (not value or _is_flat(value)):  # such as a chat's message
+            return value.copy()
         self._holders.add(id(value))
         tree = self._convert(value)
         self._holders.remove(id(value))
@@ -112,10 +114,10 @@ class _Copier:
 
     def _convert(self, value: Any) -> Any:
         copy = self.copy
-        if type(value) is dict and _is_flat(value):  # such as each message of a chat
-            return value.copy()
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return list(value if SCALARS.issuperset(map(type, value)) else map(copy, value))
+        if (names := _fields_of(type(value))) is not None:
+            return self._record(value, names)
         if isinstance(value, Mapping):
             return {_key(copy(key)): copy(item) for key, item in value.items()}
         if isinstance(value, set | frozenset):
@@ -126,8 +128,6 @@ class _Copier:
             return copy(value.value)
         if isinstance(value, bytes | bytearray):
             return value.hex()
-        if is_dataclass(value) and not isinstance(value, type):
-            return self._record(value, [field.name for field in fields(value)])
         if hasattr(type(value), "model_fields"):
             return self._record(value, [*type(value).model_fields, *(value.model_extra or ())])
         return self._other(value)
@@ -136,11 +136,15 @@ class _Copier:
         if self._lean and (counted := COUNTED_FIELDS.get()) is not None:
             every, names = names, counted(value, names)
             self.left_out |= len(names) < len(every)
-        whole = {name: self.copy(getattr(value, name, None)) for name in names}
-        if not self._lean or all(whole.values()):
-            return whole
-        self.left_out = True
-        return {name: item for name, item in whole.items() if item}
+        tree = {}
+        for name in names:
+            item = getattr(value, name, None)
+            if type(item) not in SCALARS:
+                item = self.copy(item)
+            if item or not self._lean:
+                tree[name] = item
+        self.left_out |= len(tree) < len(names)
+        return tree
 
     def _other(self, value: Any) -> Any:
         if hasattr(value, "__next__"):  # pydantic would use it up
@@ -192,6 +196,15 @@ class _Legible(_Copier):
         return super()._convert(value)
 
 
+@lru_cache(maxsize=256)
+def _fields_of(kind: Any) -> list[str] | None:
+    """Return the fields of a dataclass, unless it is also something that has a form of its own."""
+    own_forms = (Mapping, set, frozenset, BaseException, Enum, bytes, bytearray, type)
+    if not is_dataclass(kind) or issubclass(kind, own_forms):
+        return None
+    return [field.name for field in fields(kind)]
+
+
 def _is_flat(table: dict[Any, Any]) -> bool:
     return SCALARS.issuperset(map(type, table.values())) and {str}.issuperset(map(type, table))
 
@@ -227,14 +240,14 @@ def _sha256() -> Any:
 
 
 def _digest(tree: Any) -> str:
-    # The first two give what the encoder would, without the cost of setting it up.
+    # The first two give what the encoder would, at less cost.
     try:
         if type(tree) is int:
             text = str(tree)
         elif type(tree) is list and len(tree) >= _LONG:
             text = f'{{"<list>":"{_list_digest(tree)}"}}'
         else:
-            text = _dumps(_condensed(tree, 0))
+            text = _dumps(tree if type(tree) is str else _condensed(tree, 0))
     except ValueError:  # Python refuses to write thousands of decimal digits
         text = _dumps(_in_hex(tree))
     digest: str = _sha256()(text.encode()).hexdigest()
@@ -251,13 +264,15 @@ def _in_hex(tree: Any) -> Any:
 
 def _condensed(tree: Any, depth: int) -> Any:
     """Replace the long lists near the top with their hashes."""
-    if depth < 4 and type(tree) is dict:
-        return {key: _condensed(item, depth + 1) for key, item in tree.items()}
-    if depth < 4 and type(tree) is list:
-        if len(tree) >= _LONG:
-            return {"<list>": _list_digest(tree)}
-        return [_condensed(item, depth + 1) for item in tree]
-    return tree
+    if depth >= 4 or type(tree) not in (dict, list):
+        return tree
+    if type(tree) is list and len(tree) >= _LONG:
+        return {"<list>": _list_digest(tree)}
+    condensed = tree.copy()
+    for key, item in tree.items() if type(tree) is dict else enumerate(tree):
+        if item and type(item) not in SCALARS:
+            condensed[key] = _condensed(item, depth + 1)
+    return condensed
 
 
 def _list_digest(items: list[Any]) -> str:
@@ -268,7 +283,7 @@ def _list_digest(items: list[Any]) -> str:
     else:
         hasher, done, is_text = _sha256()(), 0, True
     if done < len(items):
-        added = _dumps(items[done]) if done + 1 == len(items) else _dumps(items[done:])[1:-1]
-        hasher.update(f"{added},".encode())
-        _recent.appendleft((items, hasher, is_text and {str}.issuperset(map(type, items[done:]))))
+        added = items[done:]
+        hasher.update(f"{_dumps(added)[1:-1]},".encode())
+        _recent.appendleft((items, hasher, is_text and {str}.issuperset(map(type, added))))
     return str(hasher.hexdigest())

@@ -55,9 +55,9 @@ def _nearest(value: Any, depth: int) -> Any:
         return value if math.isfinite(value) else str(value)
     if depth > 60:  # probably a value that holds itself
         return "..."
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):  # `dict` is much the quicker to check
         return {str(to_plain(key)): to_plain(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, (list, tuple, set, frozenset)):
         return [to_plain(item, depth + 1) for item in value]
     if isinstance(value, BaseException):
         return {"type": type(value).__name__, "message": error_text(value)}

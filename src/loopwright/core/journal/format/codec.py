@@ -91,7 +91,9 @@ class Codec:
             fields |= more
             rest, shared = pack(tree, given)
         fields["value"] = rest
-        return fields | ({"shared": shared} if shared else {}), value
+        if shared:
+            fields["shared"] = shared
+        return fields, value
 
     def _round_trip(self, adapter: Any, value: Any) -> tuple[Any, dict[str, Any]]:
         """Return a value's JSON and what else it takes, having made the value again from them."""
@@ -157,8 +159,10 @@ class Codec:
 
 
 class _Converting(Codec):
+    hint = Any  # set here, because one is made for each request and each tool call
+    _label = 0
+
     def __init__(self, to_json: Callable[[Any], Any], from_json: Callable[[Any], Any]) -> None:
-        super().__init__(lambda: Any)
         self._to_json = to_json
         self._from_json = from_json
 
@@ -180,7 +184,11 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     if depth > 100 or not (kind is list or (kind is dict and {str}.issuperset(map(type, value)))):
         return False
     items = value if kind is list else value.values()
-    return _NO_FLOATS.issuperset(map(type, items)) or all(is_plain(x, depth + 1) for x in items)
+    if not _NO_FLOATS.issuperset(map(type, items)):
+        for item in items:
+            if type(item) not in _NO_FLOATS and not is_plain(item, depth + 1):
+                return False
+    return True
 
 
 def _own_form(value: Any) -> str:

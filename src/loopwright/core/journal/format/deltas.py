@@ -19,7 +19,7 @@ _WIDEST = 8  # a longer list is data, not a structure to look into
 
 def pack(value: Any, given: Any) -> tuple[Any, list[Any]]:
     """Return `value` without the parts of `given` that it extends, and where those go."""
-    if type(value) not in _SHORTEST:
+    if type(value) not in _SHORTEST or (type(value) is str and len(value) < _SHORTEST[str]):
         return value, []
     sources: Sources = {}
     _find_sources(given, [], sources)

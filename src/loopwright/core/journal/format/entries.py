@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from operator import itemgetter
 from typing import Any, get_args
 
+from ...values.compact_json import compact_encoder
 from ...values.errors import StoreError
 from ...values.messages import ToolCall
 from ...values.result import Result
@@ -21,7 +22,7 @@ ROOT, HEADER, OUTCOME = "r", "run", "outcome"
 
 TOO_WIDE = "it holds a whole number of thousands of digits. Pass that as text"
 
-dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+dump = compact_encoder(allow_nan=False)
 _parse = json.JSONDecoder().raw_decode
 _OF_THE_HEADER = itemgetter("format")
 _OF_AN_EFFECT = itemgetter("state")
