@@ -39,6 +39,6 @@ async def test_our_errors_are_stored_by_class_name_alone(store):
 
 async def test_journal_keys_and_idempotency_keys_are_the_first_releases(store):
     found = await go_on(store)
-    later = ("#move-", "#hook-", "#request-", "#after-", "#question")  # in formats 2 and 3
+    later = ("#move-", "#hook-", "#request-", "#task", "#question")  # in formats 2 and 3
     found["journal"] = [key for key in found["journal"] if not any(each in key for each in later)]
     assert found == json.loads(KEYS.read_text(encoding="utf-8"))

@@ -21,6 +21,7 @@ from typing import Any
 import anyio.lowlevel
 
 from ..journal.format.entries import segment_of
+from ..journal.lines import LINE, Line
 from ..kernel.call import Call, Callee, Lane, new_call
 from ..kernel.failure import FAILS_ALONE
 from ..layers.deadline import protecting_cancel
@@ -77,6 +78,8 @@ class Branch:
     def locate(self, *places: Place) -> None:
         """Give the branch a prefix for the journal keys of its own decisions and effects."""
         self.prefix = f"{segment_of(*places)}+"
+        if not self._group.runs_alone:  # so it has a task, and a context, of its own
+            LINE.set(Line(self.call, self.prefix))
 
     def step(self, agent: Callee, message: Any, place: Place) -> Awaitable[Result[Any]]:
         """Like `Call.step`, in this branch."""
@@ -151,7 +154,7 @@ class BranchGroup:
         self.failure: Exception | None = None
         self.winner: int | None = None
         self._recorder = lane.call.recorder
-        self._alone = isinstance(jobs, list) and len(jobs) == 1
+        self.runs_alone = isinstance(jobs, list) and len(jobs) == 1
         self._jobs = aiter(jobs) if isinstance(jobs, AsyncIterable) else iter(jobs)
         self._skipped: deque[tuple[int, Job]] = deque()
         self._concurrency = concurrency or math.inf
@@ -177,7 +180,7 @@ class BranchGroup:
         is_nested = isinstance(self.lane, Branch)
         self.count_busy(-is_nested)  # the branch round these only waits for them
         try:
-            if not self._alone:
+            if not self.runs_alone:
                 with protecting_cancel(self.lane):
                     await self._in_tasks(upto, skip, fail_fast)
             elif found := await self._next():  # not worth a task
@@ -236,7 +239,7 @@ class BranchGroup:
 
     async def _perform(self, job: Job, branch: Branch) -> None:
         try:
-            if not self._alone:  # a task can start after its group was cancelled
+            if not self.runs_alone:  # a task can start after its group was cancelled
                 await anyio.lowlevel.checkpoint_if_cancelled()
             await branch.start_from()
             value = self.values[branch.index] = await branch.run(job)

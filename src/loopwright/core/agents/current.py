@@ -10,6 +10,8 @@ from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from ..journal.client import CLIENT
+from ..journal.lines import LINE
+from ..journal.record import record_of
 from ..kernel.call import CURRENT, Call
 from ..kernel.idempotency import idempotency_key
 from ..layers.events.channels import CHANNELS, post, publish, room
@@ -19,6 +21,7 @@ from ..values import checks
 from ..values.client import Client
 from ..values.errors import BudgetExceeded, ConfigError, LoopwrightError, holder_depth
 from ..values.events import Emitted
+from ..values.snapshot import fingerprint
 from ..workspace import files_of
 from .options import CONTEXT
 from .rounds import loops_round, with_children
@@ -101,12 +104,23 @@ class CallInfo:
         context, process = copy_context(), os.getpid()
         context.run(CURRENT.set, self._call)
         context.run(BRIDGE.set, bridge)
+        record = record_of(self._call)
+        binding = record and record.keys.tasks.start_line("bind")
 
         @wraps(function)
         def bound(*args: P.args, **kwargs: P.kwargs) -> T:
             if os.getpid() != process:  # a forked child cannot reach the call's event loop
                 return function(*args, **kwargs)
-            return context.copy().run(function, *args, **kwargs)
+            own = context.copy()
+            if binding is None:
+                return own.run(function, *args, **kwargs)
+            # Any thread may take any item, so a journal knows this call by its arguments.
+            line = binding.for_arguments(fingerprint([args, kwargs])[:16])
+            own.run(LINE.set, line)
+            try:
+                return own.run(function, *args, **kwargs)
+            finally:
+                line.has_returned = True
 
         return bound
 

@@ -279,7 +279,7 @@ class RecordedEffect(Working):
         if self._once and not self._tag:
             turns = SkippedTurns(call, may_be_replayed=self._once.only_delegates)
         elif self._effect.final:
-            code = SkippedCode(record)
+            code = SkippedCode(record, self.key)
             work = partial(code.run, work)
         try:
             value = await work(self._effect.given)

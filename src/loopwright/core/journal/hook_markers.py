@@ -55,7 +55,7 @@ def _as_effect(call: Call, fire: Callable[[], Awaitable[None]], perform: Perform
 
 async def _fire(record: CallRecord, key: str, _: Call, effect: Effect) -> Entry:
     """Run the hook, and return the fields for its marker."""
-    code = SkippedCode(record)
+    code = SkippedCode(record, key)
     await code.run(effect.work, None)
     if code.has_left_work:
         return {"again": True}

@@ -3,115 +3,251 @@
 from __future__ import annotations
 
 from heapq import heappop, heappush
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, Any
 
 import anyio.lowlevel
 
 from ..kernel.call import Call
-from ..runtime.tasks import current_task, start_order
-from ..values.errors import StoreError
+from ..runtime.semaphore import Semaphore
+from ..runtime.tasks import is_own_task
+from ..values.cached import cached_property
+from ..values.errors import ReplayError, StoreError
 from ..values.snapshot import SCALARS, fingerprint, identity
+from .idle import Activity
 from .journal import Journal
+from .lines import LINE, Line
+
+if TYPE_CHECKING:
+    from .record import CallRecord
+
+# How many seconds a call waits for another task to claim an equal one that is recorded.
+PATIENCE = 10.0
+_SHORT_PATIENCE = 0.5
+_MARK = "#task"
+_UNKNOWN = "?"  # the origin of a task whose start was not seen
+_ADD_AN_ID = "Add something plain to the message, such as an id, or use a MapFlow."
 
 
 class ChildKeys:
     """Hands out the numbered segments beneath one call.
 
-    An awaited child is keyed by its name and its message. Those that agree in both are told
-    apart by a number. In tasks of their own they may come in another order next time, so a marker
-    ties each to the child that its task awaited before it.
+    An awaited child is keyed by its name and its message. Those that agree in both are told apart
+    by a number, which is the order of their coming unless the call has several tasks.
     """
 
-    def __init__(self, journal: Journal, key: str, task: object) -> None:
-        self._journal = journal
-        self._key = key
-        self._task = task  # in which the parent runs
+    def __init__(self, record: CallRecord) -> None:
+        self._record = record
         self.counts: dict[str, int] = {}
-        self._line: list[tuple[int, int, str, list[str]]] = []  # a heap
-        self._tasks: WeakKeyDictionary[Any, object] | None = None  # a token for each task seen
-        self._previous: WeakKeyDictionary[Any, str] | None = None  # each task's latest child
-        self._given_early: set[str] = set()  # segments that are ahead of their name's count
-        self._first: dict[str, tuple[object, str, Any]] = {}  # the token, identity and message
+        self._passed_over: set[str] = set()  # segments that are ahead of their name's count
+        self._has_tasks = False
 
     def numbered(self, name: str) -> str:
         self.counts[name] = number = self.counts.get(name, 0) + 1
         segment = f"{name}-{number}"
-        while segment in self._given_early:
-            self._given_early.remove(segment)
+        while segment in self._passed_over:
+            self._passed_over.remove(segment)
             self.counts[name] = number = number + 1
             segment = f"{name}-{number}"
         return segment
 
     def pass_over(self, segment: str) -> None:
         """Count a segment as given, because the code that would ask for it is skipped."""
-        if not self.has_given(segment):
-            self._given_early.add(segment)
+        if not self._is_counted(segment):
+            self._passed_over.add(segment)
+        elif self._has_tasks:
+            self.tasks.unclaimed(segment).pop(segment, None)
 
     def has_given(self, segment: str) -> bool:
+        if self._has_tasks and segment in self.tasks.unclaimed(segment):
+            return False
+        return self._is_counted(segment) or segment in self._passed_over
+
+    def _is_counted(self, segment: str) -> bool:
         name, _, number = segment.rpartition("-")
-        return self.counts.get(name, 0) >= int(number) or segment in self._given_early
+        return self.counts.get(name, 0) >= int(number)
 
     def next_segment(self, call: Call, given_hash: str) -> str:
-        return self.numbered(_child_hash(self._journal, call, given_hash))
+        return self.numbered(_child_hash(self._record.journal, call, given_hash))
 
     async def next_segment_in_order(self, call: Call, given_hash: str) -> str:
-        """Like `next_segment`, for a child that may be in a task of its own.
-
-        Tasks that start together get here in no fixed order: trio shuffles them, and any call may
-        have yielded first. So they wait for each other, and are numbered as they were started.
-        """
-        name, task = _child_hash(self._journal, call, given_hash), current_task()
-        if task is self._task:
+        """Like `next_segment`, for a child that may be in a task of its own."""
+        record = self._record
+        name = _child_hash(record.journal, call, given_hash)
+        if not self._has_tasks and record.journal.current_task() is record.task:
             return self.numbered(name)
-        if self._tasks is None or self._previous is None:
-            self._tasks, self._previous = WeakKeyDictionary(), WeakKeyDictionary()
-        if task not in self._tasks:
-            self._tasks[task] = object()
-        elif type(call.message) not in SCALARS:
-            self._refuse_if_mistakable(call, name, self._tasks[task])
-        if (previous := self._previous.get(task)) is None:
-            segment = await self._in_order_of_start(call, name, task)
+        return await self.tasks.segment_for(call, name)
+
+    @cached_property
+    def tasks(self) -> TaskKeys:
+        self._has_tasks = True
+        return TaskKeys(self._record, self)
+
+
+class TaskKeys:
+    """Gives each of a call's tasks the segments that it had before, in whatever order they come.
+
+    A marker beside each child has the origin of its line: see `lines.py`. But a pool may hand its
+    jobs to other workers next time, so a recorded child is only reserved for that line. Another
+    that makes an equal call waits to see. If the first comes for it, the two are different calls.
+    If the first does something else, the job has changed hands.
+    """
+
+    def __init__(self, record: CallRecord, keys: ChildKeys) -> None:
+        self._record = record
+        self._journal = record.journal
+        self._keys = keys
+        self._main = Line(record.call, "")
+        self._main.run_in(record.task)
+        self._recorded: dict[str, dict[str, str]] = {}  # by name, each unclaimed segment's origin
+        self._by_origin: dict[tuple[str, str], list[str]] = {}  # the same, by name and origin
+        self._loading = Semaphore(1)
+        self._lines: dict[str, Line] = {}  # in a resume, who has had each origin
+        self._is_patient = True
+        self._jobs_change_hands = False
+        self._queue: list[tuple[int, int, str, Line, list[str | None]]] = []  # a heap
+        self._lookalikes: dict[tuple[str, str], Line] = {}  # by name and origin
+        self._first: dict[str, tuple[Line, str, Any]] = {}  # the line, identity and message
+
+    def unclaimed(self, segment: str) -> dict[str, str]:
+        return self._recorded.get(segment.rpartition("-")[0], {})
+
+    def current_line(self) -> Line:
+        line = LINE.get()
+        return line if line is not None and line.call is self._record.call else self._main
+
+    def start_line(self, how: str) -> Line:
+        """Return the line of a task that the code in progress is starting."""
+        line = self.current_line().start(how)
+        self._note_origin(line)
+        return line
+
+    def _note_origin(self, line: Line) -> None:
+        if self._record.entry is not None and self._journal.lease.epoch > 1:
+            self._lines[line.origin] = line
+
+    async def segment_for(self, call: Call, name: str) -> str:
+        line = self.current_line()
+        task = self._journal.current_task()
+        # A task of ours, such as that of `start` or `call_sync`, works for the line that made it.
+        if task is not self._record.task and not is_own_task(task) and not line.is_run_by(task):
+            line = Line(line.call, _UNKNOWN, line)
+            line.may_have_twins = True
+            line.run_in(task)
+            LINE.set(line)
+        line.wanted = name
+        self._note_origin(line)
+        await self._load(name)
+        self._refuse_if_mistakable(call, name, line)
+        if task is self._record.task or line.has_called:
+            segment = self._take(name, line)
         else:
-            segment = await self._after(previous, name)
-        self._previous[task] = segment
+            segment = await self._in_order_of_start(call, name, line)
+        segment = segment or await self._after_its_owner(call, name, line)
+        line.note_call(call.agent.name, name, segment)
+        self._note_origin(line)
         return segment
 
-    async def _after(self, previous: str, name: str) -> str:
-        """Return the segment that followed `previous` in its task before, or else the next one."""
-        key = f"{self._key}#after-{previous}"
-        marker = await self._journal.find(key) or {"child": ""}
-        segment: str = marker["child"]
-        if segment.startswith(f"{name}-") and not self.has_given(segment):
-            self._given_early.add(segment)
+    async def _load(self, name: str) -> None:
+        """Count the segments of this name that earlier runs gave to tasks, and reserve them."""
+        counts = self._keys.counts
+        async with self._loading:
+            while True:
+                number = counts.get(name, 0) + 1
+                segment = f"{name}-{number}"
+                is_given = self._keys.has_given(segment)
+                marker = await self._journal.find(f"{self._record.key}/{segment}{_MARK}")
+                if marker is None and not is_given:
+                    return
+                counts[name] = number
+                if marker is not None and not is_given:
+                    self._recorded.setdefault(name, {})[segment] = marker["from"]
+                    self._by_origin.setdefault((name, marker["from"]), []).append(segment)
+
+    def _take(self, name: str, line: Line) -> str | None:
+        """Return the line's segment, unless it is too early to tell."""
+        recorded = self._recorded.get(name)
+        if not recorded:
+            segment = self._keys.numbered(name)
+            self._journal.note(f"{self._record.key}/{segment}{_MARK}", {"from": line.origin})
             return segment
-        segment = self.numbered(name)
-        if not marker["child"]:
-            self._journal.note(key, {"child": segment})
+        own = self._by_origin.get((name, line.origin), [])
+        while own:
+            if recorded.pop(segment := own.pop(0), None) is not None:
+                return segment
+        segment, origin = next(iter(recorded.items()))
+        owner = self._lines.get(origin)
+        if owner is not None and (owner.has_ended or owner.has_turned_from(origin, name)):
+            self._jobs_change_hands = True
+        elif self._is_patient:
+            return None
+        del recorded[segment]
         return segment
 
-    async def _in_order_of_start(self, call: Call, name: str, task: object) -> str:
-        mine: list[str] = []
-        heappush(self._line, (start_order.of(task), call.span.place[1], name, mine))
+    async def _in_order_of_start(self, call: Call, name: str, line: Line) -> str | None:
+        """Have tasks that start together take their segments in that order.
+
+        They get here in no fixed order: trio shuffles them, and any call may have yielded first.
+        Runs of formats 1 and 2 have no markers, and rest on this alone.
+        """
+        mine: list[str | None] = []
+        heappush(self._queue, (line.serial, call.span.place[1], name, line, mine))
         await anyio.lowlevel.checkpoint()
-        await anyio.lowlevel.checkpoint()  # by now, one that yielded first is in line too
+        await anyio.lowlevel.checkpoint()  # by now, one that yielded first is in the queue too
         while not mine:
-            *_, name, theirs = heappop(self._line)
-            theirs.append(self.numbered(name))
+            _, _, its_name, its_line, theirs = heappop(self._queue)
+            theirs.append(self._take(its_name, its_line))
         return mine[0]
 
-    def _refuse_if_mistakable(self, call: Call, name: str, task: object) -> None:
-        """Refuse different messages with one hash, from tasks that a replay may reorder."""
-        mine = identity(call.message)
-        other_task, other, _ = self._first.setdefault(name, (task, mine, call.message))
-        if other_task is not task and other != mine:
+    async def _after_its_owner(self, call: Call, name: str, line: Line) -> str:
+        """Return a segment, once it is clear whether the recorded one is this line's."""
+        activity = Activity(call, self._record.activity)  # or the run could pause without it
+        since = anyio.current_time()
+        try:
+            while (segment := self._take(name, line)) is None:
+                waited = anyio.current_time() - since
+                self._stop_waiting_if_due(call, name, line, waited)
+                await anyio.sleep(min(0.001 + waited, 0.1))
+        finally:
+            activity.leave()
+        return segment
+
+    def _stop_waiting_if_due(self, call: Call, name: str, line: Line, waited: float) -> None:
+        # A pool's owner may stand idle for good, and nothing is new in a call that has finished.
+        is_pool = self._jobs_change_hands or line.is_worker(call.agent.name, name)
+        is_sure = is_pool or self._record.has_ended
+        if waited < (_SHORT_PATIENCE if is_sure else PATIENCE):
+            return
+        # An owner that was never started has been lost to a change of code.
+        if not is_sure and next(iter(self._recorded[name].values())) in self._lines:
             self._journal.fail(
-                StoreError(
-                    f"{call.path!r} is called from several tasks with different messages that "
-                    "the journal cannot tell apart, so a resume could swap their results. Add "
-                    "something plain to the message, such as an id, or use a MapFlow."
+                ReplayError(
+                    f"{call.path!r} cannot tell whether an equal call in run "
+                    f"{self._journal.run_id!r} was its own: the task that made it has not come "
+                    f"to it within {PATIENCE:g} seconds. Resume again. {_ADD_AN_ID}"
                 )
             )
+        self._is_patient = False
+
+    def _refuse_if_mistakable(self, call: Call, name: str, line: Line) -> None:
+        """Refuse calls with one hash, from lines that a replay could not tell apart."""
+        if line.may_have_twins and not line.has_called:
+            other = self._lookalikes.get((name, line.origin), line)
+            self._lookalikes[name, line.origin] = line
+            if other is not line and not other.has_ended and not self._record.replaying:
+                self._refuse(call, "threads or tasks that the journal cannot tell apart")
+        if type(call.message) not in SCALARS and line.has_called:
+            mine = identity(call.message)
+            other, its, _ = self._first.setdefault(name, (line, mine, call.message))
+            if other is not line and its != mine:
+                self._refuse(call, "tasks with messages that the journal cannot tell apart")
+
+    def _refuse(self, call: Call, callers: str) -> None:
+        self._journal.fail(
+            StoreError(
+                f"{call.path!r} is called from several {callers}, so a resume could swap their "
+                f"results. {_ADD_AN_ID}"
+            )
+        )
 
 
 def _child_hash(journal: Journal, call: Call, given_hash: str) -> str:

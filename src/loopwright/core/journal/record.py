@@ -111,7 +111,7 @@ class CallRecord:
 
     @cached_property
     def keys(self) -> ChildKeys:
-        return ChildKeys(self.journal, self.key, self.task)
+        return ChildKeys(self)
 
     @property
     def given_hash(self) -> str:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any, NoReturn, Self
 
-from ..kernel.call import Call
+from ..kernel.call import CURRENT, Call
 from ..kernel.protocols import Decision, Effect, Occasion
 from ..kernel.scope import Handler
 from ..values.request import SentRequest
@@ -20,10 +21,11 @@ from .endings import close_record
 from .format.entries import HEADER, ROOT, Entry, is_replaceable
 from .hook_markers import fire_once
 from .journal import Journal
+from .lines import Line, way_of_starting
 from .moves import check_move
 from .order import ChildOrder
 from .reader import IN_STORE
-from .record import CallRecord, record_above
+from .record import CallRecord, record_above, record_of
 from .skipped import admit_if_skipped
 
 
@@ -72,13 +74,21 @@ def recording(journal: Journal, proceed: Handler) -> Handler:
     return run
 
 
+def line_of_new_task(frame: FrameType | None) -> Line | None:
+    """Return the line of a task that is being started, if user code in a stored run does so."""
+    record = record_of(call := CURRENT.get())
+    if record is None or call is None or call.done or (how := way_of_starting(frame)) is None:
+        return None
+    return record.keys.tasks.start_line(how)
+
+
 async def _awaited_child(call: Call, parent: CallRecord) -> CallRecorder:
     """Record a child that user code awaits. Its key comes from its message, not from a place."""
     journal = parent.journal
     given_hash = fingerprint(call.message, journal.redactions.rewrite)
     parent.order = parent.order or ChildOrder(journal, parent.call, parent.key, parent.keys)
+    parent.admit()  # first, or a refusal here would be recorded as the failure of a leaf
     segment = await parent.keys.next_segment_in_order(call, given_hash)
-    parent.admit()
     admit_if_skipped(parent, call, segment)
     recorder = CallRecorder(call, journal, parent, segment)
     recorder.known_hash = given_hash

@@ -17,7 +17,8 @@ from ..kernel.scope import Key
 from ..layers.abort import is_aborted, own_controller
 from ..layers.inbox import own_inbox
 from ..layers.memory.session import RUN_MEMORIES
-from ..runtime.tasks import Task, start_order, uninterrupted
+from ..runtime.task_starts import TaskStarts
+from ..runtime.tasks import Task, uninterrupted
 from ..values.budget import Budget
 from ..values.changes import changes_to_json
 from ..values.errors import (
@@ -45,11 +46,14 @@ from .history import history_to_json, short_history_to_json
 from .idle import can_pause
 from .inbox import encode_sent, left_in_store
 from .journal import FORMAT, JOURNAL, Journal
+from .lines import LINE
 from .news import Correspondent
 from .notices import notice_key
 from .questions import listing_of, question_to_json
 from .record import place_in
+from .recorder import line_of_new_task
 from .seals import empty_aborted_run
+from .skipped import admit_if_skipped
 from .store import (
     STORE,
     STORED_MESSAGE,
@@ -62,6 +66,7 @@ from .store import (
 )
 from .unchecked import message_hash
 
+_TASKS = TaskStarts(LINE, line_of_new_task)
 _OFFERS: Key[Mapping[str, Entry]] = Key({})  # a run inside another finds its answers here
 
 
@@ -111,9 +116,12 @@ async def recorded_run(call: Call, message_hint: Callable[[], Any]) -> AsyncIter
     """
     outer = JOURNAL.of(call)
     place = None if outer is None else place_in(call, outer)
+    if place is not None and place.parent is not None:
+        admit_if_skipped(place.parent, call, place.segment)
     try:
-        async with _owned(call, message_hint):
-            yield
+        with _TASKS.watching():
+            async with _owned(call, message_hint):
+                yield
     except (OutcomeUnknown, Paused, AnswerError) as error:
         if place is None or (inner := JOURNAL.of(call)) is None or inner is outer:
             raise
@@ -145,7 +153,6 @@ def _open_questions(call: Call, error: BaseException | None) -> Sequence[Questio
 async def _owned(call: Call, message_hint: Callable[[], Any]) -> AsyncIterator[None]:
     store, options = STORE.of(call), call.options
     assert store is not None
-    start_order.watch()
     run_id = checked_run_id(options["run_id"])
     inbox = own_inbox(call)
     header, stop = None, own_controller(call).fire

@@ -36,6 +36,7 @@ from ..layers.memory.session import (
 from ..values.messages import message_from_json, message_to_json
 from ..values.usage import NOTHING_SPENT
 from .format.entries import Entry, usage_of, usage_to_json
+from .lines import LINE, Line
 from .record import CallRecord
 from .stored_memory import StoredMemory, find_stored_memory
 
@@ -46,8 +47,9 @@ _TOKENS: WeakKeyDictionary[Memory, str] = WeakKeyDictionary()  # for those with 
 class SkippedCode:
     """Runs such code once, and gathers what the children of its call leave."""
 
-    def __init__(self, record: CallRecord) -> None:
+    def __init__(self, record: CallRecord, key: str) -> None:
         self._record = record
+        self._key = key
         self._outer = _running_in(record)  # as when a step's hook fires inside a `choose`
         self._scope = record.call.scope
         self._segments: list[str] = []
@@ -57,9 +59,12 @@ class SkippedCode:
 
     async def run(self, work: Work, given: Any) -> Any:
         token = _RUNNING.set(self)
+        # The tasks that it starts must not count among those of the code round it.
+        line_token = LINE.set(Line(self._record.call, self._key.removeprefix(self._record.key)))
         try:
             return await work(given)
         finally:
+            LINE.reset(line_token)
             _RUNNING.reset(token)
             if self._outer is not None and self._segments:
                 self._outer._add(self.fields())

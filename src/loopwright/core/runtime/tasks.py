@@ -8,18 +8,16 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context, copy_context
 from functools import partial
-from itertools import count
 from threading import Lock, active_count, get_ident
 from time import perf_counter, sleep
 from typing import Any, Generic, Protocol, TypeVar
-from weakref import WeakKeyDictionary
 
 import anyio
 
 T = TypeVar("T")
 
 
-def _trio() -> Any:
+def running_trio() -> Any:
     """Return the trio module when it is running this task."""
     trio = sys.modules.get("trio")
     # It has no `lowlevel` yet while another thread imports it, as a model's SDK does.
@@ -30,18 +28,18 @@ def _trio() -> Any:
 
 def in_event_loop() -> bool:
     """Say whether this thread is running asyncio or trio."""
-    return asyncio._get_running_loop() is not None or _trio() is not None
+    return asyncio._get_running_loop() is not None or running_trio() is not None
 
 
 def current_task() -> object:
     """Return the running task, for comparison only."""
-    trio = _trio()
+    trio = running_trio()
     return trio.lowlevel.current_task() if trio else asyncio.current_task()
 
 
 def task_finder() -> Callable[[], object]:
     """Return a `current_task` for this event loop alone, which costs a third as much."""
-    if trio := _trio():
+    if trio := running_trio():
         return trio.lowlevel.current_task  # type: ignore[no-any-return]
     return partial(asyncio.current_task, asyncio.get_running_loop())
 
@@ -51,27 +49,10 @@ def has_ended(task: Any) -> bool:
     return task.done() if isinstance(task, asyncio.Future) else task.coro.cr_frame is None
 
 
-class _StartOrder:
-    """Numbers trio's tasks as they are started, because trio runs new tasks in a random order."""
-
-    def __init__(self) -> None:
-        self._numbers: WeakKeyDictionary[object, int] = WeakKeyDictionary()
-        self._next = count(1)
-
-    def watch(self) -> None:
-        """Number the tasks that this event loop starts from now on."""
-        if trio := _trio():
-            trio.lowlevel.add_instrument(self)
-
-    def task_spawned(self, task: object) -> None:
-        self._numbers[task] = next(self._next)
-
-    def of(self, task: object) -> int:
-        """Return the task's number, or 0 on asyncio, which runs tasks as they were started."""
-        return self._numbers.get(task, 0)
-
-
-start_order = _StartOrder()
+def is_own_task(task: Any) -> bool:
+    """Say whether a task that `current_task` gave is that of a `Task`."""
+    coroutine = task.get_coro() if isinstance(task, asyncio.Future) else task.coro
+    return getattr(coroutine, "cr_code", None) is Task._main.__code__
 
 
 class _Pace:
@@ -94,7 +75,7 @@ class _Pace:
             self._threads_due = now + sys.getswitchinterval()
             sleep(0.00002)
         self.due = perf_counter() + 0.001
-        trio = _trio()
+        trio = running_trio()
         await (trio.lowlevel.checkpoint() if trio else asyncio.sleep(0))
 
 
@@ -106,7 +87,7 @@ def scheduler() -> Callable[[Callable[[], object]], object]:
 
     It raises `RuntimeError` once the loop has closed.
     """
-    trio = _trio()
+    trio = running_trio()
     if trio:
         return trio.lowlevel.current_trio_token().run_sync_soon  # type: ignore[no-any-return]
     return asyncio.get_running_loop().call_soon_threadsafe
@@ -122,7 +103,7 @@ class Flag(Protocol):
 
 def flag_class() -> Callable[[], Flag]:
     """Return what makes a `Flag` on this event loop."""
-    trio = _trio()
+    trio = running_trio()
     return trio.Event if trio else asyncio.Event
 
 
@@ -253,7 +234,7 @@ class Task(Running[T]):
         self._scope: anyio.CancelScope | None = None
         self._cancelled = False
         context = copy_context() if context is None else context
-        if trio := _trio():
+        if trio := running_trio():
             self._native = trio.lowlevel.spawn_system_task(self._main, work, context=context)
         else:
             self._native = asyncio.get_running_loop().create_task(self._main(work), context=context)

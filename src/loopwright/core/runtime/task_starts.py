@@ -1,0 +1,86 @@
+"""Giving each new task a value of its own, at the moment that it is started."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any, Generic, Protocol, TypeVar
+
+from .tasks import running_trio
+
+
+class TaskValue(Protocol):
+    def run_in(self, task: object) -> None: ...
+
+
+T = TypeVar("T", bound=TaskValue)
+
+
+class TaskStarts(Generic[T]):
+    """Sets `variable` in new tasks, to whatever `value_for` gives for the frame that starts one."""
+
+    def __init__(
+        self, variable: ContextVar[T | None], value_for: Callable[[FrameType | None], T | None]
+    ) -> None:
+        self.variable = variable
+        self.value_for = value_for
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Do so on this event loop. An asyncio loop gets its own task factory back afterwards."""
+        if trio := running_trio():
+            trio.lowlevel.add_instrument(self)
+            yield
+            return
+        loop = asyncio.get_running_loop()
+        factory = loop.get_task_factory()
+        if not isinstance(factory, _Factory):
+            factory = _Factory(self, factory)
+            loop.set_task_factory(factory)
+        factory.users += 1
+        try:
+            yield
+        finally:
+            factory.users -= 1
+            if not factory.users and loop.get_task_factory() is factory:
+                loop.set_task_factory(factory.inner)
+
+    def task_spawned(self, task: Any) -> None:
+        """trio calls this on its instruments."""
+        if (value := self.value_for(sys._getframe(1))) is not None:
+            task.context.run(self.variable.set, value)
+            value.run_in(task)
+
+
+class _Factory:
+    """An asyncio task factory, round the application's own."""
+
+    def __init__(self, starts: TaskStarts[Any], inner: Any) -> None:
+        self.inner = inner
+        self.users = 0
+        self._starts = starts
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)  # anyio looks into an eager factory, to go round it
+
+    def __call__(self, loop: Any, coroutine: Any, **options: Any) -> Any:
+        # A context that is handed in is not copied, and is not ours to change.
+        value = None if options.get("context") else self._starts.value_for(sys._getframe(1))
+        if value is None:
+            return self._create(loop, coroutine, options)
+        token = self._starts.variable.set(value)
+        try:
+            task = self._create(loop, coroutine, options)
+        finally:
+            self._starts.variable.reset(token)
+        value.run_in(task)
+        return task
+
+    def _create(self, loop: Any, coroutine: Any, options: dict[str, Any]) -> Any:
+        if self.inner is None:
+            return asyncio.Task(coroutine, loop=loop, **options)
+        return self.inner(loop, coroutine, **options)
