@@ -25,14 +25,13 @@ from loopwright import (
     Verdict,
     Workspace,
     WorkspaceError,
-    Writer,
     as_agent,
     current_cycle,
     node,
     partial_result,
 )
-from loopwright.testing import ScriptedModel, tool_call
-from loopwright.workspace import file_tools, passes
+from loopwright.testing import ScriptedModel
+from loopwright.workspace import passes
 from tests.support.folders import coder, four_tests, here, make, texts, writes
 
 pytestmark = pytest.mark.anyio
@@ -302,40 +301,3 @@ async def test_the_writer_is_told_that_its_first_edit_was_taken_back(repo):
     assert seen[1][0].startswith("The edit lowered the score from 2 to 1, so it was taken back.")
     assert (seen[1][1], texts(repo)) == ("2", {"code": "3"})
     assert [each.score for each in result.history] == [2, 3]
-
-
-@pytest.mark.parametrize("is_wide", [False, True])
-async def test_what_a_person_writes_while_a_model_thinks_outlives_every_rollback(repo, is_wide):
-    make(repo, {"tests/a": "old", "text": "a\nb\nc\nd\n"})
-    theirs = {"tests/a": "new", "notes": "mine", "text": "A\nb\nc\nD\n"}
-
-    def reply(request):
-        number = current_cycle().number
-        if request.messages[-1].role == "tool":
-            return "Done."
-        if number == 2:
-            make(repo, theirs)
-        edit = tool_call("write_file", path="code", content="213"[number - 1])
-        if number > 1:
-            return edit
-        return [edit, tool_call("write_file", path="text", content="a\nb\nc\nD\n")]
-
-    writer = Writer(model=ScriptedModel(reply), tools=file_tools())
-    step = BestOf(writer, 1, judge=four_tests) if is_wide else writer
-    flow = CycleFlow([step], observer=four_tests, cycles=3, revise="best", returns="best")
-    result = await flow.call("fix", workspace=Workspace(repo, protect=["tests/**"]))
-    assert texts(repo) == theirs | {"code": "3"}
-    assert [each.score for each in result.history] == [2, 1, 3]
-    assert result.changes.files == ("code", "text")
-
-
-async def test_a_rollback_wins_only_the_file_in_which_it_clashes_with_a_person(repo):
-    def reply(request):
-        if current_cycle().number == 2:
-            make(repo, {"code": "0", "notes": "mine"})
-        return "Done."
-
-    steps = [coder(3, 1), LLMAgent(model=ScriptedModel(reply))]
-    flow = CycleFlow(steps, observer=four_tests, cycles=2, returns="best")
-    await flow.call("fix", workspace=repo)
-    assert texts(repo) == {"code": "3", "notes": "mine"}

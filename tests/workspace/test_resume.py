@@ -237,7 +237,7 @@ async def test_after_a_kill_the_command_has_ended_and_only_later_edits_are_a_per
         finally:
             process.kill()
     with monkeypatch.context() as patch:
-        patch.setattr("loopwright.core.workspace.session._AFTER_LAST_BEAT", 1.1)
+        patch.setattr("loopwright.core.workspace.kills._AFTER_LAST_BEAT", 1.1)
         await anyio.sleep(1.2)
         make(repo, {"notes": "mine"})
         with pytest.raises(WorkspaceError, match="Someone has changed 'notes' in"):

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from threading import Thread
 from typing import Any, Literal, Self, get_args
 
+from ..core.journal.format.entries import HEADER
 from ..core.journal.inbox import send_to
 from ..core.journal.questions import StoredQuestion
 from ..core.journal.store import (
@@ -20,6 +21,7 @@ from ..core.journal.store import (
     Signals,
     checked_tags,
 )
+from ..core.journal.stored import find_entry
 from ..core.journal.stored_memory import stored_memory, unload_memories
 from ..core.journal.writer import ThreadedStore
 from ..core.layers.accounts import Reservation
@@ -30,6 +32,7 @@ from ..core.values.errors import ConfigError
 from ..core.values.events import Event
 from ..core.values.times import seconds_in
 from ..core.values.usage import Usage
+from ..core.workspace import end_killed_run
 from . import listing
 from .accounts import RowReservation, spending
 from .backfill import index_old_runs
@@ -161,6 +164,7 @@ class SQLStore(ThreadedStore):
         Raises `UnknownRunError`.
         """
         await self._runs.abort(run_id)
+        await end_killed_run(await find_entry(self, run_id, HEADER))
         await self._retention.empty_aborted(run_id)
 
     async def delete(self, run_id: str) -> None:

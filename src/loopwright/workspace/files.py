@@ -14,7 +14,7 @@ from ..core.values import checks
 from ..core.values.messages import ToolCall
 from ..llm.errors import ToolError
 from ..llm.tools import Tool, ToolOptions, tool
-from .running import current_files
+from .running import current_files, declare_writes
 
 MAX_FILE_BYTES = 10_000_000
 _PAGE = 20_000  # characters
@@ -130,6 +130,7 @@ def _preview(call: ToolCall) -> str:
 
 def _located(path: str, *, writing: bool = False) -> Path:
     """Return where a path leads, after every link, if that is a file of the draft."""
+    declare_writes()
     files = current_files()
     root = files.path(is_tame=True)
     if "\0" in path:
@@ -146,10 +147,13 @@ def _located(path: str, *, writing: bool = False) -> Path:
         raise ToolError(f"{path!r} is ignored by the project, so it is no part of the work.")
     if writing and files.project.workspace.protects(name):
         raise ToolError(f"{path!r} is protected. Do the task without changing it.")
+    if writing:
+        declare_writes(name)
     return target
 
 
 def _matching(pattern: str) -> list[str]:
+    declare_writes()
     pattern = pattern.removeprefix("./").strip("/")
     patterns = {pattern, pattern.replace("**/", ""), f"*/{pattern}", f"{pattern}/*"}
     return [

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
+from threading import Event
 from typing import Any
 
 from ..core.agents.current import current_call
@@ -27,10 +29,50 @@ def current_files() -> WorkingTree:
     return files
 
 
+def declare_writes(*paths: str) -> None:
+    """Say that the tool in progress writes these files and no others."""
+    current_files().declare(CURRENT.get(), *paths)
+
+
 async def run_here(command: str, seconds: float, variables: Mapping[str, str]) -> Ran:
-    folder = current_call().workspace
-    environment = environment_for(folder, current_files().project.workspace.path, variables)
-    return await stoppable(partial(run_command, command, folder, environment, seconds))
+    return await stoppable(partial(_runner(command, seconds, variables), current_call().workspace))
+
+
+async def run_to_judge(
+    command: str, seconds: float, variables: Mapping[str, str], gist: Callable[[Ran], object]
+) -> Ran:
+    """Like `run_here`, but keep what a person saves meanwhile. Equal runs have the same `gist`."""
+    files = current_files()
+    use = files.use_by(CURRENT.get())
+    if use is None or not (use.is_judge and files.is_users_folder):
+        return await run_here(command, seconds, variables)
+    run = _runner(command, seconds, variables)
+    # If it is cut short there is no telling. Tests mostly make files, and people mostly edit them.
+    use.writes.any_new_file = True
+    files.declare(use.call, *files.project.judges_own)
+
+    def judge(stop: Event) -> Ran:
+        def rerun(copy: Path) -> bool:
+            return gist(run(copy, stop)) == gist(ran)
+
+        ran = run(files.project.workspace.path, stop)
+        if ran.status is not None:
+            files.find_writes(use, rerun, stop)
+        return ran
+
+    return await stoppable(judge)
+
+
+def _runner(
+    command: str, seconds: float, variables: Mapping[str, str]
+) -> Callable[[Path, Event], Ran]:
+    original = current_files().project.workspace.path
+
+    def run(folder: Path, stop: Event) -> Ran:
+        environment = environment_for(folder, original, variables)
+        return run_command(command, folder, environment, seconds, stop)
+
+    return run
 
 
 def checked_variables(given: Any) -> dict[str, str]:

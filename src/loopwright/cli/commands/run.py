@@ -254,6 +254,12 @@ class _RunJob:
         resume = resume and resume + workspace_arguments(self.workspace, self.setup)
         if result.changes and not self.quiet:
             echo_stderr(f"Changed in {self.workspace}: {some_of(result.changes.files)}")
+        if result.changes is not None and result.changes.displaced:
+            paths = sorted({path for each in result.changes.displaced.values() for path in each})
+            echo_stderr(
+                f"Taken back: changes to {some_of(paths)}. If any are yours, "
+                f"`loopwright snapshots {shlex.quote(str(self.workspace))}` has them."
+            )
         if resume and self.context is not None:
             resume += f" --context {shlex.quote(self.context)}"
         if error is not None or interrupted_by:

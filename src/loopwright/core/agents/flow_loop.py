@@ -7,6 +7,7 @@ from typing import Any
 from ..journal.history import recorded_ending
 from ..kernel.call import Call
 from ..values.assignment import Assignment
+from ..values.changes import FileChanges
 from ..values.errors import ReplayError
 from ..values.history import KEPT_CYCLES
 from ..values.loop_rules import add_reply, looks_like_verdict, unclear_reply
@@ -90,6 +91,12 @@ class FlowLoop(Rounds[Round]):
         self._call.span.keep_output()
         self._call.result.score = record.score
         self._call.result.rejected = self._awaits_approval(record)
+
+    def files_to_leave(self) -> FileChanges | None:
+        """Return the files that `keep_draft` would leave now, unless the flow has gone on."""
+        if self._has_left_files or self._call.span.is_kept or self._has_later_work():
+            return None
+        return self.rules.to_return(self.state.records).changes
 
     def refuse_to_end_early(self) -> None:
         """Raise if a replay has left out cycles. Later steps may have acted on their draft."""

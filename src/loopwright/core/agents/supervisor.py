@@ -35,6 +35,7 @@ from ..values.errors import (
     StoreError,
     UnknownRunError,
 )
+from ..workspace import end_killed_run
 from .base import AgentLike, BaseAgent
 from .functions import as_agent, awaitable
 from .given_parameters import as_started
@@ -219,6 +220,7 @@ class Supervisor:
         )
         logger.error("%s", error)
         await set_aside(self._store, lease, error)
+        await end_killed_run(await find_entry(self._store, lease.run_id, HEADER))
 
     async def _options_for(self, info: RunInfo) -> Mapping[str, Any]:
         if callable(self._options):

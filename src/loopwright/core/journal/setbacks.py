@@ -46,5 +46,7 @@ async def set_aside(store: Store, lease: Lease, error: Exception) -> None:
     outcome.pop("questions", None)
     outcome |= {"output": to_plain(result.output), "usage": usage_to_json(result.usage)}
     outcome |= {"error": error_to_json(error), "path": lease.before.flow}
+    if "changes" in header:
+        outcome["changes"] = header["changes"]
     await store.append(lease, [(HEADER, dump(header)), (OUTCOME, dump(outcome))])
     await store.release(lease, "failed")

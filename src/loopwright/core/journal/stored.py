@@ -121,6 +121,7 @@ async def read_run(
     result.name = info.flow
     result.run_id = run_id
     result.error = None
+    result.changes = changes_from_json(header.get("changes"))
     if result.task is None and result.shape in (Shape.LOOP, Shape.CONTEST) and not is_hidden:
         result.span.note_task(message)  # a flow records its task only when it ends
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,12 +16,18 @@ class FileChanges:
         diff: Git's unified diff of them, cut after a million characters. Binary files are named.
         snapshot: The id of the files as they now are, for `loopwright snapshots --restore`.
         base: The id of the files as they were.
+        displaced: In a call's result, the files that were taken out of the folder although they
+            may hold a person's work, or an edit that nothing had scored. Each key is the id of a
+            snapshot that has them.
     """
 
     files: tuple[str, ...]
     diff: str = field(repr=False)
     snapshot: str = field(repr=False)
     base: str = field(repr=False)
+    displaced: Mapping[str, tuple[str, ...]] = field(
+        default_factory=dict, repr=False, compare=False
+    )
 
     def __bool__(self) -> bool:
         return bool(self.files)
@@ -42,15 +49,20 @@ def some_of(paths: tuple[str, ...] | list[str], limit: int = 10) -> str:
 
 
 def changes_to_json(changes: FileChanges) -> dict[str, Any]:
-    return {
+    data: dict[str, Any] = {
         "files": list(changes.files),
         "diff": changes.diff,
         "snapshot": changes.snapshot,
         "base": changes.base,
     }
+    if changes.displaced:
+        data["displaced"] = {name: list(paths) for name, paths in changes.displaced.items()}
+    return data
 
 
 def changes_from_json(data: dict[str, Any] | None) -> FileChanges | None:
     if data is None:
         return None
-    return FileChanges(tuple(data["files"]), data["diff"], data["snapshot"], data["base"])
+    displaced = {name: tuple(paths) for name, paths in data.get("displaced", {}).items()}
+    files = tuple(data["files"])
+    return FileChanges(files, data["diff"], data["snapshot"], data["base"], displaced)

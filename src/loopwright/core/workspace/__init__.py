@@ -4,9 +4,11 @@
     snapshots.py  our own git store: snapshots, and the differences and merges between them
     folder.py     a folder on a disk: taking its snapshot, and making it hold another
     tree.py       the files as one line of work sees them, and their forks
+    others.py     telling other people's edits from the steps', and keeping them
     steps.py      what each step and judge does to them, and how a stored run replays that
     session.py    the start and the end of a call that has `workspace=`
     locks.py      taking turns on a folder, and clearing away what nobody uses
+    kills.py      putting a folder right after a kill
     recovery.py   bringing back what a rollback has displaced
     commands.py   running a command in a folder
 
@@ -15,7 +17,8 @@ Only this module and `settings.py` are imported by a program that uses no worksp
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import os
+from typing import TYPE_CHECKING, Any
 
 from ..kernel.scope import Key, Scoped
 
@@ -29,3 +32,11 @@ def files_of(lane: Scoped) -> WorkingTree | None:
     """Return the files that a call or a branch works on, if it has a workspace."""
     fork = FILES.of(lane)
     return None if fork is None else fork.tree
+
+
+async def end_killed_run(header: dict[str, Any] | None) -> None:
+    """Leave the draft that a stored run reports in its folder, if a kill here kept it from that."""
+    if header is not None and os.path.isdir(header.get("workspace", "")):
+        from .session import clean_up_after
+
+        await clean_up_after(header)

@@ -68,6 +68,14 @@ def take_turn(store: SnapshotStore, held: ExitStack, stop: Event) -> None:
     store.create()
 
 
+def try_turn(store: SnapshotStore, held: ExitStack) -> bool:
+    """Like `take_turn`, if no other call has the folder now."""
+    if handle := held.enter_context(_locked(store.home / "turn", fcntl.LOCK_EX)):
+        store.locks.append(handle)
+        held.callback(store.locks.clear)
+    return bool(handle)
+
+
 def clear_all(store: SnapshotStore) -> None:
     with suppress(FileNotFoundError), _locked(store.home, fcntl.LOCK_EX) as is_unused:
         if not is_unused:
@@ -85,7 +93,8 @@ def _clear_unused(store: SnapshotStore) -> None:
             for note in store.home.glob("run-*"):
                 if note.stat().st_mtime < since:
                     note.unlink()
-            store.clear_old()
+            if not store.kill_note.exists():  # which may name snapshots that are not in the log
+                store.clear_old()
     for home in store.home.parent.glob("[0-9a-f]" * len(store.home.name)):
         with suppress(OSError):  # another process is clearing it
             if home.stat().st_mtime < since and (home / "turn").is_dir():

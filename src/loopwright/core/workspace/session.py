@@ -2,8 +2,7 @@
 
 A resume replays from the files that the run began with, so it is about to overwrite whatever the
 folder holds now. That is right only if the run itself left those files. So a stored run records
-how it left the folder, and while it works it touches a note once a second: after a kill, a file
-that is newer than the note is someone else's.
+how it left the folder, as does whoever cleans up after its kill.
 """
 
 from __future__ import annotations
@@ -11,13 +10,15 @@ from __future__ import annotations
 import os
 from base64 import b64decode
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from copy import copy
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from threading import Event, Thread
+from threading import Event
 from typing import Any
 
-from ..journal.format.entries import HEADER
+from ..journal.format.entries import HEADER, ROOT, Entry
 from ..journal.history import recorded_ending
 from ..journal.record import CallRecord, record_of
 from ..journal.store import STORE
@@ -26,22 +27,22 @@ from ..kernel.effects import AROUND_EFFECTS
 from ..kernel.scope import Handler
 from ..layers.cache import CACHE
 from ..layers.forks import carry
-from ..values.changes import FileChanges, some_of
+from ..values.changes import FileChanges, changes_to_json, some_of
 from ..values.errors import RUN_ERRORS, Paused, ReplayError, WorkspaceError
 from ..values.snapshot import fingerprint
 from . import FILES, files_of
 from .commands import off_loop, stoppable
 from .folder import Folder
+from .kills import KillNote, clean_up_after_kill, clean_up_after_run, outside_log
 from .locks import open_store, take_turn
+from .others import OthersWork, OutsideClash
 from .settings import Workspace, copy_of_workspace, refuse_if_missing, refuse_mistyped_protection
-from .snapshots import END, START, Snapshot, SnapshotStore, pack_to_json, parents_of, state_folder
+from .snapshots import END, START, Snapshot, SnapshotStore, pack_to_json, state_folder
 from .steps import perform_tracked, protection_complaint
 from .tree import FileFork, Project, WorkingTree
 
 VERSION = 1
 _BESIDE_A_DATABASE = ("-wal", "-shm", "-journal")
-_BEAT = 1.0
-_AFTER_LAST_BEAT = 3.0  # seconds in which a killed run may still have written
 
 
 class CannotResume(WorkspaceError, ReplayError):
@@ -125,6 +126,7 @@ def holding_folder(
     with store.explaining(), ExitStack() as held:
         open_store(store, held, stop)
         take_turn(store, held, stop)
+        clean_up_after_kill(store, OthersWork(store))
         folder = Folder(store, store.path, store.home, list(ignore))
         folder.scan(never=list(_own_files(store.path, own_data)))
         yield folder
@@ -157,6 +159,16 @@ def refuse_data_in_draft(tree: WorkingTree, own_data: Iterable[object]) -> None:
             )
 
 
+async def clean_up_after(header: Entry) -> None:
+    run = _note_name(header["nonce"], f"{ROOT}:workspace")
+    reported = header.get("changes", {}).get("snapshot", "")
+    await off_loop(lambda: clean_up_after_run(Path(header["workspace"]), run, reported))
+
+
+def _note_name(nonce: str, key: str) -> str:
+    return f"run-{fingerprint([nonce, key])[:20]}"
+
+
 class Session:
     """One call's hold on its workspace."""
 
@@ -170,7 +182,9 @@ class Session:
         self._entry: dict[str, Any] | None = None
         self._note: Path | None = None
         self._folder: Folder | None = None
-        self._left: Snapshot | None = None  # what an earlier run left, if it was not killed
+        self._left: Snapshot | None = None  # what an earlier run left
+        self._others = OthersWork(self._store)
+        self._never: list[str] = []  # the paths of the call's own data
         # Later steps of the run may have changed the folder, so a mere replay leaves it alone.
         self._is_past = record is not None and record.parent is not None and _has_ended(record)
 
@@ -178,7 +192,7 @@ class Session:
         record = self._record
         if record is None:
             return await stoppable(self._open)
-        self._note = self._store.home / f"run-{fingerprint([record.journal.nonce, self._key])[:20]}"
+        self._note = self._store.home / _note_name(record.journal.nonce, self._key)
         self._entry = await record.journal.find(self._key)
         if self._entry is not None:
             self._workspace = _as_it_began(self._workspace, self._entry)
@@ -197,44 +211,79 @@ class Session:
             record.announce()
             if record.parent is None:
                 record.journal.header["workspace"] = str(self._workspace.path)
-                record.journal.note(HEADER, record.journal.header)
+                self._report(FileChanges((), "", project.base.id, project.base.id))
             await record.journal.write(self._key, self._entry)
         return tree
 
     def _open(self, stop: Event) -> WorkingTree:
         workspace = self._workspace
         store = self._store
+        others = self._others
         refuse_if_missing(workspace.path)
         with store.explaining():
             copies = open_store(store, self.held, stop)
             if workspace.start is not None:
                 base, draft = self._start_from(workspace.start)
-                project = Project(workspace, store, base, list(workspace.ignore), copies)
+                project = Project(workspace, store, base, list(workspace.ignore), copies, others)
                 return WorkingTree(project, draft)
             if self._entry is None:
                 refuse_mistyped_protection(workspace)
             turn = self.held.enter_context(ExitStack())
             take_turn(store, turn, stop)
+            clean_up_after_kill(store, others)
             folder = self._scan()
             base = draft = folder.snapshot
             if self._entry is not None:
                 base = draft = self._take_up(self._entry, folder)
             store.keep(base, START)
-            project = Project(workspace, store, base, folder.ignored, copies)
+            project = Project(workspace, store, base, folder.ignored, copies, others)
             if workspace.copy:
                 turn.close()
                 return WorkingTree(project, draft)
             self._folder = project.top = folder
             if self._note is not None:
-                project.outside_log = self._note.with_name(f"{self._note.name}-outside")
-                if folder.snapshot.tree == base.tree:  # as in a fresh checkout
-                    project.outside_log.unlink(missing_ok=True)
-                project.load_outside_edits()
+                others.log = outside_log(self._note)
+                if self._is_without_others(folder.snapshot, base):
+                    others.log.unlink(missing_ok=True)
+                elif others.log.exists():
+                    others.load(others.log.read_text().splitlines())
             if self._is_past:
                 return WorkingTree(project, draft)
-            if self._note is not None:
-                self.held.enter_context(_beating(self._note))
-            return WorkingTree(project, draft, folder)
+            return self._guarded_against_kills(WorkingTree(project, draft, folder))
+
+    def _guarded_against_kills(self, tree: WorkingTree) -> WorkingTree:
+        note = KillNote(self._store, self._note, self._never)
+        self.held.enter_context(note.kept_current())
+
+        def write() -> None:
+            if tree.has_been_used:  # until then, as in a replay, the folder is as it should be
+                with self._store.explaining():
+                    note.write(tree)
+
+        tree.on_change = write
+        tree.project.note_progress = partial(self._note_progress, tree)
+        return tree
+
+    async def _note_progress(self, tree: WorkingTree) -> None:
+        tree.update_fallback()
+        tree.on_change()
+        record = self._record
+        if record is None or record.parent is not None or not tree.has_been_used:
+            return
+        fallback = tree.fallback
+        if record.journal.header.get("changes", {}).get("snapshot") != fallback.id:
+            changes = await off_loop(lambda: self._store.changes(tree.project.base, fallback))
+            if fallback == tree.fallback:
+                self._report(changes)
+
+    def _report(self, changes: FileChanges) -> None:
+        """Give a stored run the `changes` that it reports if it is killed."""
+        record = self._record
+        if record is not None and record.parent is None:
+            header = record.journal.header
+            if header.get("changes", {}).get("snapshot") != changes.snapshot:
+                header["changes"] = changes_to_json(changes)
+                record.journal.note(HEADER, header)
 
     def _scan(self) -> Folder:
         store = self._store
@@ -251,7 +300,8 @@ class Session:
         call = self._call
         store_of_memory = getattr(call.options.get("memory"), "store", None)
         own_data = [STORE.of(call), CACHE.of(call), store_of_memory]
-        folder.scan(never=list(_own_files(store.path, own_data)))
+        self._never = list(_own_files(store.path, own_data))
+        folder.scan(never=self._never)
         if self._left is not None and self._left != folder.snapshot and store.has(self._left):
             folder.add(store.paths(self._left))
         return folder
@@ -290,16 +340,16 @@ class Session:
         is_finished = record.journal.lease.before.status == "finished"
         return is_finished and (ending is None or ending.completed)
 
+    def _is_without_others(self, found: Snapshot, base: Snapshot) -> bool:
+        """Say whether the folder is a fresh checkout, or holds the run's bare draft."""
+        return found.tree == base.tree or found.id == (self._entry or {}).get("left")
+
     def _refuse_to_overwrite(self, found: Snapshot, base: Snapshot) -> None:
         store = self._store
-        if found.tree == base.tree:  # as in a fresh checkout
+        if self._is_without_others(found, base):
             return
         left = self._left if self._left and store.has(self._left) else base
-        changed = store.changed_paths(left, found)
-        if self._left is None and self._note is not None and self._note.exists():
-            killed = self._note.stat().st_mtime + _AFTER_LAST_BEAT
-            changed = [path for path in changed if _changed_at(store.path, path) > killed]
-        if changed:
+        if changed := store.changed_paths(left, found):
             store.keep(found, "found by a resume")
             store.keep(left, "expected by a resume")
             raise WorkspaceError(
@@ -315,31 +365,48 @@ class Session:
         if is_refused and self._folder is not None and not tree.has_been_used:
             await off_loop(lambda: self._sign_off(self._folder))  # a part of a replay is no draft
             return
-        await off_loop(lambda: self._close(tree))
+        clash = await off_loop(lambda: self._close(tree))
         if self._record is not None and self._entry is not None and self._folder is not None:
             await self._record_ending(tree)
+        if clash is None or isinstance(error, OutsideClash):
+            return
+        if isinstance(error, Exception) and not isinstance(error, Paused):
+            error.add_note(str(clash))
+        else:
+            raise clash
 
-    def _close(self, tree: WorkingTree) -> None:
+    def _close(self, tree: WorkingTree) -> OutsideClash | None:
         result = self._call.result
         folder = self._folder
+        clash = None
         with self._store.explaining():
             tree.look()
-            result.changes = tree.record(END)
+            result.changes = changes = tree.record(END)
             if broken := tree.broken_protection():
                 result.completed = False
                 result.rejected = True
                 result.feedback = protection_complaint(broken)
             if folder is not None and not self._is_past:
-                tree.prepare()
-                self._sign_off(folder)
+                tree.update_fallback()
+                clash = self._leave(tree)
             elif folder is not None and self._has_gone_further(tree):
                 self._refuse_to_overwrite(folder.look(), tree.project.base)
-                WorkingTree(tree.project, tree.draft, folder).prepare()
-                self._sign_off(folder)
+                clash = self._leave(WorkingTree(tree.project, tree.draft, folder))
+            result.changes = replace(changes, displaced=dict(self._others.displaced))
             tree.close()
+        return clash
+
+    def _leave(self, tree: WorkingTree) -> OutsideClash | None:
+        clash = None
+        try:
+            tree.prepare()
+        except OutsideClash as error:  # the folder has all the rest
+            clash = error
+        self._sign_off(self._folder)
+        return clash
 
     def _has_gone_further(self, tree: WorkingTree) -> bool:
-        return self._left not in (tree.draft, tree.project.with_outside_edits(tree.draft))
+        return self._left not in (tree.draft, self._others.laid_over(tree.draft)[0])
 
     def _sign_off(self, folder: Folder | None) -> None:
         if self._note is not None and folder is not None:
@@ -349,6 +416,8 @@ class Session:
         """Record how the folder is left, and the way back, in case its snapshots are cleared."""
         assert self._record is not None and self._entry is not None
         journal = self._record.journal
+        if journal.fault is None and (changes := self._call.result.changes) is not None:
+            self._report(changes)
         if self._entry.get("left") != tree.draft.id and journal.fault is None:
             pack = await off_loop(lambda: self._store.pack(tree.draft, tree.project.base))
             journal.note(
@@ -367,29 +436,3 @@ def _as_it_began(workspace: Workspace, entry: dict[str, Any]) -> Workspace:
 def _has_ended(record: CallRecord) -> bool:
     entry = record.entry or {}
     return entry.get("state") in ("done", "ended") or "error" in entry
-
-
-def _changed_at(folder: Path, path: str) -> float:
-    """Return when a file last changed or, if it has gone, when the folder round it did."""
-    there = (each for each in (path, *parents_of(path), ".") if os.path.lexists(folder / each))
-    return (folder / next(there)).lstat().st_ctime
-
-
-@contextmanager
-def _beating(note: Path) -> Iterator[None]:
-    """Empty the note, and keep its time current. A thread goes on while the event loop is held."""
-    stop = Event()
-
-    def beat() -> None:
-        while not stop.wait(_BEAT):
-            with suppress(OSError):
-                os.utime(note)
-
-    note.write_text("")
-    thread = Thread(target=beat, name="loopwright-workspace", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()

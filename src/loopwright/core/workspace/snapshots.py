@@ -12,7 +12,7 @@ import shutil
 import subprocess
 import time
 from base64 import b64encode
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from hashlib import sha256
@@ -20,7 +20,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from ..values.changes import FileChanges, some_of
+from ..values.changes import FileChanges
 from ..values.errors import WorkspaceError
 
 KEPT_DAYS = 14
@@ -96,10 +96,6 @@ class LogLine(NamedTuple):
     why: str
 
 
-class Clash(WorkspaceError):
-    """Two sets of changes cannot both be applied."""
-
-
 def state_folder() -> Path:
     """Return the folder that holds the snapshots of all workspaces."""
     if chosen := STATE_FOLDER.get() or os.environ.get("LOOPWRIGHT_SNAPSHOTS"):
@@ -140,6 +136,7 @@ class SnapshotStore:
         self.path = path
         self.home = state_folder() / sha256(os.fsencode(path)).hexdigest()[:20]
         self.locks: list[int] = []  # handles that git is to inherit
+        self.kill_note = self.home / "working"
         self._git = self.home / "git"
         self._log = self.home / "log"
         self._modes: dict[str, Modes] = {"": {}}
@@ -264,9 +261,11 @@ class SnapshotStore:
 
     def changed_paths(self, old: Snapshot, new: Snapshot) -> list[str]:
         """Return the files whose content or mode differs."""
-        modes = _changed_keys(self.modes(old), self.modes(new))
-        files = {path for path in modes if not path.endswith("/")}
-        return sorted(files | self.differences(old, new).keys())
+        return sorted(path for path in self.changed_entries(old, new) if not path.endswith("/"))
+
+    def changed_entries(self, old: Snapshot, new: Snapshot) -> set[str]:
+        """Like `changed_paths`, with the folders that are empty or have an unusual mode."""
+        return _changed_keys(self.modes(old), self.modes(new)) | self.differences(old, new).keys()
 
     def changes(self, old: Snapshot, new: Snapshot) -> FileChanges:
         files = tuple(self.changed_paths(old, new))
@@ -286,27 +285,36 @@ class SnapshotStore:
     # Merging
 
     def apply(
-        self, old: Snapshot, new: Snapshot, onto: Snapshot, *, merge: bool, gives_way: bool = False
+        self, old: Snapshot, new: Snapshot, onto: Snapshot, *, only: Container[str] | None = None
     ) -> Snapshot:
-        """Return `onto` with the changes from `old` to `new`.
-
-        A file that `onto` has changed too is replaced, or with `merge` is merged line by line,
-        which may raise `Clash`. With `gives_way`, a file that clashes stays as `onto` has it.
-        """
-        if onto in (old, new):
-            return new
+        """Return `onto` with the files that changed from `old` to `new`, or `only` some."""
         if old == new:
             return onto
+        if only is None and onto in (old, new):
+            return new
         wanted = self.differences(old, new)
-        modes = dict(self.modes(onto))
         changed_modes = _changed_keys(self.modes(old), self.modes(new))
-        if merge:
-            theirs = _changed_keys(self.modes(old), modes)
-            differing = changed_modes & theirs & _changed_keys(self.modes(new), modes)
-            wanted, clashes = self._merged(wanted, self.differences(old, onto), differing)
-            if clashes and not gives_way:
-                raise Clash(f"changed {some_of(sorted(clashes))} in different ways")
-            changed_modes -= clashes
+        if only is not None:
+            wanted = {path: each for path, each in wanted.items() if path in only}
+            changed_modes = {path for path in changed_modes if path in only}
+        return self._with(onto, wanted, new, changed_modes)
+
+    def merge(self, old: Snapshot, new: Snapshot, onto: Snapshot) -> tuple[Snapshot, set[str]]:
+        """Like `apply`, but line by line. Return the paths that clash too: `new` wins those."""
+        if old == new or onto in (old, new):
+            return self.apply(old, new, onto), set()
+        changed_modes = _changed_keys(self.modes(old), self.modes(new))
+        wanted, clashes = self._merged(self.differences(old, new), self.differences(old, onto))
+        theirs = _changed_keys(self.modes(old), self.modes(onto))
+        clashes |= changed_modes & theirs & _changed_keys(self.modes(new), self.modes(onto))
+        return self._with(onto, wanted, new, changed_modes), clashes
+
+    def _with(
+        self, onto: Snapshot, wanted: dict[str, Difference], new: Snapshot, changed_modes: set[str]
+    ) -> Snapshot:
+        if not (wanted or changed_modes):
+            return onto
+        modes = dict(self.modes(onto))
         for path in changed_modes:
             modes.pop(path, None)
             if path in self.modes(new):
@@ -320,10 +328,11 @@ class SnapshotStore:
         return self.snapshot(tree, modes)
 
     def _merged(
-        self, ours: dict[str, Difference], theirs: dict[str, Difference], clashes: set[str]
+        self, ours: dict[str, Difference], theirs: dict[str, Difference]
     ) -> tuple[dict[str, Difference], set[str]]:
-        """Return those of our differences that can be merged, and the paths that clash."""
-        merged = {path: each for path, each in ours.items() if path not in theirs}
+        """Return our differences, with theirs merged into them, and the paths where that fails."""
+        merged = dict(ours)
+        clashes = set()
         for path in ours.keys() & theirs.keys():
             if ours[path] == theirs[path]:
                 continue
@@ -334,8 +343,7 @@ class SnapshotStore:
         # One side has a file where the other has a folder.
         files = {path for path, each in (theirs | ours).items() if each.new_mode != _ABSENT}
         clashes |= files & {parent for path in files for parent in parents_of(path)}
-        clashing = {path for path in merged if not clashes.isdisjoint([path, *parents_of(path)])}
-        return {path: each for path, each in merged.items() if path not in clashing}, clashes
+        return merged, clashes
 
     def _merged_file(self, ours: Difference, theirs: Difference) -> Difference | None:
         modes = (ours.old_mode, ours.new_mode, theirs.new_mode)

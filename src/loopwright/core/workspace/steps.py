@@ -50,14 +50,18 @@ def tracking(proceed: Handler) -> Handler:
             await off_loop(tree.changes)  # which a critic will ask for, on the event loop
             if broken := tree.broken_protection():
                 return Verdict(False, protection_complaint(broken), -math.inf)
+        tree.running[call] = start
         try:
+            await _note_progress(tree)
             output = await proceed(call)
         except BaseException as error:
+            del tree.running[call]
             if call.span.is_branch and isinstance(error, Exception):  # so it is not merged
                 call.span.roll_back()
             await tree.undo(start if is_judge else tree.kept.pop(call, await tree.settled()))
             _tell_parent(tree, call)
             raise
+        del tree.running[call]
         tree.kept.pop(call, None)
         is_denied = output is None and isinstance(call.result.stopped, StoppedByGuard)
         if is_judge or is_denied:
@@ -65,9 +69,15 @@ def tracking(proceed: Handler) -> Handler:
         elif tree.uses and not tree.is_ready:  # code above this call is about to go on
             await off_loop(tree.prepare)
         _tell_parent(tree, call)
+        await _note_progress(tree)
         return output
 
     return run
+
+
+async def _note_progress(tree: WorkingTree) -> None:
+    if tree.project.note_progress is not None:
+        await tree.project.note_progress()
 
 
 def _tell_parent(tree: WorkingTree, call: Call) -> None:

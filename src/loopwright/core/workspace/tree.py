@@ -3,9 +3,6 @@
 Its draft is a snapshot. A rollback, a merge or a replayed step only changes which one, and the
 folder is made to match when code is about to use it. So a replay writes no files, and a branch
 that only asks a model has no copy.
-
-What changes in the user's folder while no step is at work there is someone else's. It stays out of
-the draft, and is laid over every draft that the folder is given.
 """
 
 from __future__ import annotations
@@ -14,7 +11,7 @@ import os
 import shutil
 from base64 import b64decode
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,12 +20,14 @@ from threading import Event, RLock, Semaphore
 from typing import Any
 
 from ..kernel.call import Call
-from ..values.changes import FileChanges
+from ..values.changes import FileChanges, some_of
 from ..values.errors import WorkspaceError
+from ..values.span import Role
 from .commands import environment_for, off_loop, run_command, stoppable
 from .folder import Folder
+from .others import OthersWork, Writes
 from .settings import Workspace
-from .snapshots import Clash, Snapshot, SnapshotStore, pack_to_json
+from .snapshots import Snapshot, SnapshotStore, pack_to_json
 
 _SETUP_SECONDS = 1800
 _copying = Semaphore(os.cpu_count() or 1)
@@ -53,33 +52,13 @@ class Project:
     base: Snapshot  # what changes are measured from
     ignored: list[str]
     copies: Path
+    others: OthersWork  # what they have done in `top`
     top: Folder | None = None  # the user's own folder, unless the call works in a copy
     # What each call that starts only once has done, for the other attempts that share its start.
     once: dict[Any, Edit | None] = field(default_factory=dict)
-    outside_edits: list[Edit] = field(default_factory=list)  # what others have done in `top`
-    outside_log: Path | None = None  # where a stored run lists them, for its resume
-
-    def add_outside_edit(self, old: Snapshot, new: Snapshot) -> None:
-        self.store.keep(old, "before someone's edit")
-        self.store.keep(new, "someone's edit")
-        self.outside_edits.append(Edit(0, old, new))
-        if self.outside_log is not None:
-            with self.outside_log.open("a") as log:
-                log.write(f"{old.id} {new.id}\n")
-
-    def load_outside_edits(self) -> None:
-        if self.outside_log is None or not self.outside_log.exists():
-            return
-        for line in self.outside_log.read_text().splitlines():
-            pair = [Snapshot.parse(name) for name in line.split()]
-            if len(pair) == 2 and all(map(self.store.has, pair)):
-                self.outside_edits.append(Edit(0, pair[0], pair[1]))
-
-    def with_outside_edits(self, draft: Snapshot) -> Snapshot:
-        """Return what the user's folder holds for a draft, which wins where the two clash."""
-        for edit in self.outside_edits:
-            draft = self.store.apply(edit.old, edit.new, draft, merge=True, gives_way=True)
-        return draft
+    # Awaited when a call begins or ends, so that a kill finds what an abort would leave.
+    note_progress: Callable[[], Awaitable[None]] | None = None
+    judges_own: set[str] = field(default_factory=set)  # paths that judges are known to write
 
 
 @dataclass(slots=True, eq=False)
@@ -87,11 +66,19 @@ class Use:
     """A step whose code is running in the folder.
 
     Attributes:
+        start: The files when it began.
+        writes: What it may have written.
+        is_judge: Whether it is a judge, or beneath one. A judge needs the path to write.
+        has_path: Whether code that does not tell of its writes has taken the folder's path.
         work_so_far: The files as the latest agent that it has called left them, if it has.
         is_alone: Whether no other step has written there meanwhile, except those that it called.
     """
 
     call: Call
+    start: Snapshot
+    writes: Writes
+    is_judge: bool
+    has_path: bool = False
     work_so_far: Snapshot | None = None
     is_alone: bool = True
 
@@ -103,22 +90,27 @@ class WorkingTree:
         draft: The files, as far as they have been looked at. `current` looks first.
         uses: The steps that are running in the folder.
         kept: For a flow that has said what an interruption would leave, the files at that time.
-        knows_its_writers: Whether the call's own code can write only while it is among `uses`.
+        running: The calls in progress, the outermost first, and the files when each began.
+        seen: What the folder held when its changes were last accounted for.
+        fallback: The files that an abort would leave, as `update_fallback` last found.
+        on_change: Called when the folder, or what may be written there, is about to differ.
     """
 
     def __init__(self, project: Project, draft: Snapshot, folder: Folder | None = None) -> None:
         self.project = project
-        self.draft = draft
+        self.draft = self.fallback = draft
+        self.seen = draft if folder is None else folder.snapshot
         self.uses: list[Use] = []
         self.kept: dict[Call, Snapshot] = {}
+        self.running: dict[Call, Snapshot] = {}
+        self.on_change: Callable[[], None] = lambda: None
         self.has_been_used = False
         self._folder = folder
         self._is_copy = folder is None
-        self.knows_its_writers = not self._is_copy
-        self._entered = 0  # how many steps have used the folder
-        self._accounted_for = 0  # how many of them had left it before a look
+        self._unseen: list[Use] = []  # the steps that have been in the folder since the last look
+        self._own_writes = Writes()  # of a checkout, and of code that is no step
         self._laid_over: tuple[Snapshot, Snapshot] | None = None  # a draft, and it with others'
-        self._is_exposed = False  # whether code that is no step has been given the path
+        self._is_exposed = False  # whether such code has taken the path since the last look
         self._is_closed = False
         self._lock = RLock()
         self._edits = 0
@@ -145,17 +137,42 @@ class WorkingTree:
             return self.draft
 
     def _look_in(self, folder: Folder) -> None:
-        entered = self._entered  # a step may enter at any moment, on the event loop
-        is_idle = not self.uses
-        seen = folder.snapshot
+        # A step may enter at any moment, on the event loop.
+        have_left = [use for use in self._unseen if use not in self.uses]
         found = folder.look()
-        if not self.knows_its_writers or self._accounted_for != self._entered:
-            self.draft = self.project.store.apply(seen, found, self.draft, merge=False)
-        elif found != seen:
-            self.project.add_outside_edit(seen, found)
+        if found != self.seen:
+            self._account_for(self.seen, found)
+        self.seen = found
+        for use in have_left:
+            self._unseen.remove(use)
+        self.on_change()
+
+    def unseen_writes(self) -> Writes:
+        """Return what the call may have written since the last look."""
+        return Writes.of_all([self._own_writes, *(use.writes for use in self._unseen)])
+
+    def _account_for(self, seen: Snapshot, found: Snapshot) -> None:
+        """Put the call's own changes in the draft, and keep the rest apart."""
+        store = self.project.store
+        others = self.project.others
+        if self._is_copy:
+            self.draft = store.apply(seen, found, self.draft)
+            return
+        writes = self.unseen_writes()
+        changed = store.changed_entries(seen, found)
+        own = changed if writes.anything else writes.among(store, seen, found)
+        if in_doubt := own - writes.paths:
+            others.doubt(in_doubt)
+            store.keep(found, "after a step")
+        if own != changed:
+            theirs = store.apply(seen, found, seen, only=changed - own) if own else found
+            others.add(seen, theirs)
             self._laid_over = None
-        if is_idle:
-            self._accounted_for = entered
+            seen = theirs
+        if others.edits:  # the step has worked on their lines too, which are not the draft's
+            self.draft, _ = store.merge(seen, found, self.draft)
+        else:
+            self.draft = store.apply(seen, found, self.draft)
 
     def edit_since(self, old: Snapshot) -> Edit | None:
         """Look, and number what is new in the same moment, so that numbers are in its order."""
@@ -209,6 +226,19 @@ class WorkingTree:
     def note_kept(self, call: Call) -> None:
         self.kept[call] = self.current()
 
+    def update_fallback(self) -> None:
+        """Work out what an abort would leave. Each call overrules those beneath it."""
+        starts = {use.call: use.work_so_far or use.start for use in self.uses}
+        for call, start in self.running.items():
+            if call.span.role is Role.JUDGE:
+                self.fallback = start
+            elif left := self.kept.get(call) or starts.get(call) or _left_by_loop(call):
+                self.fallback = left
+            else:
+                continue
+            return
+        self.fallback = self.draft
+
     def bring_back(self, changes: FileChanges | None) -> None:
         if changes is not None:
             self.go_to(Snapshot.parse(changes.snapshot))
@@ -232,7 +262,7 @@ class WorkingTree:
             # The tools of one reply are replayed in any order, but the last write must win.
             later = [each for each in self._replayed if each.number > edit.number]
             for each in [edit, *sorted(later, key=lambda each: each.number)]:
-                self.draft = store.apply(each.old, each.new, self.draft, merge=False)
+                self.draft = store.apply(each.old, each.new, self.draft)
             self._replayed.append(edit)
 
     def merge(self, edits: Sequence[Edit], *, may_skip: bool = False) -> None:
@@ -241,15 +271,16 @@ class WorkingTree:
         with self._working():
             merged = self.current()
             for edit in edits:
-                try:
-                    merged = store.apply(edit.old, edit.new, merged, merge=True)
-                except Clash as clash:
-                    if not may_skip:
-                        raise WorkspaceError(
-                            f"Parallel branches {clash}, so none of their changes was applied. "
-                            "Give them different files, run them in sequence, or pick one with "
-                            f"BestOf. `loopwright snapshots {store.path}` lists each one's files."
-                        ) from None
+                both, clashes = store.merge(edit.old, edit.new, merged)
+                if not clashes:
+                    merged = both
+                elif not may_skip:
+                    raise WorkspaceError(
+                        f"Parallel branches changed {some_of(sorted(clashes))} in different ways, "
+                        "so none of their changes was applied. Give them different files, run "
+                        "them in sequence, or pick one with BestOf. "
+                        f"`loopwright snapshots {store.path}` lists each one's files."
+                    )
             self.draft = merged
             self._replayed.clear()
             self.kept.clear()  # what they stood for has been added to
@@ -275,7 +306,7 @@ class WorkingTree:
     def is_ready(self) -> bool:
         if self._folder is None:
             return False
-        if self._is_copy or not self.project.outside_edits:
+        if self._is_copy or not self.project.others.edits:
             return self._folder.snapshot == self.draft
         return self._laid_over == (self.draft, self._folder.snapshot)
 
@@ -287,46 +318,102 @@ class WorkingTree:
             self.has_been_used = True
             if self._folder is None:
                 self._folder = self._make_copy(stop or Event())
+                self.seen = self._folder.snapshot
             elif not self.is_ready:
                 self._check_out(self._folder)
             return self._folder
 
     def _check_out(self, folder: Folder) -> None:
         self.look()  # someone may have written meanwhile, and nothing unsaved is overwritten
-        wanted = self.draft if self._is_copy else self.project.with_outside_edits(self.draft)
-        self._laid_over = self.draft, wanted
-        if wanted == folder.snapshot:
+        if self._is_copy:
+            if self.draft != self.seen:
+                folder.check_out(self.draft)
+                self.seen = folder.snapshot
             return
-        if not self._is_copy:
-            self.project.store.keep(folder.snapshot, "replaced")
-        folder.check_out(wanted)
+        others = self.project.others
+        wanted, clashes = others.laid_over(self.draft)
+        if wanted != self.seen:
+            changed = self.project.store.changed_entries(self.seen, wanted)
+            others.note_replacement(self.seen, (each for each in changed if each[-1] != "/"))
+            self._own_writes.paths = changed
+            self.on_change()
+            folder.check_out(wanted)
+            self.seen = folder.snapshot
+            self._own_writes.paths = set()
+            self.on_change()
+        if clashes:
+            raise others.clash(self.draft, clashes)
+        self._laid_over = self.draft, wanted
 
     def path(self, *, is_tame: bool = False) -> Path:
-        """Return the folder's path. Unless the code `is_tame`, it may write outside a step."""
+        """Return the folder's path. Unless the code `is_tame`, it may write anything, any time."""
         if self.uses and self._folder is not None and self.is_ready:
-            return self._folder.path
-        with self._lock:
+            path = self._folder.path
+        else:
             path = self.prepare().path
-            if not is_tame:
-                self._is_exposed = True
-                self.knows_its_writers = False
-            return path
+        if not is_tame:
+            for use in list(self.uses):
+                use.has_path = use.writes.anything = True
+            if not self.uses:
+                self._is_exposed = self._own_writes.anything = True
+            self.on_change()
+        return path
 
     async def enter(self, call: Call) -> Use:
         """Get the folder ready for a step's code."""
-        if self.knows_its_writers and not self.uses:
+        if not (self._is_copy or self.uses):
             await off_loop(self.look)  # so that the step is not taken to have made others' edits
         if not self.is_ready:
             await stoppable(self.prepare)
         self.has_been_used = True
-        use = Use(call)
-        above = list(call.lineage()) if self.uses else []
+        above = list(call.lineage())
+        is_judge = any(each.span.role is Role.JUDGE for each in above if each in self.running)
+        use = Use(call, self.draft, Writes(anything=not is_judge), is_judge)
         for other in self.uses:
             if other.call not in above:
                 other.is_alone = use.is_alone = False
         self.uses.append(use)
-        self._entered += 1
+        self._unseen.append(use)
+        self.on_change()
         return use
+
+    def use_by(self, call: Call | None) -> Use | None:
+        return next((use for use in list(self.uses) if use.call is call), None)
+
+    def declare(self, call: Call | None, *paths: str) -> None:
+        """Note that a running step writes only the files that it names here, before it does."""
+        if (use := self.use_by(call)) is not None:
+            use.writes.anything = use.has_path
+            use.writes.paths = use.writes.paths.union(paths)  # a look may be reading the old set
+            self.on_change()
+
+    def find_writes(self, use: Use, rerun: Callable[[Path], bool], stop: Event) -> None:
+        """Tell what a judge's command has just written from what someone else did meanwhile.
+
+        A command does the same again, and a person does not. So if files have changed, it is run
+        in a copy too. `rerun` says whether it went alike there, as it may not without the ignored
+        files.
+        """
+        project = self.project
+        store = project.store
+        with self._working():
+            assert self._folder is not None
+            seen = self.seen
+            changed = store.changed_entries(seen, self._folder.look())
+        is_sure = True
+        if not changed <= project.judges_own:
+            trial = WorkingTree(project, seen)
+            try:
+                is_sure = rerun(trial.prepare(stop).path)
+                project.judges_own |= store.changed_entries(seen, trial.look())
+            except WorkspaceError:  # from its setup, which a call with no branches never needed
+                is_sure = False
+            finally:
+                trial.close()
+        use.writes.paths = changed & project.judges_own
+        use.writes.any_new_file = not is_sure
+        if use.writes.paths:  # someone may have saved a file that the command rewrites
+            project.others.doubt(use.writes.paths.intersection(store.paths(seen)))
 
     def _make_copy(self, stop: Event) -> Folder:
         project = self.project
@@ -350,6 +437,10 @@ class WorkingTree:
             folder.look()
             folder.check_out(self.draft)
         return folder
+
+    @property
+    def is_users_folder(self) -> bool:
+        return not self._is_copy
 
     @property
     def has_copy(self) -> bool:
@@ -428,6 +519,12 @@ class FileFork:
         edits = [Edit(0, each._start, each.tree.draft) for each in ordered if each.has_changes]
         if edits:
             await off_loop(lambda: self.tree.merge(edits, may_skip=may_skip))
+
+
+def _left_by_loop(call: Call) -> Snapshot | None:
+    loop = next((loop for loop in call.loops[::-1] if loop.is_the_flows_history), None)
+    changes = None if loop is None else loop.files_to_leave()
+    return None if changes is None else Snapshot.parse(changes.snapshot)
 
 
 def remove_tree(path: Path) -> None:

@@ -1,0 +1,143 @@
+"""Putting a folder right after the process that worked in it was killed. Every method blocks.
+
+While a call has the folder, a note says what an abort would leave there, and what its steps may
+be writing. The call touches the note once a second and removes it at its end. So whoever gets the
+next turn and finds a note finishes that call's work, and takes a file that is newer than the note
+for someone else's.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from threading import Event, Lock, Thread
+from typing import Any
+
+from .folder import Folder
+from .locks import open_store, try_turn
+from .others import OthersWork, Writes
+from .snapshots import END, Snapshot, SnapshotStore, parents_of
+from .tree import WorkingTree
+
+_BEAT = 1.0
+_AFTER_LAST_BEAT = 3.0  # seconds in which a killed call may still have written
+_PATIENCE = 3.0  # seconds for which the git of a killed call may still have the turn
+
+
+class KillNote:
+    """The note of a live call. `run` names the file in which a stored run signs off."""
+
+    def __init__(self, store: SnapshotStore, run: Path | None, never: Collection[str]) -> None:
+        self._path = store.kill_note
+        self._fixed = {"run": run and run.name, "never": list(never)}
+        self._written: dict[str, Any] = {}
+        self._lock = Lock()
+        self._has_ended = False
+
+    def write(self, tree: WorkingTree) -> None:
+        with self._lock:
+            writes = tree.unseen_writes()
+            note = self._fixed | {
+                "draft": tree.fallback.id,
+                "seen": tree.seen.id,
+                "writes": [sorted(writes.paths), writes.any_new_file, writes.anything],
+                "others": [f"{old.id} {new.id}" for old, new in tree.project.others.edits],
+            }
+            if note != self._written and not self._has_ended:
+                whole = self._path.with_suffix(".new")
+                whole.write_text(json.dumps(note))
+                whole.replace(self._path)
+                self._written = note
+
+    @contextmanager
+    def kept_current(self) -> Iterator[None]:
+        """Touch it until the block ends. A thread goes on while the event loop is held."""
+        stop = Event()
+
+        def beat() -> None:
+            while not stop.wait(_BEAT):
+                with suppress(OSError):
+                    os.utime(self._path)
+
+        thread = Thread(target=beat, name="loopwright-workspace", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+            with self._lock:
+                self._has_ended = True
+                self._path.unlink(missing_ok=True)
+
+
+def clean_up_after_kill(store: SnapshotStore, others: OthersWork, reported: str = "") -> None:
+    """If the folder's last call was killed, end it as an abort would have. It needs the turn.
+
+    `others` is told what this displaces. `reported` is the draft by the run's journal, which may
+    be a moment behind the note.
+    """
+    if not (note := _read(store)):
+        return
+    draft = Snapshot.parse(reported or note["draft"])
+    seen = Snapshot.parse(note["seen"])
+    killed = store.kill_note.stat().st_mtime + _AFTER_LAST_BEAT
+    folder = Folder(store, store.path, store.home, store.last_ignored())
+    folder.scan(never=note["never"])
+    folder.add(store.paths(seen))  # a half-done `.gitignore` may hide some
+    found = folder.snapshot
+
+    changed = store.changed_entries(seen, found)
+    later = {path for path in changed if _changed_at(store.path, path) > killed}
+    paths, *guesses = note["writes"]
+    half_done = Writes(set(paths), *guesses).among(store, seen, found) - later
+    during = OthersWork(store)
+    during.load(note["others"])
+    during.log = note["run"] and outside_log(store.home / note["run"])
+    during.add(seen, store.apply(seen, found, seen, only=changed - half_done - later))
+    left, _ = during.laid_over(draft)
+    wanted, _ = store.merge(seen, store.apply(seen, found, seen, only=later), left)
+
+    if wanted != found:
+        store.keep(found, "left by a kill")
+        others.note_displaced(found, store.changed_paths(found, wanted))
+        store.keep(wanted, END)
+        folder.check_out(wanted)
+    if note["run"]:
+        (store.home / note["run"]).write_text(left.id)
+    store.kill_note.unlink()
+
+
+def clean_up_after_run(path: Path, run: str, reported: str) -> None:
+    """Put right the folder of an ended run, if it was killed here. A live one does so itself."""
+    store = SnapshotStore(path)
+    patience = time.monotonic() + _PATIENCE
+    while _read(store).get("run") == run and path.is_dir() and time.monotonic() < patience:
+        with store.explaining(), ExitStack() as held:
+            open_store(store, held, Event())
+            if try_turn(store, held) and _read(store).get("run") == run:
+                clean_up_after_kill(store, OthersWork(store), reported)
+                return
+        time.sleep(0.05)
+
+
+def outside_log(run: Path) -> Path:
+    return run.with_name(f"{run.name}-outside")
+
+
+def _read(store: SnapshotStore) -> dict[str, Any]:
+    try:
+        note: dict[str, Any] = json.loads(store.kill_note.read_text())
+    except (FileNotFoundError, ValueError):  # a power cut may leave it empty
+        return {}
+    return note
+
+
+def _changed_at(folder: Path, path: str) -> float:
+    """Return when a file last changed or, if it has gone, when the folder round it did."""
+    there = (each for each in (path, *parents_of(path), ".") if os.path.lexists(folder / each))
+    return (folder / next(there)).lstat().st_ctime

@@ -1,0 +1,197 @@
+"""What a person does in the folder during a call stays there, or the result says where it is."""
+
+import anyio
+import pytest
+
+from loopwright import (
+    BestOf,
+    CycleFlow,
+    LLMAgent,
+    Panel,
+    Verdict,
+    Workspace,
+    WorkspaceError,
+    Writer,
+    current_cycle,
+    partial_result,
+)
+from loopwright.core.workspace.recovery import Recovery
+from loopwright.testing import ScriptedModel, tool_call
+from loopwright.workspace import file_tools, files, passes, shell_tool
+from tests.support.folders import coder, four_tests, make, texts
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def repo(tmp_path):
+    return make(tmp_path / "repo", {"code": "0", "text": "a\nb\nc\nd\n"})
+
+
+def editor(*drafts, meanwhile=lambda number: None):
+    """Return a writer whose model writes the next of these drafts in each cycle."""
+
+    def reply(request):
+        if request.messages[-1].role == "tool":
+            return "Done."
+        meanwhile(number := current_cycle().number)
+        draft = drafts[number - 1].items()
+        return [tool_call("write_file", path=path, content=text) for path, text in draft]
+
+    return Writer(model=ScriptedModel(reply), tools=file_tools())
+
+
+def saved(repo, snapshot, to):
+    Recovery(repo).export(snapshot, to)
+    return texts(to)
+
+
+@pytest.mark.parametrize("is_wide", [False, True])
+async def test_what_a_person_writes_while_a_model_thinks_outlives_every_rollback(repo, is_wide):
+    make(repo, {"tests/a": "old", "text": "a\nb\nc\nd\n"})
+    theirs = {"tests/a": "new", "notes": "mine", "text": "A\nb\nc\nD\n"}
+
+    def reply(request):
+        number = current_cycle().number
+        if request.messages[-1].role == "tool":
+            return "Done."
+        if number == 2:
+            make(repo, theirs)
+        edit = tool_call("write_file", path="code", content="213"[number - 1])
+        if number > 1:
+            return edit
+        return [edit, tool_call("write_file", path="text", content="a\nb\nc\nD\n")]
+
+    writer = Writer(model=ScriptedModel(reply), tools=file_tools())
+    step = BestOf(writer, 1, judge=four_tests) if is_wide else writer
+    flow = CycleFlow([step], observer=four_tests, cycles=3, revise="best", returns="best")
+    result = await flow.call("fix", workspace=Workspace(repo, protect=["tests/**"]))
+    assert texts(repo) == theirs | {"code": "3"}
+    assert [each.score for each in result.history] == [2, 1, 3]
+    assert result.changes.files == ("code", "text")
+
+
+async def edit_during(command, flow, repo, theirs, *, then=lambda run: None):
+    """Save files while `command` waits, which it does once, when the code is 1."""
+    signs = repo.parent
+    wait = f"touch {signs}/waits; until [ -e {signs}/saved ]; do sleep 0.01; done"
+    judge = passes(f"{command}; [ $(cat code) != 1 ] || {{ {wait}; }}; cat code; false", score=int)
+    async with flow(judge).start("fix", workspace=repo) as run:
+        while not (signs / "waits").exists():
+            await anyio.sleep(0.01)
+        make(repo, theirs)
+        if not then(run):
+            (signs / "saved").touch()
+        return await run.result()
+
+
+def best_of_two_cycles(judge):
+    writer = editor({"code": "2"}, {"code": "1"})
+    return CycleFlow([writer], observer=judge, cycles=2, returns="best")
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+async def test_what_a_person_saves_while_the_tests_run_is_told_from_what_they_write(repo, wrapped):
+    def flow(judge):
+        return best_of_two_cycles(Panel([judge], short_circuit=True) if wrapped else judge)
+
+    theirs = {"text": "mine", "notes/new": "mine"}
+    result = await edit_during("mkdir out; date > out/report", flow, repo, theirs)
+    assert texts(repo) == theirs | {"code": "2"}
+    assert not (repo / "out").exists()
+    assert (result.changes.files, result.changes.displaced) == (("code",), {})
+
+
+async def test_tests_that_rewrite_a_file_are_undone_and_the_result_says_so(tmp_path, repo):
+    result = await edit_during("echo x >> text", best_of_two_cycles, repo, {"text": "mine"})
+    assert texts(repo) == {"code": "2", "text": "a\nb\nc\nd\n"}
+    *_, (snapshot, paths) = result.changes.displaced.items()
+    assert (paths, saved(repo, snapshot, tmp_path / "old")["text"]) == (("text",), "mine")
+
+
+@pytest.mark.parametrize("why", ["an abort", "a copy lacks what they need"])
+async def test_where_tests_cannot_be_repeated_only_new_files_are_taken_for_theirs(repo, why):
+    make(repo, {".gitignore": "deps", "deps": ""})
+    result = await edit_during(
+        "[ -e deps ] || exit 2; touch report",
+        best_of_two_cycles,
+        repo,
+        {"text": "mine"},
+        then=lambda run: why == "an abort" and not run.abort(),
+    )
+    assert texts(repo) == {"code": "2", "text": "mine", ".gitignore": "deps", "deps": ""}
+    assert set(result.changes.displaced.values()) == {("report",)}
+
+
+async def test_tests_that_write_nothing_new_run_once_in_each_cycle(tmp_path, repo):
+    judge = passes(f"echo $PWD >> {tmp_path}/runs; touch report; false")
+    await CycleFlow([coder(1, 2, 3)], observer=judge, cycles=3).call("", workspace=repo)
+    runs = (tmp_path / "runs").read_text().split()
+    assert (len(runs), runs.count(str(repo))) == (4, 3)
+
+
+async def test_a_judge_that_never_takes_the_folder_has_written_nothing(repo):
+    def judge(draft):
+        make(repo, {"notes": "mine"})
+        return Verdict(False, score=-current_cycle().number)
+
+    result = await best_of_two_cycles(judge).call("fix", workspace=repo)
+    assert (texts(repo)["notes"], result.changes.files) == ("mine", ("code",))
+
+
+async def test_a_file_tool_is_credited_only_with_its_own_file(repo, monkeypatch):
+    def write_slowly(target, text):
+        make(repo, {f"notes {text}": "mine"})
+        target.write_text(text)
+
+    monkeypatch.setattr(files, "_write", write_slowly)
+    result = await best_of_two_cycles(four_tests).call("fix", workspace=repo)
+    assert (texts(repo)["notes 1"], result.changes.files) == ("mine", ("code",))
+
+
+async def test_a_model_that_rewrites_a_file_from_memory_keeps_a_persons_line(repo):
+    writer = editor(
+        {"text": "a\nb\nc\nD\n"}, meanwhile=lambda _: make(repo, {"text": "A\nb\nc\nd\n"})
+    )
+    result = await CycleFlow([writer]).call("fix", workspace=repo)
+    assert texts(repo)["text"] == "A\nb\nc\nD\n"
+    assert "+A" not in result.changes.diff
+
+
+@pytest.mark.parametrize("how", ["a rollback", "a tool", "a winner"])
+async def test_a_clash_leaves_the_persons_file_and_is_an_error(tmp_path, repo, how):
+    def meanwhile(number):
+        if number == 2:
+            make(repo, {"code": "3", "notes": "mine"})
+
+    second = {"other": ""} if how == "a rollback" else {"code": "1"}
+    writer = editor({"code": "2"}, second, meanwhile=meanwhile)
+    step = BestOf(writer, 1, judge=lambda _: 1) if how == "a winner" else writer
+    flow = CycleFlow([step], cycles=2)
+    if how == "a rollback":
+        writer = editor(
+            {"code": "2"}, {"code": "1"}, {"other": ""}, meanwhile=lambda n: meanwhile(n - 1)
+        )
+        scores = iter([2, 1, 1])
+        judge = lambda _: Verdict(False, score=next(scores))  # noqa: E731
+        flow = CycleFlow([writer], observer=judge, cycles=3, returns="best")
+    with pytest.raises(WorkspaceError, match="Someone has changed 'code' in") as raised:
+        await flow.call("fix", workspace=repo)
+    assert texts(repo) == {"code": "3", "notes": "mine", "text": "a\nb\nc\nd\n"}
+    result = partial_result(raised.value)
+    assert not result.completed
+    draft = saved(repo, result.changes.snapshot, tmp_path / "draft")
+    assert draft["code"] == ("2" if how == "a rollback" else "1")
+
+
+async def test_what_may_be_a_persons_or_a_commands_is_named_when_it_is_rolled_back(tmp_path, repo):
+    commands = ["echo 2 > code", "echo 1 > code; echo whose > notes"]
+    replies = [each for command in commands for each in (tool_call("shell", command=command), "ok")]
+    agent = LLMAgent(model=ScriptedModel(replies), tools=[shell_tool(["*"])])
+    flow = CycleFlow(
+        [agent], observer=passes("cat code; false", score=int), cycles=2, returns="best"
+    )
+    result = await flow.call("fix", workspace=repo)
+    [snapshot] = [name for name, paths in result.changes.displaced.items() if "notes" in paths]
+    assert "notes" not in texts(repo)
+    assert saved(repo, snapshot, tmp_path / "old")["notes"] == "whose\n"
