@@ -270,6 +270,10 @@ def pdf_of(pages):
     return File.from_bytes(file.getvalue())
 
 
+def recording(media_type, size):
+    return Message("user", "Hear", files=(File.from_bytes(bytes(size), media_type=media_type),))
+
+
 @pytest.mark.parametrize(
     ("name", "message", "billed"),
     [
@@ -280,6 +284,9 @@ def pdf_of(pages):
         ("gpt-5.6", Message("user", "See", images=("https://example.com/a.png",)), 36_000),
         ("claude", Message("user", "Read", files=(pdf_of(30),)), 30 * 1_600),
         ("claude", Message("user", "Read", files=(File("https://example.com/a.pdf"),)), 500_000),
+        ("gemini", recording("audio/mpeg", 600_000), 600 * 32),
+        ("gemini", recording("audio/flac", 9_000), 2 * 3_600 * 32),
+        ("gemini", recording("video/mp4", 9_000), 1_800 * 295),
     ],
     ids=[
         "long",
@@ -289,6 +296,9 @@ def pdf_of(pages):
         "unscaled picture",
         "small pdf of many pages",
         "pdf by address",
+        "ten minutes of the thinnest mp3",
+        "hours of silence",
+        "half an hour of one slide",
     ],
 )
 async def test_input_that_could_pass_the_budget_is_not_sent(name, message, billed):
@@ -297,6 +307,16 @@ async def test_input_that_could_pass_the_budget_is_not_sent(name, message, bille
         await agent.call(message, budget=Budget(tokens=billed - 1))
     assert not model.requests
     assert (await agent.call(message, budget=Budget(tokens=6 * billed))).output == "ok"
+
+
+async def test_sound_is_reserved_at_its_own_rate(fake):
+    # 19,200 tokens: $0.0058 as text, and $0.0192 as sound.
+    agent = LLMAgent(model=fake.model("anthropic", "gemini/gemini-2.5-flash"))
+    with pytest.raises(BudgetExceeded, match="needs room for"):
+        await agent.call(recording("audio/mpeg", 600_000), budget=Budget(usd=0.019))
+    assert not fake.requests
+    await agent.call(recording("audio/mpeg", 600_000), budget=Budget(usd=0.03))
+    assert len(fake.requests) == 1
 
 
 async def test_a_request_that_times_out_is_charged_all_that_it_may_be_billed():

@@ -45,6 +45,7 @@ class Listing:
     `surcharges` are factors, by the speed or the region that brings them. `long_cache` has the
     prices for input that is cached for hours, and `off_peak` those in the `off_peak_hours` of a
     week. `reasoning` is the price of a million tokens of it, where they cost more than output.
+    `sound` is the most by which a token of sound costs more than one of text, as a factor.
     """
 
     price: Price | None = None
@@ -57,6 +58,7 @@ class Listing:
     off_peak: Listing | None = None
     off_peak_hours: tuple[CatalogEntry, ...] = ()
     reasoning: float | None = None
+    sound: float = 1.0
 
     def at(self, moment: datetime) -> Listing:
         """Return the prices at a moment in UTC."""
@@ -97,9 +99,19 @@ def listing(entry: CatalogEntry, url: str = "") -> Listing:
         off_peak=listing({**others, **discount}) if discount else None,
         off_peak_hours=(discount, *discount.get("windows", ())) if discount else (),
         reasoning=reasoning * 1e6 if reasoning > entry.get("output_cost_per_token", 0) else None,
+        sound=_sound_factor(entry),
         service_tiers={name: listed for name, listed in tiers.items() if listed.price},
         surcharges={name: by for name, by in factors.items() if isinstance(by, int | float)},
     )
+
+
+def _sound_factor(entry: CatalogEntry) -> float:
+    factors = [1.0]
+    for name, rate in entry.items():
+        of_text = name.replace("input_cost_per_audio_token", "input_cost_per_token")
+        if of_text != name and rate and entry.get(of_text):  # in each tier and step
+            factors.append(rate / entry[of_text])
+    return max(factors)
 
 
 def _is_within(window: CatalogEntry, moment: datetime) -> bool:

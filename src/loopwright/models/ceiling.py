@@ -37,6 +37,12 @@ _PICTURES = {
 }
 _LONGEST_WINDOW = 1_000_000  # of a model that is not listed
 
+# Sound and film are billed by the second. The size of a file bounds its length only in formats
+# with a lowest bit rate: in any other, an hour of silence or of one slide is a few kilobytes.
+_STEADY_SOUND = re.compile(r"audio/(x-|vnd\.)?(mpeg|mp3|wave?|aiff)")
+_LEAST_BYTES_A_SECOND = 1_000  # MP3 at 8 kbit/s
+_TOKENS_A_SECOND = 32  # of sound, which only Gemini takes
+
 _MOST_REMEMBERED = 1_000
 # Pages and bytes of text, by a hash of the file: a conversation sends it with every request.
 _pdfs: dict[int, tuple[int, int] | None] = {}
@@ -61,6 +67,12 @@ async def most_input_tokens(model: ModelBase, request: Request) -> int:
                 tokens = listed or model.context_window or _LONGEST_WINDOW
             total += _ROUND_PART + _json_size(file.name) + tokens
     return min(total, listed or total)
+
+
+def has_sound(request: Request) -> bool:
+    """Say whether some of a request's input may be billed at the rate for sound."""
+    files = (file for message in request.messages for file in message.files)
+    return any(file.media_type.startswith(("audio/", "video/")) for file in files)
 
 
 def _size(text: str) -> int:
@@ -94,9 +106,9 @@ async def _file_tokens(file: File, picture: int) -> int | None:
         from .documents import as_text
 
         return _size(as_text(file) or "")
-    if file.media_type.startswith(("audio/", "video/")):
-        # A second is at most 32 tokens of sound and 300 of film, and takes far more bytes.
-        return len(data) // (8 if file.media_type.startswith("audio/") else 1)
+    if _STEADY_SOUND.fullmatch(file.media_type):
+        seconds = len(data) * 3 // 4 // _LEAST_BYTES_A_SECOND + 1
+        return seconds * _TOKENS_A_SECOND
     if file.media_type != "application/pdf":
         return None
     key = hash(file.url)

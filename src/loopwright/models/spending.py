@@ -23,7 +23,7 @@ from ..core.values.errors import ConfigError
 from ..core.values.usage import Usage
 from . import estimate
 from .base import tariff_of
-from .ceiling import most_input_tokens
+from .ceiling import has_sound, most_input_tokens
 from .errors import ContextOverflowError, ModelError, RefittedError, TruncatedReplyError
 from .exchange import Exchange, Handler
 from .protocol import Reply
@@ -58,8 +58,11 @@ class _ReplyDemand(Demand):
         self._call = exchange.call
         self._meters = METERS.of(exchange.call)
         self._outgrown = exchange.outgrown
-        self._input = Amounts(1, given, tariff.most(given, 0))
-        self._usd_per_token = (tariff.most(given, 10**6) - self._input.usd) / 10**6
+        usd = tariff.most(given, 0)
+        self._usd_per_token = (tariff.most(given, 10**6) - usd) / 10**6
+        if tariff.listing.sound > 1 and has_sound(request):
+            usd *= tariff.listing.sound
+        self._input = Amounts(1, given, usd)
         self.longest = (
             exchange.server_maximum
             or estimate.output_limit(request)
