@@ -117,7 +117,8 @@ class Case:
         return Result(self.round.reply, usage=PAID)
 
     def until(self, draft):
-        is_rejected = self.has_observer and getattr(self.round.reply, "done", True) is False
+        is_advice = self.round.reply == "Shorter."
+        is_rejected = self.has_observer and not (self.round.approves or is_advice)
         self.accepted += [draft] * (self.round.meets_until and not is_rejected)
         return self.round.meets_until
 

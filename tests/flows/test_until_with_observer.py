@@ -68,6 +68,28 @@ async def test_until_accepts_beside_an_observer_that_only_advises():
     assert (await flow.call("x")).stopped == StoppedByUntil("is_long")
 
 
+@pytest.mark.parametrize(
+    ("reply", "options", "completed"),
+    [
+        ("Rejected: the launch is in May.", {}, False),
+        ("Not done yet.", {}, False),
+        ("**Done:** no", {}, False),
+        ("The date is wrong.", {}, False),
+        ("This isn't ready.", {}, False),
+        ("The launch is in May.", {"break_signals": ["approved"]}, False),
+        ("Approved.", {"break_signals": ["approved"]}, True),
+        ("It could be shorter. Add an example.", {}, True),
+        ("I found no errors.", {}, True),
+        ("The date is wrong.", {"break_signals": ()}, True),
+    ],
+)
+async def test_a_text_that_objects_vetoes_until(reply, options, completed):
+    flow = CycleFlow([write], observer=lambda _: reply, until=is_long, cycles=2, **options)
+    result = await flow.call("June")
+    assert (result.completed, result.rejected) == (completed, not completed)
+    assert (result.cycles, result.feedback) == (1 if completed else 2, reply)
+
+
 async def test_a_finished_run_fires_no_hook_for_a_draft_that_it_had_accepted(tmp_path):
     seen = []
     async with SQLiteStore(tmp_path / "runs.db") as store:

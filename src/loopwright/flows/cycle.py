@@ -38,7 +38,7 @@ from ..core.values.traits import Arrow, Shape, Traits
 from ..core.values.verdict import Verdict
 from .replies import refuse_unclear_judgement
 from .sequential import in_line
-from .signals import BreakMatch, Signals
+from .signals import DEFAULT_SIGNALS, BreakMatch, Signals
 
 
 class CycleHooks(Hooks, total=False):
@@ -88,7 +88,7 @@ class CycleFlow(Flow[In, Out]):
         break_match: How they match. `"phrase"` takes a signal only where the reply means it, so
             "not done yet" is feedback. `"contains"` takes it anywhere.
         until: A plain or async function that a draft must satisfy. It then ends the loop, unless
-            the observer's `Verdict` has rejected the draft.
+            the observer has rejected the draft, in a `Verdict` or in words.
         patience: Ends the loop after this many cycles in a row with no progress.
         returns: `"steps"` for the latest draft, `"best"` for the one with the highest score,
             `"observer"` for the last cycle's final message when the limit is reached. A draft
@@ -136,7 +136,7 @@ class CycleFlow(Flow[In, Out]):
         name: str | None = None,
         cycles: float = 1,
         observer: AgentLike | None = None,
-        break_signals: Iterable[str] = ("end cycle", "stop", "done"),
+        break_signals: Iterable[str] = DEFAULT_SIGNALS,
         break_match: BreakMatch = "phrase",
         until: Callable[[Any], object] | None = None,
         patience: int | None = None,
@@ -257,6 +257,8 @@ class CycleFlow(Flow[In, Out]):
         if isinstance(reply, (str, Message)):
             if signal := self._signals.find(str(reply)):
                 record.accept(StoppedBySignal(signal))
+            elif self._until is not None and self._signals.objects(str(reply)):
+                record.reject()
         elif not (isinstance(reply, Verdict) or cycle.is_replay):  # a finished run keeps its result
             refuse_unclear_judgement(self.name, reply)
         if record.number > 1 or record.score is not None or record.done or cycle.is_replay:

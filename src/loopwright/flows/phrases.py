@@ -14,7 +14,6 @@ signal that ends the reply as a sentence of its own counts.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from typing import Literal
 
 Reading = Literal["meant", "feedback", "doubtful"]
@@ -220,15 +219,14 @@ def read(reply: str, signal: str) -> Reading:
     return "feedback" if reading == "feedback" or _objects(text) else "doubtful"
 
 
-def rejects(reply: str, signals: Iterable[str]) -> bool:
-    """Say whether a reply calls the work wrong or denies a signal, which is more than advice."""
+def rejects(reply: str, signal: str) -> bool:
+    """Say whether a reply calls the work wrong or denies the signal, which is more than advice."""
     text = reply.replace("\u2019", "'").casefold()
-    for signal in signals:
-        for found in _whole_words(signal).finditer(text):
-            before = text[max(found.start() - _NEAR, 0) : found.start()]
-            clause = _CLAUSE_END.split(_SENTENCE_END.split(before)[-1])[-1]
-            if _NEGATION.search(clause) or _DENIED.match(text, found.end()):
-                return True
+    for found in _whole_words(signal).finditer(text):
+        before = text[max(found.start() - _NEAR, 0) : found.start()]
+        clause = _CLAUSE_END.split(_SENTENCE_END.split(before)[-1])[-1]
+        if _NEGATION.search(clause) or _DENIED.match(text[found.end() : found.end() + _NEAR]):
+            return True
     return bool(_REFUSAL.search(text) or _WRONG.search(_without_all_clears(text)))
 
 

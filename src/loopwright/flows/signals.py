@@ -12,6 +12,8 @@ from ..core.values.warnings import warn
 
 BreakMatch = Literal["phrase", "contains", "first-line", "any-line", "exact"]
 
+DEFAULT_SIGNALS = ("end cycle", "stop", "done")
+
 _DECORATION = r"[\W_]*?(?:\d+[.)][\W_]+?)?"  # Markdown, punctuation and a list's number
 _WORD_ENDS = r"(?!_*[^\W_]|[-'\u2019][^\W_])"
 
@@ -49,6 +51,17 @@ class Signals:
             if any(_starts_with(line, word) for line in lines):
                 return signal
         return None
+
+    def objects(self, reply: str) -> bool:
+        """Say whether a reply that matches no signal turns the draft down, or only advises.
+
+        An observer that was given a word of its own for approval objects by not saying it.
+        """
+        if not self.words or tuple(self.words) != DEFAULT_SIGNALS:
+            return bool(self.words)
+        from .phrases import rejects
+
+        return rejects(reply, "done")
 
 
 def _meant(reply: str, signals: dict[str, str]) -> str | None:
