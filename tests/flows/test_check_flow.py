@@ -246,7 +246,7 @@ NAIVE = {
     "timeout": (lambda part: NaiveTimeout(part()), ["A replay gives the same"], "timeout="),
     "loop": (
         lambda part: NaiveLoop(part()),
-        ["Unfinished work", "A guard", "A loop labels"],
+        ["A guard", "A loop labels"],
         "rounds",
     ),
     "swallow": (lambda part: Swallows([part(), part()]), ["A spent budget"], "context.catches"),

@@ -1,6 +1,7 @@
 """Work that was rejected, or is missing, goes on only to a judge."""
 
 import random
+from dataclasses import dataclass
 from itertools import count
 
 import pytest
@@ -64,6 +65,49 @@ def in_function(agent):
     return as_agent(wrapper)
 
 
+def unwrapping(agent, make=lambda result: result.output, **options):
+    """Return a function that gives the agent's output, and drops its result."""
+
+    async def wrapper(message):
+        return make(await agent.call(message))
+
+    return as_agent(wrapper, **options)
+
+
+class Unwrapping(Flow):
+    async def orchestrate(self, context, message):
+        return (await self.parts[0].call(message)).output
+
+
+class Judged(Flow):
+    """Has a draft judged outside any loop, and then returns it or hands it to a last part."""
+
+    def __init__(self, write, judges, *then, make=lambda draft, verdict: draft, **options):
+        super().__init__([write, *then])
+        self.judges, self.make, self.options = judges, make, options
+
+    async def orchestrate(self, context, message):
+        work = (await context.step(self.parts[0], message)).output
+        for judge in self.judges:
+            reply = await context.judge(judge, work, **self.options)
+        for part in self.parts[1:]:
+            work = (await context.step(part, self.make(work, reply.output))).output
+        return work
+
+
+@dataclass
+class Email:
+    body: str
+
+
+async def every_way(flow, tmp_path):
+    """Yield the flow's result plain, watched, stored and resumed."""
+    with SQLiteStore(tmp_path / "runs.db") as store:
+        stored = {"store": store, "run_id": "r"}
+        for options in ({}, {"on_event": lambda _: None}, stored, stored):
+            yield await flow.call("x", **options)
+
+
 @pytest.mark.parametrize(
     "source",
     [
@@ -75,16 +119,137 @@ def in_function(agent):
         lambda: Guard(rude(), output=[str.strip]),
         lambda: SequentialFlow([str, rude()], name="inner"),
         lambda: in_function(rude()),
+        lambda: unwrapping(rude()),
+        lambda: unwrapping(unwrapping(rude())),
+        lambda: unwrapping(rude(), at_most_once=True),
+        lambda: unwrapping(rude(), lambda result: lw.Result(result.text)),
+        lambda: unwrapping(rude()).hook(after_call=lambda _: None),
+        lambda: as_agent(lambda message: rude().call_sync(message).output),
+        lambda: Unwrapping([rude()]),
     ],
 )
 async def test_a_sequence_ends_with_the_rejected_draft_and_its_reason(source, tmp_path):
     send = Sender()
-    with SQLiteStore(tmp_path / "runs.db") as store:
-        stored = {"store": store, "run_id": "r"}
-        for options in ({}, {"on_event": lambda _: None}, stored, stored):
-            result = await (source() >> send).call("x", **options)
-            assert (result.output, result.stopped) == ("rude draft", StoppedByLimit(2))
-            assert (result.completed, result.rejected, send.sent) == (False, True, [])
+    async for result in every_way(source() >> send, tmp_path):
+        assert (result.output, result.stopped) == ("rude draft", StoppedByLimit(2))
+        assert (result.completed, result.rejected, send.sent) == (False, True, [])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda result: f"Dear customer, {result}",
+        lambda result: {"parts": [result.output]},
+        lambda result: Email(result.output),
+    ],
+)
+async def test_a_function_that_wraps_the_draft_in_another_value_is_rejected_too(make, tmp_path):
+    send = Sender()
+    async for result in every_way(unwrapping(rude(), make) >> send, tmp_path):
+        assert (result.completed, result.rejected, send.sent) == (False, True, [])
+
+
+async def test_a_function_ends_as_the_agent_whose_unfinished_output_it_returns():
+    send, events = Sender(), []
+    result = await (unwrapping(denied()) >> send).call("x", on_event=events.append)
+    assert (result.stopped, send.sent) == (StoppedByGuard("No."), [])
+    assert not any(event.result.completed for event in events[-2:])
+    result = await (unwrapping(rude(observer=lambda _: "Be kinder.")) >> send).call("x")
+    assert (result.completed, send.sent) == (False, ["rude draft"])
+
+
+async def test_a_model_is_told_that_a_tools_draft_is_unfinished(tmp_path):
+    async def draft() -> str:
+        return (await rude().call("x")).output
+
+    model = ScriptedModel(lambda request: "Sorry." if request.messages[1:] else tool_call("draft"))
+    async for result in every_way(LLMAgent(model=model, tools=[draft]), tmp_path):
+        assert result.output == "Sorry."
+        assert "draft did not finish" in result.state.messages[-2].text
+
+
+def short():
+    return CycleFlow([lambda _: "No"], observer=reject)
+
+
+async def falls_back(message):
+    result = await short().call(message)
+    return result.output if result.completed else "Nothing to say."
+
+
+async def asks_another(message):
+    await short().call(message)
+    return (await as_agent(lambda _: "No, thank you.").call(message)).output
+
+
+async def tries_again(message):
+    await short().call(message)
+    return (await CycleFlow([lambda _: "No"], until=bool).call(message)).output
+
+
+async def appeals(message):
+    draft = (await short().call(message)).output
+    await as_agent(lambda _: Verdict(True)).call(draft)
+    return draft
+
+
+@pytest.mark.parametrize("function", [falls_back, asks_another, tries_again, appeals])
+async def test_a_function_that_returns_other_or_approved_work_is_completed(function, tmp_path):
+    async for result in every_way(as_agent(function) >> Sender(), tmp_path):
+        assert (result.output, result.completed) == ("sent", True)
+
+
+async def test_a_step_that_only_passes_the_draft_on_does_not_make_it_good():
+    async def formats(message):
+        draft = (await rude().call(message)).output
+        return await as_agent(lambda text: f"<p>{text}</p>").call(draft)
+
+    assert (await as_agent(formats).call("x")).rejected
+
+
+async def test_a_flow_that_awaits_a_loop_itself_cannot_hand_on_its_rejected_draft():
+    class Direct(Flow):
+        async def orchestrate(self, context, message):
+            return await context.step(self.parts[0], (await rude().call(message)).output)
+
+    send = Sender()
+    assert ((await Direct([send]).call("x")).rejected, send.sent) == (True, [])
+
+
+def approve(draft):
+    return Verdict(True)
+
+
+@pytest.mark.parametrize("judges", [[reject], [lambda _: False], [reject, approve]])
+@pytest.mark.parametrize("is_inside", [False, True])
+async def test_a_judge_outside_any_loop_rejects_too(judges, is_inside, tmp_path):
+    send, parts = Sender(), (lambda _: "rude draft", judges)
+    flow = Judged(*parts, send) if is_inside else Judged(*parts) >> send
+    async for result in every_way(flow, tmp_path):
+        assert (result.output, result.completed, result.rejected) == ("rude draft", False, True)
+    assert send.sent == []
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda draft, verdict: f"{draft}\n{verdict.feedback}",
+        lambda draft, verdict: [draft, verdict],
+    ],
+)
+async def test_a_step_that_is_given_the_feedback_too_may_revise_the_draft(make, tmp_path):
+    flow = Judged(lambda _: "rude draft", [reject], lambda _: "less rude draft", make=make)
+    async for result in every_way(flow >> Sender(), tmp_path):
+        assert (result.output, result.completed) == ("sent", True)
+
+
+async def test_outside_a_loop_only_an_approval_or_keep_going_lets_the_draft_go_on():
+    send = Sender()
+    await Judged(rude(), [lambda _: "Be kinder."], send).call("x")
+    assert send.sent == []
+    await Judged(rude(), [approve], send).call("x")
+    await Judged(str.upper, [reject], send, keep_going=True).call("x")
+    assert send.sent == ["rude draft", "X"]
 
 
 async def test_a_missing_answer_is_not_sent_to_the_next_model():
@@ -238,6 +403,8 @@ def random_flow(seed, given):
                 lambda: CycleFlow([write], until=lambda _: False, cycles=2),
                 lambda: BestOf(write, 2, judge=reject),
                 lambda: Guard(write, output=[lambda _: Deny("No.")]),
+                lambda: Judged(write, [reject]),
+                lambda: Judged(write, [reject], step()),
             ]
         )()
 
@@ -260,6 +427,11 @@ def random_flow(seed, given):
                 lambda: lw.BranchFlow(lambda _: "a", {"a": a}) >> b,
                 lambda: Guard(a, output=[lambda _: None]) >> b,
                 lambda: in_function(a) >> b,
+                lambda: unwrapping(a) >> b,
+                lambda: unwrapping(a, lambda result: result.output and [result.output]) >> b,
+                lambda: unwrapping(a, lambda r: r.output if r.completed else "fallback") >> b,
+                lambda: Unwrapping([a]) >> b,
+                lambda: Judged(a, [lambda _: "Advice."], b),
                 lambda: lw.Graph(
                     [
                         lw.node(a, name="a", input_name="x", output_name="y"),
@@ -282,3 +454,15 @@ async def test_no_step_but_a_judge_is_given_rejected_work():
         assert not (result.completed and "BAD" in repr(result.output)), seed
         held_back += result.rejected
     assert 40 < held_back < 160
+
+
+async def test_nor_in_a_stored_run_or_its_replay(tmp_path):
+    with SQLiteStore(tmp_path / "runs.db") as store:
+        for seed in range(30):
+            given, endings = [], set()
+            stored = {"store": store, "run_id": str(seed)}
+            for options in ({}, stored, stored):
+                flow = random_flow(seed, given) >> as_agent(given.append, name="last")
+                result = await flow.call("task", **options)
+                endings.add((result.completed, result.rejected))
+            assert "BAD" not in repr(given) and len(endings) == 1, seed

@@ -11,6 +11,7 @@ from typing_extensions import ParamSpec, TypeVar
 
 from ..core.agents.base import Agent, BaseAgent, input_hint, unwrapped
 from ..core.agents.functions import FunctionAgent, as_agent, awaitable, is_async
+from ..core.kernel.call import CURRENT
 from ..core.values import checks
 from ..core.values.built import Built
 from ..core.values.cached import cached_property
@@ -195,9 +196,12 @@ class _FunctionTool(_LocalTool):
     async def use(self, values: dict[str, Any], supplied: Mapping[type, object]) -> Any:
         args, kwargs = self._signature.bind(values, supplied)
         returned = await self._function(*args, **kwargs)
-        # A `Result` of the tool's own making only reports its usage.
-        is_an_agents = isinstance(returned, Result) and returned.span.is_call
-        return self._finished(returned) if is_an_agents else returned
+        if isinstance(returned, Result) and returned.span.is_call:  # not the tool's own making
+            return self._finished(returned)
+        if (call := CURRENT.get()) is not None and call.held is not None:
+            call.keep(call.unwrap(returned))  # it may be the output of an unfinished agent
+            return self._finished(call.result).output
+        return returned
 
 
 class _AgentTool(_LocalTool):

@@ -43,6 +43,7 @@ from ..values.result import Result
 from ..values.traits import Arrow, Shape
 from ..values.verdict import Verdict
 from .given_parameters import given_to, with_data
+from .held import note_awaited
 from .options import CallOptions, ResumeOptions, accept, begin_with_options
 from .run import Run
 from .sync import run_from_sync
@@ -119,6 +120,8 @@ class BaseAgent(Callee, Built, Displayed, Generic[In, Out]):
         if options:
             return await begin_with_options(self._accept(message, options), self._input_hint)
         call = Call.here(self, message)
+        if call.parent is not None:
+            call.on_end += (note_awaited,)
         try:
             return await call.begin()
         finally:
@@ -327,6 +330,7 @@ class BaseAgent(Callee, Built, Displayed, Generic[In, Out]):
 
     def _accept(self, message: Any, options: Mapping[str, Any]) -> Call:
         call = Call.here(self, message)
+        call.on_end += (note_awaited,)
         accept(call, options, self._own_options)
         return call
 

@@ -131,26 +131,32 @@ class FlowContext(Cursor):
 
         In a round, the draft and the reply become that cycle's record: a `Verdict` or a bool
         accepts or rejects the draft, and anything else is feedback. Once the loop has ended, a
-        step that is given its rejected draft ends the flow. So does a guard's denial, at once.
-        With `keep_going`, neither does.
+        step that is given its rejected draft ends the flow. Outside any loop, so does a step that
+        is given it without the feedback. A guard's denial ends the flow at once. With
+        `keep_going`, none of these does.
         """
         rounds = self._rounds
-        if rounds is not None:
-            latest = self._latest if self._has_judged else None
-            follows_judge = latest is not None and latest.span.role is _JUDGE
-            if rounds.is_new_draft(follows_judge):
-                rounds.record(draft)
+        latest = self._latest if self._has_judged else None
+        follows_judge = latest is not None and latest.span.role is _JUDGE
+        if rounds is not None and rounds.is_new_draft(follows_judge):
+            rounds.record(draft)
         place = (self._label, self.number, self._next_index() if self._has_judged else OBSERVER)
         self._has_judged = True
-        if self._unfinished.held:
-            self._unfinished.hand_to_judge(draft)
         child = self._child(agent, draft, place, self._outer)
         child.span.take_role(_JUDGE)
+        is_in_loop = rounds is not None or any(loops_round(self._call, child))
+        if is_in_loop and self._unfinished.held:
+            self._unfinished.hand_to_judge(draft)
         if self._lane is not self._call:
             self._call.span.infer_shape(Shape.CONTEST)
         result = await (child.begin() if rounds is None else rounds.review(child, keep_going))
         if not keep_going and is_denied(result):
             raise FlowEnded(result)
+        if not is_in_loop:
+            task = self._call.given
+            self._unfinished.note_reply(
+                draft, result.output, task, follows_judge=follows_judge, keep_going=keep_going
+            )
         return result
 
     async def attempt(

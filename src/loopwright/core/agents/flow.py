@@ -93,7 +93,8 @@ class Flow(BaseAgent[In, Out]):
         return input_hint(self._parts[0]) if self._parts else Any
 
     async def _run(self, call: Call, message: Any) -> Any:
-        unfinished = UnfinishedWork(keeps_going=call.recorder is not None and went_on(call))
+        keeps_going = call.recorder is not None and went_on(call)
+        unfinished = call.held = UnfinishedWork(call.result, keeps_going=keeps_going)
         call.given = message
         try:
             returned = await self.orchestrate(at_start(FlowContext, call, unfinished), message)
@@ -103,6 +104,8 @@ class Flow(BaseAgent[In, Out]):
         except BaseException:
             _leave_draft(call)
             raise
+        finally:
+            call.held = None
         output = _settle(call, returned)
         if call.loops and (loop := take_history_loop(call)) is not None:
             if call.recorder is not None:
@@ -110,8 +113,8 @@ class Flow(BaseAgent[In, Out]):
             loop.report(output)
         if unfinished.failures and not call.has_ending and unfinished.has_failure(output):
             call.result.completed = False
-        if not call.result.completed and unfinished.has_rejected(output):
-            call.result.rejected = True
+        if unfinished.held:
+            unfinished.settle(call, output)
         return output
 
     def _arrows(self) -> Iterable[Arrow]:

@@ -8,15 +8,14 @@ ends at the moment that it would hand it to another step.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
+from ..kernel.call import Call
 from ..values.result import Result, is_denied, is_usable
 from .base import AgentLike, is_judge
 from .functions import as_agent
-
-_REMEMBERED = 1000  # an endless loop must not grow
-_DEEPEST = 3  # how far into nested lists and dicts work is looked for
+from .held import REMEMBERED, Held, holds, verdict_in
 
 
 class FlowEnded(BaseException):
@@ -26,25 +25,15 @@ class FlowEnded(BaseException):
         self.step = step
 
 
-class _Held(NamedTuple):
-    step: Result[Any]
-    work: Any  # a guard may empty the step's result later
-    given: Any
-    may_go_on: bool
-
-    def is_in(self, value: Any) -> bool:
-        # A draft such as "4" may stand in the task too, which does not make the task that draft.
-        return value is self.work or (
-            _holds(value, self.work) and not _holds(self.given, self.work)
-        )
-
-
 class UnfinishedWork:
     """The rejected and missing work of one flow's steps, which no judge has seen since."""
 
-    __slots__ = ("failures", "held", "keeps_going")
+    __slots__ = ("_flow", "failures", "held", "keeps_going")
 
-    def __init__(self, held: Iterable[_Held] = (), *, keeps_going: bool = False) -> None:
+    def __init__(
+        self, flow: Result[Any], held: Iterable[Held] = (), *, keeps_going: bool = False
+    ) -> None:
+        self._flow = flow
         self.keeps_going = keeps_going  # after every step
         self.held = list(held)
         self.failures: tuple[Exception, ...] = ()  # that the latest `parallel` has collected
@@ -55,46 +44,88 @@ class UnfinishedWork:
         if is_denied(step) and not keep_going:
             raise FlowEnded(step)
         if not is_usable(step):
-            self.held.append(_Held(step, step.output, given, keep_going))
-            del self.held[:-_REMEMBERED]
+            self._hold(Held(step, step.output, given, keep_going))
+
+    def note_awaited(self, step: Result[Any], given: Any) -> None:
+        """Take note of an agent that the flow's own code has awaited, without its context."""
+        if step.rejected:
+            self._hold(Held(step, step.output, given, self.keeps_going))
+
+    def note_reply(
+        self, draft: Any, reply: Any, task: Any, *, follows_judge: bool, keep_going: bool
+    ) -> None:
+        """Take note of what a judge outside any loop says. Of several in a row, none may reject."""
+        verdict = verdict_in(reply)
+        if verdict is None or draft is None or self.keeps_going:
+            return
+        if verdict.done:
+            self.held = [
+                each
+                for each in self.held
+                if not each.is_in(draft) or (follows_judge and each.verdict is not None)
+            ]
+            return
+        ending = Result(draft)
+        ending.completed = False
+        ending.rejected = True
+        ending.feedback = verdict.feedback
+        self._hold(Held(ending, draft, task, keep_going, verdict))
+
+    def _hold(self, work: Held) -> None:
+        self.held.append(work)
+        del self.held[:-REMEMBERED]
 
     def hand_to(self, agent: AgentLike, message: Any) -> None:
-        """End the flow if a step would be given such work, unless that step is itself a judge."""
+        """End the flow if a step would be given such work, unless it is to judge or revise it."""
         for each in reversed(self.held):
-            if not each.may_go_on and each.is_in(message) and not is_judge(as_agent(agent)):
+            if each.may_go_on or not self._is_in(each, message) or _has_feedback(message, each):
+                continue
+            if not is_judge(as_agent(agent)):
                 raise FlowEnded(each.step)
+
+    def _is_in(self, held: Held, value: Any) -> bool:
+        """Say whether a value holds the work, other than in what another step has completed."""
+        if not held.is_in(value):
+            return False
+        if held.may_go_on and held.verdict is None:  # that step may only have passed it on
+            return True
+        return held.is_in(value, {id(step.output) for step in self._flow.steps if step.completed})
 
     def hand_to_judge(self, draft: Any) -> None:
         """Forget the work in this draft. What the judge says of it is now what counts."""
         self.held = [each for each in self.held if not each.is_in(draft)]
 
-    def has_rejected(self, output: Any) -> bool:
-        """Say whether a flow's output is, or holds, work that was rejected."""
-        return any(each.work is not None and each.is_in(output) for each in self.held)
+    def settle(self, call: Call, output: Any) -> None:
+        """Mark the result of a flow whose output is, or holds, work that was rejected."""
+        result = call.result
+        for each in self.held:
+            if each.work is None or not self._is_in(each, output):
+                continue
+            if each.verdict is None:
+                result.rejected |= not result.completed
+            elif not call.has_ending:  # all its steps may be completed
+                result.completed = False
+                result.rejected = True
+                result.feedback = each.verdict.feedback
 
     def has_failure(self, output: Any) -> bool:
         """Say whether a flow's output holds a failure that it has collected."""
-        return any(_holds(output, failure) for failure in self.failures)
+        return any(holds(output, failure) for failure in self.failures)
 
     def copy(self) -> UnfinishedWork:
-        return UnfinishedWork(self.held, keeps_going=self.keeps_going)
+        return UnfinishedWork(self._flow, self.held, keeps_going=self.keeps_going)
 
     def add_new(self, branch: UnfinishedWork, before: UnfinishedWork) -> None:
         """Take in what a branch has noted since it began as a copy of `before`."""
         known = {id(each) for each in before.held}
         self.held.extend(each for each in branch.held if id(each) not in known)
-        del self.held[:-_REMEMBERED]
+        del self.held[:-REMEMBERED]
 
 
-def _holds(value: Any, work: Any, depth: int = 0) -> bool:
-    """Say whether `value` is the work, quotes it, or has it as an item."""
-    if value is work:
-        return True
-    if isinstance(value, Result):
-        return _holds(value.output, work, depth)
-    if isinstance(value, str):
-        return isinstance(work, str) and work != "" and work in value
-    if depth < _DEEPEST and isinstance(value, Mapping | list | tuple):
-        items = value.values() if isinstance(value, Mapping) else value
-        return any(_holds(item, work, depth + 1) for item in items)
-    return False
+def _has_feedback(message: Any, held: Held) -> bool:
+    """Say whether a message has the verdict on the work, and so asks for a revision."""
+    if held.verdict is None:
+        return False
+    feedback = held.verdict.feedback
+    is_told = bool(feedback) and holds(message, feedback) and not holds(held.work, feedback)
+    return is_told or holds(message, held.verdict)

@@ -60,6 +60,13 @@ class Ledger(Protocol):
         """Take note of such a step, or raise to end the flow."""
 
 
+class HeldWork(Protocol):
+    """The unfinished work of a call's children, which its output may turn out to be."""
+
+    def settle(self, call: Call, output: Any) -> None:
+        """Give the call the ending that this output deserves."""
+
+
 class Callee:
     """What the kernel needs of an agent. Other modules reach these members through `Call`."""
 
@@ -119,6 +126,7 @@ class Call:
     options: Mapping[str, Any] = {}  # given to this very call
     resource: Resource | None = None
     local: Any = None  # the agent's own state, which descendants can find by `lineage`
+    held: HeldWork | None = None
     given: Any = None  # a flow's message, as its hooks have left it
     loops: tuple[Any, ...] = ()  # a flow's `Rounds`, which descendants find likewise
     on_idle: tuple[Callable[[], object], ...] = ()  # told once all of it waits for a person
@@ -308,7 +316,11 @@ class Call:
         self.has_ending = True
 
     def unwrap(self, returned: Any) -> Any:
-        return self.adopt(returned) if isinstance(returned, Result) else returned
+        """Return the output of the agent's own work, for a layer that reads how that ended."""
+        output = self.adopt(returned) if isinstance(returned, Result) else returned
+        if self.held is not None:
+            self.held.settle(self, output)
+        return output
 
     def adopt(self, other: Result[Any]) -> Any:
         """Take on the ending of a child's result, or of one that user code made."""
