@@ -63,12 +63,13 @@ class Rounds(Generic[Round]):
         state: All that it carries from one round to the next.
         draft: The latest draft itself, and not a copy.
         has_draft: Whether any cycle has given one.
+        can_go_on: Whether the loop has a round left, and has not been told to stop.
         has_checkpoints: Whether `resume` has found that `checkpoint` has anything to do.
     """
 
     # Every cycle reads most of these, which is fastest from slots.
     __slots__ = (
-        *("rules", "state", "draft", "has_draft", "has_checkpoints"),
+        *("rules", "state", "draft", "has_draft", "can_go_on", "has_checkpoints"),
         # Where it runs
         *("_lane", "_call", "_payer", "_outer", "_open_round", "_unfinished", "_files"),
         *("_is_the_flows_own", "_is_resumed", "_is_withheld", "_is_watched"),
@@ -93,6 +94,7 @@ class Rounds(Generic[Round]):
         self.state = LoopState(task)
         self.draft: Any = None
         self.has_draft = False
+        self.can_go_on = rules.cycles > 0
         self.has_checkpoints = False
         self._lane = lane
         self._call = call = lane.call
@@ -135,6 +137,7 @@ class Rounds(Generic[Round]):
         state = self.state
         call = self._call
         span = call.span
+        number = state.number
         limit = self.rules.cycles
         open_round = self._open_round
         if call.recorder is not None and self._checkpoints is None:
@@ -145,14 +148,16 @@ class Rounds(Generic[Round]):
         self._spent = self._payer.usage
         self._clock = perf_counter()
         try:
-            while state.number < limit:
+            while number < limit:
                 if self._files is not None and state.records:
                     self._go_back_to_revise(self._files)
-                state.number += 1
+                state.number = number = number + 1
+                if number >= limit:
+                    self.can_go_on = False
                 self._is_in_round = True
-                yield open_round(self, state.number)
+                yield open_round(self, number)
                 self._end_round()
-                if span.descendants > TRIM_ABOVE or not state.number % _SURPLUS:
+                if span.descendants > TRIM_ABOVE or not number % _SURPLUS:
                     self._forget_the_oldest()
         finally:  # also after a `break`, a `return` or an exception in the flow's own loop
             self._end_round()
@@ -384,6 +389,7 @@ class Rounds(Generic[Round]):
     def restore(self, state: LoopState) -> None:
         """Go on after the last round of a saved state. Call it before the first round."""
         self.state = state
+        self.can_go_on = state.number < self.rules.cycles
         if state.records:
             self.draft = copy_of(state.records[-1].draft)
             self.has_draft = True
@@ -406,14 +412,10 @@ class Rounds(Generic[Round]):
         """What the next cycle should act on: the feedback on the draft that it is to revise."""
         return self._to_revise(self.state.records)[1]
 
-    @property
-    def can_go_on(self) -> bool:
-        """Whether the loop has a round left, and has not been told to stop."""
-        return self.state.number < self.rules.cycles and self._must_stop is None
-
     def stop(self, reason: Stopped) -> None:
         """Make this the reason to stop after the cycle in progress, unless that is accepted."""
         self._must_stop = reason
+        self.can_go_on = False
 
     def stop_reason(self) -> Stopped | None:
         """Return why the loop should stop after its latest cycle, or `None` if it should go on."""

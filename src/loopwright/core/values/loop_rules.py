@@ -48,7 +48,7 @@ class LoopRules:
         latest = records[-1]
         if latest.done:
             return latest.approval or StoppedByVerdict()
-        if self.patience is not None and idle_cycles(records) >= self.patience:
+        if self.patience is not None and has_stalled(records, self.patience):
             return StoppedByStall()
         if latest.number >= self.cycles:
             return StoppedByLimit(latest.number)
@@ -138,6 +138,11 @@ def best_cycle(records: Sequence[CycleRecord]) -> CycleRecord | None:
             best = record
             highest = record.score
     return best
+
+
+def has_stalled(records: Sequence[CycleRecord], patience: int) -> bool:
+    """Say whether so many cycles in a row made no progress."""
+    return len(records) >= patience and idle_cycles(records) >= patience  # which reads them all
 
 
 def idle_cycles(records: Sequence[CycleRecord]) -> int:
