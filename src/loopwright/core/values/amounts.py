@@ -26,6 +26,12 @@ class Amounts(NamedTuple):
             round(self.usd + times * other.usd, 12),
         )
 
+    def minus(self, other: Amounts) -> Amounts:
+        return self.plus(other, -1)
+
+    def times(self, factor: float) -> Amounts:
+        return NOTHING.plus(self, factor)
+
 
 NOTHING = Amounts()
 

@@ -51,8 +51,8 @@ class Allowance:
     @property
     def room(self) -> Amounts:
         """What the present part of the search may still spend."""
-        ceiling = Amounts(*map(min, self._ceiling, self._limits.plus(self.reserve, -1)))
-        return ceiling.plus(self.spent, -1)
+        ceiling = Amounts(*map(min, self._ceiling, self._limits.minus(self.reserve)))
+        return ceiling.minus(self.spent)
 
     def can_keep(self, reserve: Amounts) -> bool:
         return not _passed(self._limits, self.spent.plus(reserve))

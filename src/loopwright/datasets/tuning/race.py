@@ -68,7 +68,7 @@ class CandidateRace:
         """
         while missing := self.board.lacks(team, rows):
             if self.allowance.budget is not None:
-                row_cost = self.scorer_cost.plus(self.scorer_cost, len(team) - 1)
+                row_cost = self.scorer_cost.times(len(team))
                 for variant in team:
                     seen = self.board.amounts(variant) or self.board.amounts(self._baseline)
                     row_cost = row_cost.plus(Amounts(*map(max, zip(*seen, strict=True))))
@@ -101,7 +101,7 @@ class CandidateRace:
             field = self._survivors(ran, count)
             if later := counts[number + 1 :]:
                 runs = len(ran) * (count - (counts[number - 1] if number else 0))
-                spent = self.allowance.spent.plus(before, -1)
+                spent = self.allowance.spent.minus(before)
                 field = self._affordable(field, spent, runs, later[0] - count, len(later))
         return field
 

@@ -92,7 +92,7 @@ class Scoreboard:
     def amounts(self, variant: Variant) -> list[Amounts]:
         """Return what a run has cost on each row so far."""
         marks = self._marks[variant].values()
-        return [Amounts().plus(Amounts.of(each.usage), 1 / len(each.trials)) for each in marks]
+        return [Amounts.of(each.usage).times(1 / len(each.trials)) for each in marks]
 
     def trials(self, variant: Variant, groups: Sequence[Group]) -> Iterator[Trial]:
         return (trial for each in self.marks(variant, groups) for trial in each.trials)

@@ -198,8 +198,8 @@ class Tuner:
             usage = board.usage(baseline, rows)
             runs = sum(map(len, rows)) * board.repeats
             if rows is not first:  # a single row may well be dearer than most
-                guess = NOTHING.plus(allowance.spent, test_runs / runs)
-                if not allowance.can_keep(NOTHING.plus(guess, 0.5)):
+                guess = allowance.spent.times(test_runs / runs)
+                if not allowance.can_keep(guess.times(0.5)):
                     allowance.require(guess, held_out, "roughly")
         if crash := board.crash(baseline, first):
             raise ConfigError(
@@ -210,7 +210,7 @@ class Tuner:
         if not usage.cost and self._goal.aim == "cheapest":
             raise CHEAPEST.unmet("the baseline cost nothing")
         race.reached[baseline] = len(first)
-        race.scorer_cost = NOTHING.plus(allowance.spent.plus(Amounts.of(usage), -1), 1 / runs)
+        race.scorer_cost = allowance.spent.minus(Amounts.of(usage)).times(1 / runs)
         race.keep_back_for([])
         allowance.require(allowance.reserve, held_out, "about")
 
