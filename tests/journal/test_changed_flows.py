@@ -43,22 +43,19 @@ async def pause(flow, message, run, **options):
     return {question.id: True for question in paused.value.questions}
 
 
-@pytest.mark.parametrize("added", ["step", "observer", "model", "hook"])
+@pytest.mark.parametrize("added", ["observer", "hook"])
 async def test_nothing_that_is_added_to_a_loop_runs_for_its_past_cycles(steps, run, added):
-    def loop(*more, **options):
-        return CycleFlow([ask_in_cycle_4, steps("probe"), *more], cycles=5, **options)
+    def loop(**options):
+        return CycleFlow([ask_in_cycle_4, steps("probe")], cycles=5, **options)
 
     answers = await pause(loop(), "x", run)
-    model = ScriptedModel(["never"])
     changed = {
-        "step": loop(steps("page")),
         "observer": loop(observer=steps("page")),
-        "model": loop(LLMAgent(model=model)),
         "hook": loop().hook(alter_message_after_cycle=lambda text: steps.runs.update(["page"])),
     }[added]
     with pytest.raises(ReplayError, match="finished without it|another message"):
         await changed.call("x", **run)
-    assert (steps.runs, model.requests) == ({"probe": 3}, [])
+    assert steps.runs == {"probe": 3}
     assert (await loop().call("x", answers=answers, **run)).cycles == 5
 
 

@@ -71,7 +71,8 @@ class SequentialFlow(Flow[In, Out]):
         self.keep_going = keep_going
 
     async def orchestrate(self, context: FlowContext, message: Any) -> Any:
-        for step in self.parts:
+        steps = await context.steps_to_take(self.parts) if context.is_resumed else self.parts
+        for step in steps:
             result = await context.step(step, message, keep_going=self.keep_going)
             if not result.completed and is_denied(result):
                 return result

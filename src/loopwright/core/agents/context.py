@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple
@@ -46,6 +46,7 @@ from .unfinished import FlowEnded
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+Step = TypeVar("Step", bound=Callee)
 Args = TypeVarTuple("Args")
 
 _JUDGE = Role.JUDGE  # an enum's members are slow to look up
@@ -432,6 +433,23 @@ class FlowContext(Cursor):
     def result(self) -> Result[Any]:
         """The flow's own result, which fills in as it goes."""
         return self._call.result
+
+    async def steps_to_take(self, steps: Sequence[Step]) -> Sequence[Step]:
+        """Return those of a list of steps that this context should run, one after another.
+
+        That is all, except in a round that a stored run began before a deploy added some.
+        """
+        if (record := record_of(self._call)) is None or self._index or self._lane is not self._call:
+            return steps
+        from ..journal.added_steps import steps_to_take
+
+        return await steps_to_take(record, self._outer, self.number, steps)
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether all that this call has done so far came from an earlier run's journal."""
+        recorder = self._call.recorder
+        return recorder is not None and recorder.replaying
 
     @property
     def is_replay(self) -> bool:

@@ -10,6 +10,7 @@ from ..kernel.scope import Key
 from ..runtime.semaphore import Semaphore
 from ..runtime.tasks import task_finder
 from ..values.errors import ReplayError, StoreError
+from ..values.traits import Shape
 from ..values.usage import NOTHING_SPENT, Usage
 from .answers import Answers
 from .checkpoints import LATEST, Checkpoint, is_pruned, read_checkpoint
@@ -34,6 +35,10 @@ def checked_header(run_id: str, header: Entry) -> Entry:
             f"formats up to {FORMAT}. Upgrade loopwright."
         )
     return header
+
+
+def is_in_loop(call: Call) -> bool:
+    return any(each.span.shape is Shape.LOOP for each in call.lineage() if each is not call)
 
 
 class Journal:
@@ -63,6 +68,7 @@ class Journal:
         self.counted = NOTHING_SPENT  # the part of that which this run's results have
         self._reader = Reader(store, lease.run_id)
         self.find = self._reader.find
+        self.look = self._reader.look
         self.find_at_hand = self._reader.find_at_hand
         self.current_task = task_finder()
         self.unreached_of = self._reader.unreached_of
@@ -202,10 +208,16 @@ class Journal:
             self._passed = max(self._passed, entry["revision"])
 
     def replay_error(self, call: Call, why: str) -> ReplayError:
+        way_on = ""
+        if is_in_loop(call):
+            way_on = (
+                " A CycleFlow can gain a step, and so can a SequentialFlow in a loop: it runs from "
+                "the next cycle on."
+            )
         return ReplayError(
             f"{call.path!r} no longer fits the journal of run {self.run_id!r}: {why}. Resume with "
             "the flow and message that started the run, or start again under a new run_id, which "
-            "repeats all its effects."
+            f"repeats all its effects.{way_on}"
         )
 
     def reopen(self, key: str, entry: Entry) -> None:

@@ -95,9 +95,23 @@ class Reader:
         if (body := self._window.pop(key, None)) is not None:
             self._credit += _CREDIT_PER_HIT
             return load(self._run_id, key, body)
+        if self._beyond is None and not self._misses_some:  # as in every new run
+            return None
+        return IN_STORE if self._may_be_in_store(key) else None
+
+    async def look(self, key: str) -> str | None:
+        """Return the text of an entry, and leave it for `find`."""
+        body = self._window.get(key)
+        if body is None and self._may_be_in_store(key):
+            async with self._loading:
+                if (body := await self._load(key)) is not None:
+                    self._window[key] = body
+        return body
+
+    def _may_be_in_store(self, key: str) -> bool:
         if self._beyond and all(self._beyond[b >> 3] >> (b & 7) & 1 for b in _bits(key)):
-            return IN_STORE
-        return IN_STORE if self._misses_some else None
+            return True
+        return self._misses_some
 
     async def _load(self, key: str) -> str | None:
         if (body := self._window.pop(key, None)) is not None:  # read ahead while this waited

@@ -52,6 +52,8 @@ class CallRecord:
     _noted_shape: Shape | None = None
     _has_awaited: bool | None = None
     was_begun = False  # whether user code awaited it in an earlier run, with or without an entry
+    has_gained_steps = False  # see `added_steps.py`
+    has_new_rounds = False  # whether its loop has come past all that were recorded
     insides = ""  # a hash of what the objects in its message hold, if no JSON shows that
 
     def __init__(

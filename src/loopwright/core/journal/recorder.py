@@ -15,6 +15,7 @@ from ..values.snapshot import COUNTED_FIELDS, SCALARS, fingerprint, hash_of_insi
 from ..values.span import UNPLANNED
 from ..values.usage import Usage
 from . import failures
+from .added_steps import refuse_other_parts
 from .decisions import RecordedDecision
 from .effect import RecordedEffect
 from .endings import close_record
@@ -130,8 +131,7 @@ class CallRecorder(CallRecord):
             journal.raise_if_binding(call, entry, "it was given an object with other attributes")
             return
         if "parts" in entry and entry["parts"] != self.parts_hash:
-            why = "it has finished, with other steps than it has now"
-            journal.raise_if_binding(call, entry, why)
+            refuse_other_parts(self, entry)
         if journal.retry_failed and call.span.is_branch and "error" in entry:
             journal.revise()  # its own code may have failed, and may now succeed
         if "model" in entry:

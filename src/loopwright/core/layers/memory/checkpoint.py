@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
@@ -106,7 +107,10 @@ class LoopConversations:
         return restore
 
     def _agents(self) -> Iterator[tuple[str, Any]]:
-        """Yield the flow's parts at every depth, each once, with the indexes that lead to it."""
+        """Yield the flow's parts at every depth, each once, with the names that lead to it.
+
+        Indexes would not do, since a deploy may put a new step before the others.
+        """
         waiting: list[tuple[str, Any]] = [("", self._call.agent)]
         seen = set()
         while waiting:
@@ -114,8 +118,10 @@ class LoopConversations:
             if id(agent) not in seen:
                 seen.add(id(agent))
                 yield place, agent
-                parts = getattr(agent, "parts", ())
-                waiting += [(f"{place}/{index}", part) for index, part in enumerate(parts)]
+                namesakes: Counter[str] = Counter()
+                for part in getattr(agent, "parts", ()):
+                    namesakes[part.name] += 1
+                    waiting.append((f"{place}/{part.name} {namesakes[part.name]}", part))
 
 
 def _memory_of(agent: Any, name: str) -> Memory | None:
