@@ -21,10 +21,12 @@ from benchmarks.sample import sample
 from benchmarks.scaling import SCALES
 from benchmarks.scenarios import SCENARIOS, Place
 from benchmarks.soak.audit import Holdings, disagreements, leaks
+from benchmarks.soak.editors import complaints
 from benchmarks.soak.ledger import Account, Ledger
 from benchmarks.soak.runs import Record
 from benchmarks.waiting import sleeping, spending
 from benchmarks.work import COLUMNS, WORKLOADS
+from loopwright import Result
 from tests.support.provider import Provider
 
 
@@ -178,6 +180,7 @@ def test_a_tiny_soak_holds():
         "runs finished",
         "runs stored",
         "sleepers ",
+        "editors stopped",
         "faults: stall",
         "Every invariant held",
     ):
@@ -197,6 +200,15 @@ def test_the_soak_notices_wrong_usage(seen, complaint):
     record = Record("run1x", "openai", False, None, **seen)
     found = list(disagreements(record, Account(2, [], [(9, 1), (9, 2)])))
     assert [complaint in each for each in found] == ([True] if complaint else [])
+
+
+def test_the_soak_notices_a_folder_that_is_not_the_reported_draft():
+    found = complaints("editor1a", Result("editor1a 1"), {}, {"editor1b/draft": ""})
+    assert [each.partition(":")[0] for each in found] == [
+        "a folder is not the reported draft",
+        "a folder is not that of the output",
+        "a draft holds another run's files",
+    ]
 
 
 def test_the_soak_notices_mixed_runs_and_leaks():

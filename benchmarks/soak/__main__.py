@@ -9,6 +9,7 @@ import tempfile
 import time
 import warnings
 from collections import Counter, defaultdict
+from pathlib import Path
 
 from loopwright.stores import SQLiteStore
 
@@ -16,6 +17,7 @@ from ..child import Child
 from ..process import check_nothing_was_refused, stay_on_loopback
 from ..tables import table
 from .audit import Complaints, Holdings, disagreements, leaks, stuck_workers
+from .editors import Editors
 from .ledger import Account
 from .runs import SHARES, perform
 from .shapes import SHAPES, build
@@ -25,6 +27,7 @@ from .witness import Record
 WARM_UP = 400  # runs that load the SDKs and fill their pools, before anything is counted
 BATCH = 1000  # runs in one audit, so that the soak's own records do not pass for a leak
 SLEEPERS = 10  # for so many of those runs, one more sleeps and asks under a supervisor
+EDITORS = 100  # and for so many, two more edit a folder
 
 
 class Soak:
@@ -47,6 +50,7 @@ class Soak:
                     self._audit(records, await asyncio.to_thread(self.provider.ask))
                     records.clear()
                     await self._sleep(numbers[done : done + BATCH : SLEEPERS], store)
+                    await self._edit(numbers[done : done + BATCH : EDITORS], store)
         await asyncio.sleep(0)
         self.problems += [f"a task is left: {task}" for task in asyncio.all_tasks() - tasks]
         return Holdings.now(self.provider)
@@ -65,6 +69,13 @@ class Soak:
         await sleepers.run([f"sleeper{number}" for number in numbers])
         self.problems += sleepers.problems
         self.tally += sleepers.tally
+
+    async def _edit(self, numbers: range, store: SQLiteStore) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            editors = Editors(store, Path(scratch), self.options.seed)
+            await editors.run(numbers)
+        self.problems += editors.problems
+        self.tally += editors.tally
 
     def _audit(self, records: list[Record], statement: dict) -> None:
         self.problems += [f"a request mixes runs: {each}" for each in statement["mixed"]]

@@ -55,6 +55,7 @@ class Holdings(NamedTuple):
     conversations: int  # live results and messages
     blocks: int  # of Python's allocator
     resident_mb: float
+    files: int = 0  # open descriptors other than sockets
 
     @classmethod
     def now(cls, provider: Child) -> "Holdings":
@@ -67,7 +68,7 @@ class Holdings(NamedTuple):
                 break
         memory = sys.getallocatedblocks(), round(memory_mb("VmRSS"), 1)
         threads = threading.active_count() - len(anyio_workers())
-        return cls(threads, ours - idle, idle, kept, *memory)
+        return cls(threads, ours - idle, idle, kept, *memory, len(os.listdir("/dev/fd")) - ours)
 
 
 def anyio_workers() -> list[threading.Thread]:
