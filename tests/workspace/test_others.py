@@ -8,6 +8,7 @@ from loopwright import (
     CycleFlow,
     LLMAgent,
     Panel,
+    SequentialFlow,
     Verdict,
     Workspace,
     WorkspaceError,
@@ -147,6 +148,17 @@ async def test_a_file_tool_is_credited_only_with_its_own_file(repo, monkeypatch)
     monkeypatch.setattr(files, "_write", write_slowly)
     result = await best_of_two_cycles(four_tests).call("fix", workspace=repo)
     assert (texts(repo)["notes 1"], result.changes.files) == ("mine", ("code",))
+
+
+async def test_an_agent_that_is_a_tool_writes_nothing_while_its_model_thinks(repo):
+    def think(request):
+        make(repo, {"notes": "mine"})
+        return "Done."
+
+    helper = SequentialFlow([Writer(model=ScriptedModel(think)), coder(1)], name="writer")
+    model = ScriptedModel([tool_call("writer", message="fix"), "Done."])
+    result = await CycleFlow([LLMAgent(model=model, tools=[helper])]).call("fix", workspace=repo)
+    assert (texts(repo)["notes"], result.changes.files) == ("mine", ("code",))
 
 
 async def test_a_model_that_rewrites_a_file_from_memory_keeps_a_persons_line(repo):

@@ -84,6 +84,34 @@ async def test_no_path_or_link_leads_out_of_the_draft(tmp_path, repo):
     assert everything(tmp_path) == before
 
 
+async def test_a_model_that_makes_paths_up_is_led_to_the_real_ones(repo):
+    make(repo, {"src/app/main.py": "", "other/main.py": ""})
+    said = await told(
+        repo,
+        tool_call("read_file", path="/home/user/project/app/main.py"),
+        tool_call("write_file", path="/home/user/src/app/main.py", content=""),
+        tool_call("read_file", path="src"),
+        tool_call("read_file", path="/home/user/script.py"),
+        tool_call("edit_file", path="tests/unit.py", old="a", new="b"),
+        tool_call("list_files", pattern="/home/user"),
+        tool_call("search_files", text="a", pattern="/home/user/*"),
+    )
+    assert all("Did you mean 'src/app/main.py'?" in each for each in said[:2])
+    assert said[2].endswith("It has:\nsrc/app/main.py")
+    assert all(each.endswith("has:\ncode\nother/main.py\nsrc/app/main.py") for each in said[3:])
+
+
+@pytest.mark.parametrize(("count", "shown"), [(1, "code\nsrc/0"), (50, "code\nsrc/")])
+async def test_a_writer_is_first_told_which_files_there_are(repo, count, shown):
+    make(repo, {f"src/{number}": "" for number in range(count)})
+    model = ScriptedModel(["Done.", "Done."])
+    await Writer(model=model, tools=file_tools()).call("fix", workspace=repo)
+    await Writer(model=model).call("fix", workspace=repo)
+    with_tools, without = (request.messages[-1].text for request in model.requests)
+    assert with_tools.endswith(f"<files>\n{shown}\n</files>\n\nfix")
+    assert without == "fix"
+
+
 async def test_an_edit_keeps_line_ends_modes_and_other_bytes(tmp_path, repo):
     make(repo, {"dos": b"\xef\xbb\xbfa\r\nb\r\n\xe9\r\n", "whole": b"a\r\n", "image": b"\0"})
     (repo / "dos").chmod(0o750)

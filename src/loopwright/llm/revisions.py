@@ -24,6 +24,7 @@ EDIT_PROMPT = (
     "The files now have the changes above. If they do not yet do the task, edit them with your "
     "tools, and follow the feedback. Then reply with what you have done."
 )
+ABOUT_FILES = "These are the project's files. Give your tools paths like these, with no / in front."
 _REVISE = (
     "Your draft was not accepted, and no reason was given. Revise it so that it does the task "
     "better, and reply with the whole new version."

@@ -20,6 +20,7 @@ from ..core.values.hints import first_parameter
 from ..core.values.messages import ToolCall
 from ..core.values.result import Result
 from ..core.values.text import name_of
+from ..core.workspace import files_of
 from ..models.protocol import ToolSpec
 from .docstrings import documentation
 from .errors import ToolError
@@ -215,6 +216,8 @@ class _AgentTool(_LocalTool):
 
     async def use(self, values: dict[str, Any], supplied: Mapping[type, object]) -> Any:
         [message] = values.values()
+        if (call := CURRENT.get()) is not None and (files := files_of(call)) is not None:
+            files.declare(call)  # only the agent's steps write, and each answers for itself
         return self._finished(await self._agent.call(message)).output
 
 

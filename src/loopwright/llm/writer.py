@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any, Unpack, overload
 
 from ..core.agents.base import Out
-from ..core.kernel.call import CURRENT
+from ..core.kernel.call import CURRENT, Call
 from ..core.values.errors import ConfigError
 from ..core.values.messages import Message
 from ..core.workspace import files_of
 from ..models.choose import ModelChoice
 from .agent import AgentOptions, LLMAgent
-from .revisions import EDIT_PROMPT, REVISE_PROMPT, revision_request, with_assignments
+from .markers import joined, marked
+from .revisions import ABOUT_FILES, EDIT_PROMPT, REVISE_PROMPT, revision_request, with_assignments
 
 
 class _Options(AgentOptions, total=False):
@@ -27,6 +28,7 @@ class Writer(LLMAgent[Out]):
     late cycle costs no more than the second. The other arguments are those of `LLMAgent`.
 
     In a workspace it is also sent the draft's diff, and is told to edit the files if it has tools.
+    With the file tools or the shell tool, it is told which files there are.
     """
 
     name = "writer"
@@ -58,9 +60,21 @@ class Writer(LLMAgent[Out]):
         self._revise_prompt = revise_prompt
         self._has_tools = bool(self._config.tools or self._config.servers)
 
+    async def _run(self, call: Call, message: Any) -> Any:
+        if self._file_tool is not None and (files := files_of(call)) is not None:
+            from ..core.workspace.commands import off_loop
+
+            await off_loop(files.outline)  # which `_opening` asks for, on the event loop
+        return await super()._run(call, message)
+
     def _opening(self, message: Any) -> Message:
         prompt = self._revise_prompt
         call = CURRENT.get()
-        if prompt == REVISE_PROMPT and self._has_tools and call and files_of(call) is not None:
+        files = None if call is None else files_of(call)
+        if prompt == REVISE_PROMPT and self._has_tools and files is not None:
             prompt = EDIT_PROMPT
-        return with_assignments(self.name, partial(revision_request, message, prompt))
+        request = with_assignments(self.name, partial(revision_request, message, prompt))
+        if files is None or self._file_tool is None:
+            return request
+        # A weak model that is shown no path makes one up.
+        return joined(ABOUT_FILES, marked("files", files.outline()), request)

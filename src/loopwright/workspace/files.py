@@ -56,7 +56,7 @@ def list_files(pattern: str = "*", start: int = 1) -> str:
         pattern: A folder, or a pattern such as "*.py".
         start: The number of the first file to show, for a long list.
     """
-    return _page(_matching(pattern), start, "files") or f"No file matches {pattern!r}."
+    return _page(_matching(pattern), start, "files") or _nothing_matches(pattern)
 
 
 def search_files(text: str, pattern: str = "*", start: int = 1) -> str:
@@ -72,7 +72,9 @@ def search_files(text: str, pattern: str = "*", start: int = 1) -> str:
     wanted = re.compile(re.escape(text), re.IGNORECASE if text.islower() else 0)
     root = current_files().path(is_tame=True)
     found = []
-    for path in _matching(pattern):
+    if not (paths := _matching(pattern)):
+        return _nothing_matches(pattern)
+    for path in paths:
         try:
             content = _read(root / path)
         except (ToolError, OSError):  # a link, or no text
@@ -137,12 +139,12 @@ def _located(path: str, *, writing: bool = False) -> Path:
         raise ToolError("A path cannot hold a null character.")
     target = Path(os.path.realpath(root / path))
     if not target.is_relative_to(root):
-        raise ToolError(f"{path!r} leads out of the project. Give a path from its top.")
+        raise ToolError(f"{path!r} leads out of the project. {_directions(path)}")
     name = target.relative_to(root).as_posix()
     if ".git" in name.casefold().split("/"):  # some disks ignore case
         raise ToolError(f"{path!r} is in .git, which is no part of the work.")
     if target.is_dir():
-        raise ToolError(f"{path!r} is a folder. list_files shows what is in it.")
+        raise ToolError(f"{path!r} is a folder. It has:\n{_page(_matching(name)[:40], 1, 'files')}")
     if files.prepare().is_ignored(name):
         raise ToolError(f"{path!r} is ignored by the project, so it is no part of the work.")
     if writing and files.project.workspace.protects(name):
@@ -163,14 +165,31 @@ def _matching(pattern: str) -> list[str]:
     ]
 
 
+def _nothing_matches(pattern: str) -> str:
+    return f"No file matches {pattern!r}. {_directions(pattern)}"
+
+
+def _directions(wrong: str) -> str:
+    """Lead a model from a path that it has made up to those that there are."""
+    paths = _matching("*")
+    parts = wrong.replace("\\", "/").split("/")
+    # The longest ending first: "/home/user/app/src/a.py" means "src/a.py" sooner than "b/a.py".
+    for ending in ("/".join(parts[start:]) for start in range(max(len(parts) - 20, 0), len(parts))):
+        if alike := [path for path in paths if f"/{path}".endswith(f"/{ending}")]:
+            return f"Did you mean {min(alike, key=len)!r}? Give the path just so."
+    suffix = Path(wrong).suffix
+    near = checks.nearest(wrong, [path for path in paths if path.endswith(suffix)][:2000])
+    listing = f"Give a path from the project's top, which has:\n{current_files().outline()}"
+    return f"{near} {listing}".lstrip()
+
+
 @contextmanager
 def _telling(path: str) -> Iterator[None]:
     """Tell the model what is wrong with its path. It cannot mend a full disk."""
     try:
         yield
     except FileNotFoundError:
-        near = checks.nearest(path, _matching(f"*{Path(path).suffix}")[:2000])
-        raise ToolError(f"There is no file {path!r}.{near}") from None
+        raise ToolError(f"There is no file {path!r}. {_directions(path)}") from None
     except UnicodeError:
         raise ToolError("The path or the text is not valid Unicode.") from None
     except OSError as error:

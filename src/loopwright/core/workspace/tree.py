@@ -30,6 +30,7 @@ from .settings import Workspace
 from .snapshots import Snapshot, SnapshotStore, pack_to_json
 
 _SETUP_SECONDS = 1800
+_LONGEST_OUTLINE = 40  # lines
 _copying = Semaphore(os.cpu_count() or 1)
 
 
@@ -116,6 +117,7 @@ class WorkingTree:
         self._edits = 0
         self._replayed: deque[Edit] = deque(maxlen=100)
         self._changes: FileChanges | None = None
+        self._outline: tuple[Snapshot, str] | None = None
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -202,6 +204,14 @@ class WorkingTree:
             changes = self.changes()
             self.project.store.keep(self.draft, why)
             return changes
+
+    def outline(self) -> str:
+        """Return the draft's paths for a model or, if they are many, those nearest to the top."""
+        draft = self.draft
+        if self._outline is None or self._outline[0] != draft:
+            with self._working():
+                self._outline = draft, _outline_of(self.project.store.paths(draft))
+        return self._outline[1]
 
     def broken_protection(self) -> list[str]:
         """Return the protected paths that the draft has changed."""
@@ -361,7 +371,7 @@ class WorkingTree:
 
     async def enter(self, call: Call) -> Use:
         """Get the folder ready for a step's code."""
-        if not (self._is_copy or self.uses):
+        if not (self._is_copy or any(use.writes.anything for use in self.uses)):
             await off_loop(self.look)  # so that the step is not taken to have made others' edits
         if not self.is_ready:
             await stoppable(self.prepare)
@@ -519,6 +529,14 @@ class FileFork:
         edits = [Edit(0, each._start, each.tree.draft) for each in ordered if each.has_changes]
         if edits:
             await off_loop(lambda: self.tree.merge(edits, may_skip=may_skip))
+
+
+def _outline_of(paths: list[str]) -> str:
+    if len(paths) > _LONGEST_OUTLINE:
+        paths = sorted({"".join(path.partition("/")[:2]) for path in paths})
+    if len(paths) > _LONGEST_OUTLINE:
+        paths[_LONGEST_OUTLINE:] = [f"[and {len(paths) - _LONGEST_OUTLINE:,} more]"]
+    return os.fsencode("\n".join(paths)).decode(errors="replace") or "[There are none yet.]"
 
 
 def _left_by_loop(call: Call) -> Snapshot | None:
