@@ -10,7 +10,7 @@ import anyio.to_thread
 import pytest
 
 from loopwright import ConfigError, CycleFlow, StoreError
-from loopwright.stores import PostgresStore, open_store
+from loopwright.stores import PostgresStore, open_store, postgres
 from tests.support.services import PgBouncer, Postgres, empty_database, free_port, sql
 from tests.support.stores import locked, pairs, process, restore, together
 
@@ -267,3 +267,21 @@ async def test_a_cancelled_call_leaves_a_server_that_hangs(location):
             os.kill(pid, signal.SIGCONT)
         assert scope.cancelled_caught
         assert await store.runs() == []
+
+
+async def test_a_server_that_hangs_is_given_up_after_the_timeout(location, monkeypatch):
+    monkeypatch.setattr(postgres, "_LEAST_PATIENCE", 0)
+    name = location[-12:]
+    dsn = f"{location}&application_name={name}"
+    async with PostgresStore(dsn, connections=1, timeout=1) as store:
+        await store.runs()
+        [(pid,)] = sql(
+            location, f"SELECT pid FROM pg_stat_activity WHERE application_name='{name}'"
+        )
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            with anyio.fail_after(20), pytest.raises(StoreError, match="did not answer for 1 sec"):
+                await store.runs()
+            assert await store.runs() == []  # on a new connection
+        finally:
+            os.kill(pid, signal.SIGCONT)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from functools import cache
+from time import monotonic
 from typing import Any
 
 from ..core.values import checks
@@ -113,6 +115,8 @@ _DEFAULTS = {
     "tcp_user_timeout": "20000",
     "fallback_application_name": "loopwright",
 }
+_LEAST_PATIENCE = 5.0  # seconds; a short `timeout` is meant for locks, not for a busy server
+_SILENT = "the server did not answer for"
 _FIXES = {
     "53100": "The server's disk is full. Free some space and resume.",
     "25006": "The database is read-only. Connect to the primary server.",
@@ -129,8 +133,8 @@ class PostgresStore(SQLStore):
 
     `dsn` is a URL or a `key=value` connection string. The tables are created on first use, unless
     `create` is false. Up to `connections` are open at once. `timeout` is how many seconds a call
-    waits for a lock or for a lost server to return. `lease` is for how many seconds a silent owner
-    keeps its run.
+    waits for a lock, for a lost server to return, or (5 at least) for a silent one to answer.
+    `lease` is for how many seconds a silent owner keeps its run.
     """
 
     def __init__(
@@ -143,7 +147,7 @@ class PostgresStore(SQLStore):
         lease: float = 15,
     ) -> None:
         size = checks.count("connections", connections)
-        super().__init__(_Server(dsn, create), size, timeout, lease)
+        super().__init__(_Server(dsn, create, timeout), size, timeout, lease)
 
 
 class _Connection(Connection):
@@ -151,6 +155,13 @@ class _Connection(Connection):
         import psycopg
 
         self._native = psycopg.connect(autocommit=True, prepare_threshold=None, **parameters)
+        self.patience = math.inf  # seconds for which the server may be silent in a statement
+        wait = self._native.wait
+        # TCP notices nothing while the server's machine is up, and a server that hangs cannot
+        # enforce a statement_timeout. So the limit is in the driver's own wait.
+        vars(self._native)["wait"] = lambda steps, *more, **named: wait(
+            _until_silent(steps, self.patience), *more, **named
+        )
 
     def keep_session(self) -> bool:
         """Use settings and prepared statements if the session is ours alone, and say if it is.
@@ -177,6 +188,23 @@ class _Connection(Connection):
         self._native.close()
 
 
+def _until_silent(steps: Generator[Any, Any, Any], seconds: float) -> Generator[Any, Any, Any]:
+    """Pass on a statement's waits for its socket, each of which ends within a tenth of a second."""
+    silent_since = None
+    try:
+        wanted = next(steps)
+        while True:
+            if ready := (yield wanted):
+                silent_since = None
+            elif monotonic() - (silent_since := silent_since or monotonic()) > seconds:
+                import psycopg
+
+                raise psycopg.OperationalError(f"{_SILENT} {seconds:g} seconds")
+            wanted = steps.send(ready)
+    except StopIteration as end:
+        return end.value
+
+
 @cache
 def _translate(sql: str) -> bytes:
     now = "date_part('epoch', statement_timestamp())"
@@ -189,12 +217,13 @@ class _Server(Database):
     fork_patience = 2.0  # a child never uses an inherited socket, so a hung server can be left
     same_key = "digest = sha256(convert_to(?, 'UTF8'))"
 
-    def __init__(self, dsn: str, create: bool) -> None:
+    def __init__(self, dsn: str, create: bool, timeout: float) -> None:
         given = parse_dsn(dsn)
         # A parameter overrides its environment variable, so a default must stand back.
         defaults = {k: v for k, v in _DEFAULTS.items() if not os.environ.get(f"PG{k.upper()}")}
         self._parameters = {**defaults, **given, "client_encoding": "utf8"}
         self._create = create
+        self._timeout = timeout
         self._has_answered = False
         user = f"{given['user']}@" if "user" in given else ""
         port = f":{given['port']}" if "port" in given else ""
@@ -205,13 +234,16 @@ class _Server(Database):
         db = _Connection(self._parameters)
         try:
             self._has_answered = True
+            patience = db.patience = max(self._timeout, _LEAST_PATIENCE)
             if not db.keep_session():
                 self.appends_in_transaction = True  # or it would wait for a lock without limit
             version = self._version(db)
             if not (version or self._create):
                 raise StoreError(f"There is no loopwright store in {self.name}. Check the URL.")
             if version < FORMAT:
+                db.patience = math.inf  # indexing a large store takes as long as it takes
                 self._migrate(db)
+                db.patience = patience
         except BaseException:
             db.close()
             raise
@@ -271,6 +303,8 @@ class _Server(Database):
         fix = _FIXES.get(state or "", "")
         if state is None and isinstance(error, psycopg.OperationalError):
             fix = "Check that the server is running, and the address, user and password."
+        if _SILENT in str(error):
+            fix = "Check the server. If it is only slow, raise timeout=."
         if "unsupported startup parameter" in str(error):
             fix = (
                 "The pooler passes on no such setting. Take it out of the URL, and choose a schema "
