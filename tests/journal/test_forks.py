@@ -125,15 +125,18 @@ async def test_an_approved_tool_is_not_repeated_and_a_question_is_asked_anew(sto
         await fork(flow, store, "ask")
 
 
-async def test_a_turn_without_a_tool_call_is_said_to_be_no_point(store, run):
+async def test_a_turn_without_a_tool_call_is_asked_again(store, run):
     def look() -> str:
         """Look."""
         return "seen"
 
-    agent = LLMAgent(model=ScriptedModel([tool_call("look"), "done"]), tools=[look])
+    model = ScriptedModel([tool_call("look"), "done", "done again"])
+    agent = LLMAgent(model=model, tools=[look])
     await agent.call("go", **run)
-    with pytest.raises(ConfigError, match="no tool call in 'turn 2'.*from 'turn 1' to 'turn 1'"):
-        await fork(agent, store, "turn 2")
+    assert await fork_points("run", store=store) == ["turn 1", "turn 1/look", "turn 2"]
+    result = await fork(agent, store, "turn 2")
+    assert (result.output, result.usage.requests) == ("done again", 2)
+    assert model.requests[2] == model.requests[1]
 
 
 async def test_a_bad_point_or_id_is_refused_and_leaves_nothing(store, run):

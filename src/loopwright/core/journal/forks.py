@@ -16,8 +16,10 @@ from dataclasses import replace
 from ..runtime.tasks import uninterrupted
 from ..values import checks
 from ..values.errors import ConfigError, UnknownRunError
+from ..values.traits import Shape
 from .checkpoints import LATEST, Checkpoint, is_pruned, read_checkpoint
 from .format.entries import HEADER, OUTCOME, ROOT, Entry, dump, load, places_of
+from .format.shapes import shape_of
 from .journal import FORMAT, checked_header
 from .notices import notices_of
 from .reader import each_page
@@ -27,11 +29,10 @@ from .unchecked import SEAL, keys_above
 
 _BEGINS = re.compile(r"[/:#]")  # what follows a call's key, in the keys beneath it
 _LEADS_IN = re.compile(r"[:#][\w.+-]*before_cycle-\d+")  # a hook's entry, ahead of its round
-_TURN = re.compile(r"(^|/)turn \d+$")
 _OF_A_BEGUN_CALL = ("name", "kind", "at", "shape", "role", "label", "outer", "calls", "withheld")
 _OF_THE_ORIGINAL = (  # in its header
     *("memory_in_process", "memory_elsewhere", "history", "setbacks", "nested", "parameters"),
-    *("inside", "rivals", "emptied"),
+    *("inside", "inside_at", "rivals", "emptied"),
 )
 
 
@@ -51,8 +52,34 @@ class _Calls:
         for key, entry in self.entries.items():  # parents come first
             if (above := self.paths.get(key.rpartition("/")[0])) is not None:
                 self._add(key, entry, above)
+        self._add_last_turns(rows)
         self.emptied: dict[str, str] = {}  # the points that are no more, as `points` had them
         self._drop_emptied(run_id, rows)
+
+    def _add_last_turns(self, rows: list[Row]) -> None:
+        """Add each model agent's turn that called no tool. Its point is before its request."""
+        turns: dict[str, int] = {}  # by the agent's key, the latest turn that called one
+        requests: dict[str, str] = {}  # and the first request since
+        for _, key, _ in rows:
+            agent, is_request, _ = key.partition(":request-")
+            if is_request:
+                requests.setdefault(agent, key)
+            elif key in self.paths and shape_of(self.entries[key]) is Shape.TOOL:
+                agent = key.rpartition("/")[0]
+                turns[agent] = places_of(key, self.entries[key])[-1][1]
+                requests.pop(agent, None)
+        for agent, key in requests.items():
+            # Without tools, the one turn is the point of the agent itself.
+            if agent in turns or agent == ROOT:
+                self.points.setdefault(
+                    f"{self.paths[agent]}/turn {turns.get(agent, 0) + 1}"[1:], key
+                )
+        positions = {key: position for position, key, _ in rows}
+        self.points = dict(sorted(self.points.items(), key=lambda point: positions[point[1]]))
+
+    def call_at(self, point: str) -> Entry:
+        """Return the entry of the call that begins at a point, or that makes its request."""
+        return self.entries[self.points[point].partition(":")[0]]
 
     def _drop_emptied(self, run_id: str, rows: list[Row]) -> None:
         """What a guard has emptied cannot be replayed, so a fork must not begin among it."""
@@ -63,7 +90,7 @@ class _Calls:
             key.partition("#")[0] for _, key, body in rows if SEAL in key and '"said"' in body
         }
         for point, key in list(self.points.items()) if sealed or late else ():
-            is_sealed = "withheld" in self.entries[key] and not sealed.isdisjoint(keys_above(key))
+            is_sealed = "withheld" in self.call_at(point) and not sealed.isdisjoint(keys_above(key))
             if is_sealed or key in late:
                 self.emptied[point] = self.points.pop(point)
 
@@ -102,16 +129,10 @@ class _Calls:
         outermost = [point for point in self.points if "/" not in point]
         if not outermost:
             raise ConfigError(f"Run {run_id!r} has no steps to fork at. Start a new run instead.")
-        if _TURN.search(before):  # the journal knows a turn only by its tool calls
-            why = (
-                f"has no tool call in {before!r}. A turn is a point only if it called a tool, so "
-                "fork before an earlier turn, or before the agent."
-            )
-        else:
-            nearest = checks.nearest(before, list(self.points)[-200:])
-            why = f"never reached {before!r}, or that part of it has been pruned.{nearest}"
+        nearest = checks.nearest(before, list(self.points)[-200:])
         raise ConfigError(
-            f"Run {run_id!r} {why} Its points go from "
+            f"Run {run_id!r} never reached {before!r}, or that part of it has been pruned."
+            f"{nearest} Its points go from "
             f"{outermost[0]!r} to {outermost[-1]!r}; fork_points lists them all."
         )
 
@@ -120,7 +141,7 @@ async def fork_points(run_id: str, *, store: Store) -> list[str]:
     """Return what `before=` may be in a fork of this run, in the order in which it came to them.
 
     A point is the path of a step or of a round, such as `"cycle 3"` or `"cycle 3/critic"`. A model
-    agent's turn is a point if it called tools, and lies between the reply and those calls.
+    agent's turn lies between the reply and its tool calls or, with none, before the request.
     Raises `UnknownRunError`.
     """
     await checked_store(store).run(checked_run_id(run_id))
@@ -155,7 +176,7 @@ async def fork_run(
     if (latest := await read_checkpoint(store, run_id)) and await is_pruned(store, run_id, latest):
         copy.start_from_checkpoint(point)
     origin = {"run_id": run_id, "before": point}
-    changes = {"forked_from": origin, "forked_at": calls.entries[calls.points[point]]["at"]}
+    changes = {"forked_from": origin, "forked_at": calls.call_at(point)["at"]}
     entries = copy.entries(changes, flow or info.flow)
 
     if await _is_made(store, new_id, origin):
