@@ -6,11 +6,11 @@ import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from loopwright import LLMAgent, Message, ask, current_call
+from loopwright import LLMAgent, Message, SequentialFlow, ask, ask_first, current_call
 from loopwright.core.journal import writer
-from loopwright.serve import exchange
+from loopwright.serve import exchange, service
 from loopwright.stores import SQLiteStore
-from loopwright.testing import ScriptedModel
+from loopwright.testing import ScriptedModel, tool_call
 from tests.serve.test_threads import clerk, statuses
 from tests.support.serving import Chat, resolved, serving, user_says
 
@@ -140,3 +140,71 @@ async def test_with_no_supervisor_an_expiry_takes_effect_at_the_next_message(app
     await asyncio.sleep(1)
     await chat.say("Hi")
     assert chat.said == ["Go", "Lapsed", "Hi", "Hello"]
+
+
+async def test_a_supervisor_leaves_an_answered_run_to_the_request(app, store, monkeypatch):
+    async def confirm(_):
+        return await ask("Book it?", bool)
+
+    async def book(_):
+        return current_call().client.state
+
+    target, answer = app(SequentialFlow([confirm, book])), store.answer
+
+    async def with_a_quick_supervisor(*given, **named):
+        await answer(*given, **named)
+        await target.supervise(once=True)
+
+    monkeypatch.setattr(store, "answer", with_a_quick_supervisor)
+    chat = Chat(target)
+    [asked] = (await chat.say("Go", state="Monday")).interrupts
+    assert (await chat.send(resume=[resolved(asked, True)], state="Friday")).text == "Friday"
+
+
+async def test_a_supervisor_takes_over_from_a_request_that_died(app, store, monkeypatch):
+    monkeypatch.setattr(service, "HEAD_START", 0)
+    target = app(clerk(paid := []))
+    await Chat(target).say("Refund")
+    [question] = await store.questions()
+    await store.answer(question.run_id, {question.id: True}, by="ada")
+    await target.supervise(once=True)
+    assert paid == [40]
+
+
+async def test_a_server_leaves_the_runs_that_it_did_not_serve(app, store):
+    flow = clerk(paid := [])
+    target = app(flow, may_answer=lambda question: False)
+    for _ in range(101):  # more than a supervisor looks at in one go
+        await flow.submit("Refund", store=store, tags={"user": "ada"})
+    await Chat(target).say("Refund")
+    [question] = await store.questions()
+    await store.answer(question.run_id, {question.id: True})
+    await target.supervise(once=True)
+    assert (paid, await statuses(store)) == ([40], ["pending"] * 101 + ["finished"])
+
+
+@pytest.mark.parametrize("is_approved", [True, False], ids=["approval", "message"])
+async def test_a_request_sent_again_after_stop_repeats_no_tool(app, store, is_approved):
+    sent, is_sending = [], asyncio.Event()
+
+    async def refund() -> str:
+        return "paid"
+
+    async def notify() -> str:
+        sent.append("mail")
+        is_sending.set()
+        await asyncio.sleep(60 if len(sent) == 1 else 0)
+        return "sent"
+
+    model = ScriptedModel([tool_call("refund"), tool_call("notify"), "Done."])
+    rules = [ask_first("refund")] if is_approved else []
+    chat = Chat(app(LLMAgent(model=model, tools=[refund, notify], permissions=rules)))
+    body = chat.body(user_says("Refund"))
+    if is_approved:
+        [asked] = (await chat.post(json=body)).interrupts
+        body = chat.body(resume=[resolved(asked, {"approved": True})])
+    request = asyncio.create_task(chat.post(json=body))
+    await is_sending.wait()
+    request.cancel()
+    await asyncio.wait([request])
+    assert ((await chat.post(json=body)).outcome, sent) == ("cancelled", ["mail"])

@@ -124,7 +124,7 @@ class Exchange:
             goes_on = is_about_it and not wants_turn
         # A step may fail after its effect, and a stale tab or a proxy must not have that repeated.
         has_ended = last.status in ("finished", "aborted", "failed") and not is_due(last)
-        if goes_on and not has_ended:
+        if goes_on and not (has_ended or await self._thread.was_stopped_in_a_tool(last)):
             await self._resume(last, or_abort=wants_turn)
         elif is_about_it and not _is_live(last):
             self._run_id = last.run_id

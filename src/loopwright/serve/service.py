@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 from inspect import isawaitable, iscoroutinefunction, signature
 from typing import Any
 
@@ -28,6 +29,7 @@ from loopwright import (
     Result,
     StoreError,
     ToolCall,
+    UnknownRunError,
     approval_patterns,
     supervise,
 )
@@ -42,6 +44,7 @@ STOPPED_BY_GUARD = "A guardrail stopped this."  # a check's own reason may quote
 CALL_FAILED = "The call failed."  # what the model is told may hold an inner agent's error
 WAITING = "This waits for someone else's decision."
 _RETRY_WAIT = 5  # seconds before a supervisor tries again a store that was down at its start
+HEAD_START = 5.0  # seconds that a request has to resume the run which it has answered
 _OURS = ("store", "run_id", "memory", "answers")
 
 
@@ -112,11 +115,35 @@ class Service:
         return {"context": user, **given}
 
     async def supervise(self, *, once: bool = False) -> None:
-        await supervise(self.flows, store=self.store, options=self._options_to_resume, once=once)
+        await supervise(
+            self.flows,
+            store=self.store,
+            options=self._options_to_resume,
+            once=once,
+            only=self._is_to_resume,
+        )
+
+    async def _is_to_resume(self, run: RunInfo) -> bool:
+        """Say whether a run was served, and no request of its user's is about to go on with it.
+
+        That request has the client's latest context, and the keys that a store does not keep.
+        """
+        if "user" not in run.tags or run.tags.keys().isdisjoint(("thread", "said")):
+            return False
+        if run.status != "paused":
+            return True
+        now = datetime.now(UTC)
+        try:
+            answered = await self.store.questions(run_id=run.run_id, answered=True)
+        except UnknownRunError:  # it has just been erased
+            return False
+        return not any(
+            each.answered and abs((now - each.answered).total_seconds()) < HEAD_START
+            for each in answered
+            if each.answered_by == run.tags["user"]
+        )
 
     async def _options_to_resume(self, run: RunInfo) -> dict[str, Any]:
-        if "user" not in run.tags:  # it was not served
-            return {}
         client = await read_client(run.run_id, store=self.store)
         return await self._given_options(run.tags["user"], client)
 

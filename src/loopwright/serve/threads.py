@@ -38,7 +38,7 @@ from loopwright.stores import RunInfo, StoredRun, read_run
 from .inputs import IMPORTED, ChatRequest, joined, picture_names, words_of
 from .interrupts import ELSEWHERE, Pause, answer_of
 from .responders import Responder
-from .service import Refusal, Service, stored_message
+from .service import Refusal, Service, is_approval, stored_message
 
 _NO_RESULT = ClientResult("The application sent no result. It may have run.", is_error=True)
 ReadHistory = Callable[[], Awaitable[list[ui.Message]]]
@@ -265,6 +265,16 @@ class Thread:
                 if isinstance(event, QuestionAsked) and isinstance(event.question.data, ToolCall):
                     begun[event.question.data.name] -= 1
         return any(number > 0 for number in begun.values())
+
+    async def was_stopped_in_a_tool(self, last: RunInfo) -> bool:
+        """Say whether its client left a turn while a tool was at work, which a resume repeats."""
+        if last.status != "cancelled" or last.due:
+            return False
+        steps = _tool_steps((await self.service.read(last.run_id, steps=True)).result)
+        cut_off = {step.name for step in steps if step.interrupted and step.error is None}
+        # An approved call starts only once: a resume lists its outcome as unknown, for staff.
+        answered = await self.store.questions(run_id=last.run_id, answered=True)
+        return bool(cut_off - {each.data.name for each in answered if is_approval(each)})
 
     async def _was_unheard(self, run: StoredRun) -> bool:
         """Say whether the chat shows a message that a kill or a stop has kept from the model."""

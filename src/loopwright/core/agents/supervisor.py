@@ -49,6 +49,7 @@ _NOT_OPTIONS = ("store", "run_id", "answers")
 
 Flows = Iterable[AgentLike] | Mapping[str, AgentLike]
 Options = Mapping[str, Any] | Callable[[RunInfo], Mapping[str, Any] | Awaitable[Mapping[str, Any]]]
+Selector = Callable[[RunInfo], bool | Awaitable[bool]]
 
 
 async def supervise(
@@ -58,6 +59,7 @@ async def supervise(
     options: Options | None = None,
     once: bool = False,
     concurrency: int = 100,
+    only: Selector | None = None,
 ) -> None:
     """Resume these flows' runs that were killed, are due, were answered or were submitted.
 
@@ -65,24 +67,35 @@ async def supervise(
     it returns when no run is due or under way. `options` are those of `resume`, or a plain or
     async function that gives them for a `RunInfo`. A run that began with a `context` needs it from
     them, unless it is the value of one of its tags. At most `concurrency` runs are at work at once.
+    `only` says of a `RunInfo` whether to take that run now; the others are left as they are.
 
     A run's own failure is in the store and the log, and is not raised. Raises `StoreError` only
     if the store cannot be reached at the start, or with `once`.
     """
-    await Supervisor(flows, store=store, options=options, concurrency=concurrency).run(once=once)
+    supervisor = Supervisor(flows, store=store, options=options, concurrency=concurrency, only=only)
+    await supervisor.run(once=once)
 
 
 class Supervisor:
     """What `supervise` runs. After `stop`, it takes no more runs, and ends when its own have."""
 
     def __init__(
-        self, flows: Flows, *, store: Store, options: Options | None, concurrency: int
+        self,
+        flows: Flows,
+        *,
+        store: Store,
+        options: Options | None,
+        concurrency: int,
+        only: Selector | None = None,
     ) -> None:
         self._flows = flows_by_name(flows, "supervise([refine], store=store)")
         self._store = checked_store(store)
         if not (options is None or callable(options)):
             _checked_options(options)
         self._options = options
+        if not (only is None or callable(only)):
+            raise ConfigError('only must be a function, such as only=lambda run: "x" in run.tags.')
+        self._only = None if only is None else awaitable(only, blocking=False)
         self._concurrency = checks.count("concurrency", concurrency)
         self._tasks: dict[str, Task[None]] = {}
         self._probation = Semaphore(1)
@@ -120,12 +133,22 @@ class Supervisor:
         if self._is_stopping or len(self._tasks) >= self._concurrency:
             return
         # Runs that have a task but no claim yet are listed again, and there is room for them.
-        for info in await self._store.due_runs(list(self._flows), self._concurrency):
+        for info in await self._due_runs():
             if info.run_id not in self._tasks and len(self._tasks) < self._concurrency:
                 context = copy_context()
                 context.run(CURRENT.set, None)
                 task = self._tasks[info.run_id] = Task(partial(self._attend, info), context)
                 task.then(lambda: self._change.resolve(None))
+
+    async def _due_runs(self) -> list[RunInfo]:
+        """List enough of them that those which are not ours cannot hide those which are."""
+        limit = self._concurrency
+        while True:
+            due = await self._store.due_runs(list(self._flows), limit)
+            ours = [info for info in due if self._only is None or await self._only(info)]
+            if len(due) < limit or len(ours) >= self._concurrency:
+                return ours
+            limit *= 10
 
     async def _attend(self, info: RunInfo) -> None:
         try:
