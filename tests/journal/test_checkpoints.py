@@ -368,3 +368,16 @@ async def test_a_killed_loop_reads_as_its_best_draft(store, run, cycles, best):
 
     await CycleFlow([write], observer=judge, cycles=120, returns="best").call(0, **run)
     assert (seen[0].output, seen[0].score, seen[0].returns) == (best, 0, "best")
+
+
+async def test_the_runs_inside_pruned_cycles_are_pruned_and_no_others(store, run):
+    async def inner(n):
+        return (await as_agent(count).call(n, store=store, run_id=f"inner-{n}")).output
+
+    flow = SequentialFlow([inner, CycleFlow([inner, asking_at(13)], cycles=14)])
+    answers = await pause(flow, 0, run)
+    await store.prune(older_than=0)
+    left = [each.run_id for each in await store.runs()]
+    assert left == ["run", "inner-0", "inner-11", "inner-12", "inner-13"]
+    result = await flow.resume("run", store=store, answers=answers)
+    assert (result.output, result.usage.requests) == (15, 15)

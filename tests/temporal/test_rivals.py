@@ -5,6 +5,7 @@ import pytest
 
 from loopwright import (
     BestOf,
+    CycleFlow,
     Fallback,
     LoopwrightError,
     MapFlow,
@@ -15,6 +16,7 @@ from loopwright import (
     ask,
     supervise,
 )
+from loopwright.core.journal import loop_checkpoints
 from loopwright.temporal import Worker
 
 pytestmark = [pytest.mark.anyio, pytest.mark.services]
@@ -87,3 +89,49 @@ async def test_a_question_is_listed_once_and_the_run_is_erased_with_its_caller(s
     assert [run.status for run in await store.runs()] == ["finished", "finished"]
     await store.erase(tags={"user": "ann"})
     assert await store.runs() == []
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("first", ["local", "remote"])
+async def test_a_local_step_and_a_remote_flows_are_one_effect(site, fleet, store, first, is_stored):
+    paid = []
+    run = {"store": store, "run_id": "job"} if is_stored else {}
+    rivals = [SequentialFlow([paying(paid), lose]), fleet.flow("order")]
+    flow = Fallback([*(rivals if first == "local" else rivals[::-1]), paying(paid, "by_post")])
+    async with Worker({"order": paying(paid) >> lose}, **site):
+        result = await flow.call("A-1", **run)
+        assert not is_stored or (await flow.call("A-1", **run)).output == "A-1"
+    assert paid == [("pay", "A-1"), ("by_post", "A-1")]
+    assert "'pay' is at_most_once, and another attempt" in str(result.steps[1].error)
+
+
+@pytest.mark.parametrize("first", ["local", "remote"])
+async def test_a_race_between_a_local_step_and_a_remote_flow_pays_once(site, fleet, first):
+    paid = []
+
+    async def dawdle(order):
+        await anyio.sleep(0.05)
+        return order
+
+    rivals = [paying(paid) >> dawdle, fleet.flow("order")]
+    async with Worker({"order": paying(paid) >> str}, **site):
+        contest = BestOf(Race(rivals if first == "local" else rivals[::-1]), n=2, judge=len)
+        result = await contest.call("A-1")
+    assert (result.output, paid) == ("A-1", [("pay", "A-1")])
+
+
+async def test_the_runs_of_an_endless_callers_old_cycles_are_pruned(
+    site, fleet, store, monkeypatch
+):
+    for name, value in {"CALLS": 1, "ROUNDS": 3, "SHARE": 1000}.items():
+        monkeypatch.setattr(loop_checkpoints, name, value)
+
+    async def gate(number):
+        return await ask("Next?", int) if number == 4 else number
+
+    caller = CycleFlow([fleet.flow("count"), gate], cycles=5)
+    async with Worker({"count": as_agent(lambda number: number + 1) >> int}, **site):
+        with pytest.raises(Paused):
+            await caller.call(0, store=store, run_id="job")
+        assert (await store.prune(older_than=0)).runs == 3
+        assert (await caller.resume("job", store=store, human=lambda _: 10)).output == 11

@@ -30,10 +30,11 @@ _HAS_ENDED = """
         SELECT 1 FROM loopwright_questions
         WHERE run = {run}.number AND state IN ('open', 'answered'))
 """
-# A run inside another stays as long as that one does, whose resume would otherwise repeat it.
+_ENDED = _HAS_ENDED.format(run="r")
+# A run inside another stays as long as its step does, whose replay would otherwise repeat it.
 # Earlier releases did not note which run that was, so theirs stay if any may have been.
 _IS_OLD = f"""
-    r.updated < ? AND {_HAS_ENDED.format(run="r")}
+    r.updated < ? AND {_ENDED}
     AND NOT EXISTS (SELECT 1 FROM loopwright_runs o WHERE o.id = r.inside)
     AND (r.indexed = 1 OR NOT EXISTS (
         SELECT 1 FROM loopwright_runs o
@@ -63,12 +64,13 @@ class Retention:
         await self._index(store)
         [(before,)] = await self._pool.select("SELECT {now} - ?", seconds)
         runs = await self._prune_runs(before)
+        if entries := await self._prune_cycles(store, before):
+            runs += await self._prune_runs(before)  # that were inside those cycles
         memories = await self._prune_memories(before)
-        entries = await self._prune_cycles(store, before)
         return Pruned(runs, len(memories), entries), memories
 
     async def _prune_cycles(self, store: Store, before: float) -> int:
-        """Remove what the checkpoints of the remaining runs have made needless, with its events."""
+        """Remove what the runs' checkpoints have made needless, with its events."""
 
         def remove(
             db: Connection, name: str, created: float, ranges: Sequence[tuple[int, int]]
@@ -76,6 +78,7 @@ class Retention:
             sql = "SELECT number FROM loopwright_runs WHERE id = ? AND created = ?"
             count = 0
             for (run,) in db.execute(sql, (name, created)).fetchall():
+                self._let_inner_runs_go(db, run, name, ranges)
                 for after, through in ranges:
                     count += db.execute(
                         "DELETE FROM loopwright_entries "
@@ -91,8 +94,8 @@ class Retention:
             return count
 
         with_checkpoint = (
-            "SELECT id, created FROM loopwright_runs WHERE created < ? AND EXISTS (SELECT 1 FROM "
-            f"loopwright_entries WHERE run = number AND {self._pool.database.same_key})"
+            "SELECT id, created FROM loopwright_runs r WHERE created < ? AND EXISTS (SELECT 1 FROM "
+            f"loopwright_entries WHERE run = r.number AND {self._pool.database.same_key})"
         )
         removed = 0
         for name, created in await self._pool.select(with_checkpoint, before, LATEST):
@@ -100,6 +103,20 @@ class Retention:
                 work = partial(remove, name=name, created=created, ranges=ranges)
                 removed += await self._pool.write(work)
         return removed
+
+    def _let_inner_runs_go(
+        self, db: Connection, outer: int, name: str, ranges: Sequence[tuple[int, int]]
+    ) -> None:
+        """Untie from a run the ended runs of the steps in these ranges, so that they are pruned."""
+        entry = f"FROM loopwright_entries WHERE run = ? AND {self._pool.database.same_key}"
+        inner = f"SELECT number, id FROM loopwright_runs r WHERE inside = ? AND {_ENDED}"
+        for number, inner_name in db.execute(inner, (name,)).fetchall():
+            for (body,) in db.execute(f"SELECT body {entry}", (number, HEADER)).fetchall():
+                step = load(unescape(inner_name), HEADER, body).get("inside_at", "")
+                found = db.execute(f"SELECT position {entry}", (outer, step)).fetchall()
+                if any(after < at <= through for (at,) in found for after, through in ranges):
+                    sql = "UPDATE loopwright_runs SET inside = NULL WHERE number = ?"
+                    db.execute(sql, (number,))
 
     async def _prune_runs(self, before: float) -> int:
         sql = f"SELECT number, id FROM loopwright_runs r WHERE number > ? AND {_IS_OLD}"

@@ -21,7 +21,7 @@ from ..core.journal.format.entries import Entry, ending_to_json, load, restore_e
 from ..core.journal.history import WANTS_HISTORY, history_to_json, restore_history
 from ..core.journal.journal import JOURNAL
 from ..core.journal.reader import each_entry
-from ..core.journal.rivals import RIVALS_TAG, place_among_rivals
+from ..core.journal.rivals import RIVALS_TAG, place_among_rivals, refuse_if_started
 from ..core.journal.store import RunInfo, Store
 from ..core.journal.stored import StoredRun, read_run
 from ..core.journal.submit import create_run, hand_in, when_free
@@ -29,6 +29,7 @@ from ..core.kernel.call import Call
 from ..core.kernel.effects import effect
 from ..core.kernel.failure import mark_of
 from ..core.kernel.idempotency import idempotency_key, key_of_place
+from ..core.kernel.once import note_run_elsewhere
 from ..core.layers.budget import METERS
 from ..core.layers.cache import CACHE
 from ..core.runtime.tasks import uninterrupted
@@ -143,6 +144,10 @@ class _RemoteRun:
         self._refusal: BudgetExceeded | None = None  # that this very call has met
         self._is_abandoned = False
         self._goes_on = False  # although the run has finished
+        self._taken = note_run_elsewhere(call, self._refuse_if_started)
+
+    async def _refuse_if_started(self, name: str) -> None:
+        await refuse_if_started(self._store, self.id, name, is_at_work=not self._call.done)
 
     async def advance(self, answers: Mapping[str, Any], _: object) -> Entry:
         """Follow the run until it ends or pauses, and return which, as JSON."""
@@ -257,7 +262,8 @@ class _RemoteRun:
         outer = JOURNAL.of(self._call)
         if outer is not None and outer.store.identity == self._store.identity:
             marks["inside"] = outer.run_id  # so that it is erased with that run, and pruned after
-        if place := place_among_rivals(self._call):
+            marks["inside_at"] = self._call.recorder and self._call.recorder.key
+        if place := place_among_rivals(self._call, self._taken):
             marks["rivals"] = place
             tags[RIVALS_TAG] = place["tag"]
         return tags, marks

@@ -4,19 +4,24 @@ In one run, alternatives share a start (see `kernel/once.py`). These runs share 
 each can write only its own journal. So a run writes that it *wants* a start, and then reads the
 others' journals. Of two that want it at once, at least one sees the other. The one with the later
 id gives way, and the other waits to hear that it has.
+
+An alternative may also be steps of the caller's own process: see `RunElsewhere`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import anyio
 
 from ..kernel.call import Call
 from ..kernel.once import Route, are_rivals, position_of
-from ..values.errors import LoopwrightError
+from ..values.errors import LoopwrightError, UnknownRunError
 from ..values.snapshot import fingerprint
 from .format.entries import HEADER, Entry
+from .store import Store
 from .stored import find_entry
 
 if TYPE_CHECKING:
@@ -26,30 +31,57 @@ RIVALS_TAG = "loopwright.rivals"
 PATIENCE = 5.0  # seconds, after which a run that has not given way is taken to have died starting
 
 
-def place_among_rivals(call: Call) -> Entry | None:
+def place_among_rivals(call: Call, taken: Iterable[str]) -> Entry | None:
     """Return the `rivals` field for the header of a run that stands for this call."""
     route, branches = position_of(call)
     if not route:
         return None
     # The items of a map are no rivals of each other, so each has a tag of its own.
-    return {"tag": fingerprint([next(iter(route)), branches])[:32], "route": route}
+    tag = fingerprint([next(iter(route)), branches])[:32]
+    return {"tag": tag, "route": route, "taken": sorted(taken)}
+
+
+def _key_of(name: str) -> str:
+    return f"#start-{fingerprint(name)[:24]}"
+
+
+def _not_again(name: str, rival: str) -> LoopwrightError:
+    # No ConfigError, which would also end the alternative that has the start.
+    return LoopwrightError(
+        f"{name!r} is at_most_once, and another attempt, {rival} first, so it does not start "
+        "again. Put the Fallback, Race or BestOf inside the workers' flow. If the two are "
+        "different effects, name them apart."
+    )
+
+
+async def refuse_if_started(store: Store, run_id: str, name: str, *, is_at_work: bool) -> None:
+    """Fail a step of the caller's, if a rival's run has started one of its name or still may."""
+    with suppress(UnknownRunError):
+        is_at_work |= (await store.run(run_id)).status in ("pending", "running")
+    if is_at_work:
+        raise LoopwrightError(
+            f"{name!r} is at_most_once, and does not start while another attempt, run {run_id!r}, "
+            "is at work on a worker and may start it too. Put the Fallback, Race or BestOf inside "
+            "the workers' flow, or this step after it."
+        )
+    if (await find_entry(store, run_id, _key_of(name)) or {}).get("start", "left") != "left":
+        raise _not_again(name, f"run {run_id!r}, has come to it")
 
 
 async def take_start(journal: Journal, call: Call) -> None:
     """Fail the call, unless this run is the one that may start effects of its name."""
-    key = f"#start-{fingerprint(call.agent.name)[:24]}"
+    name = call.agent.name
+    if name in journal.header["rivals"].get("taken", ()):
+        raise _not_again(name, "in the process that called this run, has come to it")
+    key = _key_of(name)
     async with journal.starting:
         if (await journal.peek(key) or {}).get("start") == "taken":
             return
         await journal.write(key, {"start": "wanted"})
         ahead = await _run_ahead(journal, key)
         await journal.write(key, {"start": "left" if ahead else "taken"})
-    if ahead:  # no ConfigError, which would also end the alternative that has the start
-        raise LoopwrightError(
-            f"{call.agent.name!r} is at_most_once, and another attempt, run {ahead!r}, has come to "
-            "it first, so it does not start again. Put the Fallback, Race or BestOf inside the "
-            "workers' flow. If the two are different effects, name them apart."
-        )
+    if ahead:
+        raise _not_again(name, f"run {ahead!r}, has come to it")
 
 
 async def _run_ahead(journal: Journal, key: str) -> str | None:

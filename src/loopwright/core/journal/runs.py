@@ -50,7 +50,7 @@ from .lines import LINE
 from .news import Correspondent
 from .notices import notice_key
 from .questions import listing_of, question_to_json
-from .record import place_in
+from .record import place_in, record_above
 from .recorder import line_of_new_task
 from .seals import empty_aborted_run
 from .skipped import admit_if_skipped
@@ -249,6 +249,8 @@ async def _open(
         correspondent.notify(notice_key("memory", header["memory"]), {})
     if outer and not journal.header and outer.store.identity == store.identity:
         correspondent.notify(notice_key("inside", outer.run_id), {})
+        if (step := record_above(call, outer)) is not None:
+            header["inside_at"] = step.key  # it may be pruned once that step has been
     if header != journal.header:
         journal.header = header
         journal.note(HEADER, header)

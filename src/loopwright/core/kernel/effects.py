@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import anyio.lowlevel
 
 from ..runtime.tasks import uninterrupted
 from .call import Call, Lane
-from .once import AT_MOST_ONCE, Claim, Once, Start, take_over
+from .once import AT_MOST_ONCE, Claim, Once, Start, take_over, unless_started_elsewhere
 from .protocols import Codec, Decision, Effect, Final
 from .scope import Key
 
@@ -45,7 +46,11 @@ def effect(
 
     With `once`, neither a resume nor another attempt starts it again. `True` is `at_most_once`.
     """
-    rule = AT_MOST_ONCE if once is True else once or None
+    rule = None
+    if once:
+        rule = AT_MOST_ONCE if once is True else once
+        if not rule.is_approval:
+            work = partial(unless_started_elsewhere, call, work)
     if AROUND_EFFECTS in call.scope and (around := AROUND_EFFECTS.of(call)) is not None:
         return around(call, Effect(work, given, tag, codec, rule, wait, final), _perform)
     if call.recorder is not None:

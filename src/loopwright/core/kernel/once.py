@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
@@ -46,6 +46,7 @@ class Start:
 
     id: str
     about: str = ""  # what it was started with, in words for a model
+    name: str = ""  # of its step or tool
     claims: list[Route] = field(default_factory=list)
     told: list[Route] = field(default_factory=list)  # the alternatives that were told of it
     tries: int = 0  # over one only if a person has said RUN_AGAIN
@@ -137,6 +138,7 @@ class Series:
         self._outer = outer
         self._starts: dict[str, dict[int, list[Start]]] = {}  # by mark, and then by alternative
         self.known: dict[str, Start] = {}  # by id. Only the outermost series keeps them.
+        self.elsewhere: list[RunElsewhere] = []  # likewise
 
     def enter(self, scoped: Scoped, number: int) -> None:
         """Make a call or a branch the alternative with this number."""
@@ -167,6 +169,7 @@ class Series:
             stored = entry["claim"]
             start = known.setdefault(stored["start"], Start(stored["start"]))
             start.claims.append(stored["route"])
+            start.name = entry.get("name", start.name)
             self.add(start, stored["marks"], stored["route"][self.id])
             is_answered = entry["state"] == "done" and stored["tries"] == start.tries
             if stored["tries"] > start.tries or (is_answered and start.is_from_earlier_run):
@@ -175,6 +178,21 @@ class Series:
                 start.about = stored["about"]
                 start.is_from_earlier_run = True
                 start.entry = entry if entry["state"] in ("done", "failed", "collected") else None
+
+
+class RunElsewhere(NamedTuple):
+    """A call in a series whose work is a run in another process, with starts of its own.
+
+    That run cannot ask this process anything, so whichever came first has the right to a start.
+
+    Attributes:
+        taken: The names of the starts that other alternatives had made here when the call began.
+        refuse: Raises if the run has started an effect of this name, or still may.
+    """
+
+    route: Route
+    taken: frozenset[str]
+    refuse: Callable[[str], Awaitable[None]]
 
 
 class _Position(NamedTuple):
@@ -201,6 +219,32 @@ def are_rivals(one: Route, other: Route) -> bool:
     return any(one.get(series, number) != number for series, number in other.items())
 
 
+def note_run_elsewhere(call: Call, refuse: Callable[[str], Awaitable[None]]) -> frozenset[str]:
+    """Make the call a `RunElsewhere` if it lies in a series, and return its `taken`."""
+    if not (alternatives := _POSITION.of(call).alternatives):
+        return frozenset()
+    outermost, (route, _) = alternatives[0][0], position_of(call)
+    for series, _ in alternatives:
+        series.load(outermost.known)
+    starts = (start for start in outermost.known.values() if start.tries)
+    taken = frozenset(
+        start.name for start in starts if all(are_rivals(each, route) for each in start.claims)
+    )
+    outermost.elsewhere.append(RunElsewhere(route, taken, refuse))
+    return taken
+
+
+async def unless_started_elsewhere(
+    call: Call, work: Callable[[Any], Awaitable[Any]], given: Any
+) -> Any:
+    """Do an at-most-once effect's work, unless another alternative's run has the right to it."""
+    alternatives, name = _POSITION.of(call).alternatives, call.agent.name
+    for run in alternatives[0][0].elsewhere if alternatives else ():
+        if name not in run.taken and are_rivals(run.route, position_of(call)[0]):
+            await run.refuse(name)
+    return await work(given)
+
+
 def enter_branch(branch: Scoped, number: int) -> None:
     """Note a branch that does its own share of the work, as a map's item does."""
     alternatives, branches = _POSITION.of(branch)
@@ -219,7 +263,7 @@ class Claim:
         self._known = alternatives[0][0].known
         for series, _ in alternatives:
             series.load(self._known)
-        name = call.agent.name
+        name = self._name = call.agent.name
         given = call.message if once.given is None else once.given
         tree, digest = capture(given)
         # The marks by which a start is found. A name may be long, so each is a short hash.
@@ -257,7 +301,9 @@ class Claim:
 
     def take(self, start: Start | None, start_id: str) -> Start:
         """Claim `start`, or else the one with this id, which is made if it is new."""
-        start = start or self._known.setdefault(start_id, Start(start_id, self._once.about))
+        start = start or self._known.setdefault(
+            start_id, Start(start_id, self._once.about, self._name)
+        )
         if self._route not in start.claims:
             start.claims.append(self._route)
             for series, number in self._alternatives:
