@@ -158,14 +158,17 @@ async def test_a_function_ends_as_the_agent_whose_unfinished_output_it_returns()
     assert (result.completed, send.sent) == (False, ["rude draft"])
 
 
-async def test_a_model_is_told_that_a_tools_draft_is_unfinished(tmp_path):
+@pytest.mark.parametrize(
+    ("observer", "told"), [(reject, "draft did not finish"), (lambda _: "Be kinder.", "rude draft")]
+)
+async def test_a_model_is_told_if_a_tools_draft_was_rejected(observer, told, tmp_path):
     async def draft() -> str:
-        return (await rude().call("x")).output
+        return (await rude(observer=observer).call("x")).output
 
     model = ScriptedModel(lambda request: "Sorry." if request.messages[1:] else tool_call("draft"))
     async for result in every_way(LLMAgent(model=model, tools=[draft]), tmp_path):
         assert result.output == "Sorry."
-        assert "draft did not finish" in result.state.messages[-2].text
+        assert result.state.messages[-2].text.startswith(told)
 
 
 def short():

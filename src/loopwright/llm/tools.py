@@ -18,7 +18,7 @@ from ..core.values.cached import cached_property
 from ..core.values.errors import ConfigError
 from ..core.values.hints import first_parameter
 from ..core.values.messages import ToolCall
-from ..core.values.result import Result
+from ..core.values.result import Result, is_usable
 from ..core.values.text import name_of
 from ..core.workspace import files_of
 from ..models.protocol import ToolSpec
@@ -200,8 +200,10 @@ class _FunctionTool(_LocalTool):
         if isinstance(returned, Result) and returned.span.is_call:  # not the tool's own making
             return self._finished(returned)
         if (call := CURRENT.get()) is not None and call.held is not None:
-            call.keep(call.unwrap(returned))  # it may be the output of an unfinished agent
-            return self._finished(call.result).output
+            returned = call.unwrap(returned)  # it may be an agent's rejected or missing work
+            call.keep(returned)
+            if not is_usable(call.result):
+                self._finished(call.result)
         return returned
 
 
