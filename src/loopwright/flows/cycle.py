@@ -195,6 +195,7 @@ class CycleFlow(Flow[In, Out]):
     async def _go_round(self, context: FlowContext, rounds: Rounds, message: Any) -> None:
         take_messages = context.claim_messages() if rounds.rules.cycles > 1 else None
         is_reviewed = self._is_checked or self._has_cycle_hooks
+        may_stop_early = is_reviewed or self._rules.patience is not None
         # Each half has the budget's deadline, so that a finished draft survives it.
         write = context.timed(self._write_on_resume if context.is_resumed else self._write)
         review = context.timed(self._review)
@@ -207,7 +208,8 @@ class CycleFlow(Flow[In, Out]):
                 message = rounds.draft
             if take_messages is not None and rounds.can_go_on:
                 rounds.steer(await take_messages())
-            if rounds.stop_reason() is not None and cycle.number >= _recorded_cycles(context):
+            may_stop = may_stop_early or not rounds.can_go_on
+            if may_stop and rounds.stop_reason() and cycle.number >= _recorded_cycles(context):
                 break
             if self._observer is not None:
                 message = rounds.feedback

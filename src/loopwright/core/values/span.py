@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterable, Sequence
 from copy import copy
 from enum import StrEnum
+from itertools import filterfalse
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from .history import CycleRecord
@@ -155,8 +157,8 @@ class Span:
     def forget_steps(self, count: int, descendants_left: int) -> None:
         """Drop the oldest children, but not the fact that one of them was unfinished."""
         steps = self.steps()
-        for step in steps[:count]:
-            if not step.completed and step.span.is_work and not step.span.interrupted:
+        for step in filterfalse(attrgetter("completed"), steps[:count]):
+            if step.span.is_work and not step.span.interrupted:
                 self.forgot_unfinished = True
         del steps[:count]
         self.descendants = descendants_left
