@@ -15,12 +15,16 @@ from pathlib import Path
 
 from loopwright import (
     END,
+    Allow,
     Budget,
+    Cache,
     CycleFlow,
     Graph,
+    Guard,
     Image,
     LLMAgent,
     MapFlow,
+    Memory,
     Message,
     SequentialFlow,
     ToolCall,
@@ -185,6 +189,46 @@ async def picture_chat(n: int, place: Place) -> dict[str, float]:
     return await chat(n, place, picture_bytes=30_000)
 
 
+async def cached_chat(n: int, place: Place) -> None:
+    agent = LLMAgent(name="chat", model=Wordy())
+    for mode, requests in (("refresh", 1), ("replay", 0)):
+        memory, cache = Memory(), Cache(place.folder / f"replies-{n}", mode)
+        for _ in range(n):
+            result = await agent.call("Ten bytes." * 20, memory=memory, cache=cache)
+        expect((len(memory["chat"]), result.usage.requests), (2 * n, requests))
+
+
+class Unmetered(Wordy):
+    """Does not say how many tokens it used."""
+
+    async def complete(self, request: Request) -> Reply:
+        return Reply(Message("assistant", "Déjà vu." * 80))
+
+
+async def guessed_chat(n: int, place: Place) -> None:
+    agent, memory = LLMAgent(name="chat", model=Unmetered()), Memory()
+    for _ in range(n):
+        result = await agent.call("Ten bytes." * 20, memory=memory, budget=Budget(tokens=10**8))
+    expect((len(memory["chat"]), result.usage.estimated), (2 * n, True))
+
+
+async def guarded(n: int, place: Place) -> None:
+    flow = Guard(CycleFlow([LLMAgent(model=Unmetered())], cycles=n), output=lambda _: Allow())
+    expect((await flow.call("go")).usage.requests, n)
+
+
+async def records(n: int, place: Place) -> None:
+    """Change a draft of `n` dicts in place, so that each cycle must keep a copy of it."""
+
+    async def rename(draft: list[dict[str, str]]) -> list[dict[str, str]]:
+        draft[0]["name"] += "x"
+        return draft
+
+    draft = [{"name": "", "city": f"city {i}"} for i in range(n)]
+    result = await CycleFlow([rename], cycles=50).call(draft)
+    expect([len(each.draft[0]["name"]) for each in result.history[-2:]], [49, 50])
+
+
 async def stored_cycles(n: int, place: Place, replaying: bool = False) -> None:
     done = 0
 
@@ -259,6 +303,10 @@ SCENARIOS = {
         stored_turns,
         chat,
         picture_chat,
+        cached_chat,
+        guessed_chat,
+        guarded,
+        records,
         stored_cycles,
         replay,
         shuffled,

@@ -83,6 +83,17 @@ async def test_a_draft_that_is_changed_in_place_is_kept_as_it_was_judged():
     assert [record.draft["lines"] for record in result.history] == [[1], [1, 2], [1, 3]]
 
 
+async def test_a_kept_draft_shares_nothing_with_the_draft_and_has_its_shape():
+    part = {"tags": {"a"}, "lines": [[1]]}
+    draft = [part, (part,)]
+    draft.append(draft)
+    kept = (await CycleFlow([lambda _: draft], cycles=1).call("")).history[0].draft
+    part["tags"].clear()
+    part["lines"][0].clear()
+    assert kept[0] == {"tags": {"a"}, "lines": [[1]]}
+    assert kept[1][0] is kept[0] and kept[2] is kept
+
+
 async def test_a_cycle_that_is_cut_short_does_not_spoil_the_draft_before_it():
     def pay(draft):
         return Result(draft, usage=Usage(requests=1))

@@ -3,7 +3,7 @@
 import pytest
 
 from loopwright import CycleFlow, Guard, LLMAgent, MapFlow, Memory, Paused, ask_first
-from loopwright.llm import transcript
+from loopwright.models import estimate
 from loopwright.stores import read_run
 from loopwright.testing import ScriptedModel, tool_call
 
@@ -70,7 +70,7 @@ async def test_a_conversation_is_stored_once_however_often_its_run_pauses(store,
 
 async def test_a_chats_turn_is_flat_and_forgets_with_its_memory(store, monkeypatch):
     measured = []
-    monkeypatch.setattr(transcript, "message_tokens", lambda each: measured.append(each) or 1)
+    monkeypatch.setattr(estimate, "message_tokens", lambda each: measured.append(each) or 1)
     model = ScriptedModel(lambda _: LONG)
     chat, memory = LLMAgent(name="chat", model=model), store.memory("ann")
     for turn in range(30):

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any, NamedTuple, overload
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from operator import is_
+from typing import Any, overload
+from weakref import WeakValueDictionary
 
 from ..core.layers.memory.conversation import Conversation
-from ..core.layers.memory.memory import Memory
+from ..core.layers.memory.memory import log_of
 from ..core.values.messages import Message
-from ..models.estimate import message_tokens
+from ..models.estimate import conversation_tokens
+from ..models.tally import Tallied, Tallies
 
 
-class MessagesSoFar(Sequence[Message]):
+class MessagesSoFar(Tallied):
     """The messages that a transcript held at one moment. It reads like a list."""
 
     __slots__ = ("_length", "_transcript")
@@ -21,6 +23,7 @@ class MessagesSoFar(Sequence[Message]):
     def __init__(self, transcript: Transcript) -> None:
         self._transcript = transcript
         self._length = len(transcript.messages)
+        self.tallies = transcript.tallies
 
     def __len__(self) -> int:
         return self._length
@@ -47,20 +50,12 @@ class MessagesSoFar(Sequence[Message]):
         return list, (list(self),)  # a copy must not carry what was said later
 
 
-class _Size(NamedTuple):
-    """How large the first messages of a conversation are. It holds none, so it keeps no text."""
-
-    messages: int
-    tokens: int
-    last: tuple[int, int]  # tells whether the last of them is still in its place
-
-
 class Transcript:
     """An append-only list of messages, written by one call at a time."""
 
     def __init__(self, messages: Iterable[Message]) -> None:
         self.messages = list(messages)
-        self._counted = self._tokens = 0
+        self.tallies: Tallies = {}
         self._ended_as: tuple[Message, ...] = ()
 
     @classmethod
@@ -73,22 +68,21 @@ class Transcript:
             return cls(())
         messages = conversation.messages
         transcript = _released.pop(id(messages), None) or cls(messages)
-        if conversation.memory is not None and not transcript._counted:
-            transcript._recall_size(_sizes.setdefault(conversation.memory, {}), conversation.name)
+        if conversation.memory is not None:
+            # Or each turn of a chat would measure all that its memory holds.
+            latest = log_of(conversation.memory).contents.measured
+            if not transcript.tallies and conversation.name in latest:
+                transcript._take_tallies(latest[conversation.name])
+            latest[conversation.name] = transcript
         return transcript
 
-    def _recall_size(self, sizes: dict[str, _Size], name: str) -> None:
-        """Measure only what a memory has gained, or each turn of a chat would measure it all."""
-        if not self.messages:
-            return
-        size = sizes.get(name)
-        if size and size.messages <= len(self.messages):
-            last = self.messages[size.messages - 1]
-            if (id(last), hash(last.text)) == size.last:
-                self._counted = size.messages
-                self._tokens = size.tokens
-        last = self.messages[-1]
-        sizes[name] = _Size(len(self.messages), self.tokens, (id(last), hash(last.text)))
+    def _take_tallies(self, other: Transcript) -> None:
+        """Go on from another's totals, if the messages that they cover are the very same."""
+        tallies = other.tallies.copy()
+        covered = max((count for count, _ in tallies.values()), default=0)
+        start = self.messages[:covered]
+        if len(start) == covered and all(map(is_, start, other.messages)):
+            self.tallies.update(tallies)
 
     def release(self) -> tuple[Message, ...]:
         """Return its messages. The call that starts from this very tuple may write on."""
@@ -99,10 +93,7 @@ class Transcript:
     @property
     def tokens(self) -> int:
         """A guess at its size. Each message is measured once."""
-        self._tokens += sum(map(message_tokens, self.messages[self._counted :]))
-        self._counted = len(self.messages)
-        return self._tokens
+        return conversation_tokens(MessagesSoFar(self))
 
 
 _released: WeakValueDictionary[int, Transcript] = WeakValueDictionary()
-_sizes: WeakKeyDictionary[Memory, dict[str, _Size]] = WeakKeyDictionary()

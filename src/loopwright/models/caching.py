@@ -33,13 +33,14 @@ from ..core.layers.withholding import once_passed
 from ..core.values.errors import CacheMissError, StoreError
 from ..core.values.messages import Message, message_from_json, message_to_json
 from ..core.values.redaction import redact_plain, secrets_in
-from ..core.values.snapshot import fingerprint
+from ..core.values.snapshot import LONG_LIST, ListHash, fingerprint
 from ..core.values.text import shorten, to_plain
 from ..core.values.warnings import warn
 from .cache_misses import miss_error
 from .exchange import Exchange
 from .protocol import Reply
 from .report import publish_whole
+from .tally import tally
 
 # An entry shows enough of its request to explain a miss. All of it would grow with a conversation.
 _SHOWN_MESSAGES = 4
@@ -48,18 +49,24 @@ _SHORTEST_SECRET = 12
 
 
 class CacheKey(NamedTuple):
-    """All that decides a reply: what is `sent`, whose hash names the entry, and the `server`."""
+    """All that decides a reply: what is `sent`, whose hash names the entry, and the `server`.
+
+    A long conversation is in `sent` only as its hash. `ending` is what an entry shows of it.
+    """
 
     exchange: Exchange
     sent: dict[str, Any]
     server: str
+    ending: list[Any]
 
     def for_sample(self, sample: list[str]) -> CacheKey:
         return self._replace(sent=self.sent | {"sample": sample})
 
 
 def cache_key(exchange: Exchange, sample: list[str], server: str = "") -> CacheKey:
-    return CacheKey(exchange, _sent(exchange, sample), server or _server(exchange))
+    messages, ending = _conversation(exchange.request.messages)
+    sent = _sent(exchange, sample, messages)
+    return CacheKey(exchange, sent, server or _server(exchange), ending)
 
 
 async def cached_reply(
@@ -87,7 +94,7 @@ def find_reply(cache: Cache, keys: Sequence[CacheKey]) -> tuple[Exchange, Reply]
     """Return the reply that one of the fallback models gave to this request before."""
     if cache.mode == "refresh":
         return None
-    for exchange, sent, server in keys:
+    for exchange, sent, server, _ in keys:
         name, entry = _find(cache, fingerprint(sent), server)
         if entry is not None:
             try:
@@ -99,9 +106,7 @@ def find_reply(cache: Cache, keys: Sequence[CacheKey]) -> tuple[Exchange, Reply]
 
 async def miss(cache: Cache, key: CacheKey) -> CacheMissError:
     """Return the error for a request that a replay cannot answer."""
-    return await anyio.to_thread.run_sync(
-        miss_error, cache, key.exchange.call.path, _shown(key.sent)
-    )
+    return await anyio.to_thread.run_sync(miss_error, cache, key.exchange.call.path, _shown(key))
 
 
 def _server(exchange: Exchange) -> str:
@@ -136,7 +141,7 @@ def holds_key(exchange: Exchange, reply: Reply) -> bool:
 
 def record_reply(cache: Cache, key: CacheKey, reply: Reply) -> None:
     """Keep a reply, unless it repeats a key. Hiding the key would change the answer."""
-    exchange, sent, server = key
+    exchange, sent, server, _ = key
     if holds_key(exchange, reply):
         warn(
             f"A reply of {exchange.model.name} holds a key, and so is not cached. "
@@ -148,11 +153,11 @@ def record_reply(cache: Cache, key: CacheKey, reply: Reply) -> None:
     name = fingerprint(sent)
     with suppress(StoreError):  # a damaged entry, which a refresh replaces
         name, _ = _find(cache, name, server)
-    entry = {"request": _shown(sent), "server": server, "reply": message} | usage
+    entry = {"request": _shown(key), "server": server, "reply": message} | usage
     once_passed(exchange.call, partial(write_entry, cache, name, entry))
 
 
-def _sent(exchange: Exchange, sample: list[str]) -> dict[str, Any]:
+def _sent(exchange: Exchange, sample: list[str], messages: Any) -> dict[str, Any]:
     """Return all that decides the reply. Its hash is the entry's key, so it must never change."""
     request = exchange.request
     fields = {
@@ -162,14 +167,43 @@ def _sent(exchange: Exchange, sample: list[str]) -> dict[str, Any]:
         "system": request.system,
         "tools": to_plain(request.tools),
         "output_schema": to_plain(request.output_schema),
-        "messages": _with_numbered_ids(request.messages),
+        "messages": messages,
     }
     return {name: value for name, value in fields.items() if value}
 
 
-def _with_numbered_ids(messages: Iterable[Message]) -> list[Any]:
-    """Number the ids of tool calls, which are made up anew in every run."""
-    ids: dict[str, str] = {}
+class _Hashed(NamedTuple):
+    """The first messages of a conversation, and the numbers of the tool calls in them."""
+
+    hash: ListHash
+    ids: dict[str, str]
+
+
+def _add_messages(hashed: _Hashed, messages: Sequence[Message]) -> _Hashed:
+    ids = hashed.ids.copy()
+    return _Hashed(hashed.hash.plus(_with_numbered_ids(messages, ids)), ids)
+
+
+def _conversation(messages: Sequence[Message]) -> tuple[Any, list[Any]]:
+    """Return a value with the conversation's hash, and its last messages after a summary."""
+    count = len(messages) - _SHOWN_MESSAGES
+    whole: Any
+    earlier: Any
+    if count < LONG_LIST:
+        whole = _with_numbered_ids(messages, {})
+        earlier, last = whole[:-_SHOWN_MESSAGES], whole[-_SHOWN_MESSAGES:]
+    else:
+        hashed = tally(messages, _add_messages, _Hashed(ListHash(), {}), but_last=_SHOWN_MESSAGES)
+        earlier = hashed.hash.stand_in
+        last = _with_numbered_ids(messages[count:], hashed.ids.copy())
+        whole = hashed.hash.plus(last).stand_in
+    if not earlier:
+        return whole, last
+    return whole, [f"{count} earlier messages, with the hash {fingerprint(earlier)[:8]}", *last]
+
+
+def _with_numbered_ids(messages: Iterable[Message], ids: dict[str, str]) -> list[Any]:
+    """Number the ids of tool calls, which are made up anew in every run. `ids` gains new ones."""
 
     def numbered(call_id: str) -> str:
         return ids.setdefault(call_id, str(len(ids) + 1))
@@ -184,11 +218,8 @@ def _with_numbered_ids(messages: Iterable[Message]) -> list[Any]:
     return found
 
 
-def _shown(sent: dict[str, Any]) -> CacheEntry:
-    messages = sent.get("messages", [])
-    if earlier := messages[:-_SHOWN_MESSAGES]:
-        summary = f"{len(earlier)} earlier messages, with the hash {fingerprint(earlier)[:8]}"
-        sent = sent | {"messages": [summary, *messages[-_SHOWN_MESSAGES:]]}
+def _shown(key: CacheKey) -> CacheEntry:
+    sent = key.sent | {"messages": key.ending} if key.ending else key.sent
     return dict(_abridged(redact_plain(sent)))
 
 

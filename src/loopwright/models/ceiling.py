@@ -11,8 +11,9 @@ import logging
 import re
 import unicodedata
 from base64 import b64decode
+from collections.abc import Sequence
 from io import BytesIO
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio.to_thread
 
@@ -20,6 +21,7 @@ from ..core.values.messages import File, Message
 from .base import ModelBase, listing_of
 from .estimate import is_text
 from .protocol import Request
+from .tally import tally
 
 # What we do not see: a chat template's own system prompt, and a provider's explanation of tools.
 _TEMPLATE = 128
@@ -59,20 +61,36 @@ async def most_input_tokens(model: ModelBase, request: Request) -> int:
         total += _TOOL_PROMPT + sum(map(_json_size, schemas))
     for tool in request.tools:
         total += _ROUND_PART + _json_size([tool.name, tool.description, tool.parameters])
-    for message in request.messages:
-        total += _message_size(message) + picture * len(message.images)
-        for file in message.files:
-            tokens = await _file_tokens(file, picture)
-            if tokens is None:  # it could fill the window
-                tokens = listed or model.context_window or _LONGEST_WINDOW
-            total += _ROUND_PART + _json_size(file.name) + tokens
+    said = tally(request.messages, _add_messages, _Said())
+    total += said.size + picture * said.images
+    for file in said.files:
+        tokens = await _file_tokens(file, picture)
+        if tokens is None:  # it could fill the window
+            tokens = listed or model.context_window or _LONGEST_WINDOW
+        total += _ROUND_PART + _json_size(file.name) + tokens
     return min(total, listed or total)
 
 
 def has_sound(request: Request) -> bool:
     """Say whether some of a request's input may be billed at the rate for sound."""
-    files = (file for message in request.messages for file in message.files)
+    files = tally(request.messages, _add_messages, _Said()).files
     return any(file.media_type.startswith(("audio/", "video/")) for file in files)
+
+
+class _Said(NamedTuple):
+    """What is in a conversation. The cost of its pictures and files depends on the model."""
+
+    size: int = 0
+    images: int = 0
+    files: tuple[File, ...] = ()
+
+
+def _add_messages(said: _Said, messages: Sequence[Message]) -> _Said:
+    return _Said(
+        said.size + sum(map(_message_size, messages)),
+        said.images + sum(len(message.images) for message in messages),
+        said.files + tuple(file for message in messages for file in message.files),
+    )
 
 
 def _size(text: str) -> int:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ..core.values.messages import File, Message
 from .protocol import Request
+from .tally import tally
 
 _BYTES_PER_TOKEN = 4
 _BYTES_PER_PAGE = 50_000
@@ -59,6 +60,15 @@ def message_tokens(message: Message) -> int:
     return 4 + _message_size(message) // _BYTES_PER_TOKEN + 1_000 * _pictures(message)
 
 
+def conversation_tokens(messages: Sequence[Message]) -> int:
+    """Guess the tokens in a conversation."""
+    return tally(messages, _add_tokens, 0)
+
+
+def _add_tokens(total: int, messages: Sequence[Message]) -> int:
+    return total + sum(map(message_tokens, messages))
+
+
 def reply_tokens(message: Message) -> int:
     """Guess the output tokens that a reply took, its reasoning included."""
     unsent = 0 if message.provider_data else _size(message.reasoning)
@@ -78,7 +88,7 @@ def request_tokens(request: Request) -> int:
         size += len(tool.name) + _size(tool.description) + _json_size(tool.parameters)
     if request.output_schema is not None:
         size += _json_size(request.output_schema)
-    return size // _BYTES_PER_TOKEN + sum(map(message_tokens, request.messages))
+    return size // _BYTES_PER_TOKEN + conversation_tokens(request.messages)
 
 
 def output_limit(request: Request) -> int | None:

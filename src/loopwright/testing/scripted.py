@@ -19,7 +19,7 @@ from ..core.values.messages import Message, ToolCall
 from ..core.values.usage import Usage
 from ..models.base import ModelBase, ModelOptions, as_given
 from ..models.choose import ModelChoice, Models, as_models, overridden
-from ..models.estimate import message_tokens, output_limit
+from ..models.estimate import conversation_tokens, message_tokens, output_limit
 from ..models.protocol import Model, Reply, Request
 
 _WORDS = re.compile(r"\s*\S+|\s+")
@@ -88,7 +88,6 @@ class ScriptedModel(ModelBase):
         self.requests: list[Request] = []
         self._ids = count(1)
         self._cut: list[tuple[Request, int, ScriptedReply]] = []  # each with its output limit
-        self._counted: tuple[Sequence[Message], int] = ((), 0)
         if callable(replies):
             self._next: Callable[[Request], Any] = replies
         elif isinstance(replies, Iterable) and not isinstance(replies, str | dict):
@@ -173,19 +172,7 @@ class ScriptedModel(ModelBase):
         return None
 
     def _input_tokens(self, request: Request) -> int:
-        # A loop's next request is the last one and a little more: count only what is new.
-        seen, tokens = self._counted
-        messages = request.messages
-        if not (0 < len(seen) <= len(messages) and _same_ends(seen, messages)):
-            seen = ()
-            tokens = 0
-        tokens += sum(map(message_tokens, messages[len(seen) :]))
-        self._counted = (messages, tokens)
-        return tokens + len(request.system or "") // 4
-
-
-def _same_ends(start: Sequence[Message], whole: Sequence[Message]) -> bool:
-    return start[0] is whole[0] and start[-1] is whole[len(start) - 1]
+        return conversation_tokens(request.messages) + len(request.system or "") // 4
 
 
 def _as_scripted(value: Any) -> ScriptedReply:

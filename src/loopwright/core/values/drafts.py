@@ -19,13 +19,25 @@ def copy_of(draft: Any) -> Any:
     kind = type(draft)
     if kind in _IMMUTABLE:
         return draft
-    # A chat's history grows in every cycle, and `deepcopy` would take twenty times as long.
-    if kind is list and _IMMUTABLE.issuperset(map(type, draft)):
-        return draft.copy()
     try:
-        return deepcopy(draft)
+        return _copied(draft, {})
     except Exception:
         return draft
+
+
+def _copied(value: Any, memo: dict[int, Any]) -> Any:
+    """Like `deepcopy`, which takes many times as long over a chat's history, in every cycle."""
+    kind = type(value)
+    if kind is not list and kind is not dict:
+        return deepcopy(value, memo)
+    if id(value) in memo:
+        return memo[id(value)]
+    made = memo[id(value)] = value.copy()
+    if not _IMMUTABLE.issuperset(map(type, value if kind is list else value.values())):
+        for key, item in enumerate(value) if kind is list else value.items():
+            if type(item) not in _IMMUTABLE:
+                made[key] = _copied(item, memo)
+    return made
 
 
 def can_be_copied(draft: Any) -> bool:

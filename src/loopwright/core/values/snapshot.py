@@ -27,7 +27,7 @@ from .compact_json import compact_encoder
 from .redaction import names_a_secret
 
 SCALARS = frozenset({str, int, float, bool, type(None)})
-_LONG = 16  # items in a list whose hash is worth resuming
+LONG_LIST = 16  # items in a list whose hash is worth resuming
 _DEEPEST = 100
 _dumps = compact_encoder(sort_keys=True)
 
@@ -92,6 +92,24 @@ def legible(value: Any) -> tuple[Any, bool]:
     """Return a snapshot with bytes as text, and whether it is whole: an iterator shows nothing."""
     copier = _Legible(lean=False)
     return copier.copy(value), copier.is_whole
+
+
+class ListHash:
+    """The hash of a long list of plain values, which needs none of the earlier items to go on."""
+
+    def __init__(self, hasher: Any = None) -> None:
+        self._hasher = hasher or _sha256()()
+
+    def plus(self, items: list[Any]) -> ListHash:
+        hasher = self._hasher.copy()
+        if items:
+            hasher.update(f"{_dumps(snapshot(items))[1:-1]},".encode())
+        return ListHash(hasher)
+
+    @property
+    def stand_in(self) -> dict[str, str]:
+        """A value that `fingerprint` takes for the list, in the top four levels."""
+        return {"<list>": self._hasher.hexdigest()}
 
 
 class _Copier:
@@ -244,7 +262,7 @@ def _digest(tree: Any) -> str:
     try:
         if type(tree) is int:
             text = str(tree)
-        elif type(tree) is list and len(tree) >= _LONG:
+        elif type(tree) is list and len(tree) >= LONG_LIST:
             text = f'{{"<list>":"{_list_digest(tree)}"}}'
         else:
             text = _dumps(tree if type(tree) is str else _condensed(tree, 0))
@@ -266,7 +284,7 @@ def _condensed(tree: Any, depth: int) -> Any:
     """Replace the long lists near the top with their hashes."""
     if depth >= 4 or type(tree) not in (dict, list):
         return tree
-    if type(tree) is list and len(tree) >= _LONG:
+    if type(tree) is list and len(tree) >= LONG_LIST:
         return {"<list>": _list_digest(tree)}
     condensed = tree.copy()
     for key, item in tree.items() if type(tree) is dict else enumerate(tree):

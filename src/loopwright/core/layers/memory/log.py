@@ -86,6 +86,8 @@ class Contents:
         self.marks: dict[str, list[Mark]] = {}
         self.receipts: dict[str, Receipt] = {}
         self.legacy_receipts: dict[str, Sequence[Any]] = {}
+        # What a model agent has worked out about each conversation: see `llm/transcript.py`.
+        self.measured: dict[str, Any] = {}
         self._messages: dict[str, Messages] = {}  # so that a turn need not go through all entries
         for change in changes:
             self.apply(change)
@@ -123,6 +125,7 @@ class Contents:
 
     def clear(self, agent: str | None) -> None:
         """Forget one conversation or all, ahead of the log itself."""
+        self.measured.clear()
         gone: set[str] = set()
         for name in list(self.conversations):
             if agent in (None, name):
