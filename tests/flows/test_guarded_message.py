@@ -6,19 +6,25 @@ from loopwright import (
     BestOf,
     BroadcastFlow,
     CallStarted,
+    Critic,
     CycleFlow,
     Deny,
     Fallback,
     Graph,
     Guard,
     LLMAgent,
+    MapFlow,
+    Paused,
     Retry,
     Timeout,
     Verdict,
+    ask,
+    current_cycle,
     node,
     partial_result,
     report,
 )
+from loopwright.core.journal import loop_checkpoints
 from loopwright.stores import SQLiteStore, read_run, read_summary
 from loopwright.testing import ScriptedModel
 
@@ -119,3 +125,67 @@ async def test_a_message_that_no_input_guard_gets_is_shown(flow):
     events = []
     await flow.call("hello", on_event=events.append)
     assert next(each for each in events if isinstance(each, CallStarted)).message == "hello"
+
+
+def critic():
+    finding = '{"criterion_1": {"reasons": "No.", "passed": false}}'
+    model = ScriptedModel(lambda _: finding)
+    return Critic(model=model, criteria="It is short."), model
+
+
+async def template(text):
+    return f"Write on: {text.lower()}"
+
+
+def looping(*steps):
+    return lambda judge: CycleFlow(steps, observer=judge, cycles=1)
+
+
+GUARDED = Guard(echo, input=mask)
+JUDGED = {
+    "loop": looping(GUARDED),
+    "best of": lambda judge: BestOf(GUARDED, 2, judge=judge),
+    "best of in a loop": lambda judge: looping(BestOf(GUARDED, 2, judge=judge))(judge),
+    "after strip": looping(str.strip, GUARDED),
+    "after a template": looping(template, GUARDED),
+    "in an output guard": looping(Guard(GUARDED, output=echo)),
+}
+
+
+@pytest.mark.parametrize("name", [*JUDGED, "map"])
+async def test_a_judge_gets_the_task_as_it_has_passed(name):
+    judge, model = critic()
+    if name == "map":
+        await looping(MapFlow(GUARDED))(judge).call([f"My {SECRET}", f"Her {SECRET}"])
+    else:
+        await JUDGED[name](judge).call(f"My {SECRET} ")
+    tasks = [each.messages[0].text.partition("</task>")[0] for each in model.requests]
+    assert tasks
+    assert not any(SECRET in task for task in tasks)
+    assert all("My card" in task for task in tasks)
+
+
+async def test_a_guard_on_a_draft_leaves_the_task_alone():
+    judge, model = critic()
+    await looping(lambda task: f"On {task}: {SECRET}", GUARDED)(judge).call("cats")
+    assert "<task>\ncats\n</task>" in model.requests[0].messages[0].text
+
+
+@pytest.mark.parametrize("often", [False, True], ids=["replayed", "from a checkpoint"])
+@pytest.mark.parametrize("steps", [[GUARDED], [template, Guard(GUARDED, output=echo)]], ids=len)
+async def test_the_checked_task_outlasts_a_resume(store, monkeypatch, often, steps):
+    for name, value in {"CALLS": 1, "ROUNDS": 1, "SHARE": 1000}.items() if often else ():
+        monkeypatch.setattr(loop_checkpoints, name, value)
+    tasks = []
+
+    async def judge(_):
+        if current_cycle().number == 3:
+            await ask("Go on?")
+            tasks.append(current_cycle().task)
+        return Verdict(False, "again")
+
+    flow = CycleFlow(steps, observer=judge, cycles=3)
+    with pytest.raises(Paused):
+        await flow.call(f"My {SECRET}", store=store, run_id="job")
+    await flow.resume("job", store=store, human=lambda _: "yes")
+    assert tasks == ["My card"]

@@ -221,3 +221,34 @@ async def test_a_message_in_the_output_or_a_draft_loses_its_reasoning(app, wrap)
     said = Message("assistant", "Hello", reasoning="Private", provider_data={"block": "Private"})
     reply = await Chat(app(CycleFlow([wrap(lambda _: said)], cycles=1))).say("Go")
     assert "Hello" in reply.raw and "Private" not in reply.raw
+
+
+def hide(text):
+    return text.replace("4111", "[card]")
+
+
+def refuse(text):
+    return Deny("a card") if "4111" in text else None
+
+
+@pytest.mark.parametrize("check", [hide, refuse])
+@pytest.mark.parametrize("card", ["4111", 4111, {"to": ["4111"]}], ids=repr)
+async def test_arguments_that_an_output_check_would_change_never_reach_the_client(app, check, card):
+    flow, _ = shop(("chart", {"card": card}))
+    chat = Chat(app(Guard(flow, output=check), client_tools=["chart"]))
+    reply = await chat.say("Go", **offer("chart"))
+    assert (reply.pending, "4111" in json.dumps([chat.messages, reply.text])) == ([], False)
+    assert "A guardrail stopped this call" in reply.text
+
+
+@pytest.mark.parametrize(
+    ("check", "more", "heard"),
+    [(hide, [], "card [card]"), (refuse, [], "stopped the result"), (hide, ["Thanks"], "left its")],
+)
+async def test_a_result_reaches_the_model_only_through_the_input_checks(app, check, more, heard):
+    flow, model = shop(("chart", {}))
+    chat = Chat(app(Guard(flow, input=check), client_tools=["chart"]))
+    [call_id] = (await chat.say("Go", **offer("chart"))).pending
+    reply = await chat.send(result_of(call_id, "card 4111"), *map(user_says, more))
+    assert heard in reply.text
+    assert not any("4111" in each.text for each in model.requests[-1].messages)

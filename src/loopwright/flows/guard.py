@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from ..core.agents.context import FlowContext
 from ..core.agents.flow import Flow
 from ..core.agents.functions import as_agents
 from ..core.values.approval import Allow, Deny
-from ..core.values.assignment import CheckedInput
+from ..core.values.assignment import CheckedInput, is_same
 from ..core.values.client import Client
 from ..core.values.errors import ConfigError
 from ..core.values.events import TextDelta
@@ -20,6 +21,7 @@ from ..core.values.loop_rules import looks_like_verdict
 from ..core.values.messages import Message
 from ..core.values.result import Result
 from ..core.values.stops import StoppedByFinish, StoppedByGuard
+from ..core.values.text import to_text
 from ..core.values.traits import Arrow, Shape, Traits
 from ..core.values.verdict import Verdict, is_bool
 from .sequential import in_line
@@ -30,6 +32,7 @@ Checks = Iterable[AgentLike] | AgentLike
 _AGENT = 1000
 _CONTEXT = _AGENT - 2  # of the two steps that read and check a client's context
 _STOPPED = "A guardrail stopped a further message from the user."
+_STOPPED_TASK = "(stopped by a guardrail)"
 
 
 class Guard(Flow[In, Out]):
@@ -38,7 +41,8 @@ class Guard(Flow[In, Out]):
     A check is a function or an agent. It returns `None` to pass, another value to replace what it
     was given, or `Deny(reason)`, which ends the call with `StoppedByGuard` and no output. If a
     check raises, nothing passes. A model that checks gives a `Verdict`. The `input` checks also
-    get a client's context, as one text, which is left out if they stop it.
+    get a client's context, as one text, which is left out if they stop it, and the results of its
+    tools. The `output` checks also get those tools' arguments.
 
     With `output` checks, events and `result.steps` show nothing that
     was said beneath the guard, and conversations keep only tool turns and the reply that passed.
@@ -70,8 +74,12 @@ class Guard(Flow[In, Out]):
     async def orchestrate(self, context: FlowContext, message: Any) -> Any:
         takes_text = isinstance(message, str | Message)
         if self._input:
-            check_input = partial(_checked, context, self._input, message, "input")
-            message = await context.seal(check_input, is_input=True)
+            given = message
+            message = await context.seal(
+                partial(self._checked_input, context, given), is_input=True
+            )
+            if not is_same(message, given):  # or a loop's judge would be sent it as the task
+                await context.replace_tasks(partial(_substitute, given, message))
         if isinstance(message, Deny):
             return _stop(context, message)
         if self._input:
@@ -87,8 +95,25 @@ class Guard(Flow[In, Out]):
         context.keep(None)  # an abort or a failure must leave nothing unchecked
         return await context.seal(partial(self._checked_output, context, message))
 
+    async def _checked_input(self, context: FlowContext, message: Any) -> Any:
+        """Check the message and, if that changes it, any task that a step has made it from."""
+        checked = await _checked(context, self._input, message, "input")
+
+        async def check_task(task: Any) -> Any:
+            if not (isinstance(task, str) and task.strip()) or message in task:
+                return task
+            if task.strip().casefold() not in message.casefold():
+                return task
+            passed = await _checked(context, self._input, task, "input")
+            return _shown(checked) if isinstance(passed, Deny) else passed
+
+        if isinstance(message, str) and not (is_same(checked, message) or context.is_replay):
+            await context.replace_tasks(check_task)
+        return checked
+
     async def _checked_output(self, context: FlowContext, message: Any) -> Any:
-        with context.withhold() as held:
+        gives_text = reply_type(self.parts[0]) in (None, str)
+        with context.withhold(may_leave=self._may_leave if gives_text else None) as held:
             result = await context.step(self.parts[0], message, index=_AGENT, keep_going=True)
             output = result.output
             if output is not None:
@@ -138,6 +163,11 @@ class Guard(Flow[In, Out]):
             if isinstance(result.stopped, StoppedByGuard)
             else result.output
         )
+
+    async def _may_leave(self, text: str) -> bool:
+        """Say whether the output checks take nothing out of a text. They may add to it."""
+        result = await Guard(_as_it_is, output=self._output, name=self.name).call(text)
+        return result.completed and text.strip() in result.text
 
     def _checks_message(self) -> bool:
         return bool(self._input) or checks_message(self.parts[0])
@@ -210,6 +240,27 @@ def _has_model(result: Result[Any]) -> bool:
     """Whether a model took part. A reply from a cache counts as no request."""
     is_model = result.shape is Shape.MODEL or result.usage.requests > 0
     return is_model or any(map(_has_model, result.steps))
+
+
+def _shown(checked: Any) -> Any:
+    return _STOPPED_TASK if isinstance(checked, Deny) else checked
+
+
+async def _substitute(old: Any, new: Any, task: Any) -> Any:
+    """Return a task with `new` wherever it holds `old`, or the very task if it does nowhere."""
+    if is_same(task, old):
+        return _shown(new)
+    if isinstance(task, str) and isinstance(old, str) and old in task and old.strip():
+        if isinstance(new, Deny):  # perhaps for its form, as a short draft that is in it by chance
+            return task
+        return re.sub(rf"(?<!\w){re.escape(old)}(?!\w)", lambda _: to_text(new), task)
+    if type(task) not in (list, tuple, dict):
+        return task
+    items = list(task.values() if type(task) is dict else task)
+    changed = [await _substitute(old, new, item) for item in items]
+    if all(map(is_same, changed, items)):
+        return task
+    return dict(zip(task, changed, strict=True)) if type(task) is dict else type(task)(changed)
 
 
 async def _as_it_is(message: Any) -> Any:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from ..core.agents.ask import ask
 from ..core.agents.base import BaseAgent
 from ..core.journal.client import CLIENT
-from ..core.kernel.call import Call
+from ..core.kernel.call import CURRENT, Call
+from ..core.layers.inbox import SCREENS
+from ..core.layers.withholding import GATES
 from ..core.values.client import ClientResult
 from ..core.values.messages import Message, ToolCall
+from ..core.values.text import to_text
 from ..core.values.traits import Shape
 from ..models.protocol import ToolSpec
 from .config import tools_within
@@ -78,7 +81,28 @@ class _ClientTool(Usable):
 
     async def use(self, values: dict[str, Any], supplied: Mapping[type, object]) -> Any:
         asked = ToolCall(self.spec.name, values, cast(ToolCall, supplied[ToolCall]).id)
+        call = cast(Call, CURRENT.get())
+        # Plain text, since JSON's escapes would hide from a check what the client still reads.
+        text = "\n\n".join(_texts_in(values))
+        for may_leave in GATES.of(call) if text else ():
+            if not await may_leave(text):
+                raise ToolError("A guardrail stopped this call, for what its arguments hold.")
         result = await ask(f"What did {asked.name} give?", ClientResult, asked)
+        told: Any = result.text
+        if result.images or result.files:
+            told = Message.user(result.text, images=result.images, files=result.files)
+        for screen in SCREENS.of(call):  # it comes from the user's side, as a sent message does
+            told = await screen(told)
+        if isinstance(told, Message) and told.role == "notice":
+            raise ToolError("A guardrail stopped the result of this call, which has run.")
         if result.is_error:
-            raise ToolError(result.text)
-        return Message.user(result.text, images=result.images, files=result.files)
+            raise ToolError(to_text(told))
+        return told if isinstance(told, Message) else Message.user(to_text(told))
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+    elif value is not None:
+        yield str(value)

@@ -60,6 +60,10 @@ class Responder:
         return only_passes_on and any(isinstance(each, Guard) for each in agents)
 
     @property
+    def is_guarded(self) -> bool:
+        return any(isinstance(each, Guard) for each in self._agents())
+
+    @property
     def shows_drafts(self) -> bool:
         """Whether it is a loop whose drafts a client may see. A flow must say so itself."""
         if not isinstance(self.agent, Flow):

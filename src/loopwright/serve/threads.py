@@ -41,6 +41,7 @@ from .responders import Responder
 from .service import Refusal, Service, is_approval, stored_message
 
 _NO_RESULT = ClientResult("The application sent no result. It may have run.", is_error=True)
+_UNCHECKED_RESULT = ClientResult("It has run. A guardrail left its result out.")
 ReadHistory = Callable[[], Awaitable[list[ui.Message]]]
 
 
@@ -301,6 +302,8 @@ class Thread:
         calls, results = [], []
         for call in pause.calls.values():
             result = asked.result_of(call.id) or _NO_RESULT
+            if result is not _NO_RESULT and self._responder.is_guarded:  # no run will check it
+                result = replace(_UNCHECKED_RESULT, is_error=result.is_error)
             call_id = f"call_{os.urandom(8).hex()}" if call.id in taken else call.id
             calls.append(replace(call, id=call_id))
             told = Message("tool", result.text or "Done.", result.images, files=result.files)

@@ -23,7 +23,7 @@ from ..layers.events.channels import publish
 from ..layers.forks import Attempt
 from ..layers.inbox import SCREENS, claim_inbox
 from ..layers.memory.session import HELD_LOCKS
-from ..layers.withholding import Withholding
+from ..layers.withholding import Gate, Withholding
 from ..values import checks
 from ..values.budget import Budget
 from ..values.client import Client
@@ -38,10 +38,11 @@ from ..values.traits import Shape
 from ..workspace import files_of
 from .base import AgentLike
 from .branches import Branch
+from .current_cycle import notes_round, replace_tasks
 from .cursor import Cursor
 from .fanout import fan_out, first_success, map_lazily
 from .functions import awaitable
-from .rounds import FIRST_MESSAGE, Rounds, loops_round, with_children
+from .rounds import FIRST_MESSAGE, Rounds, loops_round
 from .unfinished import FlowEnded
 
 T = TypeVar("T")
@@ -330,14 +331,15 @@ class FlowContext(Cursor):
                 lane.scope = scope
                 waiter.on_idle = tuple(each for each in waiter.on_idle if each != held.close)
 
-    def withhold(self, *, keep_turns: bool = True) -> Withholding:
+    def withhold(self, *, keep_turns: bool = True, may_leave: Gate | None = None) -> Withholding:
         """Keep what the children in a `with` block say from everyone but this flow.
 
         Their events say only what happens, and their results are emptied when the block ends.
         Conversations keep their tool calls with the results, and the reply that the flow passes
         to the block's `release(output)`. Without `keep_turns`, they neither read nor leave any.
+        A call of a client's tool goes out only if `may_leave` says so of its arguments, as a text.
         """
-        return Withholding(self._lane, keep_turns=keep_turns)
+        return Withholding(self._lane, keep_turns=keep_turns, may_leave=may_leave)
 
     async def seal(self, work: Callable[[], Awaitable[T]], *, is_input: bool = False) -> T:
         """Run `work()`, whose steps are all withheld, and then keep only its value in the store.
@@ -349,10 +351,16 @@ class FlowContext(Cursor):
             return await work()
         from ..journal.seals import sealed
 
-        loops = (loop for pair in with_children(self._call) for loop in loops_round(*pair))
-        notes = [loop.state.notes for loop in loops]
+        notes = list(notes_round(self._call))
         value: T = await sealed(record, work, notes, is_input=is_input)
         return value
+
+    async def replace_tasks(self, change: Callable[[Any], Awaitable[Any]]) -> None:
+        """Have writers, judges and `current_cycle()` read `change(task)` in the flows round this.
+
+        `change` also gets each message that was sent to such a flow, which adds to its task.
+        """
+        await replace_tasks(self._call, change)
 
     def add_budget(self, limit: Budget) -> None:
         """Put the rest of this call under a budget. See `within_budget` for its seconds."""

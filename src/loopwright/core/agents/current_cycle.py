@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..kernel.call import CURRENT
-from ..values.assignment import Assignment
+from ..journal.format.codec import Unstorable
+from ..journal.format.untyped import UntypedSeries
+from ..kernel.call import CURRENT, Call
+from ..values.assignment import Assignment, is_same
 from ..values.errors import LoopwrightError
 from ..values.history import CycleRecord
+from ..values.text import to_text
+from ..values.traits import Shape
 from .rounds import loops_round, with_children
 
 
@@ -62,6 +66,48 @@ def surroundings() -> Iterator[object]:
         return
     for call, child in with_children(current):
         for loop in loops_round(call, child):
-            yield loop.assignment(child)
-        if call.local is not None:
+            yield _as_checked(loop.assignment(child), loop.state.notes)
+        if isinstance(call.local, Assignment):
+            yield _as_checked(call.local, call.local.notes)
+        elif call.local is not None:
             yield call.local
+
+
+# A guard beneath a flow may have replaced its task, or a message that was sent to it. That is kept
+# in the flow's notes, as JSON, so that it outlasts a checkpoint and the guard's own steps.
+
+
+def notes_round(start: Call) -> Iterator[dict[str, Any]]:
+    """Yield the notes of the flows round a call, the innermost first."""
+    for call, child in with_children(start):
+        yield from (loop.state.notes for loop in loops_round(call, child))
+        if isinstance(call.local, Assignment):
+            yield call.local.notes
+
+
+async def replace_tasks(start: Call, change: Callable[[Any], Awaitable[Any]]) -> None:
+    """See `FlowContext.replace_tasks`."""
+    for call, child in with_children(start):
+        if call.span.shape is Shape.TOOL:  # whose message is what a model chose to send
+            return
+        flows = [(loop.assignment(child), loop.state.notes) for loop in loops_round(call, child)]
+        if isinstance(call.local, Assignment):
+            flows.append((call.local, call.local.notes))
+        for flow, notes in flows:
+            checked = _as_checked(flow, notes)
+            for number, old in enumerate((checked.task, *checked.sent)):
+                if not is_same(new := await change(old), old):
+                    try:
+                        notes[f"checked {number}"] = UntypedSeries().encode(new)
+                    except Unstorable:
+                        notes[f"checked {number}"] = to_text(new)
+
+
+def _as_checked(flow: Assignment, notes: dict[str, Any]) -> Assignment:
+    if not notes:
+        return flow
+    task, *sent = (
+        UntypedSeries().decode(notes[key]) if (key := f"checked {number}") in notes else given
+        for number, given in enumerate((flow.task, *flow.sent))
+    )
+    return replace(flow, task=task, sent=tuple(sent))

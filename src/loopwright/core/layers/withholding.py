@@ -23,6 +23,9 @@ from .memory.forks import ConversationFork
 from .memory.session import CONVERSATIONS, conversations_of
 from .memory.unchecked import UncheckedTurns
 
+Gate = Callable[[str], Awaitable[bool]]
+
+GATES: Key[tuple[Gate, ...]] = Key(())  # that a text must pass to leave before the work has ended
 WITHHELD: Key[bool] = Key(False)
 IN_CHECK: Key[bool] = Key(False)  # beneath a check, whose message has not passed yet
 _WRITES: Key[list[Callable[[], object]] | None] = Key(None)  # that wait for the checks
@@ -45,8 +48,9 @@ def once_passed(lane: Lane, write: Callable[[], object]) -> None:
 class Withholding:
     """A `with` block whose children's words reach only their flow. See `FlowContext.withhold`."""
 
-    def __init__(self, lane: Lane, *, keep_turns: bool) -> None:
+    def __init__(self, lane: Lane, *, keep_turns: bool, may_leave: Gate | None) -> None:
         self._lane = lane
+        self._gate = may_leave
         self._keeps_turns = keep_turns
         self._children: list[Result[Any]] = []
         self._writes: list[Callable[[], object]] = []
@@ -73,6 +77,8 @@ class Withholding:
         lane.scope = lane.scope.handled_by(self._watch)
         CONVERSATIONS.set(lane, self._fork)
         WITHHELD.set(lane, True)
+        if self._gate is not None:
+            GATES.set(lane, (self._gate, *GATES.of(lane)))
         if not self._keeps_turns:
             IN_CHECK.set(lane, True)
         _WRITES.set(lane, self._writes)

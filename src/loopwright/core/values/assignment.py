@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .changes import FileChanges
@@ -26,6 +26,7 @@ class Assignment:
         is_judged: Whether a judge gives the feedback.
         went_back: Whether that draft is an earlier and better one than the latest.
         changes: That draft's files, if there is a workspace.
+        notes: For a flow that is no loop, what a loop has in `LoopState.notes`.
     """
 
     task: Any
@@ -39,6 +40,7 @@ class Assignment:
     is_judged: bool = False
     went_back: bool = False
     changes: FileChanges | None = None
+    notes: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def is_feedback(self, message: Any) -> bool:
         """Say whether `message` is the feedback, or the part of it that a `MapFlow` hands out."""
