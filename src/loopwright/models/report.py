@@ -52,6 +52,8 @@ async def report(proceed: Handler, exchange: Exchange) -> Reply:
 
 
 def _sampling(request: Request) -> dict[str, Any]:
+    if not request.settings:
+        return {}
     chosen = {name: request.settings.get(name) for name in SAMPLING}
     chosen["max_tokens"] = output_limit(request)
     return {name: value for name, value in chosen.items() if value is not None}
@@ -59,6 +61,8 @@ def _sampling(request: Request) -> dict[str, Any]:
 
 def _server(url: str) -> tuple[str, int] | None:
     """Return a URL's host and port. The rest may hold a password."""
+    if not url:
+        return None
     parts = urlsplit(url)
     usual_port = 443 if parts.scheme == "https" else 80
     return (parts.hostname, parts.port or usual_port) if parts.hostname else None

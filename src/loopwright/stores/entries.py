@@ -33,15 +33,15 @@ class Entries:
 
     def append(self, claim: Claim, entries: Sequence[tuple[str, str]]) -> Job[bool]:
         """Begin to write entries. The job's value says whether the run has been aborted."""
-        database, fence, lease, latest = self._database, claim.fence, self._lease, dict(entries)
-        given = []
-        for key, body in latest.items():
+        database = self._database
+        fence = claim.fence
+        lease = self._lease
+        latest: dict[str, str] = {}
+        given: dict[str, str] = {}  # the notices
+        for key, body in entries:
             check_ascii("The journal entry {!r}", key, body)
-            if key[:1] == "#" and is_notice(key):
-                given.append((key, body))
-        notices = Notices.of(given) if given else _NO_NOTICES
-        for key, _ in given:
-            del latest[key]
+            (given if key[:1] == "#" and is_notice(key) else latest)[key] = body
+        notices = Notices.of(given.items()) if given else _NO_NOTICES
 
         def work(db: Connection) -> bool:
             if (state := database.append(db, fence, lease, latest, notices.events)) is None:

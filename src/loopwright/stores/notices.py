@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ..core.journal.format.entries import dump
@@ -20,7 +20,7 @@ class Notices(NamedTuple):
     others: list[tuple[str, str]]
 
     @classmethod
-    def of(cls, pairs: Sequence[tuple[str, str]]) -> Notices:
+    def of(cls, pairs: Iterable[tuple[str, str]]) -> Notices:
         notices = cls([], [])
         for key, body in pairs:
             kind, *fields = fields_of(key)

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
+from queue import Empty, SimpleQueue
 from threading import Condition, RLock, Thread, current_thread
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -25,6 +26,8 @@ IDLE_SECONDS = 3.0  # longer than the gap between a live run's renewals
 RETRY_SECONDS = 0.05
 GRACE_SECONDS = 1.0  # for which a cancelled call waits for a statement under way
 LARGEST_GROUP = 256
+
+Bell = SimpleQueue[None]  # wakes one thread, at half the cost of a `Condition`
 
 
 class Job(Running[T]):
@@ -78,14 +81,14 @@ class Pool:
     def reset(self) -> None:
         """Start with no threads and no jobs, as a forked child must."""
         self._lock = RLock()
-        self._changed = Condition(self._lock)
+        self._changed = Condition(self._lock)  # for forks
         self._jobs: deque[Job[Any]] = deque()
         self._threads: set[Thread] = set()  # those that still take jobs
         self._started: WeakSet[Thread] = WeakSet()  # also those that are closing their connection
         self._dismissed: set[Thread] = set()
         self._connected: set[Thread] = set()  # those that have a connection, or may open one
         self._suspended = False
-        self._idle = 0
+        self._idle: dict[Bell, None] = {}  # of the threads that wait, and have not been woken
 
     async def write(self, work: Callable[[Connection], T]) -> T:
         """Do work in a transaction."""
@@ -105,18 +108,19 @@ class Pool:
     ) -> Job[T]:
         job = Job(self, work, transaction, shortcut, time.monotonic() + self._timeout)
         with self._lock:
-            if len(self._jobs) >= self._idle and len(self._threads) < self._size:
+            if self._idle:
+                self._idle.popitem()[0].put(None)
+            elif len(self._threads) < self._size:
                 thread = Thread(target=self._serve, name="loopwright-store", daemon=True)
                 thread.start()
                 self._threads.add(thread)
                 self._started.add(thread)
             self._jobs.append(job)
-            self._notify()
         return job
 
-    def _notify(self) -> None:
-        if not self._suspended:  # or `resume` will
-            self._changed.notify()
+    def _wake_all(self) -> None:
+        while self._idle:
+            self._idle.popitem()[0].put(None)
 
     def withdraw(self, job: Job[Any]) -> None:
         """Drop a job that has not started, and let one that has be tried no more."""
@@ -131,7 +135,7 @@ class Pool:
             self.closings += 1
             self._dismissed |= self._threads
             threads = list(self._started)
-            self._changed.notify_all()
+            self._wake_all()
         deadline = None if timeout is None else time.monotonic() + timeout
         for thread in threads:
             thread.join(None if deadline is None else max(0, deadline - time.monotonic()))
@@ -140,7 +144,7 @@ class Pool:
         """Close every connection, and open none until `resume`. Jobs wait meanwhile."""
         with self._lock:
             self._suspended = True
-            self._changed.notify_all()
+            self._wake_all()
             self._changed.wait_for(lambda: not self._connected, self.database.fork_patience)
 
     def resume(self) -> None:
@@ -149,8 +153,10 @@ class Pool:
             self._changed.notify_all()
 
     def _serve(self) -> None:
+        me = current_thread()
+        bell = Bell()
         connection = None
-        while (group := self._take()) is not None:
+        while (group := self._wait_for_jobs(me, bell)) is not None:
             connection = self._attempt(connection, group) if group else self._hang_up(connection)
             del group  # an idle thread must not keep anyone's data alive
         self._hang_up(connection)
@@ -162,29 +168,35 @@ class Pool:
             self._changed.notify_all()
         return None
 
-    def _take(self) -> list[Job[Any]] | None:
-        """Wait for the next jobs. An empty list means to disconnect, and `None` to end."""
-        me = current_thread()
-        with self._lock:
-            self._idle += 1
-            while not (self._jobs or self._suspended or me in self._dismissed):
-                if not self._changed.wait(IDLE_SECONDS):
-                    break
-            self._idle -= 1
-            if self._suspended:
-                if me not in self._connected:
-                    self._changed.wait_for(lambda: not self._suspended)
-                return []
-            if not self._jobs:
-                self._threads.remove(me)
-                self._dismissed.discard(me)
-                return None
-            self._connected.add(me)
-            group = [self._jobs.popleft()]
-            if group[0].transaction and self.database.groups_writes:
-                while self._jobs and self._jobs[0].transaction and len(group) < LARGEST_GROUP:
-                    group.append(self._jobs.popleft())
-            return group
+    def _wait_for_jobs(self, me: Thread, bell: Bell) -> list[Job[Any]] | None:
+        """Return the next jobs. An empty list means to disconnect, and `None` to end."""
+        has_waited_enough = False
+        while True:
+            with self._lock:
+                if self._jobs or self._suspended or me in self._dismissed or has_waited_enough:
+                    self._idle.pop(bell, None)
+                    return self._take(me)
+                self._idle[bell] = None
+            try:
+                bell.get(timeout=IDLE_SECONDS)
+            except Empty:
+                has_waited_enough = True
+
+    def _take(self, me: Thread) -> list[Job[Any]] | None:
+        if self._suspended:
+            if me not in self._connected:
+                self._changed.wait_for(lambda: not self._suspended)
+            return []
+        if not self._jobs:
+            self._threads.remove(me)
+            self._dismissed.discard(me)
+            return None
+        self._connected.add(me)
+        group = [self._jobs.popleft()]
+        if self._jobs and group[0].transaction and self.database.groups_writes:
+            while self._jobs and self._jobs[0].transaction and len(group) < LARGEST_GROUP:
+                group.append(self._jobs.popleft())
+        return group
 
     def _attempt(self, connection: Connection | None, group: list[Job[Any]]) -> Connection | None:
         """Settle or requeue each job, and return the connection if it is still good."""
@@ -264,7 +276,7 @@ class Pool:
             waiting = [*self._jobs, *group]
             self._jobs = deque(job for job in waiting if job.deadline > now)
             self._fail([job for job in waiting if job.deadline <= now], error)
-            self._notify()
+            self._wake_all()
 
     def _fail(self, jobs: list[Job[Any]], error: Exception) -> None:
         # The driver's error is not chained: it can hold a password.

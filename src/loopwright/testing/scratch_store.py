@@ -17,6 +17,7 @@ class ScratchStore:
     def __init__(self) -> None:
         self._rows: dict[str, Row] = {}
         self._flow = ""
+        self._epoch = 0
         self._status: RunStatus = "pending"
 
     def copy(self) -> ScratchStore:
@@ -24,6 +25,7 @@ class ScratchStore:
         other._rows = dict(self._rows)
         other._flow = self._flow
         other._status = self._status
+        other._epoch = self._epoch
         return other
 
     async def claim(
@@ -33,7 +35,8 @@ class ScratchStore:
         now = datetime.now(UTC)
         before = RunInfo(run_id, self._flow, self._status, now, now)
         self._status = "finished" if self._status == "finished" else "running"
-        return Lease(run_id, 1, before)
+        self._epoch += 1
+        return Lease(run_id, self._epoch, before)
 
     async def append(self, lease: Lease, entries: Sequence[tuple[str, str]]) -> bool:
         for key, body in entries:

@@ -54,6 +54,7 @@ class Journal:
         self.store = store
         self.lease = lease
         self.run_id = lease.run_id
+        self.is_new = lease.epoch == 1 and lease.before.status == "pending"  # and so empty
         self.was_paused = lease.before.status == "paused"
         self.header: Entry = {}
         self.broken: Exception | None = None  # raised again and again, in case a step swallows it
@@ -91,8 +92,9 @@ class Journal:
 
     async def read(self) -> None:
         """Go through the journal once, for its header, its answers, its claims and its spending."""
-        is_new = self.lease.epoch == 1 and self.lease.before.status == "pending"
-        if not is_new and (latest := await read_checkpoint(self.store, self.run_id)):
+        if self.is_new:
+            return
+        if latest := await read_checkpoint(self.store, self.run_id):
             self.checkpoint = latest
             self.is_pruned = await is_pruned(self.store, self.run_id, latest)
             self.recorded = latest.recorded

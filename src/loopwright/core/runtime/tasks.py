@@ -101,10 +101,34 @@ class Flag(Protocol):
     def wait(self) -> Awaitable[object]: ...
 
 
+class _AsyncioFlag:
+    """Half the work of `asyncio.Event`. A cancelled waiter stays listed until the flag is set."""
+
+    __slots__ = ("_loop", "_waiters")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._waiters: list[asyncio.Future[None]] | None = []  # `None` once it is set
+
+    def set(self) -> None:
+        for waiter in self._waiters or ():
+            if not waiter.done():
+                waiter.set_result(None)
+        self._waiters = None
+
+    def wait(self) -> Awaitable[None]:
+        waiter = self._loop.create_future()
+        if self._waiters is None:
+            waiter.set_result(None)
+        else:
+            self._waiters.append(waiter)
+        return waiter
+
+
 def flag_class() -> Callable[[], Flag]:
     """Return what makes a `Flag` on this event loop."""
     trio = running_trio()
-    return trio.Event if trio else asyncio.Event
+    return trio.Event if trio else partial(_AsyncioFlag, asyncio.get_running_loop())
 
 
 class Future(Generic[T]):

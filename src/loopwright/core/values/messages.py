@@ -214,25 +214,35 @@ class Message:
 
 def message_to_json(message: Message) -> dict[str, Any]:
     """Return a message as plain JSON values, leaving out empty fields."""
-    calls = [
-        {"name": call.name, "args": call.args, "id": call.id}
-        | ({} if call.malformed is None else {"malformed": call.malformed})
-        | ({"provider_data": call.provider_data} if call.provider_data else {})
-        for call in message.tool_calls
-    ]
-    fields = {
-        "role": message.role,
-        "text": message.text,
-        "images": [image.url for image in message.images],
-        "tool_calls": calls,
-        "call_id": message.call_id,
-        "is_error": message.is_error,
-        "provider_data": message.provider_data,
-        "files": [asdict(file) for file in message.files],
-        "reasoning": message.reasoning,
-        "citations": [asdict(citation) for citation in message.citations],
-    }
-    return {name: value for name, value in fields.items() if value}
+    fields: dict[str, Any] = {"role": message.role}
+    if message.text:
+        fields["text"] = message.text
+    if message.images:
+        fields["images"] = [image.url for image in message.images]
+    if message.tool_calls:
+        fields["tool_calls"] = list(map(_call_to_json, message.tool_calls))
+    if message.call_id:
+        fields["call_id"] = message.call_id
+    if message.is_error:
+        fields["is_error"] = message.is_error
+    if message.provider_data:
+        fields["provider_data"] = message.provider_data
+    if message.files:
+        fields["files"] = list(map(asdict, message.files))
+    if message.reasoning:
+        fields["reasoning"] = message.reasoning
+    if message.citations:
+        fields["citations"] = list(map(asdict, message.citations))
+    return fields
+
+
+def _call_to_json(call: ToolCall) -> dict[str, Any]:
+    fields: dict[str, Any] = {"name": call.name, "args": call.args, "id": call.id}
+    if call.malformed is not None:
+        fields["malformed"] = call.malformed
+    if call.provider_data:
+        fields["provider_data"] = call.provider_data
+    return fields
 
 
 def message_from_json(data: Mapping[str, Any]) -> Message:

@@ -17,6 +17,7 @@ from ...values.changes import changes_from_json, changes_to_json
 from ...values.events import CallFinished, CallStarted, CycleFinished, Event
 from ...values.messages import ToolCall
 from ...values.result import Result
+from ...values.snapshot import SCALARS
 from ...values.span import Role, Span
 from ...values.stops import StoppedByAbort
 from ...values.text import to_plain
@@ -92,10 +93,7 @@ def _was_aborted_in_a_guard(result: Result[Any]) -> bool:
 def fields_to_json(event: Event) -> Entry | None:
     """Return the fields of any other event, or `None` if it is of the user's own class."""
     if type(event) is CycleFinished:
-        said = {"draft": _if_short(event.draft), "feedback": _if_short(event.feedback)}
-        if event.changes is not None:
-            said["changes"] = changes_to_json(event.changes)
-        return {"number": event.number, "score": to_plain(event.score), **said}
+        return _cycle_to_json(event)
     if (writers := _WRITERS.get(type(event))) is None:
         return None
     values = {}
@@ -105,11 +103,21 @@ def fields_to_json(event: Event) -> Entry | None:
     return values
 
 
+def _cycle_to_json(event: CycleFinished) -> Entry:
+    values = {"number": event.number, "draft": _if_short(event.draft)}
+    if event.feedback is not None:
+        values["feedback"] = _if_short(event.feedback)
+    if event.score is not None:
+        values["score"] = to_plain(event.score)
+    if event.changes is not None:
+        values["changes"] = changes_to_json(event.changes)
+    return values
+
+
 def _if_short(value: Any) -> Any:
-    if value is None or type(value) is bool:
-        return value
-    if type(value) is str:
-        return value if len(value) <= LONGEST_DRAFT else TOO_LONG
+    if type(value) in SCALARS:
+        plain = to_plain(value)
+        return TOO_LONG if type(plain) is str and len(plain) > LONGEST_DRAFT else plain
     # Measured first as it is, so that a long list is given up before it is copied.
     if _room_after(value, LONGEST_DRAFT) < 0:
         return TOO_LONG
@@ -125,7 +133,7 @@ def _room_after(value: Any, room: int) -> int:
         for item in value.values() if isinstance(value, dict) else value:
             if room < 0:
                 break
-            room = _room_after(item, room - 1)
+            room = room - 1 - len(item) if type(item) is str else _room_after(item, room - 1)
     return room
 
 
@@ -145,7 +153,7 @@ def event_from_json(stored: StoredEvent, position: int) -> Event:
         name: None if value is None else _FORMS.get(name, _PLAIN)[1](value)
         for name, value in values.items()
     }
-    if kind == CycleFinished.type and read["score"] is not None:
+    if kind == CycleFinished.type and read.get("score") is not None:
         read["score"] = float(read["score"])  # an infinite one is stored as text
     return _KINDS[kind](**read, **common)
 
