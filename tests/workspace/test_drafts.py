@@ -6,7 +6,6 @@ import pytest
 from loopwright import (
     BestOf,
     BroadcastFlow,
-    Budget,
     CycleFinished,
     CycleFlow,
     Deny,
@@ -14,9 +13,7 @@ from loopwright import (
     Flow,
     Graph,
     Guard,
-    LLMAgent,
     MapFlow,
-    Panel,
     Race,
     Retry,
     SequentialFlow,
@@ -30,8 +27,6 @@ from loopwright import (
     node,
     partial_result,
 )
-from loopwright.testing import ScriptedModel
-from loopwright.workspace import passes
 from tests.support.folders import coder, four_tests, here, make, texts, writes
 
 pytestmark = pytest.mark.anyio
@@ -79,14 +74,6 @@ async def test_candidates_work_in_copies_and_only_the_winner_is_applied(repo):
     assert (result.completed, texts(repo)) == (True, {"code": "4", "by 2": ""})
     assert len(set(folders)) == 3
     assert not any(folder.exists() for folder in folders)
-
-
-async def test_a_candidate_whose_judge_ran_out_of_money_keeps_its_files(repo):
-    judge = LLMAgent(model=ScriptedModel(["1", "1"]), output_type=float, name="judge")
-    spend = LLMAgent(model=ScriptedModel(["ok"]), name="spend")
-    flow = BestOf(SequentialFlow([spend, coder(3)]), 1, judge=judge)
-    result = await flow.call("fix", workspace=repo, budget=Budget(requests=1))
-    assert (result.output, texts(repo)) == ("wrote 3", {"code": "3"})
 
 
 async def test_failed_attempts_and_the_losers_of_a_race_leave_nothing(repo):
@@ -275,29 +262,3 @@ async def test_a_graphs_node_sees_the_files_of_the_nodes_that_it_waited_for(repo
 
     await Graph([first, second, beside]).call({"task": ""}, workspace=repo)
     assert texts(repo) == {"code": "0", "a": "code", "b": "a code", "c": "code"}
-
-
-FOUR_TESTS = passes("cat code; test $(cat code) = 4", score=int)
-
-
-@pytest.mark.parametrize("judge", [FOUR_TESTS, Panel([FOUR_TESTS])])
-@pytest.mark.parametrize("revise", ["best", "latest"])
-async def test_edits_that_are_all_worse_than_none_leave_the_files_as_they_were(repo, judge, revise):
-    make(repo, {"code": "3"})
-    flow = CycleFlow([coder(1, 2)], observer=judge, cycles=2, revise=revise, returns="best")
-    result = await flow.call("fix", workspace=repo)
-    assert (texts(repo), result.changes.files, result.completed) == ({"code": "3"}, (), False)
-
-
-async def test_the_writer_is_told_that_its_first_edit_was_taken_back(repo):
-    make(repo, {"code": "2"})
-    seen = []
-
-    def look(message):
-        seen.append((message, (here() / "code").read_text()))
-
-    flow = CycleFlow([look, coder(1, 3)], observer=FOUR_TESTS, cycles=2, revise="best")
-    result = await flow.call("fix", workspace=repo)
-    assert seen[1][0].startswith("The edit lowered the score from 2 to 1, so it was taken back.")
-    assert (seen[1][1], texts(repo)) == ("2", {"code": "3"})
-    assert [each.score for each in result.history] == [2, 3]

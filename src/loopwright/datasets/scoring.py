@@ -33,6 +33,7 @@ from .trials import Scored, Trial, as_returned
 ScorerLike: TypeAlias = Callable[[Any, Any], Any] | BaseAgent[Any, Any]
 
 _FAILURES_BEFORE_GIVING_UP = 20
+_BEST = LoopRules(returns="best")
 
 
 class ScoredLoop(NamedTuple):
@@ -224,6 +225,9 @@ class TrialScoring:
                 reply_scores[record.number] = self._scored(outcome, record.score, usage)
             outcome = await self._outcome(as_returned(record), record.changes)
             drafts[record.number] = self._scored(outcome, record.score, usage)
+            if record.start is not None and _BEST.to_return([record]) is record.start:
+                outcome = await self._outcome(None, record.start.changes)
+                drafts[0] = self._scored(outcome, record.start.score, usage)
         return drafts, reply_scores
 
     def _scored(self, outcome: Grade | Exception, rating: float | None, usage: Usage) -> Scored:

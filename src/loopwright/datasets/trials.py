@@ -61,6 +61,7 @@ class Trial:
         scorer_usage: What scoring it cost, or would have cost had nothing been shared.
         records: Its loop's history.
         drafts: By cycle number, the draft's scores and what the run would have cost to there.
+            The files at the start are 0, if `returns="best"` could choose them.
         reply_scores: By cycle number, the score of the feedback, in a loop that returns that.
         stopped: Why its loop stopped, unless that raised an error.
         rules: What its loop returned by. Its limits need no rule, since the records end there.
@@ -146,6 +147,12 @@ class Trial:
             raise ConfigError(
                 'returns="best" needs scores, and the loop gave its first draft none. '
                 "Evaluate a loop whose judge returns Verdict(done, feedback, score)."
+            )
+        lacks_start = any(each.start and each.start.interrupted for each in self.records)
+        if changes.get("returns") == "best" and lacks_start:
+            raise ConfigError(
+                'returns="best" would pay the observer to score the files before the first cycle, '
+                'and this loop did not. Evaluate a loop that has returns="best".'
             )
         count = self.records[-1].number
         if isinstance(self.stopped, StoppedByLimit) and changes.get("cycles", 0) > count:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from math import isnan
 from numbers import Real
 from typing import Any
@@ -14,9 +15,12 @@ from ..core.agents.context import FlowContext
 from ..core.agents.current import current_call
 from ..core.agents.flow import Flow
 from ..core.agents.rounds import Rounds
+from ..core.agents.start import Start
+from ..core.kernel.call import CURRENT
 from ..core.values import checks
 from ..core.values.assignment import Assignment
 from ..core.values.errors import BudgetExceeded, ConfigError
+from ..core.values.provenance import judgement_in
 from ..core.values.result import Result
 from ..core.values.stops import StoppedByBudget, StoppedByLimit, StoppedByVerdict
 from ..core.values.traits import Arrow, Shape, Traits
@@ -36,6 +40,17 @@ class _Candidate:
             return not self.judgement.done
         return self.result.rejected
 
+    @property
+    def score(self) -> float | None:
+        return self.judgement.score if isinstance(self.judgement, Verdict) else self.judgement
+
+    def taken_back(self, score: float | None) -> _Candidate:
+        """Return what stands for the files at the start, which have this score if any."""
+        if score is None:
+            return _Candidate(self.index, Result(None))
+        why = f"The best edit lowered the score from {score:g} to {self.score:g}, and was not kept."
+        return _Candidate(self.index, Result(None), Verdict(False, why, score))
+
     def rank(self) -> tuple[Any, ...]:
         return *standing(self.judgement, self.result), -self.index
 
@@ -49,6 +64,9 @@ class BestOf(Flow[In, Out]):
 
     A candidate whose agent or judge fails is passed over, and if all are, the first failure is
     raised. An abort or a spent budget leaves the best so far.
+
+    In a workspace and outside a loop, the files as they were compete too. If they score higher, or
+    the winner could not be compared with them, they stay, and the output is `None`.
     """
 
     traits = Traits(kind="best_of", shape=Shape.CONTEST, keeps_time=True)
@@ -89,6 +107,12 @@ class BestOf(Flow[In, Out]):
 
         context.share(Assignment(message))
         context.result.span.note_task(message)
+        # A loop round it may well want a worse draft to go on from, and has its own rules.
+        start = Start.of(CURRENT.get())
+        if start and current_call().shared(Rounds):
+            start = None
+        start_score: float | None = None
+        is_compared = False
         try:
             outcomes = await context.parallel(
                 range(self._n),
@@ -98,10 +122,36 @@ class BestOf(Flow[In, Out]):
                 errors="collect",
                 keep_conversation=lambda _: leader.index if (leader := best()) else None,
             )
+            errors = [error for error in outcomes if error is not None]
+            winner = best()
+            if start and winner and winner.score is not None and self._is_rival(start, winner):
+                try:
+                    start_score = await self._score_of(context, start, winner)
+                    is_compared = start_score is None or start_score <= winner.score
+                except BudgetExceeded as refusal:
+                    errors.append(refusal)
         finally:
-            if winner := best():
+            winner = best()
+            if start and winner and not is_compared and self._is_rival(start, winner):
+                start.go_back()
+                winner = winner.taken_back(start_score)
+            if winner:
                 self._keep(context, winner)
-        return self._end(context, winner, [error for error in outcomes if error is not None])
+        return self._end(context, winner, errors)
+
+    def _is_rival(self, start: Start, winner: _Candidate) -> bool:
+        """Say whether the winner has edited files, and may have made them worse."""
+        if winner.judgement is None:
+            return start.is_edited
+        is_approved = isinstance(winner.judgement, Verdict) and winner.judgement.done
+        is_open = not is_approved and winner.score is not None
+        return is_open and start.matters_to(self.parts[1]) and start.is_edited
+
+    async def _score_of(self, context: FlowContext, start: Start, winner: _Candidate) -> Any:
+        judging = partial(start.judged_by, self.parts[1], winner.result.output)
+        reply = await context.within_budget(judging)
+        judgement = None if reply is None else judgement_in(reply.output)
+        return judgement.score if isinstance(judgement, Verdict) else judgement
 
     def _checked(self, reply: Any) -> Verdict | float:
         if isinstance(reply, Verdict):

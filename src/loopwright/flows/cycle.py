@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from functools import partial
 from inspect import isawaitable
 from typing import Any, Literal, Self, TypedDict, Unpack, overload
 
@@ -181,9 +180,6 @@ class CycleFlow(Flow[In, Out]):
         limit = max(self._rules.cycles, _recorded_cycles(context))
         rounds = context.rounds("cycle", limit, task=message, **self._settings)
         try:
-            if self._observer is not None and rounds.wants_start_judged(self._observer):
-                reply = await context.within_budget(partial(context.judge, self._observer, None))
-                rounds.note_start(reply.output)
             await self._go_round(context, rounds, message)
         except Exception as error:
             if not self._keeps_draft_after(error, context, rounds):

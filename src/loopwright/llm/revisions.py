@@ -30,7 +30,7 @@ _REVISE = (
     "better, and reply with the whole new version."
 )
 _GO_BACK = "Your latest draft was worse than this one. Revise this one instead, as told below."
-_FILES_WENT_BACK = "The files have been put back as they were with it. They have these changes:"
+_FILES_WENT_BACK = "The files have been put back as they were before. They have these changes:"
 
 
 def assignments(until: Any = Changes) -> Iterator[Assignment]:
@@ -66,7 +66,7 @@ def in_words(message: Any) -> Any:
         if cycle.is_feedback(message):
             message = _REVISE if is_blank(content_of(message)) else message
             if cycle.went_back:  # the model would apply it to its latest draft
-                pieces = [_GO_BACK, marked("draft", cycle.draft)]
+                pieces = [] if cycle.draft is None else [_GO_BACK, marked("draft", cycle.draft)]
                 if cycle.changes is not None:
                     pieces += [_FILES_WENT_BACK, marked("changes", cycle.changes.excerpt())]
                 return joined(*pieces, message)
@@ -82,8 +82,11 @@ def revision_request(message: Any, prompt: str, flows: list[Assignment]) -> Mess
     task = whole_task(flows)
     draft = flows[0].draft
     feedback = flows[0].feedback
-    pieces = [marked("task", joined(*task)), marked("draft", draft)]
-    if (changes := flows[0].changes) is not None:
+    changes = flows[0].changes
+    pieces = [marked("task", joined(*task))]
+    if draft is not None or changes is None:  # the files at the start have no text
+        pieces.append(marked("draft", draft))
+    if changes is not None:
         pieces.append(marked("changes", changes.excerpt(), beside=("task", "feedback")))
     if not is_blank(content_of(feedback)):
         pieces.append(marked("feedback", feedback))

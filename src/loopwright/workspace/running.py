@@ -44,7 +44,7 @@ async def run_to_judge(
     """Like `run_here`, but keep what a person saves meanwhile. Equal runs have the same `gist`."""
     files = current_files()
     use = files.use_by(CURRENT.get())
-    if use is None or not (use.is_judge and files.is_users_folder):
+    if use is None or not (use.judges and files.is_users_folder):
         return await run_here(command, seconds, variables)
     run = _runner(command, seconds, variables)
     # If it is cut short there is no telling. Tests mostly make files, and people mostly edit them.

@@ -102,6 +102,8 @@ class Flow(BaseAgent[In, Out]):
             _leave_draft(call)
             return _end_at(call, ending.step)
         except BaseException:
+            if call.loops and not any(loop.is_the_flows_history for loop in call.loops):
+                call.loops[-1].keep_start()
             _leave_draft(call)
             raise
         finally:

@@ -9,10 +9,13 @@ from ..kernel.call import Call
 from ..values.assignment import Assignment
 from ..values.changes import FileChanges
 from ..values.errors import ReplayError
-from ..values.history import KEPT_CYCLES
+from ..values.history import KEPT_CYCLES, CycleRecord
 from ..values.loop_rules import add_reply, looks_like_verdict, unclear_reply
 from ..values.result import Result, is_denied
+from ..values.usage import NOTHING_SPENT
+from ..values.verdict import Verdict
 from .rounds import FIRST_MESSAGE, Round, Rounds, is_planned
+from .start import START_PLACE
 
 
 class FlowLoop(Rounds[Round]):
@@ -35,6 +38,8 @@ class FlowLoop(Rounds[Round]):
         record = self.state.records[-1]
         try:
             result = await judge.begin()
+            if record.start is not None:
+                await self._judge_start(record, judge, result)
         except BaseException:
             record.interrupt()
             raise
@@ -46,12 +51,34 @@ class FlowLoop(Rounds[Round]):
             record.interrupt()
             return result
         add_reply(record, result.output)
-        if self._start is not None:
-            self._take_back_if_worse(record)
         # A run that has finished keeps its result.
         if looks_like_verdict(result.output) and recorded_ending(self._call) is None:
             self._unclear = unclear_reply(f"The judge {result.name!r}", result.output)
         return result
+
+    async def _judge_start(self, record: CycleRecord, judge: Call, reply: Result[Any]) -> None:
+        """Have a judge that has scored an edit, and not accepted it, score the start too."""
+        start = record.start
+        verdict = reply.output
+        assert self._start is not None and start is not None
+        if not isinstance(verdict, Verdict) or verdict.score is None or verdict.done:
+            return
+        start.score = None  # an earlier judge's, on another scale
+        if not self._start.matters_to(judge.agent):
+            return
+        if not self._uses_best and reply.usage != NOTHING_SPENT:
+            start.interrupt()  # only `what_if` would ask, and it must add nothing to the cost
+            return
+        _, number, index = judge.span.place
+        outer = (*self._outer, ("start", 0, number), ("start", 0, index + 1))
+        found = await self._start.judged_by(judge.agent, judge.message, outer)
+        if found is None or not isinstance(found.output, Verdict) or found.output.score is None:
+            return
+        start.score = found.output.score
+        start.feedback = (
+            f"The edit lowered the score from {start.score:g} to {verdict.score:g}, so it was "
+            f"taken back.\n\nWith it:\n{verdict.feedback}\n\nWithout it:\n{found.output.feedback}"
+        )
 
     # For the calls beneath it
 
@@ -92,11 +119,21 @@ class FlowLoop(Rounds[Round]):
         self._call.result.score = record.score
         self._call.result.rejected = self._awaits_approval(record)
 
+    def keep_start(self) -> None:
+        """Take back the edits of a flow that keeps its best, and was cut short before any draft."""
+        if self._start is not None and self.files_to_leave() is not None and self._start.is_edited:
+            self._start.go_back()
+            self._call.keep(None)
+            self._call.span.keep_output()
+
     def files_to_leave(self) -> FileChanges | None:
-        """Return the files that `keep_draft` would leave now, unless the flow has gone on."""
-        if self._has_left_files or self._call.span.is_kept or self._has_later_work():
+        """Return the files that the loop would leave if it were cut short, if it has a say."""
+        is_over = self._has_left_files or self._call.span.is_kept or self._has_later_work()
+        if is_over or not self._is_the_flows_own or self._is_withheld:
             return None
-        return self.rules.to_return(self.state.records).changes
+        if self.state.records:
+            return self.rules.to_return(self.state.records).changes
+        return self._start.changes if self._start and self.rules.returns == "best" else None
 
     def refuse_to_end_early(self) -> None:
         """Raise if a replay has left out cycles. Later steps may have acted on their draft."""
@@ -144,7 +181,7 @@ class FlowLoop(Rounds[Round]):
 
     def _has_later_work(self) -> bool:
         steps = (step for step in reversed(self._call.result.steps) if is_planned(step))
-        latest = next(steps, None)
+        latest = next((step for step in steps if step.span.place != START_PLACE), None)
         return latest is not None and not self._round_of(latest)
 
     @property

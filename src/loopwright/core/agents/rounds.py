@@ -7,6 +7,7 @@ It holds the state and asks `LoopRules` what follows from it. This is the part t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from operator import attrgetter
@@ -25,7 +26,7 @@ from ..values.assignment import with_messages
 from ..values.drafts import can_be_copied, copy_of
 from ..values.errors import BudgetExceeded, ConfigError, holder_depth
 from ..values.history import KEPT_CYCLES, CycleRecord, LoopState
-from ..values.loop_rules import LoopRules, without_old_cycles
+from ..values.loop_rules import LoopRules, best_cycle, without_old_cycles
 from ..values.result import Result, is_unfinished_work
 from ..values.span import UNPLANNED, Place
 from ..values.stops import (
@@ -35,10 +36,8 @@ from ..values.stops import (
     StoppedByLimit,
 )
 from ..values.usage import NOTHING_SPENT, spent_since
-from ..values.verdict import Verdict
 from ..workspace import files_of
-from .base import judges_files
-from .functions import as_agent
+from .start import Start
 from .unfinished import UnfinishedWork
 
 if TYPE_CHECKING:
@@ -125,7 +124,9 @@ class Rounds(Generic[Round]):
         self._keeps_going = False  # as its latest judge was told to
         self._checkpoints: LoopCheckpoints | None = None
         self._has_resumed = False
-        self._start: CycleRecord | None = None  # the files before the first cycle, as judged
+        self._start: Start | None = None
+        if self._files is not None and (self._uses_best or self._keeps_all):
+            self._start = Start(lane, self._files)
         if task is not FIRST_MESSAGE and lane is call:
             call.span.note_task(task)
         if rules.returns != "steps" and self._is_the_flows_own:
@@ -163,7 +164,7 @@ class Rounds(Generic[Round]):
             self._end_round()
             if state.records and state.records[-1].rejected:
                 self._hold_back(self.draft)
-            if not self._is_the_flows_history:
+            if not (self._is_the_flows_history or (self._start and self._is_the_flows_own)):
                 call.loops = tuple(loop for loop in call.loops if loop is not self)
 
     def __next__(self) -> Round:
@@ -188,6 +189,8 @@ class Rounds(Generic[Round]):
         """Put back the files of the cycle that the flow ends with."""
         if self._files is not None:
             self._has_left_files = True
+            if self._start is not None and record.number == 0 and record.score is None:
+                self._start.go_back()
             self._files.bring_back(record.changes)
             self._files.kept.pop(self._call, None)
 
@@ -216,35 +219,6 @@ class Rounds(Generic[Round]):
         records = self.state.records
         if len(records) > self._kept + _SURPLUS and not self._keeps_all:
             records[:] = without_old_cycles(records, self._kept)
-
-    # The files that it began with
-
-    def wants_start_judged(self, judge: Any) -> bool:
-        """Say whether this judge should score the files first: every edit may make them worse."""
-        return self._files is not None and self._uses_best and judges_files(as_agent(judge))
-
-    def note_start(self, verdict: Any) -> None:
-        """Take a verdict on the files as they are. A first edit that scores lower is taken back."""
-        if self._files is not None and isinstance(verdict, Verdict):
-            self._start = start = CycleRecord(0, None)
-            start.changes = self._files.changes()
-            start.score = verdict.score
-            start.feedback = verdict.feedback
-
-    def _take_back_if_worse(self, record: CycleRecord) -> None:
-        """Give the first cycle the start's files and score, so that it sets the bar for all."""
-        start, self._start = self._start, None
-        if start is None or self._files is None or record.number > 1 or record.done:
-            return
-        if start.score is None or record.score is None or record.score >= start.score:
-            return
-        self._files.bring_back(start.changes)
-        record.feedback = (
-            f"The edit lowered the score from {start.score:g} to {record.score:g}, so it was taken "
-            f"back.\n\nWith it:\n{record.feedback}\n\nWithout it:\n{start.feedback}"
-        )
-        record.changes = start.changes
-        record.score = start.score
 
     # Recording
 
@@ -286,7 +260,14 @@ class Rounds(Generic[Round]):
             record.changes = self._files.record(f"cycle {state.number}")
             if self._files.broken_protection():
                 record.reject()  # so that `until` cannot accept it either
+            if self._start is not None and self._start.is_edited and self._lacks_a_score():
+                record.start = CycleRecord(0, None, changes=self._start.changes)
         return record
+
+    def _lacks_a_score(self) -> bool:
+        """Say whether the start is still the best that is known. After that, later drafts are."""
+        best = best_cycle(self.state.records)
+        return not self.state.sent and (best is None or best.score == -math.inf)
 
     def _refuse_to_lose_the_best(self, draft: Any) -> None:
         if not can_be_copied(draft):

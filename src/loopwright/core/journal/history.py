@@ -67,6 +67,8 @@ def records_to_json(records: list[CycleRecord], encode: Convert = to_plain) -> l
             entry["amended"] = list(map(encode, record.amended))
         if record.changes is not None:
             entry["changes"] = changes_to_json(record.changes)
+        if record.start is not None:
+            [entry["start"]] = records_to_json([record.start], encode)
         entries.append(entry)
     return entries
 
@@ -91,6 +93,8 @@ def records_from_json(entries: list[Entry], decode: Convert = _as_it_is) -> list
             changes=changes_from_json(entry.get("changes")),
             amended=tuple(map(decode, entry.get("amended", ()))),
         )
+        if "start" in entry:
+            [record.start] = records_from_json([entry["start"]], decode)
         records.append(record)
         spent = usage_of(entry)
     return records

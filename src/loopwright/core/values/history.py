@@ -31,6 +31,8 @@ class CycleRecord:
         approval: What accepted the draft, as the loop's reason to stop.
         changes: With a workspace, how this cycle's files differ from those at the call's start.
         amended: Holds what a hook made of the draft, if the loop would return that in its place.
+        start: The files that the loop began with, as cycle 0, if they are this draft's rival. They
+            have a score if a judge has compared the two.
     """
 
     number: int
@@ -47,6 +49,7 @@ class CycleRecord:
     approval: Stopped | None = field(default=None, compare=False, repr=False)
     changes: FileChanges | None = field(default=None, repr=False)
     amended: tuple[Any, ...] = field(default=(), compare=False, repr=False)
+    start: CycleRecord | None = field(default=None, compare=False, repr=False)
 
     def accept(self, reason: Stopped) -> None:
         """Accept the draft, so that the loop stops for this reason."""

@@ -62,9 +62,15 @@ class LoopRules:
 
     def to_return(self, records: Sequence[CycleRecord]) -> CycleRecord:
         """Return the cycle whose draft is the output. An accepted draft beats any score."""
-        if self.returns == "best" and not records[-1].done:
-            return best_cycle(records) or records[-1]
-        return records[-1]
+        latest = records[-1]
+        if self.returns != "best" or latest.done:
+            return latest
+        best = best_cycle(records)
+        # Files that were never judged, or that broke a rule, are not known to be better than none.
+        is_unproven = latest.interrupted if best is None else best.score == -math.inf
+        if is_unproven and latest.start is not None:
+            return latest.start
+        return best or latest
 
 
 def add_reply(record: CycleRecord, reply: Any) -> None:
@@ -128,7 +134,7 @@ def unclear_reply(judge: str, reply: Any) -> ConfigError:
 
 
 def best_cycle(records: Sequence[CycleRecord]) -> CycleRecord | None:
-    """Return the cycle with the highest score, and of equals the latest."""
+    """Return the cycle with the highest score, and of equals the latest. It may be a `start`."""
     best = None
     highest = -math.inf
     for record in reversed(records):
@@ -137,6 +143,9 @@ def best_cycle(records: Sequence[CycleRecord]) -> CycleRecord | None:
         if record.score is not None and (best is None or record.score > highest):
             best = record
             highest = record.score
+        if (start := record.start) and start.score is not None and start.score > highest:
+            best = start
+            highest = start.score
     return best
 
 

@@ -55,8 +55,7 @@ class Traits:
             budget's seconds run out. Otherwise the whole call is cancelled then.
         hides_message: The flow checks its message, so its own event, its `task` and a stored run's
             description leave that out. So do those of a flow whose `arrows` lead in to it.
-        judges_files: It scores the workspace's files and ignores its message, so a loop that
-            keeps its best draft has it score the files before the first cycle too.
+        judges_files: It needs a workspace, so an evaluation with none refuses it as a scorer.
         hooks: Names that `hook()` accepts beside the usual ones, for `context.alter` and
             `context.notify`.
     """

@@ -7,9 +7,10 @@ not at all. A step that fails or is cancelled leaves no edit, in the journal or 
 In the journal, the entry `KEY:workspace` has `version` 1, the snapshots `base` and `left`,
 `ignored`, `protect`, `copy`, and a `pack` that leads from `left` back to `base`. An effect's `edit`
 has the snapshots `old` and `new`, a `number` that orders the edits of one folder, whether it is
-`shared` from another attempt, and a `pack`. A loop's checkpoint has `files`, and an outcome and
-each cycle `changes`. A pack is git's, in base64. A snapshot is a tree's id and, after a hyphen,
-that of a JSON blob with unusual modes and empty folders.
+`shared` from another attempt, and a `pack`. An effect that used the folder for a judge has
+`judges_files`. A loop's checkpoint has `files`. An outcome and each cycle have `changes`, and so
+has the header, for a run that is killed. A pack is git's, in base64. A snapshot is a tree's id and,
+after a hyphen, that of a JSON blob with unusual modes and empty folders.
 """
 
 from __future__ import annotations
@@ -117,6 +118,7 @@ class _TrackedEffect:
         self._edit: Edit | None = None
         self._has_run = False
         self._is_replayed = False
+        self._judges_files = False  # whether it has used the folder for a judge
         self._is_shared = False  # whether the edit was made by another attempt's start
 
     async def work(self, given: Any) -> Any:
@@ -141,11 +143,17 @@ class _TrackedEffect:
             raise
         if use is not None:
             tree.uses.remove(use)
+            if use.has_looked and use.judges:
+                self._note_judging()
         skips_children = self._effect.final and self._call.unplanned != awaited
         if use is not None or skips_children or tree.may_have_changed:
             await off_loop(lambda: self._note_edit(old))
         self._share()
         return value
+
+    def _note_judging(self) -> None:
+        self._judges_files = True
+        self._tree.project.judges_of_files.update(self._tree.judges_above(self._call))
 
     def _note_edit(self, old: Snapshot) -> None:
         edit = self._tree.edit_since(old)
@@ -189,6 +197,8 @@ class _TrackedEffect:
     def encode(self, value: Any, given: Any) -> tuple[dict[str, Any], Any]:
         fields, value = self._codec.encode(value, given)
         self._take_over()
+        if self._judges_files:
+            fields = fields | {"judges_files": True}
         if (edit := self._edit) is None:
             return fields, value
         stored = {"number": edit.number, "old": edit.old.id, "new": edit.new.id}
@@ -197,6 +207,8 @@ class _TrackedEffect:
 
     def decode(self, entry: dict[str, Any], given: Any) -> Any:
         self._is_replayed = True
+        if entry.get("judges_files"):
+            self._note_judging()
         if (stored := entry.get("edit")) is not None:
             old = Snapshot.parse(stored["old"])
             new = Snapshot.parse(stored["new"])

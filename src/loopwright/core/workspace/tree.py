@@ -11,8 +11,8 @@ import os
 import shutil
 from base64 import b64decode
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import mkdtemp
@@ -23,6 +23,7 @@ from ..kernel.call import Call
 from ..values.changes import FileChanges, some_of
 from ..values.errors import WorkspaceError
 from ..values.span import Role
+from . import files_of
 from .commands import environment_for, off_loop, run_command, stoppable
 from .folder import Folder
 from .others import OthersWork, Writes
@@ -59,6 +60,7 @@ class Project:
     once: dict[Any, Edit | None] = field(default_factory=dict)
     # Awaited when a call begins or ends, so that a kill finds what an abort would leave.
     note_progress: Callable[[], Awaitable[None]] | None = None
+    judges_of_files: set[str] = field(default_factory=set)  # the names of those that have looked
     judges_own: set[str] = field(default_factory=set)  # paths that judges are known to write
 
 
@@ -69,7 +71,8 @@ class Use:
     Attributes:
         start: The files when it began.
         writes: What it may have written.
-        is_judge: Whether it is a judge, or beneath one. A judge needs the path to write.
+        judges: The names of the judges that it is, or is beneath. A judge needs the path to write.
+        has_looked: Whether it has asked for the folder in any way.
         has_path: Whether code that does not tell of its writes has taken the folder's path.
         work_so_far: The files as the latest agent that it has called left them, if it has.
         is_alone: Whether no other step has written there meanwhile, except those that it called.
@@ -78,7 +81,8 @@ class Use:
     call: Call
     start: Snapshot
     writes: Writes
-    is_judge: bool
+    judges: list[str]
+    has_looked: bool = False
     has_path: bool = False
     work_so_far: Snapshot | None = None
     is_alone: bool = True
@@ -253,6 +257,24 @@ class WorkingTree:
         if changes is not None:
             self.go_to(Snapshot.parse(changes.snapshot))
 
+    def set_aside(self, changes: FileChanges) -> None:
+        """Like `bring_back`, for work that has not lost by its score, so the result tells of it."""
+        with self._working():
+            left = self.current()
+            self.bring_back(changes)
+            if paths := self.project.store.changed_paths(self.draft, left):
+                self.project.others.note_displaced(left, paths)
+
+    @asynccontextmanager
+    async def showing(self, changes: FileChanges) -> AsyncIterator[None]:
+        """Make these files the draft for the length of a block."""
+        draft = await self.settled()
+        await self.undo(Snapshot.parse(changes.snapshot))
+        try:
+            yield
+        finally:
+            await self.undo(draft)
+
     def replay(self, edit: Edit, *, merge: bool) -> None:
         """Apply what a step did in an earlier run or, with `merge`, in another attempt."""
         store = self.project.store
@@ -363,7 +385,7 @@ class WorkingTree:
             path = self.prepare().path
         if not is_tame:
             for use in list(self.uses):
-                use.has_path = use.writes.anything = True
+                use.has_looked = use.has_path = use.writes.anything = True
             if not self.uses:
                 self._is_exposed = self._own_writes.anything = True
             self.on_change()
@@ -377,8 +399,8 @@ class WorkingTree:
             await stoppable(self.prepare)
         self.has_been_used = True
         above = list(call.lineage())
-        is_judge = any(each.span.role is Role.JUDGE for each in above if each in self.running)
-        use = Use(call, self.draft, Writes(anything=not is_judge), is_judge)
+        judges = self.judges_above(call)
+        use = Use(call, self.draft, Writes(anything=not judges), judges)
         for other in self.uses:
             if other.call not in above:
                 other.is_alone = use.is_alone = False
@@ -387,12 +409,22 @@ class WorkingTree:
         self.on_change()
         return use
 
+    def judges_above(self, call: Call) -> list[str]:
+        """Return the names of the judges in this workspace that a call is, or is beneath."""
+        judges = (each for each in call.lineage() if each.span.role is Role.JUDGE)
+        return [
+            judge.agent.name
+            for judge in judges
+            if (files := files_of(judge)) is not None and files.project is self.project
+        ]
+
     def use_by(self, call: Call | None) -> Use | None:
         return next((use for use in list(self.uses) if use.call is call), None)
 
     def declare(self, call: Call | None, *paths: str) -> None:
         """Note that a running step writes only the files that it names here, before it does."""
         if (use := self.use_by(call)) is not None:
+            use.has_looked = True
             use.writes.anything = use.has_path
             use.writes.paths = use.writes.paths.union(paths)  # a look may be reading the old set
             self.on_change()
@@ -540,9 +572,10 @@ def _outline_of(paths: list[str]) -> str:
 
 
 def _left_by_loop(call: Call) -> Snapshot | None:
-    loop = next((loop for loop in call.loops[::-1] if loop.is_the_flows_history), None)
-    changes = None if loop is None else loop.files_to_leave()
-    return None if changes is None else Snapshot.parse(changes.snapshot)
+    for loop in reversed(call.loops):
+        if (changes := loop.files_to_leave()) is not None:
+            return Snapshot.parse(changes.snapshot)
+    return None
 
 
 def remove_tree(path: Path) -> None:
