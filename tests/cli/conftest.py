@@ -7,6 +7,7 @@ import pytest
 
 from loopwright.cli import main
 from tests.support.command import APP
+from tests.support.fork_server import PYTHON
 
 
 class Ended(NamedTuple):
@@ -30,9 +31,11 @@ def command(folder, capfd, monkeypatch):
     def run(*arguments, stdin=b""):
         monkeypatch.setattr(sys, "path", list(sys.path))
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        before = set(sys.modules)
         with pytest.raises(SystemExit) as ended:
             main(list(arguments), prog_name="loopwright")
-        for name, module in list(sys.modules.items()):
+        for name in sys.modules.keys() - before:
+            module = sys.modules[name]
             if str(module and vars(module).get("__file__")).startswith(str(folder)):
                 del sys.modules[name]
         return Ended(ended.value.code, *capfd.readouterr())
@@ -47,7 +50,7 @@ def spawn():
 
     def start(*arguments):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        line = [sys.executable, "-m", "loopwright", *arguments]
+        line = [*PYTHON, "-m", "loopwright", *arguments]
         started.append(subprocess.Popen(line, text=True, **pipes))
         return started[-1]
 

@@ -1,4 +1,5 @@
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -31,12 +32,16 @@ def test_it_tightens_any_text_with_no_model(text, tight):
     assert "the observer's verdict was done" in printed
 
 
-def test_a_model_is_sent_the_checkers_notes():
+def test_a_model_is_sent_the_checkers_notes(monkeypatch, capsys):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     with Provider(["It is very good.", "It is good.", findings(True)]) as provider:
-        done = refine("Really very good.", "--model", "openai/own", "--api-base", provider.url)
-    assert "feedback: Cut filler words (very)." in done.stdout, done.stderr
-    assert "result: It is good.\n" in done.stdout
-    assert "3 requests" in done.stdout  # the critic sees only the draft that the checker passed
+        words = ["Really very good.", "--model", "openai/own", "--api-base", provider.url]
+        monkeypatch.setattr(sys, "argv", [str(SCRIPT), *words])
+        runpy.run_path(str(SCRIPT))["main"]()  # here, since a new process would import litellm
+    printed = capsys.readouterr().out
+    assert "feedback: Cut filler words (very)." in printed
+    assert "result: It is good.\n" in printed
+    assert "3 requests" in printed  # the critic sees only the draft that the checker passed
     assert "Cut filler words (very)." in str(provider.requests[1])
 
 

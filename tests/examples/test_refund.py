@@ -1,8 +1,9 @@
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support.fork_server import PYTHON
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "refund.py"
 
@@ -10,7 +11,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "refund.py"
 @pytest.fixture
 def refund(tmp_path):
     def run(*args):
-        command = [sys.executable, "-W", "error", EXAMPLE, *args]
+        command = [*PYTHON, "-u", "-Werror", EXAMPLE, *args]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
         return done.stdout + done.stderr
 

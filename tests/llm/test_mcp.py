@@ -23,10 +23,11 @@ from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
 from tests.support.cancelling import by_scope, by_task, no_task_left
 from tests.support.conversations import assert_valid, by_position, results, scripted, texts
+from tests.support.fork_server import PYTHON_FOR_SERVERS
 
 pytestmark = pytest.mark.anyio
-COMMAND = [sys.executable, Path(__file__).parent.parent / "support" / "mcp_server.py"]
-one_backend = pytest.mark.parametrize("anyio_backend", ["asyncio"])  # a server is slow to start
+COMMAND = [*PYTHON_FOR_SERVERS, Path(__file__).parent.parent / "support" / "mcp_server.py"]
+one_backend = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
 
 @contextmanager

@@ -1,12 +1,11 @@
 """What an MCP server offers and returns reaches the model. Run as a script, this is the server."""
 
-import sys
-
 import anyio
 import pytest
 
 from loopwright import LLMAgent, MCPTools
 from loopwright.testing import ScriptedModel, tool_call
+from tests.support.fork_server import PYTHON_FOR_SERVERS
 
 LETTERS = {"type": "string", "pattern": r"^\p{L}+$"}
 WORD = {"type": "object", "properties": {"default": LETTERS, "id": {"pattern": "^[0-9]$"}}}
@@ -67,7 +66,7 @@ async def test_nothing_of_a_server_is_lost():
         await LLMAgent(model=model, tools=[tools], system_prompt="Be brief.").call("Go.")
         return model.requests[1], model.requests[1].messages[2:]
 
-    async with MCPTools([sys.executable, __file__]) as tools:
+    async with MCPTools([*PYTHON_FOR_SERVERS, "-m", __name__]) as tools:
         request, (summary, same, wrapped, link, embedded) = await use(*map(tool_call, RESULTS))
         assert request.system.startswith("Be brief.\n\n")
         assert request.system.endswith("Call summary first.")

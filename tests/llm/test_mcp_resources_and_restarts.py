@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import socket
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from loopwright import (
     MCPTools,
 )
 from loopwright.testing import ScriptedModel, tool_call
+from tests.support.fork_server import PYTHON_FOR_SERVERS
 
 pytestmark = pytest.mark.anyio
 one_backend = pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -123,7 +123,9 @@ async def lend(server):
     ("anyio_backend", "way"), [("asyncio", "http"), ("trio", "http"), ("asyncio", "stdio")]
 )
 async def test_a_program_reads_resources_and_prompts(host, way):
-    async with MCPTools(host.url if way == "http" else [sys.executable, __file__]) as server:
+    async with MCPTools(
+        host.url if way == "http" else [*PYTHON_FOR_SERVERS, "-m", __name__]
+    ) as server:
         rules, _, cover = await server.list_resources()
         assert rules == MCPResource("books://rules", "rules", "The rules.", "text/plain")
         assert (cover.uri, cover.is_template) == ("books://cover/{number}", True)
@@ -230,7 +232,9 @@ async def test_a_process_that_dies_between_two_tool_calls_starts_again():
             return tool_call("kill", process=int(told[0]))
         return tool_call("lend") if len(told) < 3 else "Ok."
 
-    agent = LLMAgent(model=ScriptedModel(reply), tools=[kill, MCPTools([sys.executable, __file__])])
+    agent = LLMAgent(
+        model=ScriptedModel(reply), tools=[kill, MCPTools([*PYTHON_FOR_SERVERS, "-m", __name__])]
+    )
     first, _, second = (await agent.call("Go.")).steps
     assert int(first.output) != int(second.output)
 

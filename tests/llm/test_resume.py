@@ -1,6 +1,5 @@
 import sqlite3
 import subprocess
-import sys
 from contextlib import closing
 from dataclasses import dataclass
 from uuid import UUID, uuid4
@@ -39,6 +38,7 @@ from loopwright import (
 from loopwright.stores import SQLiteStore
 from loopwright.testing import tool_call
 from tests.support.conversations import by_position, read_page, reader, results, scripted, texts
+from tests.support.fork_server import PYTHON
 
 pytestmark = pytest.mark.anyio
 
@@ -272,7 +272,7 @@ agent.call_sync("Go.", store=SQLiteStore(sys.argv[1]), run_id="r")
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize(("answer", "told"), [({"id": 7}, '{"id": 7}'), (RUN_AGAIN, "again")])
 async def test_an_at_most_once_tool_is_uncertain_after_a_crash(run, tmp_path, answer, told):
-    assert subprocess.run([sys.executable, "-c", CRASH, tmp_path / "runs.db"]).returncode == 9
+    assert subprocess.run([*PYTHON, "-c", CRASH, tmp_path / "runs.db"]).returncode == 9
     pay = tool(lambda: "again", name="pay")  # the record counts, not today's option
     agent = LLMAgent(model=by_position(None, "Done."), tools=[pay])
     with pytest.raises(OutcomeUnknown, match="turn 1/pay") as info:

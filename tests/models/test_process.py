@@ -137,11 +137,11 @@ def test_call_sync_survives_a_fork_and_ctrl_c_and_closes_its_connection_at_exit(
     assert (fake.count, fake.hung_up, fake.accepted) == (4, 1, 3)
 
 
-def test_litellm_is_quiet_offline_and_leaves_the_process_alone(fake, tmp_path):
+def test_litellm_is_quiet_offline_leaves_the_process_alone_and_survives_a_fork(fake, tmp_path):
     fake.script = fail_on_request
     (tmp_path / ".env").write_text("FROM_DOT_ENV=1\n")
     code = """
-        import threading, trio
+        import threading, trio, warnings, weakref
         from loopwright import ConfigError, LLMAgent
         from loopwright.models import LiteLLMModel, ModelError
 
@@ -164,6 +164,11 @@ def test_litellm_is_quiet_offline_and_leaves_the_process_alone(fake, tmp_path):
         gpt = LiteLLMModel("openai/gpt-4o", api_base=url, api_key="none")
         claude = LiteLLMModel("anthropic/claude-sonnet-4-5", api_base=url[:-3], api_key="none")
 
+        agent = LLMAgent(model=LiteLLMModel("openai/gpt-4o", api_base=url, timeout=30, attempts=1))
+        first_run = weakref.ref(agent.call_sync("Hi"))
+        gc.collect()
+        assert first_run() is None
+
         async def use():
             for model in gpt, claude, "no-such-model":
                 try:
@@ -183,23 +188,8 @@ def test_litellm_is_quiet_offline_and_leaves_the_process_alone(fake, tmp_path):
         assert importers and threading.main_thread() not in importers
         assert os.environ == before and os.listdir() == [".env"]
         assert gc.get_threshold()[0] == 200_000 and thresholds == {1_000_000}
-    """
-    run(code, fake, tmp_path)
-    assert fake.count == 24
-
-
-def test_the_first_run_is_not_kept_alive_and_a_fork_leaves_its_parent_working(fake, tmp_path):
-    code = """
-        import warnings, weakref
-        from loopwright import LLMAgent
-        from loopwright.models import LiteLLMModel
 
         warnings.filterwarnings("ignore", ".*multi-threaded")  # what Python says of any fork
-        model = LiteLLMModel("openai/gpt-4o", api_base=url, timeout=30, attempts=1)
-        agent = LLMAgent(model=model)
-        result = weakref.ref(agent.call_sync("Hi"))
-        gc.collect()
-        assert result() is None
         gc.freeze()  # or each exit spends seconds collecting litellm
         for child_asks in True, False:
             if not (child := os.fork()):
@@ -212,7 +202,7 @@ def test_the_first_run_is_not_kept_alive_and_a_fork_leaves_its_parent_working(fa
             agent.call_sync("Hi")
     """
     run(code, fake, tmp_path)
-    assert fake.count == 4
+    assert fake.count == 1 + 24 + 3
 
 
 def test_an_application_that_uses_litellm_keeps_its_settings(fake, tmp_path):

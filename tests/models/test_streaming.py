@@ -3,15 +3,13 @@
 import asyncio
 import gc
 import random
-import subprocess
 import sys
-from pathlib import Path
 
 import anyio
 import pytest
 
-from loopwright import LLMAgent, Message, SequentialFlow, partial_result
-from loopwright.models import FilteredError, Request, UnavailableError
+from loopwright import ConfigError, LLMAgent, Message, SequentialFlow, partial_result
+from loopwright.models import FilteredError, Request, UnavailableError, litellm_setup
 from tests.support.provider import ADAPTERS, HANG, Fault, Say
 from tests.support.wire import shown
 
@@ -176,21 +174,13 @@ async def test_task_cancel_hangs_up_and_leaves_no_task(fake, adapter, reader_is_
     await fake.until(lambda: fake.hung_up == 1)
 
 
-def test_a_litellm_whose_finish_reasons_cannot_be_watched_is_refused():
-    program = """if True:
-        import gc, os
-        gc.disable()  # which would spend seconds on litellm, in the import and at the exit
-        os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
-        from litellm.litellm_core_utils import core_helpers
-        from loopwright import LLMAgent
-        from tests.support.provider import Provider
-
-        core_helpers.map_finish_reason = lambda finish_reason: "stop"
-        with Provider() as fake:
-            print(LLMAgent(model=fake.model("litellm-openai")).call_sync("Hi").output)
-        gc.freeze()
-    """
-    root = Path(__file__).parents[2]
-    ran = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True)
-    assert ran.stdout == ""
-    assert "ConfigError" in ran.stderr and "a broken reply could pass" in ran.stderr
+def test_a_litellm_whose_finish_reasons_cannot_be_watched_is_refused(fake, monkeypatch):
+    litellm_setup.load()
+    helpers = "litellm.litellm_core_utils.core_helpers"
+    monkeypatch.setattr(f"{helpers}.map_finish_reason", lambda finish_reason: "stop")
+    monkeypatch.setattr(f"{helpers}._FINISH_REASON_MAP", {})
+    first_time = litellm_setup._record_finish_reasons.__wrapped__
+    monkeypatch.setattr(litellm_setup, "_record_finish_reasons", first_time)
+    with pytest.raises(ConfigError, match="a broken reply could pass"):
+        LLMAgent(model=fake.model("litellm-openai")).call_sync("Hi")
+    assert fake.count == 0

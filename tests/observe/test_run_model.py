@@ -2,7 +2,6 @@
 
 import io
 import subprocess
-import sys
 
 import pytest
 
@@ -32,6 +31,7 @@ from loopwright import (
 )
 from loopwright.stores import SQLiteStore, read_run
 from loopwright.testing import ScriptedModel
+from tests.support.fork_server import PYTHON
 from tests.support.viewed import named, refine
 
 pytestmark = pytest.mark.anyio
@@ -207,7 +207,7 @@ except Paused as pause:
 
 @pytest.mark.parametrize("how", ["built-in", "own", "resumed"])
 async def test_a_killed_run_reads_the_same_by_every_road(how, store, tmp_path):
-    died = subprocess.run([sys.executable, "-c", KILLED, tmp_path / "runs.db", how], check=False)
+    died = subprocess.run([*PYTHON, "-c", KILLED, tmp_path / "runs.db", how], check=False)
     assert died.returncode == 9
     for stopped in (None, StoppedByAbort()):
         for steps in (True, False):

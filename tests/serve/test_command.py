@@ -19,6 +19,7 @@ from loopwright.core.journal.format.entries import HEADER
 from loopwright.stores import SQLiteStore
 from tests.serve.test_mcp import over_http
 from tests.support import served
+from tests.support.fork_server import PYTHON_FOR_SERVERS
 from tests.support.serving import Chat, resolved
 
 pytestmark = pytest.mark.anyio
@@ -40,7 +41,7 @@ def in_a_folder(tmp_path, monkeypatch):
 @contextmanager
 def command(*args, **env):
     """Yield the server's URL, its token's header, and a list that holds its standard error."""
-    words = [sys.executable, "-m", "loopwright", "serve", *args, "--port", "0"]
+    words = [*PYTHON_FOR_SERVERS, "-m", "loopwright", "serve", *args, "--port", "0"]
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, env=os.environ | env) as server:
         try:
             log = [server.stderr.readline() for _ in range(2 if env else 3)]
@@ -106,7 +107,7 @@ def test_an_open_address_needs_a_token_and_a_port_must_be_free():
     assert (result.exit_code, "LOOPWRIGHT_TOKEN" in result.output) == (2, True)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
-        words = [sys.executable, "-m", "loopwright", "serve", "builtins:repr", "--port", port]
+        words = [*PYTHON_FOR_SERVERS, "-m", "loopwright", "serve", "builtins:repr", "--port", port]
         done = subprocess.run(words, capture_output=True, text=True, timeout=60)
     assert (done.returncode, "Choose another with --port" in done.stderr) == (2, True)
 

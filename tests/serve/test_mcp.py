@@ -1,7 +1,6 @@
 """`mcp_server`, with the MCP SDK's client."""
 
 import asyncio
-import sys
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import date
@@ -29,6 +28,7 @@ from loopwright import (
 from loopwright.serve import mcp, mcp_server
 from loopwright.testing import ScriptedModel, tool_call
 from tests.support import served
+from tests.support.fork_server import PYTHON_FOR_SERVERS
 from tests.support.serving import identify, serving
 
 pytestmark = pytest.mark.anyio
@@ -92,8 +92,17 @@ async def test_a_client_lists_calls_follows_answers_and_cancels(
                 yield client
         else:
             target = f"{served.__file__}:shop"
-            args = ["-m", "loopwright", "serve", target, "--stdio", "--store", str(store.path)]
-            command = StdioServerParameters(command=sys.executable, args=args, cwd=tmp_path)
+            python, *args = [
+                *PYTHON_FOR_SERVERS,
+                "-m",
+                "loopwright",
+                "serve",
+                target,
+                "--stdio",
+                "--store",
+                str(store.path),
+            ]
+            command = StdioServerParameters(command=python, args=args, cwd=tmp_path)
             async with Client(command, **options) as client:
                 yield client
 

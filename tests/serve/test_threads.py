@@ -13,6 +13,7 @@ from loopwright import BroadcastFlow, CycleFlow, LLMAgent, SequentialFlow, ask, 
 from loopwright.serve import agui_app, sse
 from loopwright.stores import SQLiteStore, read_run
 from loopwright.testing import ScriptedModel, tool_call
+from tests.support.fork_server import PYTHON
 from tests.support.provider import Provider, Say
 from tests.support.serving import Chat, cancelled, identify, resolved, serving, user_says
 
@@ -218,7 +219,7 @@ flow.call_sync("one", store=SQLiteStore(sys.argv[1]), run_id="parrot/ada/t/1", t
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, the lease must first run out")
 async def test_a_process_that_died_blocks_nobody(app, store):
-    subprocess.run([sys.executable, "-c", DYING, store.path], check=True)
+    subprocess.run([*PYTHON, "-c", DYING, store.path], check=True)
     assert await statuses(store) == ["running"]
     chat = Chat(app(parrot()))
     await chat.say("two")

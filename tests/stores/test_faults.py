@@ -1,6 +1,7 @@
 """Forks, locks and flipped bits."""
 
 import sqlite3
+import sys
 from contextlib import closing
 
 import anyio
@@ -49,7 +50,7 @@ FORKS = """
 
 
 def test_forking_beside_busy_threads_loses_no_write(location):
-    with process(location, FORKS) as child:
+    with process(location, FORKS, [sys.executable]) as child:
         assert child.communicate(timeout=100)[0] == "{0}\n"
     assert sql(location, "SELECT status, count(*) FROM loopwright_runs GROUP BY 1") == [
         ("finished", 16)
@@ -65,7 +66,7 @@ def test_a_first_stored_run_imports_nothing_that_a_fork_could_cut_short(location
         await store.runs()
         print(sorted(set(sys.modules) - before))
     """
-    with process(location, body) as child:
+    with process(location, body, [sys.executable]) as child:
         assert child.communicate(timeout=100)[0] == "[]\n"
 
 

@@ -157,7 +157,13 @@ class Life:
         self.log("result", result.output, repr(result.usage), said, nodes)
 
 
-def live(life, folder, backend, fatal=None):
+def live_here(life, folder, backend):
+    living = life(folder, None)
+    with living.store:
+        anyio.run(living.run, backend=backend)
+
+
+def live(life, folder, backend, fatal):
     """Return the exit code of a forked life."""
     if (pid := os.fork()) == 0:
         try:
@@ -176,25 +182,24 @@ def is_pooled(thread):
 
 def main(life):
     root, backend = Path(sys.argv[1]), sys.argv[2]
-    warm_up = life(root, None)  # it imports what each life would
-    anyio.run(warm_up.run)
-    warm_up.store.close()
+    live_here(life, root, "asyncio")  # it imports what each life would
     anyio.run(anyio.sleep, 0, backend=backend)
     for thread in set(threading.enumerate()) - {threading.current_thread()}:
         if not is_pooled(thread):
             thread.join()
     warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # the pooled ones
     gc.freeze()
-    logs = []
+    gc.set_threshold(50_000)
+    folders = []
     for fatal in count(1):
         (folder := root / str(fatal)).mkdir()
-        killed = live(life, folder, backend, fatal) == -signal.SIGKILL
-        if killed:
-            live(life, folder, backend)
-        logs.append([json.loads(line) for line in (folder / "log").read_text().splitlines()])
-        if not killed:
-            print(json.dumps(logs))
-            return
+        folders.append(folder)
+        if live(life, folder, backend, fatal) != -signal.SIGKILL:
+            break
+    for folder in folders[:-1]:  # a resume is not killed, so it needs no fork
+        live_here(life, folder, backend)
+    texts = [(folder / "log").read_text() for folder in folders]
+    print(json.dumps([list(map(json.loads, text.splitlines())) for text in texts]))
 
 
 if __name__ == "__main__":

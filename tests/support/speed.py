@@ -5,8 +5,11 @@ import os
 import shutil
 import ssl
 import sys
+from contextlib import ExitStack
 
 import pytest
+
+from tests.support import fork_server
 
 MEMORY = "/dev/shm"
 _frozen_modules = 0
@@ -14,6 +17,9 @@ _frozen_modules = 0
 
 def pytest_configure(config):
     gc.set_threshold(20_000)
+    stack = ExitStack()
+    stack.enter_context(fork_server.serving())
+    config.add_cleanup(stack.close)
     if config.option.markexpr == "release":  # those tests download, and fill whole environments
         return
     # A store syncs after each step, which on a busy disk can take longer than a test's deadline.

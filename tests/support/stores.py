@@ -3,7 +3,6 @@
 import shutil
 import sqlite3
 import subprocess
-import sys
 import textwrap
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import anyio
 
 from tests.support import services
+from tests.support.fork_server import PYTHON
 
 
 def sql(location, statement):
@@ -36,7 +36,7 @@ def locked(location):
 
 
 @contextmanager
-def process(location, body):
+def process(location, body, python=PYTHON):
     """Run async code that has `store` in another process, which is killed afterwards."""
     source = (
         "import asyncio, os, sys\n"
@@ -46,7 +46,7 @@ def process(location, body):
         f"async def main():\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
         "asyncio.run(main())"
     )
-    command = [sys.executable, "-uW", "error", "-c", source, str(location)]
+    command = [*python, "-u", "-Werror", "-c", source, str(location)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, text=True, **pipes) as child:
         try:

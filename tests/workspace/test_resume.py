@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 
 import anyio
 import pytest
@@ -27,6 +26,7 @@ from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
 from loopwright.workspace import file_tools, passes, shell_tool
 from tests.support.folders import four_tests, here, make, texts, writes
+from tests.support.fork_server import PYTHON
 
 pytestmark = pytest.mark.anyio
 
@@ -228,7 +228,7 @@ async def test_after_a_kill_the_command_has_ended_and_only_later_edits_are_a_per
 ):
     os.mkfifo(tmp_path / "pipe")
     command = "exec 4>../pipe; touch half; echo >&4; sleep 60"
-    with subprocess.Popen([sys.executable, "-c", KILLED, command], cwd=tmp_path) as process:
+    with subprocess.Popen([*PYTHON, "-c", KILLED, command], cwd=tmp_path) as process:
         try:
             with (tmp_path / "pipe").open() as pipe:
                 pipe.readline()

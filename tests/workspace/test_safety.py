@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -36,6 +35,7 @@ from tests.support.folders import (
     texts,
     writes,
 )
+from tests.support.fork_server import PYTHON
 
 ODD_NAMES = ["a b", "-dash", "new\nline", 'quo"te', ":(top)*", "é", "back\\slash", "git~1", "x "]
 
@@ -284,7 +284,7 @@ undone(fill).call_sync("", workspace=sys.argv[1])
 
 
 def test_when_the_system_refuses_a_write_nothing_unsaved_is_overwritten(repo):
-    ran = subprocess.run([sys.executable, "-c", PAST_THE_LIMIT, repo], capture_output=True)
+    ran = subprocess.run([*PYTHON, "-c", PAST_THE_LIMIT, repo], capture_output=True)
     assert b"WorkspaceError: The files of" in ran.stderr
     assert len(unsaved := texts(repo)["code"]) == 100_000
     undone(writes({"code": "1"})).call_sync("", workspace=repo)
