@@ -118,7 +118,8 @@ def _is_within(window: CatalogEntry, moment: datetime) -> bool:
     """Say whether a moment is in one of a window's spans, such as "22:00-06:00"."""
     if moment.isoweekday() not in window.get("weekdays", range(1, 8)):
         return False
-    spans, now = window.get("hours_utc", ()), f"{moment:%H:%M}"
+    spans = window.get("hours_utc", ())
+    now = f"{moment:%H:%M}"
     for span in [spans] if isinstance(spans, str) else spans:
         start, _, end = span.partition("-")
         passes_midnight = end <= start

@@ -24,7 +24,8 @@ from .sent import SAMPLING, harmless
 
 async def report(proceed: Handler, exchange: Exchange) -> Reply:
     """Publish the start and the end of one attempt, and between them a reply that came whole."""
-    call, model = exchange.call, exchange.model
+    call = exchange.call
+    model = exchange.model
     if not CHANNELS.of(call):  # nobody listens
         return await proceed(exchange)
     await room(call)

@@ -53,7 +53,8 @@ class _ReplyDemand(Demand):
     """Room for a request's input, and for as long a reply as the budgets should allow it."""
 
     def __init__(self, exchange: Exchange, given: int) -> None:
-        model, request = exchange.model, exchange.request
+        model = exchange.model
+        request = exchange.request
         tariff = tariff_of(model, request)
         self._call = exchange.call
         self._meters = METERS.of(exchange.call)
@@ -106,13 +107,15 @@ class _ReplyDemand(Demand):
 
 async def reserve_budget(proceed: Handler, exchange: Exchange) -> Reply:
     """Reserve the most that the request can cost, with an output limit that makes that true."""
-    call, model = exchange.call, exchange.model
+    call = exchange.call
+    model = exchange.model
     if not _counts_tokens(call, model.name, is_priced=model.price is not None):
         async with reserve(call):
             return await proceed(exchange)
     given = await most_input_tokens(model, exchange.request)
     await anyio.lowlevel.checkpoint()  # so that the branches that start with this one are counted
-    demand, request = _ReplyDemand(exchange, given), exchange.request
+    demand = _ReplyDemand(exchange, given)
+    request = exchange.request
     try:
         async with reserve(call, demand):
             exchange.reserved = Usage(given, demand.limit, estimated=True)
@@ -145,7 +148,8 @@ def _counts_tokens(call: Call, model: str, *, is_priced: bool) -> bool:
 
 def _mend(exchange: Exchange, limit: int, error: ModelError) -> Exception | None:
     """Return what to raise instead, if the output `limit` that we chose has caused `error`."""
-    model, said = exchange.model, str(error)
+    model = exchange.model
+    said = str(error)
     if isinstance(error, TruncatedReplyError):
         # A reply that ended well short of our limit has met another, such as the model's window.
         if error.usage and not error.usage.estimated and error.usage.output_tokens < 0.9 * limit:

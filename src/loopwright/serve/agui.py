@@ -21,7 +21,7 @@ from loopwright import ConfigError, LLMAgent, as_agent
 from loopwright.stores import SQLStore
 
 from .exchange import Chat, Exchange, stop
-from .history import History
+from .history import ThreadReader
 from .inputs import ChatRequest, check_is_json, read_input
 from .live import Show
 from .responders import Responder
@@ -89,9 +89,9 @@ def agui_app(
         raise ConfigError('client_tools takes names or patterns, such as client_tools=["show_*"].')
     responder = Responder.of(as_agent(flow))
     service = Service([responder.agent], store, options, may_answer)
-    chat = Chat(service, responder, History(responder), show, on_disconnect == "continue")
+    chat = Chat(service, responder, ThreadReader(responder), show, on_disconnect == "continue")
     agent = None if suggestions is None else suggester(suggestions)
-    return ChatApp(_Endpoint(chat, identify, tuple(client_tools), agent, max_body), service)
+    return ChatApp(_ChatEndpoint(chat, identify, tuple(client_tools), agent, max_body), service)
 
 
 class ChatApp(Starlette):
@@ -115,7 +115,7 @@ class ChatApp(Starlette):
 
 
 @dataclass(frozen=True)
-class _Endpoint:
+class _ChatEndpoint:
     chat: Chat
     identify: Identify
     client_tools: tuple[str, ...]
@@ -166,7 +166,7 @@ class _Endpoint:
     async def _size_of_thread(self, user: str, name: str) -> int:
         thread = self._thread(user, name)
         await thread.load()
-        messages, _ = await self.chat.history.read(thread, None)
+        messages, _ = await self.chat.reader.read(thread, None)
         return len(to_json(messages))
 
 

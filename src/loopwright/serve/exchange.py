@@ -30,7 +30,7 @@ from loopwright import (
 )
 from loopwright.stores import RunInfo, StoredRun
 
-from .history import History, reply_id
+from .history import ThreadReader, reply_id
 from .inputs import ChatRequest
 from .interrupts import ELSEWHERE, Pause
 from .live import DRAFT, RETRACTED, Events, Show, Translator
@@ -54,7 +54,7 @@ class Chat:
 
     service: Service
     responder: Responder
-    history: History
+    reader: ThreadReader
     show: Show | None
     outlives_client: bool
 
@@ -100,37 +100,38 @@ class Exchange:
                 await problem.response()(*self._stream.asgi)
 
     async def _act(self) -> None:
-        thread, asked = self._thread, self._asked
+        thread = self._thread
+        asked = self._asked
         if asked.asks_to("stop"):
             await stop(thread)
             return
         was_answered = await thread.take_answers(asked)
-        wants_turn = await thread.wants_turn(asked, self._history)
+        wants_run = await thread.wants_run(asked, self._history)
         if thread.last is not None:
-            await self._continue(thread.last, was_answered=was_answered, wants_turn=wants_turn)
-        if wants_turn:
+            await self._continue(thread.last, was_answered=was_answered, wants_run=wants_run)
+        if wants_run:
             await self._start()
 
-    async def _continue(self, last: RunInfo, *, was_answered: bool, wants_turn: bool) -> None:
-        """Go on with the last turn, if the request answers it, repeats it or waits for it."""
+    async def _continue(self, last: RunInfo, *, was_answered: bool, wants_run: bool) -> None:
+        """Go on with the last run, if the request answers it, repeats it or waits for it."""
         answers = self._asked.resume
         waits = any((each.interrupt_id, each.status) == (ELSEWHERE, "resolved") for each in answers)
         is_about_it = was_answered or waits or self._thread.is_retry(self._asked)
         if last.status == "paused":
-            if waits and not (was_answered or wants_turn):
+            if waits and not (was_answered or wants_run):
                 last = await self._wait(last)
-            goes_on = was_answered or (is_due(last) and (wants_turn or bool(answers)))
+            goes_on = was_answered or (is_due(last) and (wants_run or bool(answers)))
         else:
-            goes_on = is_about_it and not wants_turn
+            goes_on = is_about_it and not wants_run
         # A step may fail after its effect, and a stale tab or a proxy must not have that repeated.
         has_ended = last.status in ("finished", "aborted", "failed") and not is_due(last)
         if goes_on and not (has_ended or await self._thread.was_stopped_in_a_tool(last)):
-            await self._resume(last, or_abort=wants_turn)
+            await self._resume(last, or_abort=wants_run)
         elif is_about_it and not _is_live(last):
             self._run_id = last.run_id
 
     async def _history(self) -> list[ui.Message]:
-        return (await self._chat.history.read(self._thread, None))[0]
+        return (await self._chat.reader.read(self._thread, None))[0]
 
     async def _wait(self, run: RunInfo) -> RunInfo:
         """Keep the client until something happens to a run that it can do nothing about."""
@@ -147,7 +148,8 @@ class Exchange:
 
     async def _options(self) -> dict[str, Any]:
         thread = self._thread
-        tags, client = {"thread": thread.id}, self._asked.client
+        tags = {"thread": thread.id}
+        client = self._asked.client
         options = await self._chat.service.call_options(thread.user, tags, client, self._hear)
         return options | {"memory": thread.memory}
 
@@ -163,35 +165,37 @@ class Exchange:
             if or_abort:
                 await self._thread.store.abort(run.run_id)
             else:
-                text = f"This turn no longer fits the flow, so cancel it. {logged}"
+                text = f"This run no longer fits the flow, so cancel it. {logged}"
                 self._problem = Refusal(409, "outdated", text)
 
     async def _start(self) -> None:
         for _ in range(_TRIES):
             with suppress(OwnershipError):
                 async with self._owning(), AsyncExitStack() as stack:
-                    if (run := await self._begin_turn(stack)) is not None:
+                    if (run := await self._begin_run(stack)) is not None:
                         await run.result()
                 return
             await anyio.sleep(0.05)
         message = "This thread is busy, so the message was not taken. Send it again afterwards."
         raise Refusal(409, "busy", message)
 
-    async def _begin_turn(self, stack: AsyncExitStack) -> Run[Any] | None:
-        thread, options = self._thread, await self._options()
+    async def _begin_run(self, stack: AsyncExitStack) -> Run[Any] | None:
+        thread = self._thread
+        options = await self._options()
         with anyio.CancelScope(shield=True):  # or a client that leaves would leave half an edit
             async with thread.locked():
-                if (turn := await thread.next_turn(self._asked, self._history)) is None:
+                if (new := await thread.next_run(self._asked, self._history)) is None:
                     return None
-                self._run_id, self._problem = turn.run_id, None
-                options["tags"] |= turn.tags
-                run = thread.flow.start(turn.message, run_id=turn.run_id, **options)
+                self._run_id = new.run_id
+                self._problem = None
+                options["tags"] |= new.tags
+                run = thread.flow.start(new.message, run_id=new.run_id, **options)
                 await stack.enter_async_context(run)
         return run
 
     @asynccontextmanager
     async def _owning(self) -> AsyncIterator[None]:
-        """Run a turn in this request, and note its error if the store will not tell of it."""
+        """Do a run in this request, and note its error if the store will not tell of it."""
         outlives = self._chat.outlives_client
         try:
             with self._stream.outliving() if outlives else nullcontext():
@@ -220,7 +224,7 @@ class Exchange:
                 await store.release(await store.claim(run_id), "cancelled", due=datetime.now(UTC))
 
     async def _follow(self, run: RunInfo) -> None:
-        """Show the thread up to this turn's message, and then all the turn's events."""
+        """Show the thread up to this run's message, and then all the run's events."""
         self._run_id = run.run_id
         messages = await self._history()
         ids = [each.id for each in messages]
@@ -233,10 +237,12 @@ class Exchange:
             heard = 0
 
             async def end_if_deserted() -> None:
-                looks, before = 0, -1
+                looks = 0
+                before = -1
                 while looks < 2:  # by the second, a supervisor would have taken it
                     await anyio.sleep(QUIET)
-                    is_quiet, before = heard == before, heard
+                    is_quiet = heard == before
+                    before = heard
                     looks = looks + 1 if is_quiet and await self._is_deserted(run) else 0
                 tasks.cancel_scope.cancel()
 
@@ -263,11 +269,12 @@ class Exchange:
             )
 
     async def _conclude(self) -> None:
-        thread, problem = self._thread, self._problem
+        thread = self._thread
+        problem = self._problem
         await thread.load()
-        # By now, another request may have begun a later turn.
+        # By now, another request may have begun a later run.
         run_id = self._run_id or (thread.last.run_id if thread.last else None)
-        messages, run = await self._chat.history.read(thread, run_id)
+        messages, run = await self._chat.reader.read(thread, run_id)
         if (pause := await thread.pause()) is not None:
             messages = pause.shown_in(messages)
         if problem is not None and problem.code in _STREAMED_REFUSALS:
@@ -275,7 +282,8 @@ class Exchange:
         self._begin()
         self._stream.put(self._live.close())
         if self._run_id and run is not None and run.info.status == "finished":
-            text, message_id = text_of(run.result.output), reply_id(run)
+            text = text_of(run.result.output)
+            message_id = reply_id(run)
             if text and not (self._live.has_said(text) or message_id in self._client_ids):
                 self._stream.put(_whole_text(message_id, text))
                 self._client_ids.append(message_id)
@@ -303,7 +311,7 @@ class Exchange:
 
 
 async def stop(thread: Thread) -> bool:
-    """End the last turn for good, wherever it runs, and say whether it was under way."""
+    """End the last run for good, wherever it runs, and say whether it was under way."""
     last = thread.last
     if last is None or not (_is_live(last) or last.status == "paused"):
         return False
@@ -328,7 +336,8 @@ def _ending(run: StoredRun | None, pause: Pause | None) -> dict[str, Any] | Refu
         return {"outcome": ui.RunFinishedSuccessOutcome(pending_tool_call_ids=ids)}
     if run is None:
         return {"outcome": ui.RunFinishedSuccessOutcome()}
-    result, status = run.result, run.info.status
+    result = run.result
+    status = run.info.status
     if isinstance(result.stopped, StoppedByGuard):
         return Refusal(200, "stopped_by_guard", STOPPED_BY_GUARD)
     if status == "finished":

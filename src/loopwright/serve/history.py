@@ -18,7 +18,7 @@ from .responders import Responder, Voice
 from .service import CALL_FAILED, stored_message, text_of
 from .threads import Thread
 
-_MOST_KEPT = 32_000_000  # characters of rendered turns
+_MOST_KEPT = 32_000_000  # characters of rendered runs
 _ENDED = ("finished", "failed", "cancelled")
 
 
@@ -28,11 +28,11 @@ class _Rendered(NamedTuple):
     size: int
 
 
-class History:
-    """Reads threads, and keeps the messages of the turns that it has read most recently.
+class ThreadReader:
+    """Reads threads, and keeps the messages of the runs that it has read most recently.
 
-    Every response ends with the whole thread, and reading a turn's run takes several queries. A
-    kept turn is used only while the store lists the same run and entries, so an edit, a resume or
+    Every response ends with the whole thread, and reading a run takes several queries. A
+    kept run is used only while the store lists the same run and entries, so an edit, a resume or
     a deletion in any process shows at once.
     """
 
@@ -45,7 +45,7 @@ class History:
     async def read(
         self, thread: Thread, run_id: str | None
     ) -> tuple[list[ui.Message], StoredRun | None]:
-        """Return the thread's messages, and the run with this id if it is one of the turns."""
+        """Return the thread's messages, and the run with this id if it is one of the thread's."""
         said = defaultdict(list)
         imported = deque[TranscriptEntry]()
         voices = self._responder.speakers()
@@ -56,7 +56,7 @@ class History:
                 imported.append(entry)
         messages = list[ui.Message]()
         wanted = None
-        for info in thread.turns:
+        for info in thread.runs:
             entries = said[info.run_id]
             began = (entries[0].at if entries else None) or info.created
             while imported and (imported[0].at or began) <= began:
@@ -66,8 +66,8 @@ class History:
             if kept is None or kept.source != source or info.run_id == run_id:
                 run = await self._read_run(thread, info, entries)
                 wanted = run if info.run_id == run_id else wanted
-                turn = list(_turn(run, entries, self._responder))
-                kept = _Rendered(source, turn, len(repr(turn)) + len(repr(source)))
+                own = list(_messages_of(run, entries, self._responder))
+                kept = _Rendered(source, own, len(repr(own)) + len(repr(source)))
             if info.status in _ENDED:
                 self._keep(info.run_id, kept)
             messages += kept.messages
@@ -89,11 +89,11 @@ class History:
                 self._size -= kept.size
             return kept
 
-    def _keep(self, run_id: str, turn: _Rendered) -> None:
+    def _keep(self, run_id: str, rendered: _Rendered) -> None:
         with self._lock:
             if run_id not in self._kept:
-                self._kept[run_id] = turn
-                self._size += turn.size
+                self._kept[run_id] = rendered
+                self._size += rendered.size
             while self._size > _MOST_KEPT:
                 self._size -= self._kept.popitem(last=False)[1].size
 
@@ -102,7 +102,7 @@ def reply_id(run: StoredRun) -> str:
     return f"reply-{run.info.run_id.rpartition('/')[2]}"
 
 
-def _turn(
+def _messages_of(
     run: StoredRun, said: list[TranscriptEntry], responder: Responder
 ) -> Iterator[ui.Message]:
     tags = run.info.tags

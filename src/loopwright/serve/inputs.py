@@ -19,14 +19,14 @@ from starlette.requests import Request
 from loopwright import Client, ClientResult, File, Image, Message
 from loopwright.models import ToolSpec
 
-from .service import Refusal, complaint
+from .service import Refusal
 
 LONGEST_ID = 200
 MOST_CONTEXT = 250_000  # bytes of context, state, forwardedProps and tools together
 IMPORTED = "imported:"  # begins the id of a user's message that the application has imported
 # The metadata of a user's message in a snapshot that also has its reply.
 ANSWERED = {"loopwright": {"answered": True}}
-_MOST_NAMES = 20  # of one turn's pictures, since a run has room for only 64 tags
+_MOST_NAMES = 20  # of one run's pictures, since a run has room for only 64 tags
 _LEFT_OUT = "(An attachment could not be read.)"
 _THREAD_ID = re.compile(rb'"threadId"\s*:\s*("(?:[^"\\]|\\.){1,1200}")')
 
@@ -120,8 +120,14 @@ async def read_input(
     try:
         return ui.RunAgentInput.model_validate_json(body)
     except ValidationError as error:
-        message = f"This is not a RunAgentInput: {complaint(error)}."
+        message = f"This is not a RunAgentInput: {_first_problem(error)}."
         raise Refusal(400, "invalid_input", message) from None
+
+
+def _first_problem(error: ValidationError) -> str:
+    first = error.errors(include_input=False)[0]
+    place = ".".join(map(str, first["loc"]))
+    return f"{place}: {first['msg']}".removeprefix(": ")[:300]
 
 
 def _thread_id(start: bytearray) -> str | None:

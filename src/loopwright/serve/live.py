@@ -42,7 +42,7 @@ _SAID = (TextDelta, ReasoningDelta, ToolArgumentsDelta, ToolCalled, ToolReturned
 
 
 @dataclass
-class _Reply:
+class _StreamedReply:
     """What has been sent of one reply of a model."""
 
     id: str
@@ -57,12 +57,12 @@ class _Reply:
 
 
 @dataclass
-class _Call:
-    parent: _Call | None
+class _OpenCall:
+    parent: _OpenCall | None
     responder: Responder | None
     shape: Shape
     step: str | None = None
-    reply: _Reply | None = None
+    reply: _StreamedReply | None = None
 
 
 class Translator:
@@ -74,9 +74,9 @@ class Translator:
         prefix = os.urandom(6).hex()
         self._ids = (f"{prefix}-{number}" for number in count())
         self._draft_id = next(self._ids)
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int, _OpenCall] = {}
         self._steps: set[str] = set()
-        self._replies: list[_Reply] = []
+        self._replies: list[_StreamedReply] = []
 
     def has_said(self, text: str) -> bool:
         """Say whether this text was the last message to be streamed."""
@@ -129,7 +129,7 @@ class Translator:
             yield from self.close()
         parent = self._calls.get(event.parent_id or -1)
         responder = parent.responder and parent.responder.parts.get(event.name) if parent else None
-        call = _Call(parent, responder if self._calls else self._responder, event.shape)
+        call = _OpenCall(parent, responder if self._calls else self._responder, event.shape)
         self._calls[event.call_id] = call
         if (
             parent is not None
@@ -141,14 +141,14 @@ class Translator:
             self._steps.add(call.step)
             yield ui.StepStartedEvent(step_name=call.step)
 
-    def _finish(self, call: _Call) -> Events:
+    def _finish(self, call: _OpenCall) -> Events:
         if call.step is not None:
             self._steps.remove(call.step)
             yield ui.StepFinishedEvent(step_name=call.step)
 
-    def _say(self, event: Event, speaker: _Call, voice: Voice) -> Events:
+    def _say(self, event: Event, speaker: _OpenCall, voice: Voice) -> Events:
         if (reply := speaker.reply) is None:
-            reply = speaker.reply = _Reply(next(self._ids), event.path)
+            reply = speaker.reply = _StreamedReply(next(self._ids), event.path)
             self._replies.append(reply)
         if isinstance(event, TextDelta):
             if event.text:
@@ -173,7 +173,7 @@ class Translator:
                 message_id=message_id, tool_call_id=event.call.id, content=text
             )
 
-    def _write(self, reply: _Reply, text: str, voice: Voice) -> Events:
+    def _write(self, reply: _StreamedReply, text: str, voice: Voice) -> Events:
         reply.pieces.append(text)
         if voice == "draft":
             reply.length += len(text)
@@ -188,7 +188,7 @@ class Translator:
             yield ui.TextMessageStartEvent(message_id=reply.id, role="assistant")
         yield encoded_text(reply.id, text)
 
-    def _think(self, reply: _Reply, text: str) -> Events:
+    def _think(self, reply: _StreamedReply, text: str) -> Events:
         if reply.thought is None:
             reply.thought = next(self._ids)
             reply.message_ids.add(reply.thought)
@@ -201,7 +201,7 @@ class Translator:
             message_id=self._draft_id, activity_type=DRAFT, content=content
         )
 
-    def _retract(self, event: Retrying, call: _Call) -> Events:
+    def _retract(self, event: Retrying, call: _OpenCall) -> Events:
         if call.shape is Shape.MODEL:  # only its latest request is made again
             failed = [call.reply] if call.reply else []
             call.reply = None
@@ -209,7 +209,7 @@ class Translator:
             failed = [each for each in self._replies if each.path.startswith(f"{event.path}/")]
         yield from self._take_back(failed)
 
-    def _take_back(self, failed: list[_Reply]) -> Events:
+    def _take_back(self, failed: list[_StreamedReply]) -> Events:
         """Put an empty activity in the place of each of their messages."""
         for reply in failed:
             yield from _close(reply)
@@ -228,7 +228,7 @@ def _raw(event: Event) -> ui.RawEvent:
     return ui.RawEvent(event=plain, source="loopwright")
 
 
-def _call_tool(reply: _Reply, call_id: str, name: str, arguments: str) -> Events:
+def _call_tool(reply: _StreamedReply, call_id: str, name: str, arguments: str) -> Events:
     if call_id not in reply.calls:
         yield from _stop_thinking(reply)
         reply.calls[call_id] = True
@@ -240,14 +240,14 @@ def _call_tool(reply: _Reply, call_id: str, name: str, arguments: str) -> Events
         yield ui.ToolCallArgsEvent(tool_call_id=call_id, delta=arguments)
 
 
-def _stop_thinking(reply: _Reply) -> Events:
+def _stop_thinking(reply: _StreamedReply) -> Events:
     if (thought := reply.thought) is not None:
         reply.thought = None
         yield ui.ReasoningMessageEndEvent(message_id=thought)
         yield ui.ReasoningEndEvent(message_id=thought)
 
 
-def _close(reply: _Reply | None) -> Events:
+def _close(reply: _StreamedReply | None) -> Events:
     if reply is None:
         return
     yield from _stop_thinking(reply)

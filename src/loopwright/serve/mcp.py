@@ -62,7 +62,7 @@ from .service import (
 )
 
 RequestContext = ServerRequestContext[Any, Any]
-Outcome = types.CallToolResult | types.InputRequiredResult
+ToolResult = types.CallToolResult | types.InputRequiredResult
 
 KEEP_ALIVE = 2.0  # seconds
 _HAS_INPUT_REQUESTS = "2026-07-28"  # revisions are dates, so they compare as texts
@@ -156,7 +156,9 @@ class FlowServer(Server[Any]):
             ]
         )
 
-    async def _call(self, context: RequestContext, params: types.CallToolRequestParams) -> Outcome:
+    async def _call(
+        self, context: RequestContext, params: types.CallToolRequestParams
+    ) -> ToolResult:
         if params.name not in self._flows:
             raise MCPError(types.INVALID_PARAMS, f"There is no tool {params.name[:100]!r}.")
         flow, made = self._flows[params.name]
@@ -166,7 +168,7 @@ class FlowServer(Server[Any]):
             return _error(str(error))
         except Exception as error:
             return _error(str(failure(error)))
-        return await _ToolCall(self._service, flow, context, params).run(message)
+        return await _FlowCall(self._service, flow, context, params).run(message)
 
 
 @dataclass
@@ -188,7 +190,7 @@ class _Identifying:
         await self.app(scope, receive, send)
 
 
-class _ToolCall:
+class _FlowCall:
     """One request. Its `request_state` is only the end of a run id that begins with the user."""
 
     wants_text = False  # it is also the run's listener
@@ -214,7 +216,7 @@ class _ToolCall:
         if isinstance(event, CallFinished) and event.result is not None and not event.replayed:
             self._finished.send_nowait(event.path)
 
-    async def run(self, message: Any) -> Outcome:
+    async def run(self, message: Any) -> ToolResult:
         with self._finished, self._unreported:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._report_progress)
@@ -236,7 +238,7 @@ class _ToolCall:
                     return
             await self._context.session.report_progress(number, message=path)
 
-    async def _run(self, message: Any) -> Outcome:
+    async def _run(self, message: Any) -> ToolResult:
         store = self._service.store
         flow = self._flow
         said = sha256(json.dumps(self._params.arguments, sort_keys=True).encode()).hexdigest()

@@ -114,16 +114,10 @@ class Responder:
             if step.name in self.parts:
                 yield from self.parts[step.name]._calls(step)
             elif not isinstance(self.agent, Guard):  # whose checks leave no conversation
-                yield from ((each, None) for each in _with_steps(step))
+                yield from ((each, None) for _, each in step.walk())
 
     def _is_like(self, other: Responder) -> bool:
         return type(self.agent) is type(other.agent) and self.parts == other.parts
-
-
-def _with_steps(result: Result[Any]) -> Iterator[Result[Any]]:
-    yield result
-    for step in result.steps:
-        yield from _with_steps(step)
 
 
 def _leading_out(agent: BaseAgent[Any, Any], voice: Voice) -> tuple[Sequence[int], Voice]:

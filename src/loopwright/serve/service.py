@@ -11,7 +11,7 @@ from inspect import isawaitable, iscoroutinefunction, signature
 from typing import Any
 
 import anyio
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -164,7 +164,10 @@ class Service:
         for message in filter(_is_message, objects):
             message.update(reasoning="", provider_data={})
         if found := list(filter(_is_like_error, objects)):
-            raised = set(_error_names((await read_run(run_id, store=self.store)).result))
+            whole = (await read_run(run_id, store=self.store)).result
+            raised = {
+                type(call.error).__name__ for _, call in whole.walk() if call.error is not None
+            }
             for each in found:
                 if each["type"] in raised:
                     each.update(type="Error", message=CALL_FAILED)
@@ -218,13 +221,6 @@ def _is_like_error(stored: dict[str, Any]) -> bool:
     return stored.keys() == {"type", "message"} and isinstance(stored["type"], str)
 
 
-def _error_names(result: Result[Any]) -> Iterator[str]:
-    if result.error is not None:
-        yield type(result.error).__name__
-    for step in result.steps:
-        yield from _error_names(step)
-
-
 def check_function(name: str, given: object, example: str) -> None:
     """Refuse all but a plain function: a coroutine is truthy, so it would allow everything."""
     if given is not None and (not callable(given) or iscoroutinefunction(given)):
@@ -275,12 +271,6 @@ def _failures() -> logging.Logger:
 
 def answer_schema(question: StoredQuestion) -> dict[str, Any]:
     return dict(question.schema or TypeAdapter(question.returns).json_schema())
-
-
-def complaint(error: ValidationError) -> str:
-    first = error.errors(include_input=False)[0]
-    place = ".".join(map(str, first["loc"]))
-    return f"{place}: {first['msg']}".removeprefix(": ")[:300]
 
 
 def text_of(stored: Any) -> str:

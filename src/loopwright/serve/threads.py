@@ -1,6 +1,6 @@
 """A chat thread in the store: one memory, and a run for each of the user's messages.
 
-No process owns a thread. Whoever starts a turn holds the thread's lock from reading its runs until
+No process owns a thread. Whoever starts a run holds the thread's lock from reading its runs until
 the new one is stored, so of two requests that race, in whatever processes, one finds it busy.
 """
 
@@ -10,7 +10,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from hashlib import sha256
@@ -46,7 +46,7 @@ ReadHistory = Callable[[], Awaitable[list[ui.Message]]]
 
 
 @dataclass(frozen=True)
-class Turn:
+class NewRun:
     """A run to start."""
 
     run_id: str
@@ -77,37 +77,37 @@ class Thread:
         self.user = user
         self.store = service.store
         self.memory = self.store.memory(self.id)
-        self.turns: list[RunInfo] = []  # the runs that no edit has replaced
+        self.runs: list[RunInfo] = []  # the runs that no edit has replaced
         self._responder = responder
-        self._runs: list[RunInfo] = []
+        self._all_runs: list[RunInfo] = []
 
     async def load(self) -> None:
         tagged = await self.store.runs(tags={"thread": self.id})
-        # An operator's fork of a turn has its tags too, but is no part of the user's chat.
+        # An operator's fork of a run has its tags too, but is no part of the user's chat.
         runs = [run for run in tagged if self._number_of(run.run_id)]
         runs.sort(key=lambda run: self._number_of(run.run_id))
         replaced = {run.tags.get("replaces") for run in runs}
         # A run gets this tag before its message, so without it, its id is free for any message.
-        self._runs = [run for run in runs if "message" in run.tags]
-        self.turns = [run for run in self._runs if run.run_id not in replaced]
+        self._all_runs = [run for run in runs if "message" in run.tags]
+        self.runs = [run for run in self._all_runs if run.run_id not in replaced]
 
     def _number_of(self, run_id: str | None) -> int:
-        """Return the number of the turn that has this id, or 0 for any other run."""
+        """Return the number of the thread's run that has this id, or 0 for any other."""
         thread_id, _, number = (run_id or "").rpartition("/")
         return int(number) if thread_id == self.id and number.isdecimal() else 0
 
     async def _next_number(self) -> int:
         """The conversation outlives deleted runs, and its entries must not pass to a new one."""
         used = [each.run_id for each in await self.memory.transcript()]
-        used += [run.run_id for run in self._runs]
+        used += [run.run_id for run in self._all_runs]
         return max(map(self._number_of, used), default=0) + 1
 
     @property
     def last(self) -> RunInfo | None:
-        return self.turns[-1] if self.turns else None
+        return self.runs[-1] if self.runs else None
 
     async def pause(self) -> Pause | None:
-        """Return what the last turn waits for. Like all reading, this replays nothing."""
+        """Return what the last run waits for. Like all reading, this replays nothing."""
         if self.last is None or self.last.status != "paused":
             return None
         run = await read_run(self.last.run_id, store=self.store, steps=False)
@@ -117,12 +117,12 @@ class Thread:
 
     def unsent(self, asked: ChatRequest) -> list[ui.UserMessage]:
         """Return the request's last messages that are new to the thread."""
-        known = {run.tags["message"] for run in self._runs}
+        known = {run.tags["message"] for run in self._all_runs}
         known.update(each.id for each in asked.messages if each.id.startswith(IMPORTED))
         return asked.unsent(known)
 
     def is_retry(self, asked: ChatRequest) -> bool:
-        """Say whether this very request started the last turn."""
+        """Say whether this very request started the last run."""
         tags = self.last.tags if self.last else {}
         is_same = asked.sent is not None and tags.get("said") == _digest(asked.sent)
         return is_same and tags.get("request") == asked.run_id
@@ -177,11 +177,11 @@ class Thread:
         raise Refusal(409, "unknown_interrupt", message)
 
     # Nothing in AG-UI tells a refresh from "regenerate": both send the messages up to the user's
-    # last. A page that loads while a turn works, or after it has failed, gets just those, and sends
+    # last. A page that loads while a run works, or after it has failed, gets just those, and sends
     # them back. So a known message is run again only on a sign that no mere reader can give: a text
     # that the thread has never had, the mark of a snapshot that also had the reply, or a flag.
 
-    async def wants_turn(self, asked: ChatRequest, history: ReadHistory) -> bool:
+    async def wants_run(self, asked: ChatRequest, history: ReadHistory) -> bool:
         """Say whether the request's last message is to be run."""
         if asked.sent is None or self.is_retry(asked):
             return False
@@ -190,14 +190,17 @@ class Thread:
         return await self._is_edit(asked.sent, history)
 
     async def _is_edit(self, sent: ui.UserMessage, history: ReadHistory) -> bool:
-        if any(run.tags.get("said") == _digest(sent) for run in self._runs):
+        if any(run.tags.get("said") == _digest(sent) for run in self._all_runs):
             return False
         return any(it.id == sent.id and words_of(it) != words_of(sent) for it in await history())
 
+    def locked(self) -> AbstractAsyncContextManager[None]:
+        """Hold the thread's lock. It is not that of its memory, which the new run will take."""
+        return self._holding(f"{self.id}/lock")
+
     @asynccontextmanager
-    async def locked(self, name: str = "/lock") -> AsyncIterator[None]:
-        """Hold the thread's lock, or with an empty `name` that of its memory."""
-        lock = self.store.memory_lock(self.id + name)
+    async def _holding(self, lock_id: str) -> AsyncIterator[None]:
+        lock = self.store.memory_lock(lock_id)
         try:
             if not await lock.acquire():
                 raise OwnershipError("Another request is at work on this thread.")
@@ -205,12 +208,13 @@ class Thread:
         finally:
             await lock.release()
 
-    async def next_turn(self, asked: ChatRequest, history: ReadHistory) -> Turn | None:
-        """Make way for the request's message, and return its run. Call it under the lock."""
+    async def next_run(self, asked: ChatRequest, history: ReadHistory) -> NewRun | None:
+        """Settle the last run, and return that of the request's message. Hold the lock."""
         await self.load()
-        if (sent := asked.sent) is None or not await self.wants_turn(asked, history):
+        if (sent := asked.sent) is None or not await self.wants_run(asked, history):
             return None
-        last, unsent = self.last, self.unsent(asked)
+        last = self.last
+        unsent = self.unsent(asked)
         number = await self._next_number()
         run_id = f"{self.id}/{number}"
         tags = {"message": sent.id, "request": asked.run_id, "said": _digest(sent)}
@@ -218,6 +222,8 @@ class Thread:
         tags |= picture_names(unsent or [sent])
         if not unsent and (last is None or last.tags["message"] != sent.id):
             raise Refusal(409, "not_last", "Only the last message can be edited or sent again.")
+        # The last run is to be edited or repeated, or a new message comes while it is unfinished.
+        # It is replaced only if no tool has run in it, or the chat would hide an effect.
         if last is not None and (not unsent or last.status != "finished"):
             await self._take_over(last)
             if (pause := await self.pause()) and pause.interrupts():
@@ -228,31 +234,32 @@ class Thread:
             if has_acted and not unsent:
                 if not (asked.asks_to("regenerate") or await self._is_edit(sent, history)):
                     raise _has_effects()
-                tags["message"] = f"{sent.id[:150]}~{number}"  # the old turn stays, with its id
+                tags["message"] = f"{sent.id[:150]}~{number}"  # the old run stays, with its id
             is_replaced = not has_acted and not unsent
             if pause is not None:
                 await self.store.abort(last.run_id)
                 if not is_replaced:
                     await self._close_calls(last, pause, asked)
             elif unsent and not has_acted and await self._was_unheard(run):
-                message, is_replaced = joined([stored_message(run.message), message]), True
+                message = joined([stored_message(run.message), message])
+                is_replaced = True
             if is_replaced:
                 await self._replace(last, run_id)
-        return Turn(run_id, message if message.images or message.files else message.text, tags)
+        return NewRun(run_id, message if message.images or message.files else message.text, tags)
 
     async def _take_over(self, last: RunInfo) -> None:
-        """See that the last turn is not at work, and that no supervisor goes on with it."""
+        """See that the last run is not at work, and that no supervisor goes on with it."""
         if last.status in ("running", "pending") or (last.status == "cancelled" and last.due):
             try:
                 lease = await self.store.claim(last.run_id)
             except RunAbortedError:
-                raise OwnershipError("The last turn has only just stopped.") from None
+                raise OwnershipError("The last run has only just stopped.") from None
             before = lease.before
             if before.status != last.status:
                 await self.store.release(lease, before.status, due=before.due)
-                raise OwnershipError("The last turn has only just stopped.")
+                raise OwnershipError("The last run has only just stopped.")
             await self.store.release(lease, "cancelled")
-        async with self.locked(""):  # a run that has been aborted may still be writing
+        async with self._holding(self.id):  # an aborted run may still be writing to the memory
             pass
 
     async def _has_acted(self, run: StoredRun) -> bool:
@@ -268,7 +275,7 @@ class Thread:
         return any(number > 0 for number in begun.values())
 
     async def was_stopped_in_a_tool(self, last: RunInfo) -> bool:
-        """Say whether its client left a turn while a tool was at work, which a resume repeats."""
+        """Say whether its client left a run while a tool was at work, which a resume repeats."""
         if last.status != "cancelled" or last.due:
             return False
         steps = _tool_steps((await self.service.read(last.run_id, steps=True)).result)
@@ -291,15 +298,18 @@ class Thread:
         name = next((each.agent for each in reversed(said) if each.agent in voices), None)
         if name is None:
             return
-        words, waiting = "", {call.id for call in pause.calls.values()}
+        words = ""
+        waiting = {call.id for call in pause.calls.values()}
         asking, *after = transcript[-len(waiting) - 1 :]
         asked_for = {call.id for call in asking.message.tool_calls}
         if asked_for == waiting == {each.message.call_id for each in after}:
             # The pause left them there as cancelled, and the model would see each of them twice.
             await self.memory.rewind(asking.id)
-            words, said = asking.message.text, said[: -len(waiting) - 1]
+            words = asking.message.text
+            said = said[: -len(waiting) - 1]
         taken = {each.message.call_id for each in said}  # as not run, beside a call that did run
-        calls, results = [], []
+        calls = []
+        results = []
         for call in pause.calls.values():
             result = asked.result_of(call.id) or _NO_RESULT
             if result is not _NO_RESULT and self._responder.is_guarded:  # no run will check it
@@ -313,7 +323,7 @@ class Thread:
         )
 
     async def _replace(self, old: RunInfo, run_id: str) -> None:
-        """Take the last turn out of the chat, and only then out of the model's conversation."""
+        """Take the last run out of the chat, and only then out of the model's conversation."""
         lease = await self.store.claim(run_id, flow=self.flow.name)
         try:
             tags = {"thread": self.id, "user": self.user, "replaces": old.run_id}
@@ -339,7 +349,7 @@ def _tool_steps(result: Result[Any]) -> Iterator[Result[Any]]:
 
 def _has_effects() -> Refusal:
     message = (
-        "A tool has run in this turn, so it was not run again. To repeat it, send it as a new "
+        "A tool has run for this message, so it was not run again. To repeat it, send it as a new "
         "message, or with forwardedProps.regenerate."
     )
     return Refusal(409, "has_effects", message)

@@ -242,7 +242,8 @@ class _RunJob:
                 return result, signals[0] if signals and result.error is None else None
 
     def finish(self, result: Result[Any], interrupted_by: int | None) -> NoReturn:
-        status, error = ending(result).status, result.error
+        status = ending(result).status
+        error = result.error
         code = 128 + interrupted_by if interrupted_by else CODES.get(status, exit_code_for(error))
         if self.json_:
             print_json(as_json(result, "interrupted" if interrupted_by else status))

@@ -30,10 +30,10 @@ from ..service import Identify, Refusal, check_identify, failure, supervising, u
 from . import evaluations, forks, inbox, run, runs
 from .visit import Console, Visit, templates
 
-Handler = Callable[[Visit], Awaitable[Response]]
+VisitHandler = Callable[[Visit], Awaitable[Response]]
 
 # Every page is one step from the root, with its run in the query: a run's id may be any text.
-_PAGES: dict[str, Handler] = {
+_PAGES: dict[str, VisitHandler] = {
     "": runs.page,
     "run": run.page,
     "request": run.request_page,
@@ -45,7 +45,7 @@ _PAGES: dict[str, Handler] = {
     "row": evaluations.row_page,
     "difference": evaluations.difference_page,
 }
-_ACTIONS: dict[str, Handler] = {
+_ACTIONS: dict[str, VisitHandler] = {
     "start": runs.start,
     "send": run.send,
     "abort": run.abort,
@@ -96,8 +96,10 @@ def console_app(
     folder = None if evaluations is None else Path(evaluations).resolve()
     console = Console(store, _by_name(flows), options, folder)
 
-    def route(path: str, handler: Handler, method: str) -> Route:
-        return Route(f"/{path}", _Endpoint(console, identify, handler).respond, methods=[method])
+    def route(path: str, handler: VisitHandler, method: str) -> Route:
+        return Route(
+            f"/{path}", _ConsoleEndpoint(console, identify, handler).respond, methods=[method]
+        )
 
     routes = [
         *(route(path, handler, "GET") for path, handler in _PAGES.items()),
@@ -136,10 +138,10 @@ async def _no_such_page(_: Visit) -> Response:
 
 
 @dataclass(frozen=True)
-class _Endpoint:
+class _ConsoleEndpoint:
     console: Console
     identify: Identify
-    handler: Handler
+    handler: VisitHandler
 
     async def respond(self, request: Request) -> Response:
         visit = Visit(self.console, request)

@@ -38,7 +38,7 @@ _ORDERS: dict[str, Callable[[RowEvaluation], float]] = {
 }
 
 
-class Saved(NamedTuple):
+class SavedFile(NamedTuple):
     path: Path
     time: datetime
     size: int
@@ -51,7 +51,7 @@ class Numbered(NamedTuple):
     row: RowEvaluation
 
 
-def _saved_in(folder: Path | None) -> dict[str, Saved]:
+def _saved_in(folder: Path | None) -> dict[str, SavedFile]:
     """Return the folder's evaluations by name, newest first. No other file is ever opened whole."""
     found = []
     for path in folder.glob("*.json") if folder else ():
@@ -62,12 +62,12 @@ def _saved_in(folder: Path | None) -> dict[str, Saved]:
                 if is_ours:
                     facts = path.stat()
                     time = datetime.fromtimestamp(facts.st_mtime, UTC)
-                    found.append(Saved(path, time, facts.st_size))
+                    found.append(SavedFile(path, time, facts.st_size))
     return {each.path.name: each for each in sorted(found, key=lambda s: s.time, reverse=True)}
 
 
 @lru_cache(maxsize=16)
-def _load(saved: Saved) -> Evaluation:
+def _load(saved: SavedFile) -> Evaluation:
     return load_evaluation(saved.path)
 
 
@@ -95,8 +95,8 @@ def _paged(visit: Visit, rows: Sequence[Any]) -> dict[str, Any]:
 
 
 async def list_page(visit: Visit) -> Response:
-    def listed() -> list[tuple[Saved, Evaluation | None]]:
-        found: list[tuple[Saved, Evaluation | None]] = []
+    def listed() -> list[tuple[SavedFile, Evaluation | None]]:
+        found: list[tuple[SavedFile, Evaluation | None]] = []
         for saved in _saved_in(visit.console.evaluations).values():
             evaluation = None
             if len(found) < _MOST_PREVIEWS and saved.size <= _LARGEST_PREVIEW:

@@ -19,7 +19,7 @@ from .visit import Visit
 _PAGE = 50
 _NO_REASON = "A person denied this."
 
-Kind = Literal["approval", "yes or no", "choice", "record", "value", "unknown outcome"]
+FormKind = Literal["approval", "yes or no", "choice", "record", "value", "unknown outcome"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class QuestionForm:
     message: Any = None  # what its run was started with, where the page does not already say
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> FormKind:
         question = self.question
         if question.kind == "unknown_outcome":
             return "unknown outcome"
