@@ -7,13 +7,14 @@ from ..layers.memory.legacy import referenced
 from ..layers.memory.log import Contents, LogEntry, Messages, Plan, new_id
 from ..layers.memory.memory import NO_MEMORY, Memory, log_of
 from ..layers.memory.saved import conversations_from_json, conversations_to_json
-from ..layers.memory.session import View
+from ..layers.memory.session import Session, View, conversations_of
 from ..layers.memory.writer import Author
 from ..values.errors import ConfigError, OwnershipError
+from ..values.snapshot import fingerprint
 from .format.entries import Entry
-from .journal import Journal
+from .journal import OWN_MEMORY, Journal
 from .record import CallRecord, record_of
-from .stored_memory import StoredMemory, stored_memory
+from .stored_memory import StoredMemory, address_of, find_memory, stored_memory
 
 
 def memory_of_run(
@@ -87,10 +88,21 @@ class RecordedMemories:
         assert record is not None
         key = self.starts[memory, name] = key or record.effect_key("memory")
         found = await self._recorded(record, key, memory, view)
+        if name is not None and not (self._is_fork or record.has_ended):
+            await self._note_if_it_may_lose(call, memory)
         journal.requests.note_memory(key, getattr(memory, "id", None), found)
         if self._is_fork:
             self._copy(memory, found)
         return found
+
+    async def _note_if_it_may_lose(self, call: Call, memory: Memory) -> None:
+        """Name an agent's own memory before an attempt or a branch writes to it."""
+        if all(isinstance(fork, Session) for fork in conversations_of(call).chain()):
+            return
+        address = address_of(memory)
+        key = OWN_MEMORY + fingerprint(address)[:16]
+        if key not in self._journal.own_memories:
+            await self._journal.write(key, {"address": address})
 
     async def _recorded(
         self, record: CallRecord, key: str, memory: Memory, view: View
@@ -129,6 +141,13 @@ class RecordedMemories:
                 if each.agent in own or (each.run_id != original and (each.at or 0) < point):
                     entries.append(each)
         return Contents(entries)
+
+    def used_earlier(self) -> list[Memory]:
+        journal = self._journal
+        if journal.lease.before.status == "finished" and not journal.changed:  # a mere replay
+            return []
+        found = (find_memory(each, journal.store) for each in journal.own_memories.values())
+        return [memory for memory in found if memory is not None]
 
     def author(self, call: Call) -> Author:
         assert call.recorder is not None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..kernel.failure import mark_of
-from ..values.errors import RUN_ERRORS
+from ..values.errors import RUN_ERRORS, is_catchable
 from ..values.result import Result
 from .format.entries import Entry
 from .journal import Journal
@@ -30,6 +30,8 @@ def catches(
     journal: Journal, catcher: str, error: BaseException, test: Callable[[Any], object]
 ) -> bool:
     """Return `test(error)`, as the call with the key `catcher` found it for the real exception."""
+    if not is_catchable(error):  # a record of that would hold for the failures beside it too
+        return False
     entries = list(_entries(journal, error))
     for _, entry in entries:
         if catcher in entry.get("caught", ()):

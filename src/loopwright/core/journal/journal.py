@@ -25,6 +25,7 @@ from .writer import BatchWriter
 
 FORMAT = 3
 QUESTION = "#question"  # after the key of a call that waits for a person, for its question's id
+OWN_MEMORY = "#memory-"  # and a hash, for each memory that an agent of the run has as its own
 _READABLE = (1, 2, 3)
 
 
@@ -61,6 +62,7 @@ class Journal:
         self.changed = False
         self.retry_failed = retry_failed
         self.claims: dict[str, list[Entry]] = {}  # of earlier runs, by series: see `kernel/once.py`
+        self.own_memories: dict[str, list[str]] = {}  # the addresses of earlier runs', by key
         self.redactions = Redactions()
         self.answers = Answers(self.note, self.write)
         self.idle = IdleDetector(lease.run_id, stop)
@@ -122,6 +124,8 @@ class Journal:
                 elif key.endswith(QUESTION):
                     asker = key.rpartition("/")[0]
                     self.answers.note_asker(load(self.run_id, key, body)["id"], asker)
+                elif key.startswith(OWN_MEMORY):
+                    self.own_memories[key] = load(self.run_id, key, body)["address"]
             elif '"usage":' in body or '"claim":' in body or key[0] == "?" or key == HEADER:
                 self._take_in(key, body)
 

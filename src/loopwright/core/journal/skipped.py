@@ -8,12 +8,10 @@ numbers, their usage and their turns.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from ..kernel.call import Call, Callee
 from ..kernel.effects import Work
@@ -38,10 +36,9 @@ from ..values.usage import NOTHING_SPENT
 from .format.entries import Entry, usage_of, usage_to_json
 from .lines import LINE, Line
 from .record import CallRecord
-from .stored_memory import StoredMemory, find_stored_memory
+from .stored_memory import StoredMemory, address_of, find_memory
 
 _RUNNING: ContextVar[SkippedCode | None] = ContextVar("loopwright.skipped", default=None)
-_TOKENS: WeakKeyDictionary[Memory, str] = WeakKeyDictionary()  # for those with no other name
 
 
 class SkippedCode:
@@ -119,11 +116,9 @@ class SkippedCode:
         memories = RUN_MEMORIES.of(call)
         assert memories is not None
         address["start"] = memories.starts.get((memory, name))
-        if isinstance(memory, StoredMemory):
-            return address | {"stored": [memory.store.identity, memory.id]}
-        if memory is _memory_of_part(call, name):
-            return address | {"part": True}
-        return address | {"token": _TOKENS.setdefault(memory, os.urandom(16).hex())}
+        if not isinstance(memory, StoredMemory) and memory is _memory_of_part(call, name):
+            return address | {"part": True}  # which another process has made anew
+        return address | {"memory": address_of(memory)}
 
 
 def admit_if_skipped(parent: CallRecord, child: Call, segment: str) -> None:
@@ -153,12 +148,10 @@ async def replay_skipped(record: CallRecord, entry: Entry) -> None:
 
 def _find_memory(record: CallRecord, address: Entry) -> Memory | None:
     """Return the memory, unless it lived only in a process that has ended."""
-    if "stored" in address:
-        return find_stored_memory(*address["stored"], at_hand=record.journal.store)
+    if "memory" in address:
+        return find_memory(address["memory"], record.journal.store)
     if "part" in address:
         return _memory_of_part(record.call, address["name"])
-    if "token" in address:
-        return next((each for each, token in _TOKENS.items() if token == address["token"]), None)
     home = conversations_of(record.call).home
     return home if isinstance(home, Memory) else None
 

@@ -70,6 +70,7 @@ class StoredLog(Log):
         self._id = memory_id
         self._reader = _Reader(store, memory_id)
         self._cleared: list[str | None] = []  # not yet saved, since `clear` cannot wait
+        self._may_be_behind = False
         self._access = Semaphore(1)  # to the reader
         self._held: _HeldLock | None = None
 
@@ -124,10 +125,13 @@ class StoredLog(Log):
         async with self._access:
             while True:
                 await self._save()
+                if self._may_be_behind:
+                    await self._refresh()
                 changes = plan(self.contents)
+                self._may_be_behind = True  # a write that is cancelled may still take place
                 if not changes or await self._try_to_append(changes, lease):
+                    self._may_be_behind = False
                     return
-                await self._refresh()
 
     async def forget(self, keep: Filter) -> None:
         async with self._access:
@@ -151,6 +155,7 @@ class StoredLog(Log):
         for agent in self._cleared:
             self.contents.clear(agent)
         self.is_loaded = True
+        self._may_be_behind = False
 
     async def _read_all(self) -> tuple[_Reader, dict[int, Change]]:
         """Return a new reader, and the changes that it read, by position."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import OrderedDict
 from threading import Lock
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from ..layers.memory.memory import Memory
 from ..values.errors import ConfigError
@@ -75,6 +75,8 @@ class _Memories:
             total -= size
 
 
+_tokens: WeakKeyDictionary[Memory, str] = WeakKeyDictionary()
+_by_token: WeakValueDictionary[str, Memory] = WeakValueDictionary()
 _memories = _Memories()
 if hasattr(os, "register_at_fork"):  # a lock that the parent holds would never end in the child
     os.register_at_fork(after_in_child=_memories.reset)
@@ -85,11 +87,23 @@ def unload_memories(store: Store) -> None:
     _memories.unload(store)
 
 
-def find_stored_memory(identity: str, memory_id: str, *, at_hand: Store) -> Memory | None:
-    """Return a memory by its store's identity, as the very object that this process has of it."""
-    memory = _memories.find(identity, memory_id)
+def address_of(memory: Memory) -> list[str]:
+    """Return what a journal knows a memory by. A `Memory()` has only a token in this process."""
+    if isinstance(memory, StoredMemory):
+        return [memory.store.identity, memory.id]
+    token = _tokens.setdefault(memory, os.urandom(16).hex())
+    _by_token[token] = memory
+    return ["", token]
+
+
+def find_memory(address: list[str], at_hand: Store) -> Memory | None:
+    """Return the very object that this process has of a memory, unless that is gone."""
+    identity, name = address
+    if not identity:
+        return _by_token.get(name)
+    memory = _memories.find(identity, name)
     if memory is None and at_hand.identity == identity:
-        return stored_memory(at_hand, memory_id)
+        return stored_memory(at_hand, name)
     return memory
 
 

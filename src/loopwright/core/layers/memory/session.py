@@ -40,6 +40,9 @@ class RunMemories(Protocol):
     ) -> dict[str, Messages]:
         """Return the view of the memory as it was when the run first came here, or to `key`."""
 
+    def used_earlier(self) -> list[Memory]:
+        """Return the agents' own memories that the run wrote to before it was resumed."""
+
     def author(self, call: Call) -> Author:
         """Return what identifies the call in every resume."""
 
@@ -63,7 +66,10 @@ def remembering(memory: Memory | None, proceed: Handler) -> Handler:
         try:
             if memory is not None:
                 await session.make_home(memory)
-            return call.unwrap(await proceed(call))
+            output = call.unwrap(await proceed(call))
+            if call.nonce:
+                await session.open_those_used_earlier()
+            return output
         except Exception:
             if any(fork.is_attempt for fork in session.chain()) and not is_aborted(call):
                 session.written.clear()  # the attempt round it cannot undo a write to a memory
@@ -140,6 +146,12 @@ class Session(ConversationFork):
         else:
             async with self._opening.setdefault(memory, Semaphore(1)):  # one branch at a time
                 await self._open(memory, wait=True)
+
+    async def open_those_used_earlier(self) -> None:
+        """A replay skips work that lost, whose turns must be taken back all the same."""
+        if self._run is not None and self._is_outermost:
+            for memory in self._run.used_earlier():
+                await self.open(memory, self.call)
 
     async def _open(self, memory: Memory, *, wait: bool) -> None:
         if memory in self._opened:
@@ -235,6 +247,9 @@ class Session(ConversationFork):
         for name in contents.conversations.keys() - found.keys():
             if contents.marks.get(self._writer(memory, name).id):
                 found[name] = NO_HISTORY
+        for (home, name), writer in self._writers.items():
+            if home is memory and writer.has_written:  # if it was cancelled, no mark shows it yet
+                found.setdefault(name, NO_HISTORY)
         return found
 
     async def _finish(self, outcomes: dict[Memory, dict[str, History]], stage: Stage) -> None:

@@ -77,6 +77,10 @@ class TurnWriter:
         self._offered: Messages = ()
         self._digests: list[str] = []  # of those, so that each message is hashed once
 
+    @property
+    def has_written(self) -> bool:
+        return bool(self._seen)
+
     def changes(
         self, contents: Contents, history: History, stage: Stage, author: Author | None
     ) -> list[Change]:
@@ -138,7 +142,10 @@ class TurnWriter:
         if all(mark.id in self._seen for mark in marks):  # by an attempt or a branch that lost
             return stage is not Stage.WORKING
         # If the call had ended, this may be a mere replay that words a notice anew.
-        if receipt and (receipt.outcome == outcome or stage is Stage.WORKING or not digests):
+        if receipt and (receipt.outcome == outcome or stage is Stage.WORKING):
+            return False
+        # Only a resume that went another way, under a later revision, can have unsaid it all.
+        if receipt and not digests and receipt.outcome.split()[:1] == outcome.split()[:1]:
             return False
         # A resume that is still replaying has said less than the earlier run, and must undo none.
         return stage.has_caught_up or len(digests) >= len(marks)
