@@ -6,8 +6,8 @@ LOOPWRIGHT_SEEDS to a number to try that many.
 
 import os
 import random
+from collections import Counter
 from contextlib import suppress
-from typing import NamedTuple
 
 import anyio
 import pytest
@@ -27,27 +27,21 @@ from loopwright import (
 from loopwright.core.journal import loop_checkpoints
 from loopwright.stores import SQLiteStore, fork_points
 from tests.support.journals import Dying
-from tests.support.nestings import Boom, Reference, World, mix, random_shape
+from tests.support.nestings import Boom, World, mix
+from tests.support.witnessed import Unhurried, Witnessed, said, shape_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:.*sent only the observer")]
 SEEDS = range(4000, 4000 + int(os.environ.get("LOOPWRIGHT_SEEDS", "12")))
 
 
-class Outcome(NamedTuple):
-    output: str
-    memory: dict
-    effects: set
-    requests: set
-
-
 class Trial:
     """One way of running a seed's flow, which is two cycles of its nesting."""
 
-    def __init__(self, seed, store):
-        self.world = World(seed)
+    def __init__(self, seed, store, world=Witnessed):
+        self.world = world(seed)
         self.chance = random.Random(seed)
         recover = as_agent(mix, name="recover", blocking=False)
-        nesting = Fallback([self.world.build(random_shape(seed)), recover], on=Boom)
+        nesting = Fallback([self.world.build(shape_of(seed)), recover], on=Boom)
         self.flow = CycleFlow([nesting], cycles=2)
         self.store = store
         self.memory = store.memory(str(seed)) if store else Memory()
@@ -70,16 +64,12 @@ class Trial:
 
     async def outcome(self, output):
         await self.memory.load()
-        return Outcome(
-            output,
-            {name: said(self.memory[name]) for name in self.memory},
-            {path for path, _ in self.world.finished},
-            {(each.system, said(each.messages)) for each in self.world.model.requests},
-        )
-
-
-def said(messages):
-    return tuple((each.role, each.text) for each in messages)
+        memories = {"the call's": self.memory, **self.world.own_memories}
+        return output, {
+            (whose, name): said(memory[name])
+            for whose, memory in memories.items()
+            for name in memory
+        }
 
 
 async def stored(trial):
@@ -122,9 +112,11 @@ async def checkpointed(trial):
 
 
 async def forked(trial):
-    await stored(trial)
+    output = await stored(trial)
     run_id = trial.options["run_id"]
-    point = trial.chance.choice(await fork_points(run_id, store=trial.store))
+    if not (points := await fork_points(run_id, store=trial.store)):  # a guard has emptied them
+        return output
+    point = trial.chance.choice(points)
     options = {"store": trial.store, "human": World.human, "repeat_effects": True}
     return (await trial.flow.fork(run_id, before=point, **options)).output
 
@@ -135,35 +127,40 @@ async def raised(trial):
     return await trial.call(budget=Budget(requests=10_000))
 
 
+def assert_same_effects(way, found, plain, most):
+    """Compare what was done. A branch that may be cut off can stop anywhere on its way."""
+    cut = tuple(f"{path}/" for path in most.may_be_cut)
+
+    def certain(world):
+        return Counter({done: n for done, n in world.done.items() if not is_cut(done)})
+
+    def is_cut(done):
+        return f"{done[0]}/".startswith(cut)
+
+    assert certain(plain) == certain(most)
+    if way is raised:  # later steps have also worked on what the budget cut short
+        assert certain(found).keys() >= certain(plain).keys()
+    elif way in (killed, checkpointed, forked):  # which do again what has no record
+        assert certain(found).keys() == certain(plain).keys()
+        assert found.done.keys() <= most.done.keys()
+    else:
+        assert certain(found) == certain(plain)
+        assert found.done - most.done == Counter()
+    assert found.repeated == []
+    assert all(len(users) == 1 for users in found.holders.values())
+
+
 @pytest.mark.parametrize("way", [stored, paused, cancelled, killed, checkpointed, forked, raised])
 async def test_the_outcome_is_a_plain_runs(way, tmp_path):
     async with SQLiteStore(tmp_path / "runs.db") as store:
         for seed in SEEDS:
             plain, trial = Trial(seed, None), Trial(seed, store)
+            unhurried = Trial(seed, None, Unhurried)
             try:
                 expected = await plain.outcome(await stored(plain))
-                found = await trial.outcome(await way(trial))
-                assert (found.output, found.memory) == (expected.output, expected.memory)
-                if has_losers(seed):
-                    continue
-                if way is raised:  # later steps have also worked on what the budget cut short
-                    assert found.effects >= expected.effects
-                    assert found.requests >= expected.requests
-                else:
-                    assert (found.effects, found.requests) == (expected.effects, expected.requests)
-                if way in (stored, paused, cancelled):
-                    assert trial.world.repeated == []
+                assert await unhurried.outcome(await stored(unhurried)) == expected
+                assert await trial.outcome(await way(trial)) == expected
+                assert_same_effects(way, trial.world, plain.world, unhurried.world)
             except BaseException as error:
-                error.add_note(f"seed {seed}: {random_shape(seed)}")
+                error.add_note(f"seed {seed}: {shape_of(seed)}")
                 raise
-
-
-def has_losers(seed):
-    """Say whether some work is cut off at a point that depends on timing."""
-    shape, said_so_far = random_shape(seed), {}
-    reference = Reference(shape, "start", attempt=1)
-    text = "start"
-    for _ in range(2):
-        output = reference.tried(shape, text, said_so_far, 1)
-        text = mix(text) if output == "Boom: boom" else output
-    return reference.races

@@ -61,12 +61,12 @@ class Shape:
     parts: tuple = ()
 
 
-def random_shape(seed):
+def random_shape(seed, leaves=LEAVES, arity=ARITY):
     chance, numbers = random.Random(seed), count()
 
     def grow(depth):
-        kind = chance.choice(LEAVES if chance.random() < depth / 4 else list(ARITY))
-        parts = tuple(grow(depth + 1) for _ in range(ARITY.get(kind, 0)))
+        kind = chance.choice(leaves if chance.random() < depth / 4 else list(arity))
+        parts = tuple(grow(depth + 1) for _ in range(arity.get(kind, 0)))
         return Shape(kind, f"{kind}{next(numbers)}", parts)
 
     return grow(0)
@@ -182,6 +182,8 @@ class Reference:
 class World:
     """Builds a shape's flow, and watches the effects that it has."""
 
+    concurrency = 2  # of a map
+
     def __init__(self, seed):
         self.chance = random.Random(seed)
         self.effects = self.at_work = self.requests = self.replies = 0
@@ -258,6 +260,16 @@ class World:
         function = partial(mix, name) if kind == "thread" else step
         return self.watched(as_agent(function, name=name, at_most_once=kind == "once"))
 
+    def side_by_side(self, name, parts, *, count=2, is_race=False):
+        """Return the parts of a flow that cuts off the others when one fails or wins."""
+        return parts
+
+    def expiring(self, agent):
+        async def hang(_):
+            await anyio.sleep_forever()
+
+        return Timeout(agent >> hang, 0.004)
+
     def build(self, shape):
         kind, name = shape.kind, shape.name
         parts = [self.build(part) for part in shape.parts]
@@ -285,9 +297,6 @@ class World:
                 for index in self.chance.sample([0, 1], 2):
                     tasks.start_soon(one, index)
             return mix(outputs)
-
-        async def hang(_):
-            await anyio.sleep_forever()
 
         async def joined(outputs):
             return mix([x if isinstance(x, str) else f"{type(x).__name__}: {x}" for x in outputs])
@@ -327,10 +336,12 @@ class World:
                 return CycleFlow([a], observer=b, cycles=2, name=name)
             case "broadcast" | "collect":
                 errors = "collect" if kind == "collect" else "raise"
+                parts = parts if kind == "collect" else self.side_by_side(name, parts)
                 return BroadcastFlow(parts, errors=errors, name=name) >> joined
             case "map":
                 split = as_agent(lambda text: [text + x for x in "xyz"], blocking=False)
-                return split >> MapFlow(a, concurrency=2, name=name) >> joined
+                [a] = self.side_by_side(name, [a], count=3)
+                return split >> MapFlow(a, concurrency=self.concurrency, name=name) >> joined
             case "branch":
                 return BranchFlow(as_agent(is_even, blocking=False), {True: a, False: b}, name=name)
             case "retry":
@@ -340,7 +351,7 @@ class World:
             case "timeout":
                 return Timeout(a, 60, name=name)
             case "expired":
-                return Fallback([Timeout(a >> hang, 0.004), b], name=name)
+                return Fallback([self.expiring(a), b], name=name)
             case "throttle":
                 return Throttle(a, concurrency=1, name=name)
             case "hooked":
@@ -354,11 +365,13 @@ class World:
             case "gather":
                 return as_agent(gather, name=name)
             case "graph":
-                return _graph(name, a, b)
+                sides = [SequentialFlow([a], name="a"), SequentialFlow([b], name="b")]
+                return _graph(name, *self.side_by_side(name, sides))
             case "race":
-                return Race([a >> lose, b], name=name)
+                return Race(self.side_by_side(name, [a >> lose, b], is_race=True), name=name)
             case "panel" | "gate":
                 judges = [part >> rate for part in parts]
+                judges = judges if kind == "gate" else self.side_by_side(name, judges)
                 return Panel(judges, short_circuit=kind == "gate", name=name) >> reasons
             case "best":
                 return BestOf(a, 2, judge=b >> approve, name=name)
@@ -377,6 +390,6 @@ def _graph(name, a, b):
         return "start" if passes < 2 else END
 
     start = node(lambda text: text, name="start", output_name="copy", blocking=False)
-    left = node(SequentialFlow([a], name="a"), input_name="copy", output_name="left")
-    right = node(SequentialFlow([b], name="b"), input_name="copy", output_name="right")
+    left = node(a, input_name="copy", output_name="left")
+    right = node(b, input_name="copy", output_name="right")
     return Graph([start, left, right, join, again], name=name, output="text")
