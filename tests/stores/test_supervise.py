@@ -443,3 +443,40 @@ async def test_a_run_inside_another_is_left_to_it(store, location):
 async def test_bad_arguments_are_refused(store, given):
     with pytest.raises(ConfigError):
         await supervise(**{"flows": [str.upper], "store": store, "once": True} | given)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+async def test_a_run_is_put_down_while_one_inside_it_sleeps(store, location, monkeypatch, depth):
+    async def nap(message):
+        await sleep(timedelta(days=30))
+        return message
+
+    def round_it(inner, run_id):
+        async def outer(message):
+            return (await inner.call(message, run_id=run_id)).output
+
+        return as_agent(outer)
+
+    flow = SequentialFlow([noting("before", seen := []), nap, noting("after", seen)])
+    for number in range(depth):
+        flow = round_it(flow, f"inside-{number}")
+    await flow.submit(1, store=store, run_id="r")
+    with anyio.fail_after(30):
+        await supervise([flow], store=store, once=True)
+    info = await store.run("r")
+    assert (info.status, seen) == ("paused", [("before", 1)])
+    assert abs(info.due - datetime.now(UTC) - timedelta(days=30)) < timedelta(minutes=1)
+
+    make_due(location)
+    move_clock(monkeypatch, days=30)
+    await supervise([flow], store=store, once=True)
+    assert (await status(store, "r"), seen) == ("finished", [("before", 1), ("after", 1)])
+
+
+async def test_only_picks_the_runs_to_take(store):
+    flow = noting("step", seen := [])
+    for tenant in "abc":
+        await flow.submit(tenant, store=store, tags={"tenant": tenant})
+    only = {"only": lambda run: run.tags["tenant"] == "c", "concurrency": 1}
+    await supervise([flow], store=store, once=True, **only)
+    assert seen == [("step", "c")]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import Context
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from time import perf_counter
 from typing import Any
@@ -93,6 +93,9 @@ class IdleDetector:
     A sleeping call is idle too. But only a supervised run pauses for timers alone, since nobody
     would wake any other. A timer under a deadline of its own counts as work: a resume starts
     deadlines afresh, so a pause could let it outsleep one.
+
+    A run inside another never pauses for timers alone either. While it has only those, it is one
+    sleeper of the outer run, whose pause cancels it and whose resume takes it up again.
     """
 
     def __init__(self, run_id: str, stop: Callable[[Exception], object]) -> None:
@@ -103,6 +106,8 @@ class IdleDetector:
         self.has_paused = False
         self.is_supervised = False
         self._run_id = run_id
+        self._outer: tuple[IdleDetector, Activity] | None = None  # with this run's place there
+        self._asleep_outside = ExitStack()
         self._outer_deadline = anyio.current_effective_deadline()
         self._question_deadlines: set[float] = set()
         self._sleepers: dict[Activity, Sleeper] = {}
@@ -110,6 +115,9 @@ class IdleDetector:
         self._stop = stop
         self._waiting: dict[Activity, Sequence[Question]] = {}
         self._watcher: Task[None] | None = None
+
+    def nest_in(self, outer: IdleDetector, place: Activity) -> None:
+        self._outer = outer, place
 
     async def wait(
         self,
@@ -142,11 +150,16 @@ class IdleDetector:
             while above is not None:  # one that also waits for a person may be at rest
                 above.wake()
                 above = above.parent
+            if self._outer is not None:
+                self._asleep_outside.close()
+                if self._sleepers:
+                    self._start_watching()
 
     def _needs_watching(self, sleeper: Sleeper) -> bool:
         is_free = sleeper.deadline >= self._outer_deadline
         is_long = sleeper.due - time.time() > sleeper.short
-        return sleeper.turn is not None or (self.is_supervised and is_free and is_long)
+        will_be_woken = self.is_supervised or self._outer is not None
+        return sleeper.turn is not None or (will_be_woken and is_free and is_long)
 
     def _start_watching(self) -> None:
         if self._watcher is None or self._watcher.done:
@@ -179,7 +192,10 @@ class IdleDetector:
                 if self._ring_overdue():
                     now = _Look()
                 elif self._may_pause():
-                    self._pause()
+                    if self._outer is None or any(self._waiting.values()):
+                        self._pause()
+                    else:
+                        self._sleep_outside(*self._outer)
                     return
             delay = 0.005 if released or now != before else min(delay * 2, 0.1)
             before, delay = now, max(delay, perf_counter() - began)  # leave time for the work
@@ -199,6 +215,10 @@ class IdleDetector:
         # A deadline round a question starts afresh in any case.
         shared = self._question_deadlines | {self._outer_deadline, math.inf}
         return all(sleeper.deadline in shared for sleeper in sleepers)
+
+    def _sleep_outside(self, outer: IdleDetector, place: Activity) -> None:
+        first = min(self._sleepers.values(), key=lambda sleeper: sleeper.due)
+        self._asleep_outside.enter_context(outer.sleeping(place, replace(first)))
 
     def _pause(self) -> None:
         in_order = sorted(self._waiting, key=_listed_order)

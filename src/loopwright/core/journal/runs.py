@@ -121,6 +121,8 @@ async def recorded_run(call: Call, message_hint: Callable[[], Any]) -> AsyncIter
     try:
         with _TASKS.watching():
             async with _owned(call, message_hint):
+                if place is not None and (own := JOURNAL.of(call)) is not None:
+                    own.idle.nest_in(place.journal.idle, place.activity)
                 yield
     except (OutcomeUnknown, Paused, AnswerError) as error:
         if place is None or (inner := JOURNAL.of(call)) is None or inner is outer:
