@@ -337,3 +337,13 @@ async def test_a_fork_may_begin_only_before_what_was_emptied(store, run):
     with pytest.raises(ConfigError, match="a guard had not passed"):
         await flow.fork("run", store=store, before="upper")
     assert (await flow.fork("run", store=store, before="retry")).output == first.output
+
+
+async def test_the_steps_after_a_sequences_last_guard_can_still_be_read(store, run, tmp_path):
+    guard = Guard(tidy, input=hide)
+    await SequentialFlow([guard, look_up, guard, chatty("fine")[0]]).call(f"Card {MINE}", **run)
+    stored = await read_run("run", store=store)
+    passed = "card [card] has [card]"
+    assert [step.output for step in stored.result.steps] == ["card [card]", None, passed, "fine 1"]
+    assert [sent.messages[0].text for sent in stored.requests] == [passed]
+    assert await cards_kept(store, tmp_path) == []

@@ -123,20 +123,23 @@ async def sealed(
 
 
 def _source_of_message(record: CallRecord) -> Entry:
-    """Return the field of a mark that says where an input guard's message was made."""
+    """Return the fields of a mark that say where an input guard's message was made."""
     lineage = record.call.lineage()
     if IN_CHECK.of(record.call) or any("screen" in each.hook_trigger for each in lineage):
         return {"source": SENT}
-    above = record.parent
-    while above is not None:
-        if above.span.shape is Shape.TOOL:
-            # A model's own arguments are in its conversation in any case.
-            is_the_tool = above is record.parent and not above.call.result.steps
-            return {} if is_the_tool else {"source": above.key}
-        if isinstance(above.call.local, CheckedInput):
-            return {"source": above.key}
-        above = above.parent
-    return {"source": OUTSIDE}
+    source, in_sequences = OUTSIDE, []
+    below = record
+    while (above := below.parent) is not None:
+        is_tool = above.span.shape is Shape.TOOL
+        if is_tool and below is record and not above.call.result.steps:
+            return {}  # a model's own arguments are in its conversation in any case
+        if is_tool or isinstance(above.call.local, CheckedInput):
+            source = above.key
+            break
+        if above.call.traits.fixed_parts and above.span.shape is Shape.FLOW and below.span.is_work:
+            in_sequences += [below.key] if below.segment == f"0.{below.span.place[2]}" else []
+        below = above
+    return {"source": source, "steps": in_sequences}
 
 
 def _note_in_header(journal: Journal, what: str) -> None:

@@ -6,14 +6,16 @@ made its message. So it leaves a mark under the key of its seal:
     {"open": true}      it is at work, or has ended and left its steps as they were
     {"passed": true}    its message has passed as it was, so there is nothing to hide
     "source": KEY       its message has not passed as it was, and was made beneath that call
+    "steps": KEYS       with that, the steps of sequences in which the guard lies
 
 Nobody can tell which steps beneath a source have copied or reworded the message, so all are emptied
-but those beneath an input guard. `OUTSIDE` is the source of the run's own message, and `SENT` that
-of a message from its inbox or a client's context.
+but those beneath an input guard, and those after the last such step of a sequence. `OUTSIDE` is the
+source of the run's own message, and `SENT` that of one from its inbox or a client's context.
 """
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 
@@ -93,6 +95,10 @@ class UncheckedText:
             for key, mark in self._marks.items()
             if key.endswith(f"{SEAL}input") and "open" not in mark
         }
+        self._last_steps: dict[str, int] = {}  # by sequence
+        for step in (step for mark in self._marks.values() for step in mark.get("steps", ())):
+            sequence, _, index = step.rpartition("/0.")
+            self._last_steps[sequence] = max(int(index), self._last_steps.get(sequence, 0))
 
     def __bool__(self) -> bool:
         return bool(self._sources) or any("open" in mark for mark in self._marks.values())
@@ -121,11 +127,15 @@ class UncheckedText:
         return changed | {HEADER: header}
 
     def _is_in_a_source(self, call: str) -> bool:
+        below = call
         for above in keys_above(call):
             if above in self._sources:
                 return True
-            if above in self._screened:
+            index = below.removeprefix(f"{above}/0.")
+            is_later = index.isdecimal() and int(index) > self._last_steps.get(above, math.inf)
+            if is_later or above in self._screened:
                 return False
+            below = above
         return OUTSIDE in self._sources
 
     def _blanked(self, key: str, entry: Entry) -> Entry:
