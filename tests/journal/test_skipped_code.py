@@ -9,11 +9,13 @@ import pytest
 
 from loopwright import (
     CycleFlow,
+    Fallback,
     Flow,
     Guard,
     LLMAgent,
     Memory,
     Paused,
+    Retry,
     SequentialFlow,
     StoreError,
     Usage,
@@ -91,6 +93,40 @@ async def test_a_hook_that_asks_goes_past_its_question_once(steps, run):
     for _ in range(2):
         assert (await through_pauses(lambda: flow, "x", run)).output == "x a b c"
     assert approved == {"a": 1, "b": 1, "c": 1}
+
+
+async def test_a_hook_that_refused_is_not_asked_again_if_the_run_went_on(steps, run):
+    steps.down.add("quota")
+    checked = []
+
+    def check_quota(_):
+        checked.append(steps.down.copy())
+        if steps.down:
+            raise PermissionError
+
+    flow = Fallback([steps("a").hook(before_call=check_quota), steps("b")]) >> approve
+    with pytest.raises(Paused):
+        await flow.call("x", **run)
+    steps.down.clear()
+    assert (await through_pauses(lambda: flow, "x", run)).output == "x b"
+    assert checked == [{"quota"}]
+
+
+@pytest.mark.parametrize("name", ["before_call", "after_call"])
+@pytest.mark.parametrize("wrap", [as_agent, lambda step: Retry(step, attempts=2, wait=0)])
+async def test_a_hook_that_failed_its_run_is_tried_again(name, wrap, steps, run):
+    problems = [PermissionError]
+
+    async def check(_):
+        await steps("note").call("checking")
+        for problem in problems:
+            raise problem
+
+    flow = wrap(steps("a").hook(**{name: check}))
+    with pytest.raises(PermissionError):
+        await flow.call("x", **run)
+    problems.clear()
+    assert (await flow.call("x", **run)).output == "x a"
 
 
 async def test_a_function_goes_on_with_its_own_calls_after_a_skipped_hook(steps, run):

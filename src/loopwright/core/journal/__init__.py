@@ -4,6 +4,9 @@ Where to look:
 
     writer.py, reader.py      entries on their way to the store, and back
     replay.py                 whether an effect is replayed, run or refused
+    keys.py, lines.py         which child is which, where user code awaits them from several tasks
+    skipped.py                what hooks, choices and people's agents leave, for a replay to restore
+    added_steps.py            which steps a round had, after a deploy has added some
     format/                   entries and values as JSON
     history.py                a loop's state in its stored form
     checkpoints.py            the positions that a resume may skip; `loop_checkpoints.py` saves a

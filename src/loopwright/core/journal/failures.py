@@ -43,6 +43,11 @@ def catches(
     return verdict
 
 
+def is_recorded(journal: Journal, error: BaseException) -> bool:
+    """Say whether an exception is, or comes from, one that an entry records."""
+    return any(any(_entries(journal, cause)) for cause in _behind(error))
+
+
 def interrupting_steps(result: Result[Any]) -> list[Result[Any]]:
     """Return the steps whose failure or cancellation interrupted a call."""
     error = None if isinstance(result.error, RUN_ERRORS) else result.error  # a pause cancels

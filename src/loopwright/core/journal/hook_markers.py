@@ -1,8 +1,8 @@
 """Having a hook fire once for each occasion, however often its run is resumed.
 
 A resume runs a flow's code again, and so comes to every past occasion. A marker says that a
-hook has seen one. What the agents that it awaited have left behind is in an entry beside the
-marker. A hook that raised has not finished, and runs again.
+hook has seen one. Its failure, and what the agents that it awaited have left behind, are in an
+entry beside the marker. A hook that only passed on another's failure runs again, round that.
 """
 
 from __future__ import annotations
@@ -14,14 +14,19 @@ from typing import Any
 from ..kernel.call import Call
 from ..kernel.effects import AROUND_EFFECTS, Perform
 from ..kernel.protocols import Effect, Occasion
+from ..values.errors import RUN_ERRORS
 from ..values.snapshot import fingerprint
 from ..values.span import UNPLANNED
+from .decisions import refusal_fields
+from .failures import is_recorded, link_entry
 from .format.codec import PLAIN
 from .format.entries import Entry
+from .format.errors import error_from_json
 from .record import CallRecord
+from .replay import Action, Case, decide
 from .skipped import SkippedCode, replay_skipped
 
-_FIELDS = ("check", "again", "awaited")  # of a marker
+_FIELDS = ("check", "again", "entry")  # of a marker
 
 
 async def fire_once(
@@ -35,15 +40,24 @@ async def fire_once(
         if await _came_before_markers(record, occasion):
             return
     elif _is_the_same(record, occasion, marker, check):
-        if "awaited" in marker:
-            await _as_effect(call, fire, partial(_replay, record, key))
-        return
+        has_entry = "entry" in marker
+        if not has_entry or await _replay(record, key, fire):
+            return
+    code = SkippedCode(record, key)
     try:
-        fields = await _as_effect(call, fire, partial(_fire, record, key))
-    except Exception:
-        _note(record, key, marker, {"check": check, "again": True})
+        fields = await _as_effect(call, fire, partial(_fire, code))
+    except Exception as error:
+        kind = "entry" if _record_failure(record, key, check, code, error) else "again"
+        _note(record, key, marker, {"check": check, kind: True})
         raise
-    _note(record, key, marker, {"check": check, **fields})
+    if code.has_left_work:
+        _note(record, key, marker, {"check": check, "again": True})
+    elif code.has_children:
+        entry = {"state": "done", "check": check, **fields, **code.fields()}
+        journal.note(_entry_key(key), entry)
+        _note(record, key, marker, {"check": check, "entry": True})
+    else:
+        _note(record, key, marker, {"check": check})
 
 
 def _as_effect(call: Call, fire: Callable[[], Awaitable[None]], perform: Perform) -> Awaitable[Any]:
@@ -53,24 +67,49 @@ def _as_effect(call: Call, fire: Callable[[], Awaitable[None]], perform: Perform
     return perform(call, effect) if around is None else around(call, effect, perform)
 
 
-async def _fire(record: CallRecord, key: str, _: Call, effect: Effect) -> Entry:
-    """Run the hook, and return the fields for its marker."""
-    code = SkippedCode(record, key)
+async def _fire(code: SkippedCode, _: Call, effect: Effect) -> Entry:
+    """Run the hook, and return the fields that hold its agents' edits."""
     await code.run(effect.work, None)
-    if code.has_left_work:
-        return {"again": True}
-    if not code.has_children:
-        return {}
-    fields = (effect.codec or PLAIN).encode(None, None)[0]
-    record.journal.note(_entry_key(key), {"state": "done", **fields, **code.fields()})
-    return {"awaited": True}
+    return (effect.codec or PLAIN).encode(None, None)[0] if code.has_children else {}
 
 
-async def _replay(record: CallRecord, key: str, _: Call, effect: Effect) -> None:
-    entry = await record.journal.find(_entry_key(key))
-    assert entry is not None  # it is written before its marker
+def _record_failure(
+    record: CallRecord, key: str, check: str, code: SkippedCode, error: Exception
+) -> bool:
+    """Record the hook's own failure, which a replay must meet if the run has gone on from it."""
+    journal = record.journal
+    if isinstance(error, RUN_ERRORS) or code.has_left_work or is_recorded(journal, error):
+        return False
+    entry = {"state": "failed", "check": check, **code.fields()}
+    entry["error"] = journal.redactions.record(error, record.call)
+    entry |= refusal_fields(record.call, error)
+    link_entry(journal, error, _entry_key(key), entry)
+    journal.note(_entry_key(key), entry)
+    return True
+
+
+async def _replay(record: CallRecord, key: str, fire: Callable[[], Awaitable[None]]) -> bool:
+    """End as the hook did, and say so, unless its failure is to be tried again."""
+    journal, key = record.journal, _entry_key(key)
+    if (entry := await journal.find(key)) is None:  # a fork has begun inside the hook
+        return False
+    journal.advance_revision(entry)
+    action = decide(Case(record, entry, entry["check"]))
+    if action is Action.REOPEN:
+        journal.reopen(key, entry)
+    if action not in (Action.REPLAY_VALUE, Action.REPLAY_FAILURE):
+        return False
     await replay_skipped(record, entry)
-    (effect.codec or PLAIN).decode(entry, None)
+    if action is Action.REPLAY_FAILURE:
+        error = error_from_json(entry["error"])
+        link_entry(journal, error, key, entry)
+        raise error
+
+    async def restore(_: Call, effect: Effect) -> None:
+        (effect.codec or PLAIN).decode(entry, None)
+
+    await _as_effect(record.call, fire, restore)
+    return True
 
 
 def _entry_key(marker_key: str) -> str:
@@ -92,7 +131,7 @@ def _key(record: CallRecord, occasion: Occasion, check: str) -> str:
 def _is_the_same(record: CallRecord, occasion: Occasion, marker: Entry, check: str) -> bool:
     if "again" in marker:
         return False
-    if "awaited" in marker and marker["check"] != check:  # it may have had that message approved
+    if "entry" in marker and marker["check"] != check:  # it may have had that message approved
         return False
     if record.replaying:
         return True
