@@ -1,5 +1,8 @@
 import inspect
+import os
+import shlex
 import signal
+import sys
 
 import pytest
 
@@ -22,6 +25,16 @@ def snapshots_apart(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOOPWRIGHT_SNAPSHOTS", str(tmp_path_factory.mktemp("snapshots")))
         yield
+
+
+@pytest.fixture
+def plain_pytest(tmp_path_factory, monkeypatch):
+    """Have the `pytest` that a workspace runs skip the installed plugins, which take a second."""
+    script = tmp_path_factory.mktemp("bin") / "pytest"
+    words = shlex.join([sys.executable, "-P", "-m", "pytest", "--disable-plugin-autoload"])
+    script.write_text(f'#!/bin/sh\nexec {words} "$@"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(script.parent), prepend=os.pathsep)
 
 
 @pytest.hookimpl(tryfirst=True)

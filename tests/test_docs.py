@@ -23,7 +23,7 @@ def pages():
 
 
 @pytest.mark.parametrize("page", list(pages()))
-def test_samples_run(page, tmp_path, monkeypatch, capsys):
+def test_samples_run(page, tmp_path, monkeypatch, capsys, plain_pytest):
     monkeypatch.chdir(tmp_path)
     errors = run_samples(str(page), page.read_text(encoding="utf-8"), monkeypatch, capsys)
     for error in errors.values():

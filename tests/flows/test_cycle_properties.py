@@ -23,6 +23,7 @@ from loopwright import (
     partial_result,
 )
 from loopwright.stores import SQLiteStore
+from tests.support.seeds import share
 
 pytestmark = [
     pytest.mark.anyio,
@@ -145,10 +146,10 @@ def check_history(case, loop):
     assert sum(record.usage.requests for record in history) == loop.usage.requests
 
 
-async def test_a_completed_loop_returns_the_draft_that_was_accepted(tmp_path):
+async def test_a_completed_loop_returns_the_draft_that_was_accepted(tmp_path, anyio_backend):
     stops = Counter()
     async with SQLiteStore(tmp_path / "runs.db") as store:
-        for seed in range(600):
+        for seed in share(range(600), anyio_backend):
             case = Case(seed)
             result = await case.result(store)
             stops[innermost_stop(result)] += 1
@@ -159,4 +160,4 @@ async def test_a_completed_loop_returns_the_draft_that_was_accepted(tmp_path):
             if case.abort_at != 0:
                 check_history(case, result.steps[0] if result.name == "outer" else result)
     ways = "Verdict", "Signal", "Until", "Limit", "Stall", "Budget", "Abort", "Error"
-    assert all(stops[f"StoppedBy{way}"] >= 10 for way in ways), stops
+    assert all(stops[f"StoppedBy{way}"] >= 5 for way in ways), stops

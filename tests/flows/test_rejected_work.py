@@ -24,6 +24,7 @@ from loopwright import (
 )
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
+from tests.support.seeds import share
 
 pytestmark = pytest.mark.anyio
 
@@ -448,15 +449,15 @@ def random_flow(seed, given):
     return grow(0)
 
 
-async def test_no_step_but_a_judge_is_given_rejected_work():
+async def test_no_step_but_a_judge_is_given_rejected_work(anyio_backend):
     held_back = 0
-    for seed in range(200):
+    for seed in share(range(200), anyio_backend):
         given = []
         result = await (random_flow(seed, given) >> as_agent(given.append)).call("task")
         assert not any(word in repr(given) for word in ("BAD", "None")), seed
         assert not (result.completed and "BAD" in repr(result.output)), seed
         held_back += result.rejected
-    assert 40 < held_back < 160
+    assert 20 < held_back < 80
 
 
 async def test_nor_in_a_stored_run_or_its_replay(tmp_path):

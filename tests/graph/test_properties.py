@@ -10,6 +10,7 @@ import pytest
 
 from loopwright import END, Graph, GraphConfigError, GraphError, node, partial_result, route
 from tests.support.programs import Program
+from tests.support.seeds import share
 
 pytestmark = pytest.mark.anyio
 
@@ -69,20 +70,20 @@ async def outcome(nodes):
     return ending, result.output, [(step.name, step.output) for step in result.steps]
 
 
-async def test_timing_changes_nothing():
+async def test_timing_changes_nothing(anyio_backend):
     seen = Counter()
-    for seed in range(600):
+    for seed in share(range(600), anyio_backend):
         first = await outcome(random_nodes(seed, Random(0), loops=True))
         for timing in (1, 2) if first[0] != "refused" else ():
             assert await outcome(random_nodes(seed, Random(timing), loops=True)) == first, seed
         seen[first[0]] += 1
         seen["looped"] += len({name for name, _ in first[2]}) < len(first[2])
-    assert seen["finished"] > 60 and seen["looped"] > 20
+    assert seen["finished"] > 30 and seen["looped"] > 10
 
 
-async def test_the_listing_of_an_acyclic_graph_changes_nothing():
+async def test_the_listing_of_an_acyclic_graph_changes_nothing(anyio_backend):
     finished = 0
-    for seed in range(200):
+    for seed in share(range(200), anyio_backend):
         nodes = random_nodes(seed, Random(0), loops=False)
         ending, values, ran = await outcome(nodes)
         finished += ending == "finished"
@@ -90,25 +91,25 @@ async def test_the_listing_of_an_acyclic_graph_changes_nothing():
             Random(seed).shuffle(nodes)
             again = await outcome(nodes)
             assert (again[0], again[1], dict(again[2])) == (ending, values, dict(ran)), seed
-    assert finished > 100
+    assert finished > 50
 
 
-async def test_a_graph_that_finishes_has_run_every_chosen_target():
+async def test_a_graph_that_finishes_has_run_every_chosen_target(anyio_backend):
     checked = 0
-    for seed in range(400):
-        ending, _, ran = await outcome(random_nodes(seed, Random(0), loops=seed % 2))
+    for seed in share(range(400), anyio_backend):
+        ending, _, ran = await outcome(random_nodes(seed, Random(0), loops=seed % 4 > 1))
         last_choices = {name: output for name, output in ran if isinstance(output, str)}
         for choice in set(last_choices.values()) - {END} if ending == "finished" else ():
             assert choice in dict(ran), seed
             checked += 1
-    assert checked > 100
+    assert checked > 50
 
 
 @pytest.mark.filterwarnings("error")
-async def test_a_graph_runs_as_the_same_program_written_with_while_and_if():
+async def test_a_graph_runs_as_the_same_program_written_with_while_and_if(anyio_backend):
     """So a target runs only if it is chosen, and only an outer loop repeats an ended loop."""
     shapes = Counter()
-    for seed in range(120):
+    for seed in share(range(120), anyio_backend):
         program = Program(seed)
         expected = program.expected()
         shapes.update(program.shapes.keys())
@@ -116,4 +117,4 @@ async def test_a_graph_runs_as_the_same_program_written_with_while_and_if():
             graph = Graph(program.listing(Random(order)), entrypoint=program.entrypoint)
             program.restart()
             assert ((await graph.call({"x": 0})).output, program.log) == expected, (seed, order)
-    assert min(shapes[shape] for shape in ("series", "nested", "after_loop")) > 10
+    assert min(shapes[shape] for shape in ("series", "nested", "after_loop")) > 5

@@ -30,6 +30,7 @@ from loopwright import (
 )
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
+from tests.support.seeds import each_seed
 
 pytestmark = pytest.mark.anyio
 
@@ -143,7 +144,7 @@ async def _hang(_):
     await anyio.sleep_forever()
 
 
-@pytest.mark.parametrize("seed", range(40))
+@each_seed(range(40))
 async def test_without_a_store(seed):
     starts = Counter()
     with suppress(Boom):
@@ -151,7 +152,7 @@ async def test_without_a_store(seed):
     assert max(starts.values(), default=1) == 1, starts
 
 
-@pytest.mark.parametrize("seed", range(30))
+@each_seed(range(30))
 async def test_across_kills_pauses_and_resumes(seed, tmp_path):
     starts, answers = Counter(), {}
     async with SQLiteStore(tmp_path / "runs.db") as store:

@@ -10,9 +10,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture
-def run(monkeypatch):
-    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # the fixer's pytest starts faster
-
+def run(monkeypatch, plain_pytest):
     def run(name, model, *args):
         monkeypatch.setattr(sys, "argv", [name, "--model", "openai/gpt-4o-mini", *args])
         with override_model(model):

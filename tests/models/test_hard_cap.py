@@ -32,6 +32,7 @@ from loopwright.models import (
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, ScriptedReply, tool_call
 from tests.support.nestings import Boom, World, random_shape
+from tests.support.seeds import share
 
 pytestmark = pytest.mark.anyio
 
@@ -107,10 +108,10 @@ def is_within(usage, budget):
     return usage.total_tokens <= (budget.tokens or 1e99) and usage.cost <= (budget.usd or 1e99)
 
 
-@pytest.mark.parametrize("first", range(0, 120, 30))
-async def test_no_nesting_passes_a_budget(first):
+@pytest.mark.parametrize("first", [0, 60])
+async def test_no_nesting_passes_a_budget(first, anyio_backend):
     bound = 0
-    for seed in range(first, first + 30):
+    for seed in share(range(first, first + 60), anyio_backend):
         world, chance = GreedyWorld(seed), random.Random(seed)
         budget, concurrency = random_budget(chance), chance.choice([1, 2, None])
         flow = MapFlow(world.build(random_shape(seed)), concurrency=concurrency, errors="collect")

@@ -10,6 +10,7 @@ import pytest
 
 from loopwright import ConfigError
 from tests.support.nestings import Boom, World, random_shape
+from tests.support.seeds import each_seed
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*sent only the observer")
 SEEDS = range(int(os.environ.get("LOOPWRIGHT_SEEDS", 12)))
@@ -48,7 +49,7 @@ async def output_of(flow):
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("seed", SEEDS)
+@each_seed(SEEDS)
 async def test_an_unchanged_copy_behaves_alike_and_has_the_fingerprint(seed):
     flow, expected = built(seed), await output_of(built(seed))
     usual = flow.fingerprint()
@@ -73,7 +74,7 @@ def test_another_process_has_the_same_fingerprints():
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("seed", SEEDS)
+@each_seed(SEEDS)
 async def test_a_copy_that_is_changed_and_changed_back_behaves_alike(seed):
     flow = built(seed)
     usual = {k: v for k, v in flow.parameters().items() if type(v) is int}
