@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from inspect import signature
-from types import CoroutineType
+from types import CoroutineType, FunctionType
 from typing import Any
 
 from .errors import ConfigError
@@ -61,6 +61,10 @@ def nearest(word: object, known: Iterable[str]) -> str:
 
 def takes_one_argument(name: str, value: Any) -> None:
     """Refuse a function that cannot be called with just a message."""
+    if type(value) is FunctionType and not vars(value):  # nothing stands in for its signature
+        code = value.__code__
+        if (code.co_argcount, code.co_kwonlyargcount) == (1, 0):
+            return
     try:
         found = signature(value)
     except (TypeError, ValueError):  # some built-ins have none

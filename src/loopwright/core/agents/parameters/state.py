@@ -53,8 +53,13 @@ class State:
 
     def read_object(self, value: Any) -> None:
         """Read the methods by which the library, or Python itself, would use an object."""
+        defined: set[str] = set()  # most have few of them, and a static look-up is slow
+        for cls in type(value).__mro__:
+            defined.update(vars(cls))
+        with suppress(AttributeError):
+            defined.update(object.__getattribute__(value, "__dict__"))
         for name in _ENTRY_POINTS:
-            if isinstance(method := _attribute(value, name), MethodType):
+            if name in defined and isinstance(method := _attribute(value, name), MethodType):
                 self.read(method)
 
     def read(self, function: Any, given: Mapping[int | str, Any] | None = None) -> None:
@@ -70,10 +75,12 @@ class State:
             elif function.__name__ in _CHANGING_METHODS:
                 self._note(function.__self__)
         elif callable(function):
-            if (wrapped := getattr_static(function, "__wrapped__", None)) is not None:
+            is_function = type(function) is FunctionType
+            look_up = getattr if is_function else getattr_static
+            if (wrapped := look_up(function, "__wrapped__", None)) is not None:
                 self.read(wrapped, given)
             key = (id(function), *((at, id(value)) for at, value in given.items()))
-            is_new = isinstance(function, FunctionType) and key not in self._seen
+            is_new = is_function and key not in self._seen
             if is_new and self._is_followed(function):
                 self._seen[key] = function, given
                 self._read_code(function, given)
