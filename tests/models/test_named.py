@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from loopwright import Budget, ConfigError, LLMAgent, ModelError
 from loopwright.models import AuthenticationError, LiteLLMModel, litellm_setup
-from loopwright.models.named import ROUTES, model_named
+from loopwright.models.named import DESTINATIONS, model_named
 from tests.support import wire
 from tests.support.provider import KEY, Say
 from tests.support.provider_routes import NAMED_FOR_OURS
@@ -35,7 +35,7 @@ def is_ours(fake):
 
 
 def test_every_service_is_tried():
-    assert {name.partition("/")[0] for name in WAYS} >= ROUTES.keys()
+    assert {name.partition("/")[0] for name in WAYS} >= DESTINATIONS.keys()
 
 
 @pytest.mark.parametrize("way", NAMED_FOR_OURS, ids=str)
@@ -66,9 +66,9 @@ async def test_the_request_and_the_result_are_those_of_litellm(serve, way):
         assert ours == {key: value for key, value in theirs.items() if key not in unimportant}
 
 
-@pytest.mark.parametrize("prefix", sorted(ROUTES.keys() - {"openai", "azure", "openrouter"}))
+@pytest.mark.parametrize("prefix", sorted(DESTINATIONS.keys() - {"openai", "azure", "openrouter"}))
 def test_the_default_address_and_the_keys_variables_are_litellms(serve, monkeypatch, prefix):
-    service, litellm = ROUTES[prefix], litellm_setup.load()
+    service, litellm = DESTINATIONS[prefix], litellm_setup.load()
     for variable in service.key_variables or [f"{prefix.upper()}_API_KEY"]:
         with monkeypatch.context() as patch:
             patch.setenv(variable, KEY)

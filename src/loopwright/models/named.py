@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
+class Destination:
     """Where a prefix leads.
 
     Its variables are PREFIX_API_BASE and PREFIX_API_KEY, unless others are listed, of which the
@@ -43,30 +43,30 @@ class Route:
     translated: tuple[str, ...] = ()  # settings that litellm rewrites for this provider
 
 
-ROUTES = {
-    "openai": Route(OPENAI_URL, url_variables=("OPENAI_BASE_URL", "OPENAI_API_BASE")),
-    "azure": Route(None, key_variables=("AZURE_OPENAI_API_KEY", "AZURE_API_KEY")),
-    "cerebras": Route("https://api.cerebras.ai/v1"),
-    "deepinfra": Route("https://api.deepinfra.com/v1/openai", translated=("tool_choice",)),
-    "deepseek": Route("https://api.deepseek.com/beta", translated=("reasoning_effort",)),
-    "groq": Route("https://api.groq.com/openai/v1"),
-    "hosted_vllm": Route(None, needs_key=False),
-    "litellm_proxy": Route(None, needs_key=False),
-    "llamafile": Route("http://127.0.0.1:8080/v1", needs_key=False),
-    "lm_studio": Route(None, needs_key=False),
-    "mistral": Route(
+DESTINATIONS = {
+    "openai": Destination(OPENAI_URL, url_variables=("OPENAI_BASE_URL", "OPENAI_API_BASE")),
+    "azure": Destination(None, key_variables=("AZURE_OPENAI_API_KEY", "AZURE_API_KEY")),
+    "cerebras": Destination("https://api.cerebras.ai/v1"),
+    "deepinfra": Destination("https://api.deepinfra.com/v1/openai", translated=("tool_choice",)),
+    "deepseek": Destination("https://api.deepseek.com/beta", translated=("reasoning_effort",)),
+    "groq": Destination("https://api.groq.com/openai/v1"),
+    "hosted_vllm": Destination(None, needs_key=False),
+    "litellm_proxy": Destination(None, needs_key=False),
+    "llamafile": Destination("http://127.0.0.1:8080/v1", needs_key=False),
+    "lm_studio": Destination(None, needs_key=False),
+    "mistral": Destination(
         "https://api.mistral.ai/v1",
         url_variables=("MISTRAL_AZURE_API_BASE", "MISTRAL_API_BASE"),
         key_variables=("MISTRAL_AZURE_API_KEY", "MISTRAL_API_KEY"),
     ),
-    "nebius": Route("https://api.studio.nebius.ai/v1"),
-    "novita": Route("https://api.novita.ai/v3/openai"),
-    "nvidia_nim": Route("https://integrate.api.nvidia.com/v1"),
-    "openrouter": Route(
+    "nebius": Destination("https://api.studio.nebius.ai/v1"),
+    "novita": Destination("https://api.novita.ai/v3/openai"),
+    "nvidia_nim": Destination("https://integrate.api.nvidia.com/v1"),
+    "openrouter": Destination(
         "https://openrouter.ai/api/v1", key_variables=("OPENROUTER_API_KEY", "OR_API_KEY")
     ),
-    "sambanova": Route("https://api.sambanova.ai/v1"),
-    "together_ai": Route(
+    "sambanova": Destination("https://api.sambanova.ai/v1"),
+    "together_ai": Destination(
         "https://api.together.ai/v1",
         key_variables=(
             "TOGETHER_API_KEY",
@@ -76,7 +76,7 @@ ROUTES = {
         ),
         translated=("reasoning_effort",),
     ),
-    "xai": Route("https://api.x.ai/v1"),
+    "xai": Destination("https://api.x.ai/v1"),
 }
 
 # What goes to a provider as it is. Any other setting may be an option of litellm's own, such as
@@ -106,7 +106,7 @@ def model_named(name: str) -> ModelBase:
     prefix, _, model = name.partition("/")
     if _OPENAI_WITHOUT_PREFIX.fullmatch(name):
         return NamedModel(name, "openai", name)
-    if prefix in ROUTES and model:
+    if prefix in DESTINATIONS and model:
         return NamedModel(name, prefix, model)
     from .litellm import LiteLLMModel
 
@@ -125,15 +125,15 @@ class NamedModel(OpenAIModel):
         super().__init__(name, api="responses" if wants_responses else "auto")
         self._served_name = model.removeprefix("responses/") if wants_responses else model
         self._prefix = prefix
-        self._route = route = ROUTES[prefix]
-        self._url_variables = route.url_variables or (f"{prefix.upper()}_API_BASE",)
-        self._key_variables = route.key_variables or (f"{prefix.upper()}_API_KEY",)
-        self._plain_settings = _PLAIN_SETTINGS.difference(route.translated)
+        self._destination = destination = DESTINATIONS[prefix]
+        self._url_variables = destination.url_variables or (f"{prefix.upper()}_API_BASE",)
+        self._key_variables = destination.key_variables or (f"{prefix.upper()}_API_KEY",)
+        self._plain_settings = _PLAIN_SETTINGS.difference(destination.translated)
         self._litellm: LiteLLMModel | None = None
 
     def server_url(self) -> str:
         """Return the URL that requests go to, or nothing if its variable is not set."""
-        url = _first_set(self._url_variables) or self._route.url or ""
+        url = _first_set(self._url_variables) or self._destination.url or ""
         if self._prefix == "mistral" and not url.rstrip("/").endswith("/v1"):
             return f"{url.rstrip('/')}/v1"
         return url
@@ -195,7 +195,7 @@ class NamedModel(OpenAIModel):
         if not (url := self.server_url()):
             raise ModelError(f"{self.name} has no address. Set {self._url_variables[0]}.")
         key = checked_key(_first_set(self._key_variables))
-        if key is None and self._route.needs_key:
+        if key is None and self._destination.needs_key:
             raise AuthenticationError(
                 f"{self.name} has no API key. Set {' or '.join(self._key_variables[:2])}."
             )

@@ -44,7 +44,7 @@ from .evidence import (
 )
 from .promises import Promise
 from .scratch_store import ScratchStore
-from .trials import QUESTION, Build, Fault, PlannedFailure, Step, Subject, Trial
+from .trials import QUESTION, Build, Fault, FlowTrial, PlannedFailure, Step, Subject
 
 
 def check_flow(
@@ -115,12 +115,12 @@ class _Check:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.broken: dict[Promise, str] = {}
-        self.usual = Trial(subject)  # in which nothing goes wrong
+        self.usual = FlowTrial(subject)  # in which nothing goes wrong
 
     async def run(self) -> _Check:
         usual = await self.usual.run(ScratchStore())
         self._require_success(usual)
-        self._require_success(await Trial(self.subject).run(on_event=lambda _: None))
+        self._require_success(await FlowTrial(self.subject).run(on_event=lambda _: None))
         self._check_diagram()
         self._check_rounds()
         self._check_history()
@@ -151,7 +151,7 @@ class _Check:
         if not holds:
             self.broken.setdefault(promise, seen)
 
-    def _require_success(self, trial: Trial) -> None:
+    def _require_success(self, trial: FlowTrial) -> None:
         if trial.error is not None:
             trial.error.add_note(
                 "check_flow needs a flow that works when nothing goes wrong. part() returns text: "
@@ -166,10 +166,10 @@ class _Check:
                 "parts with part() or part(function)."
             )
 
-    async def _trial(self, fault: Fault, at: int, **options: Any) -> Trial:
-        return await Trial(self.subject, fault, at).run(ScratchStore(), **options)
+    async def _trial(self, fault: Fault, at: int, **options: Any) -> FlowTrial:
+        return await FlowTrial(self.subject, fault, at).run(ScratchStore(), **options)
 
-    async def _check_ending(self, trial: Trial, when: str) -> None:
+    async def _check_ending(self, trial: FlowTrial, when: str) -> None:
         """Check what holds however a run went: it leaves nothing running, and it replays."""
         for step in trial.left_running:
             self._expect(
@@ -193,7 +193,7 @@ class _Check:
             seen = f"{when}, the run spent {first.usage}, but its replay says {replay.result.usage}"
             self._expect(replay.result.usage == first.usage, Promise.REPLAY, seen)
 
-    async def _check_resume(self, resumed: Trial, finished: list[Step], when: str) -> None:
+    async def _check_resume(self, resumed: FlowTrial, finished: list[Step], when: str) -> None:
         self._expect(resumed.result, Promise.RESUME, f"{when}, the resume {outcome_of(resumed)}")
         places = {step.place for step in finished}
         for step in resumed.steps:
@@ -227,7 +227,7 @@ class _Check:
                     resumed, recorded_steps(trial), f"{when} and the run resumed"
                 )
 
-    def _check_retry(self, trial: Trial, failed: Step) -> None:
+    def _check_retry(self, trial: FlowTrial, failed: Step) -> None:
         if any(call.span.rivals_since and not call.shares_key for call in failed.call.lineage()):
             return  # a candidate, or an attempt that is meant to have a key of its own
         again = [step for step in trial.steps if request_of(step) == request_of(failed)]
@@ -249,7 +249,7 @@ class _Check:
             self._expect(is_seen or not is_own, Promise.COMPLETED, seen)
 
     async def _check_denial(self, at: int) -> None:
-        trial = await Trial(self.subject, "denial", at).run()
+        trial = await FlowTrial(self.subject, "denial", at).run()
         when = f"when a guard denied {where(trial.victim)}"
         has_tripped = isinstance(trial.error, AttributeError | TypeError)  # over the missing output
         self._expect(not has_tripped, Promise.DENIAL, f"{when}, the flow {outcome_of(trial)}")
@@ -260,7 +260,7 @@ class _Check:
             self._expect(step.call.message is not None, Promise.DENIAL, seen)
 
     async def _check_abort(self, at: int) -> None:
-        trial = await Trial(self.subject, "abort", at).run()
+        trial = await FlowTrial(self.subject, "abort", at).run()
         if trial.victim is None or (trial.result and trial.victim.call.result.stopped is None):
             return  # the flow had no more use for that step, and cancelled it first
         result = trial.result
@@ -312,7 +312,7 @@ class _Check:
 
     async def _check_files(self) -> None:
         """Run the flow in a workspace, where each step writes a file of its own."""
-        trial = Trial(self.subject)
+        trial = FlowTrial(self.subject)
         if sys.platform == "win32" or shutil.which("git") is None:
             return
         with _scratch_workspace() as folder:
@@ -326,7 +326,7 @@ class _Check:
             self._expect(not all(faults), Promise.FILES, faults[0])
 
     async def _check_sharing(self) -> None:
-        trial = Trial(self.subject)
+        trial = FlowTrial(self.subject)
         results = list[Result[Any]]()
 
         async def call() -> None:
@@ -347,7 +347,7 @@ class _Check:
         """Store a flow's second call, and replay that on a flow which has never been called."""
         if all(is_ours(type(agent)) for agent in agents_within([self.usual.flow])):
             return
-        used = await Trial(self.subject, fault, at).run()
+        used = await FlowTrial(self.subject, fault, at).run()
         before = f"a call in which {where(used.victim)} failed" if fault else "a first call"
         if used.is_stuck or used.left_running:
             return
@@ -363,7 +363,7 @@ class _Check:
         )
 
     async def _check_copy(self) -> None:
-        trial = Trial(self.subject)
+        trial = FlowTrial(self.subject)
         for agent in agents_within([trial.flow]):
             if is_ours(type(agent)):
                 continue

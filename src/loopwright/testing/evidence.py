@@ -11,10 +11,10 @@ from ..core.values.result import Result
 from ..core.values.span import Role
 from ..core.values.stops import StoppedByGuard
 from ..core.values.text import shorten, to_plain
-from .trials import PATIENCE, Step, Trial
+from .trials import PATIENCE, FlowTrial, Step
 
 
-def calls_of(trial: Trial) -> list[Call]:
+def calls_of(trial: FlowTrial) -> list[Call]:
     """Return the calls of the stand-ins, and of all the flows above them."""
     return list({each: None for step in trial.steps for each in step.call.lineage()})
 
@@ -41,7 +41,7 @@ def causes_of(error: BaseException | None) -> list[BaseException]:
     return found
 
 
-def recorded_steps(trial: Trial) -> list[Step]:
+def recorded_steps(trial: FlowTrial) -> list[Step]:
     return [step for step in trial.steps if step.is_recorded]
 
 
@@ -75,7 +75,7 @@ def shown(value: Any) -> str:
     return shorten(repr(value), 300)
 
 
-def outcome_of(trial: Trial) -> str:
+def outcome_of(trial: FlowTrial) -> str:
     if trial.is_stuck:
         return f"was still waiting after {PATIENCE // 60} simulated minutes"
     if trial.error is not None or trial.result is None:
@@ -83,7 +83,7 @@ def outcome_of(trial: Trial) -> str:
     return f"returned {shown(trial.result.output)}"
 
 
-def wrong_files(trial: Trial, author: Step, left: set[str]) -> str:
+def wrong_files(trial: FlowTrial, author: Step, left: set[str]) -> str:
     """Say how the files that are `left` differ from those of this step's draft, if they do."""
     if any(call.span.role is Role.JUDGE for call in author.call.lineage()):
         return ""

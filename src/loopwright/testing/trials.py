@@ -78,7 +78,7 @@ class Subject:
     serials: count[int] = field(default_factory=lambda: count(1))
 
 
-class Trial:
+class FlowTrial:
     """One call of a newly built flow, in which step number `at` meets the fault."""
 
     def __init__(self, subject: Subject, fault: Fault = "", at: int = -1) -> None:
@@ -105,7 +105,7 @@ class Trial:
     def _is_too_long(self) -> bool:
         return len(self.steps) > MAX_STEPS * len(self._runs)
 
-    async def run(self, store: ScratchStore | None = None, **options: Any) -> Trial:
+    async def run(self, store: ScratchStore | None = None, **options: Any) -> FlowTrial:
         """Call the flow, or resume it if the store has its run, and keep the outcome."""
         self.store = store
         options = {**self.subject.options, "memory": Memory(), **options}
@@ -128,15 +128,15 @@ class Trial:
             )
         return self
 
-    async def resume(self, store: ScratchStore | None = None, **options: Any) -> Trial:
+    async def resume(self, store: ScratchStore | None = None, **options: Any) -> FlowTrial:
         """Go on with the stored run in a new flow, as another process would."""
-        later = Trial(self.subject)
+        later = FlowTrial(self.subject)
         store = store or self.store
         assert store is not None
         later.asks_at = self.asks_at
         return await later.run(store.copy(), **options)
 
-    async def run_again(self) -> Trial:
+    async def run_again(self) -> FlowTrial:
         """Call the same flow once more, as a new stored run in which nothing goes wrong."""
         self.fault = ""
         self.at = -1
@@ -198,7 +198,7 @@ class _StandIn(Flow[Any, Any]):
 
     traits = Traits(kind="part")
 
-    def __init__(self, trial: Trial, inner: BaseAgent[Any, Any] | None, name: str) -> None:
+    def __init__(self, trial: FlowTrial, inner: BaseAgent[Any, Any] | None, name: str) -> None:
         if inner is None:
             super().__init__(name=name)
         else:
