@@ -21,6 +21,7 @@ from loopwright import (
     ask,
     current_call,
 )
+from loopwright.core.agents import held
 from loopwright.datasets import read_rows, run_rows
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel
@@ -326,6 +327,14 @@ async def test_a_cache_finds_each_row_whatever_the_order(shout, model, tmp_path)
     await run_rows(shout, rows, **COLUMNS, cache=cache)
     summary = await run_rows(shout, rows[::-1], **COLUMNS, cache=cache)
     assert (asked(model), summary.completed, summary.spent.requests) == (["a", "a", "b"], 3, 0)
+
+
+async def test_a_row_is_not_searched_for_the_rejected_drafts_of_others(tmp_path, monkeypatch):
+    searches = []
+    monkeypatch.setattr(held, "holds", lambda *values: searches.append(values))
+    flow = CycleFlow([str], observer=lambda draft: Verdict(int(draft) % 2), cycles=1)
+    summary = await run_rows(flow, ({"n": n} for n in range(20)), out=tmp_path / "out.jsonl")
+    assert (summary.completed, searches) == (10, [])
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])

@@ -5,7 +5,7 @@ import json
 import anyio
 import pytest
 
-from loopwright import Budget, Cache, LLMAgent, MapFlow, Memory, Message, ToolCall
+from loopwright import BestOf, Budget, Cache, LLMAgent, Memory, Message, ToolCall
 from loopwright.core.values.snapshot import fingerprint
 from loopwright.models import ModelBase, Reply, caching, ceiling, estimate
 
@@ -89,16 +89,20 @@ async def test_a_change_early_in_a_chat_is_a_new_request(tmp_path):
 
 async def test_branches_of_one_chat_do_not_take_each_others_totals():
     agent, model, memory = chatting()
-    turns = [anyio.Event() for _ in range(7)]
-    turns[0].set()
+    first_has_ended, is_first = anyio.Event(), iter([True, False])
 
-    async def talk(first):
-        for turn in range(first, 6, 2):
-            await turns[turn].wait()
-            await agent.call("word " * (1 + 100 * first))
-            turns[turn + 1].set()
+    async def talk(_):
+        if next(is_first):
+            await agent.call("go")
+            first_has_ended.set()
+            return 1
+        await first_has_ended.wait()
+        await agent.call("word " * 100)
+        return 0
 
-    await MapFlow(talk).call([0, 1], memory=memory)
+    await BestOf(talk, 2, judge=float).call("", memory=memory)
+    await agent.call("go", memory=memory)
+    assert [each.text for each in memory["chat"] if each.role == "user"] == ["go", "go"]
     kept = [request.messages for request in model.requests]
     found = [estimate.conversation_tokens(messages) for messages in kept[::-1]]
     assert found == [estimate.conversation_tokens(list(messages)) for messages in kept[::-1]]

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypedDict, TypeVar
 import anyio.lowlevel
 
 from ..core.agents.base import BaseAgent
+from ..core.agents.held import IndependentWork
 from ..core.agents.options import CONTEXT
 from ..core.journal.history import WANTS_HISTORY
 from ..core.journal.replies import recall_replies
@@ -284,6 +285,7 @@ class Runner(BaseAgent[Any, Any]):
 
     async def _run(self, call: Call, message: Any) -> None:
         self._call = call
+        call.held = IndependentWork()  # or each row would be searched for the others' drafts
         WANTS_HISTORY.set(call, self._evaluates)
         ACCOUNTS.set(call, (*ACCOUNTS.of(call), self))
         for meter in METERS.of(call):

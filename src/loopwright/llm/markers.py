@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from ..core.values.messages import Message
@@ -22,10 +23,15 @@ def marked(name: str, value: Any, *, beside: Iterable[str] = ()) -> Message:
     `beside` it in the prompt, or as the end of the message.
     """
     content = content_of(value)
-    names = "|".join(f"[{_UNSEEN}]*+".join(each) for each in (name, *beside))
-    marker = rf"[\s/\\\uff0f{_UNSEEN}]*+(?:{names})\b"
-    text = re.sub(rf"(?i)[<\uff1c](?={marker}|{_TURN_TOKEN})", "&lt;", content.text)
+    text = _openings(name, *beside).sub("&lt;", content.text)
     return replace(content, text=f"<{name}>\n{text}\n</{name}>")
+
+
+@lru_cache(maxsize=64)
+def _openings(*markers: str) -> re.Pattern[str]:
+    names = "|".join(f"[{_UNSEEN}]*+".join(each) for each in markers)
+    marker = rf"[\s/\\\uff0f{_UNSEEN}]*+(?:{names})\b"
+    return re.compile(rf"(?i)[<\uff1c](?={marker}|{_TURN_TOKEN})")
 
 
 def joined(*pieces: Any) -> Message:

@@ -38,6 +38,7 @@ def tally(
     """
     end = len(messages) - but_last
     tallies = messages.tallies if isinstance(messages, Tallied) else {}
+    total: T
     covered, total = tallies.get(add, (0, start))
     if covered > end:  # an earlier request, which someone has kept
         return add(start, messages[:end])

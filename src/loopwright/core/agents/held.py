@@ -86,6 +86,15 @@ class AwaitedWork:
             result.rejected = step.rejected
 
 
+class IndependentWork(AwaitedWork):
+    """For a call whose children have nothing to do with each other, as the rows of a dataset."""
+
+    __slots__ = ()
+
+    def note_awaited(self, step: Result[Any], given: Any) -> None:
+        pass
+
+
 def _stands_for(held: Held, output: Any, others: list[Result[Any]], ids: set[int]) -> bool:
     """Say whether an output is the held work, and not what another child made by itself."""
     if held.work is None:

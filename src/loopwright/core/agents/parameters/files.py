@@ -8,7 +8,7 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from inspect import cleandoc
 from itertools import groupby
 from pathlib import Path
@@ -276,16 +276,16 @@ def _explanation(parameter: Parameter) -> list[str]:
     if parameter.is_model:
         return ["The model's name, or a list of names to fall back through."]
     kinds = describe(parameter.hint) + ", or {none = true}" * accepts(parameter.hint, None)
-    purpose = "Passed to the provider." if parameter.owner is None else _purpose(parameter)
+    owner, name = parameter.owner, parameter.path[-1]
+    purpose = "Passed to the provider." if owner is None else _purpose(owner, name)
     return [purpose, f"Takes {kinds}."]
 
 
-def _purpose(parameter: Parameter) -> str:
+@lru_cache(maxsize=256)
+def _purpose(owner: type, name: str) -> str:
     from docstring_parser import parse
 
-    assert parameter.owner is not None
-    name = parameter.path[-1]
-    classes = parameter.owner.__mro__[:-1]
+    classes = owner.__mro__[:-1]
     texts = [text for cls in classes for text in (cls.__doc__, cls.__init__.__doc__) if text]  # type: ignore[misc]
     for text in texts:
         for each in parse(text).params:
