@@ -112,6 +112,12 @@ def test_an_open_address_needs_a_token_and_a_port_must_be_free():
     assert (done.returncode, "Choose another with --port" in done.stderr) == (2, True)
 
 
+@pytest.mark.parametrize("option", ["--client-tool=show_*", "--on-disconnect=continue"])
+def test_an_option_that_mcp_cannot_keep_is_refused(option):
+    result = CliRunner().invoke(main, ["serve", "missing.py:flow", "--mcp", option])
+    assert (result.exit_code, "are for AG-UI" in result.output) == (2, True)
+
+
 async def test_the_desks_customers_cannot_approve_their_own_refunds():
     desk = runpy.run_path(str(DESK))
     async with SQLiteStore("desk.db") as store:

@@ -83,6 +83,10 @@ def serve(
     from ...serve import agui_app, mcp_server
     from ...stores import open_store
 
+    if (mcp or stdio) and (settings["client_tools"] or settings["on_disconnect"] != "cancel"):
+        raise click.UsageError(
+            "--client-tool and --on-disconnect are for AG-UI. Drop them, or --mcp and --stdio."
+        )
     address = None if stdio else Address(host, port, token)
     workspace = workspace_of(*map(settings.pop, ("workspace", "protect", "setup")))
     options = take_spending(settings) | {"context": user, "workspace": workspace}
