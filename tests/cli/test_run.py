@@ -166,6 +166,20 @@ def test_the_message_takes_the_type_that_the_flow_wants(command, arguments, out)
     assert command("run", *arguments, "-q") == (0, out + "\n", "")
 
 
+def test_an_argument_in_another_encoding_is_named(command):
+    code, _, err = command("run", "app.py:shout", "caf\udce9")
+    assert (code, "not UTF-8" in err) == (2, True)
+
+
+def test_a_run_on_a_text_loads_nothing_heavy(tmp_path):
+    (tmp_path / "plain.py").write_text("async def shout(text: str): return text.upper()")
+    line = [sys.executable, "-X", "importtime", "-m", "loopwright", "run", "plain.py:shout", "a"]
+    ended = subprocess.run(line, capture_output=True, text=True, check=True, cwd=tmp_path)
+    loaded = {row.rpartition("|")[2].strip() for row in ended.stderr.splitlines()}
+    assert ended.stdout == "A\n" and "click.core" in loaded
+    assert not {"pydantic_core", "loopwright.graph.graph", "loopwright.llm.config"} & loaded
+
+
 def test_help_loads_nothing_heavy():
     line = [sys.executable, "-X", "importtime", "-m", "loopwright", "--help"]
     ended = subprocess.run(line, capture_output=True, text=True, check=True)

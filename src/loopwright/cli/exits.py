@@ -33,6 +33,8 @@ class CommandError(click.ClickException):
 
 
 def exit_code_for(error: Exception | None) -> int:
+    if error is None:
+        return FAILURE
     from ..graph.errors import GraphInputError  # a command that succeeds may need no graph
 
     misuse = ConfigError | AnswerError | GraphInputError | ReplayError | UnknownRunError

@@ -21,8 +21,10 @@ from .exits import CommandError
 def read_text(argument: str | None, file: Path | None, encoding: str | None) -> str:
     if argument is not None and file is not None:
         raise CommandError("Give the message as an argument or with --file, not both.")
-    if argument not in (None, "-"):
-        return str(argument)
+    if argument is not None and argument != "-":
+        if argument.encode(errors="ignore").decode() != argument:
+            raise CommandError("The message is not UTF-8. Give it with --file and --encoding.")
+        return argument
     if file is not None and str(file) != "-":
         source = str(file)
         data = file.read_bytes()
@@ -50,12 +52,16 @@ def as_message(text: str, flow: BaseAgent[Any, Any], *, is_json: bool) -> Any:
     first = outline(flow)
     while first.parts and first.shape not in (Shape.MAP, Shape.GRAPH, Shape.MODEL):
         first = outline(first.parts[0])
+    named_inputs = first.shape is Shape.GRAPH and text.lstrip().startswith("{")
+    may_be_text = not (is_json or named_inputs or first.shape is Shape.MAP)
     try:
-        adapter = adapter_for(input_hint(flow))
+        hint = input_hint(flow)
+        if may_be_text and hint in (Any, str):  # which spares most runs the import of pydantic
+            return text
+        adapter = adapter_for(hint)
     except Exception:  # a type that pydantic does not know says nothing about the message
         adapter = adapter_for(Any)
-    named_inputs = first.shape is Shape.GRAPH and text.lstrip().startswith("{")
-    if not (is_json or named_inputs or first.shape is Shape.MAP):
+    if may_be_text:
         with suppress(ValueError):
             return adapter.validate_json(json.dumps(text))
         if first.shape is Shape.GRAPH:

@@ -12,8 +12,8 @@ from typing import Any
 from ..core.agents.ask import Vet
 from ..core.agents.base import BaseAgent
 from ..core.agents.options import CONTEXT
+from ..core.journal import JOURNAL
 from ..core.journal.format.codec import PLAIN
-from ..core.journal.journal import JOURNAL
 from ..core.kernel.call import Call
 from ..core.kernel.effects import effect
 from ..core.kernel.once import Claim, Once, Start, StartWatcher

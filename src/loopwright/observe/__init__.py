@@ -11,13 +11,28 @@ Where to look:
     tracing.py                OpenTelemetry spans; `span_contents.py` has their messages
 """
 
-from ..core.journal.stored import read_result
-from .diagram import draw
-from .progress import Progress
-from .prompt import ask_terminal
-from .reports.page import report
-from .templates import report_templates
-from .tracing import Tracing
+from typing import TYPE_CHECKING
+
+from ..core.values.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from ..core.journal.stored import read_result
+    from .diagram import draw
+    from .progress import Progress
+    from .prompt import ask_terminal
+    from .reports.page import report
+    from .templates import report_templates
+    from .tracing import Tracing
+else:
+    __getattr__, __dir__ = lazy_exports(
+        globals(),
+        **{".core.journal.stored": "read_result", "reports.page": "report"},
+        diagram="draw",
+        progress="Progress",
+        prompt="ask_terminal",
+        templates="report_templates",
+        tracing="Tracing",
+    )
 
 __all__ = [
     "Progress",

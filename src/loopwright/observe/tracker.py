@@ -6,7 +6,7 @@ from collections import deque
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from ..core.journal.journal import JOURNAL
+from ..core.journal import JOURNAL
 from ..core.kernel.call import CURRENT
 from ..core.values.events import (
     CallFinished,

@@ -8,14 +8,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import anyio
 
 from ..journal.answers import as_json, validated
 from ..journal.format.codec import Codec
+from ..journal.format.entries import QUESTION
 from ..journal.idle import can_pause
-from ..journal.journal import QUESTION, Journal
 from ..journal.questions import listing_of
 from ..journal.record import WORKING, record_of
 from ..journal.timers import Wait, recorded_due
@@ -35,6 +35,9 @@ from ..values.usage import NOTHING_SPENT
 from .base import BaseAgent
 from .functions import awaitable
 from .options import HUMAN
+
+if TYPE_CHECKING:
+    from ..journal.journal import Journal
 
 T = TypeVar("T")
 D = TypeVar("D")

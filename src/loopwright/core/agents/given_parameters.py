@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..journal import JOURNAL
 from ..journal.format.entries import HEADER, Entry
-from ..journal.journal import JOURNAL
 from ..kernel.call import Call
 from ..values.errors import ReplayError
 

@@ -10,8 +10,8 @@ from typing import Any, TypedDict
 
 import anyio
 
+from ..journal import JOURNAL
 from ..journal.client import CLIENT
-from ..journal.journal import JOURNAL
 from ..journal.store import STORE, STORED_MESSAGE, Store, checked_store, checked_tags
 from ..kernel.call import Call
 from ..kernel.failure import attach

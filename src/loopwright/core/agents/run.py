@@ -10,8 +10,8 @@ from weakref import WeakSet
 
 import anyio.lowlevel
 
+from ..journal import JOURNAL
 from ..journal.inbox import encode_sent
-from ..journal.journal import JOURNAL
 from ..kernel.call import Call
 from ..kernel.failure import attach
 from ..layers.abort import own_controller

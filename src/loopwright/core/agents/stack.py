@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from ..journal.journal import JOURNAL
+from ..journal import JOURNAL
 from ..kernel.call import Call, run_agent
 from ..kernel.scope import Handler, Layer
 from ..layers.abort import controller_of

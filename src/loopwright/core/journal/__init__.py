@@ -20,3 +20,15 @@ Where to look:
     replies.py                the replies that the runs of a row share
     tree.py, stored.py        a run's `Result`s from its entries, with its outcome over the root
 """
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..kernel.scope import Key
+
+if TYPE_CHECKING:
+    from .journal import Journal
+
+# Here, so that a call can ask whether it is stored without importing all that stores it.
+JOURNAL: Key[Journal | None] = Key(None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..kernel.call import Call
 from ..kernel.scope import Handler
@@ -11,8 +11,10 @@ from ..layers.inbox import Inbox
 from ..values.errors import ConfigError
 from .format.codec import PLAIN, Unstorable
 from .format.entries import ROOT, Entry, dump
-from .journal import Journal
 from .store import Store
+
+if TYPE_CHECKING:
+    from .journal import Journal
 
 
 def encode_sent(message: Any) -> Entry:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ..kernel.call import Call
-from ..kernel.scope import Key
 from ..runtime.semaphore import Semaphore
 from ..runtime.tasks import task_finder
 from ..values.errors import ReplayError, StoreError
@@ -15,7 +14,7 @@ from ..values.usage import NOTHING_SPENT, Usage
 from .answers import Answers
 from .checkpoints import LATEST, Checkpoint, is_pruned, read_checkpoint
 from .fields import KnownFields
-from .format.entries import HEADER, OUTCOME, ROOT, Entry, dump, load, usage_of
+from .format.entries import HEADER, OUTCOME, QUESTION, ROOT, Entry, dump, load, usage_of
 from .idle import IdleDetector
 from .reader import Reader
 from .redactions import Redactions
@@ -24,7 +23,6 @@ from .store import Lease, Row, Store
 from .writer import BatchWriter
 
 FORMAT = 3
-QUESTION = "#question"  # after the key of a call that waits for a person, for its question's id
 OWN_MEMORY = "#memory-"  # and a hash, for each memory that an agent of the run has as its own
 _READABLE = (1, 2, 3)
 
@@ -237,6 +235,3 @@ class Journal:
             self._revised = True
             self._passed = self.header["revision"] = self.header.get("revision", 0) + 1
             self.note(HEADER, self.header)
-
-
-JOURNAL: Key[Journal | None] = Key(None)

@@ -14,10 +14,10 @@ from ..values.cached import cached_property
 from ..values.errors import ReplayError, StoreError
 from ..values.snapshot import SCALARS, fingerprint, identity
 from .idle import Activity
-from .journal import Journal
 from .lines import LINE, Line
 
 if TYPE_CHECKING:
+    from .journal import Journal
     from .record import CallRecord
 
 # How many seconds a call waits for another task to claim an equal one that is recorded.

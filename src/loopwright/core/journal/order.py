@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..kernel.call import Call
 from ..values.result import Result
 from ..values.span import UNPLANNED
 from .format.entries import Entry, is_replaceable
-from .journal import Journal
 from .keys import ChildKeys
+
+if TYPE_CHECKING:
+    from .journal import Journal
 
 
 class ChildOrder:

@@ -15,8 +15,8 @@ from ..layers.replies import RowReplies, RunReplies, SharedReply
 from ..layers.withholding import WITHHELD
 from ..runtime.tasks import uninterrupted
 from ..values.errors import OwnershipError, RunAbortedError, UnknownRunError
+from . import JOURNAL
 from .format.entries import ROOT, Entry, dump, load, usage_of, usage_to_json
-from .journal import JOURNAL
 from .reader import each_entry
 from .record import WORKING
 from .runs import give_back

@@ -34,6 +34,7 @@ from ..values.question import Question
 from ..values.snapshot import fingerprint, hash_of_insides
 from ..values.stops import StoppedByAbort
 from ..values.text import to_plain
+from . import JOURNAL
 from .answers import offers
 from .client import settle_client
 from .closing import close_in_time, release, within_seconds
@@ -45,7 +46,7 @@ from .format.errors import error_to_json
 from .history import history_to_json, short_history_to_json
 from .idle import can_pause
 from .inbox import encode_sent, left_in_store
-from .journal import FORMAT, JOURNAL, Journal
+from .journal import FORMAT, Journal
 from .lines import LINE
 from .news import Correspondent
 from .notices import notice_key

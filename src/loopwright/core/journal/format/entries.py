@@ -19,6 +19,7 @@ from .errors import error_from_json, error_to_json
 
 Entry = dict[str, Any]
 ROOT, HEADER, OUTCOME = "r", "run", "outcome"
+QUESTION = "#question"  # after the key of a call that waits for a person, for its question's id
 
 TOO_WIDE = "it holds a whole number of thousands of digits. Pass that as text"
 
