@@ -16,8 +16,10 @@ from loopwright import (
     MapFlow,
     Paused,
     Retry,
+    SequentialFlow,
     Timeout,
     Verdict,
+    as_agent,
     ask,
     current_cycle,
     node,
@@ -189,3 +191,13 @@ async def test_the_checked_task_outlasts_a_resume(store, monkeypatch, often, ste
         await flow.call(f"My {SECRET}", store=store, run_id="job")
     await flow.resume("job", store=store, human=lambda _: "yes")
     assert tasks == ["My card"]
+
+
+@pytest.mark.parametrize("check", [mask, deny])
+@pytest.mark.parametrize("join", [SequentialFlow, lambda steps: looping(*steps)(approve)])
+async def test_the_steps_before_a_guard_do_not_report_what_it_took_out(join, check):
+    result = await join([str.strip >> as_agent(echo), template, Guard(echo, input=check)]).call(
+        SECRET
+    )
+    assert SECRET not in report(result)
+    assert result.output == ("Write on: card" if check is mask else None)

@@ -347,3 +347,9 @@ async def test_the_steps_after_a_sequences_last_guard_can_still_be_read(store, r
     assert [step.output for step in stored.result.steps] == ["card [card]", None, passed, "fine 1"]
     assert [sent.messages[0].text for sent in stored.requests] == [passed]
     assert await cards_kept(store, tmp_path) == []
+
+
+async def test_a_check_that_only_reshapes_a_message_costs_no_fork(store, run):
+    flow = look_up >> Guard(tidy, input=str.upper) >> str.title
+    first = await flow.call("ann", **run)
+    assert (await flow.fork("run", store=store, before="title")).output == first.output

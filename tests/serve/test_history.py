@@ -152,3 +152,19 @@ async def test_an_mcp_call_is_a_stored_run(store):
         result = await client.call_tool("parrot", {"message": "one"})
     assert result.content[0].text == "one"
     assert [run.status for run in await store.runs(tags={"user": "local"})] == ["finished"]
+
+
+@pytest.mark.parametrize(
+    ("step", "said", "shown"),
+    [
+        (str.strip, "my 4111 ", "my [card]"),
+        (lambda text: f"Answer this: {text}", "my 4111", "(A guardrail withheld this message.)"),
+        (lambda name: f"{name} has 4111", "Ann", "Ann"),
+    ],
+    ids=["reshaped", "in a prompt", "from elsewhere"],
+)
+async def test_a_message_is_shown_without_what_a_later_guard_took_out(app, step, said, shown):
+    agent = LLMAgent(model=ScriptedModel(["Noted."]))
+    chat = Chat(app(step >> Guard(agent, input=lambda text: text.replace("4111", "[card]"))))
+    await chat.say(said)
+    assert chat.said == [shown, "Noted."]

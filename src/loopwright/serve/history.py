@@ -18,6 +18,8 @@ from .responders import Responder, Voice
 from .service import CALL_FAILED, stored_message, text_of
 from .threads import Thread
 
+_WITHHELD = "(A guardrail withheld this message.)"
+
 _MOST_KEPT = 32_000_000  # characters of rendered runs
 _ENDED = ("finished", "failed", "cancelled")
 
@@ -120,7 +122,8 @@ def _messages_of(
     if heard is not None and is_replaced:  # but not what a guard has replaced
         yield _user(tags["message"], heard.message, tags, is_answered=is_answered)
     elif heard is not None or not isinstance(result.stopped, StoppedByGuard):
-        yield _user(tags["message"], stored_message(run.message), tags, is_answered=is_answered)
+        message = stored_message(_WITHHELD if run.message is None else run.message)
+        yield _user(tags["message"], message, tags, is_answered=is_answered)
 
     said = [each for each in said if each is not heard and each.message.role != "notice"]
     ending = said[-1].message if said and reply else None

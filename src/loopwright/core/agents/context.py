@@ -23,8 +23,9 @@ from ..layers.events.channels import publish
 from ..layers.forks import Attempt
 from ..layers.inbox import SCREENS, claim_inbox
 from ..layers.memory.session import HELD_LOCKS
-from ..layers.withholding import Gate, Withholding
+from ..layers.withholding import Gate, Withholding, hide_sources
 from ..values import checks
+from ..values.assignment import is_same
 from ..values.budget import Budget
 from ..values.client import Client
 from ..values.errors import BudgetExceeded, ConfigError, is_catchable
@@ -35,6 +36,7 @@ from ..values.span import OBSERVER, Role
 from ..values.stops import Stopped
 from ..values.times import seconds_in
 from ..values.traits import Shape
+from ..values.withheld import TakenOut
 from ..workspace import files_of
 from .base import AgentLike
 from .branches import Branch
@@ -347,12 +349,16 @@ class FlowContext(Cursor):
         A replay gives that value, and any ending that the work has set. The flow may seal its
         output once, and before that, with `is_input`, the checks on its message.
         """
-        if (record := record_of(self._call)) is None:
-            return await work()
-        from ..journal.seals import sealed
+        call, given = self._call, self._call.given
+        if (record := record_of(call)) is None:
+            value = await work()
+        else:
+            from ..journal.seals import sealed
 
-        notes = list(notes_round(self._call))
-        value: T = await sealed(record, work, notes, is_input=is_input)
+            value = await sealed(record, work, list(notes_round(call)), is_input=is_input)
+        is_changed = is_input and call.parent is not None and not is_same(value, given)
+        if is_changed and (taken_out := TakenOut(given, value)):
+            hide_sources(call, taken_out)
         return value
 
     async def replace_tasks(self, change: Callable[[Any], Awaitable[Any]]) -> None:

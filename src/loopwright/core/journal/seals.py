@@ -27,6 +27,7 @@ from ..values.span import UNPLANNED
 from ..values.text import to_plain
 from ..values.traits import Shape
 from ..values.usage import Usage, spent_since
+from ..values.withheld import TakenOut
 from .format.codec import Unstorable
 from .format.entries import (
     HEADER,
@@ -89,9 +90,8 @@ async def sealed(
         journal.unsealed -= 1
         return value
     is_outermost = is_input and record.parent is None and "screens" in journal.header
-    if source.get("source") == OUTSIDE and not is_outermost:
-        _note_in_header(journal, "message")
-        source["shown"] = None if isinstance(value, Deny) else to_plain(value)
+    if source and not is_outermost:
+        source = _narrowed(journal, source, given, value)
         journal.note(key, {"open": True} | source)
     if is_withheld:
         return value
@@ -140,6 +140,21 @@ def _source_of_message(record: CallRecord) -> Entry:
             in_sequences += [below.key] if below.segment == f"0.{below.span.place[2]}" else []
         below = above
     return {"source": source, "steps": in_sequences}
+
+
+def _narrowed(journal: Journal, source: Entry, given: Any, checked: Any) -> Entry:
+    """Return a mark's fields, now that it is known what the checks have taken out."""
+    if not (taken_out := TakenOut(given, checked)):
+        return {}
+    message = journal.header["message"]["value"]
+    is_known = journal.header["guards"] == "message"
+    if is_known or source["source"] != OUTSIDE or not taken_out.is_in(message):
+        return source
+    _note_in_header(journal, "message")
+    # What has passed can stand for the run's message if no step has done more than reshape that.
+    is_that_message = not (TakenOut(message, given) or TakenOut(given, message))
+    is_shown = is_that_message and not isinstance(checked, Deny)
+    return source | ({"shown": to_plain(checked)} if is_shown else {})
 
 
 def _note_in_header(journal: Journal, what: str) -> None:

@@ -7,6 +7,7 @@ made its message. So it leaves a mark under the key of its seal:
     {"passed": true}    its message has passed as it was, so there is nothing to hide
     "source": KEY       its message has not passed as it was, and was made beneath that call
     "steps": KEYS       with that, the steps of sequences in which the guard lies
+    "shown": VALUE      with that, what stands for the run's message once that has gone
 
 Nobody can tell which steps beneath a source have copied or reworded the message, so all are emptied
 but those beneath an input guard, and those after the last such step of a sequence. `OUTSIDE` is the
@@ -88,7 +89,10 @@ class UncheckedText:
         self._rows = rows
         self._marks = {key: load(run_id, key, body) for _, key, body in rows if SEAL in key}
         self._sources = {mark["source"] for mark in self._marks.values() if "source" in mark}
-        if header["guards"] == "message":  # its mark may have been pruned
+        # Checks that never ended might have taken anything out of the run's message.
+        marks = (mark for mark in self._marks.values() if mark.get("source") == OUTSIDE)
+        self._drops_message = header["guards"] == "message" or any("open" in it for it in marks)
+        if self._drops_message:  # whose mark may have been pruned
             self._sources.add(OUTSIDE)
         self._screened = {  # the guards whose steps were given a checked message
             key.removesuffix(f"{SEAL}input")
@@ -140,7 +144,9 @@ class UncheckedText:
 
     def _blanked(self, key: str, entry: Entry) -> Entry:
         if key.startswith(_OPENS_THE_RUN):
-            return entry | {"check": SCREENED} if "check" in entry else entry
+            return (
+                entry | {"check": SCREENED} if "check" in entry and self._drops_message else entry
+            )
         if "#" not in key:
             return emptied(entry)
         if MARK in key:
@@ -172,12 +178,11 @@ class UncheckedText:
         header = dict(self._header)
         if SENT in self._sources and "client" in header:
             header["client"] = header["client"] | {"context": []}
-        if OUTSIDE in self._sources and not header.get("screens"):
+        if self._drops_message and not header.get("screens"):
             header["screens"] = message_hash(header, header["message"]["value"])
             header["message"] = {"value": self._checked_message()}
         return header
 
     def _checked_message(self) -> object:
-        """Return what a guard made of the run's message, if that went straight to it."""
-        marks = (mark for mark in self._marks.values() if mark.get("source") == OUTSIDE)
-        return next(marks, {}).get("shown") if "hides_message" in self._header else None
+        """Return what a guard made of the run's message, if one was given just that."""
+        return next((mark["shown"] for mark in self._marks.values() if "shown" in mark), None)

@@ -17,7 +17,8 @@ from ..values import events
 from ..values.assignment import is_same
 from ..values.messages import ToolCall
 from ..values.result import Result
-from ..values.withheld import emptied, empty, without_arguments, without_text
+from ..values.traits import Shape
+from ..values.withheld import TakenOut, emptied, empty, without_arguments, without_text
 from .events.channels import filter_events
 from .memory.forks import ConversationFork
 from .memory.session import CONVERSATIONS, conversations_of
@@ -43,6 +44,34 @@ def once_passed(lane: Lane, write: Callable[[], object]) -> None:
         write()
     else:
         waiting.append(write)
+
+
+def hide_sources(guard: Call, taken_out: TakenOut) -> None:
+    """Have the steps that led to a guard lose the outputs that hold what it has taken out.
+
+    Their flow may still read them, so that waits until it has ended.
+    """
+    below = guard
+    while (flow := below.parent) is not None and flow.span.shape is not Shape.TOOL:
+        for step in reversed(flow.result.steps):
+            if step.span.place[1] != below.span.place[1]:  # of another round or branch
+                break
+            for _, each in step.walk():
+                if taken_out.is_in(each.output):
+                    each.span.note_unchecked()
+        if any(map(taken_out.is_in, (flow.span.task, *(loop.task for loop in flow.loops)))):
+            flow.span.note_unchecked_task()
+        if _drop_unchecked not in flow.on_end:
+            flow.on_end += (_drop_unchecked,)
+        below = flow
+
+
+def _drop_unchecked(flow: Call) -> None:
+    if flow.span.has_unchecked_task:
+        flow.span.note_task(None)
+    for _, each in flow.result.walk():
+        if each.span.is_unchecked and each is not flow.result:
+            each.output = None
 
 
 class Withholding:

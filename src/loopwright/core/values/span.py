@@ -75,6 +75,8 @@ class Span:
     cycles: Sequence[CycleRecord] = ()  # what `Result.history` is made from
     returns: Returns = "steps"  # a loop's choice among those drafts
     unread: Sequence[Any] = ()
+    is_unchecked = False  # its output holds what a later guard has taken out
+    has_unchecked_task = False  # likewise
     last_said: Message | None = None  # the last message that its `withhold` block let through
     is_kept = False  # whether the result's output is the work so far, even if it is None
     forgot_unfinished = False  # whether a loop has trimmed away work that was not completed
@@ -229,6 +231,12 @@ class Span:
 
     def leave_unread(self, messages: Iterable[Any]) -> None:
         self.unread = [*self.unread, *messages]
+
+    def note_unchecked(self) -> None:
+        self.is_unchecked = True
+
+    def note_unchecked_task(self) -> None:
+        self.has_unchecked_task = True
 
     def withhold(self) -> None:
         """Forget all that the call was told or said."""

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from .approval import Deny
 from .errors import LoopwrightError, is_catchable
 from .messages import ToolCall
 from .result import Result
 from .stops import StoppedByError, StoppedByFinish, StoppedByPermission
+from .text import to_plain, to_text
 
 _OF_A_RESULT = frozenset(
     {"_started", "duration", "usage", "stopped", "rejected", "error", "cycles", "score", "run_id"}
@@ -17,6 +21,32 @@ _OF_A_RESULT = frozenset(
 
 class WithheldError(LoopwrightError):
     """Stands for an exception beneath a guard, whose text may quote what was said."""
+
+
+class TakenOut:
+    """The words that checks have taken out of a message. It is false if they only reshaped it."""
+
+    def __init__(self, given: Any, checked: Any) -> None:
+        kept = [] if isinstance(checked, Deny) else _words(checked)
+        self._words = set(Counter(_words(given)) - Counter(kept))
+
+    def __bool__(self) -> bool:
+        return bool(self._words)
+
+    def is_in(self, value: Any) -> bool:
+        """Say whether a value may hold any of them, however it is spaced or capitalised."""
+        if isinstance(value, list) and len(value) > 100:  # each of its items may have a guard
+            return True
+        letters = "".join(_words(value))
+        return any(word in letters for word in self._words)
+
+
+def _words(value: Any) -> list[str]:
+    plain = to_plain(value)
+    if isinstance(plain, dict | list):  # without its keys, and without JSON's escapes
+        items = plain.values() if isinstance(plain, dict) else plain
+        return [word for item in items for word in _words(item)]
+    return re.findall(r"\w+", to_text(plain).casefold())
 
 
 def without_text(error: Exception) -> Exception:
