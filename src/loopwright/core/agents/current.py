@@ -105,7 +105,7 @@ class CallInfo:
         context.run(CURRENT.set, self._call)
         context.run(BRIDGE.set, bridge)
         record = record_of(self._call)
-        binding = record and record.keys.tasks.start_line("bind")
+        binding = None if record is None else record.keys.tasks.start_line("bind")
 
         @wraps(function)
         def bound(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -46,7 +46,7 @@ async def steps_to_take(
     def key(number: int, index: int) -> str:
         return f"{record.key}/{segment_of(*outer, ('', number, index))}"
 
-    bodies = []
+    bodies: list[str] = []
     while (body := await journal.look(key(number, len(bodies)))) is not None:
         bodies.append(body)
     if len(bodies) >= len(steps):

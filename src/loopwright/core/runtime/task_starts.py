@@ -37,16 +37,16 @@ class TaskStarts(Generic[T]):
             yield
             return
         loop = asyncio.get_running_loop()
-        factory = loop.get_task_factory()
-        if not isinstance(factory, _Factory):
-            factory = _Factory(self, factory)
-            loop.set_task_factory(factory)
+        found = loop.get_task_factory()
+        factory = found if isinstance(found, _Factory) else _Factory(self, found)
+        loop.set_task_factory(factory)
         factory.users += 1
         try:
             yield
         finally:
             factory.users -= 1
-            if not factory.users and loop.get_task_factory() is factory:
+            is_still_set = loop.get_task_factory() is factory
+            if is_still_set and not factory.users:
                 loop.set_task_factory(factory.inner)
 
     def task_spawned(self, task: Any) -> None:
@@ -69,7 +69,8 @@ class _Factory:
 
     def __call__(self, loop: Any, coroutine: Any, **options: Any) -> Any:
         # A context that is handed in is not copied, and is not ours to change.
-        value = None if options.get("context") else self._starts.value_for(sys._getframe(1))
+        has_context = options.get("context") is not None
+        value = None if has_context else self._starts.value_for(sys._getframe(1))
         if value is None:
             return self._create(loop, coroutine, options)
         token = self._starts.variable.set(value)

@@ -51,7 +51,7 @@ def has_ended(task: Any) -> bool:
 
 def is_own_task(task: Any) -> bool:
     """Say whether a task that `current_task` gave is that of a `Task`."""
-    coroutine = task.get_coro() if isinstance(task, asyncio.Future) else task.coro
+    coroutine = task.get_coro() if isinstance(task, asyncio.Task) else task.coro
     return getattr(coroutine, "cr_code", None) is Task._main.__code__
 
 
