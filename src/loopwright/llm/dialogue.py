@@ -165,9 +165,7 @@ class Dialogue:
         self._added = []
         if (recorder := self.call.recorder) is None:
             return lambda: None
-        # Notices may be worded anew, as a prompt may: they often tell the time or the turns left.
-        said = [message for message in added if message.role == "user"]
-        record = await recorder.check_move([move, said, said != added], last=move == "end")
+        record = await recorder.check_move(move, added)
         if added or move != "think":
             record()
         return record

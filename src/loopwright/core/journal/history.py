@@ -7,8 +7,7 @@ only as a preview, and only the flow's code could put it together again.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +18,7 @@ from ..values.errors import StoreError
 from ..values.history import CycleRecord, LoopState
 from ..values.result import Result
 from ..values.stops import StoppedByGuard
-from ..values.text import to_plain, to_text
+from ..values.text import room_after, to_plain, to_text
 from ..values.usage import NOTHING_SPENT, spent_since
 from .format.entries import (
     Entry,
@@ -159,13 +158,19 @@ def began_in_an_old_format(call: Call) -> bool:
 def short_history_to_json(result: Result[Any]) -> Entry:
     """Return an outcome's field, unless the history is so large that it is not worth a copy."""
     # The steps cannot give a cycle's files, so a history that has them is always worth it.
-    room = _LONGEST_HISTORY if result.changes is None else math.inf
-    for record in result.history:
-        room -= len(to_text(record.draft)) + len(to_text(record.feedback))
-        if room < 0:
-            return {}
+    if result.changes is None and not _are_short(result.history):
+        return {}
     cycles = records_to_json(list(result.history))
     return {"history": {"returns": result.returns, "cycles": cycles}} if cycles else {}
+
+
+def _are_short(records: Iterable[CycleRecord]) -> bool:
+    room = _LONGEST_HISTORY
+    for record in records:
+        if room_after(record.draft, room) < 0:  # so that a long one is not written out in vain
+            return False
+        room -= len(to_text(record.draft)) + len(to_text(record.feedback))
+    return room >= 0
 
 
 def history_to_json(result: Result[Any]) -> Entry:

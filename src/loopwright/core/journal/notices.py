@@ -24,6 +24,8 @@ from typing import Any
 
 from .format.entries import Entry, dump
 
+_parse = json.JSONDecoder().raw_decode
+
 
 def notice_key(kind: str, *fields: object) -> str:
     return f"#{dump([kind, *fields])}"
@@ -41,5 +43,5 @@ def is_notice(key: str) -> bool:
 
 def fields_of(key: str) -> list[Any]:
     """Return a notice's kind, followed by its fields."""
-    fields: list[Any] = json.loads(key[1:])
+    fields: list[Any] = _parse(key, 1)[0]
     return fields

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, NoReturn, Self
@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Self
 from ..kernel.call import CURRENT, Call
 from ..kernel.protocols import Decision, Effect, Occasion
 from ..kernel.scope import Handler
+from ..values.messages import Message
 from ..values.request import SentRequest
 from ..values.snapshot import COUNTED_FIELDS, SCALARS, fingerprint, hash_of_insides
 from ..values.span import UNPLANNED
@@ -163,8 +164,8 @@ class CallRecorder(CallRecord):
         key = self.effect_key(tag) if number is None else f"{self.key}:{tag}-{number}"
         return RecordedDecision.look_up(self, key)
 
-    def check_move(self, move: Any, *, last: bool = False) -> Awaitable[Callable[[], None]]:
-        return check_move(self, move, last=last)
+    def check_move(self, move: str, added: Sequence[Message]) -> Awaitable[Callable[[], None]]:
+        return check_move(self, move, added)
 
     def fire_once(self, occasion: Occasion, fire: Callable[[], Awaitable[None]]) -> Awaitable[None]:
         return fire_once(self, occasion, fire)

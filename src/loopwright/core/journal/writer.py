@@ -15,7 +15,8 @@ from typing import Protocol
 
 import anyio
 
-from ..runtime.tasks import Flag, Running, Task, flag_class, pace, scheduler
+from ..runtime.doorbell import frequent_scheduler
+from ..runtime.tasks import Flag, Running, Task, flag_class, pace
 from ..values.errors import OwnershipError, StoreError
 from .store import Lease, Store
 
@@ -73,7 +74,7 @@ class BatchWriter:
         self._timer: Task[None] | None = None
         self._queue: dict[str, str] = {}
         self._new_flag = flag_class()
-        self._schedule = scheduler()
+        self._schedule = frequent_scheduler()
         self._write: Running[bool] | None = None  # the one under way
         self._began = self._cpu_began = self._cpu_due = 0.0
         self._is_heartbeat = False

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
 
+from ..values.messages import Message
 from ..values.request import SentRequest
 from ..values.stops import Stopped
 from ..values.usage import Usage
@@ -111,9 +112,10 @@ class Recorder(Protocol):
     def decision(self, tag: str, number: int | None = None) -> Awaitable[Decision]:
         """Return the call's next decision with this tag, or the one with this number."""
 
-    def check_move(self, move: Any, *, last: bool = False) -> Awaitable[Callable[[], None]]:
+    def check_move(self, move: str, added: Sequence[Message]) -> Awaitable[Callable[[], None]]:
         """Raise `ReplayError` if the call did something else at this point of an earlier run.
 
+        `added` is what the application has added to the conversation since its last move.
         Calling the result records the move, after which every replay must make it.
         """
 

@@ -74,6 +74,19 @@ def _fallback(value: Any) -> str:
     return error_text(value) if isinstance(value, BaseException) else _printed(value)
 
 
+def room_after(value: Any, room: int) -> int:
+    """Return about how many of `room` characters a plain value leaves. It gives up below 0."""
+    if isinstance(value, str):
+        return room - len(value)
+    if isinstance(value, (list, tuple, dict)):
+        room -= 20  # which also ends a value that holds itself
+        for item in value.values() if isinstance(value, dict) else value:
+            if room < 0:
+                break
+            room = room - 1 - len(item) if type(item) is str else room_after(item, room - 1)
+    return room
+
+
 def shorten(text: str, limit: int) -> str:
     """Cut a text to `limit` characters, saying how many are left out."""
     return text if len(text) <= limit else f"{text[:limit]}... ({len(text) - limit:,} more)"

@@ -20,7 +20,7 @@ from ...values.result import Result
 from ...values.snapshot import SCALARS
 from ...values.span import Role, Span
 from ...values.stops import StoppedByAbort
-from ...values.text import to_plain
+from ...values.text import room_after, to_plain
 from ...values.traits import Shape, Traits
 from ...values.usage import NOTHING_SPENT
 from ..questions import question_from_json, question_to_json
@@ -119,22 +119,10 @@ def _if_short(value: Any) -> Any:
         plain = to_plain(value)
         return TOO_LONG if type(plain) is str and len(plain) > LONGEST_DRAFT else plain
     # Measured first as it is, so that a long list is given up before it is copied.
-    if _room_after(value, LONGEST_DRAFT) < 0:
+    if room_after(value, LONGEST_DRAFT) < 0:
         return TOO_LONG
     plain = to_plain(value)
-    return plain if plain is value or _room_after(plain, LONGEST_DRAFT) >= 0 else TOO_LONG
-
-
-def _room_after(value: Any, room: int) -> int:
-    if isinstance(value, str):
-        return room - len(value)
-    if isinstance(value, (list, tuple, dict)):
-        room -= 20  # which also ends a value that holds itself
-        for item in value.values() if isinstance(value, dict) else value:
-            if room < 0:
-                break
-            room = room - 1 - len(item) if type(item) is str else _room_after(item, room - 1)
-    return room
+    return plain if plain is value or room_after(plain, LONGEST_DRAFT) >= 0 else TOO_LONG
 
 
 def event_from_json(stored: StoredEvent, position: int) -> Event:
