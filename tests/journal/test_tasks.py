@@ -226,12 +226,29 @@ async def test_so_are_tasks_whose_start_was_not_seen(run, anyio_backend):
 
     @as_agent
     async def flow(_):
-        calls = [new_code.call("voucher") for _ in range(2)]
-        tasks = [asyncio.create_task(call, context=contextvars.copy_context()) for call in calls]
+        async def serve(after):
+            await asyncio.gather(*after)
+            await new_code.call("voucher")
+
+        tasks = []
+        for _ in range(2):
+            tasks.append(asyncio.create_task(serve(tasks[:]), context=contextvars.copy_context()))
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    with pytest.raises(StoreError, match="threads or tasks that the journal cannot tell apart"):
-        await flow.call(None, **run)
+    for _ in range(2):
+        with pytest.raises(StoreError, match="threads or tasks that the journal cannot tell apart"):
+            await flow.call(None, **run)
+
+
+@on_asyncio
+@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="new in Python 3.12")
+@pytest.mark.parametrize("start", [in_a_group, gathered])
+async def test_an_eager_task_factory_makes_no_difference(start, run, anyio_backend):
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    try:
+        await test_equal_first_calls_after_waits_keep_their_results(start, run, "asyncio")
+    finally:
+        asyncio.get_running_loop().set_task_factory(None)
 
 
 @on_asyncio

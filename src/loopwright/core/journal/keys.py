@@ -137,7 +137,7 @@ class TaskKeys:
         line.wanted = name
         self._note_origin(line)
         await self._load(name)
-        self._refuse_if_mistakable(call, name, line)
+        await self._refuse_if_mistakable(call, name, line)
         if task is self._record.task or line.has_called:
             segment = self._take(name, line)
         else:
@@ -228,12 +228,15 @@ class TaskKeys:
             )
         self._is_patient = False
 
-    def _refuse_if_mistakable(self, call: Call, name: str, line: Line) -> None:
+    async def _refuse_if_mistakable(self, call: Call, name: str, line: Line) -> None:
         """Refuse calls with one hash, from lines that a replay could not tell apart."""
         if line.may_have_twins and not line.has_called:
             other = self._lookalikes.get((name, line.origin), line)
             self._lookalikes[name, line.origin] = line
-            if other is not line and not other.has_ended and not self._record.replaying:
+            # Calls of a bound function that do not overlap come in the order of the caller's code.
+            is_twin = other is not line and not other.has_returned
+            # An earlier release has let them through, and its run must still resume.
+            if is_twin and not await self._journal.peek(f"{self._record.key}/{name}-2"):
                 self._refuse(call, "threads or tasks that the journal cannot tell apart")
         if type(call.message) not in SCALARS and line.has_called:
             mine = identity(call.message)

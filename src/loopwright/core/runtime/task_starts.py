@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import FrameType
+from functools import partial
+from types import CellType, FrameType
 from typing import Any, Generic, Protocol, TypeVar
 
 from .tasks import running_trio
@@ -64,24 +65,38 @@ class _Factory:
         self.users = 0
         self._starts = starts
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.inner, name)  # anyio looks into an eager factory, to go round it
-
     def __call__(self, loop: Any, coroutine: Any, **options: Any) -> Any:
+        if self.inner is None:
+            return self._start(asyncio.Task, coroutine, loop=loop, **options)
+        return self._start(partial(self.inner, loop), coroutine, **options)
+
+    def _start(self, create: Callable[..., Any], coroutine: Any, **options: Any) -> Any:
         # A context that is handed in is not copied, and is not ours to change.
         has_context = options.get("context") is not None
-        value = None if has_context else self._starts.value_for(sys._getframe(1))
+        value = None if has_context else self._starts.value_for(_frame_outside())
         if value is None:
-            return self._create(loop, coroutine, options)
+            return create(coroutine, **options)
         token = self._starts.variable.set(value)
         try:
-            task = self._create(loop, coroutine, options)
+            task = create(coroutine, **options)
         finally:
             self._starts.variable.reset(token)
         value.run_in(task)
         return task
 
-    def _create(self, loop: Any, coroutine: Any, options: dict[str, Any]) -> Any:
-        if self.inner is None:
-            return asyncio.Task(coroutine, loop=loop, **options)
-        return self.inner(loop, coroutine, **options)
+    # anyio's tasks must not start eagerly. It knows an eager factory by its code, and then calls
+    # the constructor in its closure instead. These two let it do that, and still come by here.
+
+    @property
+    def __code__(self) -> Any:
+        return getattr(self.inner, "__code__", None)
+
+    @property
+    def __closure__(self) -> tuple[CellType, ...]:
+        return (CellType(partial(self._start, self.inner.__closure__[0].cell_contents)),)
+
+
+def _frame_outside() -> FrameType | None:
+    """Return the frame that has called the factory."""
+    frame = sys._getframe(2)
+    return frame.f_back if frame.f_globals is globals() else frame
