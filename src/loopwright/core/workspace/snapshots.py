@@ -15,6 +15,7 @@ from base64 import b64encode
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache, partial
 from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -140,6 +141,8 @@ class SnapshotStore:
         self._git = self.home / "git"
         self._log = self.home / "log"
         self._modes: dict[str, Modes] = {"": {}}
+        # One change is looked at several times, and each look would start git.
+        self._diff_tree = lru_cache(8)(partial(self.git, "diff-tree", "-r", "-z"))
         self._environment = without_git_variables() | {
             "GIT_DIR": str(self._git),
             "GIT_CONFIG_GLOBAL": os.devnull,
@@ -255,7 +258,7 @@ class SnapshotStore:
     ) -> Iterator[tuple[str, Difference]]:
         if old.tree == new.tree:
             return
-        fields = split(self.git("diff-tree", "-r", "-z", *options, old.tree, new.tree))
+        fields = split(self._diff_tree(*options, old.tree, new.tree))
         for line, path in zip(fields[::2], fields[1::2], strict=True):
             yield path, Difference(*line[1:].split()[:4])
 
