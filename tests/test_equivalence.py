@@ -28,6 +28,7 @@ from loopwright.core.journal import loop_checkpoints
 from loopwright.stores import SQLiteStore, fork_points
 from tests.support.journals import Dying
 from tests.support.nestings import Boom, World, mix
+from tests.support.seeds import share
 from tests.support.witnessed import Unhurried, Witnessed, said, shape_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:.*sent only the observer")]
@@ -150,10 +151,14 @@ def assert_same_effects(way, found, plain, most):
     assert all(len(users) == 1 for users in found.holders.values())
 
 
-@pytest.mark.parametrize("way", [stored, paused, cancelled, killed, checkpointed, forked, raised])
-async def test_the_outcome_is_a_plain_runs(way, tmp_path):
+WAYS = [stored, paused, cancelled, killed, checkpointed, forked, raised]
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_the_outcome_is_a_plain_runs(way, tmp_path, anyio_backend):
+    seeds = SEEDS[::-1] if WAYS.index(way) % 2 else SEEDS  # so that a seed meets both event loops
     async with SQLiteStore(tmp_path / "runs.db") as store:
-        for seed in SEEDS:
+        for seed in share(seeds, anyio_backend):
             plain, trial = Trial(seed, None), Trial(seed, store)
             unhurried = Trial(seed, None, Unhurried)
             try:

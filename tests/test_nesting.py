@@ -30,6 +30,7 @@ from loopwright.testing import ScriptedModel
 from tests.support.cancelling import by_abort, every_cancellation, no_task_left
 from tests.support.journals import Dying
 from tests.support.nestings import Boom, Reference, World, random_shape
+from tests.support.seeds import share
 
 # Random nestings put forgetful model writers into judged cycles, which is warned of.
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:.*sent only the observer")]
@@ -72,8 +73,8 @@ async def outcome(flow, **options):
             return result.output, result.usage
 
 
-async def test_output_is_the_reference_and_usage_is_what_the_model_served():
-    for seed in seeds(150):
+async def test_output_is_the_reference_and_usage_is_what_the_model_served(anyio_backend):
+    for seed in share(seeds(150), anyio_backend):
         with nesting(seed) as (world, flow, reference):
             async with no_task_left():
                 output, usage = await outcome(flow, human=world.human)
@@ -127,8 +128,8 @@ async def test_a_run_cancelled_at_a_random_point_resumes_unless_aborted(cancel, 
             assert (usage.requests, world.repeated) == (world.requests, [])
 
 
-async def test_crashes_and_pauses_at_random_points_change_nothing(store):
-    for seed in seeds(40, first=3000):
+async def test_crashes_and_pauses_at_random_points_change_nothing(store, anyio_backend):
+    for seed in share(seeds(40, first=3000), anyio_backend):
         with nesting(seed) as (world, flow, reference):
             run_id, chance = str(seed), random.Random(seed)
             async with no_task_left():

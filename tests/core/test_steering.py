@@ -3,7 +3,6 @@
 import json
 import math
 import subprocess
-import sys
 
 import anyio
 import pytest
@@ -39,6 +38,7 @@ from loopwright import (
 from loopwright.models import ModelError
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
+from tests.support.fork_server import PYTHON
 
 pytestmark = [pytest.mark.anyio, pytest.mark.steady_clock]
 
@@ -327,7 +327,7 @@ async def test_what_cannot_be_sent_is_refused(store):
 
 
 def test_under_sigkill_each_message_is_taken_once_or_unread(tmp_path, anyio_backend):
-    command = [sys.executable, "-m", "tests.support.steered", tmp_path, anyio_backend, "loops"]
+    command = [*PYTHON, "-m", "tests.support.steered", tmp_path, anyio_backend, "loops"]
     logs = json.loads(subprocess.check_output(command))
     outcomes = set()
     for log in logs:
@@ -342,7 +342,7 @@ def test_under_sigkill_each_message_is_taken_once_or_unread(tmp_path, anyio_back
 
 
 def test_under_sigkill_a_guarded_handoff_leaks_nothing_and_says_all_once(tmp_path, anyio_backend):
-    command = [sys.executable, "-m", "tests.support.steered", tmp_path, anyio_backend, "desk"]
+    command = [*PYTHON, "-m", "tests.support.steered", tmp_path, anyio_backend, "desk"]
     logs = json.loads(subprocess.check_output(command))
     for log in logs:
         _, output, said, unread = log[-1]

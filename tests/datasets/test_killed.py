@@ -1,16 +1,16 @@
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support.fork_server import PYTHON
 from tests.support.killed_batch import CYCLES, ROWS
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
 def test_after_sigkill_each_key_is_there_once_and_nothing_finished_is_paid_twice(tmp_path, name):
-    command = [sys.executable, "-m", "tests.support.killed_batch", str(tmp_path), name]
+    command = [*PYTHON, "-m", "tests.support.killed_batch", str(tmp_path), name]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert int(done.stdout) >= 3  # kills

@@ -1,12 +1,12 @@
 import asyncio
 import runpy
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from loopwright import AnswerError
+from tests.support.fork_server import PYTHON
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "support_desk.py"
 BROKEN = "Please refund order A-1001. I paid with 4111 1111 1111 1111."
@@ -38,7 +38,7 @@ def test_a_second_process_edits_the_refund_and_the_conversation_goes_on(desk):
     assert desk("pending") == 'ada: Allow refund with {"order": "A-1001", "amount": 80.0}?'
     with pytest.raises(AnswerError, match="greater than 0"):
         desk("approve", "ada", "--amount", "-5")
-    command = [sys.executable, str(SCRIPT), "approve", "ada", "--amount", "30"]
+    command = [*PYTHON, str(SCRIPT), "approve", "ada", "--amount", "30"]
     approver = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
     assert (approver.stdout, approver.stderr) == ("Refunded 30.00 on order A-1001.\n", "")
     assert (payments(), desk("pending")) == ([["ada", "A-1001", "30.00"]], "")

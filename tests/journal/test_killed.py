@@ -2,11 +2,12 @@
 
 import json
 import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
+
+from tests.support.fork_server import PYTHON
 
 ROOT = Path(__file__).parents[2]
 
@@ -17,7 +18,7 @@ def lines(log, kind):
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_a_resume_after_sigkill_equals_the_unbroken_run(backend, tmp_path):
-    command = [sys.executable, "-m", "tests.support.crashing", str(tmp_path), backend]
+    command = [*PYTHON, "-m", "tests.support.crashing", str(tmp_path), backend]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, "")
     *logs, unbroken = json.loads(done.stdout)

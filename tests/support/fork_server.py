@@ -24,11 +24,15 @@ from threading import Lock
 from types import ModuleType
 
 _OPTION = "-Xpreload="  # Python accepts any -X option
-_LIBRARY = (
-    "anyio._backends._asyncio,loopwright.core,loopwright.flows,loopwright.llm,loopwright.stores"
+_LIBRARY = ",".join(
+    [
+        *(f"anyio._backends._{name}" for name in ("asyncio", "trio")),
+        *(f"loopwright.{name}" for name in ("core", "datasets", "flows", "graph", "llm", "stores")),
+    ]
 )
+_SERVERS = "loopwright.serve,mcp.server,uvicorn.protocols.http.auto"
 PYTHON = [sys.executable, _OPTION + _LIBRARY]
-PYTHON_FOR_SERVERS = [sys.executable, f"{_OPTION}{_LIBRARY},loopwright.serve,mcp.server,uvicorn"]
+PYTHON_FOR_SERVERS = [sys.executable, f"{_OPTION}{_LIBRARY},{_SERVERS}"]
 _LONGEST_ORDER = 1 << 17
 _SET_CHILD_SUBREAPER = 36
 

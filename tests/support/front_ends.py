@@ -5,11 +5,11 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 from tests.support import browser
+from tests.support.fork_server import PYTHON_FOR_SERVERS
 
 HERE = Path(__file__).parent
 NO_TELEMETRY = {"COPILOTKIT_TELEMETRY_DISABLED": "true", "DO_NOT_TRACK": "1"}
@@ -58,7 +58,7 @@ class ChatServer:
 
 @contextmanager
 def chat_server(folder, on_disconnect="continue"):
-    words = [sys.executable, HERE / "served_chat.py", on_disconnect]
+    words = [*PYTHON_FOR_SERVERS, HERE / "served_chat.py", on_disconnect]
     options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen(words, cwd=folder, **options) as process:
         try:

@@ -108,6 +108,10 @@ class Server:
 
 
 class Postgres(Server):
+    def __init__(self, *, syncs=True):
+        super().__init__()
+        self.syncs = syncs
+
     def prepare(self):
         self.bin = program("initdb").parent
         self.password = secrets.token_hex(12)
@@ -130,6 +134,7 @@ class Postgres(Server):
     def start(self):
         address = ["-h", "127.0.0.1", "-p", str(self.port)]
         command = [self.bin / "postgres", "-D", "data", "-k", "", *address]
+        command += ["-c", f"fsync={self.syncs}"]
         self.launch(command, [self.bin / "pg_isready", *address], **self.options)
 
     def crash(self):
@@ -179,7 +184,8 @@ class Temporal(Server):
 def servers():
     """Start both servers, and yield the environment variables that name them."""
     with ExitStack() as stack:
-        postgres, temporal = stack.enter_context(Postgres()), stack.enter_context(Temporal())
+        postgres = stack.enter_context(Postgres(syncs=False))
+        temporal = stack.enter_context(Temporal())
         yield {
             "DATABASE_URL": postgres.url,
             "TEMPORAL_ADDRESS": temporal.address,

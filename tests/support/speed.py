@@ -16,7 +16,7 @@ _frozen_modules = 0
 
 
 def pytest_configure(config):
-    gc.set_threshold(20_000)
+    gc.set_threshold(50_000, 20)
     stack = ExitStack()
     stack.enter_context(fork_server.serving())
     config.add_cleanup(stack.close)

@@ -1,13 +1,14 @@
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support.fork_server import PYTHON
+
 
 @pytest.mark.parametrize("keeper", ["store", "cache"])
 def test_after_sigkill_the_winner_is_the_same_and_nothing_finished_is_paid_twice(tmp_path, keeper):
-    command = [sys.executable, "-m", "tests.support.killed_tuning", str(tmp_path), keeper]
+    command = [*PYTHON, "-m", "tests.support.killed_tuning", str(tmp_path), keeper]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     found = (tmp_path / "killed/found").read_text()
