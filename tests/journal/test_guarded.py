@@ -9,6 +9,7 @@ import pytest
 from loopwright import (
     BestOf,
     Budget,
+    BudgetExceeded,
     Cache,
     Client,
     ConfigError,
@@ -27,6 +28,7 @@ from loopwright import (
     Retry,
     SequentialFlow,
     StoppedByGuard,
+    StoreError,
     ToolCall,
     Verdict,
     as_agent,
@@ -353,3 +355,37 @@ async def test_a_check_that_only_reshapes_a_message_costs_no_fork(store, run):
     flow = look_up >> Guard(tidy, input=str.upper) >> str.title
     first = await flow.call("ann", **run)
     assert (await flow.fork("run", store=store, before="title")).output == first.output
+
+
+async def test_a_run_that_was_out_of_seconds_goes_on_before_it_is_emptied(store, run, tmp_path):
+    is_slow = True
+
+    async def judge(_):
+        await anyio.sleep(60 if is_slow else 0)
+        return Verdict(True)
+
+    flow = tidy >> Guard(CycleFlow([chatty()[0]], observer=judge), input=hide, output=hide)
+    with suppress(BudgetExceeded):
+        assert not (await flow.call(f"card {MINE}", budget=Budget(seconds=0.3), **run)).completed
+    is_slow = False
+    assert (await flow.resume("run", store=store, budget=Budget(seconds=60))).completed
+    assert await cards_kept(store, tmp_path) == []
+
+
+async def test_a_run_that_fails_after_it_was_emptied_resumes_from_its_seal(store, run, monkeypatch):
+    async def full(*_, **__):
+        raise StoreError("The disk is full.")
+
+    async def fill_up(text):
+        monkeypatch.setattr(store, "write_log", full)
+        return text
+
+    agent, model = chatty("fine")
+    flow, memory = tidy >> Guard(agent, input=hide) >> fill_up, store.memory("ann")
+    with pytest.raises(StoreError, match="full"):
+        await flow.call(f"card {MINE}", memory=memory, **run)
+    assert MINE not in repr(await store.read("run"))
+    monkeypatch.undo()
+    assert (await flow.resume("run", store=store)).output == "fine 1"
+    assert [each.message.text for each in await memory.transcript()] == ["card [card]", "fine 1"]
+    assert len(model.requests) == 1
