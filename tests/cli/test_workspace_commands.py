@@ -36,6 +36,9 @@ def repo(folder):
 def test_what_a_rollback_displaced_can_be_brought_back(command, repo):
     ran = command("run", "fixer.py:fix", "go", "--workspace", "repo", "--json")
     assert (json.loads(ran.out)["changes"]["files"], texts(repo)) == (["code"], {"code": "3"})
+    assert "Taken back: changes to 'code', 'judge.cache'" in ran.err
+    displaced = json.loads(ran.out)["changes"]["displaced"]
+    assert sum("code" in paths for paths in displaced.values()) == 1
     [lost] = re.findall(r"(\S+) .* cycle 2: 'code'", command("snapshots", "repo").out)
     assert command("snapshots", "repo", "--restore", lost, "--to", "aside").code == 0
     assert (texts(repo.with_name("aside")), texts(repo)) == ({"code": "1"}, {"code": "3"})

@@ -35,7 +35,9 @@ from tests.support.folders import here, make, texts
 
 
 def draft_in(folder):
-    return {name: text for name, text in texts(folder).items() if not name.endswith(".log")}
+    return {
+        name: text for name, text in texts(folder).items() if not name.endswith((".log", ".own"))
+    }
 
 
 class OwnLoop(Flow):
@@ -48,11 +50,15 @@ class OwnLoop(Flow):
 
 
 class Nesting:
-    """A flow for a seed. `meet()` is awaited half-way through each step's edit."""
+    """A flow for a seed. `meet()` is awaited half-way through each step's edit.
 
-    def __init__(self, seed, meet):
+    `between()` is called before each edit, when no step of that line of work is in the folder.
+    """
+
+    def __init__(self, seed, meet, between=None):
         self._random = Random(seed)
         self._meet = meet
+        self._between = between
         self._numbers = count()
         self.flow = SequentialFlow([self._any(3, "shared"), self._edit("shared")], name="top")
 
@@ -78,11 +84,15 @@ class Nesting:
                 raise OSError(path)
             return Result(draft_in(here()), usage=Usage(requests=1))
 
-        return as_agent(edit, name=name)
+        step = as_agent(edit, name=name)
+        return step.hook(before_call=lambda _: self._between()) if self._between else step
 
     def _judge(self):
         async def judge(draft):
-            assert draft_in(here()) == draft, "a judge was shown other files than the draft's"
+            is_of_start = "/start" in current_call().path
+            assert is_of_start or draft_in(here()) == draft, (
+                "a judge was shown other files than the draft's"
+            )
             make(here(), {"judge's own": ""})
             await self._meet()
             random = Random(current_call().path)
@@ -120,6 +130,10 @@ class Nesting:
         return SequentialFlow([BroadcastFlow(halves), self._edit(area)])
 
 
+async def _look(message):
+    return draft_in(here())
+
+
 class _Tolerant(Flow):
     """Takes a rejected draft for finished work, so that the steps after it run."""
 
@@ -127,6 +141,8 @@ class _Tolerant(Flow):
         result = await context.step(self.parts[0], message, keep_going=True)
         if type(result.stopped).__name__ == "StoppedByBudget":
             return result
+        if result.output is None:  # the files at its start were the best
+            result = await context.step(_look, message)
         context.end(completed=True)
         return result.output
 

@@ -12,10 +12,19 @@ from random import Random
 import anyio
 import pytest
 
-from loopwright import Budget, BudgetExceeded, Paused, ask, current_call, partial_result
+from loopwright import (
+    Budget,
+    BudgetExceeded,
+    Paused,
+    ask,
+    current_call,
+    partial_result,
+    read_result,
+)
+from loopwright.core.workspace.recovery import Recovery
 from loopwright.stores import SQLiteStore
 from tests.support.file_nestings import Nesting, draft_in
-from tests.support.folders import commit_all, everything, git, make
+from tests.support.folders import commit_all, everything, git, make, texts
 
 pytestmark = pytest.mark.anyio
 
@@ -50,16 +59,20 @@ class Project:
 
     def _all_but_the_work(self):
         found = everything(self.folder).items()
-        return {name: each for name, each in found if not name.startswith("shared")}
+        return {name: each for name, each in found if not name.startswith(("shared", "people"))}
 
     def check(self, result):
         """Check the folder against a result, and return its draft."""
+        draft = self.check_files(result)
+        if "broadcast" not in repr(list(result.walk())) or result.completed:
+            assert draft == (result.output or self._start)
+        return draft
+
+    def check_files(self, result):
         draft = draft_in(self.folder)
         assert self._all_but_the_work() == self._rest
         differing = {name for name, _ in draft.items() ^ self._start.items()}
-        assert result.changes.files == tuple(sorted(differing))
-        if "broadcast" not in repr(list(result.walk())) or result.completed:
-            assert draft == (result.output or self._start)
+        assert {name for name in result.changes.files if not name.endswith(".own")} == differing
         assert not any(name.endswith("half") for name in draft)
         return draft
 
@@ -117,15 +130,61 @@ async def test_the_folder_is_the_reported_draft_with_or_without_a_resume(tmp_pat
         assert options["answers"]
         assert paused.check(result) == expected
 
-    killed = Project(tmp_path / "killed")
-    statuses = []
-    for _ in range(2):
-        moment = random.randrange(1, 8 + 4 * len(paths))
-        order = [seed, str(killed.folder), str(tmp_path / "killed.db"), moment]
+    async def kill(project, earliest=1):
+        moment = random.randrange(earliest, earliest + 7 + 4 * len(paths))
+        order = [seed, str(project.folder), f"{project.folder}.db", moment]
         print(json.dumps(order), file=killer.stdin, flush=True)
-        statuses.append(int(await anyio.to_thread.run_sync(killer.stdout.readline)))
-    assert statuses[0] == -signal.SIGKILL
-    assert statuses[1] in (0, -signal.SIGKILL)
+        return int(await anyio.to_thread.run_sync(killer.stdout.readline))
+
+    killed = Project(tmp_path / "killed")
+    assert await kill(killed) == -signal.SIGKILL
+    assert await kill(killed) in (0, -signal.SIGKILL)
     async with SQLiteStore(tmp_path / "killed.db") as store:
         result = await flow.call("go", workspace=killed.folder, store=store, run_id="job")
     assert killed.check(result) == expected
+
+    ended = Project(tmp_path / "ended")
+    await kill(ended, earliest=20)  # once its workspace is open
+    async with SQLiteStore(tmp_path / "ended.db") as store:
+        await store.abort("job")
+        result = await read_result("job", store=store)
+    ended.check_files(result)
+    Recovery(ended.folder).export(result.changes.snapshot, tmp_path / "reported")
+    assert draft_in(ended.folder) == draft_in(tmp_path / "reported")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_a_persons_edits_stay_or_are_named_as_displaced(tmp_path, seed):
+    random = Random(seed)
+    project = Project(tmp_path / "repo")
+    certain = {}
+    doubtful = {}
+    last = random.randrange(30)
+
+    def save(noted, name):
+        noted[name] = noted.get(name, "") + f"{len(certain)} {len(doubtful)}\n"
+        make(project.folder, {name: noted[name]})
+
+    def between():
+        if random.random() < 0.4:
+            save(certain, f"people/{random.choice('ab')}.own")
+
+    async def meet():
+        if random.random() < 0.2:
+            save(doubtful, f"people/during {len(doubtful)}.own")
+        if next(steps) == last:
+            run.abort()
+            await anyio.sleep_forever()
+
+    steps = count()
+    async with Nesting(seed, meet, between).flow.start("go", workspace=project.folder) as run:
+        result = await run.result()
+    project.check(result)
+    found = texts(project.folder)
+    assert certain.items() <= found.items()
+    assert certain.keys().isdisjoint(result.changes.files)
+    for number, (snapshot, paths) in enumerate(result.changes.displaced.items()):
+        if doubtful.keys() & set(paths):
+            Recovery(project.folder).export(snapshot, tmp_path / str(number))
+            found |= texts(tmp_path / str(number))
+    assert doubtful.items() <= found.items()

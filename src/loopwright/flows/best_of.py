@@ -16,7 +16,6 @@ from ..core.agents.current import current_call
 from ..core.agents.flow import Flow
 from ..core.agents.rounds import Rounds
 from ..core.agents.start import Start
-from ..core.kernel.call import CURRENT
 from ..core.values import checks
 from ..core.values.assignment import Assignment
 from ..core.values.errors import BudgetExceeded, ConfigError
@@ -108,7 +107,7 @@ class BestOf(Flow[In, Out]):
         context.share(Assignment(message))
         context.result.span.note_task(message)
         # A loop round it may well want a worse draft to go on from, and has its own rules.
-        start = Start.of(CURRENT.get())
+        start = Start.of_current_call()
         if start and current_call().shared(Rounds):
             start = None
         start_score: float | None = None

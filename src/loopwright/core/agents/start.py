@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ..kernel.call import Lane, new_call
+from ..kernel.call import CURRENT, Callee, Lane, new_call
 from ..values.errors import is_catchable
 from ..values.span import OBSERVER, Place, Role
 from ..workspace import files_of
@@ -18,7 +18,6 @@ from ..workspace import files_of
 if TYPE_CHECKING:
     from ..values.result import Result
     from ..workspace.tree import WorkingTree
-    from .base import BaseAgent
 
 START_PLACE = ("start", 0, OBSERVER)
 
@@ -32,20 +31,20 @@ class Start:
         self._files = files
 
     @classmethod
-    def of(cls, lane: Lane | None) -> Start | None:
-        if lane is None or (files := files_of(lane)) is None:
+    def of_current_call(cls) -> Start | None:
+        if (call := CURRENT.get()) is None or (files := files_of(call)) is None:
             return None
-        return cls(lane, files)
+        return cls(call, files)
 
     @property
     def is_edited(self) -> bool:
         return self._files.current().id != self.changes.snapshot
 
-    def matters_to(self, judge: BaseAgent[Any, Any]) -> bool:
+    def matters_to(self, judge: Callee) -> bool:
         return judge.name in self._files.project.judges_of_files
 
     async def judged_by(
-        self, judge: BaseAgent[Any, Any], message: Any, outer: tuple[Place, ...] = ()
+        self, judge: Callee, message: Any, outer: tuple[Place, ...] = ()
     ) -> Result[Any] | None:
         """Return the judge's reply, or `None` if it fails, as it may on unedited files."""
         call = self._lane.call

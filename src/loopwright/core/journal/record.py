@@ -107,7 +107,10 @@ class CallRecord:
         """Update the entry of a flow that turns out to be a loop, say, in case its process dies."""
         entry = self.entry
         self._noted_shape = self.span.shape
-        if entry and entry["state"] == "begun" and shape_of(entry) is not self.span.shape:
+        if entry is None or entry["state"] != "begun":
+            return
+        noted = shape_of(entry), entry.get("returns", "steps")
+        if noted != (self.span.shape, self.span.returns):
             self.entry = entry | {"shape": self.span.shape.value, "returns": self.span.returns}
             self.journal.note(self.key, self.entry)
 

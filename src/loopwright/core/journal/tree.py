@@ -38,11 +38,13 @@ class StoredTree:
     Attributes:
         root: The result of the outermost call, or `None` if it never began.
         is_unsettled: Whether that call worked on after its last recorded ending, or has none.
+        has_edits: Whether any step that was read has changed a workspace's files.
     """
 
     def __init__(self, run_id: str) -> None:
         self.root: Result[Any] | None = None
         self.is_unsettled = True
+        self.has_edits = False
         self._run_id = run_id
         self._results: dict[str, Result[Any]] = {}
         self._entries: dict[str, Entry] = {}
@@ -103,6 +105,7 @@ class StoredTree:
         if owner not in self._results:
             self._results[owner] = Result(None)
         self._results[owner].usage += usage_of(entry)
+        self.has_edits |= "edit" in entry
         if "value" in entry:
             entry["output"] = _value(entry, self._texts)
             self._remember(entry["output"])

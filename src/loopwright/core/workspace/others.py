@@ -58,14 +58,13 @@ class OthersWork:
     Attributes:
         edits: The folder before and after each, in order.
         log: Where a stored run lists them, for its resume.
-        displaced: As in `FileChanges`.
     """
 
     def __init__(self, store: SnapshotStore) -> None:
         self.edits: list[tuple[Snapshot, Snapshot]] = []
         self.log: Path | None = None
-        self.displaced: dict[str, tuple[str, ...]] = {}
         self._store = store
+        self._displaced: dict[Snapshot, set[str]] = {}
         self._in_doubt: set[str] = set()
 
     def add(self, old: Snapshot, new: Snapshot) -> None:
@@ -119,7 +118,14 @@ class OthersWork:
             self.note_displaced(old, lost)
 
     def note_displaced(self, snapshot: Snapshot, paths: Iterable[str]) -> None:
-        known = self.displaced.pop(snapshot.label, ())
-        self.displaced[snapshot.label] = tuple(sorted({*known, *paths}))
-        if len(self.displaced) > _MOST_DISPLACED:
-            del self.displaced[next(iter(self.displaced))]
+        self._displaced[snapshot] = self._displaced.pop(snapshot, set()).union(paths)
+        if len(self._displaced) > _MOST_DISPLACED:
+            del self._displaced[next(iter(self._displaced))]
+
+    def displaced(self, now: Snapshot) -> dict[str, tuple[str, ...]]:
+        """Return `FileChanges.displaced`, without the files that have come back as they were."""
+        found = {}
+        for snapshot, paths in self._displaced.items():
+            if lost := paths.intersection(self._store.changed_paths(snapshot, now)):
+                found[snapshot.label] = tuple(sorted(lost))
+        return found

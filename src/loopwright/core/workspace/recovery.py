@@ -10,7 +10,7 @@ from ..values.errors import ConfigError
 from .folder import Folder
 from .locks import clear_all
 from .session import holding_folder
-from .snapshots import END, KEPT_DAYS, START, LogLine, Snapshot, SnapshotStore
+from .snapshots import AFTER_A_STEP, END, KEPT_DAYS, START, LogLine, Snapshot, SnapshotStore
 
 
 class Recovery:
@@ -29,7 +29,10 @@ class Recovery:
         """Yield each snapshot of each call, with the paths that differ from the call's start."""
         start = self._log[0].snapshot
         seen: set[Snapshot] = set()
+        better_named = {line.snapshot for line in self._log if line.why != AFTER_A_STEP}
         for line in self._log:
+            if line.why == AFTER_A_STEP and line.snapshot in better_named:
+                continue
             if line.why == START:
                 start = line.snapshot
                 seen.clear()

@@ -392,7 +392,8 @@ class Session:
             elif folder is not None and self._has_gone_further(tree):
                 self._refuse_to_overwrite(folder.look(), tree.project.base)
                 clash = self._leave(WorkingTree(tree.project, tree.draft, folder))
-            result.changes = replace(changes, displaced=dict(self._others.displaced))
+            now = tree.draft if folder is None else folder.snapshot
+            result.changes = replace(changes, displaced=self._others.displaced(now))
             tree.close()
         return clash
 

@@ -28,6 +28,7 @@ KEPT_DAYS = 14
 DAY = 24 * 60 * 60
 START = "at the start of a call"  # why a snapshot is in the log
 END = "at the end of a call"
+AFTER_A_STEP = "after a step"
 _LONGEST_DIFF = 1_000_000
 _LARGEST_PACK = 10_000_000  # bytes
 _ABSENT = "000000"  # git's mode for the side of a difference that has no file

@@ -28,7 +28,7 @@ from .commands import environment_for, off_loop, run_command, stoppable
 from .folder import Folder
 from .others import OthersWork, Writes
 from .settings import Workspace
-from .snapshots import Snapshot, SnapshotStore, pack_to_json
+from .snapshots import AFTER_A_STEP, Snapshot, SnapshotStore, pack_to_json
 
 _SETUP_SECONDS = 1800
 _LONGEST_OUTLINE = 40  # lines
@@ -169,7 +169,7 @@ class WorkingTree:
         own = changed if writes.anything else writes.among(store, seen, found)
         if in_doubt := own - writes.paths:
             others.doubt(in_doubt)
-            store.keep(found, "after a step")
+            store.keep(found, AFTER_A_STEP)
         if own != changed:
             theirs = store.apply(seen, found, seen, only=changed - own) if own else found
             others.add(seen, theirs)
