@@ -13,10 +13,12 @@ from loopwright import (
     Fallback,
     LLMAgent,
     Memory,
+    Paused,
     Race,
     SequentialFlow,
     StoreError,
     Verdict,
+    ask,
     current_call,
 )
 from loopwright.testing import ScriptedModel
@@ -77,6 +79,22 @@ async def test_a_larger_budget_takes_back_what_only_the_cut_short_work_led_to(ru
     assert list(memory) == ["writer", "manager"]
     await flow.call("x", memory=memory, budget=Budget(requests=9), **run)
     assert list(memory) == ["writer"]
+
+
+async def test_an_attempt_that_fails_after_a_larger_budget_and_a_pause_leaves_no_turn(run):
+    async def confirm_and_fail(draft):
+        if draft == "3":
+            await ask("Send it?")
+            raise LookupError
+
+    writer = LLMAgent(model=ScriptedModel(lambda request: str(len(request.messages))))
+    flow = Fallback([CycleFlow([writer], cycles=2) >> confirm_and_fail, str.upper])
+    run |= {"memory": (memory := Memory())}
+    await flow.call("x", budget=Budget(requests=1), **run)
+    with pytest.raises(Paused) as pause:
+        await flow.call("x", budget=Budget(requests=9), **run)
+    result = await flow.call("x", answers={pause.value.questions[0].id: "yes"}, **run)
+    assert (result.output, list(memory)) == ("X", [])
 
 
 async def test_a_failure_beside_a_spent_budget_is_caught_once_that_is_raised(run):

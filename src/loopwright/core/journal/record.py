@@ -33,6 +33,7 @@ class Working:
 
 
 WORKING: ContextVar[Working | None] = ContextVar("loopwright.effect", default=None)
+_OUTCOMES = ("done", "failed", "collected")
 _NO_CHILDREN = (("", None), ("", None))
 
 
@@ -84,7 +85,13 @@ class CallRecord:
         if (effect := WORKING.get()) is not None and effect.record is self:
             effect.children += 1
             if effect.key == self.key and not (self.is_leaf or self.calls_agents):
-                self.calls_agents, self.entry = True, self.entry or self.describe("begun")
+                self.calls_agents = True
+                earlier = self.entry
+                if earlier is None:
+                    self.entry = self.describe("begun")
+                elif earlier["state"] in _OUTCOMES:  # for another input, as before a larger budget
+                    self.entry = self.describe("begun") | self.spending(earlier)
+                assert self.entry is not None
                 self.journal.note(self.key, self.entry | {"calls": True})
         if self.entry is None:
             self.announce()

@@ -35,6 +35,8 @@ from .log import (
     new_id,
 )
 
+_GOES_ON = "open"  # as the outcome in a receipt: a call that had ended is at work again
+
 
 class Stage(Enum):
     """How far the call that makes an offer has come."""
@@ -118,6 +120,7 @@ class TurnWriter:
             changes += self._summarise(_of_others(entries, marks), history, ids)
         if author and said and (stage.is_last or receipt):
             compacted |= bool(receipt and receipt.compacted)
+            outcome = outcome if stage.is_last else _GOES_ON
             changes.append(Receipt(self.id, list(map(Mark, digests, ids)), outcome, compacted))
         return changes
 
@@ -132,7 +135,7 @@ class TurnWriter:
         """Say whether an offer should change what this writer has in the log."""
         written = [mark.digest for mark in marks]
         if digests == written:  # only a summary or the receipt may be missing
-            return stage.is_last and receipt is None
+            return stage.is_last and (receipt is None or receipt.outcome == _GOES_ON)
         if digests[: len(written)] == written:  # it has gone on from where it was
             return True
         firm = [mark.digest for mark in marks if mark.id not in self._provisional]
