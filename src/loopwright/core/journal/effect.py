@@ -79,6 +79,8 @@ class RecordedEffect(Working):
         call, record, journal = self._call, self.record, self._journal
         journal.check()
         found = self._earlier = await journal.find(self.key) if self._tag else record.entry
+        if journal.is_new and not (self._once or (found and "check" in found)):  # nothing to decide
+            return await self._perform(self._effect.work)
         if entry := found if found and "check" in found else {}:
             journal.advance_revision(entry)
             self._count(entry, "usage")

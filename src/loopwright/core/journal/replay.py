@@ -44,7 +44,7 @@ class Case:
 
     def is_new_and_too_late(self) -> bool:
         record = self.record
-        if self.entry or record.journal.is_new or (self.is_own_work and record.calls_agents):
+        if self.entry or (self.is_own_work and record.calls_agents):
             return False
         if self.at_most_once:
             return record.is_in_the_past
