@@ -145,6 +145,8 @@ async def test_the_rules_go_on_from_typed_drafts_and_an_early_best(run, options)
 
 
 async def test_a_best_draft_of_one_of_our_classes_comes_back_as_that_class(run):
+    foreign = type("Foreign", (type,), {"__module__": property()})  # as psycopg has one
+
     async def cite(_) -> Citation:
         return Citation(f"page {current_cycle().number}")
 
@@ -154,6 +156,7 @@ async def test_a_best_draft_of_one_of_our_classes_comes_back_as_that_class(run):
 
     flow = CycleFlow([cite], observer=judge, cycles=112, returns="best")
     assert (await through_pauses(flow, "go", run)).output == Citation("page 1")
+    del foreign
 
 
 @pytest.mark.parametrize("memory", ["none", "the call's", "its own"])

@@ -56,6 +56,7 @@ def _subclasses(kind: type) -> Iterator[type]:
         yield from _subclasses(subclass)
 
 
-def _is_ours(module: str) -> bool:
+def _is_ours(module: object) -> bool:
     """The library's own classes are stored by name alone, so that its files can move."""
-    return module.partition(".")[0] == _PACKAGE
+    # Cython makes a metaclass whose `__module__` is a descriptor.
+    return isinstance(module, str) and module.partition(".")[0] == _PACKAGE
