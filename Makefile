@@ -31,8 +31,9 @@ test-live: $(VENV)/.test
 test-views: $(VENV)/.dev
 	scripts/test-views
 
+# More workers than cores, since these tests mostly wait for their servers.
 test-services: $(VENV)/.dev
-	scripts/test-services
+	scripts/test-services -n 4 $(ARGS)
 
 test-release: $(VENV)/.dev
 	$(BIN)/python -m pytest -m release -n auto $(ARGS)

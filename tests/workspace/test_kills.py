@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ from loopwright.core.workspace.snapshots import SnapshotStore
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel
 from tests.support.folders import four_tests, here, make, texts
+from tests.support.fork_server import PYTHON
 
 pytestmark = pytest.mark.anyio
 
@@ -72,7 +72,7 @@ def build(repo, when=None):
 
 def kill(repo, when, store=None):
     arguments = [repo, when, "" if store is None else store.path]
-    ran = subprocess.run([sys.executable, "-c", KILLED, *arguments], cwd=Path(__file__).parents[2])
+    ran = subprocess.run([*PYTHON, "-c", KILLED, *arguments], cwd=Path(__file__).parents[2])
     assert ran.returncode == -signal.SIGKILL
     assert "by 2" in texts(repo)
 

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from itertools import count
 from pathlib import Path
 from random import Random
@@ -25,6 +24,7 @@ from loopwright.core.workspace.recovery import Recovery
 from loopwright.stores import SQLiteStore
 from tests.support.file_nestings import Nesting, draft_in
 from tests.support.folders import commit_all, everything, git, make, texts
+from tests.support.fork_server import PYTHON
 
 pytestmark = pytest.mark.anyio
 
@@ -38,7 +38,7 @@ def anyio_backend(seed):
 
 @pytest.fixture(scope="module")
 def killer():
-    command = [sys.executable, "-m", "tests.support.file_nestings"]
+    command = [*PYTHON, "-m", "tests.support.file_nestings"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes) as process:
         try:
