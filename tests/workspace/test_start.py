@@ -100,6 +100,7 @@ async def test_the_writer_is_told_that_its_first_edit_was_taken_back(repo):
     assert "The edit lowered the score from 3 to 1, so it was taken back." in told
     assert "<draft>" not in told
     assert model.requests[3].messages[-1].text == "3"
+    assert "cycle/start/passes" in dict(result.walk())
     assert ([each.score for each in result.history], texts(repo)) == ([1, 4], {"code": "4"})
 
 

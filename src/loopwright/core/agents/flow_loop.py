@@ -70,7 +70,7 @@ class FlowLoop(Rounds[Round]):
             start.interrupt()  # only `what_if` would ask, and it must add nothing to the cost
             return
         _, number, index = judge.span.place
-        outer = (*self._outer, ("start", 0, number), ("start", 0, index + 1))
+        outer = (*self._outer, ("", 0, number), ("", 0, index + 1))  # in no round, and unique
         found = await self._start.judged_by(judge.agent, judge.message, outer)
         if found is None or not isinstance(found.output, Verdict) or found.output.score is None:
             return

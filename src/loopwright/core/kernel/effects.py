@@ -51,10 +51,11 @@ def effect(
         rule = AT_MOST_ONCE if once is True else once
         if not rule.is_approval:
             work = partial(unless_started_elsewhere, call, work)
-    if AROUND_EFFECTS in call.scope and (around := AROUND_EFFECTS.of(call)) is not None:
-        return around(call, Effect(work, given, tag, codec, rule, wait, final), _perform)
-    if call.recorder is not None:
-        return call.recorder.perform(Effect(work, given, tag, codec, rule, wait, final))
+    if call.handler is not None:  # both files and a journal come with a layer
+        if AROUND_EFFECTS in call.scope and (around := AROUND_EFFECTS.of(call)) is not None:
+            return around(call, Effect(work, given, tag, codec, rule, wait, final), _perform)
+        if call.recorder is not None:
+            return call.recorder.perform(Effect(work, given, tag, codec, rule, wait, final))
     return work(given) if rule is None else _once(call, work, given, rule)
 
 
