@@ -17,6 +17,16 @@ def test_every_public_name_is_explained():
             assert text and not text.startswith(f"{name}("), name
 
 
+def test_a_plain_call_loads_no_events():
+    program = (
+        "import sys; from loopwright import CycleFlow, Graph, LLMAgent;"
+        "CycleFlow([str]).call_sync(1); print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "loopwright.core.values.result" in loaded
+    assert "loopwright.core.values.events" not in loaded
+
+
 def test_importing_and_running_a_flow_loads_nothing_heavy():
     program = (
         "import sys; from loopwright import *; CycleFlow([str]).call_sync(1);"

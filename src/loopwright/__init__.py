@@ -42,23 +42,6 @@ from .core.values.errors import (
     UnknownRunError,
     WorkspaceError,
 )
-from .core.values.events import (
-    CallFinished,
-    CallStarted,
-    CycleFinished,
-    Emitted,
-    Event,
-    PartialOutput,
-    QuestionAsked,
-    ReasoningDelta,
-    RequestFinished,
-    RequestStarted,
-    Retrying,
-    TextDelta,
-    ToolArgumentsDelta,
-    ToolCalled,
-    ToolReturned,
-)
 from .core.values.history import CycleRecord
 from .core.values.hooks import StepInfo
 from .core.values.lazy import lazy_exports as _lazy_exports
@@ -95,6 +78,23 @@ from .flows.sequential import SequentialFlow
 
 if TYPE_CHECKING:
     from .core.agents.supervisor import supervise
+    from .core.values.events import (
+        CallFinished,
+        CallStarted,
+        CycleFinished,
+        Emitted,
+        Event,
+        PartialOutput,
+        QuestionAsked,
+        ReasoningDelta,
+        RequestFinished,
+        RequestStarted,
+        Retrying,
+        TextDelta,
+        ToolArgumentsDelta,
+        ToolCalled,
+        ToolReturned,
+    )
     from .flows.best_of import BestOf
     from .flows.escalate import Escalate
     from .flows.guard import Guard
@@ -155,6 +155,11 @@ else:
         **{"flows.best_of": "BestOf", "flows.escalate": "Escalate", "flows.guard": "Guard"},
         **{"flows.panel": "Panel", "flows.person": "ask_verdict", "flows.race": "Race"},
         **{"core.agents.supervisor": "supervise"},
+        **{
+            "core.values.events": "CallFinished CallStarted CycleFinished Emitted Event "
+            "PartialOutput QuestionAsked ReasoningDelta RequestFinished RequestStarted Retrying "
+            "TextDelta ToolArgumentsDelta ToolCalled ToolReturned"
+        },
         graph="END Graph GraphConfigError GraphError GraphInputError InfiniteLoopError Node "
         "node route",
         llm="CompactIfFull Context Critic HandoffFlow InvalidOutputError LLMAgent Loop "

@@ -12,7 +12,6 @@ from ..core.agents.context import FlowContext
 from ..core.agents.flow import Flow
 from ..core.values import checks
 from ..core.values.errors import ConfigError
-from ..core.values.events import Retrying
 from ..core.values.result import Result
 from ..core.values.traits import Arrow, Traits
 
@@ -130,7 +129,7 @@ class Retry(Flow[In, Out]):
                 raise
 
         async def rest(seconds: float) -> None:
-            await context.publish(Retrying, attempt=len(failures), error=failures[-1], wait=seconds)
+            await _announce(context, len(failures), failures[-1], seconds)
             await context.sleep(seconds)
 
         retry = retry_if_exception(partial(context.catches, on=self._on))
@@ -162,10 +161,18 @@ class Fallback(Flow[In, Out]):
             except Exception as error:
                 if not context.catches(error, self._on):
                     raise
-                await context.publish(Retrying, attempt=number, error=error)
+                await _announce(context, number, error)
         return await context.attempt(self.parts[-1], message, same_key=False)
 
     def arrows(self) -> Iterable[Arrow]:
         for index in range(len(self.parts)):
             yield Arrow(index - 1, index, "fails") if index else Arrow(None, 0)
             yield Arrow(index, None)
+
+
+async def _announce(
+    context: FlowContext, attempt: int, error: Exception, wait: float = 0.0
+) -> None:
+    from ..core.values.events import Retrying  # slow to import, and most runs send no event
+
+    await context.publish(Retrying, attempt=attempt, error=error, wait=wait)

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from ..core.kernel.call import Call
+from ..core.layers import events
 from ..core.layers.events.channels import add_channel, filter_events, post
-from ..core.values.events import Event, PartialOutput, RequestStarted, TextDelta
 from .output import OutputType
+
+if TYPE_CHECKING:
+    from ..core.values.events import Event
 
 # Parsing all the text at every piece would take quadratic time. Waiting until it has grown by
 # this share keeps the total at about 32 times its length.
@@ -49,9 +53,9 @@ class _OutputReader:
     def put(self, event: Event) -> None:
         if event.call_id != self._call.id:
             return
-        if isinstance(event, RequestStarted):
+        if isinstance(event, events.RequestStarted):
             self._start_again()
-        elif isinstance(event, TextDelta):
+        elif isinstance(event, events.TextDelta):
             self._pieces.append(event.text)
             self._length += len(event.text)
             if self._length >= self._parsed * _GROWTH:
@@ -63,7 +67,7 @@ class _OutputReader:
         value = self._output.read_so_far(self._pieces[0])
         if value is not ... and value != self._announced:
             self._announced = value
-            post(self._call, PartialOutput, output=value)
+            post(self._call, events.PartialOutput, output=value)
 
     async def room(self) -> None:
         pass

@@ -9,10 +9,10 @@ from inspect import isawaitable
 from typing import Any
 
 from ..core.kernel.effects import effect
+from ..core.layers import events
 from ..core.layers.events.channels import publish, wants_text
 from ..core.layers.withholding import WITHHELD
 from ..core.values.errors import ConfigError
-from ..core.values.events import Retrying
 from ..core.values.messages import Message
 from ..core.values.text import shorten
 from ..models.choose import in_force
@@ -60,7 +60,9 @@ async def think(config: Config, dialogue: Dialogue, *, tools: bool) -> Message:
             return thought.message
         dialogue.skip_pending()
         dialogue.transcript.messages.append(Message.notice(thought.problem))
-        await publish(dialogue.call, Retrying, attempt=attempt.number, error=attempt.error(thought))
+        await publish(
+            dialogue.call, events.Retrying, attempt=attempt.number, error=attempt.error(thought)
+        )
         attempt.number += 1
 
 

@@ -17,12 +17,12 @@ from ..core.journal.format.codec import PLAIN
 from ..core.kernel.call import Call
 from ..core.kernel.effects import effect
 from ..core.kernel.once import Claim, Once, Start, StartWatcher
+from ..core.layers import events
 from ..core.layers.events.channels import publish
 from ..core.layers.memory.session import starting_clean
 from ..core.values import checks
 from ..core.values.approval import Allow, Deny
 from ..core.values.errors import AnswerError, ConfigError
-from ..core.values.events import ToolCalled, ToolReturned
 from ..core.values.messages import NOT_RUN, Message, ToolCall
 from ..core.values.snapshot import snapshot
 from ..core.values.stops import StoppedByPermission
@@ -79,7 +79,7 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
     async def _run(self, call: Call, message: ToolCall) -> str:
         call.span.note_arguments(message.args)
         call.identity = [message.name, message.args]  # a provider makes up a new id each attempt
-        await publish(call, ToolCalled, call=message)
+        await publish(call, events.ToolCalled, call=message)
         try:
             # Tools that run in order share a branch, but each must start clean.
             with starting_clean(call) if self.sequential else nullcontext():
@@ -91,7 +91,9 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
         finally:
             call.keep(None)
         text = self.outcome.text + self._edit_note
-        await publish(call, ToolReturned, call=message, text=text, is_error=self.outcome.is_error)
+        await publish(
+            call, events.ToolReturned, call=message, text=text, is_error=self.outcome.is_error
+        )
         return text
 
     async def _settle(self, call: Call) -> ToolOutcome:

@@ -15,7 +15,7 @@ _TICKS_PER_USD = 1e10  # xAI's unit
 _MOST_TOKENS = 10**12
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Tariff:
     """The rates for one request, whose `settings` may ask for a service tier, a speed or a region.
 

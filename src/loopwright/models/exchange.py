@@ -6,16 +6,16 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
-from ..core.values.events import Event
 from ..core.values.usage import Usage
 from .base import ModelBase
 from .protocol import Reply, Request
 
 if TYPE_CHECKING:
     from ..core.kernel.call import Call
+    from ..core.values.events import Event
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Exchange:
     """A `request` of `call` to `model`. Each attempt has an exchange of its own.
 

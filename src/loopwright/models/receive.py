@@ -5,19 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Awaitable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from ..core.layers import events
 from ..core.layers.events.channels import CHANNELS, post, room, wants_text
 from ..core.values.errors import ConfigError
-from ..core.values.events import Event, ReasoningDelta, TextDelta, ToolArgumentsDelta
 from ..core.values.messages import Message
 from ..core.values.usage import Usage
 from . import estimate
 from .errors import FilteredError, TruncatedReplyError, UnavailableError
 from .exchange import Exchange, Handler
 from .protocol import Reply, Request
+
+if TYPE_CHECKING:
+    from ..core.values.events import Event
 
 # A server that ignores max_tokens may never stop. Text has about four characters to a token, so no
 # honest reply comes near this bound. Some providers do not count reasoning against max_tokens.
@@ -100,15 +103,15 @@ class _Receiver:
 
     def _on_text(self, text: str) -> Awaitable[None]:
         self._written += len(text)
-        return self._pass_on(TextDelta, text)
+        return self._pass_on(events.TextDelta, text)
 
     def _on_reasoning(self, text: str) -> Awaitable[None]:
         self._reasoned += len(text)
-        return self._pass_on(ReasoningDelta, text)
+        return self._pass_on(events.ReasoningDelta, text)
 
     def _on_arguments(self, id: str, name: str, text: str) -> Awaitable[None]:
         self._written += len(text)
-        return self._pass_on(ToolArgumentsDelta, text, id=id, name=name)
+        return self._pass_on(events.ToolArgumentsDelta, text, id=id, name=name)
 
     async def _pass_on(self, event: type[Event], text: str, **fields: Any) -> None:
         exchange = self._exchange
@@ -116,7 +119,7 @@ class _Receiver:
         if text:  # an empty piece is only a sign of life
             exchange.streamed.setdefault(event, []).append(text)
             if self._is_runaway(self._written, self._reasoned):
-                written = "".join(exchange.streamed.get(TextDelta, ()))
+                written = "".join(exchange.streamed.get(events.TextDelta, ()))
                 raise self._cut_off(written, estimate.pieces_tokens(exchange.streamed.values()))
             post(exchange.call, event, text=text, **fields)
             if any(channel.is_full for channel in CHANNELS.of(exchange.call)):

@@ -5,14 +5,8 @@ from __future__ import annotations
 from typing import Any
 from urllib.parse import urlsplit
 
+from ..core.layers import events
 from ..core.layers.events.channels import CHANNELS, post, publish, room, takes_text
-from ..core.values.events import (
-    ReasoningDelta,
-    RequestFinished,
-    RequestStarted,
-    Retrying,
-    TextDelta,
-)
 from ..core.values.messages import Message
 from .base import provider_of
 from .errors import ModelError
@@ -31,7 +25,7 @@ async def report(proceed: Handler, exchange: Exchange) -> Reply:
     await room(call)
     post(
         call,
-        RequestStarted,
+        events.RequestStarted,
         model=model.name,
         provider=provider_of(model),
         sampling=_sampling(exchange.request),
@@ -49,7 +43,14 @@ async def report(proceed: Handler, exchange: Exchange) -> Reply:
         raise
     finally:
         ending = _ending(exchange.reply)
-        post(call, RequestFinished, model=model.name, usage=exchange.usage, error=failure, **ending)
+        post(
+            call,
+            events.RequestFinished,
+            model=model.name,
+            usage=exchange.usage,
+            error=failure,
+            **ending,
+        )
 
 
 def _sampling(request: Request) -> dict[str, Any]:
@@ -91,11 +92,11 @@ def _ending(reply: Reply | None) -> dict[str, Any]:
 async def publish_whole(exchange: Exchange, message: Message) -> None:
     """Give listeners the reasoning and the text that did not stream, in one piece each."""
     streamed = exchange.streamed
-    if "".join(streamed.get(TextDelta, [message.text])) != message.text:
+    if "".join(streamed.get(events.TextDelta, [message.text])) != message.text:
         # A chat template can open a thought in the prompt, and only its closing tag gives it away.
         mistake = ModelError(f"The text that {exchange.model.name} streamed was not its answer.")
-        await publish(exchange.call, Retrying, attempt=1, error=mistake)
+        await publish(exchange.call, events.Retrying, attempt=1, error=mistake)
         streamed = {}
-    for event, text in (ReasoningDelta, message.reasoning), (TextDelta, message.text):
+    for event, text in (events.ReasoningDelta, message.reasoning), (events.TextDelta, message.text):
         if text and event not in streamed:
             await publish(exchange.call, event, text=text)

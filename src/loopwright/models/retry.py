@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from ..core.layers import events
 from ..core.layers.events.channels import publish
-from ..core.values.events import Retrying
 from .base import ModelBase, first_wait_of
 from .errors import ModelError, RefittedError
 from .exchange import Exchange, Handler
@@ -59,4 +59,4 @@ async def announce_retry(
 ) -> None:
     """Tell listeners that attempt `number` failed, and that `model` is next."""
     logger.info("Trying %s in %.1f s, after: %s", model.name, wait, error)
-    await publish(call, Retrying, attempt=number, error=error, wait=wait)
+    await publish(call, events.Retrying, attempt=number, error=error, wait=wait)

@@ -346,7 +346,8 @@ class _Pools:
 for _name in ("encodings.unicode_escape", "anyio._backends._asyncio", "decimal", "uuid"):
     with suppress(ImportError):
         import_module(_name)
-import_module("..core.journal.recorder", __package__)
+for _name in ("..core.journal.recorder", "..core.layers.events.announcements"):
+    import_module(_name, __package__)
 
 _pools = _Pools()
 atexit.register(_pools.close)

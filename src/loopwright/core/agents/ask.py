@@ -21,11 +21,11 @@ from ..journal.record import WORKING, record_of
 from ..journal.timers import Wait, recorded_due
 from ..kernel.call import CURRENT, Call
 from ..kernel.effects import decision, effect
+from ..layers import events
 from ..layers.events.channels import publish
 from ..layers.memory.session import starting_clean
 from ..layers.withholding import IN_CHECK
 from ..values.errors import AnswerError, ConfigError, QuestionExpired
-from ..values.events import QuestionAsked
 from ..values.question import Question
 from ..values.span import Role
 from ..values.text import to_text
@@ -165,7 +165,7 @@ class _Ask(BaseAgent[Any, Any]):
         """Put the question to the call's `human`, or else leave it open in the store."""
         record, human = record_of(call), HUMAN.of(call)
         if human is not None:
-            await publish(call, QuestionAsked, question=question)
+            await publish(call, events.QuestionAsked, question=question)
             # A replay skips the agents that it calls, so they stay out of the run's conversations.
             with starting_clean(call):
                 answer = await self._hear(human, question)
@@ -192,7 +192,7 @@ class _Ask(BaseAgent[Any, Any]):
                 unused = journal.answers.drop_unused(record.parent.key, question.path)
                 journal.idle.refusal = unused or journal.idle.refusal
         await journal.answers.expect(listing)
-        await publish(call, QuestionAsked, question=question, replayed=was_asked)
+        await publish(call, events.QuestionAsked, question=question, replayed=was_asked)
         arrival = partial(journal.answers.arrival, question.id)
         while True:
             await journal.idle.wait(record.activity, [question], until=arrival)

@@ -6,7 +6,7 @@ import math
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
-from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, TypeVarTuple
 
 import anyio
 
@@ -29,7 +29,6 @@ from ..values.assignment import is_same
 from ..values.budget import Budget
 from ..values.client import Client
 from ..values.errors import BudgetExceeded, ConfigError, is_catchable
-from ..values.events import Event
 from ..values.loop_rules import LoopRules, Returns, Revise
 from ..values.result import Result, is_denied
 from ..values.span import OBSERVER, Role
@@ -46,6 +45,9 @@ from .fanout import fan_out, first_success, map_lazily
 from .functions import awaitable
 from .rounds import FIRST_MESSAGE, Rounds, loops_round
 from .unfinished import FlowEnded
+
+if TYPE_CHECKING:
+    from ..values.events import Event
 
 T = TypeVar("T")
 Item = TypeVar("Item")

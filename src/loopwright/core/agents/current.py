@@ -14,13 +14,13 @@ from ..journal.lines import LINE
 from ..journal.record import record_of
 from ..kernel.call import CURRENT, Call
 from ..kernel.idempotency import idempotency_key
+from ..layers import events
 from ..layers.events.channels import CHANNELS, post, publish, room
 from ..runtime.tasks import Droppable, in_event_loop
 from ..runtime.threads import BRIDGE, Bridge, insist_on_finishing
 from ..values import checks
 from ..values.client import Client
 from ..values.errors import BudgetExceeded, ConfigError, LoopwrightError, holder_depth
-from ..values.events import Emitted
 from ..values.snapshot import fingerprint
 from ..workspace import files_of
 from .options import CONTEXT
@@ -81,9 +81,9 @@ class CallInfo:
         if CHANNELS.of(call):
             bridge = BRIDGE.get()
             if bridge is None or in_event_loop():
-                post(call, Emitted, data=data)
+                post(call, events.Emitted, data=data)
             else:
-                bridge.run(lambda: publish(call, Emitted, data=data))
+                bridge.run(lambda: publish(call, events.Emitted, data=data))
         return Droppable(partial(room, call))
 
     def bind(self, function: Callable[P, T]) -> Callable[P, T]:

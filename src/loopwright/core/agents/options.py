@@ -6,7 +6,7 @@ import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import anyio
 
@@ -27,13 +27,15 @@ from ..values import checks
 from ..values.budget import Budget, checked_budget
 from ..values.client import Client
 from ..values.errors import ConfigError
-from ..values.events import Event
 from ..values.question import Question
 from ..values.result import Result
 from ..workspace import files_of
 from ..workspace.settings import Workspace, as_workspace
 from .given_parameters import keep_parameters
 from .stack import compose_layers
+
+if TYPE_CHECKING:
+    from ..values.events import Event
 
 CONTEXT: Key[Any] = Key(None)
 HUMAN: Key[Callable[[Question], Any] | None] = Key(None)

@@ -20,7 +20,8 @@ from ..journal.history import WANTS_HISTORY
 from ..journal.record import record_of
 from ..kernel.call import Call, Lane
 from ..kernel.results import TRIM_ABOVE, trim
-from ..layers.events.channels import CHANNELS, announce_cycle
+from ..layers import events
+from ..layers.events.channels import CHANNELS
 from ..layers.withholding import WITHHELD
 from ..values.assignment import with_messages
 from ..values.drafts import can_be_copied, copy_of
@@ -209,7 +210,7 @@ class Rounds(Generic[Round]):
             else:
                 record.duration = now - self._clock
             if self._is_watched and not (record.interrupted or self._is_withheld):
-                announce_cycle(self._call, record)
+                events.announce_cycle(self._call, record)
         self._spent = spent
         self._clock = now
 

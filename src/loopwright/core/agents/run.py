@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, Generic, Self
+from typing import TYPE_CHECKING, Any, Generic, Self
 from weakref import WeakSet
 
 import anyio.lowlevel
@@ -19,9 +19,11 @@ from ..layers.events.channels import add_channel
 from ..layers.inbox import own_inbox
 from ..runtime.tasks import Droppable, Future, Task, TaskStopped, current_task, has_ended
 from ..values.errors import ConfigError, LoopwrightError
-from ..values.events import Event
 from ..values.result import Out, Result
 from .options import begin_with_options
+
+if TYPE_CHECKING:
+    from ..values.events import Event
 
 logger = logging.getLogger("loopwright")
 BUFFERED_EVENTS = 32

@@ -7,9 +7,10 @@ from functools import partial
 from ..journal import JOURNAL
 from ..kernel.call import Call, run_agent
 from ..kernel.scope import Handler, Layer
+from ..layers import events
 from ..layers.abort import controller_of
 from ..layers.budget import budgeting
-from ..layers.events.channels import CHANNELS, announcing, backpressure
+from ..layers.events.channels import CHANNELS, backpressure
 from ..layers.inbox import INBOX, Inbox
 from ..layers.memory.session import remembering
 from ..workspace import FILES, files_of
@@ -31,7 +32,7 @@ def compose_layers(call: Call) -> None:
         (controller.guarding if controller and is_run else None, False),
         # Before events, so that an event can say whether its call is replayed.
         *_journal_layers(call, inbox if is_run else None),
-        (announcing if watched else None, True),
+        (events.announcing if watched else None, True),
         # Inside events, so that the last one tells of the files, and outside all that may wait.
         *_file_layers(call),
         # Round the budget, so that the turns of a call that ran out of time can be dropped.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
 from ..kernel.call import Call
 from ..layers.budget import METERS, Meter
@@ -17,9 +18,11 @@ from ..values.usage import NOTHING_SPENT, Usage
 from .format.entries import ROOT, Entry, round_of, segment_of, usage_of, usage_to_json
 from .format.shapes import add_shape_and_role, shape_of
 from .idle import Activity
-from .journal import Journal
 from .keys import ChildKeys
 from .order import ChildOrder
+
+if TYPE_CHECKING:
+    from .journal import Journal
 
 
 class Working:

@@ -22,7 +22,7 @@ _LOOK_AT_CLOCK = 10.0  # seconds between the last looks at a wall clock that may
 _TURN_WAIT = 1.0  # the most seconds that an overdue timer waits for those that were due before it
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Wait:
     """So many `seconds`, or else `until` a time in seconds since 1970."""
 

@@ -96,7 +96,7 @@ def _refuse(call: Call, other: Start) -> Any:
     )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Once:
     """How an effect is kept from starting twice. The defaults are those of `at_most_once`.
 

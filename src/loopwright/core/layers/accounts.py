@@ -96,7 +96,7 @@ class Bookkeeper:
 BOOKKEEPER: Key[Bookkeeper | None] = Key(None)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class _Tab:
     """What has been spent under one reservation."""
 

@@ -29,7 +29,7 @@ from .cache import CACHE, Cache, CacheEntry
 RACING: Key[bool] = Key(False)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class SharedReply:
     """One reply, from the moment that a run asks for it."""
 

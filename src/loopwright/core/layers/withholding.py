@@ -9,20 +9,24 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from dataclasses import fields, replace
-from typing import Any, Self
+from functools import cache
+from typing import TYPE_CHECKING, Any, Self
 
 from ..kernel.call import Call, Lane, run_agent
 from ..kernel.scope import Key
-from ..values import events
 from ..values.assignment import is_same
 from ..values.messages import ToolCall
 from ..values.result import Result
 from ..values.traits import Shape
 from ..values.withheld import TakenOut, emptied, empty, without_arguments, without_text
+from . import events
 from .events.channels import filter_events
 from .memory.forks import ConversationFork
 from .memory.session import CONVERSATIONS, conversations_of
 from .memory.unchecked import UncheckedTurns
+
+if TYPE_CHECKING:
+    from ..values.events import Event
 
 Gate = Callable[[str], Awaitable[bool]]
 
@@ -30,12 +34,6 @@ GATES: Key[tuple[Gate, ...]] = Key(())  # that a text must pass to leave before 
 WITHHELD: Key[bool] = Key(False)
 IN_CHECK: Key[bool] = Key(False)  # beneath a check, whose message has not passed yet
 _WRITES: Key[list[Callable[[], object]] | None] = Key(None)  # that wait for the checks
-
-# Any other event, a user's own included, may be nothing but what was said.
-_HEARD = (
-    *(events.CallStarted, events.CallFinished, events.CycleFinished, events.Retrying),
-    *(events.RequestStarted, events.RequestFinished, events.ToolCalled, events.ToolReturned),
-)
 
 
 def once_passed(lane: Lane, write: Callable[[], object]) -> None:
@@ -137,9 +135,18 @@ class Withholding:
             child.error = error
 
 
-def _screened(event: events.Event) -> events.Event | None:
+@cache
+def _heard() -> tuple[type[Event], ...]:
+    """Any other event, a user's own included, may be nothing but what was said."""
+    return (
+        *(events.CallStarted, events.CallFinished, events.CycleFinished, events.Retrying),
+        *(events.RequestStarted, events.RequestFinished, events.ToolCalled, events.ToolReturned),
+    )
+
+
+def _screened(event: Event) -> Event | None:
     """Pass on that things happen, but not what is said. A person must see what they are asked."""
-    if type(event) not in _HEARD:
+    if type(event) not in _heard():
         return event if type(event) is events.QuestionAsked else None
     said = [each.name for each in fields(event) if each.name in _BLANKS]
     return replace(event, **{name: _BLANKS[name](getattr(event, name)) for name in said})

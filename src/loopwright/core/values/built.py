@@ -15,7 +15,7 @@ _READ_ONCE = frozenset(
 )
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Construction:
     """One call of a constructor. For a user's class, `attributes` are those that it left."""
 

@@ -7,14 +7,17 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from inspect import isawaitable
+from typing import TYPE_CHECKING
 
 import anyio
 
 from ...kernel.call import CURRENT
 from ...runtime.tasks import Task
-from ...values.events import Event
 from ...values.text import name_of
 from ...values.warnings import warn
+
+if TYPE_CHECKING:
+    from ...values.events import Event
 
 logger = logging.getLogger("loopwright")
 _GRACE = 1.0  # seconds that a cancelled run gives an async listener to hear the end
