@@ -21,7 +21,7 @@ from loopwright import (
     Verdict,
     current_cycle,
 )
-from loopwright.datasets import evaluate, run_rows
+from loopwright.datasets import evaluate, run_rows, scoring
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel
 from tests.support.trajectories import CALL, itself, script, scripted_loop
@@ -145,6 +145,14 @@ async def test_the_figures_of_a_published_loop():
     assert (paired.wins, paired.losses, paired.ties) == (23, 1, 110)
     assert (f"{paired.p_value:.1e}", paired.difference) == ("3.0e-06", pytest.approx(22 / 134))
     assert round(evaluation["reflect"].what_if(patience=3).mean * 134) == 113
+
+
+async def test_a_draft_is_compared_only_with_those_of_its_hash(monkeypatch):
+    compared, scored, numbers = [], [], count()
+    monkeypatch.setattr(scoring, "is_unchanged", lambda a, b: compared.append(a) or a == b)
+    flow = CycleFlow([lambda _: {"n": next(numbers) % 10}], cycles=20)
+    await evaluate(flow, [{"q": "a"}], scorer=lambda draft, _: scored.append(draft) or 1)
+    assert (len(scored), len(compared)) == (10, 11)
 
 
 async def test_equal_cost_caps_the_dearer_loop():

@@ -42,12 +42,15 @@ def chatting():
     ("module", "measure"),
     [(estimate, "_message_size"), (ceiling, "_message_size"), (caching, "message_to_json")],
 )
+@pytest.mark.parametrize("is_contest", [False, True])
 async def test_a_late_turn_measures_no_more_than_an_early_one(
-    module, measure, monkeypatch, tmp_path
+    module, measure, is_contest, monkeypatch, tmp_path
 ):
     measured, real, counts = [], getattr(module, measure), []
     monkeypatch.setattr(module, measure, lambda each: measured.append(each) or real(each))
     agent, _, memory = chatting()
+    if is_contest:
+        agent = BestOf(agent, 3, judge=len)
     for _ in range(20):
         measured.clear()
         await agent.call("go", memory=memory, cache=Cache(tmp_path), budget=Budget(tokens=10**7))

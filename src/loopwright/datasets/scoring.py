@@ -19,6 +19,7 @@ from ..core.values.drafts import is_unchanged
 from ..core.values.errors import RUN_ERRORS, BudgetExceeded, ConfigError
 from ..core.values.loop_rules import LoopRules
 from ..core.values.result import Result
+from ..core.values.snapshot import SCALARS, fingerprint
 from ..core.values.stops import StoppedBySignal, StoppedByVerdict
 from ..core.values.text import shorten, to_text
 from ..core.values.traits import Shape
@@ -164,7 +165,8 @@ class TrialScoring:
     ) -> None:
         self._score_anew = score
         self._failure_score = failure_score
-        self._known: list[tuple[Any, FileChanges | None, Grade | Exception]] = []
+        # By the output's hash, or a long loop would hash every pair of its drafts.
+        self._known: dict[str, list[tuple[Any, FileChanges | None, Grade | Exception]]] = {}
         self._is_out_of_budget = False
         self._usage = NOTHING_SPENT
 
@@ -236,13 +238,14 @@ class TrialScoring:
         return Scored(outcome.score, rating, usage, outcome.passed)
 
     async def _outcome(self, output: Any, changes: FileChanges | None) -> Grade | Exception:
-        for known, its_changes, outcome in self._known:
+        alike = self._known.setdefault("" if type(output) in SCALARS else fingerprint(output), [])
+        for known, its_changes, outcome in alike:
             if its_changes == changes and is_unchanged(known, output):
                 return outcome
         outcome, usage = await self._score_anew(output, changes)
         self._usage += usage
         self._is_out_of_budget |= isinstance(outcome, BudgetExceeded)
-        self._known.append((output, changes, outcome))
+        alike.append((output, changes, outcome))
         return outcome
 
 

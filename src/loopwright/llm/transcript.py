@@ -14,6 +14,8 @@ from ..core.values.messages import Message
 from ..models.estimate import conversation_tokens
 from ..models.tally import Tallied, Tallies
 
+_RECENT = 64  # transcripts of one conversation: two turns of a wide `BestOf`
+
 
 class MessagesSoFar(Tallied):
     """The messages that a transcript held at one moment. It reads like a list."""
@@ -70,19 +72,34 @@ class Transcript:
         transcript = _released.pop(id(messages), None) or cls(messages)
         if conversation.memory is not None:
             # Or each turn of a chat would measure all that its memory holds.
-            latest = log_of(conversation.memory).contents.measured
-            if not transcript.tallies and conversation.name in latest:
-                transcript._take_tallies(latest[conversation.name])
-            latest[conversation.name] = transcript
+            recent = log_of(conversation.memory).contents.measured.setdefault(conversation.name, [])
+            transcript._go_on_from(recent)
         return transcript
 
-    def _take_tallies(self, other: Transcript) -> None:
-        """Go on from another's totals, if the messages that they cover are the very same."""
+    def _go_on_from(self, recent: list[Transcript]) -> None:
+        """Take the totals of the latest of these that this one continues, and join them.
+
+        That need not be the very latest, which may be a branch that lost.
+        """
+        for index in reversed(range(len(recent))):
+            if recent[index] is self or self._take_tallies(recent[index]):
+                del recent[:index]
+                break
+        if self not in recent:
+            recent.append(self)
+            del recent[:-_RECENT]
+
+    def _take_tallies(self, other: Transcript) -> bool:
+        """Copy another's totals, if it has any and the messages that they cover are these."""
         tallies = other.tallies.copy()
         covered = max((count for count, _ in tallies.values()), default=0)
-        start = self.messages[:covered]
-        if len(start) == covered and all(map(is_, start, other.messages)):
-            self.tallies.update(tallies)
+        if not 0 < covered <= len(self.messages):
+            return False
+        # From the end, where branches differ.
+        if not all(map(is_, self.messages[covered - 1 :: -1], other.messages[covered - 1 :: -1])):
+            return False
+        self.tallies.update(tallies)
+        return True
 
     def release(self) -> tuple[Message, ...]:
         """Return its messages. The call that starts from this very tuple may write on."""

@@ -38,6 +38,8 @@ class Held(NamedTuple):
 
     def is_in(self, value: Any, others: Collection[int] = ()) -> bool:
         """Say whether a value is this work or holds it, outside the values with these ids."""
+        if type(value) is str and type(self.work) is str and self.work.strip() not in value:
+            return False  # the usual answer, which a step may need for each of many drafts
         # A draft such as "4" may stand in the task too, which does not make the task that draft.
         return is_same(value, self.work) or (
             holds(value, self.work, others) and not holds(self.given, self.work)

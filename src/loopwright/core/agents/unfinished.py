@@ -99,10 +99,12 @@ class UnfinishedWork:
         """Mark the result of a flow whose output is, or holds, work that was rejected."""
         result = call.result
         for each in self.held:
+            if each.verdict is None and (result.completed or result.rejected):
+                continue  # it would change nothing, and a map's output is long to search
             if each.work is None or not self._is_in(each, output):
                 continue
             if each.verdict is None:
-                result.rejected |= not result.completed
+                result.rejected = True
             elif not call.has_ending:  # all its steps may be completed
                 result.completed = False
                 result.rejected = True
