@@ -134,7 +134,8 @@ class _Copier:
         copy = self.copy
         if isinstance(value, (list, tuple)):
             return list(value if SCALARS.issuperset(map(type, value)) else map(copy, value))
-        if (names := _fields_of(type(value))) is not None:
+        kind: Any = type(value)
+        if (names := _fields_of(kind)) is not None:
             return self._record(value, names)
         if isinstance(value, Mapping):
             return {_key(copy(key)): copy(item) for key, item in value.items()}
@@ -218,7 +219,7 @@ class _Legible(_Copier):
 def _fields_of(kind: Any) -> list[str] | None:
     """Return the fields of a dataclass, unless it is also something that has a form of its own."""
     own_forms = (Mapping, set, frozenset, BaseException, Enum, bytes, bytearray, type)
-    if not is_dataclass(kind) or issubclass(kind, own_forms):
+    if issubclass(kind, own_forms) or not is_dataclass(kind):
         return None
     return [field.name for field in fields(kind)]
 
