@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+import typing
 
+from loopwright import CallOptions, Event
 from scripts import reference
 
 
@@ -17,14 +19,18 @@ def test_every_public_name_is_explained():
             assert text and not text.startswith(f"{name}("), name
 
 
-def test_a_plain_call_loads_no_events():
+def test_a_plain_call_loads_neither_events_nor_the_journal():
     program = (
         "import sys; from loopwright import CycleFlow, Graph, LLMAgent;"
         "CycleFlow([str]).call_sync(1); print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "loopwright.core.values.result" in loaded
-    assert "loopwright.core.values.events" not in loaded
+    assert not {"loopwright.core.values.events", "loopwright.core.journal.journal"} & {*loaded}
+
+
+def test_the_options_have_types_that_a_program_can_read():
+    assert Event.__name__ in str(typing.get_type_hints(CallOptions)["on_event"])
 
 
 def test_importing_and_running_a_flow_loads_nothing_heavy():

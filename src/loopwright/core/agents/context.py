@@ -6,7 +6,7 @@ import math
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, TypeVarTuple
+from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple
 
 import anyio
 
@@ -18,7 +18,7 @@ from ..journal.set_order import has_loose_order, map_in_recorded_order
 from ..journal.timers import Wait, sleep_in
 from ..kernel.call import DEADLINE, Callee, new_call
 from ..kernel.effects import effect
-from ..layers import budget, hooks
+from ..layers import budget, events, hooks
 from ..layers.events.channels import publish
 from ..layers.forks import Attempt
 from ..layers.inbox import SCREENS, claim_inbox
@@ -45,9 +45,6 @@ from .fanout import fan_out, first_success, map_lazily
 from .functions import awaitable
 from .rounds import FIRST_MESSAGE, Rounds, loops_round
 from .unfinished import FlowEnded
-
-if TYPE_CHECKING:
-    from ..values.events import Event
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -433,7 +430,7 @@ class FlowContext(Cursor):
         """Let the calls beneath this one find `state`, with `current_call().shared(its_class)`."""
         self._call.local = state
 
-    def publish(self, kind: type[Event], /, **fields: Any) -> Awaitable[None]:
+    def publish(self, kind: type[events.Event], /, **fields: Any) -> Awaitable[None]:
         """Send an event of this class from the flow's path, and wait for slow readers."""
         return publish(self._call, kind, **fields)
 

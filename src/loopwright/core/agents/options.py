@@ -6,7 +6,7 @@ import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 
 import anyio
 
@@ -16,6 +16,7 @@ from ..journal.store import STORE, STORED_MESSAGE, Store, checked_store, checked
 from ..kernel.call import Call
 from ..kernel.failure import attach
 from ..kernel.scope import Key
+from ..layers import events
 from ..layers.abort import controller_of
 from ..layers.accounts import BOOKKEEPER, Bookkeeper
 from ..layers.budget import METERS
@@ -34,9 +35,6 @@ from ..workspace.settings import Workspace, as_workspace
 from .given_parameters import keep_parameters
 from .stack import compose_layers
 
-if TYPE_CHECKING:
-    from ..values.events import Event
-
 CONTEXT: Key[Any] = Key(None)
 HUMAN: Key[Callable[[Question], Any] | None] = Key(None)
 
@@ -50,7 +48,7 @@ class ResumeOptions(TypedDict, total=False):
     workspace: Workspace | str | os.PathLike[str] | None
     context: Any
     client: Client | None
-    on_event: Callable[[Event], object] | Sequence[Callable[[Event], object]] | None
+    on_event: Callable[[events.Event], object] | Sequence[Callable[[events.Event], object]] | None
     human: Callable[[Question], Any] | None
     answers: Mapping[str, Any] | None
     retry_failed: bool

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Generic, Self
+from typing import Any, Generic, Self
 from weakref import WeakSet
 
 import anyio.lowlevel
@@ -14,6 +14,7 @@ from ..journal import JOURNAL
 from ..journal.inbox import encode_sent
 from ..kernel.call import Call
 from ..kernel.failure import attach
+from ..layers import events
 from ..layers.abort import own_controller
 from ..layers.events.channels import add_channel
 from ..layers.inbox import own_inbox
@@ -21,9 +22,6 @@ from ..runtime.tasks import Droppable, Future, Task, TaskStopped, current_task, 
 from ..values.errors import ConfigError, LoopwrightError
 from ..values.result import Out, Result
 from .options import begin_with_options
-
-if TYPE_CHECKING:
-    from ..values.events import Event
 
 logger = logging.getLogger("loopwright")
 BUFFERED_EVENTS = 32
@@ -146,7 +144,7 @@ class Run(Generic[Out]):
         await task.wait()
         return self._outcome()
 
-    def __aiter__(self) -> AsyncIterator[Event]:
+    def __aiter__(self) -> AsyncIterator[events.Event]:
         self._started()
         if self._buffer is None:
             raise ConfigError("start() gives no events. Use `async with flow.stream(...) as run`.")
@@ -183,12 +181,12 @@ class _Buffer:
     wants_text = True
 
     def __init__(self) -> None:
-        self.events: deque[Event] = deque()
+        self.events: deque[events.Event] = deque()
         self.ended = False
         self._discarding = False
         self._change: Future[None] | None = None
 
-    def put(self, event: Event) -> None:
+    def put(self, event: events.Event) -> None:
         if not self._discarding:
             self.events.append(event)
             self._wake()
@@ -201,7 +199,7 @@ class _Buffer:
         while self.is_full:
             await self.changed()
 
-    def take(self) -> Event:
+    def take(self) -> events.Event:
         if len(self.events) <= BUFFERED_EVENTS // 2:
             self._wake()
         return self.events.popleft()
@@ -244,7 +242,7 @@ class _Reader:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Event:
+    async def __anext__(self) -> events.Event:
         self._taker = current_task()
         await anyio.lowlevel.checkpoint_if_cancelled()
         while not self._buffer.events:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
-from numbers import Real
+from numbers import Complex, Number, Real
 from typing import TYPE_CHECKING, Any
 
 from .assignment import is_same
@@ -64,7 +63,9 @@ def judgement_in(reply: Any) -> Verdict | float | None:
         return reply
     if isinstance(reply, bool):
         return Verdict(reply)
-    return float(reply) if isinstance(reply, Real | Decimal) else None
+    # Asked without importing `decimal`, which most programs never need.
+    is_decimal = isinstance(reply, Number) and not isinstance(reply, Complex)
+    return float(reply) if is_decimal or isinstance(reply, Real) else None
 
 
 def drafts_of(result: Result[Any]) -> tuple[Draft, ...]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -101,6 +100,8 @@ def refuse_mistyped_protection(workspace: Workspace) -> None:
         top, *rest = _parts_of(pattern) or ["**"]
         if any(fnmatchcase(name, top) for name in names) or top == "**":
             continue
+        from difflib import get_close_matches
+
         meant = ["/".join([near, *rest]) for near in get_close_matches(top, names, cutoff=0.8)]
         if rest and top == workspace.path.name:
             meant.append("/".join(rest))
