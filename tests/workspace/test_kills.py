@@ -78,7 +78,9 @@ def kill(repo, when, store=None):
 
 
 @pytest.mark.parametrize("ender", ["an abort", "a supervisor"])
-async def test_a_killed_run_that_is_given_up_leaves_its_best_draft(repo, store, monkeypatch, ender):
+async def test_a_killed_run_that_is_given_up_leaves_its_best_draft(
+    repo, store, monkeypatch, caplog, ender
+):
     kill(repo, "in a step", store)
     if ender == "an abort":
         await store.abort("job")
@@ -88,6 +90,7 @@ async def test_a_killed_run_that_is_given_up_leaves_its_best_draft(repo, store, 
     result = await read_result("job", store=store)
     assert (texts(repo), result.output) == (BEST, "wrote 1")
     assert result.changes.files == ("by 1", "code")
+    assert "changes to 'by 2', 'by 3', 'code' were taken back" in caplog.text
 
 
 async def test_the_next_call_cleans_up_and_keeps_what_a_person_has_done_since(repo, monkeypatch):

@@ -9,6 +9,7 @@ for someone else's.
 from __future__ import annotations
 
 import json
+import logging
 import os
 import time
 from collections.abc import Collection, Iterator
@@ -17,11 +18,14 @@ from pathlib import Path
 from threading import Event, Lock, Thread
 from typing import Any
 
+from ..values.changes import some_of
 from .folder import Folder
 from .locks import open_store, try_turn
 from .others import OthersWork, Writes
 from .snapshots import END, Snapshot, SnapshotStore, parents_of
 from .tree import WorkingTree
+
+logger = logging.getLogger("loopwright")
 
 _BEAT = 1.0
 _AFTER_LAST_BEAT = 3.0  # seconds in which a killed call may still have written
@@ -75,14 +79,14 @@ class KillNote:
                 self._path.unlink(missing_ok=True)
 
 
-def clean_up_after_kill(store: SnapshotStore, others: OthersWork, reported: str = "") -> None:
+def clean_up_after_kill(store: SnapshotStore, others: OthersWork, reported: str = "") -> list[str]:
     """If the folder's last call was killed, end it as an abort would have. It needs the turn.
 
-    `others` is told what this displaces. `reported` is the draft by the run's journal, which may
-    be a moment behind the note.
+    Returns the files that this displaces, and tells `others`. `reported` is the draft by the run's
+    journal, which may be a moment behind the note.
     """
     if not (note := _read(store)):
-        return
+        return []
     draft = Snapshot.parse(reported or note["draft"])
     seen = Snapshot.parse(note["seen"])
     killed = store.kill_note.stat().st_mtime + _AFTER_LAST_BEAT
@@ -102,14 +106,16 @@ def clean_up_after_kill(store: SnapshotStore, others: OthersWork, reported: str 
     left, _ = during.laid_over(draft)
     wanted, _ = store.merge(seen, store.apply(seen, found, seen, only=later), left)
 
+    displaced = store.changed_paths(found, wanted)
     if wanted != found:
         store.keep(found, "left by a kill")
-        others.note_displaced(found, store.changed_paths(found, wanted))
+        others.note_displaced(found, displaced)
         store.keep(wanted, END)
         folder.check_out(wanted)
     if note["run"]:
         (store.home / note["run"]).write_text(left.id)
     store.kill_note.unlink()
+    return displaced
 
 
 def clean_up_after_run(path: Path, run: str, reported: str) -> None:
@@ -120,7 +126,13 @@ def clean_up_after_run(path: Path, run: str, reported: str) -> None:
         with store.explaining(), ExitStack() as held:
             open_store(store, held, Event())
             if try_turn(store, held) and _read(store).get("run") == run:
-                clean_up_after_kill(store, OthersWork(store), reported)
+                if taken_back := clean_up_after_kill(store, OthersWork(store), reported):
+                    logger.warning(
+                        "A killed run's changes to %s were taken back. If any are yours, "
+                        "`loopwright snapshots %s` has them.",
+                        some_of(taken_back),
+                        path,
+                    )
                 return
         time.sleep(0.05)
 
