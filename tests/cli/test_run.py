@@ -186,4 +186,6 @@ def test_help_loads_nothing_heavy():
     loaded = {row.rpartition("|")[2].strip() for row in ended.stderr.splitlines()}
     assert "click" in loaded
     assert not loaded & {"litellm", "openai", "pydantic", "rich", "psycopg", "temporalio"}
+    assert not any(name.startswith("loopwright.datasets") for name in loaded)
     assert "Exit codes" in ended.stdout
+    assert "\n  eval        Score flows" in ended.stdout

@@ -27,33 +27,33 @@ from .parameters import add_parameter_options
 
 __all__ = ["main"]
 
-# Each command's module and function. Only the one that runs is imported.
-_HOMES = {
-    "abort": "steer.abort",
-    "answer": "operate.answer",
-    "batch": "batch.batch",
-    "draw": "inspect.draw",
-    "eval": "evaluate.evaluate",
-    "fork": "run.fork",
-    "parameters": "parameters.parameters",
-    "prune": "operate.prune",
-    "questions": "operate.questions",
-    "resume": "run.resume",
-    "run": "run.run",
-    "runs": "operate.runs",
-    "send": "steer.send",
-    "serve": "serve.serve",
-    "show": "inspect.show",
-    "snapshots": "snapshots.snapshots",
-    "tune": "tune.tune",
-    "ui": "ui.ui",
-    "worker": "worker.worker",
+# Each command's module and function, and its line in the list. Only the one that runs is imported.
+_COMMANDS = {
+    "abort": ("steer.abort", "End a stored run for good, even one that is at work."),
+    "answer": ("operate.answer", "Answer a question."),
+    "batch": ("batch.batch", "Run a flow on each row of a CSV, TSV, Excel or JSON file."),
+    "draw": ("inspect.draw", "Print a flow or graph as a Mermaid diagram."),
+    "eval": ("evaluate.evaluate", "Score flows on the same rows, and compare them."),
+    "fork": ("run.fork", "Go on from a point of a stored run, as a new run."),
+    "parameters": ("parameters.parameters", "Print a flow's prompts, models and settings as TOML."),
+    "prune": ("operate.prune", "Remove old runs, conversations and cycles for good."),
+    "questions": ("operate.questions", "List the questions that runs wait on, oldest first."),
+    "resume": ("run.resume", "Continue a stored run from where it stopped."),
+    "run": ("run.run", "Run a flow on a message, and print its output."),
+    "runs": ("operate.runs", "List the runs in a store, newest first."),
+    "send": ("steer.send", "Send a message to a stored run that is at work or paused."),
+    "serve": ("serve.serve", "Serve a flow over AG-UI or MCP."),
+    "show": ("inspect.show", "Describe a stored run, or write its report."),
+    "snapshots": ("snapshots.snapshots", "List a workspace's saved versions, or bring one back."),
+    "tune": ("tune.tune", "Search for a better or a cheaper flow, and test the winner."),
+    "ui": ("ui.ui", "Watch, inspect, approve and fork stored runs in a browser."),
+    "worker": ("worker.worker", "Keep the stored runs of these flows going."),
 }
 
 
 @cache
 def _load(name: str) -> click.Command:
-    module, function = _HOMES[name].split(".")
+    module, function = _COMMANDS[name][0].split(".")
     command: click.Command = getattr(import_module(f".commands.{module}", __name__), function)
     add_parameter_options(command)
     return command
@@ -61,11 +61,15 @@ def _load(name: str) -> click.Command:
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(_HOMES)
+        return sorted(_COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         # For an unknown name, all of them: click suggests the nearest of those that it holds.
-        for name in [cmd_name] if cmd_name in _HOMES else _HOMES:
+        for name in [cmd_name] if cmd_name in _COMMANDS else _COMMANDS:
             self.add_command(_load(name))
         return super().get_command(ctx, cmd_name)
 

@@ -17,7 +17,6 @@ import click
 from ...core.agents.base import BaseAgent
 from ...core.agents.given_parameters import as_started, given_to
 from ...core.journal.answers import RUN_AGAIN
-from ...core.journal.forks import fork_points, fork_run
 from ...core.journal.format.entries import HEADER
 from ...core.journal.store import STORED_MESSAGE
 from ...core.journal.stored import find_entry
@@ -173,6 +172,8 @@ def fork(
     target: str, before: str | None, new_id: str | None, repeat_effects: bool, **settings: Any
 ) -> None:
     """Go on from a point of a stored run, as a new run. --set changes the flow."""
+    from ...core.journal.forks import fork_points, fork_run  # which loads the recorder
+
     location, run_id = settings["store"], settings["run_id"]
     stored_run(location, run_id, steps=False)  # which explains an unknown id
     if before is None:
