@@ -5,13 +5,14 @@ import contextvars
 import threading
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 
 import anyio
 import pytest
 
 from loopwright import Flow, Paused, ReplayError, StoreError, as_agent, ask, current_call
-from loopwright.core.journal import keys
+from loopwright.core.journal import keys, runs
 
 pytestmark = pytest.mark.anyio
 USERS = ["ann", "bob", "cyd"]
@@ -265,3 +266,127 @@ async def test_the_applications_task_factory_is_used_and_put_back(run, anyio_bac
         assert ("sleep" in made, loop.get_task_factory()) == (True, factory)
     finally:
         loop.set_task_factory(None)
+
+
+@on_asyncio
+async def test_a_factory_that_wraps_ours_in_one_run_changes_no_later_run(run, anyio_backend):
+    loop = asyncio.get_running_loop()
+    vouchers = Vouchers()
+    flow = as_agent(lambda _: in_a_group(vouchers.serve), name="all", blocking=False)
+
+    async def start_tracing(_):
+        found = loop.get_task_factory()
+        loop.set_task_factory(lambda *given, **options: found(*given, **options))
+
+    try:
+        await as_agent(start_tracing).call(None, store=run["store"])
+        vouchers.expect(*USERS)
+        await flow.call(None, **run)
+    finally:
+        loop.set_task_factory(None)
+    vouchers.expect(*USERS[::-1])
+    await flow.call(None, **run)
+    assert vouchers.served == {"ann": 1, "bob": 2, "cyd": 3}
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_trio_keeps_no_instrument_of_ours(run, anyio_backend):
+    import trio
+
+    await as_agent(str).call(0, **run)
+    with pytest.raises(KeyError):
+        trio.lowlevel.remove_instrument(runs._TASKS)
+
+
+@pytest.mark.parametrize("has_context", [False, True])
+async def test_a_pool_whose_jobs_make_equal_calls_is_refused_in_the_first_run(has_context, run):
+    new_code = Vouchers().new_code
+    jobs = deque("abcdef")
+
+    async def worker(_):
+        while jobs:
+            user = jobs.popleft()
+            await new_code.call("voucher", **({"context": user} if has_context else {}))
+
+    with pytest.raises(StoreError, match="as the workers of a pool would"):
+        await as_agent(lambda _: in_a_group(worker), blocking=False).call(None, **run)
+
+
+async def test_tasks_that_each_keep_to_one_user_may_repeat_a_call(run):
+    new_code = Vouchers().new_code
+    served = []
+
+    async def serve(user):
+        served[-1][user] = [(await new_code.call("v", context=user)).output for _ in range(2)]
+
+    for _ in range(2):
+        served.append({})
+        await as_agent(lambda _: in_a_group(serve), name="all", blocking=False).call(None, **run)
+    assert served[0] == served[1]
+
+
+@pytest.mark.parametrize("is_too_slow", [False, True])
+async def test_a_slow_task_keeps_its_result_or_fails_the_run(is_too_slow, run, monkeypatch):
+    monkeypatch.setattr(keys, "_SHORT_PATIENCE", 0)
+    monkeypatch.setattr(keys, "PATIENCE", 0.02 if is_too_slow else 60)
+    vouchers = Vouchers()
+    ann_has_come = anyio.Event()
+
+    async def serve(user):
+        await vouchers.new_code.call(user)  # so that each looks like a worker
+        if vouchers.order:
+            await vouchers.serve(user)
+            return
+        if user == "bob":
+            await ann_has_come.wait()
+            await anyio.sleep(0.05)
+            while is_too_slow and not vouchers.served:
+                await anyio.sleep(0.001)
+        ann_has_come.set()
+        vouchers.served[user] = (await vouchers.new_code.call("voucher")).output
+
+    flow = as_agent(lambda _: in_a_group(serve), name="all", blocking=False)
+    await cut_off_after_bob(vouchers, flow, run)
+    bobs = vouchers.served["bob"]
+    vouchers.expect()
+    if is_too_slow:
+        with pytest.raises(ReplayError, match="another task was given that result"):
+            await flow.call(None, **run)
+    else:
+        await flow.call(None, **run)
+        assert vouchers.served["bob"] == bobs
+
+
+async def test_the_result_of_a_task_that_is_yet_to_start_goes_to_no_other(run, monkeypatch):
+    monkeypatch.setattr(keys, "PATIENCE", 0.02)
+    vouchers = Vouchers()
+
+    @as_agent
+    async def flow(_):
+        async with anyio.create_task_group() as tasks:
+            for user in USERS:
+                tasks.start_soon(vouchers.serve, user)
+                while vouchers.order[0] == "ann" and not vouchers.served:
+                    await anyio.sleep(0.001)
+
+    await cut_off_after_bob(vouchers, flow, run)
+    vouchers.expect(*USERS)
+    with pytest.raises(ReplayError, match="the task that made it has not come"):
+        await flow.call(None, **run)
+    assert not vouchers.served
+
+
+async def test_tasks_keep_their_results_when_their_starter_is_renamed(run, monkeypatch):
+    monkeypatch.setattr(keys, "_SHORT_PATIENCE", 0)
+    vouchers = Vouchers()
+
+    async def renamed(serve):
+        async with anyio.create_task_group() as tasks:
+            for user in USERS:
+                tasks.start_soon(serve, user)
+
+    for start, order in (in_a_group, USERS), (renamed, USERS[::-1]):
+        vouchers.expect(*order)
+        work = partial(start, vouchers.serve)
+        await as_agent(lambda _, work=work: work(), name="all", blocking=False).call(None, **run)
+        assert vouchers.served == {"ann": 1, "bob": 2, "cyd": 3}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from heapq import heappop, heappush
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import anyio.lowlevel
 
@@ -14,7 +14,7 @@ from ..values.cached import cached_property
 from ..values.errors import ReplayError, StoreError
 from ..values.snapshot import SCALARS, fingerprint, identity
 from .idle import Activity
-from .lines import LINE, Line
+from .lines import LINE, Line, without_names, without_numbers
 
 if TYPE_CHECKING:
     from .journal import Journal
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # How many seconds a call waits for another task to claim an equal one that is recorded.
 PATIENCE = 10.0
-_SHORT_PATIENCE = 0.5
+_SHORT_PATIENCE = 0.5  # once jobs have been seen to change hands, or in a call that has finished
 _MARK = "#task"
 _UNKNOWN = "?"  # the origin of a task whose start was not seen
 _ADD_AN_ID = "Add something plain to the message, such as an id, or use a MapFlow."
@@ -90,6 +90,11 @@ class TaskKeys:
     jobs to other workers next time, so a recorded child is only reserved for that line. Another
     that makes an equal call waits to see. If the first comes for it, the two are different calls.
     If the first does something else, the job has changed hands.
+
+    The first may also do nothing, as an idle worker does, or have gone with a change of code. Where
+    one of those is likely, the child goes to the other after a wait, and the run fails if its line
+    does come. Any other wait ends in a refusal. A pool whose jobs make equal calls would defeat all
+    this, since each worker finds a child of its own. So that is refused in the first run.
     """
 
     def __init__(self, record: CallRecord, keys: ChildKeys) -> None:
@@ -102,11 +107,16 @@ class TaskKeys:
         self._by_origin: dict[tuple[str, str], list[str]] = {}  # the same, by name and origin
         self._loading = Semaphore(1)
         self._lines: dict[str, Line] = {}  # in a resume, who has had each origin
-        self._is_patient = True
+        self._ways: set[str] = set()  # in a resume, the origins of new lines, without numbers
+        self._given_away: set[tuple[str, str]] = set()  # by name, and origin without names
+        self._is_patient = True  # until a wait has been in vain
         self._jobs_change_hands = False
         self._queue: list[tuple[int, int, str, Line, list[str | None]]] = []  # a heap
         self._lookalikes: dict[tuple[str, str], Line] = {}  # by name and origin
-        self._first: dict[str, tuple[Line, str, Any]] = {}  # the line, identity and message
+        # By name: a line, its message's identity, and the message, lest another get its address.
+        self._first: dict[str, tuple[Line, str, Any]] = {}
+        self._callers: dict[str, int | None] = {}  # by name, its line's serial; `None` if several
+        self._jobs: set[str] = set()  # the names that a line may have called for another job
 
     def unclaimed(self, segment: str) -> dict[str, str]:
         return self._recorded.get(segment.rpartition("-")[0], {})
@@ -119,6 +129,8 @@ class TaskKeys:
         """Return the line of a task that the code in progress is starting."""
         line = self.current_line().start(how)
         self._note_origin(line)
+        if self._journal.lease.epoch > 1:
+            self._ways.add(without_numbers(line.origin))
         return line
 
     def _note_origin(self, line: Line) -> None:
@@ -138,12 +150,14 @@ class TaskKeys:
         self._note_origin(line)
         await self._load(name)
         await self._refuse_if_mistakable(call, name, line)
+        if self._given_away and (name, without_names(line.origin)) in self._given_away:
+            self._cannot_tell(call, "it came so late that another task was given that result")
         if task is self._record.task or line.has_called:
             segment = self._take(name, line)
         else:
             segment = await self._in_order_of_start(call, name, line)
         segment = segment or await self._after_its_owner(call, name, line)
-        line.note_call(call.agent.name, name, segment)
+        line.note_call(call, name, segment)
         self._note_origin(line)
         return segment
 
@@ -176,10 +190,9 @@ class TaskKeys:
                 return segment
         segment, origin = next(iter(recorded.items()))
         owner = self._lines.get(origin)
-        if owner is not None and (owner.has_ended or owner.has_turned_from(origin, name)):
-            self._jobs_change_hands = True
-        elif self._is_patient:
+        if owner is None or not (owner.has_ended or owner.has_turned_from(origin, name)):
             return None
+        self._jobs_change_hands = True
         del recorded[segment]
         return segment
 
@@ -205,28 +218,46 @@ class TaskKeys:
         try:
             while (segment := self._take(name, line)) is None:
                 waited = anyio.current_time() - since
-                self._stop_waiting_if_due(call, name, line, waited)
+                if segment := self._take_if_due(call, name, line, waited):
+                    break
                 await anyio.sleep(min(0.001 + waited, 0.1))
         finally:
             activity.leave()
         return segment
 
-    def _stop_waiting_if_due(self, call: Call, name: str, line: Line, waited: float) -> None:
-        # A pool's owner may stand idle for good, and nothing is new in a call that has finished.
+    def _take_if_due(self, call: Call, name: str, line: Line, waited: float) -> str | None:
+        """Return a segment whose line has not come for it, or refuse, once the wait is over."""
+        recorded = self._recorded[name]
+        segment, origin = next(iter(recorded.items()))
         is_pool = self._jobs_change_hands or line.is_worker(call.agent.name, name)
-        is_sure = is_pool or self._record.has_ended
-        if waited < (_SHORT_PATIENCE if is_sure else PATIENCE):
-            return
-        # An owner that was never started has been lost to a change of code.
-        if not is_sure and next(iter(self._recorded[name].values())) in self._lines:
-            self._journal.fail(
-                ReplayError(
-                    f"{call.path!r} cannot tell whether an equal call in run "
-                    f"{self._journal.run_id!r} was its own: the task that made it has not come "
-                    f"to it within {PATIENCE:g} seconds. Resume again. {_ADD_AN_ID}"
-                )
-            )
+        is_new_code = origin not in self._lines and without_numbers(origin) not in self._ways
+        has_ended = self._record.has_ended  # so that none of its calls is new
+        may_take = is_pool or is_new_code or has_ended
+        patience = _SHORT_PATIENCE if self._jobs_change_hands or has_ended else PATIENCE
+        if waited < patience and (self._is_patient or not may_take):
+            return None
+        if not may_take:
+            self._cannot_tell(call, f"the task that made it has not come in {PATIENCE:g} seconds")
         self._is_patient = False
+        if is_new_code:  # a function that was renamed still starts its tasks in the same order
+            mine = without_names(line.origin)
+            alike = [each for each, its in recorded.items() if without_names(its) == mine]
+            if alike:
+                del recorded[alike[0]]
+                return alike[0]
+            if len(set(recorded.values())) > 1 and not is_pool:
+                self._cannot_tell(call, "the tasks that made such calls were started by other code")
+        self._given_away.add((name, without_names(origin)))
+        del recorded[segment]
+        return segment
+
+    def _cannot_tell(self, call: Call, why: str) -> NoReturn:
+        self._journal.fail(
+            ReplayError(
+                f"{call.path!r} cannot tell whether an equal call in run {self._journal.run_id!r} "
+                f"was its own: {why}. Resume again, with the code that began the run. {_ADD_AN_ID}"
+            )
+        )
 
     async def _refuse_if_mistakable(self, call: Call, name: str, line: Line) -> None:
         """Refuse calls with one hash, from lines that a replay could not tell apart."""
@@ -243,8 +274,17 @@ class TaskKeys:
             other, its, _ = self._first.setdefault(name, (line, mine, call.message))
             if other is not line and its != mine:
                 self._refuse(call, "tasks with messages that the journal cannot tell apart")
+        if self._callers.setdefault(name, line.serial) != line.serial:
+            self._callers[name] = None
+        if line.may_be_at_another_job(call, name):
+            self._jobs.add(name)
+        if name in self._jobs and self._callers[name] is None and not self._recorded.get(name):
+            # Again, an earlier release has let such a call through.
+            following = f"{self._record.key}/{name}-{self._keys.counts.get(name, 0) + 1}"
+            if not await self._journal.peek(following):
+                self._refuse(call, "tasks that repeat it, as the workers of a pool would")
 
-    def _refuse(self, call: Call, callers: str) -> None:
+    def _refuse(self, call: Call, callers: str) -> NoReturn:
         self._journal.fail(
             StoreError(
                 f"{call.path!r} is called from several {callers}, so a resume could swap their "

@@ -7,6 +7,7 @@ started with `gather`". That cannot be seen once the task runs, so it is noted a
 
 from __future__ import annotations
 
+import re
 from contextvars import ContextVar
 from itertools import count
 from types import FrameType
@@ -14,9 +15,12 @@ from typing import Any
 from weakref import ref
 
 from ..kernel.call import Call
+from ..layers.memory.forks import is_same_context
 from ..runtime.tasks import has_ended
 
 _EVENT_LOOPS = ("asyncio", "anyio", "trio", "uvloop")
+_NAMES = re.compile(r"/[^ /]+ [a-z_]* (?=\d)")  # as `way_of_starting` gives them
+_NUMBERS = re.compile(r" \d+\b")
 _serials = count()
 
 
@@ -35,6 +39,7 @@ class Line:
     may_have_twins = False  # other lines of the same origin
     has_returned = False  # for a thread's
     _task: ref[Any] | None = None
+    _previous: tuple[Call, str] | None = None  # its latest call, with that one's hash
     _started: dict[str, int] | None = None  # how many lines, by what started them
 
     def __init__(self, call: Call | None, origin: str, starter: Line | None = None) -> None:
@@ -82,22 +87,44 @@ class Line:
         """Say whether it has sent this agent another message, as a loop over jobs would."""
         return self._sent.get(agent, name) != name
 
-    def note_call(self, agent: str, name: str, segment: str) -> None:
+    def may_be_at_another_job(self, call: Call, name: str) -> bool:
+        """Say whether its previous call, by which this one is known, says nothing of whose it is.
+
+        That is so if it was for another `context=` or, with none, if it was this very call.
+        """
+        if self._previous is None or self.may_have_twins:
+            return False
+        previous, its_name = self._previous
+        if (context := previous.options.get("context")) is not None:
+            return not is_same_context(context, call.options.get("context", context))
+        return its_name == name and previous.result.completed  # or this is only another try
+
+    def note_call(self, call: Call, name: str, segment: str) -> None:
         if self._starter is None:  # it is the same line in every run, and needs no more
             return
         self.origin = segment
         self.has_called = True
         self.wanted = ""
         self._started = None
+        self._previous = call, name
+        # Its starters have sent it too: a worker may make each call in a task, as `wait_for` does.
         line = self
-        while (
-            line._starter is not None
-        ):  # a worker may make each call in a task, as `wait_for` does
-            line._sent.setdefault(agent, name)
+        while line._starter is not None:
+            line._sent.setdefault(call.agent.name, name)
             line = line._starter
 
 
 LINE: ContextVar[Line | None] = ContextVar("loopwright.line", default=None)
+
+
+def without_names(origin: str) -> str:
+    """Return "/2" for "/serve_all gather 2", which a new name for that function leaves as it is."""
+    return _NAMES.sub("/", origin)
+
+
+def without_numbers(origin: str) -> str:
+    """Return what the origins of all the tasks that are started in one way have in common."""
+    return _NUMBERS.sub("", origin)
 
 
 def way_of_starting(frame: FrameType | None) -> str | None:

@@ -1,11 +1,18 @@
-"""Giving each new task a value of its own, at the moment that it is started."""
+"""Giving each new task a value of its own, at the moment that it is started.
+
+Only trio's instruments and asyncio's task factory see that moment. The loop is the application's,
+so the invariant is that its own factory still makes every task, and that nothing of ours is at work
+once the last user has left. If the application has wrapped our factory meanwhile, as tracers do,
+ours cannot be taken out again, and only passes its calls on.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from types import CellType, FrameType
@@ -29,14 +36,30 @@ class TaskStarts(Generic[T]):
     ) -> None:
         self.variable = variable
         self.value_for = value_for
+        self._trio_users: Counter[object] = Counter()  # by the token of the loop
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Do so on this event loop, for the length of a `with` block."""
+        trio = running_trio()
+        return self._on_trio(trio.lowlevel) if trio else self._on_asyncio()
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Do so on this event loop. An asyncio loop gets its own task factory back afterwards."""
-        if trio := running_trio():
-            trio.lowlevel.add_instrument(self)
+    def _on_trio(self, lowlevel: Any) -> Iterator[None]:
+        token = lowlevel.current_trio_token()
+        lowlevel.add_instrument(self)
+        self._trio_users[token] += 1
+        try:
             yield
-            return
+        finally:
+            self._trio_users[token] -= 1
+            if not self._trio_users[token]:
+                del self._trio_users[token]
+                # trio drops an instrument that raises, and a dropped coroutine may be in no loop.
+                with suppress(KeyError, RuntimeError):
+                    lowlevel.remove_instrument(self)
+
+    @contextmanager
+    def _on_asyncio(self) -> Iterator[None]:
         loop = asyncio.get_running_loop()
         found = loop.get_task_factory()
         factory = found if isinstance(found, _Factory) else _Factory(self, found)
@@ -72,8 +95,8 @@ class _Factory:
 
     def _start(self, create: Callable[..., Any], coroutine: Any, **options: Any) -> Any:
         # A context that is handed in is not copied, and is not ours to change.
-        has_context = options.get("context") is not None
-        value = None if has_context else self._starts.value_for(_frame_outside())
+        is_wanted = self.users and options.get("context") is None
+        value = self._starts.value_for(_frame_outside()) if is_wanted else None
         if value is None:
             return create(coroutine, **options)
         token = self._starts.variable.set(value)
