@@ -103,6 +103,8 @@ async def test_by_default_a_signal_that_is_meant_ends_the_loop():
         "Done. Let me know if you need more.",
         "DONE. This version resolves the rounding bug.",
         "It wasn't ready before, and now it is. Done.",
+        "<think>Does it need a date? No, it has one.</think>\n\ndone",
+        "Done. I see no inconsistencies.",
     ]
     assert [reply for reply in replies if not await ends(reply)] == []
 
@@ -129,6 +131,9 @@ async def test_by_default_a_signal_that_is_not_meant_is_feedback():
         "It is too soon to stop.",
         "Done. It fixes the first bug but adds another.",
         "Done, thanks for the edits. Two typos remain.",
+        "<think>It reads well. Done.</think>\n\nA good title would help.",
+        "DONE. The second figure is unsupported.",
+        "DONE. I cannot accept the omission.",
     ]
     assert [reply for reply in replies if await ends(reply)] == []
 

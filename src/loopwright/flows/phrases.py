@@ -36,6 +36,8 @@ _CLAUSE_END = re.compile(
 )
 _CHEER = re.compile(r"[\u2705\u2714\U0001f389\U0001f44d\U0001f680]")  # ends the clause before it
 _CODE = re.compile(r"```.*?```", re.DOTALL)
+# A server with no parser for a model's reasoning leaves it at the start of the reply.
+_THOUGHT = re.compile(r"\A\s*<(think|thinking)>.*?</\1>", re.DOTALL)
 _WORD = re.compile(r"[^\W_]+(?:'[^\W_]+)?")
 
 # Rule 1: the words that may stand before and after the signal in its clause.
@@ -141,10 +143,12 @@ _FAULT = (
     r"misleading invented worse fail\w* reject\w* contradict\w* lack\w* need\w* requir\w* "
     r"remain\w* changes? edits? revisions? fix(?:es)? corrections? improvements? objections?"
 )
+# Only "no" just before one of these clears it: "I cannot accept the omission" still objects.
+_DEFECT = r"unsupported unverified inconsisten\w+ inaccurac\w+ ambigu\w+ omissions? discrepanc\w+"
 _OBJECTION = re.compile(
     _any(
-        rf"{_FAULT} but however though although except yet still too only apart_from aside_from "
-        r"other_than unfortunately should must could next instead please todo "
+        rf"{_FAULT} {_DEFECT} but however though although except yet still too only apart_from "
+        r"aside_from other_than unfortunately should must could next instead please todo "
         r"aber mais pero sauf но"
     )
     + f"|{_NOT}|但"
@@ -160,6 +164,7 @@ _ALL_CLEAR = re.compile(
     rf"|{_any(_FAULT)}(?: (?!not|must|should|be|to)\w+){{0,5}} "
     + _any("fixed addressed resolved corrected gone met applied")
     + rf"|{_any(_FAULT)}\W+(?:none\b|\[\])"
+    + rf"|\bno {_any(_DEFECT)}"
     + rf'|"{_ANY_FAULT}": ?(?:""|null\b|\[\])'
     + rf"|\bthank(?:s| you) for (?:the|your|these|those) {_any('changes edits fix(?:es)?')}"
     # A fault that is told of as past: "fixes the error", "no longer fails", "was not ready".
@@ -201,7 +206,7 @@ _WRONG = re.compile(
 
 def read(reply: str, signal: str) -> Reading:
     """Say how a reply uses a signal, which is given in lower case."""
-    reply = reply.replace("\u2019", "'")
+    reply = _said(reply)
     text = reply.casefold()
     if _WORD.search(prose := _CODE.sub("\n", text)):  # a shell's loop ends in "done" too
         text = prose
@@ -221,7 +226,7 @@ def read(reply: str, signal: str) -> Reading:
 
 def rejects(reply: str, signal: str) -> bool:
     """Say whether a reply calls the work wrong or denies the signal, which is more than advice."""
-    text = reply.replace("\u2019", "'").casefold()
+    text = _said(reply).casefold()
     for found in _whole_words(signal).finditer(text):
         before = text[max(found.start() - _NEAR, 0) : found.start()]
         clause = _CLAUSE_END.split(_SENTENCE_END.split(before)[-1])[-1]
@@ -241,6 +246,11 @@ def is_taken_back(before: str, signal: str, after: str) -> bool:
 def ends_in_a_letter(signal: str) -> bool:
     """Whether no letter may follow the signal. One may follow "APPROVED:" or a bare symbol."""
     return any(map(str.isalnum, signal)) and signal[-1] not in ":.!,;\u3002\uff01\uff1a"
+
+
+def _said(reply: str) -> str:
+    """Return a reply without its reasoning, which weighs both verdicts and states neither."""
+    return _THOUGHT.sub("", reply).replace("\u2019", "'")
 
 
 def _whole_words(signal: str) -> re.Pattern[str]:
