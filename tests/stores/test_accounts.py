@@ -18,6 +18,7 @@ from loopwright import (
     Usage,
     as_agent,
     ask,
+    supervise,
 )
 from loopwright.core.values.amounts import Amounts
 from loopwright.testing import ScriptedModel
@@ -73,6 +74,20 @@ async def test_a_refused_run_goes_on_under_another_account(store):
     second = await flow.resume("r", store=store, budget=Budget(requests=2, account="feb"))
     assert (first.usage.requests, second.usage.requests) == (2, 4)
     assert [(await store.spending(month)).requests for month in ("jan", "feb")] == [2, 2]
+
+
+@pytest.mark.parametrize("how", ["resume", "submit_resume", "fork"])
+@pytest.mark.parametrize(("new", "spent"), [(Budget(seconds=600), 2), (Budget(requests=3), 3)])
+async def test_a_new_budget_does_not_take_a_run_off_its_account(store, how, new, spent):
+    model = ScriptedModel(lambda _: "hello")
+    flow = CycleFlow([LLMAgent(model=model, name="chat")], cycles=9)
+    await flow.call("hi", store=store, run_id="r", budget=Budget(requests=2, account="acme"))
+    if how == "fork":
+        await flow.fork("r", store=store, before="cycle 2", budget=new)
+    else:
+        await getattr(flow, how)("r", store=store, budget=new)
+        await supervise([flow], store=store, once=True)
+    assert len(model.requests) == (await store.spending("acme")).requests == spent
 
 
 async def test_nested_budgets_charge_one_account_once(store):

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -91,6 +91,20 @@ def checked_run_id(run_id: Any) -> str:
     if not isinstance(run_id, str) or not run_id.strip():
         raise ConfigError(f'run_id must be some text, such as "job-42", not {run_id!r}.')
     return run_id
+
+
+def store_budget(header: Entry, budget: Budget) -> Budget:
+    """Put a new budget in a run's header, and return it as it then holds.
+
+    A run leaves its account only for another, and keeps the account's caps that are not given anew.
+    Otherwise a resume with more seconds would spend a tenant's money uncapped and uncounted.
+    """
+    old = header.get("budget", {})
+    if old.get("account") and budget.account is None:
+        names = ("account", "usd", "tokens", "requests")
+        budget = replace(budget, **{name: getattr(budget, name) or old[name] for name in names})
+    header["budget"] = asdict(budget)
+    return budget
 
 
 def new_header(flow: str, message: Any, hint: Any) -> tuple[Entry, Any]:
@@ -240,7 +254,7 @@ async def _open(
     if call.traits.hides_message:
         header["hides_message"] = True
     if "budget" in options:
-        header["budget"] = asdict(options["budget"])
+        options["budget"] = store_budget(header, options["budget"])
     elif "budget" in header:  # a resume days later must not lose the cap
         options["budget"] = Budget(**header["budget"])
     settle_client(call, header)

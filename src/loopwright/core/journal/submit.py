@@ -18,7 +18,7 @@ from ..values.snapshot import fingerprint
 from .answers import offers
 from .format.entries import HEADER, OUTCOME, Entry, dump
 from .notices import notices_of
-from .runs import checked_run_id, claim, give_back, new_header
+from .runs import checked_run_id, claim, give_back, new_header, store_budget
 from .store import Store, checked_store, checked_tags
 from .stored import find_entry
 from .unchecked import message_hash
@@ -144,8 +144,6 @@ async def make_due(
     parameters: Mapping[str, Any] | None = None,
 ) -> None:
     """Have a supervisor resume a run that nobody is running, with any new budget and parameters."""
-    changes: dict[str, Any] = {"budget": asdict(budget)} if budget else {}
-    changes |= {"parameters": dict(parameters)} if parameters else {}
     lease = await claim(checked_store(store), checked_run_id(run_id), None)
     is_due = False
     try:
@@ -163,7 +161,11 @@ async def make_due(
                     "and with a larger budget."
                 )
         header.pop("setbacks", None)  # someone has looked at it, so it starts with a clean record
-        await store.append(lease, [(HEADER, dump(header | changes))])
+        if budget:
+            store_budget(header, budget)
+        if parameters:
+            header["parameters"] = dict(parameters)
+        await store.append(lease, [(HEADER, dump(header))])
         is_due = True
     finally:
         if is_due:
@@ -190,8 +192,11 @@ async def hand_in(
         found = await offers(store, run_id, answers or {}, were_in_time=were_in_time)
         entries = [(f"?{question_id}", dump(offer)) for question_id, offer in found.items()]
         if (budget or lifts_budget) and (header := await find_entry(store, run_id, HEADER)):
-            header.pop("budget", None)
-            entries.append((HEADER, dump(header | ({"budget": asdict(budget)} if budget else {}))))
+            if lifts_budget:
+                header.pop("budget", None)
+            if budget:
+                store_budget(header, budget)
+            entries.append((HEADER, dump(header)))
         await store.append(lease, entries)
     finally:
         await uninterrupted(lambda: give_back(store, lease))
