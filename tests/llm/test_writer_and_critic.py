@@ -17,6 +17,7 @@ from loopwright import (
     Image,
     InvalidOutputError,
     LLMAgent,
+    MapFlow,
     Panel,
     Verdict,
     Writer,
@@ -82,6 +83,50 @@ async def test_a_writer_keeps_the_task_with_no_observer_and_in_an_inner_loop():
         "<task>\ntask\n</task>\n\n<draft>\none\n</draft>\n\nAgain.",
         "<task>\ntask\n\nA\n</task>\n\n<draft>\nthree\n</draft>\n\nAgain.",
     ]
+
+
+@pytest.mark.parametrize("observer", [None, lambda _: Verdict(False)])
+@pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.parametrize("stored", [False, True])
+async def test_a_loop_with_its_own_task_is_not_sent_an_outer_loops_last_output(
+    observer, guarded, stored, tmp_path
+):
+    def poll(_):
+        return [f"{customer} {current_cycle().number}" for customer in ("ann", "bob")]
+
+    model = ScriptedModel(lambda request: f"note on {request.messages[0].text}")
+    refine = CycleFlow([Writer(model=model)], observer=lambda _: Verdict(True), cycles=2)
+    step = Guard(refine, input=str.strip) if guarded else refine
+    monitor = CycleFlow([poll, MapFlow(step)], observer=observer, cycles=2)
+    result = await monitor.call("watch", store=SQLiteStore(tmp_path / "db") if stored else None)
+    assert sorted(sent(model)) == ["ann 1", "ann 2", "bob 1", "bob 2"]
+    assert result.output == ["note on ann 2", "note on bob 2"]
+
+
+async def test_an_outer_judges_feedback_reaches_an_inner_loop_past_a_step_that_drops_it():
+    model = ScriptedModel(["one", "two"])
+    inner = CycleFlow([Writer(model=model, revise_prompt="Again.")])
+    await CycleFlow([lambda _: "notes", inner], observer=says("A", "done"), cycles=2).call("task")
+    assert sent(model)[1] == REVISION.format("one", "A") + "<message>\nnotes\n</message>\n\nAgain."
+
+
+async def test_an_inner_loop_revises_the_draft_that_an_outer_loop_hands_it():
+    model = ScriptedModel(["one", "two"])
+    inner = CycleFlow([Writer(model=model, revise_prompt="Again.")])
+    await CycleFlow([inner], cycles=2).call("task")
+    assert sent(model)[1] == "<task>\ntask\n</task>\n\n<draft>\none\n</draft>\n\nAgain."
+
+
+async def test_what_is_sent_to_an_outer_loop_reaches_an_inner_loops_new_work():
+    def steer(output):
+        if current_cycle().number == 1:
+            run.send("In French.")
+
+    model = ScriptedModel(lambda _: "note")
+    steps = [lambda _: "incident", CycleFlow([Writer(model=model)])]
+    async with CycleFlow(steps, cycles=2).hook(after_cycle=steer).start("watch") as run:
+        await run.result()
+    assert sent(model) == ["incident", "incident\n\nIn French."]
 
 
 async def test_a_writer_has_tools_typed_output_and_the_pictures_of_its_task():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import dropwhile
+from itertools import takewhile
 from typing import Any
 
 from ..core.agents.current_cycle import surroundings
@@ -76,9 +76,13 @@ def in_words(message: Any) -> Any:
 
 def revision_request(message: Any, prompt: str, flows: list[Assignment]) -> Message:
     """Return the task, the draft and the feedback, or only the message in a first cycle."""
-    flows = list(dropwhile(lambda flow: not flow.is_revising, flows))
+    inner = list(takewhile(lambda flow: not flow.is_revising, flows))
+    flows = flows[len(inner) :]
     if not flows:
         return as_message(message)
+    if any(_starts_new_work(flow, flows[0]) for flow in inner):
+        sent = [each for flow in flows for each in flow.sent]
+        return joined(message, *sent) if sent else as_message(message)
     task = whole_task(flows)
     draft = flows[0].draft
     feedback = flows[0].feedback
@@ -93,6 +97,17 @@ def revision_request(message: Any, prompt: str, flows: list[Assignment]) -> Mess
     if not any(is_same(message, known) for known in (*task, draft, feedback)):
         pieces.append(marked("message", message))
     return joined(*pieces, prompt)
+
+
+def _starts_new_work(flow: Assignment, outer: Assignment) -> bool:
+    """Say whether a loop in its first cycle has a task of its own, and no part in a revision.
+
+    A loop that only repeats, as one that polls does, has its last output for a draft. That is
+    other work, perhaps another customer's. A judge's feedback must reach the writer, though,
+    whatever the steps between them have made of it.
+    """
+    has_feedback = outer.is_judged and not is_blank(content_of(outer.feedback))
+    return flow.is_loop and not has_feedback and not outer.is_to_revise(flow.task)
 
 
 def lacks_what_to_revise(message: Any, told: str) -> bool:

@@ -49,6 +49,10 @@ class Assignment:
         is_sent = self.is_revising and self.is_judged
         return is_sent and any(is_same(message, each) for each in (feedback, *parts))
 
+    def is_to_revise(self, message: Any) -> bool:
+        """Say whether `message` is what this loop hands on for revising: feedback, or the draft."""
+        return self.is_feedback(message) or (self.is_revising and is_same(message, self.draft))
+
 
 class CheckedInput:
     """Marks a flow that checks its agent's message. Its agent must not read an outer task."""
@@ -62,10 +66,7 @@ def whole_task(flows: Sequence[Assignment]) -> list[Any]:
     """
     tasks: list[Any] = []
     for index, flow in enumerate(flows):
-        is_revision = any(
-            outer.is_feedback(flow.task) or (outer.is_revising and is_same(flow.task, outer.draft))
-            for outer in flows[index + 1 :]
-        )
+        is_revision = any(outer.is_to_revise(flow.task) for outer in flows[index + 1 :])
         if flow.is_loop or not is_revision:
             tasks = [flow.task, *(task for task in tasks if not is_same(task, flow.task))]
         if flow.is_loop and not is_revision:
