@@ -143,7 +143,9 @@ def test_litellm_is_quiet_offline_leaves_the_process_alone_and_survives_a_fork(f
     code = """
         import threading, trio, warnings, weakref
         from loopwright import ConfigError, LLMAgent
+        from loopwright.core.runtime.background import start_in_background
         from loopwright.models import LiteLLMModel, ModelError
+        from loopwright.models.background import inside
 
         root, importers = logging.getLogger(), set()
         root.setLevel("INFO")
@@ -191,13 +193,30 @@ def test_litellm_is_quiet_offline_leaves_the_process_alone_and_survives_a_fork(f
 
         warnings.filterwarnings("ignore", ".*multi-threaded")  # what Python says of any fork
         gc.freeze()  # or each exit spends seconds collecting litellm
+
+        async def leave_a_callback_waiting():
+            from litellm.litellm_core_utils.logging_worker import GLOBAL_LOGGING_WORKER
+
+            inside.set(True)
+            GLOBAL_LOGGING_WORKER.ensure_initialized_and_enqueue(callback())
+            meeting.wait()
+            meeting.wait()
+
+        async def callback():
+            if os.getpid() != parent:
+                print("a child ran its parent's callback")
+
+        parent, meeting = os.getpid(), threading.Barrier(2)
         for child_asks in True, False:
+            start_in_background(leave_a_callback_waiting)
+            meeting.wait()
             if not (child := os.fork()):
                 # A child's copies of its parent's connections are not its own to close.
                 warnings.simplefilter("ignore", ResourceWarning)
                 if child_asks:
                     agent.call_sync("Hi")
                 sys.exit()
+            meeting.wait()
             assert os.waitpid(child, 0)[1] == 0
             agent.call_sync("Hi")
     """

@@ -9,6 +9,7 @@ A function that stands in for one of litellm's passes on any arguments, since re
 
 from __future__ import annotations
 
+import atexit
 import gc
 import logging
 import os
@@ -255,7 +256,15 @@ def _silence_logs() -> None:
 def _separate_callbacks() -> None:
     """Give our loop its own callback worker: the global one can serve only one loop at a time."""
     module = import_module("litellm.litellm_core_utils.logging_worker")
-    ours = _divert(module.GLOBAL_LOGGING_WORKER, "ensure_initialized_and_enqueue")
+    shared = module.GLOBAL_LOGGING_WORKER
+
+    def new_worker() -> Any:
+        worker = type(shared)()
+        # Or a forked process would run, at its exit, the callbacks that its parent has yet to.
+        os.register_at_fork(after_in_child=partial(atexit.unregister, worker._flush_on_exit))
+        return worker
+
+    ours = _divert(shared, new_worker, "ensure_initialized_and_enqueue")
     background.close_at_exit(lambda: ours().flush())
 
 
@@ -263,7 +272,7 @@ def _separate_clients(litellm: Any) -> None:
     """Keep our connections out of the cache that litellm and the application close at will."""
     shared = litellm.in_memory_llm_clients_cache
     close_cached = litellm.close_litellm_async_clients
-    ours = _divert(shared, "get_cache", "set_cache")
+    ours = _divert(shared, type(shared), "get_cache", "set_cache")
 
     async def close() -> None:
         theirs = shared.cache_dict
@@ -276,13 +285,13 @@ def _separate_clients(litellm: Any) -> None:
     background.close_at_exit(close)
 
 
-def _divert(shared: Any, *methods: str) -> Callable[[], Any]:
+def _divert(shared: Any, make: Callable[[], Any], *methods: str) -> Callable[[], Any]:
     """Send our requests' calls on `shared` to a twin, and return a way to get that twin."""
-    twins = {os.getpid(): type(shared)()}  # a fork must leave its parent's alone
+    twins = {os.getpid(): make()}  # a fork must leave its parent's alone
 
     def ours() -> Any:
         if os.getpid() not in twins:
-            twins.setdefault(os.getpid(), type(shared)())
+            twins.setdefault(os.getpid(), make())
             stop_at_exit()
         return twins[os.getpid()]
 
