@@ -95,6 +95,24 @@ def test_a_resume_in_code_without_the_parameters_is_refused(paused_with_set):
     assert asyncio.run(flow.replace({"loop.cycles": 3}).resume("r", **options)).output == "yes!!!"
 
 
+FAILING = """
+def page(url):
+    raise ConnectionError(f"no answer from {url}") from TimeoutError("too slow")
+"""
+
+
+def test_a_worker_shows_a_failure_without_the_librarys_frames(spawn, folder, monkeypatch):
+    monkeypatch.delenv("TEMPORAL_ADDRESS", raising=False)
+    (folder / "failing.py").write_text(FAILING, encoding="utf-8")
+    page = as_agent(runpy.run_path("failing.py")["page"])
+    asyncio.run(page.submit("https://pager.test/?token=hunter2hunter2", store=SQLiteStore("db")))
+    err = spawn("worker", "failing.py:page", "--store", "db", "--once").stderr.read()
+    [frame] = [line for line in err.splitlines() if line.startswith("  File ")]
+    assert frame.endswith('failing.py", line 3, in page')
+    assert "TimeoutError: too slow" in err and "in step page" in err
+    assert "no answer from" in err and "hunter2" not in err
+
+
 def test_a_supervising_worker_hands_its_runs_on_when_it_is_stopped(spawn, monkeypatch):
     monkeypatch.delenv("TEMPORAL_ADDRESS", raising=False)
     store = SQLiteStore("runs.db")

@@ -6,11 +6,13 @@ import json
 import logging
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
+from ..core.values.redaction import redact
 from ..core.values.warnings import LoopwrightWarning
 from ..observe.formatting import escape_controls
 
@@ -76,5 +78,18 @@ def _plain_warnings() -> Iterator[None]:
 
 class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if not logging.getLogger().handlers:  # or the application shows them itself
-            print(escape_controls(f"Warning: {self.format(record)}"), file=sys.stderr)
+        if logging.getLogger().handlers:  # the application shows them itself
+            return
+        text = f"Warning: {record.getMessage()}"
+        if record.exc_info and (error := record.exc_info[1]) is not None:
+            text += "\n" + redact(_short_traceback(error))
+        print(escape_controls(text), file=sys.stderr)
+
+
+def _short_traceback(error: BaseException) -> str:
+    """Return an error with its causes and notes, without the library's frames above the step."""
+    from .loading import user_frames
+
+    shown = traceback.TracebackException.from_exception(error)
+    shown.stack = traceback.StackSummary.from_list(user_frames(error))
+    return "".join(shown.format()).rstrip("\n")
