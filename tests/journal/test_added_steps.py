@@ -9,6 +9,7 @@ import pytest
 from loopwright import (
     BroadcastFlow,
     CycleFlow,
+    Flow,
     LLMAgent,
     Memory,
     Paused,
@@ -189,3 +190,20 @@ async def test_the_error_for_another_change_gives_a_way_on(monitor, run):
         await loop(monitor.step("page")).call(0, **run)
     await monitor.go_on(loop(after=[monitor.step("page")]))
     assert monitor.seen["page"] == [4, 5]
+
+
+async def test_a_loop_of_ones_own_can_gain_a_step(monitor, between_deploys):
+    class Forever(Flow):
+        async def orchestrate(self, context, message):
+            rounds = context.rounds("round", steps=self.parts)
+            message = await rounds.resume(message)
+            for each in rounds:
+                for step in rounds.steps:
+                    message = (await each.step(step, message)).output
+                rounds.record(message)
+                await rounds.checkpoint(message)
+
+    await monitor.go_on(Forever([monitor.step("probe"), monitor.check]))
+    await between_deploys()
+    await monitor.go_on(Forever([monitor.step("page"), monitor.step("probe"), monitor.check]))
+    assert monitor.seen == {"probe": [1, 2, 3, 4, 5, 6], "page": [4, 5, 6]}

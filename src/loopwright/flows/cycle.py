@@ -7,7 +7,7 @@ Each cycle writes a draft, has it reviewed, and asks the rules whether to go on.
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from inspect import isawaitable
 from typing import Any, Literal, Self, TypedDict, Unpack, overload
 
@@ -178,7 +178,7 @@ class CycleFlow(Flow[In, Out]):
         # A call that has finished replays all its cycles, even if the rules would now stop sooner:
         # later steps have already acted on the draft that it returned.
         limit = max(self._rules.cycles, _recorded_cycles(context))
-        rounds = context.rounds("cycle", limit, task=message, **self._settings)
+        rounds = context.rounds("cycle", limit, task=message, steps=self._steps, **self._settings)
         try:
             await self._go_round(context, rounds, message)
         except Exception as error:
@@ -193,7 +193,7 @@ class CycleFlow(Flow[In, Out]):
         is_reviewed = self._is_checked or self._has_cycle_hooks
         may_stop_early = is_reviewed or self._rules.patience is not None
         # Each half has the budget's deadline, so that a finished draft survives it.
-        write = context.timed(self._write_on_resume if context.is_resumed else self._write)
+        write = context.timed(self._write)
         review = context.timed(self._review)
         message = await rounds.resume(message)
         for cycle in rounds:
@@ -212,19 +212,12 @@ class CycleFlow(Flow[In, Out]):
             if rounds.has_checkpoints:
                 await rounds.checkpoint(message)
 
-    async def _write_on_resume(
-        self, cycle: FlowContext, rounds: Rounds, message: Any
-    ) -> CycleRecord:
-        return await self._write(cycle, rounds, message, await cycle.steps_to_take(self._steps))
-
-    async def _write(
-        self, cycle: FlowContext, rounds: Rounds, message: Any, steps: Sequence[AgentLike] = ()
-    ) -> CycleRecord:
+    async def _write(self, cycle: FlowContext, rounds: Rounds, message: Any) -> CycleRecord:
         """Run the steps, and record their draft."""
         if self._has_cycle_hooks:
             message = await cycle.alter("alter_message_before_cycle", message)
             await cycle.notify("before_cycle", message)
-        for step in steps or self._steps:
+        for step in rounds.steps:
             result = await cycle.step(step, message)
             message = result.output
         if message is None and not result.completed:  # cut short, so the last draft stands

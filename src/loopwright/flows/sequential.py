@@ -71,8 +71,7 @@ class SequentialFlow(Flow[In, Out]):
         self.keep_going = keep_going
 
     async def orchestrate(self, context: FlowContext, message: Any) -> Any:
-        steps = await context.steps_to_take(self.parts) if context.is_resumed else self.parts
-        for step in steps:
+        for step in await context.steps_to_take(self.parts):
             result = await context.step(step, message, keep_going=self.keep_going)
             if not result.completed and is_denied(result):
                 return result

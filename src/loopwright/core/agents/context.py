@@ -37,7 +37,7 @@ from ..values.times import seconds_in
 from ..values.traits import Shape
 from ..values.withheld import TakenOut
 from ..workspace import files_of
-from .base import AgentLike
+from .base import AgentLike, BaseAgent
 from .branches import Branch
 from .current_cycle import notes_round, replace_tasks
 from .cursor import Cursor
@@ -198,6 +198,7 @@ class FlowContext(Cursor):
         limit: float = math.inf,
         *,
         task: Any = FIRST_MESSAGE,
+        steps: Sequence[BaseAgent[Any, Any]] = (),
         patience: int | None = None,
         returns: Returns = "steps",
         revise: Revise = "latest",
@@ -207,6 +208,7 @@ class FlowContext(Cursor):
         Args:
             task: What a `Writer`, a `Critic` and `current_cycle()` take for the loop's task. By
                 default it is the message of the first step.
+            steps: What each round begins with, if a deploy may add some. Run `rounds.steps`.
             patience: As for `CycleFlow`, once the flow asks `stop_reason()`.
             returns: Likewise, once it returns `finish()`.
             revise: Likewise.
@@ -214,7 +216,9 @@ class FlowContext(Cursor):
         rules = LoopRules(limit, patience, returns, revise)
         if not self.number:
             self._call.span.infer_shape(Shape.LOOP)
-        return self._loop(label, rules, task)
+        rounds = self._loop(label, rules, task)
+        rounds.steps = steps
+        return rounds
 
     async def parallel(
         self,
@@ -448,21 +452,17 @@ class FlowContext(Cursor):
         return self._call.result
 
     async def steps_to_take(self, steps: Sequence[Step]) -> Sequence[Step]:
-        """Return those of a list of steps that this context should run, one after another.
+        """Return those of its steps that a flow with no rounds should run, one after another.
 
-        That is all, except in a round that a stored run began before a deploy added some.
+        That is all, except in a call that a loop made before a deploy added some.
         """
-        if (record := record_of(self._call)) is None or self._index or self._lane is not self._call:
+        if self._call.recorder is None or not self._call.recorder.replaying:
             return steps
-        from ..journal.added_steps import steps_to_take
+        if self.number or self._index or (record := record_of(self._call)) is None:
+            return steps
+        from ..journal.added_steps import steps_of_call
 
-        return await steps_to_take(record, self._outer, self.number, steps)
-
-    @property
-    def is_resumed(self) -> bool:
-        """Whether all that this call has done so far came from an earlier run's journal."""
-        recorder = self._call.recorder
-        return recorder is not None and recorder.replaying
+        return await steps_of_call(record, steps)
 
     @property
     def is_replay(self) -> bool:

@@ -8,7 +8,7 @@ It holds the state and asks `LoopRules` what follows from it. This is the part t
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from time import perf_counter
@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from typing_extensions import TypeVar
 
 from ..journal.history import WANTS_HISTORY
-from ..journal.record import record_of
+from ..journal.record import CallRecord, record_of
 from ..kernel.call import Call, Lane
 from ..kernel.results import TRIM_ABOVE, trim
 from ..layers import events
@@ -44,6 +44,7 @@ from .unfinished import UnfinishedWork
 if TYPE_CHECKING:
     from ..journal.loop_checkpoints import LoopCheckpoints
     from ..workspace.tree import WorkingTree
+    from .base import BaseAgent
 
 Round = TypeVar("Round", covariant=True, default=Any)
 
@@ -61,6 +62,8 @@ class Rounds(Generic[Round]):
     Attributes:
         rules: The loop's settings.
         state: All that it carries from one round to the next.
+        steps: Those of the loop's `steps` that this round runs: in an old one, not those that a
+            deploy has added since. `resume` and `checkpoint` look that up.
         draft: The latest draft itself, and not a copy.
         has_draft: Whether any cycle has given one.
         can_go_on: Whether the loop has a round left, and has not been told to stop.
@@ -69,10 +72,10 @@ class Rounds(Generic[Round]):
 
     # Every cycle reads most of these, which is fastest from slots.
     __slots__ = (
-        *("rules", "state", "draft", "has_draft", "can_go_on", "has_checkpoints"),
+        *("rules", "state", "steps", "draft", "has_draft", "can_go_on", "has_checkpoints"),
         # Where it runs
         *("_lane", "_call", "_payer", "_outer", "_open_round", "_unfinished", "_files"),
-        *("_is_the_flows_own", "_is_resumed", "_is_withheld", "_is_watched"),
+        *("_is_the_flows_own", "_is_resumed", "_is_withheld", "_is_watched", "_all_steps"),
         # What it keeps
         *("_keeps_all", "_uses_best", "_kept", "_checkpoints", "_has_resumed", "_start"),
         # The round in progress
@@ -92,6 +95,8 @@ class Rounds(Generic[Round]):
     ) -> None:
         self.rules = rules
         self.state = LoopState(task)
+        self.steps: Sequence[BaseAgent[Any, Any]] = ()
+        self._all_steps: Sequence[BaseAgent[Any, Any]] = ()  # while old rounds may lack some
         self.draft: Any = None
         self.has_draft = False
         self.can_go_on = rules.cycles > 0
@@ -307,8 +312,28 @@ class Rounds(Generic[Round]):
                 "before `for round in rounds`."
             )
         self._has_resumed = True
-        if (record := record_of(self._call)) is None or not self._can_be_saved:
+        if (record := record_of(self._call)) is None:
             return carried
+        if self._can_be_saved:
+            carried = await self._skip_saved_rounds(record, carried)
+        if self.steps and self._is_resumed and self._lane is self._call:
+            self._all_steps = self.steps
+            self.has_checkpoints = True
+            await self._look_up_steps()
+        return carried
+
+    async def _look_up_steps(self) -> None:
+        """Set `steps` for the next round."""
+        from ..journal.added_steps import steps_of_round
+
+        record = record_of(self._call)
+        assert record is not None
+        number = self.state.number + 1
+        self.steps = await steps_of_round(record, self._outer, number, self._all_steps)
+        if record.has_new_rounds:
+            self._all_steps = ()
+
+    async def _skip_saved_rounds(self, record: CallRecord, carried: Any) -> Any:
         from ..journal.loop_checkpoints import LoopCheckpoints
 
         self.has_checkpoints = True
@@ -340,6 +365,8 @@ class Rounds(Generic[Round]):
                 "`for round in rounds`, write `carried = await rounds.resume(carried)`."
             )
         state = self.state
+        if self._all_steps and state.number < self.rules.cycles:
+            await self._look_up_steps()
         if self._checkpoints is None or not self._checkpoints.is_due(state.number):
             return
         # Rejected work is known by its identity, which no store keeps.

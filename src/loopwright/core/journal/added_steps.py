@@ -35,43 +35,43 @@ def _refuse_unless_gained(record: CallRecord, why: str, call: Call) -> None:
         journal.broken = journal.broken or journal.replay_error(call, why)
 
 
-async def steps_to_take(
+async def steps_of_call(record: CallRecord, steps: Sequence[Step]) -> Sequence[Step]:
+    """Return the steps for a replayed call of a sequence."""
+    if not is_in_loop(record.call):
+        return steps
+    entries = await _begun_if_fewer(record, partial(_key, record, (), 0), len(steps))
+    if entries is None:
+        return steps
+    if entries and _is_completed(record):
+        return _matching(record, steps, _names_of(entries), and_the_rest=False)
+    return _matching(record, steps, _names_that_stand(entries), and_the_rest=True)
+
+
+async def steps_of_round(
     record: CallRecord, outer: tuple[Place, ...], number: int, steps: Sequence[Step]
 ) -> Sequence[Step]:
-    """Return the steps for the round with this number or, if that is 0, for the flow itself."""
-    if record.has_new_rounds or not (number or is_in_loop(record.call)):
+    """Return the steps for the round with this number, in a loop that is being replayed."""
+    if record.has_new_rounds:
         return steps
     journal = record.journal
-
-    def key(number: int, index: int) -> str:
-        return f"{record.key}/{segment_of(*outer, ('', number, index))}"
-
-    bodies: list[str] = []
-    while (body := await journal.look(key(number, len(bodies)))) is not None:
-        bodies.append(body)
-    if len(bodies) >= len(steps):
+    key = partial(_key, record, outer)
+    if (entries := await _begun_if_fewer(record, partial(key, number), len(steps))) is None:
         return steps
-    entries = [load(journal.run_id, key(number, 0), body) for body in bodies]
-    names = [entry["name"] for entry in entries]
-    ending = record.entry or {}
-    is_whole = ending.get("state") == "ended" and ending.get("completed", True)
-    if number and not is_whole:
-        is_judged = await journal.look(key(number, OBSERVER)) is not None
-        is_whole = is_judged or await journal.look(key(number + 1, 0)) is not None
-    if is_whole and entries:
-        return _matching(record, steps, names, and_the_rest=False)
-
-    has_failed = bool(entries) and is_replaceable(entries[-1]) and "error" in entries[-1]
-    if has_failed:  # a fix may put any step in its place
-        names.pop()
-    if not number:
-        return _matching(record, steps, names, and_the_rest=True)
+    is_over = (
+        _is_completed(record)
+        or await journal.look(key(number, OBSERVER)) is not None
+        or await journal.look(key(number + 1, 0)) is not None
+    )
+    if entries and is_over:
+        return _matching(record, steps, _names_of(entries), and_the_rest=False)
 
     # The round in progress keeps the steps of the one before, unless a marker has others.
     record.has_new_rounds = not entries
+    names = _names_that_stand(entries)
     marker_key = f"{key(number, 0)}#steps"
     marker = await journal.peek(marker_key)
     before = marker["names"] if marker else await _names(journal.peek, partial(key, number - 1))
+    has_failed = len(names) < len(entries)
     if entries and not has_failed and number > 1 and before[: len(names)] == names:
         taken = _matching(record, steps, before, and_the_rest=False)
     else:
@@ -79,6 +79,38 @@ async def steps_to_take(
     if number > 1 and (names := [step.name for step in taken]) != before:
         journal.note(marker_key, {"names": names})
     return taken
+
+
+def _key(record: CallRecord, outer: tuple[Place, ...], number: int, index: int) -> str:
+    return f"{record.key}/{segment_of(*outer, ('', number, index))}"
+
+
+async def _begun_if_fewer(
+    record: CallRecord, key: Callable[[int], str], count: int
+) -> list[Entry] | None:
+    """Return the entries of the steps that have begun, unless there are `count` of them."""
+    journal = record.journal
+    bodies: list[str] = []
+    while (body := await journal.look(key(len(bodies)))) is not None:
+        bodies.append(body)
+    if len(bodies) >= count:  # as in nearly every replay, which then need not parse them twice
+        return None
+    return [load(journal.run_id, key(index), body) for index, body in enumerate(bodies)]
+
+
+def _is_completed(record: CallRecord) -> bool:
+    ending = record.entry or {}
+    return bool(ending.get("state") == "ended" and ending.get("completed", True))
+
+
+def _names_of(entries: list[Entry]) -> list[str]:
+    return [entry["name"] for entry in entries]
+
+
+def _names_that_stand(entries: list[Entry]) -> list[str]:
+    """Leave out a step that has failed the run, since a fix may put any other in its place."""
+    has_failed = bool(entries) and is_replaceable(entries[-1]) and "error" in entries[-1]
+    return _names_of(entries[:-1] if has_failed else entries)
 
 
 async def _names(
