@@ -38,6 +38,7 @@ from loopwright import (
 )
 from loopwright.stores import fork_points, read_run
 from loopwright.testing import ScriptedModel
+from tests.support.journals import Dying
 
 pytestmark = pytest.mark.anyio
 ON_BOTH_STORES = True
@@ -389,3 +390,19 @@ async def test_a_run_that_fails_after_it_was_emptied_resumes_from_its_seal(store
     assert (await flow.resume("run", store=store)).output == "fine 1"
     assert [each.message.text for each in await memory.transcript()] == ["card [card]", "fine 1"]
     assert len(model.requests) == 1
+
+
+@pytest.mark.parametrize("writes", range(3, 12))
+async def test_no_card_outlasts_a_run_that_was_killed_at_any_write(writes, store, run):
+    flow = CycleFlow([Guard(tidy, input=hide)], observer=reject, cycles=2)
+    with suppress(StoreError):
+        await flow.call(f"card {MINE}", store=Dying(store, writes), run_id="run")
+    assert (await flow.call(f"card {MINE}", **run)).cycles == 2
+    assert MINE not in repr(await store.read("run"))
+
+
+async def test_an_inner_guard_that_only_adds_to_its_message_costs_no_steps(run):
+    inner = Guard(tidy, input=lambda text: f"{text}!")
+    flow = CycleFlow([Guard(inner, output=hide)], cycles=2)
+    for _ in range(2):
+        assert len((await flow.call("Hello", **run)).steps) == 2

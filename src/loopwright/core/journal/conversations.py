@@ -33,8 +33,7 @@ def memory_of_run(
         return given
     if header["memory"] is not None:
         return stored_memory(journal.store, header["memory"])
-    may_do_more = journal.retry_failed or "budget" in call.options
-    if journal.lease.before.status != "finished" or may_do_more:
+    if journal.may_do_work(call):
         _refuse_missing_memory(journal.run_id, header)
     return Memory()  # a mere replay needs only the journal's copy
 
@@ -144,7 +143,7 @@ class RecordedMemories:
 
     def used_earlier(self) -> list[Memory]:
         journal = self._journal
-        if journal.lease.before.status == "finished" and not journal.changed:  # a mere replay
+        if journal.is_mere_replay:
             return []
         found = (find_memory(each, journal.store) for each in journal.own_memories.values())
         return [memory for memory in found if memory is not None]

@@ -22,7 +22,7 @@ from .format.entries import HEADER, OUTCOME, ROOT, Entry, dump, load, places_of
 from .format.shapes import shape_of
 from .journal import FORMAT, checked_header
 from .notices import notices_of
-from .reader import each_page
+from .reader import all_rows
 from .runs import checked_run_id, claim, give_back
 from .store import Row, Store, checked_store
 from .unchecked import SEAL, keys_above
@@ -145,7 +145,7 @@ async def fork_points(run_id: str, *, store: Store) -> list[str]:
     Raises `UnknownRunError`.
     """
     await checked_store(store).run(checked_run_id(run_id))
-    return list(_Calls(run_id, await _all_rows(store, run_id)).points)
+    return list(_Calls(run_id, await all_rows(store, run_id)).points)
 
 
 async def fork_run(
@@ -166,7 +166,7 @@ async def fork_run(
     new_id = os.urandom(12).hex() if new_id is None else checked_run_id(new_id)
     if not isinstance(before, str):
         raise ConfigError(f'before must be a point, such as before="cycle 3", not {before!r}.')
-    rows = await _all_rows(store, run_id)
+    rows = await all_rows(store, run_id)
     calls = _Calls(run_id, rows)
     point = calls.find(run_id, before)
     cut = _first_row(rows, calls.points[point], is_round=point in calls.rounds)
@@ -191,12 +191,6 @@ async def fork_run(
     finally:
         await uninterrupted(lambda: give_back(store, lease))
     return new_id
-
-
-async def _all_rows(store: Store, run_id: str) -> list[Row]:
-    rows: list[Row] = []
-    await each_page(store, run_id, rows.extend)
-    return rows
 
 
 async def _is_made(store: Store, new_id: str, origin: Entry) -> bool:

@@ -1,6 +1,6 @@
-"""Having a hook fire once for each occasion, however often its run is resumed.
+"""Having a hook fire once for each trigger, however often its run is resumed.
 
-A resume runs a flow's code again, and so comes to every past occasion. A marker says that a
+A resume runs a flow's code again, and so comes to every past trigger. A marker says that a
 hook has seen one. Its failure, and what the agents that it awaited have left behind, are in an
 entry beside the marker. A hook that only passed on another's failure runs again, round that.
 """
@@ -13,7 +13,7 @@ from typing import Any
 
 from ..kernel.call import Call
 from ..kernel.effects import AROUND_EFFECTS, Perform
-from ..kernel.protocols import Effect, Occasion
+from ..kernel.protocols import Effect, Trigger
 from ..values.errors import RUN_ERRORS
 from ..values.snapshot import fingerprint
 from ..values.span import UNPLANNED
@@ -30,16 +30,16 @@ _FIELDS = ("check", "again", "entry")  # of a marker
 
 
 async def fire_once(
-    record: CallRecord, occasion: Occasion, fire: Callable[[], Awaitable[None]]
+    record: CallRecord, trigger: Trigger, fire: Callable[[], Awaitable[None]]
 ) -> None:
     call, journal = record.call, record.journal
-    check = fingerprint(occasion.about, journal.redactions.rewrite)[:16]
-    key = _key(record, occasion, check)
+    check = fingerprint(trigger.about, journal.redactions.rewrite)[:16]
+    key = _key(record, trigger, check)
     marker = await journal.find(key)
     if marker is None:
-        if await _came_before_markers(record, occasion):
+        if await _came_before_markers(record, trigger):
             return
-    elif _is_the_same(record, occasion, marker, check):
+    elif _is_the_same(record, trigger, marker, check):
         has_entry = "entry" in marker
         if not has_entry or await _replay(record, key, fire):
             return
@@ -117,36 +117,36 @@ def _entry_key(marker_key: str) -> str:
     return marker_key.replace("#", ":")
 
 
-def _key(record: CallRecord, occasion: Occasion, check: str) -> str:
+def _key(record: CallRecord, trigger: Trigger, check: str) -> str:
     """Key a step's hook by the step, since a count would depend on the timing of branches."""
-    name = f"hook{occasion.number if occasion.number > 1 else ''}-{occasion.name}"
-    if occasion.step is None:
-        return f"{record.key}#{record.keys.numbered(occasion.prefix + name)}"
-    span = occasion.step.span
+    name = f"hook{trigger.number if trigger.number > 1 else ''}-{trigger.name}"
+    if trigger.step is None:
+        return f"{record.key}#{record.keys.numbered(trigger.prefix + name)}"
+    span = trigger.step.span
     if span.place[2] == UNPLANNED:
         return f"{record.key}#{record.keys.numbered(f'{name}-{check}')}"
     return f"{record.key}/{record.segment_at(span)}#{name}"
 
 
-def _is_the_same(record: CallRecord, occasion: Occasion, marker: Entry, check: str) -> bool:
+def _is_the_same(record: CallRecord, trigger: Trigger, marker: Entry, check: str) -> bool:
     if "again" in marker:
         return False
     if "entry" in marker and marker["check"] != check:  # it may have had that message approved
         return False
     if record.replaying:
         return True
-    # What has ended anew, as after a larger budget, is a new occasion. So is another message.
-    has_ended_anew = not (occasion.step or record.call).replaying
-    return marker["check"] == check and (occasion.name.startswith("before") or not has_ended_anew)
+    # What has ended anew, as after a larger budget, is a new trigger. So is another message.
+    has_ended_anew = not (trigger.step or record.call).replaying
+    return marker["check"] == check and (trigger.name.startswith("before") or not has_ended_anew)
 
 
-async def _came_before_markers(record: CallRecord, occasion: Occasion) -> bool:
-    """Say whether the occasion is past, although the hook is new or the run is of format 2."""
+async def _came_before_markers(record: CallRecord, trigger: Trigger) -> bool:
+    """Say whether the trigger is past, although the hook is new or the run is of format 2."""
     if not record.replaying or "error" in (record.entry or {}):
         return False
-    is_in_branch = occasion.prefix or (occasion.step and occasion.step.span.is_branch)
+    is_in_branch = trigger.prefix or (trigger.step and trigger.step.span.is_branch)
     is_past = (
-        occasion.name == "before_call"
+        trigger.name == "before_call"
         or record.has_ended
         or record.is_in_the_past
         or (not is_in_branch and record.journal.unreached_of(record.key))

@@ -90,6 +90,16 @@ class Journal:
     def nonce(self) -> str:
         return str(self.header["nonce"])
 
+    @property
+    def is_mere_replay(self) -> bool:
+        """Whether the run had finished, and this owner has added nothing to it so far."""
+        return self.lease.before.status == "finished" and not self.changed
+
+    def may_do_work(self, call: Call) -> bool:
+        """Say whether the run is unfinished, or its outermost call may take up what failed."""
+        is_finished = self.lease.before.status == "finished"
+        return not is_finished or self.retry_failed or "budget" in call.options
+
     async def read(self) -> None:
         """Go through the journal once, for its header, its answers, its claims and its spending."""
         if self.is_new:

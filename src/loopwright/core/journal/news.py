@@ -27,8 +27,7 @@ class Correspondent:
             journal.answers.has_caller = "nested" in journal.header
         await self._fetch()
         journal.writer.after_beat = self._after_beat
-        may_do_more = journal.retry_failed or "budget" in call.options
-        if journal.lease.before.status != "finished" or may_do_more:  # a mere replay has no news
+        if journal.may_do_work(call):  # a mere replay has no news
             events = EventLog(journal, call)
             await events.open(is_new=not journal.header)
             journal.writer.events = events

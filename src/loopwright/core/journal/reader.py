@@ -154,6 +154,12 @@ def _owner(key: str) -> str:
     return key[: max(key.rfind("/"), key.rfind(":"), 0)]
 
 
+async def all_rows(store: Store, run_id: str) -> list[Row]:
+    rows: list[Row] = []
+    await each_page(store, run_id, rows.extend)
+    return rows
+
+
 async def each_entry(store: Store, run_id: str, visit: Callable[[str, str], None]) -> None:
     """Give `visit` every key and body of a run, in order, reading a page at a time."""
 

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any, NoReturn, Self
 
 from ..kernel.call import CURRENT, Call
-from ..kernel.protocols import Decision, Effect, Occasion
+from ..kernel.protocols import Decision, Effect, Trigger
 from ..kernel.scope import Handler
 from ..values.messages import Message
 from ..values.request import SentRequest
@@ -29,6 +29,7 @@ from .order import ChildOrder
 from .reader import IN_STORE
 from .record import CallRecord, record_above, record_of
 from .skipped import admit_if_skipped
+from .unchecked import SCREENED
 
 
 def recording(journal: Journal, proceed: Handler) -> Handler:
@@ -49,7 +50,7 @@ def recording(journal: Journal, proceed: Handler) -> Handler:
                 journal.header.setdefault("screens", "")
                 journal.note(HEADER, journal.header)
             if "screens" in journal.header:  # its message may be replaced, so no entry rests on it
-                root.known_hash = "screened"
+                root.known_hash = SCREENED
             return await proceed(call)
         finally:
             COUNTED_FIELDS.reset(token)
@@ -167,8 +168,8 @@ class CallRecorder(CallRecord):
     def check_move(self, move: str, added: Sequence[Message]) -> Awaitable[Callable[[], None]]:
         return check_move(self, move, added)
 
-    def fire_once(self, occasion: Occasion, fire: Callable[[], Awaitable[None]]) -> Awaitable[None]:
-        return fire_once(self, occasion, fire)
+    def fire_once(self, trigger: Trigger, fire: Callable[[], Awaitable[None]]) -> Awaitable[None]:
+        return fire_once(self, trigger, fire)
 
     def note_request(self, sent: SentRequest) -> Awaitable[None]:
         return self.journal.requests.add(self.key, self.call.agent.name, sent)

@@ -43,7 +43,7 @@ from .format.entries import (
 from .format.untyped import UntypedSeries
 from .history import records_from_json, records_to_json
 from .journal import Journal
-from .reader import each_page
+from .reader import all_rows, each_page
 from .record import CallRecord, record_of
 from .store import Row
 from .unchecked import OUTSIDE, SEAL, SENT, UncheckedText, emptied, may_go_on, message_hash
@@ -85,13 +85,15 @@ async def sealed(
     notes_before = deepcopy(notes)
     value = await work()
     if is_input and is_same(value, given):  # so all that is stored has passed as it is
-        if entry is None or "passed" not in entry:
-            journal.note(key, {"passed": True})
-        journal.unsealed -= 1
+        _note_passed(journal, key, entry)
         return value
     is_outermost = is_input and record.parent is None and "screens" in journal.header
     if source and not is_outermost:
         source = _narrowed(journal, source, given, value)
+    if is_withheld and not source:  # the guard above empties its steps, and nothing else is to go
+        _note_passed(journal, key, entry)
+        return value
+    if is_input and not is_outermost:
         journal.note(key, {"open": True} | source)
     if is_withheld:
         return value
@@ -120,6 +122,12 @@ async def sealed(
         seal |= source
     journal.note(key, seal)
     return value
+
+
+def _note_passed(journal: Journal, key: str, earlier: Entry | None) -> None:
+    if earlier is None or "passed" not in earlier:
+        journal.note(key, {"passed": True})
+    journal.unsealed -= 1
 
 
 def _source_of_message(record: CallRecord) -> Entry:
@@ -247,7 +255,8 @@ def sealing(files_of: FindFiles, proceed: Handler) -> Handler:
         usage = call.result.usage
         output = await proceed(call)
         # An earlier owner may have left the mark of a guard that this replay has passed over.
-        may_have_marks = journal.unsealed or (journal.lease.epoch > 1 and journal.changed)
+        # It may have died after its last step, so that this one has had nothing to write.
+        may_have_marks = journal.unsealed or not (journal.is_new or journal.is_mere_replay)
         if "guards" in journal.header and may_have_marks:
             output = call.unwrap(output)
             await _seal_run(record, output, usage, conversations, files_of(call))
@@ -293,12 +302,11 @@ async def empty_aborted_run(journal: Journal) -> None:
 
 async def _all_rows(journal: Journal) -> list[Row]:
     await journal.writer.flush()
-    rows: list[Row] = []
-    await each_page(journal.store, journal.run_id, rows.extend)
-    return rows
+    return await all_rows(journal.store, journal.run_id)
 
 
 def _replace(journal: Journal, entries: dict[str, Entry]) -> None:
+    """Queue them with no `await` between, nor after a seal, so that one write has all or none."""
     journal.header = entries[HEADER]
     for key, entry in entries.items():
         journal.note(key, entry)

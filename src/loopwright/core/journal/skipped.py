@@ -4,6 +4,9 @@ A function that calls agents runs again round its recorded children. That will n
 `human=` or the function of a `choose`: a person would be asked twice, or a coin tossed anew. So
 once such code has finished, its entry holds all else that its children have left behind: their
 numbers, their usage and their turns.
+
+An `at_most_once` step is skipped too, but as a whole call, whose children's numbers nothing else
+uses. It needs only its turns, which memory's `SkippedTurns` keeps, in the form of format 2.
 """
 
 from __future__ import annotations

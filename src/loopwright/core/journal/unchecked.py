@@ -4,7 +4,7 @@ A guard cannot always do that when it ends: a resume may need its steps, or the 
 made its message. So it leaves a mark under the key of its seal:
 
     {"open": true}      it is at work, or has ended and left its steps as they were
-    {"passed": true}    its message has passed as it was, so there is nothing to hide
+    {"passed": true}    nothing was taken out of its message, so there is nothing to hide
     "source": KEY       its message has not passed as it was, and was made beneath that call
     "steps": KEYS       with that, the steps of sequences in which the guard lies
     "shown": VALUE      with that, what stands for the run's message once that has gone

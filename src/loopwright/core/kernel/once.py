@@ -33,9 +33,8 @@ from ..values.span import Place
 from .call import Call
 from .scope import Key, Scoped
 
-Route = dict[
-    str, int
-]  # for each series round a call, by its id, the alternative that the call is in
+# For each series round a call, by its id, the alternative that the call is in.
+Route = dict[str, int]
 
 _OPAQUE = re.compile(r"'<\w+>'")  # how a snapshot shows an object that it cannot see into
 

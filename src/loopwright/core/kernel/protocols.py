@@ -44,7 +44,7 @@ class Effect:
 
 
 @dataclass(slots=True)
-class Occasion:
+class Trigger:
     """A moment at which one of a call's hooks is shown something."""
 
     name: str
@@ -119,8 +119,8 @@ class Recorder(Protocol):
         Calling the result records the move, after which every replay must make it.
         """
 
-    def fire_once(self, occasion: Occasion, fire: Callable[[], Awaitable[None]]) -> Awaitable[None]:
-        """Await `fire()`, unless an earlier run has done so on this occasion."""
+    def fire_once(self, trigger: Trigger, fire: Callable[[], Awaitable[None]]) -> Awaitable[None]:
+        """Await `fire()`, unless an earlier run has done so for this trigger."""
 
     def note_request(self, sent: SentRequest) -> Awaitable[None]:
         """Keep what a model is sent, for readers of the run."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..kernel.call import IN_HOOK, Call, Interceptor
 from ..kernel.effects import effect
-from ..kernel.protocols import Codec, Occasion
+from ..kernel.protocols import Codec, Trigger
 from ..values import checks
 from ..values.errors import ConfigError
 from ..values.hooks import Hooks, StepInfo
@@ -107,7 +107,7 @@ async def notify(
         if call.recorder is None:
             await fire()
         else:  # each apart, since one that must run again is no reason for the others to
-            await call.recorder.fire_once(Occasion(name, about, step, prefix, number), fire)
+            await call.recorder.fire_once(Trigger(name, about, step, prefix, number), fire)
 
 
 async def alter(call: Call, name: str, message: Any, prefix: str = "") -> Any:
