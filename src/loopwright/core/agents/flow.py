@@ -149,9 +149,10 @@ def _settle(call: Call, returned: Any) -> Any:
         output = call.adopt(returned)
         result.completed &= not has_failures
         return output
-    if call.span.forgot_unfinished:
+    span = call.span
+    if span.forgot_unfinished:
         result.completed = False
-    for step in call.span.children or ():
+    for step in span.children or ():
         if not step.completed and is_unfinished_work(step):
             result.completed = False
             if step.output is returned and result.stopped is None:
