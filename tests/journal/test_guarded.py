@@ -406,3 +406,14 @@ async def test_an_inner_guard_that_only_adds_to_its_message_costs_no_steps(run):
     flow = CycleFlow([Guard(inner, output=hide)], cycles=2)
     for _ in range(2):
         assert len((await flow.call("Hello", **run)).steps) == 2
+
+
+async def test_an_abort_empties_a_run_that_ends_before_it_hears_of_it(store, run):
+    async def abort_and_cancel(_):
+        await store.abort("run")
+        scope.cancel()
+        await anyio.sleep_forever()
+
+    with anyio.CancelScope() as scope:
+        await (tidy >> Guard(abort_and_cancel, input=hide)).call(f"card {MINE}", **run)
+    assert MINE not in repr(await store.read("run"))

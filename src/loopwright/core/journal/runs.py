@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence, Set
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
@@ -361,8 +361,17 @@ async def _close(call: Call, journal: Journal, lease: Lease, error: BaseExceptio
             else:
                 due = _due(call, journal, status, error)
                 await release(journal, status, due, error, again=_is_ours_to_resume(journal))
+                if status not in ("finished", "aborted") and "guards" in journal.header:
+                    await _finish_unheard_abort(journal)
 
     return await close_in_time(call, journal, error, close)
+
+
+async def _finish_unheard_abort(journal: Journal) -> None:
+    """An abort leaves a guard's text to the live owner, which may end before the news comes."""
+    with suppress(StoreError, UnknownRunError):
+        if (await journal.store.run(journal.run_id)).status == "aborted":
+            await journal.store.abort(journal.run_id)  # with no owner, this one empties it
 
 
 def _returns_to_supervisor(call: Call, lease: Lease, error: BaseException | None) -> bool:
