@@ -87,7 +87,8 @@ class RowReservation:
                 (self._key, self._name, _text(NOTHING_SPENT)),
             )
             rows = db.execute(_SPENT + " {lock}", (self._key,)).fetchall()
-        spent, others = _usage(rows[0][0]), NOTHING
+        spent = _usage(rows[0][0])
+        others = NOTHING
         reservations = db.execute(
             "SELECT token, owner, expires - {now}, requests, tokens, usd "
             "FROM loopwright_reservations WHERE account = ? AND token <> ?",

@@ -38,7 +38,8 @@ def index_batch(db: Connection, database: Database) -> bool:
             link_memory(db, number, memory_id)
         outcome = _entry(db, database, number, OUTCOME)
         for listing in _questions(outcome, status):
-            key, body = listing["id"], dump(listing)
+            key = listing["id"]
+            body = dump(listing)
             if _entry(db, database, number, f"?{key}").get("state") == "asked":
                 db.execute(
                     "INSERT INTO loopwright_questions (run, id, state, body, checksum, asked) "

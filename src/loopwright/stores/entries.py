@@ -13,7 +13,7 @@ from .encoding import check_ascii, checksum, damaged, escape, is_intact, unescap
 from .notices import Notices
 from .owner import Owner
 from .pool import Job, Pool
-from .runs import Claim, ended
+from .runs import SQLLease, ended
 
 _OF_RUN = "run = (SELECT number FROM loopwright_runs WHERE id = ?)"
 _SELECT = f"SELECT position, key, body, checksum FROM loopwright_entries WHERE {_OF_RUN}"
@@ -31,7 +31,7 @@ class Entries:
         self._database = pool.database
         self._lease = lease
 
-    def append(self, claim: Claim, entries: Sequence[tuple[str, str]]) -> Job[bool]:
+    def append(self, claim: SQLLease, entries: Sequence[tuple[str, str]]) -> Job[bool]:
         """Begin to write entries. The job's value says whether the run has been aborted."""
         database = self._database
         fence = claim.fence

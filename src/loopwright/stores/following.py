@@ -203,7 +203,8 @@ class Following:
             "ON number = run WHERE run = ? AND r.created = ? AND r.id = ? AND position > ? "
             "ORDER BY position LIMIT ?"
         )
-        what, events = f"An event of run {head.name!r}", []
+        what = f"An event of run {head.name!r}"
+        events = []
         rows = await self._pool.select(sql, head.number, head.created, head.name, after, _ROWS)
         for last, body, stored in rows:
             with decoding(what):

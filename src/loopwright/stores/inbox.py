@@ -10,7 +10,7 @@ from ..core.values.errors import ConfigError, InboxFullError, RunFinishedError
 from .database import Connection
 from .encoding import check_ascii, checksum, escape, verified
 from .pool import Pool
-from .runs import Claim, LockedRun, Runs, aborted, lock, lock_own
+from .runs import LockedRun, Runs, SQLLease, aborted, lock, lock_own
 
 LARGEST_MESSAGE = 10_000_000  # characters of JSON
 
@@ -32,7 +32,9 @@ class Inboxes:
         self._runs = runs
 
     async def post(self, run_id: str, body: str) -> int:
-        name, token, tried_at = escape(run_id), os.urandom(8).hex(), 0
+        name = escape(run_id)
+        token = os.urandom(8).hex()
+        tried_at = 0
         if len(body) > LARGEST_MESSAGE:
             raise ConfigError(
                 f"A message to a run takes at most {LARGEST_MESSAGE:,} characters of JSON, and "
@@ -63,7 +65,7 @@ class Inboxes:
     async def read(self, run_id: str, after: int) -> list[tuple[int, str]]:
         return _messages(run_id, await self._pool.select(_UNREAD, escape(run_id), after))
 
-    async def acknowledge(self, claim: Claim, through: int) -> None:
+    async def acknowledge(self, claim: SQLLease, through: int) -> None:
         def work(db: Connection) -> None:
             run = lock_own(db, claim)
             taken = max(run.taken, min(through, run.signals.sent))

@@ -30,7 +30,8 @@ async def page(
     newest_first: bool,
 ) -> list[RunInfo]:
     """Each filter has an index in the order of `number`, so a page reads only its own rows."""
-    tables, order = "loopwright_runs", "number"
+    tables = "loopwright_runs"
+    order = "number"
     conditions: list[tuple[str, object]] = []
     for index, pair in enumerate(tags.items()):
         tables += f" JOIN loopwright_tags t{index} ON t{index}.run = number"

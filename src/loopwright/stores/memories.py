@@ -33,7 +33,8 @@ class Memories:
         values = after, digest(memory_id), after, limit, escape(memory_id)
         if not (found := await self._pool.select(_PAGE, *values)):
             return LogPage("", 0, None, [])
-        what, (generation, revision, whole) = f"The memory {memory_id!r}", found[0][:3]
+        what = f"The memory {memory_id!r}"
+        (generation, revision, whole) = found[0][:3]
         rows = [(row[3], verified(what, *row[3:])) for row in found if row[3] is not None]
         with decoding(what):
             return LogPage(generation, int(revision), whole and unescape(whole), rows)
@@ -85,13 +86,15 @@ class Memories:
         return bool(await self._pool.select(sql, escape(memory_id)))
 
     async def mark_uncopied(self, memory_id: str) -> None:
-        sql, name = "UPDATE loopwright_memories SET copied = 0 WHERE id = ?", escape(memory_id)
+        sql = "UPDATE loopwright_memories SET copied = 0 WHERE id = ?"
+        name = escape(memory_id)
         await self._pool.write(lambda db: db.execute(sql, (name,)).rowcount)
 
 
 def link_memory(db: Connection, run: int, memory_id: str) -> None:
     """Note that a run uses a memory, which takes the run's tags."""
-    key, name = digest(memory_id), escape(memory_id)
+    key = digest(memory_id)
+    name = escape(memory_id)
     sql = "INSERT INTO loopwright_memory_runs (memory, run, name) VALUES (?, ?, ?)"
     if db.execute(f"{sql} ON CONFLICT DO NOTHING", (key, run, name)).rowcount:
         [(tags,)] = db.execute("SELECT tags FROM loopwright_runs WHERE number = ?", (run,))
@@ -144,7 +147,8 @@ class RowLock:
 
     async def acquire(self) -> bool:
         self._owner = self._owner or Owner.new()
-        key, holder = self._key, self._owner.text()
+        key = self._key
+        holder = self._owner.text()
 
         def work(db: Connection) -> bool:
             if _live_holder(db, key) not in (None, holder):

@@ -60,7 +60,8 @@ def _without_foreign_settings(dsn: str) -> tuple[str, str]:
     if not re.match(r"postgres(ql)?://", address) or ("@" in query and "@" not in address):
         return dsn, "public"
     known = {option.keyword.decode() for option in pq.Conninfo.get_defaults()} | {"ssl"}
-    kept, schema = [], "public"
+    kept = []
+    schema = "public"
     for setting in filter(None, query.split("&")):
         name, _, value = setting.partition("=")
         if name == "schema":

@@ -24,7 +24,7 @@ from .database import Connection
 from .encoding import checksum, decoding, digest, escape, unescape, verified
 from .owner import Owner
 from .pool import Pool
-from .runs import Claim, LockedRun, Runs, aborted, lock
+from .runs import LockedRun, Runs, SQLLease, aborted, lock
 
 LARGEST_ANSWER = 10_000_000  # characters of JSON
 
@@ -88,7 +88,8 @@ class Questions:
             raise ConfigError("answers must map question ids to answers: {question.id: True}.")
         if by is not None and not isinstance(by, str):
             raise ConfigError('by must be text that says who answers, such as by="ann".')
-        name, who = escape(run_id), None if by is None else escape(by)
+        name = escape(run_id)
+        who = None if by is None else escape(by)
         offers = {escape(key): offer_of(key, value) for key, value in answers.items()}
         texts = {key: dump(offer) for key, offer in offers.items()}
         if any(len(text) > LARGEST_ANSWER for text in texts.values()):
@@ -120,7 +121,7 @@ class Questions:
 
         await self._pool.write(work)
 
-    async def news(self, claim: Claim) -> News:
+    async def news(self, claim: SQLLease) -> News:
         sql = (
             "SELECT followed, q.id, answer FROM loopwright_runs LEFT JOIN loopwright_questions q "
             "ON run = number AND state = 'answered' WHERE number = ?"
@@ -235,7 +236,8 @@ def _listed(row: Sequence[Any]) -> StoredQuestion:
     name, flow, tags, number, key, body, stored, asked, expires, answer, answered, by = row
     listing = _body(run_id := unescape(name), key, body, stored)
     with decoding(f"A question of run {run_id!r}"):
-        question, offer = question_from_json(listing), json.loads(answer or "{}")
+        question = question_from_json(listing)
+        offer = json.loads(answer or "{}")
         return StoredQuestion(
             run_id=run_id,
             flow=unescape(flow),

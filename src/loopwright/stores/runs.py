@@ -28,7 +28,7 @@ _STATUSES = {status: status for status in get_args(RunStatus)}
 
 
 @dataclass(frozen=True, slots=True)
-class Claim(Lease):
+class SQLLease(Lease):
     """A lease as these stores issue it.
 
     Writes are fenced by `holder`, which unlike an epoch never recurs when a run id is reused.
@@ -38,8 +38,8 @@ class Claim(Lease):
     signals: list[Signals] = field(repr=False, compare=False)  # one item, which appends replace
 
     @staticmethod
-    def of(lease: Lease) -> Claim:
-        if not isinstance(lease, Claim):
+    def of(lease: Lease) -> SQLLease:
+        if not isinstance(lease, SQLLease):
             raise ended(lease)
         return lease
 
@@ -83,13 +83,14 @@ class Runs:
 
     async def claim(
         self, run_id: str, flow: str | None, force: bool, if_due: bool = False
-    ) -> Claim:
-        name, flow_name = escape(run_id), None if flow is None else escape(flow)
+    ) -> SQLLease:
+        name = escape(run_id)
+        flow_name = None if flow is None else escape(flow)
         owner = Owner.new()
         holder = owner.text()
-        claim: Claim | None = None
+        claim: SQLLease | None = None
 
-        def work(db: Connection) -> Claim:
+        def work(db: Connection) -> SQLLease:
             nonlocal claim
             if (found := lock(db, name)) is None and flow_name is not None:
                 db.execute(
@@ -121,7 +122,7 @@ class Runs:
                     "WHERE run = ? AND state = 'started'",
                     (found.info.position,),
                 )
-            claim = Claim(run_id, found.claims + 1, found.info, holder, [found.signals])
+            claim = SQLLease(run_id, found.claims + 1, found.info, holder, [found.signals])
             return claim
 
         def undo() -> Job[None] | None:
@@ -141,7 +142,7 @@ class Runs:
                 await wait_briefly(releasing)
             raise
 
-    async def release(self, claim: Claim, status: RunStatus, due: datetime | None) -> None:
+    async def release(self, claim: SQLLease, status: RunStatus, due: datetime | None) -> None:
         job = self._start_release(claim, status, due)
         again = partial(self._release_later, claim, status, due, self._pool.closings)
         job.then(lambda: _has_failed(job) and start_in_background(again))
@@ -151,7 +152,7 @@ class Runs:
             Owner.parse(claim.holder).retire()
 
     async def _release_later(
-        self, claim: Claim, status: RunStatus, due: datetime | None, closings: int
+        self, claim: SQLLease, status: RunStatus, due: datetime | None, closings: int
     ) -> None:
         """Go on trying a release that failed, so that the run shows how it ended."""
         for wait in _RELEASE_WAITS:
@@ -162,7 +163,7 @@ class Runs:
             if not _has_failed(job):
                 return
 
-    def _start_release(self, claim: Claim, status: RunStatus, due: datetime | None) -> Job[None]:
+    def _start_release(self, claim: SQLLease, status: RunStatus, due: datetime | None) -> Job[None]:
         tried = False
         # What is due already must be so by the database's clock too, which may be behind ours.
         is_due = due is not None and due <= datetime.now(UTC)
@@ -207,7 +208,7 @@ class Runs:
 
         await self._pool.write(work)
 
-    async def tag(self, claim: Claim, tags: Mapping[str, str]) -> None:
+    async def tag(self, claim: SQLLease, tags: Mapping[str, str]) -> None:
         def work(db: Connection) -> None:
             info = lock_own(db, claim).info
             merged = {**info.tags, **tags}
@@ -222,7 +223,8 @@ class Runs:
         await self._pool.write(work)
 
     async def delete(self, run_id: str) -> None:
-        name, tried = escape(run_id), False
+        name = escape(run_id)
+        tried = False
 
         def work(db: Connection) -> None:
             nonlocal tried
@@ -269,7 +271,7 @@ def _is_due(db: Connection, info: RunInfo) -> bool:
     return bool(db.execute(sql, (info.position,)).fetchall())
 
 
-def lock_own(db: Connection, claim: Claim) -> LockedRun:
+def lock_own(db: Connection, claim: SQLLease) -> LockedRun:
     """Lock a run's row, or raise `OwnershipError` if the claim has ended."""
     found = lock(db, escape(claim.run_id))
     if found is None or found.holder != claim.holder:

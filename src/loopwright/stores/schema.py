@@ -29,7 +29,7 @@ entries
     key, body         one journal entry, in ASCII
     digest            Postgres only: the key's SHA-256, which indexes keys of any length
 questions
-    state             open, answered, taken, expired or withdrawn
+    state             started, open, answered, taken, expired or withdrawn
     body              the question as JSON, with its `kind`, any `schemas` and any `refusal`
     answer            {"answer": value} or {"again": true}
 events

@@ -46,7 +46,7 @@ from .memories import Memories, RowLock
 from .pool import Pool
 from .questions import Questions
 from .retention import Pruned, Retention
-from .runs import Claim, Runs
+from .runs import Runs, SQLLease
 
 
 class SQLStore(ThreadedStore):
@@ -272,13 +272,13 @@ class SQLStore(ThreadedStore):
     append = ThreadedStore.append
 
     def _begin_append(self, lease: Lease, entries: Sequence[tuple[str, str]]) -> Running[bool]:
-        return self._entries.append(Claim.of(lease), entries)
+        return self._entries.append(SQLLease.of(lease), entries)
 
     async def release(
         self, lease: Lease, status: RunStatus, *, due: datetime | None = None
     ) -> None:
         checks.choice("status", status, get_args(RunStatus))
-        await self._runs.release(Claim.of(lease), status, due)
+        await self._runs.release(SQLLease.of(lease), status, due)
 
     async def read(self, run_id: str, *, after: int = 0, limit: int = 500) -> list[Row]:
         return await self._entries.read(run_id, after, checks.count("limit", limit))
@@ -287,7 +287,7 @@ class SQLStore(ThreadedStore):
         return await self._entries.find(run_id, key)
 
     async def tag(self, lease: Lease, tags: Mapping[str, str]) -> None:
-        await self._runs.tag(Claim.of(lease), checked_tags(tags))
+        await self._runs.tag(SQLLease.of(lease), checked_tags(tags))
 
     async def post(self, run_id: str, body: str) -> int:
         return await self._inbox.post(run_id, body)
@@ -296,16 +296,16 @@ class SQLStore(ThreadedStore):
         return await self._inbox.read(run_id, after)
 
     async def acknowledge(self, lease: Lease, through: int) -> None:
-        await self._inbox.acknowledge(Claim.of(lease), through)
+        await self._inbox.acknowledge(SQLLease.of(lease), through)
 
     async def ping(self, run_id: str) -> None:
         await self._runs.ping(run_id)
 
     def signals(self, lease: Lease) -> Signals:
-        return Claim.of(lease).signals[0]
+        return SQLLease.of(lease).signals[0]
 
     async def read_news(self, lease: Lease) -> News:
-        return await self._questions.news(Claim.of(lease))
+        return await self._questions.news(SQLLease.of(lease))
 
     async def read_log(self, memory_id: str, *, after: int = 0, limit: int = 200) -> LogPage:
         return await self._memories.read(memory_id, after, checks.count("limit", limit))

@@ -245,7 +245,8 @@ class Answers:
 
     def note_asked(self, listing: Entry) -> None:
         """Like `expect`, without waiting for the store."""
-        question_id, expires = listing["id"], listing["expires"]
+        question_id = listing["id"]
+        expires = listing["expires"]
         self._abandoned.discard(question_id)
         self._note(f"?{question_id}", _asked(listing))
         if (refusal := self._refusals.get(question_id)) is None:

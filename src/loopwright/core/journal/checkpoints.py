@@ -86,15 +86,19 @@ async def last_checkpoint(
     """Return the last checkpoint that `is_early` and the first that is not, by bisection."""
     if is_early(latest):
         return latest, None
-    before, after = None, latest
-    low, high = latest.oldest, latest.number - 1
+    before = None
+    after = latest
+    low = latest.oldest
+    high = latest.number - 1
     middle = high  # readers mostly want the latest cycles
     while low <= high:
         found = await read_checkpoint(store, run_id, middle)
         if found is None or is_early(found):  # one that was pruned is older than all that are left
-            before, low = found, middle + 1
+            before = found
+            low = middle + 1
         else:
-            after, high = found, middle - 1
+            after = found
+            high = middle - 1
         middle = (low + high) // 2
     return before, after
 

@@ -120,7 +120,8 @@ async def release(
             await _release(journal, "cancelled", soon, must=False)
         raise
     if writer.error is not None:
-        status, due = "failed", soon
+        status = "failed"
+        due = soon
     await _release(journal, status, due, must=error is None)
     if writer.error is not None and error is None:
         raise writer.error

@@ -132,7 +132,8 @@ class RecordedMemories:
     def _as_forked(self, memory: Memory) -> Contents:
         """Return the fork's own conversations, and the others as they were at its point."""
         header = self._journal.header
-        original, point = header["forked_from"]["run_id"], header["forked_at"]
+        original = header["forked_from"]["run_id"]
+        point = header["forked_at"]
         own = self._copies.get(memory, Contents()).conversations
         entries = []
         for found in (log_of(memory).contents.conversations | own).values():

@@ -28,7 +28,8 @@ class RecordedDecision(Decision):
 
     @classmethod
     async def look_up(cls, record: CallRecord, key: str) -> Self:
-        self, journal = cls(record, key), record.journal
+        self = cls(record, key)
+        journal = record.journal
         check = record.given_hash  # now, before a step can change the message in place
         if (entry := await journal.find(self._key)) is None:
             return self
@@ -52,7 +53,8 @@ class RecordedDecision(Decision):
         self._record.journal.writer.hurry()
 
     def _note(self, error: Exception | None, cut: Usage, fields: Entry) -> None:
-        record, state = self._record, "done" if error is None else "failed"
+        record = self._record
+        state = "done" if error is None else "failed"
         entry = {"state": state, "check": record.given_hash, "skipped": usage_to_json(cut)}
         entry |= fields or refusal_fields(record.call, error)
         record.announce()

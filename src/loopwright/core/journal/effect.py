@@ -76,7 +76,9 @@ class RecordedEffect(Working):
             record.known_hash = self.check
 
     async def run(self) -> Any:
-        call, record, journal = self._call, self.record, self._journal
+        call = self._call
+        record = self.record
+        journal = self._journal
         journal.check()
         found = self._earlier = await journal.find(self.key) if self._tag else record.entry
         if journal.is_new and not (self._once or (found and "check" in found)):  # nothing to decide
@@ -159,7 +161,8 @@ class RecordedEffect(Working):
             self._start.entry = entry if is_outcome else None
 
     async def _run_once(self, once: Once, clash: Start | None, action: Action) -> Any:
-        claim, start = self._claim, clash or self._start or Start("")
+        claim = self._claim
+        start = clash or self._start or Start("")
         if "rivals" in self._journal.header and not once.is_approval:
             await take_start(self._journal, self._call)
         await start.wait()
@@ -185,7 +188,8 @@ class RecordedEffect(Working):
         return decoded(self._journal, self._call, self._codec, start.entry, self._base)
 
     async def _begin(self, start: Start) -> Any:
-        call, journal = self._call, self._journal
+        call = self._call
+        journal = self._journal
         for each in call.lineage():
             if isinstance(each.agent, StartWatcher):
                 await each.agent.before_start()
@@ -206,7 +210,8 @@ class RecordedEffect(Working):
         """Return what a person needs in order to find out whether the effect took place."""
         if WITHHELD.of(self._call):
             return {}
-        name, given = "message", self._effect.given
+        name = "message"
+        given = self._effect.given
         if isinstance(given, ToolCall):
             name, given = "arguments", given.args
             if self._once and self._once.used is not None:
@@ -259,7 +264,9 @@ class RecordedEffect(Working):
         return error
 
     async def _supplied_outcome(self) -> Any:
-        call, journal, question_id = self._call, self._journal, self._question_id
+        call = self._call
+        journal = self._journal
+        question_id = self._question_id
         unknown = OutcomeUnknown(journal.run_id, call.path, question_id, idempotency_key(call))
         try:
             if question_id not in journal.answers:
@@ -273,10 +280,12 @@ class RecordedEffect(Working):
         return await self._record_value(value, {})
 
     async def _perform(self, work: Work) -> Any:
-        call, record = self._call, self.record
+        call = self._call
+        record = self.record
         if self._tag:
             record.announce()
-        before, token = call.result.usage, WORKING.set(self)
+        before = call.result.usage
+        token = WORKING.set(self)
         turns = code = None
         if self._once and not self._tag:
             turns = SkippedTurns(call, may_be_replayed=self._once.only_delegates)
@@ -408,5 +417,6 @@ class RecordedEffect(Working):
             entry["claim"] = self._claim.to_json(self._start)
         self._earlier = entry
         if not self._tag:
-            record.entry, record.is_leaf = entry, True
+            record.entry = entry
+            record.is_leaf = True
         return entry

@@ -23,7 +23,8 @@ _LONGEST_JSON = 2000
 
 def close_record(record: CallRecord, call: Call) -> None:
     """Finish the record of a call whose result is final."""
-    parent, entry = record.parent, record.entry
+    parent = record.parent
+    entry = record.entry
     record.activity.leave()
     if entry is not None and (record.replaying or "check" not in entry):
         ago = time.time() - entry["at"]  # reports show the times of the run that did the work
@@ -58,7 +59,8 @@ def _count_the_rest(root: CallRecord) -> None:
 
 def _prepare_to_resume(record: CallRecord) -> None:
     """Tie the failures that followed from the call's own to it, so a resume retries them all."""
-    result, error = record.call.result, record.call.result.error
+    result = record.call.result
+    error = record.call.result.error
     causes = [step.span for step in interrupting_steps(result)]
     own_start = record.call.span.started if record.is_leaf else None
     if (since := min((span.started for span in causes), default=own_start)) is None:
@@ -77,7 +79,9 @@ def _prepare_to_resume(record: CallRecord) -> None:
 
 
 def _record_ending(record: CallRecord) -> None:
-    call, result, earlier = record.call, record.call.result, record.entry
+    call = record.call
+    result = record.call.result
+    earlier = record.entry
     state = "open" if call.span.interrupted else "ended"
     error = None if isinstance(result.error, Paused) else result.error
     # In a replay too, where the call's own code raises it anew, with its keys.

@@ -82,9 +82,11 @@ class EventLog:
             self._due = time.perf_counter() + SHARING
             return
         self._stored = stored = _Stored()
-        journal, before = self._journal, _NEWEST
+        journal = self._journal
+        before = _NEWEST
         while row := await journal.store.find(journal.run_id, notice_key("events", before)):
-            last, body = fields_of(row.key)[1], load(journal.run_id, row.key, row.body)
+            last = fields_of(row.key)[1]
+            body = load(journal.run_id, row.key, row.body)
             self._position = self._position or last
             stored.add(body["events"])
             before = last - len(body["events"])
@@ -132,7 +134,8 @@ class EventLog:
             self._say_started(call)
 
     def _say_started(self, call: _Open) -> None:
-        event, parent = call.unsaid, call.parent
+        event = call.unsaid
+        parent = call.parent
         assert event is not None
         call.unsaid = None
         if parent is not None and parent.unsaid is not None:

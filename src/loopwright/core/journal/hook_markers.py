@@ -32,7 +32,8 @@ _FIELDS = ("check", "again", "entry")  # of a marker
 async def fire_once(
     record: CallRecord, trigger: Trigger, fire: Callable[[], Awaitable[None]]
 ) -> None:
-    call, journal = record.call, record.journal
+    call = record.call
+    journal = record.journal
     check = fingerprint(trigger.about, journal.redactions.rewrite)[:16]
     key = _key(record, trigger, check)
     marker = await journal.find(key)

@@ -76,7 +76,7 @@ class Sleeper:
 
     due: float
     short: float  # so many seconds are not worth putting the run down for
-    turn: anyio.Event | None = None  # if it is overdue, set when no earlier one is left
+    may_ring: anyio.Event | None = None  # if it is overdue, set when no earlier one is left
     deadline: float = field(default_factory=anyio.current_effective_deadline)  # of a scope round it
 
 
@@ -159,7 +159,7 @@ class IdleDetector:
         is_free = sleeper.deadline >= self._outer_deadline
         is_long = sleeper.due - time.time() > sleeper.short
         will_be_woken = self.is_supervised or self._outer is not None
-        return sleeper.turn is not None or (will_be_woken and is_free and is_long)
+        return sleeper.may_ring is not None or (will_be_woken and is_free and is_long)
 
     def _start_watching(self) -> None:
         if self._watcher is None or self._watcher.done:
@@ -181,12 +181,14 @@ class IdleDetector:
 
     async def _watch(self) -> None:
         assert self.root is not None
-        delay, before = 0.005, _Look()
+        delay = 0.005
+        before = _Look()
         while any(self._waiting.values()) or any(
             map(self._needs_watching, self._sleepers.values())
         ):
             await anyio.sleep(delay)
-            began, now = perf_counter(), _Look()
+            began = perf_counter()
+            now = _Look()
             released: list[Activity] = []
             if self._is_idle(self.root, before, now, released) and not released:
                 if self._ring_overdue():
@@ -202,10 +204,10 @@ class IdleDetector:
 
     def _ring_overdue(self) -> bool:
         """Let the earliest overdue timer go on, and say whether there was one."""
-        overdue = (each for each in self._sleepers.values() if each.turn is not None)
+        overdue = (each for each in self._sleepers.values() if each.may_ring is not None)
         first = min(overdue, key=lambda sleeper: sleeper.due, default=None)
-        if first is not None and first.turn is not None:
-            first.turn.set()
+        if first is not None and first.may_ring is not None:
+            first.may_ring.set()
         return first is not None
 
     def _may_pause(self) -> bool:

@@ -67,7 +67,8 @@ class RecordedInbox:
         self._store = journal.store if key == ROOT else None
 
     async def open(self) -> None:
-        inbox, known = self._inbox, list[Entry]()
+        inbox = self._inbox
+        known = list[Entry]()
         while (entry := await self._journal.find(self._key_of(len(known)))) is not None:
             known.append(entry)
         early, inbox.messages = inbox.messages, [PLAIN.decode(entry, None) for entry in known]
@@ -91,7 +92,8 @@ class RecordedInbox:
         return store is not None and store.signals(self._journal.lease).sent > self._inbox.position
 
     async def fetch(self) -> None:
-        store, journal = self._store, self._journal
+        store = self._store
+        journal = self._journal
         if store is None or not self.has_news():
             return
         for position, body in await store.read_inbox(journal.run_id, after=self._inbox.position):

@@ -66,7 +66,9 @@ class LoopCheckpoints:
 
     async def restore(self) -> Saved | None:
         """Take up the loop's latest checkpoint, if it has one that still holds."""
-        record, call, journal = self._record, self._call, self._journal
+        record = self._record
+        call = self._call
+        journal = self._journal
         if (latest := journal.checkpoint.loops.get(self._name)) is None:
             return None
         entry = await journal.find(latest["state"]) or await journal.peek(latest["state"])
@@ -111,9 +113,11 @@ class LoopCheckpoints:
         return has_worked and number - self._round >= ROUNDS and not self._record.replaying
 
     async def save(self, saved: Saved) -> None:
-        journal, number = self._journal, saved.state.number
+        journal = self._journal
+        number = saved.state.number
         calls = journal.calls - self._calls
-        self._calls, self._round = journal.calls, number
+        self._calls = journal.calls
+        self._round = number
         try:
             entry = self._to_json(saved)
             size = len(dump(entry))

@@ -18,7 +18,8 @@ async def check_move(record: CallRecord, move: str, added: Sequence[Message]) ->
     A call's effects are keyed by number, so without this a replay would hand a reply to a loop
     that has said something else, or end the call before an approved tool has run.
     """
-    journal, key = record.journal, f"{record.key}#{record.keys.numbered('move')}"
+    journal = record.journal
+    key = f"{record.key}#{record.keys.numbered('move')}"
     check = _hash_of(move, added, journal.redactions.rewrite) if added else _hash_alone(move)
     last = move == "end"
     earlier = await journal.find(key)

@@ -36,7 +36,8 @@ class ChildOrder:
         """Compare a child with the one that came at this point before, and say if one did."""
         journal = self._journal
         self._in_one_task &= same_task
-        in_order, key = self._in_one_task, self._marker_key(child.result)
+        in_order = self._in_one_task
+        key = self._marker_key(child.result)
         marker = await journal.find(key) or {}
         if (earlier := marker.get("child")) == segment:
             return True

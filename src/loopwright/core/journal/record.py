@@ -233,7 +233,8 @@ class CallRecord:
 
     def describe(self, state: str) -> Entry:
         """Return the fields that every call's entry has."""
-        span, now = self.span, time.time()
+        span = self.span
+        now = time.time()
         at = now - (time.perf_counter() - span.started)
         if self.entry is not None and "check" not in self.entry:  # it began in an earlier run
             at = self.entry["at"]

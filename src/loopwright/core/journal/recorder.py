@@ -59,7 +59,8 @@ def recording(journal: Journal, proceed: Handler) -> Handler:
         return await look_up_first(call, await _awaited_child(call, parent))
 
     def run(call: Call) -> Awaitable[Any]:
-        span, parent = call.result.span, record_above(call, journal)
+        span = call.result.span
+        parent = record_above(call, journal)
         journal.calls += 1
         if parent is None:
             return run_root(call)
@@ -120,7 +121,8 @@ class CallRecorder(CallRecord):
 
     def resume_from(self, entry: Entry) -> None:
         """Take up the entry that an earlier run left here, if it was made by the same agent."""
-        call, journal = self.call, self.journal
+        call = self.call
+        journal = self.journal
         if entry["name"] != call.agent.name or entry["kind"] != self.span.kind:
             if not is_replaceable(entry):
                 why = f"its place held the {entry['kind']} {entry['name']!r}"
@@ -138,7 +140,9 @@ class CallRecorder(CallRecord):
             journal.revise()  # its own code may have failed, and may now succeed
         if "model" in entry:
             call.span.note_model(entry["model"])
-        self.entry, self.replaying, self.calls_agents = entry, True, "calls" in entry
+        self.entry = entry
+        self.replaying = True
+        self.calls_agents = "calls" in entry
 
     @property
     def has_caught_up(self) -> bool:

@@ -64,7 +64,8 @@ class Redactions:
     def _learn(self, text: str, spans: Iterable[tuple[int, int]], call: Call | None) -> None:
         done = 0
         for start, end in spans:
-            lead, key = text[done:start].rpartition("\n")[2], text[start:end]
+            lead = text[done:start].rpartition("\n")[2]
+            key = text[start:end]
             done = end
             if key != HIDDEN and lead + key not in self._hidden and not _is_given(lead + key, call):
                 self._hidden[lead + key] = lead + HIDDEN

@@ -27,11 +27,6 @@ class Action(Enum):
     REFUSE_CHANGED = auto()
 
 
-def is_done_with(entry: Entry, check: str) -> bool:
-    """Say whether an entry holds the value for an input with this hash."""
-    return entry.get("check") == check and entry["state"] == "done"
-
-
 @dataclass(slots=True)
 class Case:
     """An effect that is about to happen, and the outcome that an earlier run left for it."""
@@ -61,7 +56,7 @@ class Case:
         return self.differs() and not is_replaceable(entry) and self.record.journal.holds(entry)
 
     def is_done_with_this_input(self) -> bool:
-        return is_done_with(self.entry, self.check)
+        return self.entry.get("check") == self.check and self.entry["state"] == "done"
 
     def has_failed(self) -> bool:
         return self.entry["state"] in ("failed", "collected")

@@ -86,7 +86,8 @@ async def take_start(journal: Journal, call: Call) -> None:
 
 async def _run_ahead(journal: Journal, key: str) -> str | None:
     """Return the id of a rival to which this run must leave the start."""
-    store, place = journal.store, journal.header["rivals"]
+    store = journal.store
+    place = journal.header["rivals"]
 
     async def start_of(run_id: str) -> str:
         return str((await find_entry(store, run_id, key) or {}).get("start", "left"))

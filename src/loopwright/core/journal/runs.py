@@ -168,11 +168,13 @@ def _open_questions(call: Call, error: BaseException | None) -> Sequence[Questio
 
 @asynccontextmanager
 async def _owned(call: Call, message_hint: Callable[[], Any]) -> AsyncIterator[None]:
-    store, options = STORE.of(call), call.options
+    store = STORE.of(call)
+    options = call.options
     assert store is not None
     run_id = checked_run_id(options["run_id"])
     inbox = own_inbox(call)
-    header, stop = None, own_controller(call).fire
+    header = None
+    stop = own_controller(call).fire
     if call.message is not STORED_MESSAGE:
         header, call.message = new_header(call.agent.name, call.message, message_hint())
         if JOURNAL.of(call) is not None:
@@ -230,7 +232,8 @@ async def give_back(store: Store, lease: Lease, *, due: datetime | None = None) 
 async def _open(
     call: Call, journal: Journal, lease: Lease, new: Entry | None, message_hint: Callable[[], Any]
 ) -> None:
-    options, store = dict(call.options), journal.store
+    options = dict(call.options)
+    store = journal.store
     await journal.read()
     if not journal.header and new is None:
         raise UnknownRunError(
@@ -248,7 +251,8 @@ async def _open(
             f"Run {journal.run_id!r} works on files. Resume it with workspace="
             f"{header['workspace']!r} (--workspace), or with the Workspace that it began with."
         )
-    correspondent, outer = Correspondent(journal), JOURNAL.of(call)
+    correspondent = Correspondent(journal)
+    outer = JOURNAL.of(call)
     await correspondent.open(call, is_nested=outer is not None)
     given = await offers(store, journal.run_id, options.get("answers", {}))
     if call.traits.hides_message:
@@ -277,7 +281,8 @@ async def _open(
         with within_seconds(call, journal.run_id):
             await journal.writer.flush()
     journal.answers.offered = {**_OFFERS.of(call), **journal.answers.offered}
-    call.options, call.nonce = options, journal.nonce
+    call.options = options
+    call.nonce = journal.nonce
     JOURNAL.set(call, journal)
     RUN_MEMORIES.set(call, RecordedMemories(journal))
     _OFFERS.set(call, dict(journal.answers.offered))

@@ -61,7 +61,8 @@ async def sealed(
 
     `notes` are those of the loops round it, in which a skipped `Escalate` has kept its level.
     """
-    call, journal = record.call, record.journal
+    call = record.call
+    journal = record.journal
     key = f"{record.key}{SEAL}{'input' if is_input else 'output'}"
     conversations = LoopConversations(call)
     check = record.given_hash
@@ -81,7 +82,9 @@ async def sealed(
         _note_in_header(journal, "steps")
         journal.note(key, {"open": True} | source)
     journal.unsealed += 1
-    given, usage, first = call.given, call.result.usage, len(call.result.steps)
+    given = call.given
+    usage = call.result.usage
+    first = len(call.result.steps)
     notes_before = deepcopy(notes)
     value = await work()
     if is_input and is_same(value, given):  # so all that is stored has passed as it is
@@ -135,7 +138,8 @@ def _source_of_message(record: CallRecord) -> Entry:
     lineage = record.call.lineage()
     if IN_CHECK.of(record.call) or any("screen" in each.hook_trigger for each in lineage):
         return {"source": SENT}
-    source, in_sequences = OUTSIDE, []
+    source = OUTSIDE
+    in_sequences = []
     below = record
     while (above := below.parent) is not None:
         is_tool = above.span.shape is Shape.TOOL
@@ -191,7 +195,8 @@ def _changes(before: Entry, after: Entry) -> Entry:
 async def _replay(
     record: CallRecord, entry: Entry, conversations: LoopConversations, series: UntypedSeries
 ) -> Any:
-    call, journal = record.call, record.journal
+    call = record.call
+    journal = record.journal
     try:
         value = series.decode(entry["value"])
         if "cycles" in entry:
@@ -268,7 +273,9 @@ def sealing(files_of: FindFiles, proceed: Handler) -> Handler:
 async def _seal_run(
     record: CallRecord, output: Any, usage: Usage, conversations: LoopConversations, files: Any
 ) -> None:
-    call, journal, result = record.call, record.journal, record.call.result
+    call = record.call
+    journal = record.journal
+    result = record.call.result
     rows = await _all_rows(journal)
     unchecked = UncheckedText(journal.run_id, journal.header, rows)
     if not unchecked or may_go_on(journal.run_id, rows, is_completed=result.completed):

@@ -17,7 +17,8 @@ def has_loose_order(value: Any) -> bool:
 
 async def with_recorded_order(lane: Lane, members: Any) -> Any:
     """Return the set, or an equal one that iterates as it did when the run first came here."""
-    recorder, earlier = lane.call.recorder, await decision(lane, "order")
+    recorder = lane.call.recorder
+    earlier = await decision(lane, "order")
     if earlier.made is not None:
         return ordered_set(kind_of(members), in_order(members, earlier.made["order"]))
     if recorder is not None and recorder.has_caught_up:  # else format 1 has left the order unknown
@@ -32,6 +33,7 @@ async def map_in_recorded_order(
 
     The caller holds the set, and may pair it with the values.
     """
-    present, recorded = list(members), list(await with_recorded_order(lane, members))
+    present = list(members)
+    recorded = list(await with_recorded_order(lane, members))
     values = dict(zip(recorded, await run(recorded), strict=True))
     return [values[member] for member in present]

@@ -143,7 +143,8 @@ async def read_run(
     shown = None if is_hidden and not unchecked else message
     parameters = header.get("parameters", {})
     budget = Budget(**header["budget"]) if "budget" in header else None
-    origin, setback = _origin(header), await _setback(store, info, header)
+    origin = _origin(header)
+    setback = await _setback(store, info, header)
     return StoredRun(info, shown, result, questions, refusal, parameters, origin, budget, setback)
 
 

@@ -19,7 +19,7 @@ from .record import CallRecord, record_of
 SHORT_WAIT = 1.0
 _SHORT_BENEATH_A_FUNCTION = 60.0
 _LOOK_AT_CLOCK = 10.0  # seconds between the last looks at a wall clock that may be set
-_TURN_WAIT = 1.0  # the most seconds that an overdue timer waits for those that were due before it
+_OVERDUE_WAIT = 1.0  # the most seconds that an overdue timer waits for those due before it
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -66,7 +66,8 @@ async def recorded_due(timer: Decision, wait: Wait) -> float:
 
 async def sleep_in(lane: Lane, wait: Wait, *, is_flow: bool = False) -> None:
     """Wait as a part of a call's work. `is_flow` says that the call is a flow, between steps."""
-    call, record = lane.call, record_of(lane.call)
+    call = lane.call
+    record = record_of(lane.call)
     if record is None:
         await wait.elapse()
         return
@@ -94,13 +95,13 @@ async def _sleep_idly(record: CallRecord, wait: Wait, due: float, *, is_resumed:
     sleeper = Sleeper(due, _SHORT_BENEATH_A_FUNCTION if is_beneath_function else SHORT_WAIT)
     if is_resumed and due <= time.time():
         # Timers that ran out while the run was down ring in order, so a race keeps its winner.
-        sleeper.turn = anyio.Event()
+        sleeper.may_ring = anyio.Event()
     with record.journal.idle.sleeping(record.activity, sleeper):
-        if sleeper.turn is None:
+        if sleeper.may_ring is None:
             await wait.elapse(due)
         else:
-            with anyio.move_on_after(_TURN_WAIT):
-                await sleeper.turn.wait()
+            with anyio.move_on_after(_OVERDUE_WAIT):
+                await sleeper.may_ring.wait()
 
 
 def _has_more_to_replay(record: CallRecord) -> bool:

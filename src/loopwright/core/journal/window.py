@@ -67,7 +67,9 @@ class Window:
 
     async def _rows_round_about(self) -> list[Row]:
         """Return what no checkpoint covers, and the covered rows round the wanted cycles."""
-        store, run_id, latest = self._store, self._run_id, self._latest
+        store = self._store
+        run_id = self._run_id
+        latest = self._latest
         rows: list[Row] = []
         await each_page(store, run_id, rows.extend, skip=latest.covered)
         rounds = self._last_rounds(rows)

@@ -171,7 +171,8 @@ class BatchWriter:
 
     def _begin(self, written: Flag) -> None:
         batch, self._queue = self._queue, {}
-        self._written, self._is_heartbeat = written, not batch
+        self._written = written
+        self._is_heartbeat = not batch
         self._began = perf_counter()
         if self._began >= self._cpu_due:
             self._cpu_began = process_time()
@@ -207,7 +208,8 @@ class BatchWriter:
 
     def _end(self, error: Exception | None) -> None:
         following, self._next, self._write = self._next, None, None
-        self.error, self.is_overdue = error, False
+        self.error = error
+        self.is_overdue = False
         self._written.set()
         if following is not None:
             if error is None:

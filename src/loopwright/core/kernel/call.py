@@ -273,7 +273,9 @@ class Call:
     @property
     def path(self) -> str:
         if not self._path:
-            parent, label, name = self.parent, self.span.label, self.agent.name
+            parent = self.parent
+            label = self.span.label
+            name = self.agent.name
             above = "" if parent is None else parent._path or parent.path
             own = f"{label}/{name}" if label else name
             self._path = f"{above}/{own}" if above else own
@@ -325,9 +327,12 @@ class Call:
     def adopt(self, other: Result[Any]) -> Any:
         """Take on the ending of a child's result, or of one that user code made."""
         result = self.result
-        result.stopped, result.completed = other.stopped, other.completed
+        result.stopped = other.stopped
+        result.completed = other.completed
         result.rejected = other.rejected
-        result.cycles, result.feedback, result.state = other.cycles, other.feedback, other.state
+        result.cycles = other.cycles
+        result.feedback = other.feedback
+        result.state = other.state
         if other.cycles or other.score is not None:
             result.score = other.score
             self.span.keep_history(other.span.cycles, other.span.returns)
@@ -337,7 +342,8 @@ class Call:
 
     def interrupt(self, error: BaseException | None) -> None:
         """Settle the result of a call that failed, was cancelled or (with no error) aborted."""
-        result, canceller = self.result, CANCELLER.of(self)
+        result = self.result
+        canceller = CANCELLER.of(self)
         result.output = self.agent._work_so_far(self)
         self.span.keep_output()
         result.completed = False

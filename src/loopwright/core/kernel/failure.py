@@ -100,7 +100,9 @@ def attach(error: BaseException, call: Call) -> None:
     mark = mark_of(error)
     *_, root = call.lineage()
     mark.shared |= mark.root not in (0, root.id) and root.span.started < mark.attached
-    mark.root, mark.attached, mark.result = root.id, perf_counter(), call.result
+    mark.root = root.id
+    mark.attached = perf_counter()
+    mark.result = call.result
     if in_event_loop() and (task := current_task()) is not None:
         mark.by_task[task] = call.result
 

@@ -222,7 +222,8 @@ def note_run_elsewhere(call: Call, refuse: Callable[[str], Awaitable[None]]) -> 
     """Make the call a `RunElsewhere` if it lies in a series, and return its `taken`."""
     if not (alternatives := _POSITION.of(call).alternatives):
         return frozenset()
-    outermost, (route, _) = alternatives[0][0], position_of(call)
+    outermost = alternatives[0][0]
+    (route, _) = position_of(call)
     for series, _ in alternatives:
         series.load(outermost.known)
     starts = (start for start in outermost.known.values() if start.tries)
@@ -237,7 +238,8 @@ async def unless_started_elsewhere(
     call: Call, work: Callable[[Any], Awaitable[Any]], given: Any
 ) -> Any:
     """Do an at-most-once effect's work, unless another alternative's run has the right to it."""
-    alternatives, name = _POSITION.of(call).alternatives, call.agent.name
+    alternatives = _POSITION.of(call).alternatives
+    name = call.agent.name
     for run in alternatives[0][0].elsewhere if alternatives else ():
         if name not in run.taken and are_rivals(run.route, position_of(call)[0]):
             await run.refuse(name)

@@ -18,9 +18,11 @@ def trim(result: Result[Any]) -> None:
     if (kept := span.descendants) <= TRIM_ABOVE:
         return
     steps = result.steps
-    dropped, last = 0, len(steps) - 1
+    dropped = 0
+    last = len(steps) - 1
     if kept == len(steps):  # they are all leaves
-        dropped, kept = kept - KEPT_DESCENDANTS, KEPT_DESCENDANTS
+        dropped = kept - KEPT_DESCENDANTS
+        kept = KEPT_DESCENDANTS
     while kept > KEPT_DESCENDANTS and dropped < last:
         kept -= steps[dropped].span.descendants + 1
         dropped += 1

@@ -25,7 +25,8 @@ class AbortController:
         self._over = False
         self._error: Exception | None = None
         self._scope = anyio.CancelScope()
-        self._schedule, self._home = scheduler(), get_ident()
+        self._schedule = scheduler()
+        self._home = get_ident()
 
     @property
     def fired(self) -> bool:
@@ -41,7 +42,8 @@ class AbortController:
     def fire(self, error: Exception | None = None) -> None:
         """Abort the call, or make it raise `error`. Any thread may do so."""
         if not self._fired or error is None:  # an abort outranks a pause
-            self._fired, self._error = True, error
+            self._fired = True
+            self._error = error
         if get_ident() == self._home:
             self._scope.cancel()
             pace.due = 0.0  # so that a replayed step, which passes no `halting`, meets it first

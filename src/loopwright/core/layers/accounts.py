@@ -124,7 +124,8 @@ class StoredAccount:
     @asynccontextmanager
     async def holding(self, amounts: Amounts, cap: Amounts) -> AsyncIterator[bool]:
         """Yield whether `amounts` are reserved. What the block spends is then added."""
-        reservation, tab = self._bookkeeper.new_reservation(self.name), _Tab(self)
+        reservation = self._bookkeeper.new_reservation(self.name)
+        tab = _Tab(self)
         renewing = Task(partial(_keep_renewed, reservation), Context())
         token = _TABS.set((tab, *_TABS.get()))
         is_taken = None  # unknown if it is cancelled, and then it is settled to be sure

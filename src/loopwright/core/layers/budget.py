@@ -55,7 +55,7 @@ class Meter:
         self._left = self._limits.plus(Amounts.of(self.spent), -1)
         self._reserved = NOTHING
         self._released: Future[None] = Future()
-        self._line = Semaphore(1)
+        self._queue = Semaphore(1)
 
     def charge(self, usage: Usage, reporter: object | None) -> None:
         self.spent += usage
@@ -100,7 +100,7 @@ class Meter:
 
         Only the first in line watches them end, or each reply would wake every waiting request.
         """
-        async with self._line:
+        async with self._queue:
             while not self.has_room(wanted) and not self.shortfall(wanted):
                 await self._released.wait()
 
@@ -114,7 +114,8 @@ class Meter:
 
     def exceeded(self, resource: str, wanted: Amounts = NOTHING) -> BudgetExceeded:
         self.has_refused = True
-        limit, need = getattr(self.budget, resource), ""
+        limit = getattr(self.budget, resource)
+        need = ""
         if resource == "tokens" and wanted.tokens:
             need = f": the next request needs room for {wanted.tokens:,.0f} tokens"
         elif resource == "usd" and wanted.usd:
@@ -157,7 +158,7 @@ class AccountMeter(Meter):
         return self.account.holding(amounts, self._limits)
 
     async def wait_for_room(self, wanted: Amounts) -> None:
-        async with self._line:
+        async with self._queue:
             delay = 0.0
             while not self.has_room(wanted) and not self.shortfall(wanted):
                 await anyio.sleep(delay)

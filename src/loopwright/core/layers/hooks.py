@@ -51,7 +51,9 @@ class HookChains(dict[str, tuple[_Hook, ...]]):
             raise
 
     async def around_step(self, child: Call) -> Result[Any]:
-        flow, name, message = child.parent, child.agent.name, child.message
+        flow = child.parent
+        name = child.agent.name
+        message = child.message
         assert flow is not None
         _, number, index = child.span.place
         step = [name] if index == UNPLANNED else [name, number, index, *child.span.outer]

@@ -146,7 +146,8 @@ class InboxReader:
 
     async def take(self) -> list[Any]:
         """Return the messages that have arrived since the last look."""
-        call, inbox = self._call, self._inbox
+        call = self._call
+        inbox = self._inbox
         self._looks += 1
         if not (inbox.messages or (inbox.log is not None and inbox.log.has_news())):
             return []  # nothing was ever sent, so no earlier run has taken anything either
@@ -184,10 +185,10 @@ class InboxReader:
 
     def keep(self) -> None:
         """Note that what was taken is in a conversation, which a failure of the loop leaves."""
-        if self._kept < len(self._taken) and not any(
-            each.span.is_branch
-            for each in self._call.lineage()  # whose conversations it drops
-        ):
+        if self._kept == len(self._taken):
+            return
+        # A branch that fails loses its conversations too.
+        if not any(each.span.is_branch for each in self._call.lineage()):
             self._kept = len(self._taken)
 
     async def _screened(self, messages: list[Any]) -> list[Any]:

@@ -27,14 +27,14 @@ class Semaphore:
             if self._free:
                 self._free -= 1
                 return
-            turn: Future[None] = Future()
-            self._queue[turn] = None
+            admission: Future[None] = Future()
+            self._queue[admission] = None
         try:
-            await turn.wait()
+            await admission.wait()
         except BaseException:
             with self._lock:
-                was_let_in = turn not in self._queue
-                self._queue.pop(turn, None)
+                was_let_in = admission not in self._queue
+                self._queue.pop(admission, None)
             if was_let_in:
                 self.release()
             raise
@@ -44,8 +44,8 @@ class Semaphore:
             if not self._queue:
                 self._free += 1
                 return
-            turn, _ = self._queue.popitem(last=False)
-        turn.resolve(None)
+            admission, _ = self._queue.popitem(last=False)
+        admission.resolve(None)
 
     async def __aenter__(self) -> None:
         await self.acquire()

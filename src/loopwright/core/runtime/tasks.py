@@ -183,7 +183,9 @@ class Future(Generic[T]):
         """Wait until the future is settled. Cancelling the wait changes nothing else."""
         if self.done:
             return
-        event, schedule, home = flag_class()(), scheduler(), get_ident()
+        event = flag_class()()
+        schedule = scheduler()
+        home = get_ident()
 
         def wake() -> None:
             if get_ident() == home:

@@ -126,7 +126,8 @@ async def in_thread(function: Callable[[], T]) -> T:
     if (outer := BRIDGE.get()) is not None:
         outer.leave_pool()
     await _pool.acquire()
-    bridge, at_work = Bridge(), Lock()
+    bridge = Bridge()
+    at_work = Lock()
 
     def run() -> tuple[T]:
         BRIDGE.set(bridge)

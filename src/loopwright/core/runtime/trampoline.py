@@ -50,10 +50,12 @@ def _drive(stack: list[_Steps]) -> _Steps:
         try:
             request = stack[-1].send(value) if error is None else stack[-1].throw(error)
         except StopIteration as end:
-            value, error = end.value, None
+            value = end.value
+            error = None
             stack.pop()
         except BaseException as raised:
-            value, error = None, raised
+            value = None
+            error = raised
             stack.pop()
         else:
             value = error = None

@@ -18,7 +18,9 @@ from ...values.usage import NOTHING_SPENT, Usage
 from .errors import error_from_json, error_to_json
 
 Entry = dict[str, Any]
-ROOT, HEADER, OUTCOME = "r", "run", "outcome"
+ROOT = "r"
+HEADER = "run"
+OUTCOME = "outcome"
 QUESTION = "#question"  # after the key of a call that waits for a person, for its question's id
 
 TOO_WIDE = "it holds a whole number of thousands of digits. Pass that as text"

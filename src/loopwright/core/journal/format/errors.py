@@ -101,7 +101,8 @@ def error_from_json(data: dict[str, Any]) -> Exception:
 
     Nothing is imported, and no constructor of the application's runs.
     """
-    text, shown = data["text"], data.get("repr")
+    text = data["text"]
+    shown = data.get("repr")
     for name in data["classes"]:
         if (kind := loaded_class(name, Exception)) is None:
             continue

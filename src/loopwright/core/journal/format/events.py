@@ -60,7 +60,7 @@ _WRITERS = {
 }
 
 
-def call_id_of(key: str) -> int:
+def _call_id_of(key: str) -> int:
     """Return a call's id for followers. It fits a number in JavaScript."""
     return int.from_bytes(blake2b(key.encode(errors="replace"), digest_size=6).digest()) + 1
 
@@ -127,11 +127,11 @@ def _if_short(value: Any) -> Any:
 
 def event_from_json(stored: StoredEvent, position: int) -> Event:
     kind, path, key, values, *replayed = stored
-    common: Entry = {"path": path, "call_id": call_id_of(key), "position": position}
+    common: Entry = {"path": path, "call_id": _call_id_of(key), "position": position}
     common["replayed"] = bool(replayed)
     if kind == CallStarted.type:
         name, call_kind, parent, label, total, shape, role = values
-        parent_id = None if parent is None else call_id_of(parent)
+        parent_id = None if parent is None else _call_id_of(parent)
         return CallStarted(
             name, None, call_kind, parent_id, label, total, Shape(shape), Role(role), **common
         )
@@ -147,7 +147,9 @@ def event_from_json(stored: StoredEvent, position: int) -> Event:
 
 
 def _finished(values: Mapping[str, Any], common: Entry) -> CallFinished:
-    usage, duration, result = usage_of(values), values["took"] / 1e6, None
+    usage = usage_of(values)
+    duration = values["took"] / 1e6
+    result = None
     if "ending" in values:
         result = Result.with_span(Span(Traits(kind="function", shape=Shape.FUNCTION)))
         result.name = values["name"]

@@ -157,7 +157,8 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 def _record_patches(value: Any, back: Any, for_replay: bool) -> Patch:
-    ours, theirs = _fields(value), _fields(back)
+    ours = _fields(value)
+    theirs = _fields(back)
     _require(ours.keys() == theirs.keys(), value)
     patch = _parts("fields", ((name, ours[name], theirs[name]) for name in ours), for_replay)
     # pydantic 2.12 can take an aliased field's name for an extra, as it does inside a deque.
@@ -169,7 +170,8 @@ def _record_patches(value: Any, back: Any, for_replay: bool) -> Patch:
 
 
 def _patched_record(record: Any, patch: Patch) -> Any:
-    values, extra = _fields(record), getattr(record, "model_extra", None) or {}
+    values = _fields(record)
+    extra = getattr(record, "model_extra", None) or {}
     for name in extra.keys() & patch.get("declared", ()):
         object.__setattr__(record, name, extra.pop(name))
     for name in values.keys() & patch.get("fields", {}):
@@ -186,12 +188,12 @@ def _patched_record(record: Any, patch: Patch) -> Any:
 
 def _compare_attributes(value: Any, back: Any) -> None:
     """Refuse state beside the fields or items, unless making the copy has made it too."""
-    ours, theirs = _attributes(value), _attributes(back)
+    ours = _attributes(value)
+    theirs = _attributes(back)
     for name, item in ours.items():
         other = theirs.get(name, Differs)
-        is_opaque = not any(
-            "__eq__" in vars(base) for base in type(item).__mro__[:-1]
-        )  # such as a lock
+        bases = type(item).__mro__[:-1]
+        is_opaque = not any("__eq__" in vars(base) for base in bases)  # such as a lock
         if not (type(item) is type(other) and (is_opaque or item == other)):
             raise Differs(f"the attribute {name!r} of a {type(value).__name__}")
 
@@ -217,7 +219,8 @@ def _label(member: Any, holder: Any) -> str:
 def _member_patches(value: Any, back: Any, for_replay: bool) -> Patch:
     """Compare the members of sets, or the keys and values of dicts."""
     _require(len(value) == len(back), value)
-    equal, labels = {each: each for each in back}, {each: _label(each, back) for each in back}
+    equal = {each: each for each in back}
+    labels = {each: _label(each, back) for each in back}
     alike = {label: each for each, label in labels.items()}  # an ambiguous time equals no copy
     pairs = []
     for member in value:
@@ -226,7 +229,8 @@ def _member_patches(value: Any, back: Any, for_replay: bool) -> Patch:
         )
         _require(counterpart in labels, member)
         pairs.append((labels[counterpart], member, counterpart))
-    patch, order = _parts("members", pairs, for_replay), [label for label, _, _ in pairs]
+    patch = _parts("members", pairs, for_replay)
+    order = [label for label, _, _ in pairs]
     varies = for_replay and len(order) > 1 and not isinstance(value, dict)
     if varies or order != list(labels.values()):
         patch["order"] = order
@@ -276,5 +280,6 @@ def _tzinfo(zone: Any) -> Any:
 
     if not isinstance(zone, list):
         return zone and ZoneInfo(zone)
-    offset, name = timedelta(seconds=zone[0]), zone[1:]
+    offset = timedelta(seconds=zone[0])
+    name = zone[1:]
     return timezone(offset) if name in ([], [str(timezone(offset))]) else timezone(offset, *name)

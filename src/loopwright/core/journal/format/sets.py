@@ -68,4 +68,5 @@ class _Frozenset(_Ordered, frozenset[Any]):
 
 
 _ORDERED: dict[type, type] = {set: _Set, frozenset: _Frozenset}
-_Set.__name__, _Frozenset.__name__ = "set", "frozenset"
+_Set.__name__ = "set"
+_Frozenset.__name__ = "frozenset"

@@ -21,7 +21,8 @@ def _thawed(kind: type[Event]) -> Any:
     return type(kind.__name__, (kind,), {"__slots__": (), **members})
 
 
-_Started, _Finished = _thawed(CallStarted), _thawed(CallFinished)
+_Started = _thawed(CallStarted)
+_Finished = _thawed(CallFinished)
 _CycleFinished = _thawed(CycleFinished)
 
 
@@ -30,7 +31,9 @@ def announcing(proceed: Handler) -> Handler:
 
     def run(call: Call) -> Awaitable[Any]:
         call.on_end += (_announce_end,)
-        event, span, parent = _Started(), call.span, call.parent
+        event = _Started()
+        span = call.span
+        parent = call.parent
         event.name = call.result.name
         event.message = None if call.traits.hides_message else call.message
         event.kind = span.kind
@@ -49,7 +52,8 @@ def announcing(proceed: Handler) -> Handler:
 
 
 def _announce_end(call: Call) -> None:
-    event, result = _Finished(), call.result
+    event = _Finished()
+    result = call.result
     event.name = result.name
     event.result = None if call.span.interrupted else result
     event.error = result.error

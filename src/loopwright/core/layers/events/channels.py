@@ -83,7 +83,8 @@ def post(call: Call, kind: Callable[..., Event], /, **fields: Any) -> None:
 def _post(call: Call, kind: Callable[..., Event], fields: dict[str, Any]) -> None:
     if channels := call.scope.get(CHANNELS):
         fields.setdefault("replayed", call.replaying)
-        fields["path"], fields["call_id"] = call.path, call.id
+        fields["path"] = call.path
+        fields["call_id"] = call.id
         event = kind(**fields)
         for channel in channels:
             channel.put(event)

@@ -94,7 +94,9 @@ class Listener:
                     self._report(error)
                 pending = None
         finally:
-            self._task, self.is_full, self._is_late = None, False, False
+            self._task = None
+            self.is_full = False
+            self._is_late = False
 
     def _report(self, error: Exception) -> None:
         name = name_of(self._function)
