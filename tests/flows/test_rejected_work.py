@@ -4,7 +4,9 @@ import random
 from dataclasses import dataclass
 from itertools import count
 
+import anyio
 import pytest
+from pydantic import BaseModel
 
 import loopwright as lw
 from loopwright import (
@@ -142,6 +144,7 @@ async def test_a_sequence_ends_with_the_rejected_draft_and_its_reason(source, tm
         lambda result: f"Dear customer, {result}",
         lambda result: {"parts": [result.output]},
         lambda result: Email(result.output),
+        lambda result: result.output.upper().replace(" ", "\n"),
     ],
 )
 async def test_a_function_that_wraps_the_draft_in_another_value_is_rejected_too(make, tmp_path):
@@ -172,6 +175,134 @@ async def test_a_model_is_told_if_a_tools_draft_was_rejected(observer, told, tmp
         assert result.state.messages[-2].text.startswith(told)
 
 
+BODY = 'You are "wrong",\nand always were.'
+
+
+class Reply(BaseModel):
+    answer: str
+    body: str
+
+
+def structured(observer=reject, answer="Paris"):
+    def write(_) -> Reply:
+        return Reply(answer=answer, body=BODY)
+
+    return CycleFlow([write], observer=observer)
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda draft: draft.answer,
+        lambda draft: f"Dear customer, {draft.body}",
+        lambda draft: draft.model_dump(),
+        lambda draft: draft.model_dump_json(indent=2),
+    ],
+)
+@pytest.mark.parametrize("in_flow", [False, True])
+async def test_a_field_of_a_rejected_draft_is_rejected_too(take, in_flow, tmp_path):
+    send = Sender()
+    flow = unwrapping(structured(), lambda result: take(result.output)) >> send
+    if in_flow:
+        flow = Then(structured(), send, lambda _, draft: take(draft))
+    async for result in every_way(flow, tmp_path):
+        assert (result.completed, result.rejected, send.sent) == (False, True, [])
+
+
+@pytest.mark.parametrize("in_branch", [False, True])
+async def test_a_field_that_an_approved_draft_has_too_goes_on(in_branch):
+    async def cascade(context, message):
+        await context.step(structured(), message)
+        second = await context.step(CycleFlow([lambda _: Email(BODY)], observer=approve), message)
+        return await context.step(send, second.output.body)
+
+    class Cascade(Flow):
+        async def orchestrate(self, context, message):
+            return await (
+                context.parallel([message], cascade) if in_branch else cascade(context, message)
+            )
+
+    send = Sender()
+    await Cascade().call("x")
+    assert send.sent == [BODY]
+
+
+async def test_a_branch_cannot_hand_on_what_its_job_awaited_whatever_its_sibling_has_made():
+    async def job(branch, is_sibling):
+        if is_sibling:
+            await branch.step(lambda _: Email(BODY), "x")
+            return has_finished.set()
+        await has_finished.wait()
+        return await branch.step(send, (await structured().call("x")).output.body)
+
+    class Both(Flow):
+        async def orchestrate(self, context, message):
+            return await context.parallel([True, False], job)
+
+    send, has_finished = Sender(), anyio.Event()
+    assert ((await Both().call("x")).rejected, send.sent) == (True, [])
+
+
+@pytest.mark.parametrize("draft", [False, "", []])
+async def test_a_bool_or_an_empty_draft_is_not_found_inside_another_value(draft):
+    loop = CycleFlow([lambda _: draft], observer=reject)
+    fallback = {"ok": False, "note": "", "items": []}
+    assert (await unwrapping(loop, lambda _: fallback).call("x")).completed
+    assert (await unwrapping(loop).call("x")).rejected
+
+
+async def test_a_resume_knows_the_copy_that_a_replayed_step_gives(tmp_path):
+    async def relays(message):
+        draft = (await CycleFlow([lambda _: [1, 2]], observer=reject).call(message)).output
+        passed_on = await as_agent(lambda same: same).call(draft)
+        await lw.ask("Go on?")
+        return passed_on.output
+
+    flow = as_agent(relays)
+    with SQLiteStore(tmp_path / "runs.db") as store:
+        with pytest.raises(lw.Paused) as paused:
+            await flow.call("x", store=store, run_id="r")
+        answers = {paused.value.questions[0].id: "yes"}
+        assert (await flow.resume("r", store=store, answers=answers)).rejected
+
+
+async def test_a_yes_or_no_about_the_flows_own_message_rejects_nothing():
+    class Screened(Flow):
+        async def orchestrate(self, context, message):
+            is_spam = (await context.judge(lambda _: False, message)).output
+            return None if is_spam else await context.step(str.upper, message)
+
+    result = await Screened().call("hello")
+    assert (result.output, result.completed) == ("HELLO", True)
+
+
+async def test_advice_in_a_loop_of_ones_own_does_not_make_a_rejected_draft_good():
+    class Advised(Flow):
+        async def orchestrate(self, context, message):
+            for round in context.rounds("round", 2):
+                draft = (await round.step(rude(), message)).output
+                await round.judge(lambda _: "Be kinder.", draft)
+            return await context.step(send, draft)
+
+    send = Sender()
+    assert ((await Advised().call("x")).rejected, send.sent) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("reply", "options", "is_sent"),
+    [
+        ("Not done yet.", {}, False),
+        ("NOT APPROVED", {"break_signals": ["approved"]}, False),
+        ("Don't stop at one example, and fix the errors.", {}, True),
+        ("Not done yet.", {"break_signals": ()}, True),
+    ],
+)
+async def test_an_observer_that_says_no_to_its_signal_rejects(reply, options, is_sent):
+    send = Sender()
+    result = await (rude(observer=lambda _: reply, **options) >> send).call("x")
+    assert (bool(send.sent), result.rejected) == (is_sent, not is_sent)
+
+
 def short():
     return CycleFlow([lambda _: "No"], observer=reject)
 
@@ -186,6 +317,10 @@ async def asks_another(message):
     return (await as_agent(lambda _: "No, thank you.").call(message)).output
 
 
+async def wraps_another(message):
+    return f"<p>{await asks_another(message)}</p>"
+
+
 async def tries_again(message):
     await short().call(message)
     return (await CycleFlow([lambda _: "No"], until=bool).call(message)).output
@@ -197,7 +332,9 @@ async def appeals(message):
     return draft
 
 
-@pytest.mark.parametrize("function", [falls_back, asks_another, tries_again, appeals])
+@pytest.mark.parametrize(
+    "function", [falls_back, asks_another, wraps_another, tries_again, appeals]
+)
 async def test_a_function_that_returns_other_or_approved_work_is_completed(function, tmp_path):
     async for result in every_way(as_agent(function) >> Sender(), tmp_path):
         assert (result.output, result.completed) == ("sent", True)

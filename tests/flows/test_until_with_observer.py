@@ -80,6 +80,10 @@ async def test_until_accepts_beside_an_observer_that_only_advises():
         ("Approved.", {"break_signals": ["approved"]}, True),
         ("It could be shorter. Add an example.", {}, True),
         ("I found no errors.", {}, True),
+        ("5 passed, 0 failed", {}, True),
+        ('{"errors": 0}', {}, True),
+        ("It is clear and error-free.", {}, True),
+        ("0 warnings, 10 errors", {}, False),
         ("The date is wrong.", {"break_signals": ()}, True),
     ],
 )

@@ -10,8 +10,8 @@ from typing import Any, Literal, TypedDict, TypeVar
 
 import anyio.lowlevel
 
+from ..core.agents.awaited import IndependentWork
 from ..core.agents.base import BaseAgent
-from ..core.agents.held import IndependentWork
 from ..core.agents.options import CONTEXT
 from ..core.journal.history import WANTS_HISTORY
 from ..core.journal.replies import recall_replies

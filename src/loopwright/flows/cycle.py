@@ -1,7 +1,12 @@
 """Steps in a loop, until an observer is satisfied or a limit is reached.
 
-Each cycle writes a draft, has it reviewed, and asks the rules whether to go on. The rules are in
-`core/values/loop_rules.py`, and `context.rounds` keeps the records that they read.
+Start at `_run_cycles`. Each cycle writes a draft, records it, has it reviewed, and asks the rules
+whether to go on. The rules are in `core/values/loop_rules.py`. `rounds` keeps the records and puts
+them to the rules: `stop_reason()` asks when to stop, `feedback` what to revise, and `finish()` what
+to return.
+
+A stored run that is resumed runs this code again over its recorded steps. `is_replay` says that the
+call had already finished, and it must then end as it did, even if the rules have changed since.
 """
 
 from __future__ import annotations
@@ -149,12 +154,12 @@ class CycleFlow(Flow[In, Out]):
                 f"cycles must be a whole number of 1 or more, such as cycles=3, or math.inf for "
                 f"no limit, not {cycles!r}."
             )
-        self._settings: dict[str, Any] = {
+        self._rule_options: dict[str, Any] = {
             "patience": patience,
             "returns": returns,
             "revise": revise,
         }
-        self._rules = LoopRules(cycles, **self._settings)
+        self._rules = LoopRules(cycles, **self._rule_options)
         if observer is None and (option := _option_for_scores(self._rules)):
             raise ConfigError(f"{option} needs an observer that gives Verdict(..., score=...).")
         checks.choice("errors", errors, ("raise", "stop"))
@@ -165,9 +170,10 @@ class CycleFlow(Flow[In, Out]):
         self._observer = None if observer is None else as_agent(observer)
         super().__init__([*self._steps, *filter(None, [self._observer])], name=name)
         self._signals = Signals(break_signals, break_match)
-        self._can_signal = observer is not None and bool(self._signals.words)
+        # With no signals, an observer that replies in text only advises, and all cycles are meant.
+        self._needs_approval = observer is not None and bool(self._signals.words)
         self._until = until
-        self._is_checked = observer is not None or until is not None
+        self._is_checked = observer is not None or until is not None  # whether drafts can pass
         self._has_cycle_hooks = False
         self._stops_on_error = errors == "stop"
         self._budget = checked_budget(budget)
@@ -178,24 +184,27 @@ class CycleFlow(Flow[In, Out]):
         # A call that has finished replays all its cycles, even if the rules would now stop sooner:
         # later steps have already acted on the draft that it returned.
         limit = max(self._rules.cycles, _recorded_cycles(context))
-        rounds = context.rounds("cycle", limit, task=message, steps=self._steps, **self._settings)
+        rounds = context.rounds(
+            "cycle", limit, task=message, steps=self._steps, **self._rule_options
+        )
         try:
-            await self._go_round(context, rounds, message)
+            await self._run_cycles(context, rounds, message)
         except Exception as error:
             if not self._keeps_draft_after(error, context, rounds):
                 raise
             return rounds.finish(error)
-        draft = rounds.finish(needs_approval=self._can_signal)
+        draft = rounds.finish(needs_approval=self._needs_approval)
         return rounds.history[-1].feedback if self._returns_feedback(rounds) else draft
 
-    async def _go_round(self, context: FlowContext, rounds: Rounds, message: Any) -> None:
+    async def _run_cycles(self, context: FlowContext, rounds: Rounds, message: Any) -> None:
+        # What the user sends with `run.send` joins the feedback between two cycles.
         take_messages = context.claim_messages() if rounds.rules.cycles > 1 else None
         is_reviewed = self._is_checked or self._has_cycle_hooks
         may_stop_early = is_reviewed or self._rules.patience is not None
-        # Each half has the budget's deadline, so that a finished draft survives it.
+        # A budget's deadline cuts off a write or a review, not the loop, which keeps its drafts.
         write = context.timed(self._write)
         review = context.timed(self._review)
-        message = await rounds.resume(message)
+        message = await rounds.resume(message)  # skips the cycles that a stored run has saved
         for cycle in rounds:
             record = await write(cycle, rounds, message)
             if is_reviewed:
@@ -204,7 +213,7 @@ class CycleFlow(Flow[In, Out]):
                 message = rounds.draft
             if take_messages is not None and rounds.can_go_on:
                 rounds.steer(await take_messages())
-            may_stop = may_stop_early or not rounds.can_go_on
+            may_stop = may_stop_early or not rounds.can_go_on  # or the rules need not be asked
             if may_stop and rounds.stop_reason() and cycle.number >= _recorded_cycles(context):
                 break
             if self._observer is not None:
@@ -213,7 +222,7 @@ class CycleFlow(Flow[In, Out]):
                 await rounds.checkpoint(message)
 
     async def _write(self, cycle: FlowContext, rounds: Rounds, message: Any) -> CycleRecord:
-        """Run the steps, and record their draft."""
+        """Run the steps, and record their draft. The review then fills in that record."""
         if self._has_cycle_hooks:
             message = await cycle.alter("alter_message_before_cycle", message)
             await cycle.notify("before_cycle", message)
@@ -231,12 +240,13 @@ class CycleFlow(Flow[In, Out]):
         return record
 
     async def _review(self, cycle: FlowContext, rounds: Rounds, record: CycleRecord) -> Any:
-        """Have the draft accepted or turned down, and return the cycle's final message."""
+        """Have the draft accepted, rejected or advised on, and return what hooks make of it."""
         message = rounds.draft
         try:
             if self._observer is not None:
                 reply = await cycle.judge(self._observer, message)
                 self._read_reply(cycle, record, reply.output)
+                self._refuse_missing_score(cycle, record)
             if self._until is not None:
                 await self._apply_until(cycle, message, record)
             if cycle.is_replay:
@@ -246,19 +256,25 @@ class CycleFlow(Flow[In, Out]):
         except BaseException:
             record.interrupt()
             raise
-        record.interrupted = False
+        record.interrupted = False  # the review is over, even if it has decided nothing
         return message
 
     def _read_reply(self, cycle: FlowContext, record: CycleRecord, reply: Any) -> None:
-        """Look for a break signal. `judge` has already put a `Verdict` in the record."""
+        """Read a reply in words. If it is a `Verdict`, `judge` has already put it in the record."""
         # Only text is searched: the JSON of {"done": false} would match.
         if isinstance(reply, (str, Message)):
-            if signal := self._signals.find(str(reply)):
+            text = str(reply)
+            if signal := self._signals.find(text):
                 record.accept(StoppedBySignal(signal))
-            elif self._until is not None and self._signals.objects(str(reply)):
+            elif self._signals.is_denied_in(text):
                 record.reject()
+            elif self._until is not None and self._signals.objects(text):
+                record.reject()  # or `until` would accept the draft over the observer's head
         elif not (isinstance(reply, Verdict) or cycle.is_replay):  # a finished run keeps its result
             refuse_unclear_judgement(self.name, reply)
+
+    def _refuse_missing_score(self, cycle: FlowContext, record: CycleRecord) -> None:
+        """Fail after the first cycle, not the last, if "best" will have no scores to go by."""
         if record.number > 1 or record.score is not None or record.done or cycle.is_replay:
             return
         if option := _option_for_scores(self._rules):
@@ -270,7 +286,7 @@ class CycleFlow(Flow[In, Out]):
     async def _apply_until(self, cycle: FlowContext, draft: Any, record: CycleRecord) -> None:
         """`until` and the observer each have a veto. An observer that only advises uses none."""
         name = name_of(self._until)
-        if not await _holds(self._until, draft, cycle):
+        if not await _satisfies(self._until, draft, cycle):
             if record.done:  # the observer's praise would tell the writer nothing
                 record.feedback = f"The draft does not meet the condition {name}."
             record.reject()
@@ -284,18 +300,19 @@ class CycleFlow(Flow[In, Out]):
         if observer_approved:
             return message
         message = await cycle.alter("alter_message_after_cycle", message)
+        # A hook may tidy an accepted draft, but only into one that `until` accepts too.
+        needs_check = record.done and message is not rounds.draft
         if self._observer is not None:
             record.feedback = message
-        elif (
-            not record.done or message is rounds.draft or await _holds(self._until, message, cycle)
-        ):
-            rounds.amend(message)  # a hook may tidy an accepted draft, but not spoil it
+        elif not needs_check or await _satisfies(self._until, message, cycle):
+            rounds.amend(message)
             if not is_unchanged(record.draft, message):
                 record.amended = (copy_of(message),)
         await cycle.notify("after_cycle", message)
         return message
 
     def _keeps_draft_after(self, error: Exception, context: FlowContext, rounds: Rounds) -> bool:
+        """Say whether this error ends the loop with its draft, and is not raised."""
         if isinstance(error, BudgetExceeded):
             return bool(rounds.history)
         if not (self._stops_on_error and rounds.has_draft):
@@ -346,17 +363,18 @@ def _option_for_scores(rules: LoopRules) -> str:
     return ""
 
 
-async def _holds(until: Any, draft: Any, cycle: FlowContext) -> bool:
+async def _satisfies(until: Any, draft: Any, cycle: FlowContext) -> bool:
+    """Ask `until` about a draft, and refuse an answer that is true only by Python's rules."""
     answer = until(draft)
     if answer is not False and isawaitable(answer):
         answer = await answer
     if isinstance(answer, bool):
         return answer
-    is_agents = isinstance(answer, Result)
-    if is_agents:
+    is_from_agent = isinstance(answer, Result)
+    if is_from_agent:
         answer = answer.output
     # An agent's "No" is true to Python, and so is {"done": False}.
-    is_unclear = looks_like_verdict(answer) or (is_agents and isinstance(answer, str | Message))
+    is_unclear = looks_like_verdict(answer) or (is_from_agent and isinstance(answer, str | Message))
     if is_unclear and not cycle.is_replay:
         raise ConfigError(
             f"until={name_of(until)} gave a {type(answer).__name__}, which would accept the draft "

@@ -191,7 +191,8 @@ _APPROVAL = re.compile(
     + "|很好"
 )
 
-# What `rejects` looks for.
+# What `finds_fault` looks for, and the counts of a test runner or a linter that it passes over.
+_NONE_COUNTED = re.compile(r"(?<![\w.,])0 \w+|\w+\"?[:=] ?0(?![.,]?\d)|\w+-free\b")
 _REFUSAL = re.compile(
     r"(?:\bnot|n't|\bcannot) (?:yet |quite |be )?"
     + _any("ready good_enough accept(?:able|ed)? approved? correct true right accurate")
@@ -224,14 +225,20 @@ def read(reply: str, signal: str) -> Reading:
     return "feedback" if reading == "feedback" or _objects(text) else "doubtful"
 
 
-def rejects(reply: str, signal: str) -> bool:
-    """Say whether a reply calls the work wrong or denies the signal, which is more than advice."""
+def denies(reply: str, signal: str) -> bool:
+    """Say whether a reply says no to the signal, as "Not done yet" and "Done: no" do."""
     text = _said(reply).casefold()
     for found in _whole_words(signal).finditer(text):
         before = text[max(found.start() - _NEAR, 0) : found.start()]
         clause = _CLAUSE_END.split(_SENTENCE_END.split(before)[-1])[-1]
         if _NEGATION.search(clause) or _DENIED.match(text[found.end() : found.end() + _NEAR]):
             return True
+    return False
+
+
+def finds_fault(reply: str) -> bool:
+    """Say whether a reply calls the work wrong, which is more than advice."""
+    text = _NONE_COUNTED.sub("", _said(reply).casefold())
     return bool(_REFUSAL.search(text) or _WRONG.search(_without_all_clears(text)))
 
 

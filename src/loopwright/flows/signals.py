@@ -34,6 +34,7 @@ class Signals:
                     "To never break, pass break_signals=()."
                 )
             self.words[signal] = signal.strip().casefold()
+        self._are_default = tuple(self.words) == DEFAULT_SIGNALS
 
     def find(self, reply: str) -> str | None:
         """Return the first of the signals that the reply matches."""
@@ -52,16 +53,27 @@ class Signals:
                 return signal
         return None
 
+    def is_denied_in(self, reply: str) -> bool:
+        """Say whether a reply says no to a signal, as "Not done yet" does."""
+        # Of the defaults only "done" is an approval: "Don't stop at one example" is advice.
+        words = ["done"] if self._are_default else self.words.values()
+        text = reply.casefold()
+        if not (present := [word for word in words if word in text]):
+            return False
+        from .phrases import denies
+
+        return any(denies(reply, word) for word in present)
+
     def objects(self, reply: str) -> bool:
-        """Say whether a reply that matches no signal turns the draft down, or only advises.
+        """Say whether a reply that matches no signal finds fault, and does not only advise.
 
         An observer that was given a word of its own for approval objects by not saying it.
         """
-        if not self.words or tuple(self.words) != DEFAULT_SIGNALS:
+        if not self._are_default:
             return bool(self.words)
-        from .phrases import rejects
+        from .phrases import finds_fault
 
-        return rejects(reply, "done")
+        return finds_fault(reply)
 
 
 def _meant(reply: str, signals: dict[str, str]) -> str | None:

@@ -42,8 +42,8 @@ from ..values.hooks import Hooks
 from ..values.result import Result
 from ..values.traits import Arrow, Shape
 from ..values.verdict import Verdict
+from .awaited import note_awaited
 from .given_parameters import given_to, with_data
-from .held import note_awaited
 from .options import CallOptions, ResumeOptions, accept, begin_with_options
 from .run import Run
 from .sync import run_from_sync

@@ -47,11 +47,11 @@ class Branch:
         if group.collecting_since:
             FAILS_ALONE.set(self, True)
         self._group = group
-        self._results: list[Result[Any]] = []
+        self.results: list[Result[Any]] = []
 
     @property
     def usage(self) -> Usage:
-        return sum((result.usage for result in self._results), NOTHING_SPENT)
+        return sum((result.usage for result in self.results), NOTHING_SPENT)
 
     async def start_from(self, earlier: Sequence[Fork] = ()) -> None:
         """Give the branch its fork, with the changes of any branches that it has waited for."""
@@ -73,7 +73,7 @@ class Branch:
                 await self.fork.end_branch(is_cut_short=is_cut_short)
 
     def has_given(self, work: Any) -> bool:
-        return work is not None and any(result.output is work for result in self._results)
+        return work is not None and any(result.output is work for result in self.results)
 
     def locate(self, *places: Place) -> None:
         """Give the branch a prefix for the journal keys of its own decisions and effects."""
@@ -94,7 +94,7 @@ class Branch:
             group.lane.admit(child)
         else:
             self.call.count_side_by_side(child)
-        self._results.append(child.result)
+        self.results.append(child.result)
         child.span.join_branch(group.collecting_since)
         if self.call.recorder is not None:
             child.on_idle = (self.rest,)
@@ -107,7 +107,7 @@ class Branch:
 
     def disown(self, *, only_unfinished: bool = False) -> None:
         """Keep the results of a branch that lost or was cut from counting as the flow's work."""
-        for result in self._results:
+        for result in self.results:
             if not only_unfinished or is_unfinished_work(result):
                 result.span.take_role(Role.HELPER)
 

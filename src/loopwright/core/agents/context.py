@@ -135,8 +135,8 @@ class FlowContext(Cursor):
         In a round, the draft and the reply become that cycle's record: a `Verdict` or a bool
         accepts or rejects the draft, and anything else is feedback. Once the loop has ended, a
         step that is given its rejected draft ends the flow. Outside any loop, so does a step that
-        is given it without the feedback. A guard's denial ends the flow at once. With
-        `keep_going`, none of these does.
+        is given it without the feedback, but a bool about the flow's own message rejects nothing.
+        A guard's denial ends the flow at once. With `keep_going`, none of these does.
         """
         rounds = self._rounds
         latest = self._latest if self._has_judged else None
@@ -256,10 +256,15 @@ class FlowContext(Cursor):
         if not self.number:
             self._call.span.infer_shape(Shape.MAP if fresh else Shape.PARALLEL)
         jobs = map_lazily(self._as_jobs(job, label, ended, are_rivals=are_rivals), items)
-        collect, keep = errors == "collect", keep_conversation
+        collect = errors == "collect"
         values: list[Any] = await self._branching(
             fan_out(
-                self._lane, jobs, concurrency=concurrency, collect=collect, clean=fresh, keep=keep
+                self._lane,
+                jobs,
+                concurrency=concurrency,
+                collect=collect,
+                clean=fresh,
+                keep=keep_conversation,
             )
         )
         if ended:
@@ -305,7 +310,8 @@ class FlowContext(Cursor):
         It may return one of the flow's parts, or any value that a step could.
         """
         self._refuse_if_busy()
-        work, tag = awaitable(function, blocking=False), f"{self._lane.prefix}choice"
+        work = awaitable(function, blocking=False)
+        tag = f"{self._lane.prefix}choice"
         codec = ChoiceCodec(function, self._call.parts)
         value: T = await effect(self._call, lambda _: work(), None, tag, codec, final=True)
         return value
@@ -322,7 +328,8 @@ class FlowContext(Cursor):
 
         A flow beneath one that holds the same semaphore shares its place: waiting would deadlock.
         """
-        lane, scope = self._lane, self._lane.scope
+        lane = self._lane
+        scope = lane.scope
         waiter = lane if isinstance(lane, Branch) else self._call
         with ExitStack() as held:
             if lock not in HELD_LOCKS.of(lane):
@@ -352,7 +359,8 @@ class FlowContext(Cursor):
         A replay gives that value, and any ending that the work has set. The flow may seal its
         output once, and before that, with `is_input`, the checks on its message.
         """
-        call, given = self._call, self._call.given
+        call = self._call
+        given = call.given
         if (record := record_of(call)) is None:
             value = await work()
         else:

@@ -28,7 +28,7 @@ from .branches import Branch, Job
 from .flow_loop import FlowLoop
 from .functions import as_agent
 from .rounds import FIRST_MESSAGE
-from .unfinished import FlowEnded, UnfinishedWork
+from .unfinished import IN_BRANCH, FlowEnded, UnfinishedWork
 
 Places = tuple[Place, ...]
 C = TypeVar("C", bound="Cursor")
@@ -77,7 +77,8 @@ class Cursor:
             )
 
     def _child(self, agent: Any, message: Any, place: Place, outer: Places) -> Call:
-        call, lane = self._call, self._lane
+        call = self._call
+        lane = self._lane
         if self._latest is not None:
             self._refuse_if_busy()
         if not isinstance(agent, BaseAgent):
@@ -165,24 +166,29 @@ class Cursor:
         work that they have paid for. It is put in `ended`, and its result is the branch's value.
         Rivals all try the same work, so an `at_most_once` effect starts in only one of them.
         """
-        call, outer = self._call, self._open_group()
+        call = self._call
+        outer = self._open_group()
         enter = Series(call, outer, side_by_side=True).enter if are_rivals else enter_branch
         unfinished = self._unfinished.copy()  # no branch may see what a faster one has noted
 
         def for_item(item: Any) -> Job:
             async def run(branch: Branch) -> Any:
                 enter(branch, branch.index + 1)
-                open_branch = _opener(type(self), branch, unfinished.copy(), outer, label, False)
+                own = unfinished.copy(branch.results)
+                open_branch = _opener(type(self), branch, own, outer, label, False)
                 cursor = open_branch(None, branch.index + 1)
                 if call.recorder is not None:
                     branch.locate(*outer, (label, cursor.number, 0))
+                token = IN_BRANCH.set(own)
                 try:
                     value = await job(cursor, item)
                 except FlowEnded as ending:
                     ended[branch.index] = ending
                     value = ending.step
-                if cursor._unfinished.held:
-                    self._unfinished.add_new(cursor._unfinished, unfinished)
+                finally:
+                    IN_BRANCH.reset(token)
+                if own.held:
+                    self._unfinished.add_new(own, unfinished)
                 return value
 
             return run

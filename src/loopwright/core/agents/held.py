@@ -1,175 +1,227 @@
 """Knowing unfinished work again when it turns up in another value.
 
 An output is a plain value, and carries no mark. So a call remembers what its children left
-unfinished, and looks for that in what it hands on. It looks by content and by the flow of data,
-which are the same when the children are replayed.
+unfinished, and looks for that in what it hands on. It looks by content, because a replay gives
+copies where the first run had one object.
+
+Content can also match by chance. In doubt the work is held back, since that is seen at once and a
+rejected draft that was sent is not. These matches are known to mean nothing, and do not count:
+
+- what the agent was given, since a draft such as "4" may stand in the task too;
+- what lies inside the completed output of another step;
+- a bool or an empty value inside something else.
 """
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any
 
-from ..journal.history import recorded_ending
-from ..kernel.call import Call
-from ..values.assignment import is_same
-from ..values.result import Result, is_usable
+from ..values.cached import cached_property
+from ..values.result import Result
 from ..values.snapshot import SCALARS
-from ..values.span import Role
-from ..values.stops import StoppedByAbort, StoppedBySignal, StoppedByUntil, StoppedByVerdict
 from ..values.text import to_text
-from ..values.verdict import Verdict, is_bool
+from ..values.verdict import Verdict
 
 REMEMBERED = 1000  # an endless loop must not grow
 _DEEPEST = 3  # how far into nested values work is looked for
-_SHORT = 20  # characters of a draft that may be part of a longer word by chance
+_SHORT = 20  # a text of fewer characters may be part of another by chance
+_MOST_FIELDS = 50  # of one draft, that are looked for
+_APART = "\0"  # between two texts, so that no match spans both
+_SEQUENCES = (list, tuple, set, frozenset)
 
 
-class Held(NamedTuple):
-    """One piece of unfinished work."""
+class Held:
+    """One piece of unfinished work.
 
-    step: Result[Any]
-    work: Any  # a guard may empty the step's result later
-    given: Any
-    may_go_on: bool = False
-    verdict: Verdict | None = None  # of a judge that the flow itself ran, outside any loop
-
-    def is_in(self, value: Any, others: Collection[int] = ()) -> bool:
-        """Say whether a value is this work or holds it, outside the values with these ids."""
-        if type(value) is str and type(self.work) is str and self.work.strip() not in value:
-            return False  # the usual answer, which a step may need for each of many drafts
-        # A draft such as "4" may stand in the task too, which does not make the task that draft.
-        return is_same(value, self.work) or (
-            holds(value, self.work, others) and not holds(self.given, self.work)
-        )
-
-
-class AwaitedWork:
-    """What the agents that a function awaited have left unfinished.
-
-    A function that returns `result.output` has dropped the result's ending, and must not make
-    rejected work look finished by that. It ends as that agent did.
+    Attributes:
+        step: The result that tells how the work ended.
+        work: Its output, which a guard may take out of that result later.
+        given: The message that the work was made from.
+        may_go_on: Whether the flow has said that any step may have it.
+        verdict: The rejection by a judge that the flow itself ran, outside any loop.
     """
 
-    __slots__ = ("_passed_on", "held")
+    def __init__(
+        self, step: Result[Any], given: Any, may_go_on: bool = False, verdict: Verdict | None = None
+    ) -> None:
+        self.step = step
+        self.work = step.output
+        self.given = given
+        self.may_go_on = may_go_on
+        self.verdict = verdict
+        self._whole = _Sought(self.work)
+        # A list is not taken apart: it is rejected for one bad item, and the others may be good.
+        found = () if isinstance(self.work, _SEQUENCES) else _fields_of(self.work)
+        self._fields = list(map(_Sought, islice(found, _MOST_FIELDS)))
 
-    def __init__(self) -> None:
-        self.held: list[Held] = []
-        self._passed_on: list[Result[Any]] = []  # completed children that were given such work
+    def is_in(self, contents: Contents) -> bool:
+        """Say whether a value holds the work or one of its fields."""
+        return self.is_whole_in(contents) or self.has_field_in(contents)
 
-    def note_awaited(self, step: Result[Any], given: Any) -> None:
-        if step.completed:
-            if any(each.is_in(given) for each in self.held):
-                self._passed_on.append(step)
-                del self._passed_on[:-REMEMBERED]
-        elif step.output is not None or not isinstance(step.stopped, StoppedByAbort):
-            self.held.append(Held(step, step.output, given))
-            del self.held[:-REMEMBERED]
+    def is_whole_in(self, contents: Contents) -> bool:
+        if contents.value is self.work:
+            return True
+        if not _is_telling(self.work):
+            return is_equal(contents.value, self.work)
+        if not contents.has(self._whole):
+            return False
+        return is_equal(contents.value, self.work) or not Contents(self.given).has(self._whole)
 
-    def settle(self, call: Call, output: Any) -> None:
-        """Give a call that returns such work the ending of the child that left it."""
-        call.held = None
-        result = call.result
-        if call.has_ending or not result.completed or call.span.interrupted:
-            return
-        if (recorded := recorded_ending(call)) is not None and recorded.completed:
-            return  # a run that an earlier release called completed keeps its result
-        passed_on = set(map(id, self._passed_on))
-        others = [step for step in result.steps if step.completed and id(step) not in passed_on]
-        ids = {id(step.output) for step in others}
-        found = [each for each in self.held if _stands_for(each, output, others, ids)]
-        if found:
-            step = min(found, key=lambda each: is_usable(each.step)).step
-            result.completed = False
-            result.stopped = step.stopped
-            result.feedback = step.feedback
-            result.rejected = step.rejected
+    def has_field_in(self, contents: Contents, others: Collection[Any] = ()) -> bool:
+        """Say whether a value was taken from the work's fields, as `draft.body` is.
 
-
-class IndependentWork(AwaitedWork):
-    """For a call whose children have nothing to do with each other, as the rows of a dataset."""
-
-    __slots__ = ()
-
-    def note_awaited(self, step: Result[Any], given: Any) -> None:
-        pass
-
-
-def _stands_for(held: Held, output: Any, others: list[Result[Any]], ids: set[int]) -> bool:
-    """Say whether an output is the held work, and not what another child made by itself."""
-    if held.work is None:
-        return output is None
-    if not holds(held.given, held.work) and any(is_same(s.output, held.work) for s in others):
+        A short text or a number counts only if it is the whole value, and no field counts that
+        one of these outputs of other steps has too.
+        """
+        for field in self._fields:
+            if contents.has(field) if field.is_long else is_equal(contents.value, field.value):
+                sources = (other for other in others if not is_equal(other, self.work))
+                if not any(Contents(source).has(field) for source in (self.given, *sources)):
+                    return True
         return False
-    return held.is_in(output, ids)
 
 
-def note_awaited(child: Call) -> None:
-    """Tell its parent how an agent that user code awaited has ended. It goes in `on_end`."""
-    parent, result = child.parent, child.result
-    if parent is None or parent.done or (result.completed and parent.held is None):
-        return
-    if result.span.role is not Role.WORK or result.span.interrupted:
-        return
-    if parent.held is None:
-        parent.held = AwaitedWork()
-        # Only now, so that no other call pays for it, and first, so that events and entries agree.
-        parent.on_end = (_settle, *parent.on_end)
-    work: Any = parent.held
-    if result.completed and _approves(result):
-        work.held = [each for each in work.held if not each.is_in(child.message)]
-    work.note_awaited(result, child.message)
+class _Sought:
+    """A value to look for, with the forms that it may have in a text."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.is_long = isinstance(value, str) and len(value.strip()) >= _SHORT
+
+    @cached_property
+    def text(self) -> str:
+        return to_text(self.value)
+
+    @cached_property
+    def plain(self) -> str:
+        return _plain(self.value)
+
+    @cached_property
+    def escaped(self) -> set[str]:
+        """The text as JSON would have it."""
+        forms = (json.dumps(self.value.strip(), ensure_ascii=each) for each in (True, False))
+        return {_plain(form[1:-1]) for form in forms}
 
 
-def _settle(call: Call) -> None:
-    if call.held is not None:  # unless a layer has needed the ending sooner
-        call.held.settle(call, call.result.output)
+class Contents:
+    """A value, taken apart once so that it can be searched for many pieces of work.
 
+    What lies inside one of the `others`, which are outputs of other steps, is left out.
+    """
 
-def _approves(result: Result[Any]) -> bool:
-    is_accepted = isinstance(result.stopped, StoppedByVerdict | StoppedBySignal | StoppedByUntil)
-    return is_accepted or (isinstance(result.output, Verdict) and result.output.done)
+    def __init__(self, value: Any, others: Collection[Any] = ()) -> None:
+        self.value = value.output if isinstance(value, Result) else value
+        self._other_texts = [other for other in others if isinstance(other, str)]
+        self._skipped = set(map(id, others))
+        self._texts: dict[str, None] = {}  # a set that keeps its order
+        self._objects: list[Any] = []  # all that is no text
+        self._add(self.value, 0)
 
-
-def verdict_in(reply: Any) -> Verdict | None:
-    """Return a judge's reply as a verdict, unless it is only advice or a score."""
-    if isinstance(reply, Verdict):
-        return reply
-    return Verdict(bool(reply)) if is_bool(reply) else None
-
-
-def holds(value: Any, work: Any, others: Collection[int] = (), depth: int = 0) -> bool:
-    """Say whether `value` is the work, quotes it, or has it as an item or a field."""
-    if is_same(value, work):
-        return True
-    if id(value) in others or isinstance(value, Verdict):
-        return False
-    if isinstance(value, Result):
-        return holds(value.output, work, others, depth)
-    if isinstance(value, str):
+    def has(self, sought: _Sought) -> bool:
+        """Say whether the value is this one, quotes it, or has it as an item or a field."""
+        work = sought.value
         if isinstance(work, str):
-            return _quotes(value, work.strip())
-        return type(work) not in SCALARS and value == to_text(work)
-    return depth < _DEEPEST and any(holds(item, work, others, depth + 1) for item in _items(value))
+            return work in self._texts or self._quotes(sought)
+        for each in self._objects:
+            if each is work or (id(each) not in self._skipped and is_equal(each, work)):
+                return True
+        return bool(self._texts) and type(work) not in SCALARS and sought.text in self._texts
+
+    def _quotes(self, sought: _Sought) -> bool:
+        if not sought.plain:
+            return False
+        if sought.plain not in self._plain_text:
+            is_json = sought.is_long and self._has_escapes
+            return is_json and any(form in self._plain_text for form in sought.escaped)
+        text = self._text
+        for other in self._other_texts:
+            if other in text and _plain(other) != sought.plain and sought.plain in _plain(other):
+                text = text.replace(other, _APART)
+        if sought.is_long:
+            return sought.plain in _plain(text)
+        return _plain(text) == sought.plain or _has_words(text, sought.value.strip())
+
+    def _add(self, value: Any, depth: int) -> None:
+        if isinstance(value, Result):
+            value = value.output
+        if isinstance(value, str):
+            self._texts[value] = None
+            return
+        self._objects.append(value)
+        if depth < _DEEPEST and not (id(value) in self._skipped or isinstance(value, Verdict)):
+            for item in _items(value):
+                self._add(item, depth + 1)
+
+    @cached_property
+    def _text(self) -> str:
+        return _APART.join(self._texts)
+
+    @cached_property
+    def _plain_text(self) -> str:
+        return _plain(self._text)
+
+    @cached_property
+    def _has_escapes(self) -> bool:
+        return "\\" in self._text
 
 
-def _quotes(text: str, work: str) -> bool:
-    if not work or work not in text:
+def holds(value: Any, *works: Any) -> bool:
+    """Say whether `value` is one of these, quotes one, or has one as an item or a field."""
+    return any(map(Contents(value).has, map(_Sought, works)))
+
+
+def _plain(text: str) -> str:
+    """Return a text without its case and its spacing, a change of which is no rewrite."""
+    return " ".join(text.casefold().split())
+
+
+def _has_words(text: str, words: str) -> bool:
+    """Say whether a text has these whole: "No" is not in "Nothing", nor "draft 1" in "draft 12"."""
+    if not (words[0] + words[-1]).isascii():  # a script that may put no spaces between words
+        return words in text
+    before = "(?<![A-Za-z0-9])" if words[0].isalnum() else ""
+    after = "(?![A-Za-z0-9])" if words[-1].isalnum() else ""
+    return re.search(before + re.escape(words) + after, text) is not None
+
+
+def is_equal(a: Any, b: Any) -> bool:
+    """Say whether two values are of one type and equal."""
+    try:
+        return a is b or (type(a) is type(b) and (a == b) is True)
+    except Exception:  # arrays inside a list refuse to be compared
         return False
-    if len(work) >= _SHORT or not (work[0] + work[-1]).isascii():
-        return True
-    # "No" is not in "Nothing", nor "draft 1" in "draft 12".
-    before = "(?<![A-Za-z0-9])" if work[0].isalnum() else ""
-    after = "(?![A-Za-z0-9])" if work[-1].isalnum() else ""
-    return re.search(before + re.escape(work) + after, text) is not None
+
+
+def _is_telling(value: Any) -> bool:
+    """Say whether a value says enough to be known again inside another."""
+    if isinstance(value, str):
+        return bool(value.strip())
+    if isinstance(value, (dict, *_SEQUENCES)):
+        return bool(value)
+    return not isinstance(value, bool)
+
+
+def _fields_of(value: Any, depth: int = 1) -> Iterator[Any]:
+    """Yield the texts and numbers in a value."""
+    for item in _items(value):
+        if type(item) not in SCALARS:
+            if depth < _DEEPEST:
+                yield from _fields_of(item, depth + 1)
+        elif item is not None and _is_telling(item):
+            yield item
 
 
 def _items(value: Any) -> Collection[Any]:
+    if type(value) in SCALARS:
+        return ()
     if isinstance(value, Mapping):
         return value.values()
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, _SEQUENCES):
         return value
     if is_dataclass(value) and not isinstance(value, type):
         return [getattr(value, field.name, None) for field in fields(value)]

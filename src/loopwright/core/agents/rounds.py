@@ -39,7 +39,7 @@ from ..values.stops import (
 from ..values.usage import NOTHING_SPENT, spent_since
 from ..workspace import files_of
 from .start import Start
-from .unfinished import UnfinishedWork
+from .unfinished import UnfinishedWork, rejection_of
 
 if TYPE_CHECKING:
     from ..journal.loop_checkpoints import LoopCheckpoints
@@ -168,7 +168,7 @@ class Rounds(Generic[Round]):
                     self._forget_the_oldest()
         finally:  # also after a `break`, a `return` or an exception in the flow's own loop
             self._end_round()
-            if state.records and state.records[-1].rejected:
+            if state.records and self._ends_with_rejected_draft():
                 self._hold_back(self.draft)
             if not (self._is_the_flows_history or (self._start and self._is_the_flows_own)):
                 call.loops = tuple(loop for loop in call.loops if loop is not self)
@@ -177,12 +177,16 @@ class Rounds(Generic[Round]):
         self._iterator = self._iterator or iter(self)
         return next(self._iterator)
 
+    def _ends_with_rejected_draft(self) -> bool:
+        latest = self.state.records[-1]
+        if latest.rejected or latest.done or not self.state.is_judged:
+            return latest.rejected
+        return _has_rejected(self._unfinished_steps(), self.draft)
+
     def _hold_back(self, draft: Any) -> None:
         """Keep a rejected draft from the steps after the loop, as a `CycleFlow`'s would be."""
         records = self.state.records
-        ending = Result(draft)
-        ending.completed = False
-        ending.rejected = True
+        ending = rejection_of(draft)
         ending.stopped = self._must_stop or self.rules.stop_reason(records)
         self._unfinished.note(ending, self.task, keep_going=self._keeps_going)
 
@@ -369,7 +373,7 @@ class Rounds(Generic[Round]):
             await self._look_up_steps()
         if self._checkpoints is None or not self._checkpoints.is_due(state.number):
             return
-        # Rejected work is known by its identity, which no store keeps.
+        # A checkpoint has no place for the work that is held back, so it waits until there is none.
         if not self.can_go_on or self._unfinished.held or state.task is FIRST_MESSAGE:
             return
         self._end_round()
@@ -499,10 +503,8 @@ class Rounds(Generic[Round]):
             completed = self.has_draft
         record, output = self._to_return()
         self._leave_files(record)
-        # Advice does not make good what an inner loop has rejected.
         is_rejected = not completed and (
-            self._awaits_approval(record)
-            or any(step.rejected and step.output is output for step in unfinished)
+            self._awaits_approval(record) or _has_rejected(unfinished, output)
         )
         if is_rejected:
             self._hold_back(output)
@@ -592,6 +594,11 @@ def _is_withheld_above(call: Call) -> bool:
 def is_planned(step: Result[Any]) -> bool:
     """Say whether its flow gave a step its place, as it does not for what a hook calls."""
     return step.span.place[2] != UNPLANNED
+
+
+def _has_rejected(steps: list[Result[Any]], draft: Any) -> bool:
+    """Say whether an inner loop has rejected this draft, which mere advice does not make good."""
+    return any(step.rejected and step.output is draft for step in steps)
 
 
 def _cut_off_source(unfinished: list[Result[Any]]) -> Result[Any] | None:

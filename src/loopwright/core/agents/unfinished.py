@@ -9,13 +9,19 @@ ends at the moment that it would hand it to another step.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from typing import Any
 
 from ..kernel.call import Call
+from ..values.assignment import is_same
 from ..values.result import Result, is_denied, is_usable
+from ..values.verdict import verdict_in
 from .base import AgentLike, is_judge
 from .functions import as_agent
-from .held import REMEMBERED, Held, holds, verdict_in
+from .held import REMEMBERED, Contents, Held, holds
+
+# The copy that the branch in progress works with, for an agent that its job awaits directly.
+IN_BRANCH: ContextVar[UnfinishedWork | None] = ContextVar("loopwright.branch", default=None)
 
 
 class FlowEnded(BaseException):
@@ -28,12 +34,13 @@ class FlowEnded(BaseException):
 class UnfinishedWork:
     """The rejected and missing work of one flow's steps, which no judge has seen since."""
 
-    __slots__ = ("_flow", "failures", "held", "keeps_going")
+    __slots__ = ("_branch_steps", "_flow", "failures", "held", "keeps_going")
 
     def __init__(
         self, flow: Result[Any], held: Iterable[Held] = (), *, keeps_going: bool = False
     ) -> None:
         self._flow = flow
+        self._branch_steps: list[Result[Any]] | None = None
         self.keeps_going = keeps_going  # after every step
         self.held = list(held)
         self.failures: tuple[Exception, ...] = ()  # that the latest `parallel` has collected
@@ -44,12 +51,14 @@ class UnfinishedWork:
         if is_denied(step) and not keep_going:
             raise FlowEnded(step)
         if not is_usable(step):
-            self._hold(Held(step, step.output, given, keep_going))
+            self._hold(Held(step, given, keep_going))
 
     def note_awaited(self, step: Result[Any], given: Any) -> None:
         """Take note of an agent that the flow's own code has awaited, without its context."""
         if step.rejected:
-            self._hold(Held(step, step.output, given, self.keeps_going))
+            branch = IN_BRANCH.get()
+            owner = branch if branch is not None and branch._flow is self._flow else self
+            owner._hold(Held(step, given, self.keeps_going))
 
     def note_reply(
         self, draft: Any, reply: Any, task: Any, *, follows_judge: bool, keep_going: bool
@@ -58,18 +67,19 @@ class UnfinishedWork:
         verdict = verdict_in(reply)
         if verdict is None or draft is None or self.keeps_going:
             return
+        if verdict is not reply and is_same(draft, task):
+            return  # a yes or no about the flow's own message, such as `is_spam`, rejects no work
         if verdict.done:
+            approved = Contents(draft)
             self.held = [
                 each
                 for each in self.held
-                if not each.is_in(draft) or (follows_judge and each.verdict is not None)
+                if not each.is_in(approved) or (follows_judge and each.verdict is not None)
             ]
             return
-        ending = Result(draft)
-        ending.completed = False
-        ending.rejected = True
+        ending = rejection_of(draft)
         ending.feedback = verdict.feedback
-        self._hold(Held(ending, draft, task, keep_going, verdict))
+        self._hold(Held(ending, task, keep_going, verdict))
 
     def _hold(self, work: Held) -> None:
         self.held.append(work)
@@ -77,31 +87,42 @@ class UnfinishedWork:
 
     def hand_to(self, agent: AgentLike, message: Any) -> None:
         """End the flow if a step would be given such work, unless it is to judge or revise it."""
-        for each in reversed(self.held):
-            if each.may_go_on or not self._is_in(each, message) or _has_feedback(message, each):
+        kept_back = [each for each in self.held if not each.may_go_on]
+        if not kept_back:
+            return
+        contents = Contents(message)
+        for each in reversed(kept_back):
+            if not self._is_in(each, contents) or _has_feedback(message, each):
                 continue
             if not is_judge(as_agent(agent)):
                 raise FlowEnded(each.step)
 
-    def _is_in(self, held: Held, value: Any) -> bool:
+    def _is_in(self, held: Held, contents: Contents) -> bool:
         """Say whether a value holds the work, other than in what another step has completed."""
-        if not held.is_in(value):
+        if not held.is_in(contents):
             return False
         if held.may_go_on and held.verdict is None:  # that step may only have passed it on
             return True
-        return held.is_in(value, {id(step.output) for step in self._flow.steps if step.completed})
+        outputs = _completed_outputs(self._flow.steps)
+        rest = Contents(contents.value, outputs)
+        # A field is known by its content alone, so what a faster branch has made must not count.
+        own = outputs if self._branch_steps is None else _completed_outputs(self._branch_steps)
+        return held.is_whole_in(rest) or held.has_field_in(rest, own)
 
     def hand_to_judge(self, draft: Any) -> None:
         """Forget the work in this draft. What the judge says of it is now what counts."""
-        self.held = [each for each in self.held if not each.is_in(draft)]
+        judged = Contents(draft)
+        self.held = [each for each in self.held if not each.is_in(judged)]
 
     def settle(self, call: Call, output: Any) -> None:
         """Mark the result of a flow whose output is, or holds, work that was rejected."""
         result = call.result
+        contents = None
         for each in self.held:
             if each.verdict is None and (result.completed or result.rejected):
                 continue  # it would change nothing, and a map's output is long to search
-            if each.work is None or not self._is_in(each, output):
+            contents = contents or Contents(output)
+            if each.work is None or not self._is_in(each, contents):
                 continue
             if each.verdict is None:
                 result.rejected = True
@@ -112,16 +133,31 @@ class UnfinishedWork:
 
     def has_failure(self, output: Any) -> bool:
         """Say whether a flow's output holds a failure that it has collected."""
-        return any(holds(output, failure) for failure in self.failures)
+        return holds(output, *self.failures)
 
-    def copy(self) -> UnfinishedWork:
-        return UnfinishedWork(self._flow, self.held, keeps_going=self.keeps_going)
+    def copy(self, branch_steps: list[Result[Any]] | None = None) -> UnfinishedWork:
+        """Return a copy. That of a branch is given the list to which its steps will be added."""
+        copy = UnfinishedWork(self._flow, self.held, keeps_going=self.keeps_going)
+        copy._branch_steps = branch_steps
+        return copy
 
     def add_new(self, branch: UnfinishedWork, before: UnfinishedWork) -> None:
         """Take in what a branch has noted since it began as a copy of `before`."""
         known = {id(each) for each in before.held}
         self.held.extend(each for each in branch.held if id(each) not in known)
         del self.held[:-REMEMBERED]
+
+
+def rejection_of(draft: Any) -> Result[Any]:
+    """Return a result for a draft that was rejected by the flow itself, and not in a step."""
+    ending = Result(draft)
+    ending.completed = False
+    ending.rejected = True
+    return ending
+
+
+def _completed_outputs(steps: Iterable[Result[Any]]) -> list[Any]:
+    return [step.output for step in steps if step.completed]
 
 
 def _has_feedback(message: Any, held: Held) -> bool:

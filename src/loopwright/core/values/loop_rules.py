@@ -3,6 +3,10 @@
 `add_reply` says what a judge's reply means for its cycle's record. Every other rule is a pure
 function of the loop's records, oldest first. So a running loop, `what_if` on recorded drafts and a
 report all come to the same answer.
+
+A record is `done` if its draft was accepted, `rejected` if it was turned down, and neither if it
+only got advice. `sent` are the user's messages that came after it. With a workspace the drafts are
+files, and a record's `start` is the unedited folder, which competes with them as cycle 0.
 """
 
 from __future__ import annotations
@@ -18,7 +22,7 @@ from .drafts import is_unchanged
 from .errors import ConfigError
 from .history import CycleRecord
 from .stops import Stopped, StoppedByLimit, StoppedByStall, StoppedByVerdict
-from .verdict import Verdict, is_bool
+from .verdict import Verdict, verdict_in
 
 Returns = Literal["steps", "observer", "best"]
 Revise = Literal["latest", "best"]
@@ -66,7 +70,8 @@ class LoopRules:
         if self.returns != "best" or latest.done:
             return latest
         best = best_cycle(records)
-        # Files that were never judged, or that broke a rule, are not known to be better than none.
+        # Edits that were never judged, or that touched a protected file and so score -inf, are
+        # not known to be better than no edit.
         is_unproven = latest.interrupted if best is None else best.score == -math.inf
         if is_unproven and latest.start is not None:
             return latest.start
@@ -80,11 +85,7 @@ def add_reply(record: CycleRecord, reply: Any) -> None:
     approval never replaces that of a rejection. A text neither accepts nor rejects.
     """
     record.interrupted = False
-    verdict = None
-    if isinstance(reply, Verdict):
-        verdict = reply
-    elif is_bool(reply):
-        verdict = Verdict(bool(reply))
+    verdict = verdict_in(reply)
     feedback = reply if verdict is None else verdict.feedback
     if record.feedback is None or record.done:
         record.feedback = feedback
@@ -151,26 +152,27 @@ def best_cycle(records: Sequence[CycleRecord]) -> CycleRecord | None:
 
 def has_stalled(records: Sequence[CycleRecord], patience: int) -> bool:
     """Say whether so many cycles in a row made no progress."""
-    return len(records) >= patience and idle_cycles(records) >= patience  # which reads them all
+    if len(records) < patience:  # which spares reading them all
+        return False
+    return idle_cycles(records) >= patience
 
 
 def idle_cycles(records: Sequence[CycleRecord]) -> int:
     """Return how many of the latest cycles in a row made no progress.
 
-    Progress is a score above all earlier ones or, for a cycle with no score, a changed draft.
-    With a workspace, that is a change of files.
-    With the scores 1, 3, 2, 3 the last two cycles are idle.
+    Progress is a score above all earlier ones: with 1, 3, 2, 3 the last two cycles are idle. For a
+    cycle with no score it is a changed draft or, with a workspace, changed files.
     """
     records = _since_last_message(records)
     highest = None
-    start = 0  # the latest cycle that raised the score, or else the first, which is never idle
+    peak = 0  # the latest cycle that raised the score, or else the first, which is never idle
     for index, record in enumerate(records):
         if record.score is not None and (highest is None or record.score > highest):
             highest = record.score
-            start = index
+            peak = index
     # Comparing drafts can be slow, so go backwards and stop at the first change.
     idle = 0
-    for index in range(len(records) - 1, start, -1):
+    for index in range(len(records) - 1, peak, -1):
         record = records[index]
         if record.score is None and _has_changed(records[index - 1], record):
             break

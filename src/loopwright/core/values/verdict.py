@@ -89,3 +89,10 @@ def standing(judgement: Verdict | float | None, work: Result[Any]) -> tuple[floa
         done, score = score.done, score.score
     score = -math.inf if score is None else score
     return judgement is not None, done, score, work.completed, work.output is not None
+
+
+def verdict_in(reply: Any) -> Verdict | None:
+    """Return a judge's reply as a verdict, unless it is only advice or a score."""
+    if isinstance(reply, Verdict):
+        return reply
+    return Verdict(bool(reply)) if is_bool(reply) else None
