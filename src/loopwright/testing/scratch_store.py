@@ -32,11 +32,14 @@ class ScratchStore:
         self, run_id: str, *, flow: str | None = None, force: bool = False, if_due: bool = False
     ) -> Lease:
         self._flow = self._flow or flow or ""
-        now = datetime.now(UTC)
-        before = RunInfo(run_id, self._flow, self._status, now, now)
+        before = await self.run(run_id)
         self._status = "finished" if self._status == "finished" else "running"
         self._epoch += 1
         return Lease(run_id, self._epoch, before)
+
+    async def run(self, run_id: str) -> RunInfo:
+        now = datetime.now(UTC)
+        return RunInfo(run_id, self._flow, self._status, now, now)
 
     async def append(self, lease: Lease, entries: Sequence[tuple[str, str]]) -> bool:
         for key, body in entries:
