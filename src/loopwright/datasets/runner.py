@@ -17,7 +17,7 @@ from ..core.journal.history import WANTS_HISTORY
 from ..core.journal.replies import recall_replies
 from ..core.journal.store import RunInfo, Store, checked_store, checked_tags
 from ..core.journal.stored import read_run
-from ..core.kernel.call import ACCOUNTS, CURRENT, Call
+from ..core.kernel.call import CURRENT, USAGE_LISTENERS, Call
 from ..core.kernel.failure import partial_result, unless_stray
 from ..core.kernel.results import met_budget, trim
 from ..core.layers.budget import METERS, open_meter
@@ -287,7 +287,7 @@ class Runner(BaseAgent[Any, Any]):
         self._call = call
         call.held = IndependentWork()  # or each row would be searched for the others' drafts
         WANTS_HISTORY.set(call, self._evaluates)
-        ACCOUNTS.set(call, (*ACCOUNTS.of(call), self))
+        USAGE_LISTENERS.set(call, (*USAGE_LISTENERS.of(call), self))
         for meter in METERS.of(call):
             if meter.depth == call.depth and meter.recorder is None:
                 meter.charge(self.spent, None)  # by earlier calls

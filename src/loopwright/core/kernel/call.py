@@ -20,7 +20,7 @@ from ..values.stops import Stopped
 from ..values.traits import Shape, Traits
 from ..values.usage import Usage
 from .failure import mark_failure
-from .protocols import Account, Canceller, Recorder, Resource
+from .protocols import Canceller, Recorder, Resource, UsageListener
 from .results import is_counted
 from .scope import Handler, Key, Scope
 
@@ -32,7 +32,7 @@ CURRENT: ContextVar[Call | None] = ContextVar("loopwright.call", default=None)
 # what the hook calls by that trigger, so an approval of one step never stands for another.
 IN_HOOK: ContextVar[tuple[Call | None, Any]] = ContextVar("loopwright.hook", default=(None, None))
 
-ACCOUNTS: Key[tuple[Account, ...]] = Key(())
+USAGE_LISTENERS: Key[tuple[UsageListener, ...]] = Key(())
 CANCELLER: Key[Canceller | None] = Key(None)
 DEADLINE: Key[float | None] = Key(None)  # on anyio's clock; nothing waits for outsiders beyond it
 
@@ -295,8 +295,8 @@ class Call:
     def spend(self, usage: Usage, reporter: Callee | None = None) -> None:
         """Count usage at once and everywhere, so that no failure can lose it."""
         self.add_usage(usage)
-        for account in ACCOUNTS.of(self):
-            account.charge(usage, reporter)
+        for listener in USAGE_LISTENERS.of(self):
+            listener.charge(usage, reporter)
         if self.recorder is not None:
             self.recorder.spend(usage)
 

@@ -150,7 +150,7 @@ class Recorder(Protocol):
         """Wait until all that is recorded has been stored."""
 
 
-class Account(Protocol):
+class UsageListener(Protocol):
     """Hears of everything that is spent beneath the call that opened it."""
 
     def charge(self, usage: Usage, reporter: object | None) -> None:

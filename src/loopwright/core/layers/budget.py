@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 
 import anyio.lowlevel
 
-from ..kernel.call import ACCOUNTS, DEADLINE, Call, Lane
+from ..kernel.call import DEADLINE, USAGE_LISTENERS, Call, Lane
 from ..kernel.scope import Handler, Key
 from ..runtime.semaphore import Semaphore
 from ..runtime.tasks import Future
@@ -181,7 +181,7 @@ def open_meter(call: Call, budget: Budget) -> Meter:
         else _account_meter(call, budget, budget.account)
     )
     METERS.set(call, (*METERS.of(call), meter))
-    ACCOUNTS.set(call, (*ACCOUNTS.of(call), meter))
+    USAGE_LISTENERS.set(call, (*USAGE_LISTENERS.of(call), meter))
     if meter.deadline is not None:
         DEADLINE.set(call, min(meter.deadline, DEADLINE.of(call) or meter.deadline))
     return meter
@@ -203,7 +203,7 @@ def _account_meter(call: Call, budget: Budget, name: str) -> AccountMeter:
                 budget = replace(budget, **{resource: min(limits, default=None)})
             return AccountMeter(call, budget, outer.account)
     account = StoredAccount(name, bookkeeper)
-    ACCOUNTS.set(call, (*ACCOUNTS.of(call), account))
+    USAGE_LISTENERS.set(call, (*USAGE_LISTENERS.of(call), account))
     return AccountMeter(call, budget, account)
 
 
