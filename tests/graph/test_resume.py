@@ -23,7 +23,7 @@ from loopwright import (
     route,
 )
 from loopwright.stores import SQLiteStore
-from tests.fixtures import graphs1, graphs2
+from tests.fixtures import graphs1, graphs2, guarded_graph2
 from tests.support.graphs import gate, step, traced
 
 pytestmark = pytest.mark.anyio
@@ -221,6 +221,19 @@ async def test_a_run_that_an_older_rule_let_finish_keeps_its_result(tmp_path, ru
     async with SQLiteStore(shutil.copy(graphs2.STORE, tmp_path), create=False) as store:
         result = await graphs2.graphs(sent)[run_id].resume(run_id, store=store)
     assert (result["receipt"], result.completed, sent) == ("sent T", run_id != "rejected", [])
+
+
+@pytest.mark.parametrize(("pause", "left"), [("inside", ["file"]), ("after", [])])
+async def test_an_old_run_whose_graph_gave_its_guarded_input_resumes(tmp_path, pause, left):
+    ran = []
+    flow = guarded_graph2.flow(pause, ran)
+    async with SQLiteStore(shutil.copy(guarded_graph2.STORE, tmp_path), create=False) as store:
+        with pytest.raises(Paused) as paused:
+            await flow.resume(pause, store=store)
+        answers = {paused.value.questions[0].id: "yes"}
+        first = await flow.resume(pause, store=store, answers=answers)
+        again = await flow.resume(pause, store=store)
+    assert (first.output, again.output, ran) == (" tides: TIDES", " tides: TIDES", left)
 
 
 async def test_a_resume_gets_no_new_run_past_those_rules(store):

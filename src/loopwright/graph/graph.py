@@ -95,7 +95,7 @@ class Graph(BaseAgent[In, Out]):
             return self._keep_going or went_on(call)
 
         hidden = self._guarded
-        if hidden and began_in_an_old_format(call):  # later steps were given those inputs
+        if hidden and began_in_an_old_format(call):  # whose later steps expect those inputs
             hidden = frozenset()
         scheduler = call.local = Scheduler(self._schedule, values, keeps_going, hidden)
         while scheduler.starts:

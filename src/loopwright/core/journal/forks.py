@@ -20,7 +20,7 @@ from ..values.traits import Shape
 from .checkpoints import LATEST, Checkpoint, is_pruned, read_checkpoint
 from .format.entries import HEADER, OUTCOME, ROOT, Entry, dump, load, places_of
 from .format.shapes import shape_of
-from .journal import FORMAT, checked_header
+from .journal import checked_header, in_current_format
 from .notices import notices_of
 from .reader import all_rows
 from .runs import checked_run_id, claim, give_back
@@ -290,7 +290,7 @@ class _Copy:
         if "context" in own:
             own.setdefault("context_salt", own["nonce"])
         # With a new nonce, a service takes what the fork does for new requests, as they are.
-        return own | {"format": FORMAT, "nonce": os.urandom(16).hex()}
+        return own | in_current_format(own) | {"nonce": os.urandom(16).hex()}
 
     def _messages_taken_later(self) -> set[tuple[str, int]]:
         return {

@@ -150,9 +150,11 @@ def went_on(call: Call) -> bool:
 
 
 def began_in_an_old_format(call: Call) -> bool:
-    """Say whether the call replays one that a release up to 0.2.0 recorded."""
-    record = record_of(call)
-    return record is not None and record.replaying and record.journal.header["format"] < 3
+    """Say whether the call is part of a run that a release up to 0.2.0 began."""
+    if (record := record_of(call)) is None:
+        return False
+    header = record.journal.header
+    return bool(header.get("first_format", header["format"]) < 3)
 
 
 def short_history_to_json(result: Result[Any]) -> Entry:

@@ -36,6 +36,13 @@ def checked_header(run_id: str, header: Entry) -> Entry:
     return header
 
 
+def in_current_format(header: Entry) -> Entry:
+    """Return the fields that bring a header up to date. A replay still needs its first format."""
+    if header["format"] == FORMAT:
+        return {}
+    return {"format": FORMAT, "first_format": header.get("first_format", header["format"])}
+
+
 def is_in_loop(call: Call) -> bool:
     return any(each.span.shape is Shape.LOOP for each in call.lineage() if each is not call)
 
@@ -174,7 +181,7 @@ class Journal:
             entry["revision"] = self.header["revision"]
         # A release that would misread the entry must refuse the run.
         if self.header["format"] != FORMAT or self.known_fields.have_changed:
-            self.header["format"] = FORMAT
+            self.header |= in_current_format(self.header)
             self.known_fields.have_changed = False
             self.writer.put(HEADER, dump(self.header))
         if self.redactions.rewrite is not None and key != HEADER:
