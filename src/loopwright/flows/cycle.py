@@ -30,6 +30,7 @@ from ..core.values.hooks import Chain, Hooks
 from ..core.values.loop_rules import LoopRules, Returns, Revise, looks_like_verdict
 from ..core.values.messages import Message
 from ..core.values.result import Result
+from ..core.values.snapshot import SCALARS
 from ..core.values.stops import (
     StoppedByLimit,
     StoppedBySignal,
@@ -232,7 +233,9 @@ class CycleFlow(Flow[In, Out]):
         if message is None and not result.completed:  # cut short, so the last draft stands
             message = rounds.draft
         record = rounds.record(message, self._is_checked)
-        if not self._is_checked and isinstance(message, Verdict) and not cycle.is_replay:
+        if self._is_checked or type(message) in SCALARS:  # quicker than a failing isinstance
+            return record
+        if isinstance(message, Verdict) and not cycle.is_replay:
             raise ConfigError(
                 f"The last step of {self.name!r} returned a Verdict, which would take the draft's "
                 "place and end no loop. Write CycleFlow([writer], observer=critic, cycles=3)."

@@ -43,7 +43,8 @@ from .current_cycle import notes_round, replace_tasks
 from .cursor import Cursor
 from .fanout import fan_out, first_success, map_lazily
 from .functions import awaitable
-from .rounds import FIRST_MESSAGE, Rounds, loops_round
+from .loop_tree import loops_round
+from .rounds import FIRST_MESSAGE, Rounds
 from .unfinished import FlowEnded
 
 T = TypeVar("T")

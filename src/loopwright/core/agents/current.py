@@ -23,8 +23,8 @@ from ..values.client import Client
 from ..values.errors import BudgetExceeded, ConfigError, LoopwrightError, holder_depth
 from ..values.snapshot import fingerprint
 from ..workspace import files_of
+from .loop_tree import loops_round, with_children
 from .options import CONTEXT
-from .rounds import loops_round, with_children
 
 if TYPE_CHECKING:
     from pathlib import Path

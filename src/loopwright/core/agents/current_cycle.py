@@ -14,7 +14,7 @@ from ..values.errors import LoopwrightError
 from ..values.history import CycleRecord
 from ..values.text import to_text
 from ..values.traits import Shape
-from .rounds import loops_round, with_children
+from .loop_tree import loops_round, with_children
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..journal.history import recorded_ending
 from ..kernel.call import Call
 from ..values.assignment import Assignment
 from ..values.changes import FileChanges
 from ..values.errors import ReplayError
-from ..values.history import KEPT_CYCLES, CycleRecord
+from ..values.history import KEPT_CYCLES
 from ..values.loop_rules import add_reply, looks_like_verdict, unclear_reply
 from ..values.result import Result, is_denied
-from ..values.usage import NOTHING_SPENT
-from ..values.verdict import Verdict
-from .rounds import FIRST_MESSAGE, Round, Rounds, is_planned
+from .loop_tree import is_planned, round_of
+from .rounds import FIRST_MESSAGE, Round, Rounds
 from .start import START_PLACE
+
+if TYPE_CHECKING:
+    from .loop_files import LoopFiles
 
 
 class FlowLoop(Rounds[Round]):
@@ -38,8 +40,8 @@ class FlowLoop(Rounds[Round]):
         record = self.state.records[-1]
         try:
             result = await judge.begin()
-            if record.start is not None:
-                await self._judge_start(record, judge, result)
+            if record.start is not None and self._files is not None:
+                await self._files.judge_start(record, judge, result, self._outer)
         except BaseException:
             record.interrupt()
             raise
@@ -56,31 +58,21 @@ class FlowLoop(Rounds[Round]):
             self._unclear = unclear_reply(f"The judge {result.name!r}", result.output)
         return result
 
-    async def _judge_start(self, record: CycleRecord, judge: Call, reply: Result[Any]) -> None:
-        """Have a judge that has scored an edit, and not accepted it, score the start too."""
-        start = record.start
-        verdict = reply.output
-        assert self._start is not None and start is not None
-        if not isinstance(verdict, Verdict) or verdict.score is None or verdict.done:
-            return
-        start.score = None  # an earlier judge's, on another scale
-        if not self._start.matters_to(judge.agent):
-            return
-        if not self._uses_best and reply.usage != NOTHING_SPENT:
-            start.interrupt()  # only `what_if` would ask, and it must add nothing to the cost
-            return
-        _, number, index = judge.span.place
-        outer = (*self._outer, ("", 0, number), ("", 0, index + 1))  # in no round, and unique
-        found = await self._start.judged_by(judge.agent, judge.message, outer)
-        if found is None or not isinstance(found.output, Verdict) or found.output.score is None:
-            return
-        start.score = found.output.score
-        start.feedback = (
-            f"The edit lowered the score from {start.score:g} to {verdict.score:g}, so it was "
-            f"taken back.\n\nWith it:\n{verdict.feedback}\n\nWithout it:\n{found.output.feedback}"
-        )
-
     # For the calls beneath it
+
+    def goes_round(self, child: Call | None) -> bool:
+        """Say whether the loop is going round this child of its flow, or the flow's own code."""
+        if not self._is_in_round:
+            return False
+        if child is None or not is_planned(child.result):
+            return self._lane is self._call
+        span = child.span
+        if span.place == START_PLACE:  # a judge of the start has no round, but needs the task
+            return span.outer[: len(self._outer)] == self._outer
+        if not round_of(child.result, self._outer):
+            return False
+        # Rounds that only line up judges, as a `Panel`'s do, must not hide the loop round them.
+        return span.is_work or any(step.span.is_work for step in self._call.result.steps)
 
     def assignment(self, child: Call | None) -> Assignment:
         """Return the loop as this child of its flow sees it."""
@@ -113,7 +105,8 @@ class FlowLoop(Rounds[Round]):
         if self._call.span.is_kept or self._has_later_work():
             return
         record, draft = self._to_return()
-        self._leave_files(record)
+        if self._files is not None:
+            self._files.leave(record)
         self._call.keep(draft)
         self._call.span.keep_output()
         self._call.result.score = record.score
@@ -121,19 +114,22 @@ class FlowLoop(Rounds[Round]):
 
     def keep_start(self) -> None:
         """Take back the edits of a flow that keeps its best, and was cut short before any draft."""
-        if self._start is not None and self.files_to_leave() is not None and self._start.is_edited:
-            self._start.go_back()
+        start = self._files and self._files.start
+        if start is not None and self.files_to_leave() is not None and start.is_edited:
+            start.go_back()
             self._call.keep(None)
             self._call.span.keep_output()
 
     def files_to_leave(self) -> FileChanges | None:
         """Return the files that the loop would leave if it were cut short, if it has a say."""
-        is_over = self._has_left_files or self._call.span.is_kept or self._has_later_work()
+        if (files := self._files) is None:
+            return None
+        is_over = files.is_settled or self._call.span.is_kept or self._has_later_work()
         if is_over or not self._is_the_flows_own or self._is_withheld:
             return None
         if self.state.records:
             return self.rules.to_return(self.state.records).changes
-        return self._start.changes if self._start and self.rules.returns == "best" else None
+        return files.start.changes if files.start and self.rules.returns == "best" else None
 
     def refuse_to_end_early(self) -> None:
         """Raise if a replay has left out cycles. Later steps may have acted on their draft."""
@@ -158,8 +154,8 @@ class FlowLoop(Rounds[Round]):
         for record in records:
             if record.feedback is not None:
                 result.feedback = record.feedback
-        if self._files is not None and not self._has_left_files:
-            self._leave_files_of(output)
+        if self._files is not None and not self._files.is_settled:
+            self._leave_files_of(self._files, output)
         # A flow that ends its loop by hand need not say again what its judge has said.
         if output is self.draft and output is not None:
             if result.score is None:
@@ -171,18 +167,18 @@ class FlowLoop(Rounds[Round]):
             if not result.completed and self._awaits_approval(records[-1]):
                 result.rejected = True
 
-    def _leave_files_of(self, output: Any) -> None:
+    def _leave_files_of(self, files: LoopFiles, output: Any) -> None:
         """Put back the files of an earlier draft that the flow's own code has chosen to return."""
         if output is None or output is self.draft:
             return
         chosen = [record for record in self.state.records if record.draft is output]
         if chosen and not self._has_later_work():
-            self._leave_files(chosen[-1])
+            files.leave(chosen[-1])
 
     def _has_later_work(self) -> bool:
         steps = (step for step in reversed(self._call.result.steps) if is_planned(step))
         latest = next((step for step in steps if step.span.place != START_PLACE), None)
-        return latest is not None and not self._round_of(latest)
+        return latest is not None and not round_of(latest, self._outer)
 
     @property
     def is_the_flows_history(self) -> bool:

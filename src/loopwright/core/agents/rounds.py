@@ -2,14 +2,13 @@
 
 Every loop that `FlowContext.rounds` starts has one `Rounds`, in `CycleFlow` as in a user's flow.
 It holds the state and asks `LoopRules` what follows from it. This is the part that a flow uses;
-`flow_loop.py` adds what the core does with it.
+`flow_loop.py` adds what the core does with it. `loop_files.py` keeps a workspace in step with the
+drafts, `stored_loop.py` saves the loop, and `loop_tree.py` finds a round's steps.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from operator import attrgetter
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic
@@ -17,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from typing_extensions import TypeVar
 
 from ..journal.history import WANTS_HISTORY
-from ..journal.record import CallRecord, record_of
+from ..journal.record import record_of
 from ..kernel.call import Call, Lane
 from ..kernel.results import TRIM_ABOVE, trim
 from ..layers import events
@@ -27,9 +26,10 @@ from ..values.assignment import with_messages
 from ..values.drafts import can_be_copied, copy_of
 from ..values.errors import BudgetExceeded, ConfigError, holder_depth
 from ..values.history import KEPT_CYCLES, CycleRecord, LoopState
-from ..values.loop_rules import LoopRules, best_cycle, without_old_cycles
-from ..values.result import Result, is_unfinished_work
-from ..values.span import UNPLANNED, Place
+from ..values.loop_rules import LoopRules, without_old_cycles
+from ..values.result import Result
+from ..values.snapshot import SCALARS
+from ..values.span import Place
 from ..values.stops import (
     Stopped,
     StoppedByBudget,
@@ -38,18 +38,24 @@ from ..values.stops import (
 )
 from ..values.usage import NOTHING_SPENT, spent_since
 from ..workspace import files_of
-from .start import Start
+from .loop_tree import (
+    cut_off_source,
+    has_rejected,
+    loops_round,
+    steps_of_round,
+    unfinished_steps,
+    with_children,
+)
 from .unfinished import UnfinishedWork, rejection_of
 
 if TYPE_CHECKING:
-    from ..journal.loop_checkpoints import LoopCheckpoints
-    from ..workspace.tree import WorkingTree
     from .base import BaseAgent
+    from .loop_files import LoopFiles
+    from .stored_loop import StoredLoop
 
 Round = TypeVar("Round", covariant=True, default=Any)
 
 FIRST_MESSAGE: Any = object()  # as a task: whatever the loop's first step is given
-_IS_COMPLETED = attrgetter("completed")
 _IS_REJECTED = attrgetter("rejected")
 _SURPLUS = 100  # old records are dropped in batches of this many
 
@@ -75,13 +81,13 @@ class Rounds(Generic[Round]):
         *("rules", "state", "steps", "draft", "has_draft", "can_go_on", "has_checkpoints"),
         # Where it runs
         *("_lane", "_call", "_payer", "_outer", "_open_round", "_unfinished", "_files"),
-        *("_is_the_flows_own", "_is_resumed", "_is_withheld", "_is_watched", "_all_steps"),
+        *("_is_the_flows_own", "_is_resumed", "_is_withheld", "_is_watched"),
         # What it keeps
-        *("_keeps_all", "_uses_best", "_kept", "_checkpoints", "_has_resumed", "_start"),
+        *("_keeps_all", "_uses_best", "_kept", "_stored", "_has_resumed"),
         # The round in progress
         *("_iterator", "_is_in_round", "_record", "_spent", "_clock", "_has_reply", "_revision"),
         # How it is to end
-        *("_amended", "_must_stop", "_unclear", "_keeps_going", "_has_left_files"),
+        *("_amended", "_must_stop", "_unclear", "_keeps_going"),
     )
 
     def __init__(
@@ -96,7 +102,6 @@ class Rounds(Generic[Round]):
         self.rules = rules
         self.state = LoopState(task)
         self.steps: Sequence[BaseAgent[Any, Any]] = ()
-        self._all_steps: Sequence[BaseAgent[Any, Any]] = ()  # while old rounds may lack some
         self.draft: Any = None
         self.has_draft = False
         self.can_go_on = rules.cycles > 0
@@ -104,8 +109,6 @@ class Rounds(Generic[Round]):
         self._lane = lane
         self._call = call = lane.call
         self._payer: Result[Any] | Lane = call.result if lane is call else lane
-        self._files = files_of(lane)
-        self._has_left_files = False
         self._outer = outer  # the places round its rounds
         # Whether the loop lies in no round or branch of its own flow.
         self._is_the_flows_own = not (outer and any(number for _, number, _ in outer))
@@ -119,7 +122,7 @@ class Rounds(Generic[Round]):
         self._is_withheld = False  # by its own flow, so its drafts reach no event and no result
         self._is_watched = CHANNELS in call.scope
         self._keeps_all = WANTS_HISTORY.of(lane)
-        self._uses_best = "best" in (rules.returns, rules.revise)
+        self._uses_best = rules.uses_best
         self._kept = max(KEPT_CYCLES, (rules.patience or 0) + 1)
         self._spent = NOTHING_SPENT  # by its payer, when the round in progress began
         self._clock = 0.0  # likewise
@@ -128,11 +131,13 @@ class Rounds(Generic[Round]):
         self._must_stop: Stopped | None = None
         self._unclear: ConfigError | None = None  # about a reply that the rules cannot read
         self._keeps_going = False  # as its latest judge was told to
-        self._checkpoints: LoopCheckpoints | None = None
+        self._stored: StoredLoop | None = None
         self._has_resumed = False
-        self._start: Start | None = None
-        if self._files is not None and (self._uses_best or self._keeps_all):
-            self._start = Start(lane, self._files)
+        self._files: LoopFiles | None = None
+        if (tree := files_of(lane)) is not None:
+            from .loop_files import LoopFiles
+
+            self._files = LoopFiles(lane, tree, rules, self._keeps_all)
         if task is not FIRST_MESSAGE and lane is call:
             call.span.note_task(task)
         if rules.returns != "steps" and self._is_the_flows_own:
@@ -147,7 +152,7 @@ class Rounds(Generic[Round]):
         number = state.number
         limit = self.rules.cycles
         open_round = self._open_round
-        if call.recorder is not None and self._checkpoints is None:
+        if call.recorder is not None and not (self._stored and self._stored.checkpoints):
             from ..journal.loop_checkpoints import forgo_checkpoint
 
             forgo_checkpoint(call, self._outer)
@@ -157,7 +162,7 @@ class Rounds(Generic[Round]):
         try:
             while number < limit:
                 if self._files is not None and state.records:
-                    self._go_back_to_revise(self._files)
+                    self._files.go_back_to_revise(state.records)
                 state.number = number = number + 1
                 if number >= limit:
                     self.can_go_on = False
@@ -170,7 +175,9 @@ class Rounds(Generic[Round]):
             self._end_round()
             if state.records and self._ends_with_rejected_draft():
                 self._hold_back(self.draft)
-            if not (self._is_the_flows_history or (self._start and self._is_the_flows_own)):
+            # The flow still needs a loop that its result tells of, or whose edits it may take back.
+            has_start = self._files is not None and self._files.start is not None
+            if not (self._is_the_flows_history or (has_start and self._is_the_flows_own)):
                 call.loops = tuple(loop for loop in call.loops if loop is not self)
 
     def __next__(self) -> Round:
@@ -181,7 +188,9 @@ class Rounds(Generic[Round]):
         latest = self.state.records[-1]
         if latest.rejected or latest.done or not self.state.is_judged:
             return latest.rejected
-        return _has_rejected(self._unfinished_steps(), self.draft)
+        return has_rejected(
+            unfinished_steps(self._call, self._outer, self.state.number), self.draft
+        )
 
     def _hold_back(self, draft: Any) -> None:
         """Keep a rejected draft from the steps after the loop, as a `CycleFlow`'s would be."""
@@ -189,20 +198,6 @@ class Rounds(Generic[Round]):
         ending = rejection_of(draft)
         ending.stopped = self._must_stop or self.rules.stop_reason(records)
         self._unfinished.note(ending, self.task, keep_going=self._keeps_going)
-
-    def _go_back_to_revise(self, files: WorkingTree) -> None:
-        records = self.state.records
-        if (record := self.rules.to_revise(records)) is not records[-1]:
-            files.bring_back(record.changes)
-
-    def _leave_files(self, record: CycleRecord) -> None:
-        """Put back the files of the cycle that the flow ends with."""
-        if self._files is not None:
-            self._has_left_files = True
-            if self._start is not None and record.number == 0 and record.score is None:
-                self._start.go_back()
-            self._files.bring_back(record.changes)
-            self._files.kept.pop(self._call, None)
 
     def _end_round(self) -> None:
         if not self._is_in_round:
@@ -215,7 +210,8 @@ class Rounds(Generic[Round]):
             if spent is not self._spent:
                 record.usage = spent_since(self._spent, spent)
             if self._is_resumed:  # a replay takes no time, so count what the steps took at first
-                record.duration = sum(step.time_taken for step in self._steps_of_round())
+                steps = steps_of_round(self._call, self._outer, self.state.number)
+                record.duration = sum(step.time_taken for step in steps)
             else:
                 record.duration = now - self._clock
             if self._is_watched and not (record.interrupted or self._is_withheld):
@@ -246,7 +242,7 @@ class Rounds(Generic[Round]):
             )
         state = self.state
         records = state.records
-        record = CycleRecord(state.number, copy_of(draft))
+        record = CycleRecord(state.number, draft if type(draft) in SCALARS else copy_of(draft))
         if self._record is not None:  # the round's earlier draft
             records.pop()
         elif not records:
@@ -260,24 +256,17 @@ class Rounds(Generic[Round]):
         self.draft = draft
         self._has_reply = False
         if not self.has_draft:  # None is no draft if it is all that a step cut short has left
-            last = next(self._steps_of_round(), None) if draft is None else None
+            last = None
+            if draft is None:
+                last = next(steps_of_round(self._call, self._outer, state.number), None)
             self.has_draft = last is None or last.completed
         if is_checked:
             record.interrupted = True
             if self._unfinished.held:
                 self._unfinished.hand_to_judge(draft)
         if self._files is not None:
-            record.changes = self._files.record(f"cycle {state.number}")
-            if self._files.broken_protection():
-                record.reject()  # so that `until` cannot accept it either
-            if self._start is not None and self._start.is_edited and self._lacks_a_score():
-                record.start = CycleRecord(0, None, changes=self._start.changes)
+            self._files.record(state)
         return record
-
-    def _lacks_a_score(self) -> bool:
-        """Say whether the start is still the best that is known. After that, later drafts are."""
-        best = best_cycle(self.state.records)
-        return not self.state.sent and (best is None or best.score == -math.inf)
 
     def _refuse_to_lose_the_best(self, draft: Any) -> None:
         if not can_be_copied(draft):
@@ -318,45 +307,18 @@ class Rounds(Generic[Round]):
         self._has_resumed = True
         if (record := record_of(self._call)) is None:
             return carried
-        if self._can_be_saved:
-            carried = await self._skip_saved_rounds(record, carried)
-        if self.steps and self._is_resumed and self._lane is self._call:
-            self._all_steps = self.steps
+        from .stored_loop import StoredLoop
+
+        stored = self._stored = StoredLoop(record, self._outer, self._files)
+        # A guard needs every step beneath it, and an evaluation every record.
+        needs_all = WITHHELD in self._lane.scope or self._keeps_all
+        if self._is_the_flows_own and not needs_all:
             self.has_checkpoints = True
-            await self._look_up_steps()
+            carried = await stored.skip_saved_rounds(self, carried)
+        if self.steps and self._is_resumed and self._lane is self._call:
+            self.has_checkpoints = True
+            await stored.allow_for_added_steps(self)
         return carried
-
-    async def _look_up_steps(self) -> None:
-        """Set `steps` for the next round."""
-        from ..journal.added_steps import steps_of_round
-
-        record = record_of(self._call)
-        assert record is not None
-        number = self.state.number + 1
-        self.steps = await steps_of_round(record, self._outer, number, self._all_steps)
-        if record.has_new_rounds:
-            self._all_steps = ()
-
-    async def _skip_saved_rounds(self, record: CallRecord, carried: Any) -> Any:
-        from ..journal.loop_checkpoints import LoopCheckpoints
-
-        self.has_checkpoints = True
-        self._checkpoints = LoopCheckpoints(record, self._outer)
-        if (saved := await self._checkpoints.restore()) is None:
-            return carried
-        state, values = saved
-        if self.state.task is not FIRST_MESSAGE:
-            state.task = self.state.task
-        self.restore(state)
-        if self._files is not None and "files" in values:
-            await self._files.load(values["files"])
-        self.draft = values["draft"]
-        self.has_draft = values["has_draft"]
-        if "amended" in values:
-            self._amended = state.records[-1], values["amended"]
-        if "carried" in values:
-            return values["carried"]
-        return self.draft if values["carries_draft"] else self.feedback
 
     async def checkpoint(self, carried: Any = None) -> None:
         """End a round that the loop goes on from. Now and then, a stored run saves the loop here.
@@ -368,36 +330,14 @@ class Rounds(Generic[Round]):
                 f"{self._call.path!r} makes a checkpoint that no resume would use. Before "
                 "`for round in rounds`, write `carried = await rounds.resume(carried)`."
             )
-        state = self.state
-        if self._all_steps and state.number < self.rules.cycles:
-            await self._look_up_steps()
-        if self._checkpoints is None or not self._checkpoints.is_due(state.number):
+        if (stored := self._stored) is None:
             return
-        # A checkpoint has no place for the work that is held back, so it waits until there is none.
-        if not self.can_go_on or self._unfinished.held or state.task is FIRST_MESSAGE:
-            return
-        self._end_round()
-        records = state.records
-        values = {"draft": self.draft, "has_draft": self.has_draft}
-        values["carries_draft"] = carried is self.draft
-        if carried is not self.draft and carried is not self.feedback:
-            values["carried"] = carried
-        if self._amended is not None and self._amended[0] is records[-1]:
-            values["amended"] = self._amended[1]
-        kept = replace(state, records=without_old_cycles(records, self._kept))
-        if self._files is not None:
-            values["files"] = await self._files.save(record.changes for record in kept.records)
-            if values["files"] is None:
-                return
-        from ..journal.loop_checkpoints import Saved
-
-        await self._checkpoints.save(Saved(kept, values))
-
-    @property
-    def _can_be_saved(self) -> bool:
-        # A guard needs every step beneath it, and an evaluation every record.
-        needs_all = WITHHELD in self._lane.scope or self._keeps_all
-        return self._is_the_flows_own and not needs_all
+        if self.state.number < self.rules.cycles:
+            await stored.look_up_steps(self)
+        # A checkpoint has no place for work that is held back, so it waits until there is none.
+        if stored.is_due(self) and not self._unfinished.held:
+            self._end_round()
+            await stored.save(self, carried, self._amended, self._kept)
 
     def restore(self, state: LoopState) -> None:
         """Go on after the last round of a saved state. Call it before the first round."""
@@ -453,7 +393,7 @@ class Rounds(Generic[Round]):
         if self._revision is None or self._revision[0] is not records[-1]:
             record = self.rules.to_revise(records)
             is_at_hand = record is self.state.records[-1]
-            draft = self.draft if is_at_hand else self._bring_back(record)
+            draft = self.draft if is_at_hand else copy_of(record.draft)
             feedback = record.feedback
             if record.sent:  # the words of an approval that they overtook are no advice
                 feedback = with_messages(None if record.approval else feedback, record.sent)
@@ -466,11 +406,7 @@ class Rounds(Generic[Round]):
             return self._amended
         if record.number == self.state.number:
             return record, self.draft
-        return record, self._bring_back(record)  # a later cycle may have changed it in place
-
-    def _bring_back(self, record: CycleRecord) -> Any:
-        """Return an earlier cycle's draft, for revising or returning: the opposite of `record`."""
-        return copy_of(record.draft)
+        return record, copy_of(record.draft)  # a later cycle may have changed it in place
 
     # Ending
 
@@ -492,31 +428,27 @@ class Rounds(Generic[Round]):
         if needs_approval is None:
             needs_approval = self.state.is_judged
         stopped = self._reason_for(error)
-        unfinished = self._unfinished_steps()
+        unfinished = unfinished_steps(self._call, self._outer, self.state.number)
         if error is not None or not records[-1].done:
+            # With no approval, only a loop that was meant to use all its cycles is completed.
             is_enough = not (needs_approval or unfinished or any(map(_IS_REJECTED, records)))
             completed = is_enough and (stopped is None or isinstance(stopped, StoppedByLimit))
-        elif (cut_off := _cut_off_source(unfinished)) is not None:
+        elif (cut_off := cut_off_source(unfinished)) is not None:
             stopped = cut_off.stopped
             completed = False
         else:
             completed = self.has_draft
         record, output = self._to_return()
-        self._leave_files(record)
+        if self._files is not None:
+            self._files.leave(record)
         is_rejected = not completed and (
-            self._awaits_approval(record) or _has_rejected(unfinished, output)
+            self._awaits_approval(record) or has_rejected(unfinished, output)
         )
         if is_rejected:
             self._hold_back(output)
         self._call.end(stopped, completed=completed, rejected=is_rejected)
         self._call.result.score = record.score
         return output
-
-    def _unfinished_steps(self) -> list[Result[Any]]:
-        """Return the latest round's work that was cut short."""
-        if all(map(_IS_COMPLETED, self._call.result.steps)):  # quicker than finding the round
-            return []
-        return list(filter(is_unfinished_work, self._steps_of_round()))
 
     def _awaits_approval(self, record: CycleRecord) -> bool:
         """Whether a draft lacks an approval that its loop asks for, as one with advice does not."""
@@ -542,75 +474,6 @@ class Rounds(Generic[Round]):
         """Whether the flow's result tells of this loop: it has cycles, and is in no other round."""
         return bool(self.state.records) and self._is_the_flows_own and not self._is_withheld
 
-    # Which calls are in it
-
-    def _is_round(self, child: Call | None) -> bool:
-        """Say whether the loop is going round this child of its flow, or the flow's own code."""
-        if not self._is_in_round:
-            return False
-        if child is None or not is_planned(child.result):
-            return self._lane is self._call
-        if not self._round_of(child.result):
-            return False
-        # Rounds that only line up judges, as a `Panel`'s do, must not hide the loop round them.
-        return child.span.is_work or any(step.span.is_work for step in self._call.result.steps)
-
-    def _round_of(self, step: Result[Any]) -> int:
-        """Return the number of the round that a child of the flow is in, or 0 if it is in none."""
-        span = step.span
-        places = (*span.outer, span.place)
-        depth = len(self._outer)
-        if not is_planned(step) or len(places) <= depth or places[:depth] != self._outer:
-            return 0
-        return places[depth][1]
-
-    def _steps_of_round(self) -> Iterator[Result[Any]]:
-        """Yield the results of the latest round's children, the last one first."""
-        for step in reversed(self._call.result.steps):
-            number = self._round_of(step)
-            if number == self.state.number:
-                yield step
-            elif number:
-                return
-
-
-def loops_round(call: Call, child: Call | None) -> Iterator[Any]:
-    """Yield the call's loops that are going round this child of it, the innermost first."""
-    return (loop for loop in reversed(call.loops) if loop._is_round(child))
-
-
-def with_children(call: Call) -> Iterator[tuple[Call, Call | None]]:
-    """Yield the call and those above it, each with its child on the way down to the first."""
-    child = None
-    for each in call.lineage():
-        yield each, child
-        child = each
-
 
 def _is_withheld_above(call: Call) -> bool:
     return call.parent is not None and WITHHELD.of(call.parent)
-
-
-def is_planned(step: Result[Any]) -> bool:
-    """Say whether its flow gave a step its place, as it does not for what a hook calls."""
-    return step.span.place[2] != UNPLANNED
-
-
-def _has_rejected(steps: list[Result[Any]], draft: Any) -> bool:
-    """Say whether an inner loop has rejected this draft, which mere advice does not make good."""
-    return any(step.rejected and step.output is draft for step in steps)
-
-
-def _cut_off_source(unfinished: list[Result[Any]]) -> Result[Any] | None:
-    """Return the cut-off answer that a draft was made from, if these steps hold one.
-
-    An approval makes good an inner loop that ran out of cycles, but not half a text.
-    """
-    sources = list(unfinished)
-    for source in sources:
-        if source.span.is_cut_off:
-            return source
-        for step in source.steps:
-            if not step.completed and (source.stopped is None or step.output is source.output):
-                sources.append(step)
-    return None

@@ -47,6 +47,11 @@ class LoopRules:
             checks.choice("returns", self.returns, _RETURNS)
             checks.choice("revise", self.revise, _REVISE)
 
+    @property
+    def uses_best(self) -> bool:
+        """Whether an earlier cycle may be returned or revised."""
+        return "best" in (self.returns, self.revise)
+
     def stop_reason(self, records: Sequence[CycleRecord]) -> Stopped | None:
         """Return why the loop stops after these cycles, or `None` if it goes on."""
         latest = records[-1]
