@@ -19,7 +19,7 @@ from loopwright import (
 from loopwright.core.workspace.recovery import Recovery
 from loopwright.testing import ScriptedModel, tool_call
 from loopwright.workspace import file_tools, files, passes, shell_tool
-from tests.support.folders import coder, four_tests, make, texts
+from tests.support.folders import coder, four_tests, make, texts, writes
 
 pytestmark = pytest.mark.anyio
 
@@ -111,17 +111,42 @@ async def test_tests_that_rewrite_a_file_are_undone_and_the_result_says_so(tmp_p
 
 
 @pytest.mark.parametrize("why", ["an abort", "a copy lacks what they need"])
-async def test_where_tests_cannot_be_repeated_only_new_files_are_taken_for_theirs(repo, why):
-    make(repo, {".gitignore": "deps", "deps": ""})
+async def test_where_tests_cannot_be_repeated_a_persons_files_stay(repo, why):
+    ignored = {".gitignore": "deps", "deps": ""}
+    make(repo, ignored)
+    theirs = {"text": "mine", "new": "mine"}
     result = await edit_during(
-        "[ -e deps ] || exit 2; touch report",
+        "touch report; [ -e deps ] || exit 2",
         best_of_two_cycles,
         repo,
-        {"text": "mine"},
+        theirs,
         then=lambda run: why == "an abort" and not run.abort(),
     )
-    assert texts(repo) == {"code": "2", "text": "mine", ".gitignore": "deps", "deps": ""}
-    assert set(result.changes.displaced.values()) == {("report",)}
+    assert texts(repo) == ignored | theirs | {"code": "2"}
+    assert (result.changes.files, result.changes.displaced) == (("code",), {})
+
+
+async def test_tests_that_are_late_leave_no_file_and_take_none_of_a_persons(repo):
+    person = f"[ $PWD != {repo} ] || echo mine > new"
+    judge = passes(f"touch lock; {person}; sleep 60", timeout=0.5)
+    await CycleFlow([writes({})], observer=judge).call("fix", workspace=repo)
+    assert texts(repo).keys() == {"code", "text", "new"}
+
+
+@pytest.mark.parametrize(
+    "command", ["touch run-$$.log", "touch $(date +%s%N).log", "touch $(mktemp -d tmp.XXXXXXXX)/a"]
+)
+async def test_what_tests_write_under_a_new_name_each_time_is_taken_back(tmp_path, repo, command):
+    theirs = {"run-mine.log": "", "idea.log": "", "tmp.txt": "", "notes2": ""}
+    make(repo, {"run-1.log": "older"})
+    before = texts(repo)
+    person = f"[ $PWD != {repo} ] || [ -e notes2 ] || touch {' '.join(theirs)}"
+    judge = passes(f"echo $PWD >> {tmp_path}/runs; {command}; {person}; false")
+    await CycleFlow([writes({})], observer=judge, cycles=4).call("", workspace=repo)
+    assert texts(repo) == before | theirs
+    assert not any(path.is_dir() for path in repo.iterdir())
+    # Two random names may begin alike, and it then takes another run to learn the rest.
+    assert len((tmp_path / "runs").read_text().split()) <= 7
 
 
 async def test_tests_that_write_nothing_new_run_once_in_each_cycle(tmp_path, repo):

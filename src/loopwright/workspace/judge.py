@@ -12,7 +12,6 @@ from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..core.values.traits import Shape, Traits
 from ..core.values.verdict import Verdict
-from ..core.workspace.commands import Ran
 from .running import checked_variables, end_of, run_to_judge
 
 _LONGEST_FEEDBACK = 6000
@@ -48,7 +47,7 @@ class Passes(BaseAgent[Any, Verdict]):
         self._variables = checked_variables(env)
 
     async def handle(self, message: Any) -> Verdict:
-        status, output = await run_to_judge(self._command, self._timeout, self._variables, _gist)
+        status, output = await run_to_judge(self._command, self._timeout, self._variables)
         # A draft may remove a script of the project's, but not a program.
         program = self._command.split()[0]
         if status == _NOT_FOUND and "/" not in program and f"{program}: " in output[:200]:
@@ -92,10 +91,6 @@ def passes(
         env: Variables for the command. It inherits only a few, such as `PATH`, and so no keys.
     """
     return Passes(command, score, timeout, env, name)
-
-
-def _gist(ran: Ran) -> tuple[int | None, int | None]:
-    return ran.status, count_passed(ran.output)
 
 
 def count_passed(output: str) -> int | None:

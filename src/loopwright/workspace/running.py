@@ -38,26 +38,18 @@ async def run_here(command: str, seconds: float, variables: Mapping[str, str]) -
     return await stoppable(partial(_runner(command, seconds, variables), current_call().workspace))
 
 
-async def run_to_judge(
-    command: str, seconds: float, variables: Mapping[str, str], gist: Callable[[Ran], object]
-) -> Ran:
-    """Like `run_here`, but keep what a person saves meanwhile. Equal runs have the same `gist`."""
+async def run_to_judge(command: str, seconds: float, variables: Mapping[str, str]) -> Ran:
+    """Like `run_here`, but keep what a person saves meanwhile."""
     files = current_files()
     use = files.use_by(CURRENT.get())
     if use is None or not (use.judges and files.is_users_folder):
         return await run_here(command, seconds, variables)
     run = _runner(command, seconds, variables)
-    # If it is cut short there is no telling. Tests mostly make files, and people mostly edit them.
-    use.writes.any_new_file = True
-    files.declare(use.call, *files.project.judges_own)
+    files.expect_known_writes(use)
 
     def judge(stop: Event) -> Ran:
-        def rerun(copy: Path) -> bool:
-            return gist(run(copy, stop)) == gist(ran)
-
         ran = run(files.project.workspace.path, stop)
-        if ran.status is not None:
-            files.find_writes(use, rerun, stop)
+        files.find_writes(use, lambda copy: run(copy, stop), stop)
         return ran
 
     return await stoppable(judge)

@@ -48,7 +48,7 @@ class KillNote:
             note = self._fixed | {
                 "draft": tree.fallback.id,
                 "seen": tree.seen.id,
-                "writes": [sorted(writes.paths), writes.any_new_file, writes.anything],
+                "writes": [sorted(writes.paths), sorted(writes.patterns), writes.anything],
                 "others": [f"{old.id} {new.id}" for old, new in tree.project.others.edits],
             }
             if note != self._written and not self._has_ended:
@@ -97,8 +97,8 @@ def clean_up_after_kill(store: SnapshotStore, others: OthersWork, reported: str 
 
     changed = store.changed_entries(seen, found)
     later = {path for path in changed if _changed_at(store.path, path) > killed}
-    paths, *guesses = note["writes"]
-    half_done = Writes(set(paths), *guesses).among(store, seen, found) - later
+    paths, patterns, anything = note["writes"]
+    half_done = Writes(set(paths), set(patterns), anything).among(store, seen, found) - later
     during = OthersWork(store)
     during.load(note["others"])
     during.log = note["run"] and outside_log(store.home / note["run"])

@@ -9,8 +9,10 @@ the result names whatever of that a rollback has displaced.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from os.path import commonprefix
 from pathlib import Path
 
 from ..values.changes import some_of
@@ -18,6 +20,8 @@ from ..values.errors import WorkspaceError
 from .snapshots import Snapshot, SnapshotStore, parents_of
 
 _MOST_DISPLACED = 100  # rollbacks that a result tells of; the log has them all
+_MOST_RANDOM_NAMES = 100  # that are paired up after one run, since each is compared with all
+_NUMBER = r"(?=[^/]*\d)[-0-9a-f_.:T]+"  # or a time, or a hexadecimal id
 
 
 class OutsideClash(WorkspaceError):
@@ -26,17 +30,20 @@ class OutsideClash(WorkspaceError):
 
 @dataclass(slots=True)
 class Writes:
-    """What one step, or several, may have written."""
+    """What one step, or several, may have written.
+
+    `patterns` are regular expressions for the new files that get another name in every run.
+    """
 
     paths: set[str] = field(default_factory=set)
-    any_new_file: bool = False
+    patterns: set[str] = field(default_factory=set)
     anything: bool = False
 
     @classmethod
     def of_all(cls, several: list[Writes]) -> Writes:
         return cls(
             set().union(*(each.paths for each in several)),
-            any_new_file=any(each.any_new_file for each in several),
+            set().union(*(each.patterns for each in several)),
             anything=any(each.anything for each in several),
         )
 
@@ -46,10 +53,55 @@ class Writes:
         if self.anything:
             return changed
         own = set(self.paths)
-        if self.any_new_file:
-            own |= changed.difference(store.paths(old), store.modes(old))
+        if self.patterns and (named := set(filter(self._fits_a_pattern, changed))):
+            own |= named.difference(store.paths(old), store.modes(old))
         # A folder that is given a file is no longer empty.
         return changed & (own | {f"{parent}/" for path in own for parent in parents_of(path)})
+
+    def _fits_a_pattern(self, path: str) -> bool:
+        return any(re.fullmatch(pattern, path, re.DOTALL) for pattern in self.patterns)
+
+    def and_those_of(
+        self, store: SnapshotStore, old: Snapshot, first: Snapshot, second: Snapshot
+    ) -> Writes:
+        """Add what a command writes, by two runs on `old`. People had a hand only in the `first`.
+
+        A name that only the second run made, such as `run-17.log`, had another in the first. That
+        is taken to be the most similar of the new names beside it.
+        """
+        written = store.changed_entries(old, second)
+        found = Writes(self.paths | written, set(self.patterns))
+        before = _with_folders([*store.paths(old), *store.modes(old)])
+        in_first = _with_folders(store.changed_entries(old, first)) - before
+        in_second = _with_folders(written) - before
+        unexplained = sorted(in_first - in_second)
+        for path in sorted(in_second - in_first)[:_MOST_RANDOM_NAMES]:
+            alike = [each for other in unexplained if (each := _pattern_for(path, other))]
+            if alike:
+                found.patterns.add(max(alike)[1])
+        return found
+
+
+def _with_folders(entries: Iterable[str]) -> set[str]:
+    return {path for entry in entries for path in (entry.rstrip("/"), *parents_of(entry))}
+
+
+def _pattern_for(one: str, other: str) -> tuple[int, str] | None:
+    """If two paths differ as made-up names do, return how much they share, and their pattern."""
+    start = commonprefix([one, other])
+    end = commonprefix([one[len(start) :][::-1], other[len(start) :][::-1]])[::-1]
+    start = start.rstrip("0123456789")  # two numbers may begin or end alike by chance
+    end = end.lstrip("0123456789")
+    mine, theirs = (path[len(start) : len(path) - len(end)] for path in (one, other))
+    if re.fullmatch(_NUMBER, mine):
+        middle = _NUMBER
+    elif len(start.rpartition("/")[2]) >= 3 and len(mine) >= 6:  # a stem and letters, as `tempfile`
+        middle = rf"\w{{{len(mine)}}}"
+    else:
+        return None
+    if not (re.fullmatch(middle, mine) and re.fullmatch(middle, theirs)):
+        return None
+    return len(start + end), f"{re.escape(start)}{middle}{re.escape(end)}(/.*)?"
 
 
 class OthersWork:

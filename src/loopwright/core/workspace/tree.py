@@ -12,7 +12,7 @@ import shutil
 from base64 import b64decode
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import mkdtemp
@@ -61,7 +61,7 @@ class Project:
     # Awaited when a call begins or ends, so that a kill finds what an abort would leave.
     note_progress: Callable[[], Awaitable[None]] | None = None
     judges_of_files: set[str] = field(default_factory=set)  # the names of those that have looked
-    judges_own: set[str] = field(default_factory=set)  # paths that judges are known to write
+    judges_writes: Writes = field(default_factory=Writes)  # what their commands are known to write
 
 
 @dataclass(slots=True, eq=False)
@@ -429,31 +429,37 @@ class WorkingTree:
             use.writes.paths = use.writes.paths.union(paths)  # a look may be reading the old set
             self.on_change()
 
-    def find_writes(self, use: Use, rerun: Callable[[Path], bool], stop: Event) -> None:
+    def expect_known_writes(self, use: Use) -> None:
+        """Note that a judge's command may write what those of judges have written so far."""
+        known = self.project.judges_writes
+        use.writes.patterns = known.patterns
+        self.declare(use.call, *known.paths)
+
+    def find_writes(self, use: Use, rerun: Callable[[Path], object], stop: Event) -> None:
         """Tell what a judge's command has just written from what someone else did meanwhile.
 
-        A command does the same again, and a person does not. So if files have changed, it is run
-        in a copy too. `rerun` says whether it went alike there, as it may not without the ignored
-        files.
+        A command does the same again, and a person does not. So if unexpected files have changed,
+        it is run in a copy too. What that does not explain stays, as when it is cut short: a test's
+        leftover does less harm in the folder than a person's file would out of it.
         """
         project = self.project
         store = project.store
         with self._working():
             assert self._folder is not None
             seen = self.seen
-            changed = store.changed_entries(seen, self._folder.look())
-        is_sure = True
-        if not changed <= project.judges_own:
+            found = self._folder.look()
+        changed = store.changed_entries(seen, found)
+        if not stop.is_set() and use.writes.among(store, seen, found) != changed:
             trial = WorkingTree(project, seen)
-            try:
-                is_sure = rerun(trial.prepare(stop).path)
-                project.judges_own |= store.changed_entries(seen, trial.look())
-            except WorkspaceError:  # from its setup, which a call with no branches never needed
-                is_sure = False
-            finally:
-                trial.close()
-        use.writes.paths = changed & project.judges_own
-        use.writes.any_new_file = not is_sure
+            # Its setup may fail, which a call with no branches never needed.
+            with closing(trial), suppress(WorkspaceError):
+                rerun(trial.prepare(stop).path)
+                again = trial.look()
+                project.judges_writes = project.judges_writes.and_those_of(
+                    store, seen, found, again
+                )
+        use.writes.paths = changed & project.judges_writes.paths
+        use.writes.patterns = project.judges_writes.patterns
         if use.writes.paths:  # someone may have saved a file that the command rewrites
             project.others.doubt(use.writes.paths.intersection(store.paths(seen)))
 
