@@ -36,7 +36,7 @@ def repo(folder):
 def test_what_a_rollback_displaced_can_be_brought_back(command, repo):
     ran = command("run", "fixer.py:fix", "go", "--workspace", "repo", "--json")
     assert (json.loads(ran.out)["changes"]["files"], texts(repo)) == (["code"], {"code": "3"})
-    assert "Taken back: changes to 'code', 'judge.cache'" in ran.err
+    assert "Taken back: changes to 'code'" in ran.err
     displaced = json.loads(ran.out)["changes"]["displaced"]
     assert sum("code" in paths for paths in displaced.values()) == 1
     [lost] = re.findall(r"(\S+) .* cycle 2: 'code'", command("snapshots", "repo").out)
@@ -53,6 +53,17 @@ def test_what_a_rollback_displaced_can_be_brought_back(command, repo):
     assert "No snapshot" in command("snapshots", "repo", "--restore", "nonsense").err
     assert command("snapshots", "repo", "--clear").code == 0
     assert "There are no snapshots" in command("snapshots", "repo").err
+
+
+def test_run_and_show_give_the_command_that_brings_back_a_lost_edit(command, repo):
+    stored = ("--store", "runs.db")
+    ran = command("run", "fixer.py:fix", "go", "--workspace", "repo", "--run-id", "job", *stored)
+    shown = command("show", "job", *stored).out
+    assert "changed  'code'\n" in shown
+    for name, said in (("ran", ran.err), ("shown", shown.replace(" FOLDER", " repo"))):
+        [restore] = re.findall(r"changes to 'code'.*`loopwright (.*) NEW_FOLDER`", said)
+        command(*shlex.split(restore), name)
+        assert texts(repo.with_name(name))["code"] == "1"
 
 
 def test_the_commands_that_a_pause_and_a_refusal_print_work(command, repo):

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 import re
+import shlex
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from ..core.values.changes import FileChanges
+from ..core.values.changes import FileChanges, some_of
 from ..core.values.events import Retrying
 from ..core.values.text import shorten, to_plain, to_text
 from ..core.values.usage import Usage
 
+_ROLLBACKS_SHOWN = 3
 # Control codes, marks that reorder text, and surrogates, which cannot be encoded.
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -106,6 +108,22 @@ def changed_lines(changes: FileChanges | None, limit: int) -> list[str]:
     if len(lines) > limit:
         shown.append(f"(and more, in {format_count(len(changes.files), 'file')})")
     return shown
+
+
+def displaced_lines(changes: FileChanges | None, folder: object = "FOLDER") -> list[str]:
+    """Say what the latest rollbacks took out of a folder, and how to have it."""
+    if changes is None or not changes.displaced:
+        return []
+    command = f"loopwright snapshots {shlex.quote(str(folder))}"
+    displaced = list(changes.displaced.items())
+    lines = [
+        f"Taken back: changes to {some_of(paths)}. "
+        f"`{command} --restore {snapshot} --to NEW_FOLDER` has them."
+        for snapshot, paths in displaced[-_ROLLBACKS_SHOWN:]
+    ]
+    if earlier := {path for _, paths in displaced[:-_ROLLBACKS_SHOWN] for path in paths}:
+        lines.insert(0, f"Taken back: changes to {some_of(sorted(earlier))}. See `{command}`.")
+    return lines
 
 
 def diff_lines(diff: str) -> Iterator[tuple[str, str]]:

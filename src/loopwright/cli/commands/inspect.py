@@ -12,12 +12,14 @@ from typing import Any
 import click
 
 from ... import observe
+from ...core.values.changes import some_of
 from ...core.values.errors import OutcomeUnknown, Paused
 from ...core.values.messages import message_to_json
 from ...core.values.request import SentRequest
 from ...core.values.result import Result
 from ...core.values.text import to_plain, to_text
 from ...observe.formatting import (
+    displaced_lines,
     escape_controls,
     format_duration,
     format_error,
@@ -82,7 +84,10 @@ def show(
             "spent": str(result.usage),
             "message": stored.message,
         }
+        if result.changes is not None:
+            facts["changed"] = some_of(result.changes.files) or "no file"
         lines = [f"{name:9}{one_line(value, 500)}" for name, value in facts.items()]
+        lines += map(escape_controls, displaced_lines(result.changes))
         tree = list(islice(_tree(result, 0), _LINES + 1))
         lines += ["", *tree[:_LINES], *(["... (--html has the rest)"] if tree[_LINES:] else [])]
         if result.output is not None:

@@ -25,7 +25,7 @@ from ...core.values.changes import some_of
 from ...core.values.errors import AnswerError, LoopwrightError, OutcomeUnknown
 from ...core.values.result import Result
 from ...observe import Progress, ask_terminal
-from ...observe.formatting import one_line
+from ...observe.formatting import displaced_lines, one_line
 from ...observe.prompt import parse_answer
 from ...observe.status import ending
 from ..exits import (
@@ -256,12 +256,8 @@ class _RunJob:
         resume = resume and resume + workspace_arguments(self.workspace, self.setup)
         if result.changes and not self.quiet:
             echo_stderr(f"Changed in {self.workspace}: {some_of(result.changes.files)}")
-        if result.changes is not None and result.changes.displaced:
-            paths = sorted({path for each in result.changes.displaced.values() for path in each})
-            echo_stderr(
-                f"Taken back: changes to {some_of(paths)}. If any are yours, "
-                f"`loopwright snapshots {shlex.quote(str(self.workspace))}` has them."
-            )
+        for line in displaced_lines(result.changes, self.workspace):
+            echo_stderr(line)
         if resume and self.context is not None:
             resume += f" --context {shlex.quote(self.context)}"
         if error is not None or interrupted_by:

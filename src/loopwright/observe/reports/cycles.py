@@ -55,6 +55,11 @@ class LoopView:
     @property
     def finding(self) -> str:
         written = [cycle for cycle in self.records if not _is_unwritten(cycle, self._drafts)]
+        if (best := self._best) is not None and best.number == 0:
+            return (
+                f"The files at the start scored {format_score(best.score)}, and every edit less. "
+                f"{format_count(len(self.records), 'cycle')} took {_price(self.records)}."
+            )
         return _finding(self.records, written)
 
     @property

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ...core.values.text import describe_task, shorten
 from ..formatting import (
     diff_lines,
+    displaced_lines,
     escape_controls,
     format_cost,
     format_count,
@@ -72,6 +73,7 @@ def report_templates(loader: BaseLoader | None = None) -> Environment:
         "cost": format_cost,
         "counted": format_count,
         "diff_lines": diff_lines,
+        "displaced": displaced_lines,
         "duration": format_duration,
         "number": "{:,}".format,
         "one_line": one_line,
