@@ -8,11 +8,13 @@ from loopwright import (
     BudgetExceeded,
     ConfigError,
     CycleFlow,
+    Deny,
     Flow,
     LLMAgent,
     Panel,
     Result,
     SequentialFlow,
+    StoppedByPermission,
     Usage,
     Verdict,
     Workspace,
@@ -119,6 +121,20 @@ async def test_an_edit_that_the_budget_left_unjudged_is_set_aside(repo, flow, wh
     assert (result.output, result.changes.files, texts(repo)) == (None, (), START)
     if (flow, who) != ("best_of", "the writer"):  # a failed branch was never in the folder
         assert list(result.changes.displaced.values()) == [("code",)]
+
+
+async def test_a_candidate_that_was_cut_short_and_taken_back_completes_nothing(repo):
+    edit = tool_call("write_file", path="code", content="1")
+    stopped = LLMAgent(
+        model=ScriptedModel([edit, tool_call("list_files")]),
+        tools=file_tools(),
+        permissions=[lambda call: Deny("No.", stop=True) if call.name == "list_files" else None],
+    )
+    got = []
+    flow = SequentialFlow([BestOf(stopped, 1, judge=four_tests), lambda draft: got.append(draft)])
+    result = await flow.call("fix", workspace=repo)
+    assert (result.completed, type(result.stopped), got) == (False, StoppedByPermission, [])
+    assert (texts(repo), list(result.changes.displaced.values())) == (START, [("code",)])
 
 
 async def test_drafts_that_all_cheat_lose_to_the_start(repo):

@@ -46,7 +46,10 @@ class _Candidate:
     def taken_back(self, score: float | None) -> _Candidate:
         """Return what stands for the files at the start, which have this score if any."""
         if score is None:
-            return _Candidate(self.index, Result(None))
+            missing = Result(None)
+            missing.completed = False
+            missing.stopped = self.result.stopped
+            return _Candidate(self.index, missing)
         why = f"The best edit lowered the score from {score:g} to {self.score:g}, and was not kept."
         return _Candidate(self.index, Result(None), Verdict(False, why, score))
 
