@@ -7,13 +7,26 @@ from pathlib import Path
 
 import pytest
 
-from loopwright import CycleFlow, LLMAgent, as_agent, current_cycle, read_result, supervise
+from loopwright import (
+    BestOf,
+    CycleFlow,
+    LLMAgent,
+    SequentialFlow,
+    as_agent,
+    current_call,
+    current_cycle,
+    read_result,
+    supervise,
+)
 from loopwright.core.agents import supervisor
+from loopwright.core.journal.record import record_of
+from loopwright.core.kernel.call import CURRENT
 from loopwright.core.workspace import kills
 from loopwright.core.workspace.snapshots import SnapshotStore
 from loopwright.stores import SQLiteStore
-from loopwright.testing import ScriptedModel
-from tests.support.folders import four_tests, here, make, texts
+from loopwright.testing import ScriptedModel, tool_call
+from loopwright.workspace import file_tools
+from tests.support.folders import four_tests, here, make, texts, writes
 from tests.support.fork_server import PYTHON
 
 pytestmark = pytest.mark.anyio
@@ -66,6 +79,24 @@ def build(repo, when=None):
         meet("in a request")
         return "ok"
 
+    async def die(message: str):
+        if current_call().path.endswith(when):
+            await record_of(CURRENT.get()).journal.writer.flush()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return f"{message}, and more"
+
+    if when == "cycle 3/die":
+        return CycleFlow([write, die], cycles=3)
+    if when == "candidate 2/sequence/die":
+        candidate = SequentialFlow([writes({"code": "4"}, "rival"), die])
+        contest = BestOf(candidate, 2, judge=four_tests, concurrency=1)
+        return SequentialFlow([writes({"by 2": ""}, "first"), contest])
+    if when == "turn 2/die":
+        model = ScriptedModel(
+            [tool_call("write_file", path="code", content="1"), tool_call("die", message="")]
+        )
+        agent = LLMAgent(model=model, tools=[*file_tools(), die])
+        return SequentialFlow([writes({"by 2": ""}, "first"), agent])
     steps = [LLMAgent(model=ScriptedModel(think)), write]
     return CycleFlow(steps, observer=four_tests, cycles=3, returns="best")
 
@@ -91,6 +122,21 @@ async def test_a_killed_run_that_is_given_up_leaves_its_best_draft(
     assert (texts(repo), result.output) == (BEST, "wrote 1")
     assert result.changes.files == ("by 1", "code")
     assert "changes to 'by 2', 'by 3', 'code' were taken back" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("when", "output", "files"),
+    [
+        ("cycle 3/die", "wrote 2, and more", {"code": "1", "by 1": "", "by 2": ""}),
+        ("candidate 2/sequence/die", "first", {"by 2": ""}),
+        ("turn 2/die", "first", {"by 2": "", "code": "1"}),
+    ],
+)
+async def test_a_killed_runs_output_goes_with_its_files(repo, store, when, output, files):
+    kill(repo, when, store)
+    await store.abort("job")
+    result = await read_result("job", store=store)
+    assert (result.output, texts(repo)) == (output, START | files)
 
 
 async def test_the_next_call_cleans_up_and_keeps_what_a_person_has_done_since(repo, monkeypatch):

@@ -63,17 +63,13 @@ class Project:
 
     def check(self, result):
         """Check the folder against a result, and return its draft."""
-        draft = self.check_files(result)
-        if "broadcast" not in repr(list(result.walk())) or result.completed:
-            assert draft == (result.output or self._start)
-        return draft
-
-    def check_files(self, result):
         draft = draft_in(self.folder)
         assert self._all_but_the_work() == self._rest
         differing = {name for name, _ in draft.items() ^ self._start.items()}
         assert {name for name in result.changes.files if not name.endswith(".own")} == differing
         assert not any(name.endswith("half") for name in draft)
+        if "broadcast" not in repr(list(result.walk())) or result.completed:
+            assert draft == (result.output or self._start)
         return draft
 
 
@@ -148,7 +144,7 @@ async def test_the_folder_is_the_reported_draft_with_or_without_a_resume(tmp_pat
     async with SQLiteStore(tmp_path / "ended.db") as store:
         await store.abort("job")
         result = await read_result("job", store=store)
-    ended.check_files(result)
+    ended.check(result)
     Recovery(ended.folder).export(result.changes.snapshot, tmp_path / "reported")
     assert draft_in(ended.folder) == draft_in(tmp_path / "reported")
 

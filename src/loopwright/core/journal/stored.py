@@ -122,8 +122,6 @@ async def read_run(
     result.run_id = run_id
     result.error = None
     result.changes = changes_from_json(header.get("changes"))
-    if tree.is_unsettled and tree.has_edits and result.changes is not None and not result.changes:
-        result.output = result.score = None  # they would tell of an edit that was not kept
     if result.task is None and result.shape in (Shape.LOOP, Shape.CONTEST) and not is_hidden:
         result.span.note_task(message)  # a flow records its task only when it ends
 

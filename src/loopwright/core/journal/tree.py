@@ -11,7 +11,8 @@ from typing import Any
 
 from ..values.history import KEPT_CYCLES, CycleRecord
 from ..values.loop_rules import LoopRules, Returns
-from ..values.result import Result, work_so_far
+from ..values.provenance import Draft
+from ..values.result import Result, work_so_far, work_steps
 from ..values.snapshot import fingerprint
 from ..values.span import Role, Span
 from ..values.stops import StoppedBySignal, StoppedByUntil, StoppedByVerdict
@@ -38,13 +39,11 @@ class StoredTree:
     Attributes:
         root: The result of the outermost call, or `None` if it never began.
         is_unsettled: Whether that call worked on after its last recorded ending, or has none.
-        has_edits: Whether any step that was read has changed a workspace's files.
     """
 
     def __init__(self, run_id: str) -> None:
         self.root: Result[Any] | None = None
         self.is_unsettled = True
-        self.has_edits = False
         self._run_id = run_id
         self._results: dict[str, Result[Any]] = {}
         self._entries: dict[str, Entry] = {}
@@ -52,6 +51,9 @@ class StoredTree:
         self._texts: dict[str, str] = {}  # by hash, to complete the outputs that extend one
         self._requests: dict[str, Entry] = {}
         self._states: dict[str, tuple[str, str]] = {}  # each loop's last saved one, with its key
+        self._draft: str | None = None  # the snapshot that a killed run leaves in its workspace
+        self._snapshots: dict[int, str] = {}  # that with which each call ended, by its result's id
+        self._makers: set[int] = set()  # the calls whose own edit led to that draft
 
     @classmethod
     async def read(
@@ -99,13 +101,13 @@ class StoredTree:
         entry = load(self._run_id, key, body)
         if key == HEADER:
             self._remember(entry["message"]["value"])
+            self._draft = entry.get("changes", {}).get("snapshot")
         owner, _, effect = key.partition(":")
         if owner.partition("/")[0] != ROOT:
             return
         if owner not in self._results:
             self._results[owner] = Result(None)
         self._results[owner].usage += usage_of(entry)
-        self.has_edits |= "edit" in entry
         if "value" in entry:
             entry["output"] = _value(entry, self._texts)
             self._remember(entry["output"])
@@ -150,6 +152,10 @@ class StoredTree:
 
         if not is_unsettled:
             restore_ending(result, entry)
+            if "snapshot" in entry:
+                self._snapshots[id(result)] = entry["snapshot"]
+            if "edit" in entry and entry["edit"]["new"] == self._draft:
+                self._makers.add(id(result))
             result.output = self._output(key, entry, parent, result.role)
             if "error" in entry:
                 result.error = error_from_json(entry["error"])
@@ -158,8 +164,62 @@ class StoredTree:
             result.completed = False
         _rebuild_history(result, entry.get("returns", "steps"))
         if is_unsettled:
-            _settle(result, self._saved_best(key) if result.returns == "best" else [])
+            self._settle(key, result)
         return result
+
+    def _settle(self, key: str, result: Result[Any]) -> None:
+        """Give a call whose process died the work so far, as a cancellation would have."""
+        records = self._cycles_to_choose_from(key, result) if result.history else []
+        if result.history:
+            result.cycles = result.history[-1].number
+        if fitting := [record for record, snapshot in records if self._is_left(snapshot)]:
+            chosen = LoopRules(returns=result.returns).to_return(fitting)
+            result.output = chosen.draft
+            result.score = chosen.score
+        elif result.shape not in _MAKE_THEIR_OUTPUT and not (records and result.returns == "best"):
+            result.output = self._work_so_far(result)
+        result.span.keep_output()
+
+    def _cycles_to_choose_from(
+        self, key: str, loop: Result[Any]
+    ) -> list[tuple[CycleRecord, str | None]]:
+        """Return a loop's cycles, each with the snapshot of its files if it has any."""
+        drafts = {each.number: each for each in loop.drafts}
+        records = list(loop.history)
+        if len(records) > 1 and _is_half_written(drafts, records[-1].number):
+            records.pop()
+        if loop.returns == "best":  # which may be older than the history
+            older = (each for each in drafts.values() if each.number < records[0].number)
+            records = self._saved_best(key) + [each.to_record() for each in older] + records
+
+        def snapshot_of(record: CycleRecord) -> str | None:
+            if record.changes is not None:
+                return record.changes.snapshot
+            draft = drafts.get(record.number)
+            return None if draft is None else self._snapshots.get(id(draft.writer))
+
+        return [(record, snapshot_of(record)) for record in records]
+
+    def _work_so_far(self, result: Result[Any]) -> Any:
+        """Like `work_so_far`, without the steps whose edits are not in the workspace."""
+        if self._draft is None:
+            return work_so_far(result)
+        has_edited_since = False
+        for step in reversed(work_steps(result)):
+            is_left = self._is_left(self._snapshots.get(id(step)))
+            if not step.span.interrupted:
+                if is_left or has_edited_since:
+                    return step.output
+            elif is_left and step.output is not None:
+                return step.output
+            else:  # a model that is cut short has no output, but leaves its tools' edits
+                calls = (call for _, call in step.walk())
+                has_edited_since |= any(id(call) in self._makers for call in calls)
+        return None
+
+    def _is_left(self, snapshot: str | None) -> bool:
+        """Say whether work that ended with these files, if any, is what the run leaves."""
+        return self._draft is None or snapshot in (None, self._draft)
 
     def _saved_best(self, key: str) -> list[CycleRecord]:
         """Return the best cycle before a loop's checkpoint, whose steps may not be at hand."""
@@ -219,20 +279,15 @@ def _rebuild_history(result: Result[Any], returns: Returns) -> None:
     result.feedback = next(said, None)
 
 
-def _settle(result: Result[Any], saved: list[CycleRecord]) -> None:
-    """Give a call whose process died the work so far, as a cancellation would have."""
-    if history := result.history:
-        records = list(history)
-        if result.returns == "best":  # which may be older than the history
-            older = (each for each in result.drafts if each.number < history[0].number)
-            records = saved + [each.to_record() for each in older] + records
-        chosen = LoopRules(returns=result.returns).to_return(records)
-        result.output = chosen.draft
-        result.score = chosen.score
-        result.cycles = history[-1].number
-    elif result.shape not in _MAKE_THEIR_OUTPUT:
-        result.output = work_so_far(result)
-    result.span.keep_output()
+def _is_half_written(drafts: Mapping[int, Draft], number: int) -> bool:
+    """Say whether a round has had only the first of the steps that the one before it had."""
+    last = drafts.get(number)
+    before = drafts.get(number - 1)
+    if last is None or before is None or last.judge is not None:
+        return False
+    mine = [step.name for step in last.steps if step.span.is_work]
+    theirs = [step.name for step in before.steps if step.span.is_work]
+    return len(mine) < len(theirs) and mine == theirs[: len(mine)]
 
 
 def _value(entry: Entry, texts: Mapping[str, str]) -> Any:

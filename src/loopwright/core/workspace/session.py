@@ -202,8 +202,10 @@ class Session:
             if self._entry is None:
                 raise
             record.journal.fail(CannotResume(str(error)))
+        project = tree.project
+        if record.parent is None:
+            project.journal = record.journal
         if self._entry is None:
-            project = tree.project
             pack = await off_loop(lambda: self._store.pack(project.base, project.base))
             self._entry = {"state": "done", "version": VERSION, "base": project.base.id}
             self._entry |= {"ignored": project.ignored, "pack": pack_to_json(pack)}

@@ -9,8 +9,9 @@ In the journal, the entry `KEY:workspace` has `version` 1, the snapshots `base` 
 has the snapshots `old` and `new`, a `number` that orders the edits of one folder, whether it is
 `shared` from another attempt, and a `pack`. An effect that used the folder for a judge has
 `judges_files`. A loop's checkpoint has `files`. An outcome and each cycle have `changes`, and so
-has the header, for a run that is killed. A pack is git's, in base64. A snapshot is a tree's id and,
-after a hyphen, that of a JSON blob with unusual modes and empty folders.
+has the header, for a run that is killed. Its output is then that of a call that ended with the same
+`snapshot`. A pack is git's, in base64. A snapshot is a tree's id and, after a hyphen, that of a
+JSON blob with unusual modes and empty folders.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..journal.format.codec import PLAIN
+from ..journal.record import record_of
 from ..kernel.call import Call
 from ..kernel.protocols import Effect
 from ..kernel.scope import Handler
@@ -45,6 +47,8 @@ def tracking(proceed: Handler) -> Handler:
         assert fork is not None
         fork.admit(call)
         tree = fork.tree
+        if (record := record_of(call)) is not None and record.journal is tree.project.journal:
+            record.files = tree
         start = await tree.settled()
         is_judge = call.span.role is Role.JUDGE
         if is_judge:

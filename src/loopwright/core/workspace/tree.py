@@ -56,6 +56,7 @@ class Project:
     copies: Path
     others: OthersWork  # what they have done in `top`
     top: Folder | None = None  # the user's own folder, unless the call works in a copy
+    journal: object = None  # of the stored run whose own `changes` these are
     # What each call that starts only once has done, for the other attempts that share its start.
     once: dict[Any, Edit | None] = field(default_factory=dict)
     # Awaited when a call begins or ends, so that a kill finds what an abort would leave.
