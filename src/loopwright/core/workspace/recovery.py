@@ -45,6 +45,7 @@ class Recovery:
         wanted = self._find(name)
         self._store.path.mkdir(parents=True, exist_ok=True)
         with holding_folder(self._store, Event(), self._store.last_ignored()) as folder:
+            folder.add(self._store.paths(wanted))  # git would overwrite those that are now ignored
             before = folder.snapshot
             self._store.keep(before, "replaced by a restore")
             folder.check_out(wanted)
