@@ -16,6 +16,8 @@ from .running import checked_variables, end_of, run_to_judge
 
 _LONGEST_FEEDBACK = 6000
 _NOT_FOUND = 127  # the shell's status
+# A draft may remove a script of the project's, whose path has a `/`, but not a program.
+_MISSING_PROGRAM = re.compile(r"^/bin/sh: (?:.*\d: )?([^/\s]+): [^:]*$", re.MULTILINE)
 # How long the tests took is no news to a model, and would keep its request out of a cache.
 _TIME_TAKEN = re.compile(r" in \d+\.\d+s( \(\d+:\d\d:\d\d\))?(?=[ =]*$)", re.MULTILINE)
 
@@ -48,9 +50,8 @@ class Passes(BaseAgent[Any, Verdict]):
 
     async def handle(self, message: Any) -> Verdict:
         status, output = await run_to_judge(self._command, self._timeout, self._variables)
-        # A draft may remove a script of the project's, but not a program.
-        program = self._command.split()[0]
-        if status == _NOT_FOUND and "/" not in program and f"{program}: " in output[:200]:
+        missing = _MISSING_PROGRAM.search(output) if status == _NOT_FOUND else None
+        if missing and missing[1] in self._command.split():
             raise ConfigError(
                 f"The command {self._command!r} was not found. Install it, or give its whole "
                 f"path. The shell said: {end_of(output, 200)}"
