@@ -5,18 +5,23 @@ import pytest
 
 from loopwright import (
     BestOf,
+    ConfigError,
     CycleFlow,
+    Fallback,
     LLMAgent,
     Panel,
+    Paused,
     SequentialFlow,
     Verdict,
     Workspace,
     WorkspaceError,
     Writer,
+    ask,
     current_cycle,
     partial_result,
 )
 from loopwright.core.workspace.recovery import Recovery
+from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
 from loopwright.workspace import file_tools, files, passes, shell_tool
 from tests.support.folders import coder, four_tests, make, texts, writes
@@ -232,3 +237,37 @@ async def test_what_may_be_a_persons_or_a_commands_is_named_when_it_is_rolled_ba
     [snapshot] = [name for name, paths in result.changes.displaced.items() if "notes" in paths]
     assert "notes" not in texts(repo)
     assert saved(repo, snapshot, tmp_path / "old")["notes"] == "whose\n"
+
+
+@pytest.mark.parametrize("rollback", ["before", "after"])
+async def test_a_rollback_of_what_is_in_doubt_is_named_across_a_pause(tmp_path, repo, rollback):
+    async def confirm(message):
+        return await ask("Go on?")
+
+    steps = [writes({"notes": "whose"}), writes({}, "fail", then=OSError())]
+    if rollback == "after":
+        steps.insert(1, confirm)
+    flow = Fallback([SequentialFlow(steps), writes({"code": "1"})], on=OSError)
+    if rollback == "before":
+        flow = SequentialFlow([flow, confirm])
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        options = {"store": store, "workspace": repo}
+        with pytest.raises(Paused) as paused:
+            await flow.call("fix", run_id="job", **options)
+        result = await flow.resume("job", answers={paused.value.questions[0].id: "yes"}, **options)
+    [(snapshot, paths)] = result.changes.displaced.items()
+    assert (paths, saved(repo, snapshot, tmp_path / "old")["notes"]) == (("notes",), "whose")
+
+
+async def test_a_restore_saves_a_file_that_has_since_been_ignored(tmp_path, repo):
+    result = await writes({"settings": "old"}).call("", workspace=repo)
+    make(repo, {".gitignore": "settings", "settings": "mine"})
+    replaced = Recovery(repo).restore(result.changes.snapshot)
+    assert texts(repo)["settings"] == "old"
+    assert saved(repo, replaced, tmp_path / "saved")["settings"] == "mine"
+
+
+@pytest.mark.parametrize("command", ["CI=1 no-such-runner", "cd . && no-such-runner -q"])
+async def test_a_missing_program_is_refused_wherever_it_is_in_the_command(repo, command):
+    with pytest.raises(ConfigError, match="was not found"):
+        await passes(command).call("", workspace=repo)

@@ -9,10 +9,12 @@ the result names whatever of that a rollback has displaced.
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from os.path import commonprefix
+from itertools import takewhile
 from pathlib import Path
 
 from ..values.changes import some_of
@@ -88,8 +90,8 @@ def _with_folders(entries: Iterable[str]) -> set[str]:
 
 def _pattern_for(one: str, other: str) -> tuple[int, str] | None:
     """If two paths differ as made-up names do, return how much they share, and their pattern."""
-    start = commonprefix([one, other])
-    end = commonprefix([one[len(start) :][::-1], other[len(start) :][::-1]])[::-1]
+    start = _shared_start(one, other)
+    end = _shared_start(one[len(start) :][::-1], other[len(start) :][::-1])[::-1]
     start = start.rstrip("0123456789")  # two numbers may begin or end alike by chance
     end = end.lstrip("0123456789")
     mine, theirs = (path[len(start) : len(path) - len(end)] for path in (one, other))
@@ -102,6 +104,11 @@ def _pattern_for(one: str, other: str) -> tuple[int, str] | None:
     if not (re.fullmatch(middle, mine) and re.fullmatch(middle, theirs)):
         return None
     return len(start + end), f"{re.escape(start)}{middle}{re.escape(end)}(/.*)?"
+
+
+def _shared_start(one: str, other: str) -> str:
+    same = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+    return "".join(letter for letter, _ in same)
 
 
 class OthersWork:
@@ -118,6 +125,7 @@ class OthersWork:
         self._store = store
         self._displaced: dict[Snapshot, set[str]] = {}
         self._in_doubt: set[str] = set()
+        self._doubts_log: Path | None = None
 
     def add(self, old: Snapshot, new: Snapshot) -> None:
         if old == new:
@@ -159,8 +167,10 @@ class OthersWork:
             "NEW_FOLDER`. A new call goes on from the folder as it is."
         )
 
-    def doubt(self, paths: Iterable[str]) -> None:
-        self._in_doubt.update(paths)
+    def doubt(self, paths: set[str]) -> None:
+        if new := paths - self._in_doubt:
+            self._in_doubt |= new
+            self._log_doubts(new)
 
     def note_replacement(self, old: Snapshot, changed: Iterable[str]) -> None:
         """Keep what the folder is about to lose, and note the files whose writer is in doubt."""
@@ -168,6 +178,25 @@ class OthersWork:
         if lost := self._in_doubt.intersection(changed):
             self._in_doubt -= lost
             self.note_displaced(old, lost)
+            self._log_doubts(lost, old.id)
+
+    def keep_doubts_in(self, log: Path) -> None:
+        """Go on with a stored run's doubts. A replay runs no step, and so raises none of them."""
+        lines = log.read_text().split("\n")[:-1] if log.exists() else []
+        for line in lines:
+            with suppress(ValueError):  # a full disk may have cut it
+                paths, lost_in = json.loads(line)
+                if not lost_in:
+                    self._in_doubt.update(paths)
+                elif self._store.has(snapshot := Snapshot.parse(lost_in)):
+                    self._in_doubt.difference_update(paths)
+                    self.note_displaced(snapshot, paths)
+        self._doubts_log = log
+
+    def _log_doubts(self, paths: set[str], lost_in: str = "") -> None:
+        if self._doubts_log is not None:
+            with self._doubts_log.open("a") as log:
+                log.write(json.dumps([sorted(paths), lost_in]) + "\n")
 
     def note_displaced(self, snapshot: Snapshot, paths: Iterable[str]) -> None:
         self._displaced[snapshot] = self._displaced.pop(snapshot, set()).union(paths)

@@ -244,6 +244,7 @@ class Session:
                 return WorkingTree(project, draft)
             self._folder = project.top = folder
             if self._note is not None:
+                others.keep_doubts_in(self._note.with_name(f"{self._note.name}-doubts"))
                 others.log = outside_log(self._note)
                 if self._is_without_others(folder.snapshot, base):
                     others.log.unlink(missing_ok=True)
