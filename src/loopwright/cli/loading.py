@@ -13,8 +13,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..core.agents.base import BaseAgent, outline
+from ..core.agents.base import BaseAgent
 from ..core.agents.functions import as_agent
+from ..core.agents.structure import outline
 from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..observe.formatting import format_error

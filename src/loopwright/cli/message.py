@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..core.agents.base import BaseAgent, input_hint, outline
+from ..core.agents.base import BaseAgent
+from ..core.agents.structure import input_hint, outline
 from ..core.journal.format.codec import adapter_for, complaints
 from ..core.values.errors import ConfigError
 from ..core.values.traits import Shape

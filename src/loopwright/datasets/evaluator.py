@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-from ..core.agents.base import AgentLike, BaseAgent, judges_files, outline, unwrapped
+from ..core.agents.base import AgentLike, BaseAgent
 from ..core.agents.functions import as_agent
+from ..core.agents.structure import judges_files, outline, unwrapped
 from ..core.kernel.call import CURRENT
 from ..core.layers.replies import RowReplies, RunReplies, row_sample
 from ..core.runtime.semaphore import Semaphore

@@ -8,10 +8,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, overload
 
-from ..core.agents.base import Agent, AgentLike, BaseAgent, In, Out, checks_message, reply_type
+from ..core.agents.base import Agent, AgentLike, BaseAgent, In, Out
 from ..core.agents.context import FlowContext
 from ..core.agents.flow import Flow
 from ..core.agents.functions import as_agents
+from ..core.agents.structure import checks_message, reply_type
 from ..core.values.approval import Allow, Deny
 from ..core.values.assignment import CheckedInput, is_same
 from ..core.values.client import Client

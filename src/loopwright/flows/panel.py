@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from ..core.agents.base import AgentLike, BaseAgent, judges_files
+from ..core.agents.base import AgentLike, BaseAgent
 from ..core.agents.context import FlowContext
 from ..core.agents.flow import Flow
+from ..core.agents.structure import judges_files
 from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..core.values.text import to_text

@@ -6,19 +6,11 @@ from collections.abc import Awaitable, Callable, Iterable
 from itertools import pairwise
 from typing import Any, overload
 
-from ..core.agents.base import (
-    Agent,
-    AgentLike,
-    BaseAgent,
-    In,
-    Out,
-    implements_rshift,
-    is_bare,
-    reply_type,
-)
+from ..core.agents.base import Agent, AgentLike, BaseAgent, In, Out, implements_rshift
 from ..core.agents.context import FlowContext
 from ..core.agents.flow import Flow
 from ..core.agents.functions import as_agent
+from ..core.agents.structure import is_bare, reply_type
 from ..core.values.result import is_denied
 from ..core.values.traits import Arrow, Traits
 

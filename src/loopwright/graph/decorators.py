@@ -8,8 +8,9 @@ from functools import partial
 from inspect import Parameter, isasyncgenfunction, signature
 from typing import Any, Protocol, TypedDict, Unpack, cast, overload
 
-from ..core.agents.base import Agent, BaseAgent, input_hint, unwrapped
+from ..core.agents.base import Agent, BaseAgent
 from ..core.agents.functions import as_agent, awaitable
+from ..core.agents.structure import input_hint, unwrapped
 from ..core.journal.format.codec import PLAIN, Codec
 from ..core.kernel.call import CURRENT
 from ..core.values import text

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..core.agents.base import BaseAgent, In, Out, checks_message
+from ..core.agents.base import BaseAgent, In, Out
+from ..core.agents.structure import checks_message
 from ..core.journal.history import began_in_an_old_format, went_on
 from ..core.kernel.call import Call
 from ..core.kernel.results import trim

@@ -10,7 +10,8 @@ from inspect import isfunction
 from types import MethodType
 from typing import Any, Final, Generic, ParamSpec, Self, TypeVar
 
-from ..core.agents.base import BaseAgent, holds_verdict, is_judge
+from ..core.agents.base import BaseAgent
+from ..core.agents.structure import holds_verdict, is_judge
 from ..core.values.built import Built
 from ..core.values.checks import nearest
 from ..core.values.hints import return_hint

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..core.agents.base import BaseAgent, outline
+from ..core.agents.base import BaseAgent
+from ..core.agents.structure import outline
 from ..core.layers.memory.conversation import Speaker
 from ..core.values.warnings import warn
 from ..models.choose import Models

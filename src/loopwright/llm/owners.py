@@ -6,7 +6,8 @@ as the flow runs.
 
 from __future__ import annotations
 
-from ..core.agents.base import BaseAgent, conversation_names
+from ..core.agents.base import BaseAgent
+from ..core.agents.structure import conversation_names
 from ..core.kernel.call import Call
 from ..core.layers.memory.conversation import Conversation, numbered_name
 from ..core.layers.memory.memory import Memory, unread_imports

@@ -9,8 +9,9 @@ from typing import Any, Generic, Protocol, TypedDict, Unpack, cast, overload
 
 from typing_extensions import ParamSpec, TypeVar
 
-from ..core.agents.base import Agent, BaseAgent, input_hint, unwrapped
+from ..core.agents.base import Agent, BaseAgent
 from ..core.agents.functions import FunctionAgent, as_agent, awaitable, is_async
+from ..core.agents.structure import input_hint, unwrapped
 from ..core.kernel.call import CURRENT
 from ..core.values import checks
 from ..core.values.built import Built

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from itertools import count, pairwise, product
 from typing import Any, NamedTuple
 
-from ..core.agents.base import AgentLike, BaseAgent, Outline, is_nameless, outline
+from ..core.agents.base import AgentLike, BaseAgent
 from ..core.agents.functions import as_agent
+from ..core.agents.structure import Outline, is_nameless, outline
 from ..core.values.traits import Arrow, Shape
 from .formatting import one_line
 

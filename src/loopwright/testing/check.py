@@ -13,9 +13,10 @@ from typing import Any, Literal
 
 import anyio
 
-from ..core.agents.base import BaseAgent, outline
+from ..core.agents.base import BaseAgent
 from ..core.agents.parameters.copying import replace
 from ..core.agents.parameters.fingerprint import fingerprint_of
+from ..core.agents.structure import outline
 from ..core.values import checks
 from ..core.values.budget import Budget
 from ..core.values.built import is_ours

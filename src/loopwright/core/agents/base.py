@@ -1,4 +1,7 @@
-"""`BaseAgent`: the methods that every step, flow, graph and model agent has."""
+"""`BaseAgent`: the methods that every step, flow, graph and model agent has.
+
+This is how an agent is run. What it is made of is in `structure.py`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from copy import copy
-from dataclasses import replace
 from functools import partial
 from inspect import iscoroutinefunction
 from typing import (
@@ -14,12 +16,9 @@ from typing import (
     Any,
     ClassVar,
     Generic,
-    NamedTuple,
     Protocol,
     Self,
     Unpack,
-    get_args,
-    get_origin,
     overload,
 )
 
@@ -27,25 +26,23 @@ from typing_extensions import TypeVar
 
 from ..journal.format.codec import Codec
 from ..journal.store import STORED_MESSAGE, Store
-from ..kernel.call import Call, Callee
+from ..kernel.call import Call
 from ..kernel.effects import Work, effect
 from ..kernel.failure import FAILS_ALONE, failing_if_stray
 from ..layers.budget import METERS, refuse_if_spent
 from ..layers.hooks import with_hooks
 from ..values.budget import Budget, checked_budget
-from ..values.built import Built
+from ..values.built import is_ours
 from ..values.cached import cached_property
 from ..values.display import Displayed
 from ..values.errors import ConfigError
-from ..values.hints import first_parameter_hint, return_hint
 from ..values.hooks import Hooks
 from ..values.result import Result
-from ..values.traits import Arrow, Shape
-from ..values.verdict import Verdict
 from .awaited import note_awaited
 from .given_parameters import given_to, with_data
 from .options import CallOptions, ResumeOptions, accept, begin_with_options
 from .run import Run
+from .structure import Structure, unwrapped
 from .sync import run_from_sync
 
 In = TypeVar("In", contravariant=True, default=Any)
@@ -63,7 +60,7 @@ class Agent(Protocol[In, Out]):
     async def call(self, message: In, /) -> Result[Out]: ...
 
 
-class BaseAgent(Callee, Built, Displayed, Generic[In, Out]):
+class BaseAgent(Structure, Displayed, Generic[In, Out]):
     """The base of every agent and flow. To write a simple one, override `handle`.
 
     `parts` are the agents that it calls, so that `reset`, diagrams and checks of names reach them.
@@ -72,9 +69,6 @@ class BaseAgent(Callee, Built, Displayed, Generic[In, Out]):
 
     name: str = ""
     _own_options: ClassVar[tuple[str, ...]] = ()  # call options that only this class takes
-    _parts: tuple[BaseAgent[Any, Any], ...] = ()
-    _held_owners: Mapping[str, BaseAgent[Any, Any]] = {}
-    _unchanged_copy_of: tuple[BaseAgent[Any, Any], ...] = ()
 
     def __init__(
         self, *, name: str | None = None, parts: Iterable[BaseAgent[Any, Any]] = ()
@@ -93,8 +87,8 @@ class BaseAgent(Callee, Built, Displayed, Generic[In, Out]):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        own, is_ours = vars(cls), cls.__module__.startswith("loopwright.")
-        if not is_ours:
+        own = vars(cls)
+        if not is_ours(cls):
             _check_subclass(cls)
         if "name" not in own and "_call_traits" in own:
             cls.name = cls._call_traits.kind
@@ -353,164 +347,6 @@ class BaseAgent(Callee, Built, Displayed, Generic[In, Out]):
     @cached_property
     def _codec(self) -> Codec:
         return Codec.returned_by(self.handle)
-
-    def _hold(self, parts: Iterable[BaseAgent[Any, Any]]) -> None:
-        """Set the agent's parts, and refuse two that would share a conversation by name."""
-        self._parts = tuple(parts)
-        owners: dict[str, BaseAgent[Any, Any]] = {}
-        for part in self._parts:
-            for name, owner in part._conversation_owners().items():
-                if owners.setdefault(name, owner) is not owner:
-                    raise ConfigError(
-                        f"Two different model agents in {self.name!r} are named {name!r}, and "
-                        "conversations are kept by name. Give each its own name=."
-                    )
-        self._held_owners = owners
-
-    def _finish_building(self) -> None:
-        """Hide the message if it goes straight to a part that checks it, as in `guard >> x`."""
-        traits, parts = self._call_traits, self._parts
-        if traits.shape is Shape.MODEL:  # its parts are tools, which never get its message
-            return
-        if not any(map(checks_message, parts)):  # as is usual, so arrows are seldom worked out
-            return
-        entries = {arrow.target for arrow in self._arrows() if arrow.source is None}
-        if any(checks_message(part) for index, part in enumerate(parts) if index in entries):
-            vars(self)["_call_traits"] = replace(traits, hides_message=True)
-
-    def _checks_message(self) -> bool:
-        """Say whether the message that the agent is given has yet to pass a check in it."""
-        return self._call_traits.hides_message
-
-    def _judges_files(self) -> bool:
-        """Say whether the agent scores the workspace's files, and ignores its message."""
-        traits = self._call_traits
-        return self._parts[0]._judges_files() if traits.wraps else traits.judges_files
-
-    def _conversation_owners(self) -> Mapping[str, BaseAgent[Any, Any]]:
-        """Return the agents in this one that keep a conversation, by name."""
-        return self._held_owners
-
-    def _input_hint(self) -> Any:
-        """Return the type by which a stored run's first message is decoded."""
-        return first_parameter_hint(self.handle)
-
-    def _output_hint(self) -> Any:
-        """Return the type that the agent is declared to give."""
-        if self._call_traits.wraps:
-            return self._parts[0]._output_hint()
-        for base in getattr(self, "__orig_bases__", ()):  # as in `class Panel(Flow[Any, Review])`
-            if (types := get_args(base)) and isinstance(types[-1], type):
-                return types[-1]
-        return self._reply_type() or return_hint(self.handle)
-
-    def _reply_type(self) -> Any:
-        """Return the type of the output if that is a model's own reply, and otherwise `None`."""
-        return self._parts[0]._reply_type() if self._call_traits.wraps else None
-
-    def _arrows(self) -> Iterable[Arrow]:
-        """Return the arrows between `_parts`, for a diagram. By default they stand side by side."""
-        for index in range(len(self._parts)):
-            yield from (Arrow(None, index), Arrow(index, None))
-
-    def _caption(self) -> str:
-        """Return a few words on the agent's settings, for a diagram."""
-        return ""
-
-
-class Outline(NamedTuple):
-    """An agent as a diagram or the command sees it, without running it."""
-
-    shape: Shape | None  # as its traits declare it
-    parts: tuple[BaseAgent[Any, Any], ...]
-    caption: str
-    arrows: Callable[[], Iterable[Arrow]]
-
-
-def outline(agent: BaseAgent[Any, Any]) -> Outline:
-    return Outline(agent._call_traits.shape, agent._parts, agent._caption(), agent._arrows)
-
-
-class Extras(NamedTuple):
-    """What an agent can be given after it was built, beside a name."""
-
-    description: str | None
-    at_most_once: bool
-    hooks: Any
-    originals: tuple[BaseAgent[Any, Any], ...]  # of which it is an unchanged copy
-
-
-def extras_of(agent: BaseAgent[Any, Any]) -> Extras:
-    description = vars(agent).get("__doc__")
-    return Extras(description, agent._at_most_once, agent._interceptor, agent._unchanged_copy_of)
-
-
-def copy_extras(
-    original: BaseAgent[Any, Any], copy: BaseAgent[Any, Any], first: Mapping[str, Any]
-) -> None:
-    """Give a copy the original's name, description and mark, unless they are its `first` ones."""
-    for name in vars(original).keys() & {"name", "__doc__", "_at_most_once"}:
-        if name not in first or first[name] != vars(original)[name]:
-            vars(copy)[name] = vars(original)[name]
-
-
-def mark_as_unchanged_copy(copy: BaseAgent[Any, Any], original: BaseAgent[Any, Any]) -> None:
-    vars(copy)["_unchanged_copy_of"] = (original, *original._unchanged_copy_of)
-
-
-def has_own_name(agent: BaseAgent[Any, Any]) -> bool:
-    return "name" in vars(agent)
-
-
-def input_hint(agent: BaseAgent[Any, Any]) -> Any:
-    """Return the type of the agent's message."""
-    return agent._input_hint()
-
-
-def is_judge(agent: BaseAgent[Any, Any]) -> bool:
-    """Say whether an agent is declared to give a `Verdict`."""
-    return holds_verdict(agent._output_hint())
-
-
-def checks_message(agent: BaseAgent[Any, Any]) -> bool:
-    return agent._checks_message()
-
-
-def judges_files(agent: BaseAgent[Any, Any]) -> bool:
-    return agent._judges_files()
-
-
-def holds_verdict(hint: Any) -> bool:
-    """Say whether a type is a `Verdict`, alone or in a tuple."""
-    hints = get_args(hint) if get_origin(hint) is tuple else (hint,)
-    return any(isinstance(each, type) and issubclass(each, Verdict) for each in hints)
-
-
-def reply_type(agent: BaseAgent[Any, Any]) -> Any:
-    """Return the type of the agent's output if that is a model's own reply, or else `None`."""
-    return agent._reply_type()
-
-
-def conversation_names(agent: BaseAgent[Any, Any]) -> Iterable[str]:
-    """Return the names of the conversations that an agent's parts are known to keep."""
-    return agent._conversation_owners().keys()
-
-
-def unwrapped(agent: BaseAgent[Any, Any]) -> BaseAgent[Any, Any]:
-    """Return the agent by which a tool or a node is known: the one inside a nameless wrapper."""
-    while agent._call_traits.wraps and is_nameless(agent):
-        agent = agent._parts[0]
-    return agent
-
-
-def is_bare(agent: BaseAgent[Any, Any]) -> bool:
-    """Say whether an agent has neither a name nor hooks, so that its parts can stand for it."""
-    return is_nameless(agent) and agent._interceptor is None
-
-
-def is_nameless(agent: BaseAgent[Any, Any]) -> bool:
-    usual = (agent._call_traits.kind, type(agent).__name__)
-    return "name" not in vars(agent) and agent.name in usual
 
 
 def variant(agent: BaseAgent[In, Out], name: str | None, at_most_once: bool) -> BaseAgent[In, Out]:

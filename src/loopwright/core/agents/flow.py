@@ -13,11 +13,12 @@ from ..layers.hooks import HOOK_OWNERS
 from ..values.errors import ConfigError
 from ..values.result import Result, is_denied, is_unfinished_work
 from ..values.traits import Arrow, Traits
-from .base import AgentLike, BaseAgent, In, Out, input_hint
+from .base import AgentLike, BaseAgent, In, Out
 from .context import FlowContext
 from .cursor import at_start
 from .flow_loop import take_history_loop
 from .functions import as_agents
+from .structure import input_hint
 from .unfinished import FlowEnded, UnfinishedWork
 
 

@@ -114,7 +114,7 @@ class FlowLoop(Rounds[Round]):
 
     def keep_start(self) -> None:
         """Take back the edits of a flow that keeps its best, and was cut short before any draft."""
-        start = self._files and self._files.start
+        start = None if self._files is None else self._files.start
         if start is not None and self.files_to_leave() is not None and start.is_edited:
             start.go_back()
             self._call.keep(None)

@@ -16,9 +16,10 @@ from ..kernel.call import Call
 from ..values.assignment import is_same
 from ..values.result import Result, is_denied, is_usable
 from ..values.verdict import verdict_in
-from .base import AgentLike, is_judge
+from .base import AgentLike
 from .functions import as_agent
 from .held import REMEMBERED, Contents, Held, holds
+from .structure import is_judge
 
 # The copy that the branch in progress works with, for an agent that its job awaits directly.
 IN_BRANCH: ContextVar[UnfinishedWork | None] = ContextVar("loopwright.branch", default=None)

@@ -154,7 +154,7 @@ def began_in_an_old_format(call: Call) -> bool:
     if (record := record_of(call)) is None:
         return False
     header = record.journal.header
-    return bool(header.get("first_format", header["format"]) < 3)
+    return bool((header.get("first_format") or header["format"]) < 3)
 
 
 def short_history_to_json(result: Result[Any]) -> Entry:

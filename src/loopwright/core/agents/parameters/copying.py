@@ -20,7 +20,8 @@ from ...values.built import Built, arguments_of, first_attributes_of, is_ours, r
 from ...values.errors import ConfigError
 from ...values.redaction import redact
 from ...values.text import shorten
-from ..base import BaseAgent, copy_extras, extras_of, mark_as_unchanged_copy
+from ..base import BaseAgent
+from ..structure import copy_extras, extras_of, mark_as_unchanged_copy
 from .fingerprint import Survey
 from .keys import (
     AnyAgent,

@@ -34,7 +34,8 @@ from ...values.built import (
 )
 from ...values.errors import ConfigError
 from ...values.hints import resolve
-from ..base import BaseAgent, Extras, extras_of, outline
+from ..base import BaseAgent
+from ..structure import Extras, extras_of, outline
 from .bytecode import accesses_of, digest_of
 from .secrets import is_surely_secret, without_keys
 from .state import MISSING, Scope, State

@@ -19,7 +19,8 @@ from ...values.built import (
 )
 from ...values.errors import ConfigError
 from ...values.redaction import redact
-from ..base import BaseAgent, has_own_name, unwrapped
+from ..base import BaseAgent
+from ..structure import has_own_name, unwrapped
 from .kinds import as_plain, describe, hint_for, is_plain
 from .models import SETTINGS, holds_models, is_model, names_of
 from .secrets import is_secret
