@@ -137,6 +137,16 @@ async def test_a_candidate_that_was_cut_short_and_taken_back_completes_nothing(r
     assert (texts(repo), list(result.changes.displaced.values())) == (START, [("code",)])
 
 
+@pytest.mark.parametrize("flow", FLOWS)
+async def test_the_judge_of_the_start_can_read_the_task(repo, flow):
+    def judge(draft):
+        assert current_cycle().task == "fix"
+        return four_tests(draft)
+
+    result = await FLOWS[flow](coder(1, 2), judge).call("fix", workspace=repo)
+    assert (result.output, result.score, texts(repo)) == (None, 3, START)
+
+
 async def test_drafts_that_all_cheat_lose_to_the_start(repo):
     flow = FLOWS["latest"](coder(4, 4), FOUR_TESTS)
     result = await flow.call("fix", workspace=Workspace(repo, protect=["code"]))
