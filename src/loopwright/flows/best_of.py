@@ -167,10 +167,12 @@ class BestOf(Flow[In, Out]):
         )
 
     def _keep(self, context: FlowContext, winner: _Candidate) -> None:
-        result, judgement = context.result, winner.judgement
+        result = context.result
+        judgement = winner.judgement
         context.keep(winner.result.output)
         if isinstance(judgement, Verdict):
-            result.score, result.feedback = judgement.score, judgement.feedback
+            result.score = judgement.score
+            result.feedback = judgement.feedback
         else:
             result.score = judgement
 

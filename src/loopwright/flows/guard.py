@@ -67,7 +67,8 @@ class Guard(Flow[In, Out]):
     def __init__(
         self, agent: AgentLike, *, input: Checks = (), output: Checks = (), name: str | None = None
     ) -> None:
-        self._input, self._output = _as_checks(input), _as_checks(output)
+        self._input = _as_checks(input)
+        self._output = _as_checks(output)
         if not (self._input or self._output):
             raise ConfigError("A Guard needs a check: write Guard(agent, output=[check]).")
         super().__init__([agent, *self._input, *self._output], name=name)
@@ -125,7 +126,8 @@ class Guard(Flow[In, Out]):
             return _stop(context, output)
         if isinstance(output, str) and not context.is_replay and _has_model(result):
             await context.publish(TextDelta, text=output)  # in place of the model's own deltas
-        context.result.cycles, context.result.score = result.cycles, result.score
+        context.result.cycles = result.cycles
+        context.result.score = result.score
         is_finish = isinstance(result.stopped, StoppedByFinish)  # whose answer is withheld
         stopped = StoppedByFinish(output) if is_finish else result.stopped
         context.end(stopped, completed=result.completed, rejected=result.rejected)
@@ -174,7 +176,8 @@ class Guard(Flow[In, Out]):
         return bool(self._input) or checks_message(self.parts[0])
 
     def arrows(self) -> Iterable[Arrow]:
-        checks, before = range(1, len(self.parts)), len(self._input)
+        checks = range(1, len(self.parts))
+        before = len(self._input)
         return in_line([None, *checks[:before], 0, *checks[before:], None])
 
 

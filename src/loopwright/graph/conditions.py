@@ -52,7 +52,7 @@ class Conditions:
             return (chosen | self._reaching(routes, sources), *needs)
         feeding: dict[str, int] = {}
         for dep in deps:
-            if dep.kind in ("read", "held"):
+            if dep.kind in ("read", "carry"):
                 feeding[dep.name] = joined(feeding.get(dep.name, 0), dep.sources)
                 sources |= dep.sources
         reaching = sources if self._returning >> index & 1 else sources & ~self._returning

@@ -110,15 +110,19 @@ def _make(source: Any, output_name: Names, targets: tuple[str, ...], options: No
     if isinstance(source, Node):  # a copy, with whatever is not given anew
         old = spec_of(source)
         if output_name is None:
-            output_name, targets = old.single_output or old.data_outputs, old.targets
-        options, source = cast(NodeOptions, {**old.options, **options}), old.source
+            output_name = old.single_output or old.data_outputs
+            targets = old.targets
+        options = cast(NodeOptions, {**old.options, **options})
+        source = old.source
     if not callable(source) and not hasattr(source, "call"):
         raise GraphConfigError(
             f"A node is made of a function or an agent, not {source!r}. "
             'Give options by keyword: @node(output_name="draft").'
         )
-    name, input_name = options.get("name"), options.get("input_name")
-    blocking, once = options.get("blocking", True), options.get("at_most_once", False)
+    name = options.get("name")
+    input_name = options.get("input_name")
+    blocking = options.get("blocking", True)
+    once = options.get("at_most_once", False)
     if input_name is None and not hasattr(source, "call"):
         name = text.name_of(source) if name is None else name
         spec = _new_spec(source, name, output_name, targets, options)
@@ -212,7 +216,8 @@ def _take_agent(spec: NodeSpec, agent: BaseAgent[Any, Any], input_name: Names) -
             'node(agent, input_name="topic", output_name="draft").'
         )
     if isinstance(input_name, str):
-        spec.bare_input, spec.defaults = input_name, frozenset()
+        spec.bare_input = input_name
+        spec.defaults = frozenset()
         spec.hints = lambda: {input_name: input_hint(agent)}
 
 

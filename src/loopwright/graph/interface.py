@@ -51,7 +51,8 @@ class Interface:
 
     def starting_values(self, graph: str, message: Any) -> dict[str, Any]:
         """Return a message as values by name. Raises `GraphInputError`."""
-        required, only = self.inputs.required, self._only_input()
+        required = self.inputs.required
+        only = self._only_input()
         if isinstance(message, Mapping) and not self._is_a_value(message):
             values = dict(message)
         elif message is None and not required:
@@ -144,7 +145,8 @@ class Interface:
         return named | (str | int | float | list[Any] if hints[only] is Any else hints[only])
 
     def _find_inputs(self) -> GraphInputs:
-        order, steps = self._schedule.order, self._schedule.steps
+        order = self._schedule.order
+        steps = self._schedule.steps
         required: dict[str, None] = {}
         optional: dict[str, None] = {}
         entrypoints: dict[str, tuple[str, ...]] = {}

@@ -107,7 +107,8 @@ def _edges(edges: Any, named: dict[str, NodeSpec]) -> Iterator[Edge]:
         ends = [name_of(end) for end in edge[:2]]
         for end in ends:
             _known(end, named, f"The edge {ends[0]!r} -> {ends[1]!r} has the end", "a node")
-        source, target = named[ends[0]], named[ends[1]]
+        source = named[ends[0]]
+        target = named[ends[1]]
         names = tuple(name for name in source.data_outputs if name in inputs[target.name])
         if len(edge) == 3:
             names = names_in("An edge's third part", edge[2])

@@ -134,8 +134,8 @@ def scope(
         return again
     # A counter brings its readers with it, except those that lead into a loop further out.
     outer = union(other.heads for other in loops) & order.leading_to(loop.heads) & ~again
-    held = order.leading_to(order.reached_from(outer) & ~again)
-    return again | counting | order.reached_from(counting) & ~held
+    left_out = order.leading_to(order.reached_from(outer) & ~again)
+    return again | counting | order.reached_from(counting) & ~left_out
 
 
 def _rewrites(order: PassOrder, back: Sequence[Loop], listing: Listing) -> Iterator[Loop]:
@@ -243,8 +243,8 @@ def defer_rewrites(order: PassOrder, listing: Listing) -> PassOrder:
                 dep.sources & after for dep in own if dep not in reads
             ):
                 continue  # It has no other source of the value, or is part of the branch.
-            held = (dep._replace(sources=dep.sources & ~(1 << writer)) for dep in reads)
-            deps[reader] = [*(dep for dep in own if dep not in reads), *held]
+            without_writer = (dep._replace(sources=dep.sources & ~(1 << writer)) for dep in reads)
+            deps[reader] = [*(dep for dep in own if dep not in reads), *without_writer]
     if deps == order.deps:
         return order
     # A target that was behind its route only through a dependency that has gone is now ahead.

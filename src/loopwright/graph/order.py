@@ -22,7 +22,7 @@ Kind = Literal[
     "count",  # the target is a counter of the loop that starts at the sources
     "unless",  # the target is not reached in a pass in which a source has sent a value round
     "after",  # the target is put off in a pass in which a source has asked for another pass
-    "held",  # the target can read `name` if a source has, which got it from the previous pass
+    "carry",  # the target can read `name` if a source has run, which carried it from the last pass
 ]
 
 

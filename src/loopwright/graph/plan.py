@@ -27,7 +27,8 @@ def arrows(schedule: Schedule) -> Iterator[Arrow]:
     """Yield the arrows of a diagram."""
     order = schedule.order
     for step in schedule.steps:
-        index, node = step.index, step.node
+        index = step.index
+        node = step.node
         if not step.earlier:
             yield Arrow(None, index)
         for name, fed in step.reads:
@@ -52,7 +53,8 @@ def arrows(schedule: Schedule) -> Iterator[Arrow]:
 
 
 def _describe(schedule: Schedule, step: PlannedNode) -> Iterator[str]:
-    order, node = schedule.order, step.node
+    order = schedule.order
+    node = step.node
 
     def listed(nodes: int, word: str = "or") -> str:
         return f" {word} ".join(order.names(nodes))

@@ -63,7 +63,7 @@ class Rejections:
                     self._old.pop(name, None)
         self._new.clear()
 
-    def withheld_from(
+    def kept_from(
         self, step: PlannedNode, arguments: Mapping[str, Any], fresh: int, done: int
     ) -> Rejection | None:
         """Return the work among a node's arguments that it may not be given, if there is any."""

@@ -77,6 +77,7 @@ class Schedule:
         self.loops = find_loops(plain, listing)
         conditions = Conditions(plain, returning_branches(plain, self.loops))
         refuse_mistakes(listing, order, plain, self.loops, conditions, undeclared)
+        # A counter moves with its loop, so it is not put off along with a node that it follows.
         uncounted = order.without("count") if waits else order
         self.counters = find_counters(order, self.loops)
         # What a nested graph may leave out of its result, and that no node carries.

@@ -80,7 +80,7 @@ class Scheduler:
                 if (arguments := self._arguments(step)) is None:
                     self.unfinished ^= step.bit
                     continue
-                if self._rejections and self._is_withheld(step, arguments):
+                if self._rejections and self._stops_at(step, arguments):
                     continue
                 bare = step.node.bare_input
                 jobs.append((step, arguments if bare is None else arguments[bare]))
@@ -166,9 +166,9 @@ class Scheduler:
             self._rejections = Rejections(self._schedule)
         return self._rejections
 
-    def _is_withheld(self, step: PlannedNode, arguments: dict[str, Any]) -> bool:
+    def _stops_at(self, step: PlannedNode, arguments: dict[str, Any]) -> bool:
         """End the graph at a node that would be given rejected work, and say whether it was."""
-        rejection = self._open_rejections().withheld_from(step, arguments, self._fresh, self._done)
+        rejection = self._open_rejections().kept_from(step, arguments, self._fresh, self._done)
         if rejection is None or self._keeps_going():
             return False
         self.stops[step.index] = rejection

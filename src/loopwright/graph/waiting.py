@@ -3,6 +3,11 @@
 A pass repeats everything that depends on the node where it starts, so a node that reads a loop's
 values would see each unfinished one. An `after` dependency prevents that: the node follows the
 point where the loop decides to go round, and gives up its turn in a pass in which the loop does.
+
+The invariant is that a node which waits sees only a loop's final values, and is still there for
+every loop that needs it. Making all readers wait would break the second half: a reader may feed
+the loop's next pass, as a counter does. So only `after_loop` nodes and later loops wait, and any
+other reader that is not plainly part of the loop is refused until it says when it runs.
 """
 
 from __future__ import annotations
@@ -146,9 +151,9 @@ class Waiting:
         deciders = union(1 << each.decider for each in (loop, *within))
         yield Dependency("after", deciders & ~following, index)
         # A value that the loop carries is there even if its last pass skips the producer.
-        for holder in members(self._bodies[loop]):
-            for name in order.carried(holder):
+        for carrier in members(self._bodies[loop]):
+            for name in order.carried(carrier):
                 for reader in members(order.readers[name] & following):
                     feeders = order.feeders(reader, name)
-                    if feeders and not feeders & following and order.up[reader] >> holder & 1:
-                        yield Dependency("held", 1 << holder, reader, name)
+                    if feeders and not feeders & following and order.up[reader] >> carrier & 1:
+                        yield Dependency("carry", 1 << carrier, reader, name)

@@ -210,7 +210,8 @@ class _EntryLoop:
         given = set(nodes[self._entry].inputs) - nodes[self._entry].defaults
 
         def obstacles(index: int) -> tuple[bool, bool, bool]:
-            node, others = nodes[index], waiting & ~(1 << index)
+            node = nodes[index]
+            others = waiting & ~(1 << index)
             needed = set(node.inputs) - node.defaults - given - set(node.data_outputs)
             producers = (self._producers[name] for name in needed)
             return (

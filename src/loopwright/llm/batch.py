@@ -50,7 +50,7 @@ async def use_tools(config: Config, state: State) -> list[Message]:
         jobs.append(partial(_one_by_one, line, shares_files=not is_apart))
     try:
         if jobs:
-            await fan_out(dialogue.call, jobs, clean=True)
+            await fan_out(dialogue.call, jobs, fresh=True)
     finally:  # however it ends, every call has a result
         results = [step.as_result() for step in steps]
         dialogue.failures.count([step.asked for step in steps], results)

@@ -123,7 +123,8 @@ class _Ask(BaseAgent[Any, Any]):
 
     def _run(self, call: Call, message: Any) -> Awaitable[Any]:
         # "Go ahead?" is about the message of the step that asks, and holds for no other.
-        asker, record = WORKING.get(), record_of(call)
+        asker = WORKING.get()
+        record = record_of(call)
         is_direct = asker is not None and record and asker.record is record.parent
         call.span.take_role(Role.HELPER)
         about = asker.check if asker is not None and is_direct else None
@@ -163,7 +164,8 @@ class _Ask(BaseAgent[Any, Any]):
 
     async def _put(self, call: Call, question: Question) -> Any:
         """Put the question to the call's `human`, or else leave it open in the store."""
-        record, human = record_of(call), HUMAN.of(call)
+        record = record_of(call)
+        human = HUMAN.of(call)
         if human is not None:
             await publish(call, events.QuestionAsked, question=question)
             # A replay skips the agents that it calls, so they stay out of the run's conversations.
@@ -215,7 +217,8 @@ class _Ask(BaseAgent[Any, Any]):
         return (answer,)
 
     async def _hear(self, human: Callable[[Question], Any], question: Question) -> Any:
-        asked, tries = question, 1
+        asked = question
+        tries = 1
         while True:
             given = as_json(question.id, await awaitable(human)(asked))
             answer = validated(question.id, given, self._returns)
@@ -226,4 +229,5 @@ class _Ask(BaseAgent[Any, Any]):
             except AnswerError as error:
                 if tries == _TRIES:
                     raise
-                asked, tries = replace(question, text=f"{error}\n{question.text}"), tries + 1
+                asked = replace(question, text=f"{error}\n{question.text}")
+                tries = tries + 1

@@ -59,7 +59,7 @@ class Branch:
         if earlier:  # in a fork between the two, so that those do not count as this branch's own
             base = await base.branch()
             await base.merge(earlier)
-        self.fork = await base.branch(fresh=self._group.clean)
+        self.fork = await base.branch(fresh=self._group.fresh)
         self.scope = self.fork.within(self.scope)
 
     async def run(self, job: Job) -> Any:
@@ -140,11 +140,11 @@ class BranchGroup:
         *,
         concurrency: int | None = None,
         collect: bool = False,
-        clean: bool = False,
+        fresh: bool = False,
         wins: Callable[[Any], bool] | None = None,
     ) -> None:
         self.lane = lane
-        self.clean = clean
+        self.fresh = fresh
         self.collecting_since = perf_counter() if collect else 0.0
         self.fork = Fork.of(lane)
         self.values: list[Any] = []

@@ -264,7 +264,7 @@ class FlowContext(Cursor):
                 jobs,
                 concurrency=concurrency,
                 collect=collect,
-                clean=fresh,
+                fresh=fresh,
                 keep=keep_conversation,
             )
         )

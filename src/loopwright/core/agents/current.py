@@ -101,7 +101,8 @@ class CallInfo:
         bridge = _bridge_for(self._call) if in_event_loop() else BRIDGE.get()
         if bridge is None:
             raise ConfigError("Call bind in the step itself, and give its result to the thread.")
-        context, process = copy_context(), os.getpid()
+        context = copy_context()
+        process = os.getpid()
         context.run(CURRENT.set, self._call)
         context.run(BRIDGE.set, bridge)
         record = record_of(self._call)

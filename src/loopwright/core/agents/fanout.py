@@ -33,18 +33,18 @@ async def fan_out(
     *,
     concurrency: int | None = None,
     collect: bool = False,
-    clean: bool = False,
+    fresh: bool = False,
     keep: Keep | None = None,
 ) -> list[Any]:
     """Run the jobs concurrently, reading them lazily, and return their values in order.
 
     The first failure cancels the others and is raised once they have cleaned up; with `collect`
-    it takes its job's place instead. `clean` branches start with no conversations, and `keep`
+    it takes its job's place instead. `fresh` branches start with no conversations, and `keep`
     picks the one branch whose conversations go on. A branch that waits for a person gives up its
     place, so that a pause brings all the questions at once.
     """
     cancellation = await decision(lane, "branches")
-    group = BranchGroup(lane, jobs, concurrency=concurrency, collect=collect, clean=clean)
+    group = BranchGroup(lane, jobs, concurrency=concurrency, collect=collect, fresh=fresh)
     async with _joining(group, keep):
         if (made := cancellation.made) is not None:
             # Only the branches that ended are run again: the others were cancelled half-way.

@@ -67,7 +67,8 @@ class FunctionAgent(BaseAgent[Any, Any]):
         checks.takes_one_argument(f"The step {usual!r}", function)
         if hasattr(type(source), "_step_options"):  # a tool brings its own
             usual, may_block, once = source._step_options()
-            blocking, at_most_once = blocking and may_block, at_most_once or once
+            blocking = blocking and may_block
+            at_most_once = at_most_once or once
         super().__init__(name=usual if name is None else name)
         self.__doc__ = getattr(source, "__doc__", None)
         self.handle = awaitable(function, blocking=blocking)  # type: ignore[method-assign]

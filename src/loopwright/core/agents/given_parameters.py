@@ -56,7 +56,8 @@ async def keep_parameters(call: Call) -> None:
     """Record what the run's flow was given, or raise `ReplayError` if it has lost any of it."""
     journal = JOURNAL.of(call)
     assert journal is not None
-    recorded, given = journal.header.get("parameters", {}), given_to(call.agent)
+    recorded = journal.header.get("parameters", {})
+    given = given_to(call.agent)
     others = {key: value for key, value in recorded.items() if key not in given}
     if missing := _missing_from(call.agent, others):
         raise ReplayError(

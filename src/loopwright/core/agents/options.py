@@ -148,7 +148,8 @@ async def begin_with_options(
     call: Call, message_hint: Callable[[], Any], opened: Callable[[], Awaitable[None]] | None = None
 ) -> Result[Any]:
     """Open what must outlast the call's own ending, await `opened()`, and run the call."""
-    options, journal = call.options, JOURNAL.of(call)
+    options = call.options
+    journal = JOURNAL.of(call)
     async with AsyncExitStack() as stack:
         stack.push(partial(_keep_work, call))
         for listener in map(Listener, options.get("on_event", ())):
@@ -178,7 +179,8 @@ def _keep_work(call: Call, _: object, error: BaseException | None, __: object) -
 
 
 def _is_cut_short(call: Call) -> bool:
-    now, controller = anyio.current_time(), controller_of(call)
+    now = anyio.current_time()
+    controller = controller_of(call)
     late = any(meter.deadline is not None and meter.deadline <= now for meter in METERS.of(call))
     cancelled = call.span.interrupted and call.result.error is None
     return late or cancelled or (controller is not None and controller.fired)

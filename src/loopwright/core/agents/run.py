@@ -54,7 +54,8 @@ class Run(Generic[Out]):
         self._inbox = own_inbox(call)
         # A stored run is in its store before the block starts, so that others can send to it.
         # Its first step waits for the block in turn, which may want to abort it.
-        claimed, entered = Future[None](), anyio.Event()
+        claimed = Future[None]()
+        entered = anyio.Event()
 
         async def wait_for_block() -> None:
             claimed.resolve(None)

@@ -21,8 +21,10 @@ def compose_layers(call: Call) -> None:
 
     Only options add layers, so a step costs no more than the layers that are in use.
     """
-    controller, watched = controller_of(call), CHANNELS.of(call)
-    memory, budget = call.options.get("memory"), call.options.get("budget")
+    controller = controller_of(call)
+    watched = CHANNELS.of(call)
+    memory = call.options.get("memory")
+    budget = call.options.get("budget")
     inbox = INBOX.of(call)
     is_run = inbox is not None and inbox.depth == call.depth  # started, streamed or stored
     opens_memory = memory is not None or call.parent is None or bool(call.nonce)

@@ -190,7 +190,8 @@ class Supervisor:
     async def _take(self, info: RunInfo) -> None:
         store = self._store
         lease = await claim(store, info.run_id, None, if_due=True)
-        supervised, later = Supervised(info.run_id, lease), None
+        supervised = Supervised(info.run_id, lease)
+        later = None
         try:
             header = await find_entry(store, info.run_id, HEADER)
             if header is None or "nested" in header:
@@ -210,7 +211,8 @@ class Supervisor:
                 await uninterrupted(lambda: give_back(store, lease, due=later))
 
     async def _resume(self, lease: Lease, header: Entry, supervised: Supervised) -> None:
-        store, info = self._store, lease.before
+        store = self._store
+        info = lease.before
         try:
             flow = as_started(self._flows[info.flow], header)
             options = dict(await self._options_for(info))

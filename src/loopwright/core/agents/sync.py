@@ -22,7 +22,9 @@ T = TypeVar("T")
 
 def run_from_sync(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Run async work from wherever synchronous code may be."""
-    call, bridge, on_loop = CURRENT.get(), BRIDGE.get(), in_event_loop()
+    call = CURRENT.get()
+    bridge = BRIDGE.get()
+    on_loop = in_event_loop()
     if not on_loop and bridge is not None and (bridge.abandoned or not bridge.closed):
         bridge.leave_pool()
         return bridge.run(work)
@@ -57,7 +59,8 @@ def _beside_running_loop(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     async def main() -> T:
         if not cancel.set_running_or_notify_cancel():
             raise asyncio.CancelledError
-        task, schedule = asyncio.current_task(), scheduler()
+        task = asyncio.current_task()
+        schedule = scheduler()
         assert task is not None
         cancel.set_result(lambda: schedule(task.cancel))
         return await work()

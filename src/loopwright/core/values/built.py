@@ -166,7 +166,8 @@ def _by_name(cls: type, built: Construction | None) -> dict[str, Any]:
 
 def _start_recording(cls: Any) -> None:
     """Wrap a class's constructor, and for a user's class that of its nearest base of ours."""
-    own, is_users = constructor_of(cls), not is_ours(cls)
+    own = constructor_of(cls)
+    is_users = not is_ours(cls)
 
     def inherited(self: Any, /, *args: Any, **kwargs: Any) -> None:
         super(cls, self).__init__(*args, **kwargs)
@@ -203,7 +204,8 @@ def _start_recording(cls: Any) -> None:
     base: Any = library_base(cls)
     if is_users and base._recorded_class is not base:
         _start_recording(base)
-    cls.__init__, cls._recorded_base = record, base
+    cls.__init__ = record
+    cls._recorded_base = base
     cls._recorded_class = cls
 
 
@@ -238,7 +240,9 @@ class _Reading:
     """An iterator that puts its items in `kept[index]` if the constructor reads them all."""
 
     def __init__(self, source: Iterator[Any], kept: list[Any], index: int) -> None:
-        self._source, self._kept, self._index = source, kept, index
+        self._source = source
+        self._kept = kept
+        self._index = index
         self.items: list[Any] | None = []
 
     def __iter__(self) -> Self:

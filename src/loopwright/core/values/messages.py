@@ -195,7 +195,8 @@ class Message:
         for name, given, kind in (("images", images, Image), ("files", files, File)):
             if isinstance(given, str | os.PathLike | Image | File):
                 raise ConfigError(f"{name} takes a list: {name}=[{kind.__name__}.from_file(path)].")
-        images, files = tuple(images), tuple(files)
+        images = tuple(images)
+        files = tuple(files)
         if any(isinstance(each, str | bytes | os.PathLike) for each in (*images, *files)):
             raise ConfigError(
                 "images and files take Image and File objects, not paths, addresses or bytes. "
@@ -247,7 +248,8 @@ def _call_to_json(call: ToolCall) -> dict[str, Any]:
 
 def message_from_json(data: Mapping[str, Any]) -> Message:
     """The reverse of `message_to_json`."""
-    role, text = data["role"], data.get("text", "")
+    role = data["role"]
+    text = data.get("text", "")
     if role not in ROLES or not isinstance(text, str):
         raise ValueError("a message has an unknown role, or a text that is not a string")
     return Message(

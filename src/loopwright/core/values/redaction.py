@@ -28,7 +28,8 @@ _SHORTEST_IN_ENVIRONMENT = 12  # a shorter value of a variable such as KEYMAP is
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
     """Hide these `secrets`, the keys in the environment, and whatever looks like a key."""
-    pieces, done = list[str](), 0
+    pieces = list[str]()
+    done = 0
     for start, end in secret_spans(text, secrets):
         pieces += text[done:start], HIDDEN
         done = end

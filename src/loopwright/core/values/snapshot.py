@@ -153,7 +153,8 @@ class _Copier:
 
     def _record(self, value: Any, names: list[str]) -> dict[str, Any]:
         if self._lean and (counted := COUNTED_FIELDS.get()) is not None:
-            every, names = names, counted(value, names)
+            every = names
+            names = counted(value, names)
             self.left_out |= len(names) < len(every)
         tree = {}
         for name in names:
@@ -297,10 +298,13 @@ def _condensed(tree: Any, depth: int) -> Any:
 def _list_digest(items: list[Any]) -> str:
     for earlier, state, is_text in tuple(_recent):
         if items[: len(earlier)] == earlier if is_text else starts_with(items, earlier):
-            hasher, done = state.copy(), len(earlier)
+            hasher = state.copy()
+            done = len(earlier)
             break
     else:
-        hasher, done, is_text = _sha256()(), 0, True
+        hasher = _sha256()()
+        done = 0
+        is_text = True
     if done < len(items):
         added = items[done:]
         hasher.update(f"{_dumps(added)[1:-1]},".encode())

@@ -84,9 +84,11 @@ def verdict_from_json(data: Mapping[str, Any]) -> Verdict:
 
 def standing(judgement: Verdict | float | None, work: Result[Any]) -> tuple[float, ...]:
     """Return a key that sorts candidates from worst to best: by approval, and then by score."""
-    done, score = False, judgement
+    done = False
+    score = judgement
     if isinstance(score, Verdict):
-        done, score = score.done, score.score
+        done = score.done
+        score = score.score
     score = -math.inf if score is None else score
     return judgement is not None, done, score, work.completed, work.output is not None
 

@@ -67,7 +67,9 @@ def _text(operand: Any) -> str:
 
 def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
     """Yield a function's instructions, without what depends on how its lines are laid out."""
-    listed, numbers, count = list(dis.get_instructions(code)), {}, 0
+    listed = list(dis.get_instructions(code))
+    numbers = {}
+    count = 0
     for each in listed:
         numbers[each.offset] = count
         count += each.opname not in _LAYOUT
@@ -122,7 +124,9 @@ class _Reader:
                 _Reader(inner, self.found, self.aliases | own).read()
 
     def _follow(self, each: dis.Instruction) -> None:
-        name, value, stack = each.opname, each.argval, self.stack
+        name = each.opname
+        value = each.argval
+        stack = self.stack
         verb, _, noun = name.partition("_")
         if name in _LAYOUT or name == "PRECALL":
             return

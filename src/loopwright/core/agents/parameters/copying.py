@@ -103,7 +103,8 @@ def blamed(changes: Sequence[Change]) -> Iterator[None]:
 
 def _check(change: Change) -> None:
     """Check the type of plain data. Constructors check the rest, but a user's may check nothing."""
-    parameter, value = change.parameter, change.value
+    parameter = change.parameter
+    value = change.value
     if parameter.is_settings:
         if not isinstance(value, Mapping | None):
             raise ConfigError("Settings are a table, such as settings = {max_tokens = 500}.")
@@ -220,12 +221,14 @@ def _visible(settings: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _new_value(change: Change, beside: list[Change], arguments: Mapping[str, Any]) -> Any:
-    parameter, value = change.parameter, change.value
+    parameter = change.parameter
+    value = change.value
     if parameter.is_model:
         kept = {
             each.parameter.path[-1] for each in beside if each.parameter.path[:-1] == parameter.path
         }
-        settings, is_data = arguments.get("settings"), change.place is not None
+        settings = arguments.get("settings")
+        is_data = change.place is not None
         return with_models(parameter.value, value, settings, kept=kept, is_data=is_data)
     if parameter.is_settings:  # keys and addresses were never shown, so they are not replaced
         shown = _visible(parameter.value)

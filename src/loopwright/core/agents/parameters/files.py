@@ -128,7 +128,8 @@ def changes_in_table(
     """Return the changes in a table, without those that are meant only for the `others`."""
     changes: dict[str, Change] = {}
     for steps, value in _entries([parameters, *others], table, ()):
-        key, place = ".".join(steps), partial(place_of, steps)
+        key = ".".join(steps)
+        place = partial(place_of, steps)
         if not parameters.get(key) and any(other.get(key) for other in others):
             continue
         try:
@@ -276,7 +277,8 @@ def _explanation(parameter: Parameter) -> list[str]:
     if parameter.is_model:
         return ["The model's name, or a list of names to fall back through."]
     kinds = describe(parameter.hint) + ", or {none = true}" * accepts(parameter.hint, None)
-    owner, name = parameter.owner, parameter.path[-1]
+    owner = parameter.owner
+    name = parameter.path[-1]
     purpose = "Passed to the provider." if owner is None else _purpose(owner, name)
     return [purpose, f"Takes {kinds}."]
 

@@ -247,7 +247,9 @@ class Survey:
         return hashlib.sha256(text).hexdigest()
 
     def _function(self, function: FunctionType) -> list[str]:
-        code, scope, outer = function.__code__, Scope(function, {}), self._folder
+        code = function.__code__
+        scope = Scope(function, {})
+        outer = self._folder
         self._folder = os.path.dirname(function.__globals__.get("__file__") or "") or "."
         if self._is_followed(function):
             pieces = [function.__name__, repr(function.__doc__), digest_of(code)]
@@ -280,7 +282,8 @@ class Survey:
             for step in steps:  # as in `prompts.SHORT`
                 if not (type(value) is ModuleType and self._is_followed(value)):
                     break
-                module, name = value, step
+                module = value
+                name = step
                 is_state = self.state.changes(module, name) or self.state.changes(
                     vars(module), name
                 )
@@ -350,7 +353,8 @@ def _origin(module: str) -> str:
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:
     """Return an object's own attributes by name, without those that are cached."""
-    cls, found = type(value), {}
+    cls = type(value)
+    found = {}
     with suppress(AttributeError):
         found = dict(object.__getattribute__(value, "__dict__"))
     for base in cls.__mro__:

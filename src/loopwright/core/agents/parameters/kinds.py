@@ -77,7 +77,8 @@ def _alternatives(hint: Any) -> list[Any]:
 
 
 def _is_of(hint: Any, value: Any) -> bool:
-    origin, inner = get_origin(hint) or hint, [each for each in get_args(hint) if each is not ...]
+    origin = get_origin(hint) or hint
+    inner = [each for each in get_args(hint) if each is not ...]
     if origin is Literal:
         return any(is_unchanged(each, value) for each in inner)
     if origin in _LISTS:
@@ -92,7 +93,8 @@ def _is_item(hints: list[Any], item: Any) -> bool:
 
 
 def _words(hint: Any) -> str:
-    origin, inner = get_origin(hint) or hint, get_args(hint)
+    origin = get_origin(hint) or hint
+    inner = get_args(hint)
     if origin is Literal:
         return " or ".join(f'"{each}"' if type(each) is str else str(each) for each in inner)
     if origin in _LISTS:

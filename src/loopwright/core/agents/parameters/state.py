@@ -86,7 +86,8 @@ class State:
                 self._read_code(function, given)
 
     def _read_code(self, function: FunctionType, given: Mapping[int | str, Any]) -> None:
-        accesses, scope = accesses_of(function.__code__), Scope(function, given)
+        accesses = accesses_of(function.__code__)
+        scope = Scope(function, given)
         for path in accesses.writes:
             if len(path) == 1:
                 self._note(*scope.place_of(path[0]))
