@@ -22,7 +22,6 @@ from .keys import ChildKeys
 from .order import ChildOrder
 
 if TYPE_CHECKING:
-    from ..workspace.tree import WorkingTree
     from .journal import Journal
 
 
@@ -59,7 +58,7 @@ class CallRecord:
     was_begun = False  # whether user code awaited it in an earlier run, with or without an entry
     has_gained_steps = False  # see `added_steps.py`
     has_new_rounds = False  # whether its loop has come past all that were recorded
-    files: WorkingTree | None = None  # those that it works on, in the run's own workspace
+    snapshot: Callable[[], str] | None = None  # names its files, in the run's own workspace
     insides = ""  # a hash of what the objects in its message hold, if no JSON shows that
 
     def __init__(
@@ -245,8 +244,8 @@ class CallRecord:
         entry = {"state": state, "name": name, "kind": span.kind, "at": round(at * 1e6) / 1e6}
         if state not in ("begun", "started"):
             entry["took"] = round((now - at) * 1e6) / 1e6
-            if self.files is not None:
-                entry["snapshot"] = self.files.draft.id
+            if self.snapshot is not None:
+                entry["snapshot"] = self.snapshot()
         add_shape_and_role(entry, span)
         if label := span.place[0]:
             entry["label"] = label

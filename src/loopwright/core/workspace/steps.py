@@ -48,7 +48,7 @@ def tracking(proceed: Handler) -> Handler:
         fork.admit(call)
         tree = fork.tree
         if (record := record_of(call)) is not None and record.journal is tree.project.journal:
-            record.files = tree
+            record.snapshot = lambda: tree.draft.id
         start = await tree.settled()
         is_judge = call.span.role is Role.JUDGE
         if is_judge:
