@@ -150,6 +150,13 @@ async def test_the_next_call_cleans_up_and_keeps_what_a_person_has_done_since(re
     assert list(result.changes.displaced.values()) == [("by 2", "by 3", "code")]
 
 
+async def test_the_note_of_a_kill_under_a_later_release_leaves_the_folder_as_it_is(repo):
+    kill(repo, "in a step")
+    found = texts(repo)
+    SnapshotStore(repo).kill_note.write_text('{"version": 99}')
+    assert (await as_agent(lambda _: texts(here())).call("", workspace=repo)).output == found
+
+
 async def test_a_killed_run_whose_edits_all_lost_to_the_start_reports_none(repo, store):
     make(repo, {"code": "5"})
     kill(repo, "in a step", store)

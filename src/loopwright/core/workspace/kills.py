@@ -27,6 +27,7 @@ from .tree import WorkingTree
 
 logger = logging.getLogger("loopwright")
 
+VERSION = 1
 _BEAT = 1.0
 _AFTER_LAST_BEAT = 3.0  # seconds in which a killed call may still have written
 _PATIENCE = 3.0  # seconds for which the git of a killed call may still have the turn
@@ -37,7 +38,7 @@ class KillNote:
 
     def __init__(self, store: SnapshotStore, run: Path | None, never: Collection[str]) -> None:
         self._path = store.kill_note
-        self._fixed = {"run": run and run.name, "never": list(never)}
+        self._fixed = {"version": VERSION, "run": run and run.name, "never": list(never)}
         self._written: dict[str, Any] = {}
         self._lock = Lock()
         self._has_ended = False
@@ -146,7 +147,7 @@ def _read(store: SnapshotStore) -> dict[str, Any]:
         note: dict[str, Any] = json.loads(store.kill_note.read_text())
     except (FileNotFoundError, ValueError):  # a power cut may leave it empty
         return {}
-    return note
+    return note if note.get("version") == VERSION else {}  # and the files stay as they are
 
 
 def _changed_at(folder: Path, path: str) -> float:
