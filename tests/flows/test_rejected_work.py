@@ -340,6 +340,28 @@ async def test_a_function_that_returns_other_or_approved_work_is_completed(funct
         assert (result.output, result.completed) == ("sent", True)
 
 
+@pytest.mark.parametrize(
+    ("question", "answer", "is_sent"),
+    [("Send {}?", True, True), ("Send {}?", False, False), ("Is it raining?", True, False)],
+)
+async def test_a_person_who_is_shown_the_draft_may_approve_it(question, answer, is_sent, tmp_path):
+    async def write(task):
+        draft = (await rude().call(task)).output
+        await lw.ask(question.format(draft), bool)
+        return draft
+
+    sender = Sender()
+    flow = SequentialFlow([write, sender])
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        with pytest.raises(lw.Paused) as paused:
+            await flow.call("task", store=store, run_id="run")
+        answers = {paused.value.questions[0].id: answer}
+        resumed = await flow.resume("run", store=store, answers=answers)
+    plain = await flow.call("task", human=lambda _: answer)
+    assert resumed.completed == plain.completed == is_sent
+    assert sender.sent == ["rude draft"] * 2 * is_sent
+
+
 async def test_a_step_that_only_passes_the_draft_on_does_not_make_it_good():
     async def formats(message):
         draft = (await rude().call(message)).output

@@ -13,6 +13,7 @@ from ..kernel.call import Call
 from ..values.result import Result, is_usable
 from ..values.span import Role
 from ..values.stops import StoppedByAbort, StoppedBySignal, StoppedByUntil, StoppedByVerdict
+from ..values.traits import Shape
 from ..values.verdict import Verdict
 from .held import REMEMBERED, Contents, Held, holds, is_equal
 
@@ -82,7 +83,11 @@ def note_awaited(child: Call) -> None:
     result = child.result
     if parent is None or parent.done or (result.completed and parent.held is None):
         return
-    if result.span.role is not Role.WORK or result.span.interrupted:
+    if result.span.interrupted:
+        return
+    if result.span.role is not Role.WORK:
+        if result.span.shape is Shape.QUESTION and result.output is True:
+            _release(parent.held, child.message)  # a person has seen the work, and said yes
         return
     if parent.held is None:
         parent.held = AwaitedWork()
@@ -90,9 +95,13 @@ def note_awaited(child: Call) -> None:
         parent.on_end = (_settle, *parent.on_end)
     work: Any = parent.held
     if result.completed and _approves(result):
-        approved = Contents(child.message)
-        work.held = [each for each in work.held if not each.is_in(approved)]
+        _release(work, child.message)
     work.note_awaited(result, child.message)
+
+
+def _release(work: Any, approved: Any) -> None:
+    contents = Contents(approved)
+    work.held = [each for each in work.held if not each.is_in(contents)]
 
 
 def _settle(call: Call) -> None:
