@@ -406,6 +406,22 @@ async def test_a_step_that_is_given_the_feedback_too_may_revise_the_draft(make, 
         assert (result.output, result.completed) == ("sent", True)
 
 
+@pytest.mark.parametrize("is_approved", [True, False])
+async def test_a_judge_of_one_field_decides_on_the_whole_draft(is_approved, tmp_path):
+    def write(task) -> Email:
+        return Email("rude draft")
+
+    class Mail(Flow):
+        async def orchestrate(self, context, message):
+            email = (await context.step(self.parts[0], message)).output
+            await context.judge(lambda _: Verdict(is_approved, "Rude."), email.body)
+            return await context.step(self.parts[1], email)
+
+    sender = Sender()
+    async for result in every_way(Mail([write, sender]), tmp_path):
+        assert result.completed == bool(sender.sent) == is_approved
+
+
 async def test_outside_a_loop_only_an_approval_or_keep_going_lets_the_draft_go_on():
     send = Sender()
     await Judged(rude(), [lambda _: "Be kinder."], send).call("x")

@@ -105,6 +105,8 @@ class UnfinishedWork:
         if held.may_go_on and held.verdict is None:  # that step may only have passed it on
             return True
         outputs = _completed_outputs(self._flow.steps)
+        if held.verdict is not None:  # the judge may have seen one field of such an output
+            outputs = [output for output in outputs if isinstance(output, str)]
         rest = Contents(contents.value, outputs)
         # A field is known by its content alone, so what a faster branch has made must not count.
         own = outputs if self._branch_steps is None else _completed_outputs(self._branch_steps)
