@@ -3,7 +3,8 @@
     settings.py   `Workspace`, which says which folder and how
     snapshots.py  our own git store: snapshots, and the differences and merges between them
     folder.py     a folder on a disk: taking its snapshot, and making it hold another
-    tree.py       the files as one line of work sees them, and their forks
+    tree.py       the files as one line of work sees them
+    forks.py      what attempts and branches do to them
     others.py     telling other people's edits from the steps', and keeping them
     steps.py      what each step and judge does to them, and how a stored run replays that
     session.py    the start and the end of a call that has `workspace=`
@@ -23,7 +24,8 @@ from typing import TYPE_CHECKING, Any
 from ..kernel.scope import Key, Scoped
 
 if TYPE_CHECKING:
-    from .tree import FileFork, WorkingTree
+    from .forks import FileFork
+    from .tree import WorkingTree
 
 FILES: Key[FileFork | None] = Key(None)
 

@@ -33,13 +33,14 @@ from ..values.snapshot import fingerprint
 from . import FILES, files_of
 from .commands import off_loop, stoppable
 from .folder import Folder
+from .forks import FileFork
 from .kills import KillNote, clean_up_after_kill, clean_up_after_run, outside_log
 from .locks import open_store, take_turn
 from .others import OthersWork, OutsideClash
 from .settings import Workspace, copy_of_workspace, refuse_if_missing, refuse_mistyped_protection
 from .snapshots import END, START, Snapshot, SnapshotStore, pack_to_json, state_folder
 from .steps import perform_tracked, protection_complaint
-from .tree import FileFork, Project, WorkingTree
+from .tree import Project, WorkingTree
 
 VERSION = 1
 _BESIDE_A_DATABASE = ("-wal", "-shm", "-journal")
