@@ -38,7 +38,9 @@ def test_it_has_its_own_arguments_streams_folder_and_environment(words, tmp_path
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, Python starts anew")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_it_has_its_imports_and_a_signal_ends_it(number):
-    program = "import sys; print('loopwright' in sys.modules, flush=True); input()"
+    # Python would miss a SIGINT that came just before it began one long wait.
+    program = "import sys, time; print('loopwright' in sys.modules, flush=True)\n"
+    program += "while True: time.sleep(0.01)"
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen([*PYTHON, "-c", program], **pipes) as child:
         assert child.stdout.readline() == b"True\n"
