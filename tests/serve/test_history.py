@@ -168,3 +168,22 @@ async def test_a_message_is_shown_without_what_a_later_guard_took_out(app, step,
     chat = Chat(app(step >> Guard(agent, input=lambda text: text.replace("4111", "[card]"))))
     await chat.say(said)
     assert chat.said == [shown, "Noted."]
+
+
+async def test_a_run_that_ended_before_its_first_write_is_not_blamed_on_a_guard(
+    app, store, monkeypatch
+):
+    async def lose(lease, entries):
+        return False
+
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "append", lose)
+        await Chat(app(Retry(fail))).say("one")
+    chat = Chat(app(Retry(fail)))
+    await chat.look()
+    assert [message["role"] for message in chat.messages] == ["user"]
+    assert "guardrail" not in str(chat.messages)
+
+
+def fail(message):
+    raise ValueError("No.")

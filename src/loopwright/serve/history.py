@@ -122,7 +122,9 @@ def _messages_of(
     if heard is not None and is_replaced:  # but not what a guard has replaced
         yield _user(tags["message"], heard.message, tags, is_answered=is_answered)
     elif heard is not None or not isinstance(result.stopped, StoppedByGuard):
-        message = stored_message(_WITHHELD if run.message is None else run.message)
+        # A run that was killed before its first write has no message either.
+        is_withheld = run.message is None and is_finished
+        message = stored_message(_WITHHELD if is_withheld else run.message)
         yield _user(tags["message"], message, tags, is_answered=is_answered)
 
     said = [each for each in said if each is not heard and each.message.role != "notice"]
