@@ -12,7 +12,7 @@ from ..core.agents.flow import Flow
 from ..core.agents.rounds import Rounds
 from ..core.values import checks
 from ..core.values.errors import ConfigError
-from ..core.values.loop_rules import LoopRules, idle_cycles
+from ..core.values.loop_rules import LoopRules, has_stalled
 from ..core.values.traits import Arrow, Traits
 from ..core.values.warnings import warn
 
@@ -58,7 +58,7 @@ class Escalate(Flow[In, Out]):
             self._warn_if_loop_ends_first(loop.rules)
         loop.remember(self._patience + 1)
         stalls, since = state.notes.setdefault(key, [0, state.number])
-        if state.number - since >= self._patience and idle_cycles(state.records) >= self._patience:
+        if state.number - since >= self._patience and has_stalled(state.records, self._patience):
             stalls += 1
             state.notes[key] = [stalls, state.number]
         return int(stalls)
