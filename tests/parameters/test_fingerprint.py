@@ -1,11 +1,15 @@
 """What changes a fingerprint, and what does not."""
 
+import array
+import configparser
 import os
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from types import ModuleType
 
+import pydantic
 import pytest
 
 from loopwright import LLMAgent, as_agent
@@ -253,6 +257,39 @@ def test_an_installed_apps_helpers_count(tmp_path, monkeypatch):
         exec(f"def helper(): return {number}\ndef step(x): return helper()", vars(module))
         found.add(as_agent(module.step).fingerprint())
     assert len(found) == 2
+
+
+def settings_file(prompt):
+    settings = configparser.ConfigParser()
+    settings.read_dict({"writer": {"prompt": prompt}})
+    return settings
+
+
+def long_column(last):
+    return ["the same"] * 200 + [last] + ["the same"] * 200  # whose middle a repr leaves out
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        settings_file,
+        lambda text: bytearray(text.encode()),
+        lambda text: array.array("b", text.encode()),
+        lambda text: pydantic.AnyUrl(f"https://example.com/{text}"),
+        lambda text: import_module("numpy").array(long_column(text)),
+        lambda text: import_module("numpy").array(long_column(text), dtype=object),
+        pytest.param(
+            lambda text: import_module("pandas").DataFrame({"example": long_column(text)}),
+            marks=pytest.mark.release,
+        ),
+    ],
+)
+def test_another_librarys_values_count_by_their_content(holding):
+    def version(text):
+        examples = holding(text)
+        return as_agent(lambda task: f"{examples} {task}").fingerprint()
+
+    assert version("one") == version("one") != version("two")
 
 
 def test_one_agent_used_twice_is_not_two_alike():

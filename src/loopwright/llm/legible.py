@@ -14,12 +14,10 @@ from typing import Any, cast
 from ..core.values.errors import ConfigError
 from ..core.values.messages import File, Image, Message
 from ..core.values.result import Result
+from ..core.values.tables import exported, is_table
 
 _DEEPEST = 60  # as for `to_plain`, which writes "..." below that
 _AS_THEY_ARE = (str, int, float, type(None), Enum, BaseException)
-
-# The methods that give all of a table or an array: pandas', polars', Arrow's and numpy's.
-_EXPORTS = ("to_csv", "write_csv", "to_pylist", "tolist", "to_list")
 
 
 class IllegibleError(ConfigError):
@@ -65,11 +63,8 @@ class Legible:
         if not isinstance(value, type):
             if (record := _fields_of(value)) is not None:
                 return self._named(value, record, depth, True)
-            if getattr(getattr(value, "dtype", None), "char", "") in ("M", "m"):
-                value = value.astype(str)  # numpy would list times as counts of nanoseconds
-            for export in _EXPORTS:
-                if hasattr(type(value), export):
-                    return self.of(getattr(value, export)(), depth + 1, is_field=True)
+            if is_table(value):
+                return self.of(exported(value), depth + 1, is_field=True)
         return self._printable(value)
 
     def _listed(self, value: Any, given: list[Any], depth: int, is_field: bool) -> Any:

@@ -51,7 +51,7 @@ def as_toml(flow: AnyAgent) -> str:
     listed = Parameters(flow).listed()
     own_keys = {each.key for each in listed if not each.label}
     # Keys before the first heading are whole. A heading cannot have the name of one of them.
-    headed = [(each.label * (each.label not in own_keys), each) for each in listed]
+    headed = [("" if each.label in own_keys else each.label, each) for each in listed]
     headed.sort(key=lambda pair: bool(pair[0]))
     for heading, group in groupby(headed, key=lambda pair: pair[0]):
         table: Any = tomlkit.table() if heading else document
@@ -276,7 +276,9 @@ def _explanation(parameter: Parameter) -> list[str]:
         return ["Passed to the provider, such as {temperature = 0.2, max_tokens = 500}."]
     if parameter.is_model:
         return ["The model's name, or a list of names to fall back through."]
-    kinds = describe(parameter.hint) + ", or {none = true}" * accepts(parameter.hint, None)
+    kinds = describe(parameter.hint)
+    if accepts(parameter.hint, None):
+        kinds += ", or {none = true}"
     owner = parameter.owner
     name = parameter.path[-1]
     purpose = "Passed to the provider." if owner is None else _purpose(owner, name)

@@ -34,6 +34,8 @@ from ...values.built import (
 )
 from ...values.errors import ConfigError
 from ...values.hints import resolve
+from ...values.redaction import redact
+from ...values.tables import exported, is_table
 from ..base import BaseAgent
 from ..structure import Extras, extras_of, outline
 from .bytecode import accesses_of, digest_of
@@ -45,7 +47,11 @@ _SHOWN_BY_REPR = frozenset(
     {"datetime", "decimal", "fractions", "uuid", "zoneinfo", "operator", "ipaddress", "typing"}
 )
 # Standard modules whose objects are only their attributes, such as a Template or a ChainMap.
-_PLAIN_RECORDS = frozenset({"types", "string", "argparse", "textwrap", "collections"})
+_PLAIN_RECORDS = frozenset(
+    {"types", "string", "argparse", "textwrap", "collections", "configparser"}
+)
+# Their tables are in memory. In other libraries, a method such as `to_list` may run a query.
+_TABLE_LIBRARIES = frozenset({"array", "numpy", "pandas", "polars", "pyarrow"})
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _BOOKKEEPING = re.compile(r"__\w+__|_abc_impl|_recorded_(class|base)|_call_(kind|traits)")
 
@@ -61,6 +67,7 @@ class Survey:
         self.state = State(self._is_followed)
         self._packages: set[str] = set()  # installed ones that the flow's own code is in
         self._folder = ""  # of the file whose function is being read; empty among the arguments
+        self._tables: dict[int, tuple[Any, str]] = {}
         known = None
         # A value may be met before the code that changes it, so go round until nothing is new.
         while known != (known := (len(self.state), len(self._packages))):
@@ -157,10 +164,22 @@ class Survey:
         if issubclass(kind, Set):
             return ["set", *sorted(map(self._hash, list(value)))]
         if kind.__module__ in _SHOWN_BY_REPR or issubclass(kind, int | float):
-            return [re.sub(r" at 0x\w+", "", repr(value))]
-        if kind.__module__ == "numpy" and hasattr(kind, "tolist"):
-            return [self._hash(value.tolist())]
+            return [_shown(value)]
+        if kind is bytearray:
+            return [value.hex()]
+        if kind.__module__.partition(".")[0] in _TABLE_LIBRARIES and is_table(value):
+            return [self._table(value)]
         return self._object(value)
+
+    def _table(self, table: Any) -> str:
+        """Hash a table or an array. It may be large, so that is done once for all the rounds."""
+        if id(table) not in self._tables:
+            if type(table).__module__ == "numpy" and not table.dtype.hasobject:
+                rows = table.dtype.str, table.shape, hashlib.sha256(table.tobytes()).hexdigest()
+            else:
+                rows = exported(table)
+            self._tables[id(table)] = table, self._hash([rows])
+        return self._tables[id(table)][1]
 
     def _named(self, owner: Any, items: Iterable[tuple[Any, Any]]) -> Iterator[str]:
         """Describe attributes, items or arguments, without the keys and the state among them."""
@@ -208,6 +227,8 @@ class Survey:
         elif "__wrapped__" in dict(attributes):  # such as a function under lru_cache
             yield self._hash(value.__wrapped__)
         elif _origin(cls.__module__) == "installed":
+            if not is_record and _is_immutable_value(cls):
+                yield redact(_shown(value))
             # Another library's object, such as a client or a template: its public settings.
             settings = (str, int, float, FunctionType) if not is_record else object
             public = [(name, item) for name, item in attributes if not name.startswith("_")]
@@ -331,6 +352,15 @@ class Survey:
         else:
             module = str(code.__name__ if isinstance(code, ModuleType) else code.__module__)
         return _origin(module) == "user" or module.partition(".")[0] in self._packages
+
+
+def _shown(value: Any) -> str:
+    return re.sub(r" at 0x\w+", "", repr(value))
+
+
+def _is_immutable_value(cls: type) -> bool:
+    """Say whether a class compares and hashes by content, as a URL or a timestamp does."""
+    return cls.__hash__ not in (None, object.__hash__) and cls.__repr__ is not object.__repr__
 
 
 def _origin(module: str) -> str:
