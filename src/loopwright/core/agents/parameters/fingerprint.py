@@ -358,7 +358,7 @@ def _shown(value: Any) -> str:
     return re.sub(r" at 0x\w+", "", repr(value))
 
 
-def _is_immutable_value(cls: type) -> bool:
+def _is_immutable_value(cls: Any) -> bool:
     """Say whether a class compares and hashes by content, as a URL or a timestamp does."""
     return cls.__hash__ not in (None, object.__hash__) and cls.__repr__ is not object.__repr__
 
