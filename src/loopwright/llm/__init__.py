@@ -13,6 +13,7 @@ Where to look:
     output.py, lenient.py      typed output, and JSON as models write it
     content.py, legible.py     any value as a message
     revisions.py, markers.py   what a model is told in a loop's later cycles
+    file_outline.py            what it is told of a workspace's files
     handoff.py, transfers.py   agents that pass one conversation on
     owners.py, unanswered.py   whose a conversation is, and what a failure leaves in it
     mcp.py, mcp_*.py           the client of MCP servers

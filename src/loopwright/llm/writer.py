@@ -63,8 +63,10 @@ class Writer(LLMAgent[Out]):
     async def _run(self, call: Call, message: Any) -> Any:
         if self._file_tool is not None and (files := files_of(call)) is not None:
             from ..core.workspace.commands import off_loop
+            from .file_outline import file_outline
 
-            await off_loop(files.outline)  # which `_opening` asks for, on the event loop
+            # `_opening` asks for it, on the event loop.
+            await off_loop(partial(file_outline, files))
         return await super()._run(call, message)
 
     def _opening(self, message: Any) -> Message:
@@ -76,5 +78,7 @@ class Writer(LLMAgent[Out]):
         request = with_assignments(self.name, partial(revision_request, message, prompt))
         if files is None or self._file_tool is None:
             return request
+        from .file_outline import file_outline
+
         # A weak model that is shown no path makes one up.
-        return joined(ABOUT_FILES, marked("files", files.outline()), request)
+        return joined(ABOUT_FILES, marked("files", file_outline(files)), request)

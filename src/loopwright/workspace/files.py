@@ -13,6 +13,7 @@ from pathlib import Path
 from ..core.values import checks
 from ..core.values.messages import ToolCall
 from ..llm.errors import ToolError
+from ..llm.file_outline import file_outline
 from ..llm.tools import Tool, ToolOptions, tool
 from .running import current_files, declare_writes
 
@@ -179,7 +180,7 @@ def _directions(wrong: str) -> str:
             return f"Did you mean {min(alike, key=len)!r}? Give the path just so."
     suffix = Path(wrong).suffix
     near = checks.nearest(wrong, [path for path in paths if path.endswith(suffix)][:2000])
-    listing = f"Give a path from the project's top, which has:\n{current_files().outline()}"
+    listing = f"Give a path from the project's top, which has:\n{file_outline(current_files())}"
     return f"{near} {listing}".lstrip()
 
 

@@ -14,6 +14,7 @@ from ..core.runtime.threads import insist_on_finishing
 from ..core.values.errors import ConfigError
 from ..core.workspace import files_of
 from ..core.workspace.commands import Ran, environment_for, run_command, stoppable
+from ..core.workspace.judges import expect_known_writes, find_writes
 from ..core.workspace.tree import WorkingTree
 
 
@@ -45,11 +46,11 @@ async def run_to_judge(command: str, seconds: float, variables: Mapping[str, str
     if use is None or not (use.judges and files.is_users_folder):
         return await run_here(command, seconds, variables)
     run = _runner(command, seconds, variables)
-    files.expect_known_writes(use)
+    expect_known_writes(files, use)
 
     def judge(stop: Event) -> Ran:
         ran = run(files.project.workspace.path, stop)
-        files.find_writes(use, lambda copy: run(copy, stop), stop)
+        find_writes(files, use, lambda copy: run(copy, stop), stop)
         return ran
 
     return await stoppable(judge)

@@ -6,6 +6,7 @@
     tree.py       the files as one line of work sees them
     forks.py      what attempts and branches do to them
     others.py     telling other people's edits from the steps', and keeping them
+    judges.py     finding out what a judge's command writes
     steps.py      what each step and judge does to them, and how a stored run replays that
     session.py    the start and the end of a call that has `workspace=`
     locks.py      taking turns on a folder, and clearing away what nobody uses

@@ -14,7 +14,6 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
 
 from ..values.changes import some_of
@@ -22,8 +21,6 @@ from ..values.errors import WorkspaceError
 from .snapshots import Snapshot, SnapshotStore, parents_of
 
 _MOST_DISPLACED = 100  # rollbacks that a result tells of; the log has them all
-_MOST_RANDOM_NAMES = 100  # that are paired up after one run, since each is compared with all
-_NUMBER = r"(?=[^/]*\d)[-0-9a-f_.:T]+"  # or a time, or a hexadecimal id
 
 
 class OutsideClash(WorkspaceError):
@@ -62,53 +59,6 @@ class Writes:
 
     def _fits_a_pattern(self, path: str) -> bool:
         return any(re.fullmatch(pattern, path, re.DOTALL) for pattern in self.patterns)
-
-    def and_those_of(
-        self, store: SnapshotStore, old: Snapshot, first: Snapshot, second: Snapshot
-    ) -> Writes:
-        """Add what a command writes, by two runs on `old`. People had a hand only in the `first`.
-
-        A name that only the second run made, such as `run-17.log`, had another in the first. That
-        is taken to be the most similar of the new names beside it.
-        """
-        written = store.changed_entries(old, second)
-        found = Writes(self.paths | written, set(self.patterns))
-        before = _with_folders([*store.paths(old), *store.modes(old)])
-        in_first = _with_folders(store.changed_entries(old, first)) - before
-        in_second = _with_folders(written) - before
-        unexplained = sorted(in_first - in_second)
-        for path in sorted(in_second - in_first)[:_MOST_RANDOM_NAMES]:
-            alike = [each for other in unexplained if (each := _pattern_for(path, other))]
-            if alike:
-                found.patterns.add(max(alike)[1])
-        return found
-
-
-def _with_folders(entries: Iterable[str]) -> set[str]:
-    return {path for entry in entries for path in (entry.rstrip("/"), *parents_of(entry))}
-
-
-def _pattern_for(one: str, other: str) -> tuple[int, str] | None:
-    """If two paths differ as made-up names do, return how much they share, and their pattern."""
-    start = _shared_start(one, other)
-    end = _shared_start(one[len(start) :][::-1], other[len(start) :][::-1])[::-1]
-    start = start.rstrip("0123456789")  # two numbers may begin or end alike by chance
-    end = end.lstrip("0123456789")
-    mine, theirs = (path[len(start) : len(path) - len(end)] for path in (one, other))
-    if re.fullmatch(_NUMBER, mine):
-        middle = _NUMBER
-    elif len(start.rpartition("/")[2]) >= 3 and len(mine) >= 6:  # a stem and letters, as `tempfile`
-        middle = rf"\w{{{len(mine)}}}"
-    else:
-        return None
-    if not (re.fullmatch(middle, mine) and re.fullmatch(middle, theirs)):
-        return None
-    return len(start + end), f"{re.escape(start)}{middle}{re.escape(end)}(/.*)?"
-
-
-def _shared_start(one: str, other: str) -> str:
-    same = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
-    return "".join(letter for letter, _ in same)
 
 
 class OthersWork:

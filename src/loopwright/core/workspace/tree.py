@@ -12,7 +12,7 @@ import shutil
 from base64 import b64decode
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import mkdtemp
@@ -31,7 +31,6 @@ from .settings import Workspace
 from .snapshots import AFTER_A_STEP, Snapshot, SnapshotStore, pack_to_json
 
 _SETUP_SECONDS = 1800
-_LONGEST_OUTLINE = 40  # lines
 _copying = Semaphore(os.cpu_count() or 1)
 
 
@@ -122,7 +121,6 @@ class WorkingTree:
         self._edits = 0
         self._replayed: deque[Edit] = deque(maxlen=100)
         self._changes: FileChanges | None = None
-        self._outline: tuple[Snapshot, str] | None = None
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -153,6 +151,12 @@ class WorkingTree:
         for use in have_left:
             self._unseen.remove(use)
         self.on_change()
+
+    def peek(self) -> tuple[Snapshot, Snapshot]:
+        """Return what the folder held and what it holds, without deciding who has changed it."""
+        with self._working():
+            assert self._folder is not None
+            return self.seen, self._folder.look()
 
     def unseen_writes(self) -> Writes:
         """Return what the call may have written since the last look."""
@@ -209,14 +213,6 @@ class WorkingTree:
             changes = self.changes()
             self.project.store.keep(self.draft, why)
             return changes
-
-    def outline(self) -> str:
-        """Return the draft's paths for a model or, if they are many, those nearest to the top."""
-        draft = self.draft
-        if self._outline is None or self._outline[0] != draft:
-            with self._working():
-                self._outline = draft, _outline_of(self.project.store.paths(draft))
-        return self._outline[1]
 
     def broken_protection(self) -> list[str]:
         """Return the protected paths that the draft has changed."""
@@ -430,40 +426,6 @@ class WorkingTree:
             use.writes.paths = use.writes.paths.union(paths)  # a look may be reading the old set
             self.on_change()
 
-    def expect_known_writes(self, use: Use) -> None:
-        """Note that a judge's command may write what those of judges have written so far."""
-        known = self.project.judges_writes
-        use.writes.patterns = known.patterns
-        self.declare(use.call, *known.paths)
-
-    def find_writes(self, use: Use, rerun: Callable[[Path], object], stop: Event) -> None:
-        """Tell what a judge's command has just written from what someone else did meanwhile.
-
-        A command does the same again, and a person does not. So if unexpected files have changed,
-        it is run in a copy too. What that does not explain stays, as when it is cut short: a test's
-        leftover does less harm in the folder than a person's file would out of it.
-        """
-        project = self.project
-        store = project.store
-        with self._working():
-            assert self._folder is not None
-            seen = self.seen
-            found = self._folder.look()
-        changed = store.changed_entries(seen, found)
-        if not stop.is_set() and use.writes.among(store, seen, found) != changed:
-            trial = WorkingTree(project, seen)
-            # Its setup may fail, which a call with no branches never needed.
-            with closing(trial), suppress(WorkspaceError):
-                rerun(trial.prepare(stop).path)
-                again = trial.look()
-                project.judges_writes = project.judges_writes.and_those_of(
-                    store, seen, found, again
-                )
-        use.writes.paths = changed & project.judges_writes.paths
-        use.writes.patterns = project.judges_writes.patterns
-        if use.writes.paths:  # someone may have saved a file that the command rewrites
-            project.others.doubt(use.writes.paths.intersection(store.paths(seen)))
-
     def _make_copy(self, stop: Event) -> Folder:
         project = self.project
         notes = Path(mkdtemp(dir=project.copies))
@@ -509,14 +471,6 @@ class WorkingTree:
                 if self._is_copy and self._folder is not None:
                     remove_tree(self._folder.path.parent.parent)
                 self._folder = None
-
-
-def _outline_of(paths: list[str]) -> str:
-    if len(paths) > _LONGEST_OUTLINE:
-        paths = sorted({"".join(path.partition("/")[:2]) for path in paths})
-    if len(paths) > _LONGEST_OUTLINE:
-        paths[_LONGEST_OUTLINE:] = [f"[and {len(paths) - _LONGEST_OUTLINE:,} more]"]
-    return os.fsencode("\n".join(paths)).decode(errors="replace") or "[There are none yet.]"
 
 
 def _left_by_loop(call: Call) -> Snapshot | None:
