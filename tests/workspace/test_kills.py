@@ -10,6 +10,7 @@ import pytest
 from loopwright import (
     BestOf,
     CycleFlow,
+    Fallback,
     LLMAgent,
     SequentialFlow,
     as_agent,
@@ -22,6 +23,7 @@ from loopwright.core.agents import supervisor
 from loopwright.core.journal.record import record_of
 from loopwright.core.kernel.call import CURRENT
 from loopwright.core.workspace import kills
+from loopwright.core.workspace.recovery import Recovery
 from loopwright.core.workspace.snapshots import SnapshotStore
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
@@ -85,6 +87,12 @@ def build(repo, when=None):
             os.kill(os.getpid(), signal.SIGKILL)
         return f"{message}, and more"
 
+    def write_and_die(message):
+        make(here(), {"by 2": ""})
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if when == "after a rollback":
+        return Fallback([writes({"whose": ""}, then=OSError()), write_and_die])
     if when == "cycle 3/die":
         return CycleFlow([write, die], cycles=3)
     if when == "candidate 2/sequence/die":
@@ -110,7 +118,7 @@ def kill(repo, when, store=None):
 
 @pytest.mark.parametrize("ender", ["an abort", "a supervisor"])
 async def test_a_killed_run_that_is_given_up_leaves_its_best_draft(
-    repo, store, monkeypatch, caplog, ender
+    tmp_path, repo, store, monkeypatch, caplog, ender
 ):
     kill(repo, "in a step", store)
     if ender == "an abort":
@@ -122,6 +130,19 @@ async def test_a_killed_run_that_is_given_up_leaves_its_best_draft(
     assert (texts(repo), result.output) == (BEST, "wrote 1")
     assert result.changes.files == ("by 1", "code")
     assert "changes to 'by 2', 'by 3', 'code' were taken back" in caplog.text
+    *_, (snapshot, paths) = result.changes.displaced.items()  # after what the judge wrote
+    Recovery(repo).export(snapshot, tmp_path / "lost")
+    assert (paths, texts(tmp_path / "lost")["code"]) == (("by 2", "by 3", "code"), "2")
+
+
+async def test_an_aborted_run_names_what_it_displaced_before_its_kill_and_what_others_did(
+    repo, store
+):
+    kill(repo, "after a rollback", store)
+    await writes({}).call("", workspace=repo)  # which cleans up
+    await store.abort("job")
+    result = await read_result("job", store=store)
+    assert list(result.changes.displaced.values()) == [("whose",), ("by 2",)]
 
 
 @pytest.mark.parametrize(

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from ..core.journal.format.entries import HEADER, ROOT, dump, load
+from ..core.journal.format.entries import HEADER, OUTCOME, ROOT, dump, load
 from ..core.journal.notices import fields_of, is_notice, notice_key
 from ..core.journal.store import Row, Signals
+from ..core.values.changes import Displaced, add_displaced
+from ..core.values.errors import OwnershipError
 from .database import Connection
 from .encoding import check_ascii, checksum, damaged, escape, is_intact, unescape, verified
 from .notices import Notices
 from .owner import Owner
 from .pool import Job, Pool
-from .runs import SQLLease, ended
+from .runs import SQLLease, ended, lock
 
 _OF_RUN = "run = (SELECT number FROM loopwright_runs WHERE id = ?)"
 _SELECT = f"SELECT position, key, body, checksum FROM loopwright_entries WHERE {_OF_RUN}"
@@ -118,6 +121,28 @@ class Entries:
                     db.execute(sql, (body, checksum(_STARTED_FROM, body), *values))
 
         await self._pool.write(work)
+
+    async def note_displaced(self, run_id: str, displaced: Displaced) -> None:
+        """Add to the `changes` that an aborted run reports. A live owner does so itself."""
+        where = f"WHERE run = ? AND {self._database.same_key}"
+
+        def work(db: Connection) -> None:
+            run = lock(db, escape(run_id))
+            if run is None or run.info.status != "aborted":
+                return
+            run.refuse_if_owned()
+            for key in (HEADER, OUTCOME):
+                values = run.info.position, key
+                found = db.execute(f"SELECT body FROM loopwright_entries {where}", values)
+                for (body,) in found.fetchall():
+                    entry = load(run_id, key, body)
+                    add_displaced(entry, displaced)
+                    body = dump(entry)
+                    sql = f"UPDATE loopwright_entries SET body = ?, checksum = ? {where}"
+                    db.execute(sql, (body, checksum(key, body), *values))
+
+        with suppress(OwnershipError):
+            await self._pool.write(work)
 
 
 def _checked(run_id: str, rows: list[Any]) -> list[Row]:

@@ -164,7 +164,8 @@ class SQLStore(ThreadedStore):
         Raises `UnknownRunError`.
         """
         await self._runs.abort(run_id)
-        await end_killed_run(await find_entry(self, run_id, HEADER))
+        if displaced := await end_killed_run(await find_entry(self, run_id, HEADER)):
+            await self._entries.note_displaced(run_id, displaced)
         await self._retention.empty_aborted(run_id)
 
     async def delete(self, run_id: str) -> None:

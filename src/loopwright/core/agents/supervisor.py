@@ -26,6 +26,7 @@ from ..kernel.call import CURRENT
 from ..runtime.semaphore import Semaphore
 from ..runtime.tasks import Future, Task, uninterrupted
 from ..values import checks
+from ..values.changes import Displaced
 from ..values.errors import (
     ConfigError,
     LoopwrightError,
@@ -244,8 +245,11 @@ class Supervisor:
             "progress between. Mend the cause, and resume it by hand."
         )
         logger.error("%s", error)
-        await set_aside(self._store, lease, error)
-        await end_killed_run(await find_entry(self._store, lease.run_id, HEADER))
+        displaced: Displaced = {}
+        try:
+            displaced = await end_killed_run(await find_entry(self._store, lease.run_id, HEADER))
+        finally:  # a folder that cannot be put right may be the very cause
+            await set_aside(self._store, lease, error, displaced)
 
     async def _options_for(self, info: RunInfo) -> Mapping[str, Any]:
         if callable(self._options):

@@ -6,6 +6,7 @@ them count. The header keeps their number, and how long the journal was at the l
 
 from __future__ import annotations
 
+from ..values.changes import Displaced, add_displaced
 from ..values.text import to_plain
 from .format.entries import HEADER, OUTCOME, dump, usage_to_json
 from .format.errors import error_to_json
@@ -37,10 +38,11 @@ async def count_setback(store: Store, lease: Lease, error: Exception | None = No
     return count
 
 
-async def set_aside(store: Store, lease: Lease, error: Exception) -> None:
+async def set_aside(store: Store, lease: Lease, error: Exception, displaced: Displaced) -> None:
     """Give a run up as failed, with its work so far, so that only a person resumes it."""
     header = await find_entry(store, lease.run_id, HEADER) or {}
     header.pop("setbacks", None)
+    add_displaced(header, displaced)
     result = (await read_run(lease.run_id, store=store, steps=False)).result
     outcome = await find_entry(store, lease.run_id, OUTCOME) or {}
     outcome.pop("questions", None)

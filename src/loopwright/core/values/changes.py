@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+Displaced = Mapping[str, tuple[str, ...]]
+
 
 @dataclass(frozen=True, slots=True)
 class FileChanges:
@@ -58,6 +60,13 @@ def changes_to_json(changes: FileChanges) -> dict[str, Any]:
     if changes.displaced:
         data["displaced"] = {name: list(paths) for name, paths in changes.displaced.items()}
     return data
+
+
+def add_displaced(entry: dict[str, Any], displaced: Displaced) -> None:
+    """Have the `changes` of a stored run's header or outcome name these displaced files too."""
+    if displaced and "changes" in entry:
+        named = entry["changes"].setdefault("displaced", {})
+        named.update((name, list(paths)) for name, paths in displaced.items())
 
 
 def changes_from_json(data: dict[str, Any] | None) -> FileChanges | None:

@@ -25,6 +25,7 @@ from typing import TYPE_CHECKING, Any
 from ..kernel.scope import Key, Scoped
 
 if TYPE_CHECKING:
+    from ..values.changes import Displaced
     from .forks import FileFork
     from .tree import WorkingTree
 
@@ -37,9 +38,13 @@ def files_of(lane: Scoped) -> WorkingTree | None:
     return None if fork is None else fork.tree
 
 
-async def end_killed_run(header: dict[str, Any] | None) -> None:
-    """Leave the draft that a stored run reports in its folder, if a kill here kept it from that."""
-    if header is not None and os.path.isdir(header.get("workspace", "")):
-        from .session import clean_up_after
+async def end_killed_run(header: dict[str, Any] | None) -> Displaced:
+    """Leave the draft that a stored run reports in its folder, if a kill here kept it from that.
 
-        await clean_up_after(header)
+    Returns what the run has displaced there, which a killed process could not put in its store.
+    """
+    if header is None or not os.path.isdir(header.get("workspace", "")):
+        return {}
+    from .session import clean_up_after
+
+    return await clean_up_after(header)

@@ -18,7 +18,7 @@ from pathlib import Path
 from threading import Event, Lock, Thread
 from typing import Any
 
-from ..values.changes import some_of
+from ..values.changes import Displaced, some_of
 from .folder import Folder
 from .locks import open_store, try_turn
 from .others import OthersWork, Writes
@@ -111,6 +111,9 @@ def clean_up_after_kill(store: SnapshotStore, others: OthersWork, reported: str 
     if wanted != found:
         store.keep(found, "left by a kill")
         others.note_displaced(found, displaced)
+        if note["run"]:  # its own result must name them too, whoever is cleaning up
+            during.keep_doubts_in(doubts_log(store.home / note["run"]))
+            during.note_displaced(found, displaced)
         store.keep(wanted, END)
         folder.check_out(wanted)
     if note["run"]:
@@ -136,6 +139,26 @@ def clean_up_after_run(path: Path, run: str, reported: str) -> None:
                     )
                 return
         time.sleep(0.05)
+
+
+def displaced_by_run(path: Path, run: str) -> Displaced:
+    """Return all that a stored run has displaced here, also by the clean-up after its kill."""
+    store = SnapshotStore(path)
+    signed_off = store.home / run
+    with store.explaining(), ExitStack() as held:
+        if not doubts_log(signed_off).exists():
+            return {}
+        open_store(store, held, Event())
+        left = Snapshot.parse(signed_off.read_text()) if signed_off.exists() else None
+        if left is None or not store.has(left):
+            return {}
+        others = OthersWork(store)
+        others.keep_doubts_in(doubts_log(signed_off))
+        return others.displaced(left)
+
+
+def doubts_log(run: Path) -> Path:
+    return run.with_name(f"{run.name}-doubts")
 
 
 def outside_log(run: Path) -> Path:

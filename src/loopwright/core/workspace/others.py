@@ -11,12 +11,12 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..values.changes import some_of
+from ..values.changes import Displaced, some_of
 from ..values.errors import WorkspaceError
 from .snapshots import Snapshot, SnapshotStore, parents_of
 
@@ -120,7 +120,7 @@ class OthersWork:
     def doubt(self, paths: set[str]) -> None:
         if new := paths - self._in_doubt:
             self._in_doubt |= new
-            self._log_doubts(new)
+            self._record("doubted", new)
 
     def note_replacement(self, old: Snapshot, changed: Iterable[str]) -> None:
         """Keep what the folder is about to lose, and note the files whose writer is in doubt."""
@@ -128,32 +128,37 @@ class OthersWork:
         if lost := self._in_doubt.intersection(changed):
             self._in_doubt -= lost
             self.note_displaced(old, lost)
-            self._log_doubts(lost, old.id)
+            self._record("settled", lost)
 
     def keep_doubts_in(self, log: Path) -> None:
-        """Go on with a stored run's doubts. A replay runs no step, and so raises none of them."""
+        """Go on with a stored run's doubts, and with what it has displaced.
+
+        A replay runs no step, and so raises none of them. An abort after a kill has only this log.
+        """
         lines = log.read_text().split("\n")[:-1] if log.exists() else []
         for line in lines:
             with suppress(ValueError):  # a full disk may have cut it
-                paths, lost_in = json.loads(line)
-                if not lost_in:
+                event, paths, kept_in = json.loads(line)
+                if event == "doubted":
                     self._in_doubt.update(paths)
-                elif self._store.has(snapshot := Snapshot.parse(lost_in)):
+                elif event == "settled":
                     self._in_doubt.difference_update(paths)
+                elif self._store.has(snapshot := Snapshot.parse(kept_in)):
                     self.note_displaced(snapshot, paths)
         self._doubts_log = log
 
-    def _log_doubts(self, paths: set[str], lost_in: str = "") -> None:
+    def _record(self, event: str, paths: Iterable[str], kept_in: str = "") -> None:
         if self._doubts_log is not None:
             with self._doubts_log.open("a") as log:
-                log.write(json.dumps([sorted(paths), lost_in]) + "\n")
+                log.write(json.dumps([event, sorted(paths), kept_in]) + "\n")
 
-    def note_displaced(self, snapshot: Snapshot, paths: Iterable[str]) -> None:
+    def note_displaced(self, snapshot: Snapshot, paths: Collection[str]) -> None:
+        self._record("displaced", paths, snapshot.id)
         self._displaced[snapshot] = self._displaced.pop(snapshot, set()).union(paths)
         if len(self._displaced) > _MOST_DISPLACED:
             del self._displaced[next(iter(self._displaced))]
 
-    def displaced(self, now: Snapshot) -> dict[str, tuple[str, ...]]:
+    def displaced(self, now: Snapshot) -> Displaced:
         """Return `FileChanges.displaced`, without the files that have come back as they were."""
         found = {}
         for snapshot, paths in self._displaced.items():

@@ -27,14 +27,21 @@ from ..kernel.effects import AROUND_EFFECTS
 from ..kernel.scope import Handler
 from ..layers.cache import CACHE
 from ..layers.forks import carry
-from ..values.changes import FileChanges, changes_to_json, some_of
+from ..values.changes import Displaced, FileChanges, changes_to_json, some_of
 from ..values.errors import RUN_ERRORS, Paused, ReplayError, WorkspaceError
 from ..values.snapshot import fingerprint
 from . import FILES, files_of
 from .commands import off_loop, stoppable
 from .folder import Folder
 from .forks import FileFork
-from .kills import KillNote, clean_up_after_kill, clean_up_after_run, outside_log
+from .kills import (
+    KillNote,
+    clean_up_after_kill,
+    clean_up_after_run,
+    displaced_by_run,
+    doubts_log,
+    outside_log,
+)
 from .locks import open_store, take_turn
 from .others import OthersWork, OutsideClash
 from .settings import Workspace, copy_of_workspace, refuse_if_missing, refuse_mistyped_protection
@@ -160,10 +167,12 @@ def refuse_data_in_draft(tree: WorkingTree, own_data: Iterable[object]) -> None:
             )
 
 
-async def clean_up_after(header: Entry) -> None:
+async def clean_up_after(header: Entry) -> Displaced:
+    path = Path(header["workspace"])
     run = _note_name(header["nonce"], f"{ROOT}:workspace")
     reported = header.get("changes", {}).get("snapshot", "")
-    await off_loop(lambda: clean_up_after_run(Path(header["workspace"]), run, reported))
+    await off_loop(lambda: clean_up_after_run(path, run, reported))
+    return await off_loop(lambda: displaced_by_run(path, run))
 
 
 def _note_name(nonce: str, key: str) -> str:
@@ -245,7 +254,7 @@ class Session:
                 return WorkingTree(project, draft)
             self._folder = project.top = folder
             if self._note is not None:
-                others.keep_doubts_in(self._note.with_name(f"{self._note.name}-doubts"))
+                others.keep_doubts_in(doubts_log(self._note))
                 others.log = outside_log(self._note)
                 if self._is_without_others(folder.snapshot, base):
                     others.log.unlink(missing_ok=True)
