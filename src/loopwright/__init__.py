@@ -3,26 +3,20 @@
 import logging
 from typing import TYPE_CHECKING, Any
 
-from .core.agents.ask import ask
 from .core.agents.base import Agent, BaseAgent
 from .core.agents.context import FlowContext
-from .core.agents.current import CallInfo, current_call
 from .core.agents.current_cycle import CycleInfo, current_cycle
 from .core.agents.flow import Flow
 from .core.agents.functions import as_agent
 from .core.agents.options import CallOptions
 from .core.agents.rounds import Rounds
 from .core.agents.run import Run
-from .core.agents.sleep import sleep
-from .core.journal.answers import RUN_AGAIN
-from .core.journal.store import Store
 from .core.kernel.failure import partial_result
 from .core.layers.cache import Cache
 from .core.layers.memory.memory import Memory, TranscriptEntry
 from .core.values.approval import Allow, Deny
 from .core.values.budget import Budget
 from .core.values.changes import FileChanges
-from .core.values.client import Client, ClientResult
 from .core.values.display import implements_display as _implements_display
 from .core.values.errors import (
     AnswerError,
@@ -46,8 +40,6 @@ from .core.values.history import CycleRecord
 from .core.values.hooks import StepInfo
 from .core.values.lazy import lazy_exports as _lazy_exports
 from .core.values.messages import Citation, File, Image, Message, ToolCall
-from .core.values.provenance import Draft
-from .core.values.question import Question
 from .core.values.result import Result
 from .core.values.span import Role
 from .core.values.stops import (
@@ -68,16 +60,17 @@ from .core.values.traits import Arrow, Shape, Traits
 from .core.values.usage import Usage
 from .core.values.verdict import Check, Review, Verdict
 from .core.values.warnings import LoopwrightWarning
-from .core.workspace.settings import Workspace
-from .flows.branch import BranchFlow
 from .flows.cycle import CycleFlow
-from .flows.limits import Throttle, Timeout
-from .flows.parallel import BroadcastFlow, MapFlow
-from .flows.recovery import Fallback, Retry
 from .flows.sequential import SequentialFlow
 
 if TYPE_CHECKING:
+    from .core.agents.ask import ask
+    from .core.agents.current import CallInfo, current_call
+    from .core.agents.sleep import sleep
     from .core.agents.supervisor import supervise
+    from .core.journal.answers import RUN_AGAIN
+    from .core.journal.store import Store
+    from .core.values.client import Client, ClientResult
     from .core.values.events import (
         CallFinished,
         CallStarted,
@@ -95,12 +88,19 @@ if TYPE_CHECKING:
         ToolCalled,
         ToolReturned,
     )
+    from .core.values.provenance import Draft
+    from .core.values.question import Question
+    from .core.workspace.settings import Workspace
     from .flows.best_of import BestOf
+    from .flows.branch import BranchFlow
     from .flows.escalate import Escalate
     from .flows.guard import Guard
+    from .flows.limits import Throttle, Timeout
     from .flows.panel import Panel
+    from .flows.parallel import BroadcastFlow, MapFlow
     from .flows.person import ask_verdict
     from .flows.race import Race
+    from .flows.recovery import Fallback, Retry
     from .graph import (
         END,
         Graph,
@@ -152,13 +152,30 @@ if TYPE_CHECKING:
 else:
     __getattr__, __dir__ = _lazy_exports(
         globals(),
-        **{"flows.best_of": "BestOf", "flows.escalate": "Escalate", "flows.guard": "Guard"},
-        **{"flows.panel": "Panel", "flows.person": "ask_verdict", "flows.race": "Race"},
-        **{"core.agents.supervisor": "supervise"},
         **{
+            "core.agents.ask": "ask",
+            "core.agents.current": "CallInfo current_call",
+            "core.agents.sleep": "sleep",
+            "core.agents.supervisor": "supervise",
+            "core.journal.answers": "RUN_AGAIN",
+            "core.journal.store": "Store",
+            "core.values.client": "Client ClientResult",
             "core.values.events": "CallFinished CallStarted CycleFinished Emitted Event "
             "PartialOutput QuestionAsked ReasoningDelta RequestFinished RequestStarted Retrying "
-            "TextDelta ToolArgumentsDelta ToolCalled ToolReturned"
+            "TextDelta ToolArgumentsDelta ToolCalled ToolReturned",
+            "core.values.provenance": "Draft",
+            "core.values.question": "Question",
+            "core.workspace.settings": "Workspace",
+            "flows.best_of": "BestOf",
+            "flows.branch": "BranchFlow",
+            "flows.escalate": "Escalate",
+            "flows.guard": "Guard",
+            "flows.limits": "Throttle Timeout",
+            "flows.panel": "Panel",
+            "flows.parallel": "BroadcastFlow MapFlow",
+            "flows.person": "ask_verdict",
+            "flows.race": "Race",
+            "flows.recovery": "Fallback Retry",
         },
         graph="END Graph GraphConfigError GraphError GraphInputError InfiniteLoopError Node "
         "node route",

@@ -19,7 +19,7 @@ class Edge(NamedTuple):
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Listing:
     """A graph as its author wrote it, with every name checked."""
 

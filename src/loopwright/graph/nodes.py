@@ -34,7 +34,7 @@ END: Final = _End.END
 """The target of a route that chooses no branch and starts no pass."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class NodeSpec:
     """What the planner and the scheduler know about a node. `node` and `route` fill it in."""
 

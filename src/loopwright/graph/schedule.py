@@ -31,7 +31,7 @@ from .waiting import Waiting
 from .wiring import wire
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(slots=True, eq=False, repr=False)
 class PassStart:
     """How a pass starts. Nodes outside `scope` stay as they were: done, or skipped."""
 
@@ -41,7 +41,7 @@ class PassStart:
     cause: str = ""
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(slots=True, eq=False, repr=False)
 class PlannedNode:
     """A node, and when it runs. Apart from `index`, each integer is a set of nodes."""
 

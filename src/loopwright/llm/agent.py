@@ -21,7 +21,6 @@ from ..core.values.traits import Shape, Traits
 from ..core.workspace import files_of
 from ..models.base import check_settings
 from ..models.choose import ModelChoice, as_models
-from .batch import use_tools
 from .config import Config, Configured, SystemPrompt, tools_within
 from .content import as_message
 from .dialogue import Dialogue, Host
@@ -33,9 +32,7 @@ from .permissions import Permission, asked_patterns, checked_permissions, listed
 from .revisions import in_words
 from .state import State, dialogue_of
 from .thinking import think
-from .toolbox import Served, ToolServer, by_name, close_all, server_of
-from .tools import agent_in, tool, usable
-from .transfers import is_about_handoffs
+from .toolbox import Served, ToolServer, Usable, by_name, close_all, is_about_handoffs, server_of
 from .unanswered import keep_unanswered
 
 _serials = count(1)
@@ -124,10 +121,14 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
         check_settings(settings := dict(settings or {}))
         permissions = checked_permissions(permissions)
         listed = listed_functions("tools", tools)
-        own = [tool(each) for each in listed if not isinstance(each, Served)]
-        named = by_name(self.name, map(usable, own))
+        named: dict[str, Usable] = {}
+        if functions := [each for each in listed if not isinstance(each, Served)]:
+            from .tools import agent_in, tool, usable
+
+            own = [tool(each) for each in functions]
+            named = by_name(self.name, map(usable, own))
+            self._parts = tuple(filter(None, map(agent_in, own)))
         servers = tuple(server_of(each) for each in listed if isinstance(each, Served))
-        self._parts = tuple(filter(None, map(agent_in, own)))
         self._config = Config(
             name=self.name,
             models=as_models(model),
@@ -181,6 +182,8 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
         after a cancellation, every call has a result. After `state.finish` or a permission's
         stop, the calls are answered as not run.
         """
+        from .batch import use_tools
+
         dialogue = dialogue_of(state)
         with dialogue.block("use_tools"):
             if dialogue.pending:

@@ -8,7 +8,6 @@ from typing import Any
 from ..core.kernel.call import CURRENT
 from ..core.values.messages import File, Image, Message
 from ..core.values.text import to_text
-from .legible import IllegibleError, Legible
 
 
 def content_of(value: Any, *, tool: str | None = None) -> Message:
@@ -20,6 +19,8 @@ def content_of(value: Any, *, tool: str | None = None) -> Message:
         return Message("user", value)
     if isinstance(value, Message):
         return Message("user", value.text, value.images, files=value.files)
+    from .legible import IllegibleError, Legible
+
     pieces = value if isinstance(value, list | tuple) else [value]
     if not any(isinstance(each, Image | File) for each in pieces):
         pieces = [value]

@@ -33,7 +33,7 @@ from .transcript import MessagesSoFar, Transcript
 Ending = StoppedByFinish | StoppedByPermission
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Changes:
     """What one tool call asks of the state. Simultaneous calls take effect in the model's order."""
 

@@ -27,8 +27,8 @@ from .owners import claim_conversation
 from .patterns import PatternCheck
 from .permissions import Permission, asked_patterns, checked_permissions
 from .revisions import in_words
-from .toolbox import Toolbox, Usable, by_name
-from .transfers import Transfers, announcement, is_about_handoffs
+from .toolbox import Toolbox, Usable, by_name, is_about_handoffs
+from .transfers import Transfers, announcement
 
 Member = LLMAgent[Any] | str
 

@@ -13,14 +13,13 @@ T = TypeVar("T")
 Location = Sequence[str | int]
 
 _MOST_LAYERS = 8  # of JSON text within JSON text
-_FENCE = re.compile(r"(```|~~~|`)(?:json\b|\w*[ \t]*\r?\n)?(.*?)\1?", re.DOTALL | re.IGNORECASE)
+_FENCE = r"(?is)(```|~~~|`)(?:json\b|\w*[ \t]*\r?\n)?(.*?)\1?"
 _OPENING = re.compile(r"[{\[]")
-_INTRODUCED = re.compile(r"(?:[:\n]|(?:```|~~~)\w*)\Z")
+_INTRODUCED = r"(?:[:\n]|(?:```|~~~)\w*)\Z"
 _CONCLUDED = re.compile(r"[ \t.]*(?:[\r\n]|```|~~~|\Z)")
 # Strings come first, so that nothing inside one is touched.
-_TOKEN = re.compile(
-    r""""(?:[^"\\]|\\.)*+"?|'((?:[^'\\]|\\.)*+)('?)|\b(?:True|False|None)\b|,(?=\s*+[}\]])""",
-    re.DOTALL,
+_TOKEN = (
+    r"""(?s)"(?:[^"\\]|\\.)*+"?|'((?:[^'\\]|\\.)*+)('?)|\b(?:True|False|None)\b|,(?=\s*+[}\]])"""
 )
 _AS_JSON = {"True": "true", "False": "false", "None": "null", ",": ""}
 _REQUOTED = {"\\'": "'", '"': '\\"'}
@@ -41,7 +40,7 @@ def parse(text: str) -> Any:
     breaks in its strings, or Python's quotes and constants. What was cut off is never completed.
     """
     text = text.strip().removeprefix("\ufeff")
-    if fenced := _FENCE.fullmatch(text):
+    if fenced := re.fullmatch(_FENCE, text):
         text = fenced[2]
     try:
         return _loads(text)
@@ -58,14 +57,14 @@ def _set_apart(text: str) -> str | None:
     if opening is None or _OPENING.search(text, end):  # a second value was begun
         return None
     before = f"\n{text[: opening.start()]}".rstrip(" \t")[-20:]
-    is_apart = _INTRODUCED.search(before) and _CONCLUDED.match(text, end)
+    is_apart = re.search(_INTRODUCED, before) and _CONCLUDED.match(text, end)
     return text[opening.start() : end] if is_apart else None
 
 
 def _loads(text: str) -> Any:
     try:
         value = json.loads(
-            _TOKEN.sub(_as_json, text), strict=False, object_pairs_hook=without_conflicts
+            re.sub(_TOKEN, _as_json, text), strict=False, object_pairs_hook=without_conflicts
         )
     except RecursionError:
         raise ValueError("it is nested too deeply") from None

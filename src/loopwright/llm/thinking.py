@@ -88,7 +88,7 @@ def _say_what_to_revise(config: Config, dialogue: Dialogue) -> None:
         dialogue.transcript.messages[0] = dialogue.task
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class _ReplyAttempt:
     """One try at a reply. It changes nothing itself: its recorded `Thought` says what to change."""
 

@@ -14,7 +14,7 @@ from .output import OutputType
 _OPTIONAL = ("problem", "truncated", "cut", "notice")  # stored only when they are set
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Thought:
     """A reply, and each choice that was made about it. A replay must not choose differently."""
 

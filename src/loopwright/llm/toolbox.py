@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ..core.runtime.semaphore import Semaphore
@@ -12,10 +13,10 @@ from ..core.values.built import Built
 from ..core.values.errors import ConfigError
 from ..core.values.messages import ToolCall
 from ..models.protocol import ToolSpec
-from .context import ContextParameter
 from .permissions import Permission
 
 if TYPE_CHECKING:
+    from .context import ContextParameter
     from .mcp_connection import Connection
 
 MAX_RESULT_CHARS = 30_000
@@ -86,6 +87,13 @@ def server_of(tools: Served) -> ToolServer:
 def legal_name(name: str) -> str:
     """Return the nearest name that providers accept."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
+
+
+def is_about_handoffs(pattern: str, other_tools: Iterable[str]) -> bool:
+    """Say whether a pattern is meant for a `transfer_to_` tool, and not for one of these."""
+    if any(name.startswith(HANDOFF_PREFIX) for name in other_tools):
+        return False
+    return pattern.startswith(HANDOFF_PREFIX) or fnmatchcase(HANDOFF_PREFIX, pattern)
 
 
 def by_name(agent: str, tools: Iterable[Usable]) -> dict[str, Usable]:

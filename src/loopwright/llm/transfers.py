@@ -5,8 +5,7 @@ The conversation is the only record of that, so a rewind, a retry and a replay a
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from ..core.values.errors import ConfigError
@@ -20,13 +19,6 @@ from .toolbox import HANDOFF_PREFIX, Arguments, Rules, Usable, legal_name
 
 def announcement(name: str) -> str:
     return f"The conversation is now with {name}."
-
-
-def is_about_handoffs(pattern: str, other_tools: Iterable[str]) -> bool:
-    """Say whether a pattern is meant for a `transfer_to_` tool, and not for one of these."""
-    if any(name.startswith(HANDOFF_PREFIX) for name in other_tools):
-        return False
-    return pattern.startswith(HANDOFF_PREFIX) or fnmatchcase(HANDOFF_PREFIX, pattern)
 
 
 class Transfers:

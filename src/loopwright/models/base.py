@@ -5,17 +5,18 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, Self, TypedDict
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, Any, Self, TypedDict
 
 from ..core.values import checks
 from ..core.values.built import Built
 from ..core.values.errors import ConfigError
 from .bill import Tariff
-from .catalog import Listing
-from .limits import Limits
+from .listing import Listing
 from .price import Price, as_price
 from .protocol import Model, Reply, Request
+
+if TYPE_CHECKING:
+    from .limits import Limits
 
 _OURS = frozenset({"model", "messages", "tools", "stream", "n"})
 
@@ -75,7 +76,11 @@ class ModelBase(Built, ABC):
         self.timeout = None if timeout is None else checks.amount("timeout", timeout)
         self.attempts = checks.count("attempts", attempts)
         limits = concurrency, requests_per_minute, tokens_per_minute
-        self._limits = None if limits == (None, None, None) else Limits(*limits)
+        self._limits: Limits | None = None
+        if limits != (None, None, None):
+            from .limits import Limits
+
+            self._limits = Limits(*limits)
         self._limit_options = limits
 
     def server_url(self) -> str:
@@ -190,6 +195,8 @@ def checked_url(name: str, url: str | None) -> str | None:
 
 
 def _is_web_address(url: object) -> bool:
+    from urllib.parse import urlsplit
+
     if not (isinstance(url, str) and re.match(r"https?://[^/\s]", url)):
         return False
     try:

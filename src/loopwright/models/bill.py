@@ -9,13 +9,13 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ..core.values.usage import Usage
-from .catalog import Listing
+from .listing import Listing
 
 _TICKS_PER_USD = 1e10  # xAI's unit
 _MOST_TOKENS = 10**12
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Tariff:
     """The rates for one request, whose `settings` may ask for a service tier, a speed or a region.
 

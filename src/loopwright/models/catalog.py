@@ -6,17 +6,15 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from datetime import datetime
+from dataclasses import replace
 from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from .listing import CatalogEntry, Listing
 from .price import Price
-
-CatalogEntry = Mapping[str, Any]
 
 _RATES = {
     "input": "input_cost_per_token",
@@ -35,42 +33,6 @@ _SERVICE_TIER = re.compile(r"output_cost_per_token_(priority|flex|balanced|ultra
 # litellm signs in to these merely to resolve a name, and asks the others' servers about a model.
 SIGNS_IN = ("github_copilot", "chatgpt")
 _LOOKED_UP_ONLINE = (*SIGNS_IN, "ollama", "ollama_chat", "lemonade", "huggingface")
-
-
-@dataclass(frozen=True, slots=True)
-class Listing:
-    """What the list says of one model.
-
-    `steps` are the prices above so many input tokens, and `service_tiers` those of each tier.
-    `surcharges` are factors, by the speed or the region that brings them. `long_cache` has the
-    prices for input that is cached for hours, and `off_peak` those in the `off_peak_hours` of a
-    week. `reasoning` is the price of a million tokens of it, where they cost more than output.
-    `sound` is the most by which a token of sound costs more than one of text, as a factor.
-    """
-
-    price: Price | None = None
-    steps: tuple[tuple[int, Price], ...] = ()
-    context_window: int | None = None
-    service_tiers: Mapping[str, Listing] = field(default_factory=dict)
-    surcharges: Mapping[str, float] = field(default_factory=dict)
-    max_output: int | None = None
-    long_cache: Listing | None = None
-    off_peak: Listing | None = None
-    off_peak_hours: tuple[CatalogEntry, ...] = ()
-    reasoning: float | None = None
-    sound: float = 1.0
-
-    def at(self, moment: datetime) -> Listing:
-        """Return the prices at a moment in UTC."""
-        if self.off_peak and any(_is_within(window, moment) for window in self.off_peak_hours):
-            return self.off_peak
-        return self
-
-    def price_for(self, input_tokens: int, tier: str | None) -> Price | None:
-        """Return the rate for a request of this size in this service tier."""
-        listed = self.service_tiers.get("priority" if tier == "fast" else tier or "", self)
-        steps = (price for above, price in reversed(listed.steps) if input_tokens > above)
-        return next(steps, listed.price)
 
 
 def listing(entry: CatalogEntry, url: str = "") -> Listing:
@@ -112,20 +74,6 @@ def _sound_factor(entry: CatalogEntry) -> float:
         if of_text != name and rate and entry.get(of_text):  # in each tier and step
             factors.append(rate / entry[of_text])
     return max(factors)
-
-
-def _is_within(window: CatalogEntry, moment: datetime) -> bool:
-    """Say whether a moment is in one of a window's spans, such as "22:00-06:00"."""
-    if moment.isoweekday() not in window.get("weekdays", range(1, 8)):
-        return False
-    spans = window.get("hours_utc", ())
-    now = f"{moment:%H:%M}"
-    for span in [spans] if isinstance(spans, str) else spans:
-        start, _, end = span.partition("-")
-        passes_midnight = end <= start
-        if (now >= start or now < end) if passes_midnight else start <= now < end:
-            return True
-    return False
 
 
 def _rates(entry: CatalogEntry, suffix: str) -> dict[str, float]:

@@ -17,13 +17,14 @@ from ..core.values.errors import ConfigError
 from ..core.values.usage import Usage
 from . import background, litellm_setup, ollama, responses
 from .base import ModelBase, ModelOptions, check_settings, checked_key, checked_url, tariff_of
-from .catalog import SIGNS_IN, Listing, listing, litellm_entry
+from .catalog import SIGNS_IN, listing, litellm_entry
 from .decode import Decoder, relay
 from .dialect import Dialect, Fitted
 from .encode import Json, encode
 from .errors import ModelError, RefittedError
 from .faults import translate
 from .finish_reasons import checked_finish_reasons
+from .listing import Listing
 from .litellm_reply import Emit, LiteLLMReader
 from .openai import NO_KEY, OPENAI_URL, openai_headers
 from .profiles import litellm_profile

@@ -15,11 +15,12 @@ from urllib.parse import quote, urlencode
 
 from .base import ModelBase, checked_key, checked_url
 from .bill import Tariff
-from .catalog import Listing, listed_entry, listing
+from .catalog import listed_entry, listing
 from .connections import Server, load_http
 from .dialect import Dialect, Fitted
 from .encode import Json, mark_cache_in_parts
 from .errors import AuthenticationError, ModelError
+from .listing import Listing
 from .openai import NO_KEY, OPENAI_URL, OpenAIModel, bearer, openai_headers
 from .profiles import named_profile
 from .protocol import Reply, Request

@@ -17,7 +17,7 @@ from ..core.values import checks
 from ..core.values.errors import ConfigError
 from . import background, ollama, responses
 from .base import ModelBase, ModelOptions, check_settings, checked_key, checked_url, tariff_of
-from .catalog import Listing, listed_entry, listing
+from .catalog import listed_entry, listing
 from .connections import EventParser, EventReader, Server, current_pool, load_http
 from .decode import Decoder, relay
 from .dialect import Dialect, Fitted
@@ -25,6 +25,7 @@ from .encode import Json, encode
 from .errors import AuthenticationError, ModelError, RefittedError
 from .faults import ServerError, translate
 from .finish_reasons import checked_finish_reasons
+from .listing import Listing
 from .profiles import PROVIDERS, compatible_profile, provider_at
 from .protocol import Reply, Request
 

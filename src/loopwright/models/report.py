@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from typing import Any
-from urllib.parse import urlsplit
 
 from ..core.layers import events
 from ..core.layers.events.channels import CHANNELS, post, publish, room, takes_text
@@ -65,6 +64,8 @@ def _server(url: str) -> tuple[str, int] | None:
     """Return a URL's host and port. The rest may hold a password."""
     if not url:
         return None
+    from urllib.parse import urlsplit
+
     parts = urlsplit(url)
     usual_port = 443 if parts.scheme == "https" else 80
     return (parts.hostname, parts.port or usual_port) if parts.hostname else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from random import uniform
 from typing import TYPE_CHECKING
 
 import anyio
@@ -47,6 +46,8 @@ async def retry(proceed: Handler, exchange: Exchange) -> Reply:
             is_worth_it = error.retryable and (asked or 0) <= _LONGEST_RETRY_AFTER
             if failures == model.attempts or not is_worth_it:
                 raise
+            from random import uniform
+
             wait = backoff + uniform(0, first_wait) if asked is None else asked * uniform(1, 1.25)
             await announce_retry(call, model, failures + refits, error, wait)
         await anyio.sleep(wait)

@@ -30,7 +30,7 @@ class Codec(Protocol):
     def decode(self, entry: dict[str, Any], given: Any) -> Any: ...
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Effect:
     """Work whose outcome a stored run records. `effects.effect` explains the fields."""
 
@@ -43,7 +43,7 @@ class Effect:
     final: Final
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Trigger:
     """A moment at which one of a call's hooks is shown something."""
 

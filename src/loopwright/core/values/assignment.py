@@ -12,7 +12,7 @@ from .messages import Message
 from .text import to_text
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Assignment:
     """A loop as one of its children sees it, or a flow such as `BestOf` that has only a `task`.
 

@@ -72,7 +72,7 @@ class CycleRecord:
         self.approval = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class LoopState:
     """All that a loop needs to go on after a round. `journal/history.py` has its stored form.
 

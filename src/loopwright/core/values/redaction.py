@@ -11,11 +11,12 @@ from typing import Any
 HIDDEN = "[hidden]"
 
 _SECRET_NAME = re.compile("key|token$|secret|passw|authoriz|credential|cookie", re.IGNORECASE)
-_SURELY_SECRET_NAME = re.compile(
-    "(api|access|private|auth).?key|token$|secret|passw|authoriz|credential|cookie", re.IGNORECASE
+# These are left for `re` to compile at their first use, which many programs never come to.
+_SURELY_SECRET_NAME = (
+    "(?i)(api|access|private|auth).?key|token$|secret|passw|authoriz|credential|cookie"
 )
-_TOKEN = re.compile(r"[\w+/=.:-]{16,}")
-_SECRET_TEXT = re.compile(  # each alternative has one group, which is the secret
+_TOKEN = r"[\w+/=.:-]{16,}"
+_SECRET_TEXT = (  # each alternative has one group, which is the secret
     r"\b((?:sk-|AIza|gsk_|xai-)[\w*-]{8,})"
     r"|Bearer ([\w.~+/=-]{8,})"
     r"|://([^\s:/@]{16,}(?::[^\s/@]*)?)@"  # a token in the place of a user
@@ -47,7 +48,7 @@ def secret_spans(text: str, secrets: Iterable[str] = ()) -> list[tuple[int, int]
             and value in text
             and _SECRET_NAME.search(name)
         )
-    found = [match.span(match.lastindex or 0) for match in _SECRET_TEXT.finditer(text)]
+    found = [match.span(match.lastindex or 0) for match in re.finditer(_SECRET_TEXT, text)]
     found += [match.span() for secret in known for match in re.finditer(re.escape(secret), text)]
     spans: list[tuple[int, int]] = []
     for start, end in sorted(found):
@@ -93,4 +94,4 @@ def names_a_secret(name: str, value: Any) -> bool:
     """Say whether a field is a secret. A plain `key` is one only if it looks like a token."""
     if not isinstance(value, str) or not _SECRET_NAME.search(name):
         return False
-    return bool(_SURELY_SECRET_NAME.search(name) or _TOKEN.fullmatch(value))
+    return bool(re.search(_SURELY_SECRET_NAME, name) or re.fullmatch(_TOKEN, value))

@@ -11,7 +11,6 @@ from typing_extensions import TypeVar
 from .changes import FileChanges
 from .display import Displayed
 from .history import CycleRecord
-from .provenance import Draft, drafts_of, source_of
 from .request import SentRequest
 from .span import Place, Role, Span, wall_clock
 from .stops import Stopped, StoppedByGuard
@@ -21,6 +20,7 @@ from .usage import NOTHING_SPENT, Usage
 
 if TYPE_CHECKING:
     from .loop_rules import Returns
+    from .provenance import Draft
 
 Out = TypeVar("Out", covariant=True, default=Any)
 
@@ -155,11 +155,15 @@ class Result(Displayed, Generic[Out]):
     @property
     def source(self) -> Result[Any] | None:
         """The step whose output it passed on, or `None` if it made the output itself."""
+        from .provenance import source_of
+
         return source_of(self)
 
     @property
     def drafts(self) -> tuple[Draft, ...]:
         """The calls behind each round of a loop, or each candidate of a contest, in `steps`."""
+        from .provenance import drafts_of
+
         return drafts_of(self)
 
     @property

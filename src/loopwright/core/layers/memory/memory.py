@@ -13,7 +13,6 @@ from ...values.conversation import check_conversation
 from ...values.errors import ConfigError, OwnershipError
 from ...values.messages import Message, message_to_json
 from .log import IMPORTED, Contents, Log, LogEntry, before_entry, new_id, transcript_of
-from .saved import changes_from_json, contents_to_json
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,11 +124,15 @@ class Memory:
 
     def to_json(self) -> str:
         """Return the conversations as JSON text, which every later release can read."""
+        from .saved import contents_to_json
+
         return contents_to_json(self._contents())
 
     @staticmethod
     def from_json(text: str | bytes) -> Memory:
         """Read what `to_json` wrote. Raises `ConfigError` for anything else."""
+        from .saved import changes_from_json
+
         memory = Memory()
         memory._log = Log(changes_from_json(text))
         return memory
