@@ -8,7 +8,7 @@ from typing import Any
 
 from ..core.agents.base import BaseAgent, In, Out
 from ..core.agents.structure import checks_message
-from ..core.journal.history import began_in_an_old_format, went_on
+from ..core.journal.basics import went_on
 from ..core.kernel.call import Call
 from ..core.kernel.results import trim
 from ..core.values import checks
@@ -23,7 +23,6 @@ from .plan import Plan, arrows
 from .rejections import Rejection
 from .schedule import Schedule
 from .scheduler import Scheduler
-from .stage import Stage
 
 _End = str | AnyNode
 
@@ -96,8 +95,11 @@ class Graph(BaseAgent[In, Out]):
             return self._keep_going or went_on(call)
 
         hidden = self._guarded
-        if hidden and began_in_an_old_format(call):  # whose later steps expect those inputs
-            hidden = frozenset()
+        if hidden and call.recorder is not None:
+            from ..core.journal.history import began_in_an_old_format
+
+            if began_in_an_old_format(call):  # whose later steps expect those inputs
+                hidden = frozenset()
         scheduler = call.local = Scheduler(self._schedule, values, keeps_going, hidden)
         while scheduler.starts:
             if scheduler.number >= limit:
@@ -109,6 +111,8 @@ class Graph(BaseAgent[In, Out]):
                     place = ("pass", scheduler.number, step.index)
                     scheduler.finish(step, await call.step(step.node.agent, given, place))
                 else:
+                    from .stage import Stage
+
                     await Stage(call, scheduler).run(jobs)
                 jobs = scheduler.due(scheduler.unfinished)
             if scheduler.stops:

@@ -8,14 +8,15 @@ from types import MappingProxyType
 from typing import Any, get_origin
 
 from ..core.values.checks import nearest
+from ..core.values.value import Value
 from .errors import GraphError, GraphInputError
 from .nodes import NodeSpec
 from .order import members, union
 from .schedule import Schedule
 
 
-@dataclass(frozen=True, slots=True)
-class GraphInputs:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class GraphInputs(Value):
     """What a graph takes.
 
     `required` and `optional` are names of inputs. `entrypoints` maps the name of each node that

@@ -6,13 +6,11 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
-from ..core.agents.ask import ask
 from ..core.agents.base import BaseAgent
-from ..core.journal.client import CLIENT
+from ..core.journal.basics import CLIENT
 from ..core.kernel.call import CURRENT, Call
 from ..core.layers.inbox import SCREENS
 from ..core.layers.withholding import GATES
-from ..core.values.client import ClientResult
 from ..core.values.messages import Message, ToolCall
 from ..core.values.text import to_text
 from ..core.values.traits import Shape
@@ -40,9 +38,10 @@ def with_context(call: Call, messages: Sequence[Message], task: Message) -> Sequ
     In the system prompt it would have the application's authority, and in the conversation it
     would go stale. Here it also leaves the earlier turns as a provider has cached them.
     """
-    if not (context := CLIENT.of(call).context) or not _works_for_client(call):
+    client = CLIENT.of(call)
+    if client is None or not client.context or not _works_for_client(call):
         return messages
-    pairs = [{"description": description, "value": value} for description, value in context]
+    pairs = [{"description": description, "value": value} for description, value in client.context]
     data = json.dumps(pairs, ensure_ascii=False).replace("<", "\\u003c")  # it cannot end its tag
     marked = Message.user(f"{_ABOUT_CONTEXT}\n<client_context>\n{data}\n</client_context>")
     before = list(messages)
@@ -53,13 +52,14 @@ def with_context(call: Call, messages: Sequence[Message], task: Message) -> Sequ
 
 def client_tools(call: Call) -> ClientTools | None:
     """Return the client's tools that could not be taken for one of the flow's, in any agent."""
-    if not (specs := CLIENT.of(call).tools) or not _works_for_client(call):
+    client = CLIENT.of(call)
+    if client is None or not client.tools or not _works_for_client(call):
         return None
     agents = [each.agent for each in call.lineage() if isinstance(each.agent, BaseAgent)]
     taken, servers = tools_within(agents)
     tools = [
         _ClientTool(spec)
-        for spec in specs
+        for spec in client.tools
         if spec.name and spec.name == legal_name(spec.name)
         if spec.name not in taken and not spec.name.startswith(HANDOFF_PREFIX)
     ]
@@ -80,6 +80,9 @@ class _ClientTool(Usable):
         return Arguments(args, args)  # the schema is the client's, and so is checking against it
 
     async def use(self, values: dict[str, Any], supplied: Mapping[type, object]) -> Any:
+        from ..core.agents.ask import ask
+        from ..core.values.client import ClientResult
+
         asked = ToolCall(self.spec.name, values, cast(ToolCall, supplied[ToolCall]).id)
         call = cast(Call, CURRENT.get())
         # Plain text, since JSON's escapes would hide from a check what the client still reads.

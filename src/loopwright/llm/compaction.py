@@ -15,6 +15,7 @@ from ..core.layers.withholding import WITHHELD
 from ..core.values.errors import ConfigError
 from ..core.values.messages import Message
 from ..core.values.traits import Shape, Traits
+from ..core.values.value import Value
 from ..models.choose import context_window, in_force
 from ..models.errors import ContextOverflowError, EmptyReplyError
 from ..models.estimate import message_tokens, output_limit
@@ -35,8 +36,8 @@ _INSTRUCTIONS = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class CompactIfFull:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class CompactIfFull(Value):
     """A block of a turn that summarises older messages once they fill `at` of the window.
 
     It keeps the task and the latest turn, and never parts a tool call from its result. The

@@ -9,15 +9,17 @@ from copy import deepcopy
 from datetime import timedelta
 from fnmatch import fnmatchcase
 from inspect import isawaitable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ..core.agents.ask import Vetting, ask_vetted
 from ..core.values import checks
 from ..core.values.approval import Allow, Approval, Deny
 from ..core.values.errors import ConfigError, QuestionExpired
 from ..core.values.messages import ToolCall
 from ..core.values.text import name_of
 from ..core.values.times import seconds_in
+
+if TYPE_CHECKING:
+    from ..core.agents.ask import Vetting
 
 Permission: TypeAlias = Callable[[ToolCall], Allow | Deny | Awaitable[Allow | Deny | None] | None]
 """A plain or async function of a `ToolCall` that gives `Allow()`, `Deny(...)` or `None`."""
@@ -149,6 +151,8 @@ async def approval(
     expires: float | None = None,
 ) -> Allow | Deny:
     """Ask a person about a call."""
+    from ..core.agents.ask import ask_vetted
+
     returns = Approval if editable else bool
     try:
         answer = await ask_vetted(question, returns, deepcopy(call), vetting, expires)

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from ..core.values.value import Value
 from .price import Price
 
 CatalogEntry = Mapping[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Listing:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Listing(Value):
     """What the list says of one model.
 
     `steps` are the prices above so many input tokens, and `service_tiers` those of each tier.

@@ -6,10 +6,11 @@ import math
 from dataclasses import dataclass, fields
 
 from ..core.values.errors import ConfigError
+from ..core.values.value import Value
 
 
-@dataclass(frozen=True, slots=True)
-class Price:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Price(Value):
     """A model's price, in USD per million tokens.
 
     `cached` is for input read from the provider's cache and `cache_write` for input written to

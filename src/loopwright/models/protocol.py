@@ -9,10 +9,11 @@ from ..core.values.messages import Message
 from ..core.values.request import Request as Request
 from ..core.values.request import ToolSpec as ToolSpec
 from ..core.values.usage import Usage
+from ..core.values.value import Value
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Reply(Value):
     """A model's answer to a request.
 
     Without `usage`, tokens are estimated; without `usage.cost`, the model's price gives it.

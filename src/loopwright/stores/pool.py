@@ -346,8 +346,13 @@ class _Pools:
 for _name in ("encodings.unicode_escape", "anyio._backends._asyncio", "decimal", "uuid"):
     with suppress(ImportError):
         import_module(_name)
-for _name in ("..core.journal.recorder", "..core.layers.events.announcements"):
-    import_module(_name, __package__)
+for _name in (
+    "journal.recorder",
+    "layers.events.announcements",
+    "agents.fanout",
+    "agents.given_parameters",
+):
+    import_module(f"..core.{_name}", __package__)
 
 _pools = _Pools()
 atexit.register(_pools.close)

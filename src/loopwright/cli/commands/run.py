@@ -17,8 +17,8 @@ import click
 from ...core.agents.base import BaseAgent
 from ...core.agents.given_parameters import as_started, given_to
 from ...core.journal.answers import RUN_AGAIN
+from ...core.journal.basics import STORED_MESSAGE
 from ...core.journal.format.entries import HEADER
-from ...core.journal.store import STORED_MESSAGE
 from ...core.journal.stored import find_entry
 from ...core.kernel.failure import partial_result
 from ...core.values.changes import some_of

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..journal.history import recorded_ending
+from ..journal.basics import recorded_ending
 from ..kernel.call import Call
 from ..values.result import Result, is_usable
 from ..values.span import Role

@@ -24,8 +24,8 @@ from typing import (
 
 from typing_extensions import TypeVar
 
+from ..journal.basics import STORED_MESSAGE
 from ..journal.format.codec import Codec
-from ..journal.store import STORED_MESSAGE, Store
 from ..kernel.call import Call
 from ..kernel.effects import Work, effect
 from ..kernel.failure import FAILS_ALONE, failing_if_stray
@@ -38,8 +38,8 @@ from ..values.display import Displayed
 from ..values.errors import ConfigError
 from ..values.hooks import Hooks
 from ..values.result import Result
+from . import features
 from .awaited import note_awaited
-from .given_parameters import given_to, with_data
 from .options import CallOptions, ResumeOptions, accept, begin_with_options
 from .run import Run
 from .structure import Structure, unwrapped
@@ -138,7 +138,7 @@ class BaseAgent(Structure, Displayed, Generic[In, Out]):
         return Run(partial(self._accept, message, options), self._input_hint, streaming=True)
 
     async def resume(
-        self, run_id: str, *, store: Store, **options: Unpack[ResumeOptions]
+        self, run_id: str, *, store: features.Store, **options: Unpack[ResumeOptions]
     ) -> Result[Out]:
         """Continue a stored run with the message that it started with.
 
@@ -151,7 +151,7 @@ class BaseAgent(Structure, Displayed, Generic[In, Out]):
         self,
         message: In,
         *,
-        store: Store,
+        store: features.Store,
         run_id: str | None = None,
         budget: Budget | None = None,
         memory_id: str | None = None,
@@ -163,6 +163,7 @@ class BaseAgent(Structure, Displayed, Generic[In, Out]):
         `ReplayError`. `memory_id` names a `store.memory` for its conversations.
         """
         from ..journal.submit import submit_run
+        from .given_parameters import given_to
 
         return await submit_run(
             store,
@@ -180,7 +181,7 @@ class BaseAgent(Structure, Displayed, Generic[In, Out]):
         self,
         run_id: str,
         *,
-        store: Store,
+        store: features.Store,
         before: str,
         new_id: str | None = None,
         repeat_effects: bool = False,
@@ -212,7 +213,7 @@ class BaseAgent(Structure, Displayed, Generic[In, Out]):
         return await self.resume(new_id, store=store, **options)
 
     async def submit_resume(
-        self, run_id: str, *, store: Store, budget: Budget | None = None
+        self, run_id: str, *, store: features.Store, budget: Budget | None = None
     ) -> None:
         """Have `supervise` resume a run that it would leave alone, such as one that failed.
 
@@ -227,7 +228,7 @@ class BaseAgent(Structure, Displayed, Generic[In, Out]):
         self,
         run_id: str,
         *,
-        store: Store,
+        store: features.Store,
         before: str,
         parameters: Mapping[str, Any] | None = None,
         new_id: str | None = None,
@@ -241,6 +242,7 @@ class BaseAgent(Structure, Displayed, Generic[In, Out]):
         from ..journal.forks import fork_run
         from ..journal.stored import read_run
         from ..journal.submit import make_due
+        from .given_parameters import given_to, with_data
 
         original = await read_run(run_id, store=store, steps=False)
         given = {**given_to(self), **original.parameters, **(parameters or {})}

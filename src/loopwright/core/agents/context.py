@@ -10,12 +10,7 @@ from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple
 
 import anyio
 
-from ..journal.client import CLIENT
-from ..journal.format.choices import ChoiceCodec
-from ..journal.history import recorded_ending
-from ..journal.record import record_of
-from ..journal.set_order import has_loose_order, map_in_recorded_order
-from ..journal.timers import Wait, sleep_in
+from ..journal.basics import CLIENT, recorded_ending
 from ..kernel.call import DEADLINE, Callee, new_call
 from ..kernel.effects import effect
 from ..layers import budget, events, hooks
@@ -27,21 +22,18 @@ from ..layers.withholding import Gate, Withholding, hide_sources
 from ..values import checks
 from ..values.assignment import is_same
 from ..values.budget import Budget
-from ..values.client import Client
 from ..values.errors import BudgetExceeded, ConfigError, is_catchable
 from ..values.loop_rules import LoopRules, Returns, Revise
 from ..values.result import Result, is_denied
 from ..values.span import OBSERVER, Role
 from ..values.stops import Stopped
-from ..values.times import seconds_in
 from ..values.traits import Shape
 from ..values.withheld import TakenOut
 from ..workspace import files_of
+from . import features
 from .base import AgentLike, BaseAgent
-from .branches import Branch
 from .current_cycle import notes_round, replace_tasks
 from .cursor import Cursor
-from .fanout import fan_out, first_success, map_lazily
 from .functions import awaitable
 from .loop_tree import loops_round
 from .rounds import FIRST_MESSAGE, Rounds
@@ -244,14 +236,19 @@ class FlowContext(Cursor):
                 conversations go on. It gets the values, with `None` for unfinished jobs. By
                 default, or if it returns `None`, each branch's turns are appended in order.
         """
+        from .fanout import fan_out, map_lazily
+
         checks.choice("errors", errors, ("raise", "collect"))
         if concurrency is not None:
             checks.count("concurrency", concurrency)
-        if self._call.recorder is not None and has_loose_order(items):
-            options: Any = {"label": label, "concurrency": concurrency, "errors": errors}
-            options |= {"fresh": fresh, "keep_conversation": keep_conversation}
-            again = partial(self.parallel, job=job, **options)
-            return await map_in_recorded_order(self._lane, items, again)
+        if self._call.recorder is not None:
+            from ..journal.set_order import has_loose_order, map_in_recorded_order
+
+            if has_loose_order(items):
+                options: Any = {"label": label, "concurrency": concurrency, "errors": errors}
+                options |= {"fresh": fresh, "keep_conversation": keep_conversation}
+                again = partial(self.parallel, job=job, **options)
+                return await map_in_recorded_order(self._lane, items, again)
         ended: dict[int, FlowEnded] = {}
         are_rivals = keep_conversation is not None
         if not self.number:
@@ -292,6 +289,8 @@ class FlowContext(Cursor):
         job's failure is raised, and a spent budget is raised at once. The winner is recorded, and
         only its conversations go on.
         """
+        from .fanout import first_success
+
         if stagger != 0:
             checks.amount("stagger", stagger)
         ended: dict[int, FlowEnded] = {}
@@ -310,6 +309,8 @@ class FlowContext(Cursor):
 
         It may return one of the flow's parts, or any value that a step could.
         """
+        from ..journal.format.choices import ChoiceCodec
+
         self._refuse_if_busy()
         work = awaitable(function, blocking=False)
         tag = f"{self._lane.prefix}choice"
@@ -319,6 +320,9 @@ class FlowContext(Cursor):
 
     async def sleep(self, seconds: float) -> None:
         """Wait. A stored run records the deadline, so a resume waits only for what is left."""
+        from ..journal.timers import Wait, sleep_in
+        from ..values.times import seconds_in
+
         if seconds == math.inf:
             await anyio.sleep_forever()
         await sleep_in(self._lane, Wait(seconds_in("seconds", seconds)), is_flow=True)
@@ -331,7 +335,7 @@ class FlowContext(Cursor):
         """
         lane = self._lane
         scope = lane.scope
-        waiter = lane if isinstance(lane, Branch) else self._call
+        waiter = lane if isinstance(lane, features.Branch) else self._call
         with ExitStack() as held:
             if lock not in HELD_LOCKS.of(lane):
                 await lock.acquire()
@@ -362,7 +366,7 @@ class FlowContext(Cursor):
         """
         call = self._call
         given = call.given
-        if (record := record_of(call)) is None:
+        if call.recorder is None or (record := features.record_of(call)) is None:
             value = await work()
         else:
             from ..journal.seals import sealed
@@ -411,12 +415,12 @@ class FlowContext(Cursor):
         SCREENS.set(self._lane, (*SCREENS.of(self._lane), screen))
 
     @property
-    def client(self) -> Client:
+    def client(self) -> features.Client:
         """The call's `client=`. Set it to give the later steps another, as a guard does."""
-        return CLIENT.of(self._lane)
+        return CLIENT.of(self._lane) or features.Client()
 
     @client.setter
-    def client(self, client: Client) -> None:
+    def client(self, client: features.Client) -> None:
         CLIENT.set(self._lane, client)
 
     def keep(self, output: Any) -> None:
@@ -467,7 +471,7 @@ class FlowContext(Cursor):
         """
         if self._call.recorder is None or not self._call.recorder.replaying:
             return steps
-        if self.number or self._index or (record := record_of(self._call)) is None:
+        if self.number or self._index or (record := features.record_of(self._call)) is None:
             return steps
         from ..journal.added_steps import steps_of_call
 

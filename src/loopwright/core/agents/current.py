@@ -9,7 +9,7 @@ from functools import partial, wraps
 from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from ..journal.client import CLIENT
+from ..journal.basics import CLIENT
 from ..journal.lines import LINE
 from ..journal.record import record_of
 from ..kernel.call import CURRENT, Call
@@ -19,10 +19,10 @@ from ..layers.events.channels import CHANNELS, post, publish, room
 from ..runtime.tasks import Droppable, in_event_loop
 from ..runtime.threads import BRIDGE, Bridge, insist_on_finishing
 from ..values import checks
-from ..values.client import Client
 from ..values.errors import BudgetExceeded, ConfigError, LoopwrightError, holder_depth
 from ..values.snapshot import fingerprint
 from ..workspace import files_of
+from . import features
 from .loop_tree import loops_round, with_children
 from .options import CONTEXT
 
@@ -50,9 +50,9 @@ class CallInfo:
         return CONTEXT.of(self._call)
 
     @property
-    def client(self) -> Client:
+    def client(self) -> features.Client:
         """The call's `client=`, or else an empty one."""
-        return CLIENT.of(self._call)
+        return CLIENT.of(self._call) or features.Client()
 
     @property
     def workspace(self) -> Path:

@@ -7,18 +7,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..journal.format.codec import Unstorable
-from ..journal.format.untyped import UntypedSeries
 from ..kernel.call import CURRENT, Call
 from ..values.assignment import Assignment, is_same
 from ..values.errors import LoopwrightError
 from ..values.history import CycleRecord
 from ..values.text import to_text
 from ..values.traits import Shape
+from ..values.value import Value
 from .loop_tree import loops_round, with_children
 
 
-@dataclass(frozen=True, slots=True)
-class CycleInfo:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class CycleInfo(Value):
     """What `current_cycle()` gives.
 
     `number` counts from 1, and `task` is the loop's input. `draft` and `feedback` are the
@@ -87,6 +87,8 @@ def notes_round(start: Call) -> Iterator[dict[str, Any]]:
 
 async def replace_tasks(start: Call, change: Callable[[Any], Awaitable[Any]]) -> None:
     """See `FlowContext.replace_tasks`."""
+    from ..journal.format.untyped import UntypedSeries
+
     for call, child in with_children(start):
         if call.span.shape is Shape.TOOL:  # whose message is what a model chose to send
             return
@@ -106,6 +108,8 @@ async def replace_tasks(start: Call, change: Callable[[Any], Awaitable[Any]]) ->
 def _as_checked(flow: Assignment, notes: dict[str, Any]) -> Assignment:
     if not notes:
         return flow
+    from ..journal.format.untyped import UntypedSeries
+
     task, *sent = (
         UntypedSeries().decode(notes[key]) if (key := f"checked {number}") in notes else given
         for number, given in enumerate((flow.task, *flow.sent))

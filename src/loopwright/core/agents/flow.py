@@ -7,7 +7,7 @@ from inspect import iscoroutinefunction
 from types import EllipsisType
 from typing import Any, ClassVar
 
-from ..journal.history import went_on
+from ..journal.basics import went_on
 from ..kernel.call import Call
 from ..layers.hooks import HOOK_OWNERS
 from ..values.errors import ConfigError

@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from typing_extensions import TypeVar
 
-from ..journal.history import WANTS_HISTORY
-from ..journal.record import record_of
+from ..journal.basics import WANTS_HISTORY
 from ..kernel.call import Call, Lane
 from ..kernel.results import TRIM_ABOVE, trim
 from ..layers import events
@@ -38,6 +37,7 @@ from ..values.stops import (
 )
 from ..values.usage import NOTHING_SPENT, spent_since
 from ..workspace import files_of
+from . import features
 from .loop_tree import (
     cut_off_source,
     has_rejected,
@@ -305,7 +305,7 @@ class Rounds(Generic[Round]):
                 "before `for round in rounds`."
             )
         self._has_resumed = True
-        if (record := record_of(self._call)) is None:
+        if self._call.recorder is None or (record := features.record_of(self._call)) is None:
             return carried
         from .stored_loop import StoredLoop
 

@@ -11,7 +11,6 @@ from weakref import WeakSet
 import anyio.lowlevel
 
 from ..journal import JOURNAL
-from ..journal.inbox import encode_sent
 from ..kernel.call import Call
 from ..kernel.failure import attach
 from ..layers import events
@@ -114,6 +113,8 @@ class Run(Generic[Out]):
             self._inbox.close(self._call)
         self._inbox.check_room()
         if JOURNAL.of(self._call) is not None:
+            from ..journal.inbox import encode_sent
+
             encode_sent(message)
         self._inbox.add(message)
         return Droppable(self._until_stored)

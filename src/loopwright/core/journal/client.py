@@ -6,15 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..kernel.call import Call
-from ..kernel.scope import Key
 from ..values.client import Client
 from ..values.redaction import names_a_secret
 from ..values.request import ToolSpec
 from ..values.text import to_plain
+from .basics import CLIENT as CLIENT
 from .format.entries import HEADER, Entry
 from .store import Store
-
-CLIENT: Key[Client] = Key(Client())
 
 
 def settle_client(call: Call, header: Entry) -> None:

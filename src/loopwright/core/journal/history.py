@@ -12,26 +12,22 @@ from dataclasses import replace
 from typing import Any
 
 from ..kernel.call import Call
-from ..kernel.scope import Key
 from ..values.changes import changes_from_json, changes_to_json
 from ..values.errors import StoreError
 from ..values.history import CycleRecord, LoopState
 from ..values.result import Result
-from ..values.stops import StoppedByGuard
 from ..values.text import room_after, to_plain, to_text
 from ..values.usage import NOTHING_SPENT, spent_since
+from .basics import WANTS_HISTORY as WANTS_HISTORY
+from .basics import recorded_ending as recorded_ending
 from .format.entries import (
     Entry,
-    restore_ending,
     stopped_from_json,
     stopped_to_json,
     usage_of,
     usage_to_json,
 )
 from .record import record_of
-
-# Whether the loops beneath a call are to keep all their records, and queued runs to store them.
-WANTS_HISTORY: Key[bool] = Key(False)
 
 STATE_VERSION = 1
 _LONGEST_HISTORY = 50_000  # characters; a reader rebuilds a longer one from the steps
@@ -125,27 +121,6 @@ def state_from_json(entry: Entry, decode: Convert = _as_it_is) -> LoopState:
         sent=tuple(map(decode, entry["sent"])),
         is_judged=entry["judged"],
         notes=dict(entry["notes"]),
-    )
-
-
-def recorded_ending(call: Call) -> Result[None] | None:
-    """Return how the call ended in an earlier run, if it did."""
-    record = record_of(call)
-    if record is None or record.entry is None or not record.has_ended:
-        return None
-    ending = Result(None)
-    restore_ending(ending, record.entry)
-    return ending
-
-
-def went_on(call: Call) -> bool:
-    """Say whether the call replays one that finished, and that no step's bad ending cut short.
-
-    Up to 0.2.0 flows went on past rejected work and denials. Those runs keep their results.
-    """
-    ending = recorded_ending(call)
-    return ending is not None and not (
-        ending.rejected or isinstance(ending.stopped, StoppedByGuard)
     )
 
 

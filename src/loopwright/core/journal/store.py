@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
-from ..kernel.scope import Key
 from ..layers.accounts import Reservation
 from ..values.errors import ConfigError
 from ..values.usage import NOTHING_SPENT, Usage
+from .basics import STORE as STORE
+from .basics import STORED_MESSAGE as STORED_MESSAGE
 
 RunStatus = Literal["pending", "running", "paused", "finished", "failed", "cancelled", "aborted"]
-
-STORE: Key[Store | None] = Key(None)
-STORED_MESSAGE: Any = type("StoredMessage", (), {"__repr__": lambda _: "STORED_MESSAGE"})()
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -29,14 +28,16 @@ from .cache import CACHE, Cache, CacheEntry
 RACING: Key[bool] = Key(False)
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class SharedReply:
     """One reply, from the moment that a run asks for it."""
 
-    answer: CacheEntry | None = None  # the model's name, its message and the seconds that it took
-    usage: Usage = NOTHING_SPENT
-    asking: Future[None] | None = None  # while the request is in flight
-    takers: set[str] = field(default_factory=set)
+    __slots__ = ("answer", "asking", "takers", "usage")
+
+    def __init__(self) -> None:
+        self.answer: CacheEntry | None = None  # the model's name, its message and its seconds
+        self.usage = NOTHING_SPENT
+        self.asking: Future[None] | None = None  # while the request is in flight
+        self.takers: set[str] = set()
 
 
 def row_sample(digest: str, repeat: int = 0) -> list[str]:

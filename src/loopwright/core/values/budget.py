@@ -7,10 +7,11 @@ from typing import Any
 
 from . import checks
 from .errors import ConfigError
+from .value import Value
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Budget:
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False, repr=False)
+class Budget(Value):
     """A limit on one call and everything beneath it. Budgets nest, and each call starts afresh.
 
     `usd`, `tokens` and `requests` are hard caps: a model is told to stop where the budget would

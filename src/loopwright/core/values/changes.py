@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .value import Value
+
 Displaced = Mapping[str, tuple[str, ...]]
 
 
-@dataclass(frozen=True, slots=True)
-class FileChanges:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class FileChanges(Value):
     """How the files differ from those that the call began with. It is false if they do not.
 
     Attributes:

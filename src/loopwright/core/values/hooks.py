@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any, TypedDict, TypeVar
 
 from .result import Result
+from .value import Value
 
 T = TypeVar("T")
 Chain = Callable[[T], object] | Sequence[Callable[[T], object]]
 
 
-@dataclass(frozen=True, slots=True)
-class StepInfo:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class StepInfo(Value):
     """What `before_step` and `after_step` receive. `result` is `None` before the step."""
 
     name: str

@@ -22,6 +22,7 @@ from .drafts import is_unchanged
 from .errors import ConfigError
 from .history import CycleRecord
 from .stops import Stopped, StoppedByLimit, StoppedByStall, StoppedByVerdict
+from .value import Value
 from .verdict import Verdict, verdict_in
 
 Returns = Literal["steps", "observer", "best"]
@@ -31,8 +32,8 @@ _REVISE = get_args(Revise)
 _APPROVAL_FIELDS = ("done", "is_done", "approved", "is_approved", "accepted", "passed")
 
 
-@dataclass(frozen=True, slots=True)
-class LoopRules:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class LoopRules(Value):
     """A loop's settings, as `CycleFlow` describes them, and what follows from them."""
 
     cycles: float = math.inf

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from .errors import ConfigError
+from .value import Value
 
 _SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"GIF8": "gif", b"RIFF": "webp"}
 _PDF = "application/pdf"
@@ -136,8 +137,8 @@ def _media_type(name: str) -> str | None:
     return _MEDIA_TYPES.get(os.path.splitext(name)[1].lower())
 
 
-@dataclass(frozen=True, slots=True)
-class Citation:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Citation(Value):
     """A source that a model gave for `message.text[start:end]`.
 
     `quote` is the passage in the source, and `page` its first page, counted from 1. Providers

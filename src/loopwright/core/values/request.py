@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .messages import Message
+from .value import Value
 
 
-@dataclass(frozen=True, slots=True)
-class ToolSpec:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class ToolSpec(Value):
     """A tool as the model sees it. `parameters` is the JSON Schema of an object."""
 
     name: str
@@ -18,8 +19,8 @@ class ToolSpec:
     parameters: Mapping[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Request(Value):
     """Everything that a model is sent for one reply. Nothing in it changes afterwards.
 
     `output_schema` is the JSON Schema that the reply's text should follow, and `settings` goes

@@ -7,10 +7,11 @@ from typing import Any
 
 from .messages import ToolCall
 from .redaction import redact
+from .value import Value
 
 
-@dataclass(frozen=True, slots=True)
-class StoppedBySignal:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class StoppedBySignal(Value):
     """The observer's reply matched this break signal."""
 
     signal: str
@@ -19,16 +20,16 @@ class StoppedBySignal:
         return f"the observer said {self.signal!r}"
 
 
-@dataclass(frozen=True, slots=True)
-class StoppedByVerdict:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class StoppedByVerdict(Value):
     """The observer returned `Verdict(done=True)`."""
 
     def __str__(self) -> str:
         return "the observer's verdict was done"
 
 
-@dataclass(frozen=True, slots=True)
-class StoppedByUntil:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class StoppedByUntil(Value):
     """The `until` function of this name was true."""
 
     name: str
@@ -37,8 +38,8 @@ class StoppedByUntil:
         return f"the condition {self.name} was met"
 
 
-@dataclass(frozen=True, slots=True)
-class StoppedByLimit:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class StoppedByLimit(Value):
     """The loop used all its cycles, turns or handoffs, or an answer all its tokens."""
 
     limit: int
@@ -47,24 +48,24 @@ class StoppedByLimit:
         return f"the limit of {self.limit} was reached"
 
 
-@dataclass(frozen=True, slots=True)
-class StoppedByStall:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class StoppedByStall(Value):
     """`patience` cycles in a row made no progress."""
 
     def __str__(self) -> str:
         return "the work stopped improving"
 
 
-@dataclass(frozen=True, slots=True)
-class StoppedByBudget:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class StoppedByBudget(Value):
     """A budget was spent."""
 
     def __str__(self) -> str:
         return "the budget was spent"
 
 
-@dataclass(frozen=True, slots=True)
-class StoppedByAbort:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class StoppedByAbort(Value):
     """The run was aborted."""
 
     def __str__(self) -> str:
@@ -97,8 +98,8 @@ class StoppedByError:
         return redact(f"{type(self.error).__name__}: {self.error}".removesuffix(": "))
 
 
-@dataclass(frozen=True, slots=True)
-class StoppedByFinish:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class StoppedByFinish(Value):
     """A tool or a turn called `state.finish(answer)`."""
 
     answer: Any
@@ -107,8 +108,8 @@ class StoppedByFinish:
         return "the agent was told to finish"
 
 
-@dataclass(frozen=True, slots=True)
-class StoppedByPermission:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class StoppedByPermission(Value):
     """The permission of this name denied `call` with `stop=True`."""
 
     call: ToolCall
@@ -118,8 +119,8 @@ class StoppedByPermission:
         return f"the permission {self.permission} denied a call of {self.call.name}"
 
 
-@dataclass(frozen=True, slots=True)
-class StoppedByGuard:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class StoppedByGuard(Value):
     """A check of a `Guard` returned `Deny(reason)`."""
 
     reason: str

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from .value import Value
+
 
 class Shape(StrEnum):
     """What sort of call a result is of, which decides how it is shown.
@@ -37,8 +39,8 @@ class Shape(StrEnum):
     FLOW = "flow"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Traits:
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False, repr=False)
+class Traits(Value):
     """What a class of flows declares about itself, as `traits = Traits(...)`.
 
     Attributes:

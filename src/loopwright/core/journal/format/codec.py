@@ -29,9 +29,7 @@ from ...values.hints import return_hint
 from ...values.messages import File, Image, Message, ToolCall
 from ...values.snapshot import SCALARS, snapshot
 from ...values.verdict import Review, Verdict
-from .binary import with_bytes, without_bytes
 from .deltas import Path, pack, unpack
-from .patches import Differs, patch_for, patched
 
 # Our own values need no annotation. The table is fixed, so no stored name is ever imported.
 _OWN = {
@@ -97,6 +95,9 @@ class Codec:
 
     def _round_trip(self, adapter: Any, value: Any) -> tuple[Any, dict[str, Any]]:
         """Return a value's JSON and what else it takes, having made the value again from them."""
+        from .binary import with_bytes
+        from .patches import Differs, patch_for, patched
+
         what = "it"
         for dump in (_as_json, _as_json_with_bytes):
             binary: list[Path] = []
@@ -130,11 +131,15 @@ class Codec:
         if "shared" in entry:
             tree = unpack(tree, entry["shared"], given)
         if "binary" in entry:
+            from .binary import with_bytes
+
             tree = with_bytes(tree, entry["binary"])
         is_as_recorded = "form" not in entry and entry.get("hint", 0) == self._label
         value = tree if is_as_recorded else self._validated(tree, entry)
         if "patches" not in entry:
             return value
+        from .patches import Differs, patched
+
         try:
             return patched(value, entry["patches"])
         except (Differs, LookupError, TypeError, ValueError) as problem:
@@ -237,6 +242,8 @@ def _as_json(adapter: Any, value: Any, binary: list[Path]) -> Any:
 
 
 def _as_json_with_bytes(adapter: Any, value: Any, binary: list[Path]) -> Any:
+    from .binary import without_bytes
+
     return without_bytes(adapter.dump_python(value, round_trip=True, warnings=False), [], binary)
 
 

@@ -12,11 +12,12 @@ from functools import partial
 from ...values.conversation import check_conversation
 from ...values.errors import ConfigError, OwnershipError
 from ...values.messages import Message, message_to_json
+from ...values.value import Value
 from .log import IMPORTED, Contents, Log, LogEntry, before_entry, new_id, transcript_of
 
 
-@dataclass(frozen=True, slots=True)
-class TranscriptEntry:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class TranscriptEntry(Value):
     """One message of `memory.transcript()`.
 
     Attributes:
