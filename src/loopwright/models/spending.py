@@ -23,7 +23,6 @@ from ..core.values.errors import ConfigError
 from ..core.values.usage import Usage
 from . import estimate
 from .base import tariff_of
-from .ceiling import has_sound, most_input_tokens
 from .errors import ContextOverflowError, ModelError, RefittedError, TruncatedReplyError
 from .exchange import Exchange, Handler
 from .protocol import Reply
@@ -39,20 +38,18 @@ _REJECTED = Usage(requests=1, cost=0.0)
 _BEGUN = Usage(estimated=True)
 
 # How servers refuse an output limit. Claude's must be greater than its budget for thinking.
-_LIMIT = r"\A(?=.*max(imum)?.?(completion|output|new)?.?tokens).*"
-_TOO_HIGH = re.compile(
-    rf"{_LIMIT}(too (large|high)|exceed|at most|less than|range|<=|\d > \d)", re.I | re.S
-)
-_TOO_LOW = re.compile(rf"{_LIMIT}(greater than|at least|minimum|limit was reached)", re.I | re.S)
-_MAXIMUM = re.compile(
-    r"(?:at most|context length is|less than or equal to|\d >|\[1,) `?(\d{4,})", re.I
-)
+_LIMIT = r"(?is)\A(?=.*max(imum)?.?(completion|output|new)?.?tokens).*"
+_TOO_HIGH = rf"{_LIMIT}(too (large|high)|exceed|at most|less than|range|<=|\d > \d)"
+_TOO_LOW = rf"{_LIMIT}(greater than|at least|minimum|limit was reached)"
+_MAXIMUM = r"(?i)(?:at most|context length is|less than or equal to|\d >|\[1,) `?(\d{4,})"
 
 
 class _ReplyDemand(Demand):
     """Room for a request's input, and for as long a reply as the budgets should allow it."""
 
     def __init__(self, exchange: Exchange, given: int) -> None:
+        from .ceiling import has_sound
+
         model = exchange.model
         request = exchange.request
         tariff = tariff_of(model, request)
@@ -112,6 +109,8 @@ async def reserve_budget(proceed: Handler, exchange: Exchange) -> Reply:
     if not _counts_tokens(call, model.name, is_priced=model.price is not None):
         async with reserve(call):
             return await proceed(exchange)
+    from .ceiling import most_input_tokens
+
     given = await most_input_tokens(model, exchange.request)
     await anyio.lowlevel.checkpoint()  # so that the branches that start with this one are counted
     demand = _ReplyDemand(exchange, given)
@@ -156,13 +155,13 @@ def _mend(exchange: Exchange, limit: int, error: ModelError) -> Exception | None
             return None
     elif error.retryable or error.status not in (400, 422):
         return None
-    elif isinstance(error, ContextOverflowError) or _TOO_HIGH.search(said):
+    elif isinstance(error, ContextOverflowError) or re.search(_TOO_HIGH, said):
         # The server will not write so much, so the request is safe without our limit.
         exchange.server_maximum = limit
-        if named := _MAXIMUM.search(said):
+        if named := re.search(_MAXIMUM, said):
             model.max_output = int(named[1])
         return RefittedError(said, status=error.status)
-    elif not _TOO_LOW.search(said):
+    elif not re.search(_TOO_LOW, said):
         return None
     exchange.outgrown = limit
     return RefittedError(f"{model.name} needs more than its share of the budget, {limit:,} tokens.")

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import count
 from time import perf_counter
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import anyio
 
@@ -23,12 +23,15 @@ from ..values.errors import ConfigError
 from ..values.loop_rules import LoopRules
 from ..values.result import Result
 from ..values.span import Place, Role
+from . import features
 from .base import AgentLike, BaseAgent
-from .branches import Branch, Job
 from .flow_loop import FlowLoop
 from .functions import as_agent
 from .rounds import FIRST_MESSAGE
 from .unfinished import IN_BRANCH, FlowEnded, UnfinishedWork
+
+if TYPE_CHECKING:
+    from .branches import Branch, Job
 
 Places = tuple[Place, ...]
 C = TypeVar("C", bound="Cursor")
@@ -88,7 +91,7 @@ class Cursor:
         child = self._latest = new_call(agent, message, call, place, lane.scope)
         if outer:
             child.span.nest_in(outer)
-        if lane is not call and isinstance(lane, Branch):
+        if lane is not call and isinstance(lane, features.Branch):
             lane.admit(child)
         return child
 

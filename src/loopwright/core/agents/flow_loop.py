@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ..journal.history import recorded_ending
+from ..journal.basics import recorded_ending
 from ..kernel.call import Call
 from ..values.assignment import Assignment
 from ..values.changes import FileChanges

@@ -11,14 +11,12 @@ from typing import Any, TypedDict
 import anyio
 
 from ..journal import JOURNAL
-from ..journal.client import CLIENT
-from ..journal.store import STORE, STORED_MESSAGE, Store, checked_store, checked_tags
+from ..journal.basics import CLIENT, STORE, STORED_MESSAGE
 from ..kernel.call import Call
 from ..kernel.failure import attach
 from ..kernel.scope import Key
 from ..layers import events
 from ..layers.abort import controller_of
-from ..layers.accounts import BOOKKEEPER, Bookkeeper
 from ..layers.budget import METERS
 from ..layers.cache import CACHE, Cache
 from ..layers.events.channels import add_channel
@@ -26,17 +24,14 @@ from ..layers.events.listeners import Listener
 from ..layers.memory.memory import Memory
 from ..values import checks
 from ..values.budget import Budget, checked_budget
-from ..values.client import Client
 from ..values.errors import ConfigError
-from ..values.question import Question
 from ..values.result import Result
 from ..workspace import files_of
-from ..workspace.settings import Workspace, as_workspace
-from .given_parameters import keep_parameters
+from . import features
 from .stack import compose_layers
 
 CONTEXT: Key[Any] = Key(None)
-HUMAN: Key[Callable[[Question], Any] | None] = Key(None)
+HUMAN: Key[Callable[[features.Question], Any] | None] = Key(None)
 
 
 class ResumeOptions(TypedDict, total=False):
@@ -45,11 +40,11 @@ class ResumeOptions(TypedDict, total=False):
     memory: Memory | None
     budget: Budget | None
     cache: Cache | None
-    workspace: Workspace | str | os.PathLike[str] | None
+    workspace: features.Workspace | str | os.PathLike[str] | None
     context: Any
-    client: Client | None
+    client: features.Client | None
     on_event: Callable[[events.Event], object] | Sequence[Callable[[events.Event], object]] | None
-    human: Callable[[Question], Any] | None
+    human: Callable[[features.Question], Any] | None
     answers: Mapping[str, Any] | None
     retry_failed: bool
     tags: Mapping[str, str] | None
@@ -76,7 +71,7 @@ class CallOptions(ResumeOptions, total=False):
         max_iterations: For a `Graph` only: its most passes in this call.
     """
 
-    store: Store | None
+    store: features.Store | None
     run_id: str | None
 
 
@@ -113,13 +108,17 @@ def accept(call: Call, options: Mapping[str, Any], own_names: Sequence[str]) -> 
         raise ConfigError("memory must be a Memory: pass memory=Memory() or store.memory(id).")
     if "cache" in given and not isinstance(given["cache"], Cache):
         raise ConfigError('cache must be a Cache, such as cache=Cache("replies").')
-    if "client" in given and not isinstance(given["client"], Client):
+    if "client" in given and not isinstance(given["client"], features.Client):
         raise ConfigError('client must be a Client, such as client=Client(state={"tab": 2}).')
     if not isinstance(given.get("answers", {}), Mapping):
         raise ConfigError("answers must map question ids to answers: answers={question.id: True}.")
     if "workspace" in given:
+        from ..workspace.settings import as_workspace
+
         given["workspace"] = as_workspace(given["workspace"])
     if "store" in given:
+        from ..journal.store import checked_store
+
         checked_store(given["store"])
     if given.keys() & {"store", "cache"} and (files := files_of(call)) is not None:
         from ..workspace.session import refuse_data_in_draft
@@ -129,6 +128,8 @@ def accept(call: Call, options: Mapping[str, Any], own_names: Sequence[str]) -> 
         _INHERITED[name].set(call, given[name])
     call.options = given
     if "tags" in given:
+        from ..journal.store import checked_tags
+
         given["tags"] = checked_tags(given["tags"])
     if STORE.of(call) is None:
         for name in filter(given.get, ("run_id", "answers", "retry_failed", "tags")):
@@ -156,11 +157,14 @@ async def begin_with_options(
             add_channel(call, listener)
             stack.push_async_callback(listener.close, partial(_is_cut_short, call))
         if "store" in options:
+            from ..layers.accounts import BOOKKEEPER, Bookkeeper
+
             bookkeeper = Bookkeeper(lambda account: options["store"].reservation(account))
             BOOKKEEPER.set(call, bookkeeper)
             stack.push_async_callback(bookkeeper.close)
         if "run_id" in options:
             from ..journal.runs import recorded_run
+            from .given_parameters import keep_parameters
 
             await stack.enter_async_context(recorded_run(call, message_hint))
             await keep_parameters(call)

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
 import anyio.lowlevel
@@ -28,8 +28,10 @@ from ..values.budget import Budget
 from ..values.errors import BudgetExceeded, ConfigError
 from ..values.usage import NOTHING_SPENT, Usage
 from .abort import controller_of
-from .accounts import BOOKKEEPER, StoredAccount
 from .deadline import within
+
+if TYPE_CHECKING:
+    from .accounts import StoredAccount
 
 T = TypeVar("T")
 _OTHER_CALLS = 8  # that a request leaves room for in an account, since it cannot count them
@@ -188,6 +190,8 @@ def open_meter(call: Call, budget: Budget) -> Meter:
 
 
 def _account_meter(call: Call, budget: Budget, name: str) -> AccountMeter:
+    from .accounts import BOOKKEEPER, StoredAccount
+
     bookkeeper = BOOKKEEPER.of(call)
     if bookkeeper is None:
         raise ConfigError(
