@@ -44,7 +44,11 @@ def price_list():
 
 
 def entry(name):
-    return price_list().get(name) or pytest.skip(f"this litellm does not list {name}")
+    rates = dict(price_list().get(name) or pytest.skip(f"this litellm does not list {name}"))
+    for change in rates.get("scheduled_pricing", ()):
+        if datetime.fromisoformat(change["effective_at"]) <= datetime.now(UTC):
+            rates |= change
+    return rates
 
 
 def listed(rates, suffix="", given=10_000, made=1_000):
@@ -336,6 +340,28 @@ async def test_a_model_at_a_regional_address_has_that_price(make, monkeypatch):
     await model.prepare()  # which sends nothing
     uplift = rates["regional_processing_uplift_multiplier_eu"]
     assert model.price.cost(10_000, 1_000) == pytest.approx(uplift * listed(rates))
+
+
+async def test_an_announced_price_holds_from_its_date(serve, monkeypatch):
+    def raised(times, day):
+        cost = {name: times * rates[name] for name in rates if name.endswith("cost_per_token")}
+        return {"effective_at": day, **cost}
+
+    class Later(datetime):
+        @classmethod
+        def now(cls, zone):
+            return datetime(2200, 1, 1, tzinfo=zone)
+
+    rates = entry("gpt-5.6")
+    schedule = [raised(4, "2100-01-01T08:00:00Z"), raised(2, "2020-01-01")]
+    monkeypatch.setattr(
+        "loopwright.models.openai.listed_entry", lambda *_: rates | {"scheduled_pricing": schedule}
+    )
+    fake = serve("openai", [Say("Hi", usage=(10_000, 1_000))] * 2)
+    agent = LLMAgent(model=Route("openai", "gpt-5.6", direct=True).model(fake))
+    assert (await agent.call("Hi")).usage.cost == pytest.approx(2 * listed(rates))
+    monkeypatch.setattr("loopwright.models.listing.datetime", Later)  # the service runs on
+    assert (await agent.call("Hi")).usage.cost == pytest.approx(4 * listed(rates))
 
 
 def test_off_peak_hours_cost_what_litellm_says():

@@ -137,7 +137,7 @@ def tariff_of(model: ModelBase, request: Request) -> Tariff:
     """Return the rates for `request`: the listed ones, or a flat price that the user gave."""
     listing = listing_of(model)
     if model.price is listing.price:
-        return Tariff(listing, request.settings)
+        return Tariff(listing.current(), request.settings)
     return Tariff(Listing(model.price), request.settings, is_own=True)
 
 

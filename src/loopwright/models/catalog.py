@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -36,7 +37,22 @@ _LOOKED_UP_ONLINE = (*SIGNS_IN, "ollama", "ollama_chat", "lemonade", "huggingfac
 
 
 def listing(entry: CatalogEntry, url: str = "") -> Listing:
-    """Read one entry of the list, for a server at `url`."""
+    """Read one entry of the list, for a server at `url`, with the prices that hold today."""
+    listed = _one_listing(entry, url)
+    if schedule := entry.get("scheduled_pricing"):
+        first, *rest = sorted(schedule, key=_effective_at)
+        changed = {**entry, **first, "scheduled_pricing": rest}
+        later = {name: value for name, value in changed.items() if value is not None}
+        listed = replace(listed, next_change=(_effective_at(first), listing(later, url)))
+    return listed.current()
+
+
+def _effective_at(change: CatalogEntry) -> datetime:
+    moment = datetime.fromisoformat(change["effective_at"])
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _one_listing(entry: CatalogEntry, url: str = "") -> Listing:
     if uplift := entry.get(_UPLIFTS.get(urlsplit(url).hostname or "", "")):
         entry = {
             name: value * uplift if "cost" in name and isinstance(value, float) else value
@@ -57,8 +73,8 @@ def listing(entry: CatalogEntry, url: str = "") -> Listing:
         _ranged_prices(entry) or _prices(entry, ""),
         context_window=entry.get("max_input_tokens") or None,
         max_output=entry.get("max_output_tokens") or None,
-        long_cache=listing(others | long_rates) if long_rates else None,
-        off_peak=listing({**others, **discount}) if discount else None,
+        long_cache=_one_listing(others | long_rates) if long_rates else None,
+        off_peak=_one_listing({**others, **discount}) if discount else None,
         off_peak_hours=(discount, *discount.get("windows", ())) if discount else (),
         reasoning=reasoning * 1e6 if reasoning > entry.get("output_cost_per_token", 0) else None,
         sound=_sound_factor(entry),

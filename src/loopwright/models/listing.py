@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from ..core.values.value import Value
@@ -22,6 +22,7 @@ class Listing(Value):
     prices for input that is cached for hours, and `off_peak` those in the `off_peak_hours` of a
     week. `reasoning` is the price of a million tokens of it, where they cost more than output.
     `sound` is the most by which a token of sound costs more than one of text, as a factor.
+    `next_change` is the moment for which other prices are announced, with those.
     """
 
     price: Price | None = None
@@ -35,6 +36,14 @@ class Listing(Value):
     off_peak_hours: tuple[CatalogEntry, ...] = ()
     reasoning: float | None = None
     sound: float = 1.0
+    next_change: tuple[datetime, Listing] | None = None
+
+    def current(self) -> Listing:
+        """Return the prices that hold now. A service may run past a change."""
+        if self.next_change is None:
+            return self
+        moment, later = self.next_change
+        return later.current() if moment <= datetime.now(UTC) else self
 
     def at(self, moment: datetime) -> Listing:
         """Return the prices at a moment in UTC."""
