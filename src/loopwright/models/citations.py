@@ -35,15 +35,10 @@ def _first(source: dict[str, Any], kind: type, *names: str) -> Any:
     return next((source[name] for name in names if type(source.get(name)) is kind), None)
 
 
-def placed(
-    citations: Iterable[Citation], written: str, text: str, *, in_bytes: bool
-) -> tuple[Citation, ...]:
+def placed(citations: Iterable[Citation], written: str, text: str) -> tuple[Citation, ...]:
     """Return each citation once, with offsets into `text`, the answer at the end of `written`."""
-    encoded = written.encode(errors="replace") if in_bytes else b""
 
     def offset(given: int) -> int:
-        if in_bytes:
-            given = len(encoded[:given].decode(errors="ignore"))
         return min(max(given - (len(written) - len(text)), 0), len(text))
 
     return tuple(

@@ -266,8 +266,7 @@ class Decoder:
         )
         citations: tuple[Citation, ...] = ()
         if self.citations:
-            in_bytes = self._request.profile.cites_bytes
-            citations = placed(self.citations, written, text, in_bytes=in_bytes)
+            citations = placed(self.citations, written, text)
         origin = self._request.origin
         kept = self._provider_data()
         return Message(

@@ -57,7 +57,6 @@ class Profile:
     documents: str = PDF  # a pattern for media types; text needs no support
     document_urls: bool = False
     document_part: Literal["file", "litellm", "claude", "mistral"] = "file"
-    cites_bytes: bool = False  # a citation's offsets count UTF-8 bytes
 
     # The request
     responses: bool = False  # the server has the Responses API
@@ -160,9 +159,7 @@ _NATIVE = {
     "anthropic": _CLAUDE,
     "azure": _OPENAI,
     "mistral": replace(_COMPATIBLE["mistral"], documents=NO_DOCUMENTS),  # litellm refuses the part
-    "gemini": replace(
-        _GEMINI, documents=f"{PDF}|audio/.+|video/.+", cites_bytes=True, **_LITELLM_FILES
-    ),
+    "gemini": replace(_GEMINI, documents=f"{PDF}|audio/.+|video/.+", **_LITELLM_FILES),
     "bedrock": replace(
         _CLAUDE,
         documents=rf"{PDF}|application/(msword|vnd\.ms-excel|.*\.(document|sheet))",
