@@ -101,6 +101,11 @@ class Graph(BaseAgent[In, Out]):
             if began_in_an_old_format(call):  # whose later steps expect those inputs
                 hidden = frozenset()
         scheduler = call.local = Scheduler(self._schedule, values, keeps_going, hidden)
+        checkpoints = None
+        if call.recorder is not None and self._schedule.loops:
+            from .checkpoints import PassCheckpoints
+
+            checkpoints = await PassCheckpoints.resume(call, scheduler, limit)
         while scheduler.starts:
             if scheduler.number >= limit:
                 raise self._endless(scheduler)
@@ -118,6 +123,8 @@ class Graph(BaseAgent[In, Out]):
             if scheduler.stops:
                 return self._end_early(call, scheduler)
             trim(call.result)
+            if checkpoints is not None and checkpoints.is_due():
+                await checkpoints.save()
         scheduler.check_nothing_is_left()
         call.result.completed = not scheduler.cut_short
         rejection = scheduler.final_rejection(self._interface.output)
@@ -151,7 +158,8 @@ class Graph(BaseAgent[In, Out]):
 
     def _work_so_far(self, call: Call) -> Any:
         has_work = any(not step.span.interrupted for step in work_steps(call.result))
-        return call.local.values() if has_work else None
+        has_passes = call.local is not None and call.local.number > 1  # which a resume may skip
+        return call.local.values() if has_work or has_passes else None
 
     def _input_hint(self) -> Any:
         return self._interface.input_hint()

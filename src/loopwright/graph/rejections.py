@@ -63,6 +63,10 @@ class Rejections:
                     self._old.pop(name, None)
         self._new.clear()
 
+    def save(self) -> dict[int, Verdict] | None:
+        """Return the latest verdicts after a pass, or `None` if there is more to remember."""
+        return None if self._old else self._verdicts
+
     def kept_from(
         self, step: PlannedNode, arguments: Mapping[str, Any], fresh: int, done: int
     ) -> Rejection | None:

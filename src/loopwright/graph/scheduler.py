@@ -51,12 +51,7 @@ class Scheduler:
 
     def begin(self) -> list[Job]:
         """Start the next pass, and return its first jobs."""
-        self._settle(self._values)
-        if self._rejections:
-            self._rejections.end_pass(self._made)
-        if self._hidden:
-            self._hidden = self._hidden.difference(*self._made.values())
-        self._made.clear()
+        self._end_pass()
         self._fresh = self._chosen = self._going_round = 0
         for start in self.starts:
             self.unfinished |= start.scope
@@ -65,6 +60,47 @@ class Scheduler:
         self.starts = []
         self.number += 1
         return self.due(self.unfinished)
+
+    def _end_pass(self) -> None:
+        for index in sorted(self._made):
+            self._values.update(self._made[index])
+        if self._rejections:
+            self._rejections.end_pass(self._made)
+        if self._hidden:
+            self._hidden = self._hidden.difference(*self._made.values())
+        self._made.clear()
+
+    @property
+    def carried(self) -> dict[str, Any]:
+        """The values as the pass in progress found them. It is the same dict in every pass."""
+        return self._values
+
+    def save(self) -> dict[str, Any] | None:
+        """Return all that the next pass needs, or `None` while a value is rejected work."""
+        self._end_pass()
+        verdicts = self._rejections.save() if self._rejections else {}
+        if verdicts is None:
+            return None
+        starts = [(each.scope, each.chosen, each.forget, each.cause) for each in self.starts]
+        return {
+            "carried": self._values,
+            "hidden": sorted(self._hidden),
+            "nodes": [self._done, self.unfinished, self.cut_short],
+            "lacking": self._lacking,
+            "starts": starts,
+            "verdicts": verdicts,
+        }
+
+    def restore(self, number: int, saved: dict[str, Any]) -> None:
+        """Go on after the pass with this number. Call it before the first."""
+        self.number = number
+        self._values = saved["carried"]
+        self._hidden = frozenset(saved["hidden"])
+        self._done, self.unfinished, self.cut_short = saved["nodes"]
+        self._lacking = saved["lacking"]
+        self.starts = [PassStart(*start) for start in saved["starts"]]
+        for index, verdict in saved["verdicts"].items():
+            self._open_rejections().note_verdict(index, verdict)
 
     def due(self, candidates: int) -> list[Job]:
         """Return the jobs among `candidates` that can start, and skip the nodes that never will."""
@@ -136,7 +172,9 @@ class Scheduler:
 
     def values(self) -> dict[str, Any]:
         """Return every value so far, but for the hidden inputs."""
-        values = self._settle(dict(self._values))
+        values = dict(self._values)
+        for index in sorted(self._made):
+            values.update(self._made[index])
         for name in self._hidden.difference(*self._made.values()) if self._hidden else ():
             values.pop(name, None)
         return values
@@ -206,8 +244,3 @@ class Scheduler:
                 self._lacking[step.index] = name
                 return None
         return arguments
-
-    def _settle(self, values: dict[str, Any]) -> dict[str, Any]:
-        for index in sorted(self._made):
-            values.update(self._made[index])
-        return values

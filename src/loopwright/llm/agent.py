@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from ..core.agents.base import BaseAgent, Out
-from ..core.kernel.call import Call
+from ..core.kernel.call import CURRENT, Call
 from ..core.layers.abort import is_aborted
 from ..core.layers.memory.conversation import Conversation
 from ..core.layers.memory.memory import Memory
@@ -145,6 +145,8 @@ class LLMAgent(BaseAgent[Any, Out], Configured):
         self._file_tool = next(on_files, None)
         self._loop = loop
         self._serial = next(_serials)
+        if (maker := CURRENT.get()) is not None:
+            self._made_in = maker.id
         self._memory = memory
         self._remember = remember
 

@@ -24,7 +24,8 @@ def claim_conversation(call: Call, agent: Configured, name: str, *, is_named: bo
         return name
     if not (is_named or isinstance(fork.home, Memory)) and (numbered := numbered_name(agent)):
         return numbered  # which holds within a call only, so it cannot go in a memory
-    if _identity(config_of(owner)) != _identity(config_of(agent)):
+    # The owner is `None` if it was one that a checkpoint has let go of.
+    if owner is not None and _identity(config_of(owner)) != _identity(config_of(agent)):
         raise ConfigError(
             f"Two different model agents in this call are named {name!r}, and conversations "
             "are kept by name. Give each its own name=, or remember=False. If they are one "

@@ -334,8 +334,7 @@ class Rounds(Generic[Round]):
             return
         if self.state.number < self.rules.cycles:
             await stored.look_up_steps(self)
-        # A checkpoint has no place for work that is held back, so it waits until there is none.
-        if stored.is_due(self) and not self._unfinished.held:
+        if stored.is_due(self, carried, self._unfinished):
             self._end_round()
             await stored.save(self, carried, self._amended, self._kept)
 

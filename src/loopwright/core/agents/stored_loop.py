@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,9 @@ from ..values.history import CycleRecord
 from ..values.loop_rules import without_old_cycles
 from ..values.span import Place
 from .base import BaseAgent
+from .held import Contents, Held
 from .rounds import FIRST_MESSAGE, Rounds
+from .unfinished import UnfinishedWork
 
 if TYPE_CHECKING:
     from .loop_files import LoopFiles
@@ -36,9 +39,14 @@ class StoredLoop:
 
     async def skip_saved_rounds(self, rounds: Rounds[Any], carried: Any) -> Any:
         """Put the loop where its latest checkpoint has it, and return what that carries."""
-        self.checkpoints = LoopCheckpoints(self._record, self._outer)
-        if (saved := await self.checkpoints.restore()) is None:
-            return carried
+        is_endless = rounds.rules.cycles == math.inf
+        self.checkpoints = LoopCheckpoints(self._record, self._outer, is_endless=is_endless)
+        if (saved := await self.checkpoints.restore()) is not None:
+            carried = await self._take_up(rounds, saved)
+        self.checkpoints.begin_with(carried)
+        return carried
+
+    async def _take_up(self, rounds: Rounds[Any], saved: Saved) -> Any:
         state, values = saved
         if rounds.state.task is not FIRST_MESSAGE:
             state.task = rounds.state.task
@@ -53,11 +61,16 @@ class StoredLoop:
             return values["carried"]
         return rounds.draft if values["carries_draft"] else rounds.feedback
 
-    def is_due(self, rounds: Rounds[Any]) -> bool:
+    def is_due(self, rounds: Rounds[Any], carried: Any, unfinished: UnfinishedWork) -> bool:
         """Say whether the loop should be saved after its latest round."""
-        if self.checkpoints is None or not self.checkpoints.is_due(rounds.state.number):
+        if self.checkpoints is None or not self.checkpoints.is_due(rounds.state.number, carried):
             return False
-        return rounds.can_go_on and rounds.state.task is not FIRST_MESSAGE
+        if not rounds.can_go_on or rounds.state.task is FIRST_MESSAGE:
+            return False
+        # A checkpoint cannot say that work is held back, so it waits until the loop keeps none.
+        kept = Contents(carried), Contents([record.draft for record in rounds.state.records])
+        held = (each for each in reversed(unfinished.held) if not _is_nothing(each))
+        return not any(each.is_in(contents) for each in held for contents in kept)
 
     async def save(
         self, rounds: Rounds[Any], carried: Any, amended: tuple[CycleRecord, Any] | None, keep: int
@@ -94,3 +107,8 @@ class StoredLoop:
         rounds.steps = await steps_of_round(self._record, self._outer, number, self._all_steps)
         if self._record.has_new_rounds:
             self._all_steps = ()
+
+
+def _is_nothing(held: Held) -> bool:
+    """Say whether it is the lack of an output, as after a denial, that the flow went on from."""
+    return held.work is None and held.may_go_on

@@ -11,8 +11,10 @@ Where to look:
     history.py                a loop's state in its stored form
     checkpoints.py            the positions that a resume may skip; `loop_checkpoints.py` saves a
                               loop's state, and `window.py` reads some cycles by them
+    loop_conversations.py     the conversations in such a state; `whereabouts.py` finds their agents
     seals.py                  what a guard has passed, in place of the entries beneath it
-    unchecked.py              the text that guards have had to leave, for the end of their run
+    unchecked.py              the text that guards have had to leave, for the end of their run or,
+                              in `emptied_rounds.py`, for their loop's next checkpoint
     forks.py                  the entries before a point, as a new run
     timers.py, idle.py        deadlines, and pausing a run in which nothing else can go on
     notices.py, event_log.py  what other processes are told; `news.py` fetches what they have left

@@ -8,12 +8,14 @@ the list stays short however long the run is.
 
 The invariant is that the entries outside the ranges, with the saved states and the totals of the
 `Checkpoint`, replay as the whole journal would. Covered entries stay readable until pruned.
+
+An *interim* checkpoint is one that a loop makes early, to be rid of text that a guard has left.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..values.usage import NOTHING_SPENT, Usage
@@ -37,7 +39,11 @@ class Checkpoint:
         spent: What they spent, by the key of each call whose budget that counts against.
         recorded: The part of that which was spent by effects.
         loops: By loop, its `round`, the key of its `state`, and the position `since` which it
-            may have entries that are not covered.
+            may have entries that are not covered. `had_text` is there if its guards left any.
+        interim: How many interim checkpoints in a row end with this one.
+        requests: If it is one, the key of each agent's last request, to which the next may refer.
+        emptied: If any covered entries can no longer be replayed, the position of the first, and
+            the number of the first checkpoint from which a fork can start after that.
     """
 
     number: int = 0
@@ -48,6 +54,9 @@ class Checkpoint:
     spent: dict[str, Usage] = field(default_factory=dict)
     recorded: Usage = NOTHING_SPENT
     loops: dict[str, Entry] = field(default_factory=dict)
+    interim: int = 0
+    requests: dict[str, str] = field(default_factory=dict)
+    emptied: Sequence[int] = ()
 
     def to_json(self) -> Entry:
         entry = {name: getattr(self, name) for name in self.__slots__}
@@ -57,11 +66,15 @@ class Checkpoint:
 
     @classmethod
     def from_json(cls, entry: Entry) -> Checkpoint:
-        fields = {name: entry[name] for name in cls.__slots__}
+        fields = {name: entry[name] for name in cls.__slots__ if name in entry}
         fields["covered"] = tuple(Range(*each) for each in entry["covered"])
         fields["spent"] = {key: Usage(*usage) for key, usage in entry["spent"].items()}
         fields["recorded"] = usage_of(entry, "recorded")
         return cls(**fields)
+
+    def since(self, loop: str) -> int:
+        """Return the position after which a loop may have entries that are not covered."""
+        return int(self.loops.get(loop, {}).get("since", 0))
 
     def covers(self, position: int) -> bool:
         return any(after < position <= through for after, through in self.covered)
@@ -108,6 +121,8 @@ async def prunable(store: Store, run_id: str, before: float) -> tuple[Range, ...
     if (latest := await read_checkpoint(store, run_id)) is None:
         return ()
     old, _ = await last_checkpoint(store, run_id, latest, lambda each: each.at < before)
+    if old and old.interim:  # later requests may refer to those that it covers
+        old = await read_checkpoint(store, run_id, old.number - old.interim)
     return old.covered if old else ()
 
 
@@ -126,7 +141,7 @@ class Sweep:
         self._latest = latest
         self._loop = loop
         self._is_finished = is_finished
-        self._position: int = latest.loops.get(loop, {}).get("since", 0)
+        self._position = latest.since(loop)
         self._since: int | None = None
         self._covered = list(latest.covered)
         self._keys: dict[str, None] = {}
@@ -188,6 +203,8 @@ class Sweep:
             spent=spent,
             recorded=self._recorded,
             loops=loops,
+            interim=0,
+            requests={},
         )
 
 

@@ -11,6 +11,7 @@ import math
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ..runtime.tasks import uninterrupted
@@ -39,7 +40,7 @@ _OF_THE_ORIGINAL = (  # in its header
 class _Calls:
     """The calls in a journal, and the points that they give."""
 
-    def __init__(self, run_id: str, rows: list[Row]) -> None:
+    def __init__(self, run_id: str, rows: list[Row], latest: Checkpoint | None) -> None:
         self.entries = {
             key: load(run_id, key, body)
             for _, key, body in rows
@@ -54,7 +55,7 @@ class _Calls:
                 self._add(key, entry, above)
         self._add_last_turns(rows)
         self.emptied: dict[str, str] = {}  # the points that are no more, as `points` had them
-        self._drop_emptied(run_id, rows)
+        self._drop_emptied(run_id, rows, latest)
 
     def _add_last_turns(self, rows: list[Row]) -> None:
         """Add each model agent's turn that called no tool. Its point is before its request."""
@@ -81,11 +82,13 @@ class _Calls:
         """Return the entry of the call that begins at a point, or that makes its request."""
         return self.entries[self.points[point].partition(":")[0]]
 
-    def _drop_emptied(self, run_id: str, rows: list[Row]) -> None:
+    def _drop_emptied(self, run_id: str, rows: list[Row], latest: Checkpoint | None) -> None:
         """What a guard has emptied cannot be replayed, so a fork must not begin among it."""
         header = next((load(run_id, key, body) for _, key, body in rows if key == HEADER), {})
         first = header.get("emptied", math.inf)
         late = {row.key for row in rows if row.position >= first}
+        if latest and latest.emptied:
+            late.update(_among_emptied_rounds(rows, *latest.emptied))
         sealed = {
             key.partition("#")[0] for _, key, body in rows if SEAL in key and '"said"' in body
         }
@@ -137,6 +140,15 @@ class _Calls:
         )
 
 
+def _among_emptied_rounds(rows: list[Row], first: int, number: int) -> Iterator[str]:
+    """Yield the keys after the position `first`, up to a checkpoint with at least this number."""
+    for position, key, _ in rows:
+        if key.startswith(f"{LATEST}-") and int(key.rpartition("-")[2]) >= number:
+            return
+        if position > first:
+            yield key
+
+
 async def fork_points(run_id: str, *, store: Store) -> list[str]:
     """Return what `before=` may be in a fork of this run, in the order in which it came to them.
 
@@ -145,7 +157,8 @@ async def fork_points(run_id: str, *, store: Store) -> list[str]:
     Raises `UnknownRunError`.
     """
     await checked_store(store).run(checked_run_id(run_id))
-    return list(_Calls(run_id, await all_rows(store, run_id)).points)
+    rows = await all_rows(store, run_id)
+    return list(_Calls(run_id, rows, await read_checkpoint(store, run_id)).points)
 
 
 async def fork_run(
@@ -167,14 +180,17 @@ async def fork_run(
     if not isinstance(before, str):
         raise ConfigError(f'before must be a point, such as before="cycle 3", not {before!r}.')
     rows = await all_rows(store, run_id)
-    calls = _Calls(run_id, rows)
+    latest = await read_checkpoint(store, run_id)  # after the rows, so it knows all that is emptied
+    calls = _Calls(run_id, rows, latest)
     point = calls.find(run_id, before)
     cut = _first_row(rows, calls.points[point], is_round=point in calls.rounds)
     copy = _Copy(run_id, calls, rows[:cut], rows[cut:])
     if not repeat_effects:
         copy.refuse_repeats(point)
-    if (latest := await read_checkpoint(store, run_id)) and await is_pruned(store, run_id, latest):
-        copy.start_from_checkpoint(point)
+    if latest is not None:
+        follows_emptied = latest.emptied and rows[cut].position > latest.emptied[0]
+        if follows_emptied or await is_pruned(store, run_id, latest):
+            copy.start_from_checkpoint(point, latest)
     origin = {"run_id": run_id, "before": point}
     changes = {"forked_from": origin, "forked_at": calls.call_at(point)["at"]}
     entries = copy.entries(changes, flow or info.flow)
@@ -247,19 +263,22 @@ class _Copy:
                     "repeat_effects=True (--repeat-effects) if it may happen again."
                 )
 
-    def start_from_checkpoint(self, point: str) -> None:
+    def start_from_checkpoint(self, point: str, latest: Checkpoint) -> None:
         """Leave out what the last checkpoint covers, since not all of it is there to replay."""
         rows = (row for row in reversed(self._kept) if row.key.startswith(f"{LATEST}-"))
         row = next(rows, None)
-        if row is None:
+        found = row and Checkpoint.from_json(load(self._run_id, row.key, row.body))
+        if found is None or found.emptied != latest.emptied:
+            gone = "pruned, or emptied of unchecked text" if latest.emptied else "pruned"
             raise ConfigError(
-                f"The cycles of run {self._run_id!r} round {point!r} have been pruned. Fork at a "
+                f"The cycles of run {self._run_id!r} round {point!r} have been {gone}. Fork at a "
                 "later point, or start a new run."
             )
-        found = Checkpoint.from_json(load(self._run_id, row.key, row.body))
         self._kept = [row for row in self._kept if not found.covers(row.position)]
         loops = {name: loop | {"since": 0} for name, loop in found.loops.items()}
-        self._checkpoint = replace(found, oldest=found.number + 1, covered=(), loops=loops)
+        self._checkpoint = replace(
+            found, oldest=found.number + 1, covered=(), loops=loops, requests={}, emptied=()
+        )
 
     def entries(self, header_fields: Entry, flow: str) -> list[tuple[str, str]]:
         states = {loop["state"] for loop in (self._checkpoint or Checkpoint()).loops.values()}

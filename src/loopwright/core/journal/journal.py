@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from ..kernel.call import Call
 from ..runtime.semaphore import Semaphore
@@ -20,10 +20,15 @@ from .reader import Reader
 from .redactions import Redactions
 from .requests import MARK, RequestLog
 from .store import Lease, Row, Store
+from .unchecked import is_left, keys_above
 from .writer import BatchWriter
+
+if TYPE_CHECKING:
+    from .emptied_rounds import RoundsText
 
 FORMAT = 3
 OWN_MEMORY = "#memory-"  # and a hash, for each memory that an agent of the run has as its own
+EMPTIED = "its early cycles have been emptied of text that a guard had not passed"
 _READABLE = (1, 2, 3)
 
 
@@ -88,6 +93,9 @@ class Journal:
         self.starting = Semaphore(1)  # see `rivals.py`
         self.is_pruned = False
         self.unsealed = 0  # how many of this owner's guards may have left unchecked text
+        self.loops: dict[str, RoundsText] = {}  # those at work that save themselves, by flow's key
+        self.above_marks: set[str] = set()  # the calls in which earlier owners' guards left text
+        self.may_reopen = False  # whether `retry_failed` or a larger budget could change its past
         self.calls = 0  # that this run has made or replayed
         self._revised = False
         self._passed = 0  # the latest revision that the replay has come past
@@ -116,6 +124,10 @@ class Journal:
             self.is_pruned = await is_pruned(self.store, self.run_id, latest)
             self.recorded = latest.recorded
             self._spent = dict(latest.spent)
+            self.requests.go_on_from(latest.requests)
+            for name, loop in latest.loops.items():
+                if "had_text" in loop:
+                    self.above_marks.update(keys_above(name))
         await self._reader.scan(self._take_page, self.checkpoint.covered)
 
     def note_checkpoint(self, checkpoint: Checkpoint) -> None:
@@ -127,6 +139,8 @@ class Journal:
         """Void the checkpoints, because a loop must replay the rounds that they cover."""
         if self.is_pruned:
             self.fail(self.replay_error(call, f"{why}, and its early cycles have been pruned"))
+        if self.checkpoint.emptied:
+            self.fail(self.replay_error(call, f"{why}, and {EMPTIED}"))
         number = self.checkpoint.number + 1
         self.note_checkpoint(Checkpoint(number, oldest=number + 1))
         self._reader.find_skipped_too()
@@ -141,6 +155,8 @@ class Journal:
                     self.answers.note_asker(load(self.run_id, key, body)["id"], asker)
                 elif key.startswith(OWN_MEMORY):
                     self.own_memories[key] = load(self.run_id, key, body)["address"]
+                elif is_left(key, body):
+                    self.above_marks.update(keys_above(key))
             elif '"usage":' in body or '"claim":' in body or key[0] == "?" or key == HEADER:
                 self._take_in(key, body)
 

@@ -9,24 +9,27 @@ A loop whose state has no stored form goes without a checkpoint, and is replayed
 from __future__ import annotations
 
 import math
-import re
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from ..kernel.call import Call
 from ..kernel.once import is_in_series
 from ..layers.inbox import claim_inbox, reader_of
-from ..layers.memory.checkpoint import LoopConversations
+from ..values.errors import ReplayError
 from ..values.history import LoopState
 from ..values.loop_rules import best_cycle
 from ..values.result import is_unfinished_work
 from ..values.span import Place
 from ..values.usage import spent_since
-from .checkpoints import Sweep
+from .checkpoints import LATEST, Checkpoint, Sweep
+from .emptied_rounds import FIRST_PART, Found, RoundsText
 from .format.codec import Unstorable
 from .format.entries import Entry, dump, round_of, segment_of, usage_of, usage_to_json
 from .format.untyped import UntypedSeries
 from .history import records_to_json, state_from_json, state_to_json
+from .journal import EMPTIED
+from .loop_conversations import LoopConversations
 from .record import CallRecord, record_of
 from .store import Row
 
@@ -35,8 +38,9 @@ from .store import Row
 CALLS = 250
 ROUNDS = 10
 SHARE = 0.25  # the most that saved states may take, beside the steps that they stand for
-
-_FIRST_PART = re.compile("[^/:#]*")
+# Each checkpoint lists all of a run's saved loops. Beyond so many, as in a map over short loops,
+# another joins them only once it has had its `ROUNDS` or, if it has a limit, as many as `CALLS`.
+MOST_LOOPS = 20
 
 
 class Saved(NamedTuple):
@@ -49,23 +53,35 @@ class Saved(NamedTuple):
 class LoopCheckpoints:
     """The checkpoints of a loop whose first round has not begun."""
 
-    def __init__(self, record: CallRecord, outer: tuple[Place, ...]) -> None:
+    def __init__(self, record: CallRecord, outer: tuple[Place, ...], *, is_endless: bool) -> None:
         self._record = record
+        self._is_endless = is_endless
         self._call = call = record.call
         self._journal = record.journal
         self._group = segment_of(*outer)
         self._name = _name(record, outer)
-        self._conversations = LoopConversations(call)
+        self._conversations = LoopConversations(record)
         self._usage_before = call.result.usage
         self._counts_before = self._counts()
         _ = record.given_hash  # now, before a step can change the message in place
-        self._calls = self._journal.calls  # at the last checkpoint
+        self._calls = self._journal.calls  # at the last checkpoint that was no interim one
         self._round = 0  # likewise
+        self._calls_swept = self._calls  # at the last of either kind
         self._interval = CALLS
         self._has_collected = False
+        self._text = RoundsText(record)
+        # Whether its rounds since the last checkpoint may hold unchecked text, or that state may.
+        self._has_text = record.key in self._journal.above_marks
+        self._carries_text = False
+        self._has_tried = False
+        self._wiring = ""
 
-    async def restore(self) -> Saved | None:
-        """Take up the loop's latest checkpoint, if it has one that still holds."""
+    async def restore(self, wiring: str = "") -> Saved | None:
+        """Take up the loop's latest checkpoint, if it has one that still holds.
+
+        `wiring` is a hash of whatever else a saved state must agree with.
+        """
+        self._wiring = wiring
         record = self._record
         call = self._call
         journal = self._journal
@@ -77,7 +93,12 @@ class LoopCheckpoints:
             journal.raise_if_binding(call, entry, "it was given another message")
             journal.go_back(call, "it was given another message")
             return None
+        if entry.get("wiring", "") != wiring:
+            journal.go_back(call, "its nodes or their wiring have changed")
+            return None
         if journal.retry_failed and entry["collected"] and not journal.is_pruned:
+            if journal.checkpoint.emptied:
+                journal.fail(_no_retry(call, journal.run_id))
             journal.go_back(call, "it is to retry its failures")
             return None
         if (restore_conversations := self._conversations.restoring(entry["said"])) is None:
@@ -102,45 +123,143 @@ class LoopCheckpoints:
             reader.restore(*entry["inbox"])
         if entry["unfinished"]:
             call.span.forget_unfinished()
-        self._round = state.number
+        calls, self._round = entry.get("interim", (0, state.number))
+        self._calls -= calls
         self._interval = entry["interval"]
         self._has_collected = entry["collected"]
+        journal.may_reopen |= self._has_collected
+        self._carries_text = "carries_text" in entry
+        if "text" in entry:
+            self._text.restore(entry["text"])
         return Saved(state, values)
 
-    def is_due(self, number: int) -> bool:
-        """Say whether to save after this round. A replay does not, or each would write again."""
+    def begin_with(self, carried: object) -> None:
+        """Note what the first round to run is given, in which a guard will look for its text."""
+        self._text.carried = (carried,)
+
+    def is_due(self, number: int, carried: object) -> bool:
+        """Say whether to save after this round, which hands `carried` to the next."""
+        text = self._text
+        text.carried = carried, text.carried[0]
+        if text.unsealed:
+            text.unsealed = 0
+            self._has_text = True
+            self._has_tried = False
+        if (self._has_text or self._carries_text) and self._is_due_for_text():
+            return self._has_room(number)
+        if not self._is_time(number):
+            return False
+        # `retry_failed` could not go back behind a checkpoint, now that there are emptied entries.
+        return self._has_room(number) and not (self._must_keep and self._journal.checkpoint.emptied)
+
+    def _has_room(self, number: int) -> bool:
+        loops = self._journal.checkpoint.loops
+        is_long = number >= (ROUNDS if self._is_endless else CALLS)
+        return is_long or len(loops) < MOST_LOOPS or self._name in loops
+
+    def _is_time(self, number: int) -> bool:
+        """A replay does not save by the count, or each would write again."""
         has_worked = self._journal.calls - self._calls >= self._interval
         return has_worked and number - self._round >= ROUNDS and not self._record.replaying
+
+    def _is_due_for_text(self) -> bool:
+        record = self._record
+        journal = self._journal
+        if self._has_tried or self._must_keep:
+            return False
+        # An owner that died just before this checkpoint leaves it to the end of the replay.
+        return not record.replaying or not (
+            record.is_in_the_past or record.has_ended or journal.unreached_of(record.key)
+        )
+
+    @property
+    def _must_keep(self) -> bool:
+        """Whether text stays for a resume that may reopen a failure. It cannot stay for ever."""
+        return self._journal.may_reopen and not self._is_endless
 
     async def save(self, saved: Saved) -> None:
         journal = self._journal
         number = saved.state.number
-        calls = journal.calls - self._calls
-        self._calls = journal.calls
-        self._round = number
+        is_interim = not self._is_time(number)
+        if not is_interim:
+            self._calls = journal.calls
+            self._round = number
         try:
             entry = self._to_json(saved)
             size = len(dump(entry))
         except (Unstorable, TypeError, ValueError):
-            self._interval *= 2  # so that trying costs next to nothing in the long run
+            self._has_tried = True
+            if not is_interim:
+                self._interval *= 2  # so that trying costs next to nothing in the long run
             return
         async with journal.checkpointing:
             await journal.writer.flush()
+            latest = journal.checkpoint
             covers = partial(self._covers, number, entry["counts"])
-            sweep = Sweep(journal.checkpoint, self._name, covers)
+            found = None
+            if self._has_text and not self._must_keep:
+                found = await self._text.find(latest.since(self._name), covers)
+                self._has_text = False
+            replaces_state = found is not None or self._carries_text
+            if is_interim and not replaces_state:  # a guard that was at work has left nothing
+                return
+            reports = await self._text.find_reports() if replaces_state else {}
+            sweep = Sweep(latest, self._name, covers)
             await sweep.run(journal.store, journal.run_id)
+
+            # With no `await` from here on, one write has the checkpoint and what it lets go of.
+            key = f"{self._name}-{latest.number + 1}"
+            checkpoint = sweep.checkpoint(number, key)
+            if replaces_state:
+                checkpoint = self._let_go(checkpoint, found, reports)
+            # What the loop's own variables hold of the text has mostly gone a round later.
+            self._carries_text = found is not None and "carried" in saved.values
+            self._has_tried = False
+            self._text.move_on(latest.since(self._name))
+            if self._text.has_had_any:
+                checkpoint.loops[self._name]["had_text"] = True
+            if is_interim:
+                requests = journal.requests.latest_keys()
+                checkpoint = replace(checkpoint, interim=latest.interim + 1, requests=requests)
+                entry["interim"] = [journal.calls - self._calls, self._round]
+            else:
+                journal.requests.start_afresh()
+                # A state that keeps growing is saved less often, so it never outweighs the entries.
+                calls = journal.calls - self._calls_swept
+                self._interval = max(CALLS, math.ceil(calls * size / SHARE / max(sweep.size, 1)))
+            self._calls_swept = journal.calls
             self._has_collected |= sweep.has_collected
-            # A state that keeps growing is saved less often, so it never outweighs the entries.
-            self._interval = max(CALLS, math.ceil(calls * size / SHARE / max(sweep.size, 1)))
-            key = f"{self._name}-{journal.checkpoint.number + 1}"
-            journal.note(
-                key, entry | {"interval": self._interval, "collected": self._has_collected}
-            )
-            journal.note_checkpoint(sweep.checkpoint(number, key))
-            journal.requests.start_afresh()
+            journal.note(key, entry | self._own_fields())
+            journal.note_checkpoint(checkpoint)
+
+    def _own_fields(self) -> Entry:
+        fields = {"interval": self._interval, "collected": self._has_collected}
+        carries = {"carries_text": True} if self._carries_text else {}
+        return fields | carries | {"text": self._text.to_json()}
+
+    def _let_go(
+        self, checkpoint: Checkpoint, found: Found | None, reports: dict[str, Entry]
+    ) -> Checkpoint:
+        """Empty what was found, and the loop's previous state. Return a checkpoint that says so."""
+        journal = self._journal
+        latest = journal.checkpoint
+        entries = dict(found.entries) if found else {}
+        journal.requests.forget(entries)
+        self._text.replace_sent_messages()
+        # That state may hold the text too, and one for each round would outweigh the entries.
+        if self._name in latest.loops:
+            entries[latest.loops[self._name]["state"]] = {}
+        if latest.interim:
+            bare = replace(latest, covered=(), spent={}, requests={})
+            entries[f"{LATEST}-{latest.number}"] = bare.to_json()
+        for key, entry in (entries | reports).items():
+            journal.note(key, entry)
+        firsts = [*latest.emptied[:1], *([found.first] if found else [])]
+        return replace(checkpoint, emptied=(min(firsts, default=0), checkpoint.number))
 
     def _to_json(self, saved: Saved) -> Entry:
         call = self._call
+        self._conversations.drop_abandoned()
         if (said := self._conversations.to_json()) is None:
             raise Unstorable("a journal cannot name one of its conversations")
         best = best_cycle(saved.state.records) if call.span.returns == "best" else None
@@ -148,6 +267,7 @@ class LoopCheckpoints:
         series = UntypedSeries()
         return {
             "check": self._record.given_hash,
+            "wiring": self._wiring,
             "loop": state_to_json(saved.state, series.encode),
             "values": {name: series.encode(each) for name, each in saved.values.items()},
             "best": best and records_to_json([best]),  # for readers that lack the flow's classes
@@ -176,7 +296,7 @@ class LoopCheckpoints:
         # An attempt round the loop may fail, and the next one must find what this one has started.
         if '"claim":' in row.body and is_in_series(self._call):
             return False
-        part = _FIRST_PART.match(row.key, len(own) + 1)[0]  # type: ignore[index]
+        part = FIRST_PART.match(row.key, len(own) + 1)[0]  # type: ignore[index]
         if part.startswith(("loop", "sent-")):
             return False
         if "." in part:  # a place
@@ -188,6 +308,13 @@ class LoopCheckpoints:
         if not count.isdigit() or int(count) <= self._counts_before.get(name, 0):
             return False
         return int(count) <= counts.get(name, 0) or None
+
+
+def _no_retry(call: Call, run_id: str) -> ReplayError:
+    return ReplayError(
+        f"retry_failed cannot reach the failures of {call.path!r} in run {run_id!r}: {EMPTIED}. "
+        "Resume without retry_failed, or start a new run."
+    )
 
 
 def _name(record: CallRecord, outer: tuple[Place, ...]) -> str:

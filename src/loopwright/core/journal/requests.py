@@ -9,7 +9,7 @@ memory also means that what is erased there is not kept here.
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -62,6 +62,20 @@ class RequestLog:
         """Refer to no request so far, because pruning may delete them."""
         self._latest.clear()
         self._recorded.clear()
+
+    def latest_keys(self) -> dict[str, str]:
+        """Return the key of each agent's last request, for a resume that will not read that far."""
+        return self._recorded | {agent: latest[0] for agent, latest in self._latest.items()}
+
+    def go_on_from(self, latest_keys: dict[str, str]) -> None:
+        self._recorded |= latest_keys
+
+    def forget(self, keys: Container[str]) -> None:
+        """Refer to none of these requests, which have been emptied."""
+        for agent, key in self.latest_keys().items():
+            if key in keys:
+                self._latest.pop(agent, None)
+                self._recorded.pop(agent, None)
 
     async def add(self, call_key: str, agent: str, sent: SentRequest) -> None:
         key = self._recorded.pop(agent, None)

@@ -5,19 +5,20 @@ came of them. A *seal* records that: the checked value, the conversations and th
 of the withheld steps are emptied in the same write, and a replay skips those steps.
 
 What a guard must leave (see `unchecked.py`) goes when its run can do no more. The outermost call is
-then sealed in the same way, unless the run is aborted, and so will never be replayed.
+then sealed in the same way, unless the run is aborted, and so will never be replayed. A loop does
+not wait for that: see `emptied_rounds.py`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from copy import deepcopy
+from itertools import takewhile
 from typing import Any
 
 from ..kernel.call import Call
 from ..kernel.once import is_in_series
 from ..kernel.scope import Handler
-from ..layers.memory.checkpoint import LoopConversations
 from ..layers.memory.memory import Memory
 from ..layers.memory.session import conversations_of
 from ..layers.withholding import IN_CHECK, WITHHELD
@@ -28,6 +29,7 @@ from ..values.text import to_plain
 from ..values.traits import Shape
 from ..values.usage import Usage, spent_since
 from ..values.withheld import TakenOut
+from .emptied_rounds import RoundsText
 from .format.codec import Unstorable
 from .format.entries import (
     HEADER,
@@ -43,10 +45,20 @@ from .format.entries import (
 from .format.untyped import UntypedSeries
 from .history import records_from_json, records_to_json
 from .journal import Journal
+from .loop_conversations import LoopConversations
 from .reader import all_rows, each_page
 from .record import CallRecord, record_of
 from .store import Row
-from .unchecked import OUTSIDE, SEAL, SENT, UncheckedText, emptied, may_go_on, message_hash
+from .unchecked import (
+    OUTSIDE,
+    SEAL,
+    SENT,
+    UncheckedText,
+    emptied,
+    keys_above,
+    may_go_on,
+    message_hash,
+)
 
 _OF_THE_RUN = f"{ROOT}{SEAL}run"
 _CANNOT_ENCODE = (Unstorable, TypeError, ValueError)
@@ -64,7 +76,7 @@ async def sealed(
     call = record.call
     journal = record.journal
     key = f"{record.key}{SEAL}{'input' if is_input else 'output'}"
-    conversations = LoopConversations(call)
+    conversations = LoopConversations(record)
     check = record.given_hash
     if (entry := await journal.find(key)) is not None and "check" in entry:
         journal.advance_revision(entry)
@@ -81,20 +93,20 @@ async def sealed(
     if entry is None or "check" in entry:
         _note_in_header(journal, "steps")
         journal.note(key, {"open": True} | source)
-    journal.unsealed += 1
+    _count_unsealed(record, 1)
     given = call.given
     usage = call.result.usage
     first = len(call.result.steps)
     notes_before = deepcopy(notes)
     value = await work()
     if is_input and is_same(value, given):  # so all that is stored has passed as it is
-        _note_passed(journal, key, entry)
+        _note_passed(record, key, entry)
         return value
     is_outermost = is_input and record.parent is None and "screens" in journal.header
     if source and not is_outermost:
-        source = _narrowed(journal, source, given, value)
+        source = _narrowed(record, source, given, value)
     if is_withheld and not source:  # the guard above empties its steps, and nothing else is to go
-        _note_passed(journal, key, entry)
+        _note_passed(record, key, entry)
         return value
     if is_input and not is_outermost:
         journal.note(key, {"open": True} | source)
@@ -120,17 +132,28 @@ async def sealed(
     if is_outermost:
         _replace_message(journal, value)
     if is_outermost or not source:
-        journal.unsealed -= 1
+        _count_unsealed(record, -1)
     else:
         seal |= source
     journal.note(key, seal)
     return value
 
 
-def _note_passed(journal: Journal, key: str, earlier: Entry | None) -> None:
+def _count_unsealed(record: CallRecord, change: int) -> None:
+    record.journal.unsealed += change
+    for loop in _loops_round(record):
+        loop.unsealed += change
+
+
+def _loops_round(record: CallRecord) -> list[RoundsText]:
+    loops = record.journal.loops
+    return [loops[key] for key in keys_above(record.key) if key in loops] if loops else []
+
+
+def _note_passed(record: CallRecord, key: str, earlier: Entry | None) -> None:
     if earlier is None or "passed" not in earlier:
-        journal.note(key, {"passed": True})
-    journal.unsealed -= 1
+        record.journal.note(key, {"passed": True})
+    _count_unsealed(record, -1)
 
 
 def _source_of_message(record: CallRecord) -> Entry:
@@ -154,10 +177,12 @@ def _source_of_message(record: CallRecord) -> Entry:
     return {"source": source, "steps": in_sequences}
 
 
-def _narrowed(journal: Journal, source: Entry, given: Any, checked: Any) -> Entry:
+def _narrowed(record: CallRecord, source: Entry, given: Any, checked: Any) -> Entry:
     """Return a mark's fields, now that it is known what the checks have taken out."""
     if not (taken_out := TakenOut(given, checked)):
         return {}
+    journal = record.journal
+    source = source | _age_of(record, taken_out)
     message = journal.header["message"]["value"]
     is_known = journal.header["guards"] == "message"
     if is_known or source["source"] != OUTSIDE or not taken_out.is_in(message):
@@ -167,6 +192,17 @@ def _narrowed(journal: Journal, source: Entry, given: Any, checked: Any) -> Entr
     is_that_message = not (TakenOut(message, given) or TakenOut(given, message))
     is_shown = is_that_message and not isinstance(checked, Deny)
     return source | ({"shown": to_plain(checked)} if is_shown else {})
+
+
+def _age_of(record: CallRecord, taken_out: TakenOut) -> Entry:
+    """Return the field that says for how many rounds loops have carried the words, if known."""
+    age = 0
+    for loop in _loops_round(record):
+        rounds = len(list(takewhile(taken_out.is_in, loop.carried)))
+        if rounds == len(loop.carried):
+            return {}
+        age = max(age, rounds)
+    return {"age": age}
 
 
 def _note_in_header(journal: Journal, what: str) -> None:
@@ -252,7 +288,7 @@ def sealing(files_of: FindFiles, proceed: Handler) -> Handler:
         record = record_of(call)
         assert record is not None
         journal = record.journal
-        conversations = LoopConversations(call)
+        conversations = LoopConversations(record)
         if "emptied" in journal.header and (seal := await journal.find(_OF_THE_RUN)):
             if seal["files"] is not None:
                 await files_of(call).load(seal["files"])

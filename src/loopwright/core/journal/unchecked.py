@@ -7,6 +7,7 @@ made its message. So it leaves a mark under the key of its seal:
     {"passed": true}    nothing was taken out of its message, so there is nothing to hide
     "source": KEY       its message has not passed as it was, and was made beneath that call
     "steps": KEYS       with that, the steps of sequences in which the guard lies
+    "age": N            with that, no loop round it has carried the text for more than N rounds
     "shown": VALUE      with that, what stands for the run's message once that has gone
 
 Nobody can tell which steps beneath a source have copied or reworded the message, so all are emptied
@@ -54,6 +55,14 @@ def keys_above(key: str) -> Iterator[str]:
         yield key
 
 
+def is_left(key: str, body: str) -> bool:
+    """Say whether an entry is the mark of a guard that has left unchecked text."""
+    if SEAL not in key:
+        return False
+    mark = load("", key, body)
+    return "open" in mark or "source" in mark
+
+
 def emptied(entry: Entry) -> Entry:
     """Return the entry of a call or an effect, with nothing that was said."""
     kept = {name: value for name, value in entry.items() if name in _SAYS_NOTHING}
@@ -81,17 +90,22 @@ def may_go_on(run_id: str, rows: Sequence[Row], *, is_completed: bool) -> bool:
 
 
 class UncheckedText:
-    """What the guards of one run have left in its journal. It is true if they have left any."""
+    """What the guards of one run have left in its journal. It is true if they have left any.
 
-    def __init__(self, run_id: str, header: Entry, rows: Sequence[Row]) -> None:
+    With no `header`, the rows are only those of some rounds of a loop.
+    """
+
+    def __init__(self, run_id: str, header: Entry | None, rows: Sequence[Row]) -> None:
         self._run_id = run_id
-        self._header = header
+        self._header = header or {}
         self._rows = rows
         self._marks = {key: load(run_id, key, body) for _, key, body in rows if SEAL in key}
         self._sources = {mark["source"] for mark in self._marks.values() if "source" in mark}
         # Checks that never ended might have taken anything out of the run's message.
         marks = (mark for mark in self._marks.values() if mark.get("source") == OUTSIDE)
-        self._drops_message = header["guards"] == "message" or any("open" in it for it in marks)
+        self._drops_message = header is not None and (
+            header["guards"] == "message" or any("open" in mark for mark in marks)
+        )
         if self._drops_message:  # whose mark may have been pruned
             self._sources.add(OUTSIDE)
         self._screened = {  # the guards whose steps were given a checked message
@@ -107,12 +121,12 @@ class UncheckedText:
     def __bool__(self) -> bool:
         return bool(self._sources) or any("open" in mark for mark in self._marks.values())
 
-    def replacements(self, *, is_aborted: bool) -> dict[str, Entry]:
-        """Return the entries that take the place of those which may hold it, the header too."""
+    def emptied_rows(self) -> dict[Row, Entry]:
+        """Return the rows that may hold it, in order, each with the entry that takes its place."""
         withheld = {key for _, key, body in self._rows if '"withheld":true' in body}
-        changed: dict[str, Entry] = {}
-        first = None
-        for position, key, body in self._rows:
+        changed = {}
+        for row in self._rows:
+            _, key, body = row
             call = _AFTER_A_CALL.split(key, 1)[0]
             if call.partition("/")[0] != ROOT or key == ROOT or key in self._screened:
                 continue
@@ -120,14 +134,19 @@ class UncheckedText:
             if is_sent or call in withheld or self._is_in_a_source(call):
                 entry = load(self._run_id, key, body)
                 if (blank := self._blanked(key, entry)) != entry:
-                    changed[key] = blank
-                    first = first or position
+                    changed[row] = blank
+        return changed
+
+    def replacements(self, *, is_aborted: bool) -> dict[str, Entry]:
+        """Return the entries that take the place of those which may hold it, the header too."""
+        rows = self.emptied_rows()
+        changed = {row.key: blank for row, blank in rows.items()}
         if is_aborted:
             changed |= self._without_work_so_far()
         header = self._new_header()
         is_whole = header == self._header
         # A fork needs all the entries before its point.
-        header["emptied"] = (first or self._rows[-1].position) if is_whole else 0
+        header["emptied"] = next(iter(rows), self._rows[-1]).position if is_whole else 0
         return changed | {HEADER: header}
 
     def _is_in_a_source(self, call: str) -> bool:

@@ -10,6 +10,8 @@ from ..kernel.call import IN_HOOK, Call
 from ..kernel.effects import decision
 from ..kernel.scope import Key
 from ..values.errors import InboxFullError, RunFinishedError
+from ..values.messages import Message
+from ..values.text import to_plain
 from ..values.usage import NOTHING_SPENT
 from .abort import controller_of
 from .memory.session import conversations_of
@@ -39,6 +41,7 @@ class Inbox:
         self.messages: list[Any] = []
         self.unread: set[int] = set()  # indexes into `messages`
         self.takers: dict[int, str] = {}
+        self.checked: dict[int, Any] = {}  # what screens have made of those that they changed
         self.repeats: list[Any] = []  # recorded messages that replayed code may send again
         self.position = 0  # of the latest message from a store
         self.readers: dict[Call, InboxReader] = {}  # the loops that have claimed it, while they run
@@ -81,6 +84,15 @@ class Inbox:
         if not self._closed:
             taken = (number for number, by in self.takers.items() if by == taker)
             self.assign([number for number in taken if number not in kept], None)
+
+    def keep_only_checked(self, flow: str) -> None:
+        """Replace the messages taken by the call with this key, or beneath it, as screened."""
+        for number in list(self.checked):
+            if f"{self.takers.get(number)}/".startswith(f"{flow}/"):
+                checked = self.checked.pop(number)
+                is_sendable = isinstance(checked, Message)
+                self.messages[number] = checked if is_sendable else to_plain(checked)
+                self.assign([number], self.takers[number])
 
     def close(self, call: Call) -> None:
         """Refuse further messages, and leave the unread ones in the run's result."""
@@ -165,7 +177,11 @@ class InboxReader:
         else:
             return []
         self._note_taken(numbers)
-        return await self._screened([inbox.messages[number] for number in numbers])
+        messages = await self._screened([inbox.messages[number] for number in numbers])
+        for number, message in zip(numbers, messages, strict=True):
+            if message is not inbox.messages[number]:
+                inbox.checked[number] = message
+        return messages
 
     def _note_taken(self, numbers: list[int]) -> None:
         if not self._taken:  # an attempt round the loop may fail after the loop has ended

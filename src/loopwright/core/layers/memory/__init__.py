@@ -24,7 +24,6 @@ In reading order:
 | `session.py` | a call's use of a memory: lock it, read it, write to it, unlock it |
 | `writer.py` | adding a call's turns to the log just once, however often a run is resumed |
 | `unchecked.py` | what may stay of the turns that were made beneath a guard |
-| `checkpoint.py` | a flow's conversations as JSON, for a resume that skips the work behind them |
 | `saved.py`, `legacy.py` | a memory as JSON, and what only earlier releases wrote |
 
 The words:

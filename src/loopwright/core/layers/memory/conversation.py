@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import takewhile
 from typing import Any
+from weakref import WeakValueDictionary
 
 from ...kernel.call import Call
 from ...kernel.scope import Key
@@ -27,6 +28,7 @@ from .session import CONVERSATIONS, Session, conversations_of, opener_of, outerm
 
 _SKIPPED: Key[tuple[SkippedTurns, ...]] = Key(())  # of the steps round a call
 _FIRST_USES: Key[_FirstUses | None] = Key(None)
+_NUMBERED: WeakValueDictionary[str, Speaker] = WeakValueDictionary()
 
 
 class Speaker:
@@ -34,6 +36,7 @@ class Speaker:
 
     name: str
     _serial: int  # tells it from other agents in this process
+    _made_in: int | None = None  # the id of the call whose code has made it, if one has
     _memory: Memory | None
 
 
@@ -44,7 +47,20 @@ def is_nameless(agent: object) -> bool:
 
 def numbered_name(agent: object) -> str | None:
     """Return the name of a nameless agent's conversation, if another has taken the plain name."""
-    return f"{agent.name} {agent._serial}" if isinstance(agent, Speaker) else None
+    if not isinstance(agent, Speaker):
+        return None
+    _NUMBERED[name := f"{agent.name} {agent._serial}"] = agent
+    return name
+
+
+def numbered_agent(name: str) -> Speaker | None:
+    """Return the agent with this `numbered_name`, unless that is gone."""
+    return _NUMBERED.get(name)
+
+
+def is_short_lived(agent: Speaker, flow: Call) -> bool:
+    """Say whether an agent was made by a step, and not by the code round this call."""
+    return agent._made_in is not None and all(agent._made_in != each.id for each in flow.lineage())
 
 
 def own_memory(agent: object) -> Memory | None:
