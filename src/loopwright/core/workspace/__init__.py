@@ -3,6 +3,7 @@
     settings.py   `Workspace`, which says which folder and how
     snapshots.py  our own git store: snapshots, and the differences and merges between them
     folder.py     a folder on a disk: taking its snapshot, and making it hold another
+    watch.py      sparing git the question whether a small folder has changed
     tree.py       the files as one line of work sees them
     forks.py      what attempts and branches do to them
     others.py     telling other people's edits from the steps', and keeping them

@@ -20,6 +20,7 @@ from .snapshots import (
     split,
     without_git_variables,
 )
+from .watch import Survey, Watch, folders_of
 
 MAX_FILES = 200_000
 MAX_BYTES = 1_000_000_000
@@ -50,6 +51,8 @@ class Folder:
         # Git compares whole seconds, so it can miss a second change within one. These files
         # were that new when they were looked at, and each has its exact time here.
         self._recent: dict[str, int] = {}
+        self._tree = ""  # of the index, if it has been written
+        self._watch = Watch(path, notes)
         self._usual = _usual_mode(notes)
         self._ignore([*_ALWAYS_IGNORED, *ignored])
 
@@ -84,41 +87,82 @@ class Folder:
         self._never = never
         self._ignore(map(rule_for, never))
         ignored, tracked = self._ask_the_users_repository()
-        self._ignore(map(rule_for, ignored))
+        self._ignore(map(rule_for, _lasting(ignored)))
+        watch = self._watch
         with self._store.scratch() as scratch:
             empty = scratch / "index"
             paths = set(self._new_files(empty))
-            ignored = split(self._git(*_IGNORED_PATHS, index=empty))
-        self._ignore(map(rule_for, _innermost(ignored)))
+            watch.files = set(paths)
+            survey = watch.survey()
+            if survey is None or watch.may_have_new_files(survey) or self._may_have_bare(survey):
+                ignored = _innermost(split(self._git(*_IGNORED_PATHS, index=empty)))
+                self._ignore(map(rule_for, _lasting(ignored)))
+                watch.pass_over(path for path in ignored if path.endswith("/"))
+                survey = survey or watch.survey()
         paths.update(path for path in tracked if self._is_file(path))
         paths -= self._forbidden(paths)
-        self._update(paths, gone=set(self.paths()) - paths)
-        return self._conclude(self._new_folders())
+        watch.files = set(self.paths()) if self._index.exists() else set()
+        self._update(paths, gone=watch.files - paths)
+        self._conclude(self._new_folders() if self._may_have_bare(survey) else ())
+        watch.note(survey)
+        return self.snapshot
 
     def add(self, paths: Iterable[str]) -> None:
         """Take these files into the snapshot, even if they are ignored."""
-        if lacking := list(filter(self._is_file, set(paths).difference(self.paths()))):
+        if lacking := list(filter(self._is_file, set(paths) - self._watch.files)):
             self._update(lacking, gone=())
             self._conclude(self._new_folders())
 
     def look(self) -> Snapshot:
-        """Take a snapshot. It costs little more than `git status`."""
+        """Take a snapshot. It costs little more than `git status`, and far less if small."""
         if not self.path.is_dir():
             raise self._store.failure("the folder has been removed")
-        changed = set(split(self._git("diff-files", "-z", "--name-only")))
-        recent, self._recent = self._recent, {}
-        missed = set()
-        for path, known in recent.items():
-            if path not in changed and self._note(path) and self._changed_at(path) != known:
-                missed.add(path)
+        survey = self._watch.survey()
+        if survey is None:
+            self._watch.note(None)
+            self._look_everywhere()
+        elif not (self._tree and self._watch.is_as_it_was(survey)):
+            self._look_into(survey)
+        return self.snapshot
+
+    def _look_everywhere(self) -> None:
+        changed = self._changed_files()
         new = self._new_entries()
         if any(not path.endswith("/") or os.listdir(self.path / path) for path in new):
             changed.update(self._new_files(self._index))
-            changed -= self._forbidden(changed)
-        if changed or missed:
-            self._update(changed | missed, gone=missed)
-            return self._conclude(self._new_folders() if new else self._emptied(changed))
-        return self._conclude(new, tree=self.snapshot.tree)
+        if self._take_in(changed):
+            new = self._new_folders() if new else self._emptied(changed)
+        self._conclude(new)
+
+    def _look_into(self, survey: Survey) -> None:
+        watch = self._watch
+        changed = watch.suspects(survey)
+        # If none is known to differ, one process can clear them all. Reading them takes two.
+        if changed and not any(map(watch.has_changed, changed)):
+            changed = self._changed_files()
+        if watch.may_have_new_files(survey):
+            changed.update(self._new_files(self._index))
+        has_changes = self._take_in(changed)
+        self._conclude(self._new_folders() if self._may_have_bare(survey) else ())
+        watch.note(survey, has_declined=not has_changes)
+
+    def _changed_files(self) -> set[str]:
+        return set(split(self._git("diff-files", "-z", "--name-only")))
+
+    def _take_in(self, changed: set[str]) -> bool:
+        """Read these files again, and those that git would miss. Say whether there were any."""
+        recent, self._recent = self._recent, {}
+        missed = {
+            path
+            for path, known in recent.items()
+            if self._note(path) and self._changed_at(path) != known
+        }
+        if paths := (changed - self._forbidden(changed)) | missed:
+            self._update(paths, gone=missed)
+        return bool(paths)
+
+    def _may_have_bare(self, survey: Survey | None) -> bool:
+        return survey is None or self._watch.may_have_empty_folders(survey)
 
     def _forbidden(self, paths: Iterable[str]) -> set[str]:
         """A `!` in a `.gitignore` outranks our own rules, but must not bring a store in."""
@@ -166,22 +210,27 @@ class Folder:
         # A path beneath what is now a link would be read through it.
         links = {folder for folder in folders if (self.path / folder).is_symlink()}
         present = [path for path in sizes if not links or links.isdisjoint(parents_of(path))]
-        if removed := {*gone, *paths}.difference(present).union(gone):
+        removed = {*gone, *paths}.difference(present).union(gone)
+        self._tree = ""
+        removing = ["--force-remove", *(f"./{path}" for path in removed), "--no-force-remove"]
+        if len(removed) > _MANY:  # for a command line
             self._git("update-index", "-z", "--force-remove", "--stdin", given=joined(removed))
+            removing = []
         packing = ("-c", "core.bigFileThreshold=1") if len(present) > _MANY else ()
-        adding = ("update-index", "-z", "--add", "--replace", "--stdin")
-        self._git(*packing, *adding, given=joined(sorted(present)))
+        adding = ("-z", "--add", "--replace", "--stdin")
+        self._git(*packing, "update-index", *removing, *adding, given=joined(sorted(present)))
+        self._watch.files -= removed
+        self._watch.files.update(present)
 
-    def _conclude(self, bare_folders: Iterable[str], tree: str = "") -> Snapshot:
+    def _conclude(self, bare_folders: Iterable[str]) -> None:
         """Make the snapshot. `bare_folders` are those that hold no file of the draft."""
         for path in [path for path in self._modes if path.endswith("/")]:
             self._note_folder(path[:-1])
         modes = dict(self._modes)
         for top in bare_folders:
             modes.update(self._empty_folders(top.rstrip("/")))
-        tree = tree or self._git("write-tree").decode().strip()
-        self.snapshot = self._store.snapshot(tree, modes)
-        return self.snapshot
+        self._tree = self._tree or self._git("write-tree").decode().strip()
+        self.snapshot = self._store.snapshot(self._tree, modes)
 
     def _empty_folders(self, folder: str) -> Iterator[tuple[str, int]]:
         with suppress(OSError):  # it has just gone, or is not ours to read
@@ -250,15 +299,22 @@ class Folder:
         is_top = (self.path / ".git").exists()
         if not is_top and ask("check-ignore", "-z", "--stdin"):  # all of it, so it is no project's
             return [], []
-        tracked = ask("ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
-        return _innermost(ask(*_IGNORED_PATHS)), tracked
+        listed = ask(*_IGNORED_PATHS, "--cached", "-t")  # a letter and a space before each
+        ignored = [each[2:] for each in listed if each[0] == "?"]
+        return _innermost(ignored), [each[2:] for each in listed if each[0] != "?"]
 
     # Putting snapshots back
 
     def fill(self, snapshot: Snapshot) -> None:
         """Make a new, empty folder hold a snapshot."""
         self._git("read-tree", "--reset", "-u", snapshot.tree)
-        self._set_modes(snapshot, self.paths())
+        self._set_modes(snapshot, ())
+        # Nobody else knows the folder yet, so all that is in it is the snapshot's.
+        survey = self._watch.survey()
+        self._watch.files = set(self.paths() if survey is None else survey.leaves)
+        self._watch.note(survey)
+        for path in self._watch.files:
+            self._note(path)
 
     def check_out(self, snapshot: Snapshot) -> None:
         """Make the folder hold a snapshot. Git refuses if a file changed after the last look."""
@@ -269,8 +325,15 @@ class Folder:
         for path in sorted(before.keys() - after.keys(), reverse=True):
             self._drop_mode(path)
         if self.snapshot.tree != snapshot.tree:
-            self._git("update-index", "-q", "--refresh")  # a change of mode must not look like one
+            if before:  # a change of mode must not look like one of content
+                self._git("update-index", "-q", "--refresh")
             self._git("read-tree", "-m", "-u", self.snapshot.tree, snapshot.tree)
+            for path, difference in self._store.differences(self.snapshot, snapshot).items():
+                if difference.is_removal:
+                    self._watch.files.discard(path)
+                else:
+                    self._watch.files.add(path)
+        self._watch.forget(changed)
         self._set_modes(snapshot, changed)
         # A rule that has just gone may have hidden files of the draft that has gone with it.
         has_new_rules = any(path.rpartition("/")[2] == ".gitignore" for path in changed)
@@ -322,12 +385,12 @@ class Folder:
         self._modes = dict(modes)
         for path in written:
             self._note(path)
+        self._tree = snapshot.tree
         self.snapshot = snapshot
 
     def disown_new_files(self) -> None:
         """Ignore from now on all that has appeared since the last look."""
-        modes = self._store.modes(self.snapshot)
-        empty = {f"{parent}/" for path in modes for parent in parents_of(path)}
+        empty = folders_of(self._store.modes(self.snapshot))
         self._ignore(rule_for(path) for path in self._new_entries() if path not in empty)
 
 
@@ -341,8 +404,13 @@ def rule_for(path: str) -> str:
 
 def _innermost(ignored: list[str]) -> list[str]:
     """Drop the folders that git lists only because all that is now in them is ignored."""
-    outer = {f"{parent}/" for path in ignored for parent in parents_of(path.rstrip("/"))}
-    return [path for path in ignored if path not in outer and "__pycache__/" not in path]
+    outer = folders_of(path.rstrip("/") for path in ignored)
+    return [path for path in ignored if path not in outer]
+
+
+def _lasting(ignored: list[str]) -> list[str]:
+    """Return those that need a rule of their own to stay ignored."""
+    return [path for path in ignored if "__pycache__/" not in path]
 
 
 def _is_within(path: str, tops: Collection[str]) -> bool:

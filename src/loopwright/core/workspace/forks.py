@@ -53,7 +53,7 @@ class FileFork:
     def _close(self) -> None:
         self.tree.close()
         if self.has_changes:  # it may lose, or clash
-            self.tree.record("a branch")
+            self.tree.keep("a branch")
 
     @property
     def has_changes(self) -> bool:

@@ -10,15 +10,16 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import time
 from base64 import b64encode
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache, partial
 from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import Lock
 from typing import NamedTuple
 
 from ..values.changes import FileChanges
@@ -31,8 +32,10 @@ END = "at the end of a call"
 AFTER_A_STEP = "after a step"
 _LONGEST_DIFF = 1_000_000
 _LARGEST_PACK = 10_000_000  # bytes
+_REMEMBERED = 8_000_000  # bytes of git's answers, beside the latest two
 _ABSENT = "000000"  # git's mode for the side of a difference that has no file
 _FOLDER = "040000"
+_COMPARE = ("diff-tree", "-r", "-t", "-z", "--raw")
 
 _CONFIG = """\
 [core]
@@ -91,6 +94,14 @@ class Difference(NamedTuple):
     old: str
     new: str
 
+    @property
+    def is_removal(self) -> bool:
+        return self.new_mode == _ABSENT
+
+    @property
+    def is_folder(self) -> bool:
+        return _FOLDER in (self.old_mode, self.new_mode)
+
 
 class LogLine(NamedTuple):
     at: float
@@ -124,6 +135,31 @@ def split(output: bytes) -> list[str]:
     return os.fsdecode(output).split("\0")[:-1]
 
 
+class _Answers:
+    """What git has lately said of objects. They never change, and each question is a process."""
+
+    def __init__(self) -> None:
+        self._answers: dict[tuple[str, ...], bytes] = {}
+        self._size = 0
+        self._lock = Lock()  # branches share a store
+
+    def get(self, question: tuple[str, ...]) -> bytes | None:
+        return self._answers.get(question)
+
+    def add(self, question: tuple[str, ...], answer: bytes) -> None:
+        with self._lock:
+            if question not in self._answers:
+                self._answers[question] = answer
+                self._size += _size_of(question, answer)
+            while self._size > _REMEMBERED and len(self._answers) > 2:
+                oldest = next(iter(self._answers))
+                self._size -= _size_of(oldest, self._answers.pop(oldest))
+
+
+def _size_of(question: tuple[str, ...], answer: bytes) -> int:
+    return sum(map(sys.getsizeof, (question, *question, answer)))
+
+
 class SnapshotStore:
     """The snapshots of the folder at `path`. They are in `home`, with a log of those to keep."""
 
@@ -142,8 +178,7 @@ class SnapshotStore:
         self._git = self.home / "git"
         self._log = self.home / "log"
         self._modes: dict[str, Modes] = {"": {}}
-        # One change is looked at several times, and each look would start git.
-        self._diff_tree = lru_cache(8)(partial(self.git, "diff-tree", "-r", "-z"))
+        self._answers = _Answers()
         self._environment = without_git_variables() | {
             "GIT_DIR": str(self._git),
             "GIT_CONFIG_GLOBAL": os.devnull,
@@ -222,17 +257,24 @@ class SnapshotStore:
 
     # Reading
 
+    def _ask(self, *question: str) -> bytes:
+        """Like `git`, for a question about objects."""
+        if (answer := self._answers.get(question)) is None:
+            answer = self.git(*question)
+            self._answers.add(question, answer)
+        return answer
+
     def has(self, snapshot: Snapshot) -> bool:
         """Say whether a snapshot can be listed. A pack may have brought only a part of it."""
         try:
-            self.git("ls-tree", "-r", "-d", snapshot.tree)
+            self._ask("ls-tree", "-r", "-d", snapshot.tree)
             self.modes(snapshot)
         except WorkspaceError:
             return False
         return True
 
     def paths(self, snapshot: Snapshot) -> list[str]:
-        return split(self.git("ls-tree", "-r", "-z", "--name-only", snapshot.tree))
+        return split(self._ask("ls-tree", "-r", "-z", "--name-only", snapshot.tree))
 
     def modes(self, snapshot: Snapshot) -> Modes:
         if snapshot.modes not in self._modes:
@@ -252,16 +294,20 @@ class SnapshotStore:
         return self.git("hash-object", "-w", "--stdin", given=content).decode().strip()
 
     def differences(self, old: Snapshot, new: Snapshot) -> dict[str, Difference]:
-        return dict(self._compare(old, new))
+        return {path: each for path, each in self._compare(old, new) if not each.is_folder}
 
-    def _compare(
-        self, old: Snapshot, new: Snapshot, *options: str
-    ) -> Iterator[tuple[str, Difference]]:
+    def _compare(self, old: Snapshot, new: Snapshot) -> Iterator[tuple[str, Difference]]:
+        """Yield the files and the folders that differ."""
         if old.tree == new.tree:
             return
-        fields = split(self._diff_tree(*options, old.tree, new.tree))
+        backwards = self._answers.get((*_COMPARE, new.tree, old.tree))  # as for a rollback
+        fields = split(backwards or self._ask(*_COMPARE, old.tree, new.tree))
         for line, path in zip(fields[::2], fields[1::2], strict=True):
-            yield path, Difference(*line[1:].split()[:4])
+            old_mode, new_mode, old_name, new_name, _ = line[1:].split()
+            if backwards:
+                yield path, Difference(new_mode, old_mode, new_name, old_name)
+            else:
+                yield path, Difference(old_mode, new_mode, old_name, new_name)
 
     def changed_paths(self, old: Snapshot, new: Snapshot) -> list[str]:
         """Return the files whose content or mode differs."""
@@ -272,10 +318,12 @@ class SnapshotStore:
         return _changed_keys(self.modes(old), self.modes(new)) | self.differences(old, new).keys()
 
     def changes(self, old: Snapshot, new: Snapshot) -> FileChanges:
-        files = tuple(self.changed_paths(old, new))
         diff = ""
-        if old.tree != new.tree:
-            diff = self.git("diff-tree", "-p", old.tree, new.tree).decode(errors="replace")
+        if old.tree != new.tree:  # one process gives the list of files too
+            listing, _, patch = self._ask(*_COMPARE, "-p", old.tree, new.tree).partition(b"\0\0")
+            self._answers.add((*_COMPARE, old.tree, new.tree), listing + b"\0")
+            diff = patch.decode(errors="replace")
+        files = tuple(self.changed_paths(old, new))
         if len(diff) > _LONGEST_DIFF:
             diff = diff[:_LONGEST_DIFF].rpartition("\n")[0] + "\n[The rest is cut.]\n"
         return FileChanges(files, diff, new.id, old.id)
@@ -345,7 +393,7 @@ class SnapshotStore:
             else:
                 merged[path] = both
         # One side has a file where the other has a folder.
-        files = {path for path, each in (theirs | ours).items() if each.new_mode != _ABSENT}
+        files = {path for path, each in (theirs | ours).items() if not each.is_removal}
         clashes |= files & {parent for path in files for parent in parents_of(path)}
         return merged, clashes
 
@@ -370,8 +418,8 @@ class SnapshotStore:
     def pack(self, old: Snapshot, new: Snapshot) -> bytes:
         """Return what a store needs to apply the changes from `old` to `new`."""
         names = {*old, *new} - {""}
-        for _, each in self._compare(old, new, "-t"):
-            if each.new_mode != _ABSENT:
+        for _, each in self._compare(old, new):
+            if not each.is_removal:
                 names.add(each.new)
             if each.old_mode == _FOLDER:
                 names.add(each.old)

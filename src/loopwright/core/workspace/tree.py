@@ -211,8 +211,12 @@ class WorkingTree:
         """Return the changes so far, and keep their snapshot."""
         with self._working():
             changes = self.changes()
-            self.project.store.keep(self.draft, why)
+            self.keep(why)
             return changes
+
+    def keep(self, why: str) -> None:
+        with self._working():
+            self.project.store.keep(self.draft, why)
 
     def broken_protection(self) -> list[str]:
         """Return the protected paths that the draft has changed."""
