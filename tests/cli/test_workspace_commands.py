@@ -11,7 +11,7 @@ from tests.support.folders import make, texts
 FIXER = """
 from loopwright import CycleFlow, SequentialFlow, ask
 from loopwright.workspace import passes
-from tests.support.folders import coder, four_tests, here, make, writes
+from tests.support.folders import coder, four_tests, four_tidy_tests, here, make, writes
 
 async def confirm(message):
     return await ask("Go on?")
@@ -25,6 +25,7 @@ def step(message):
     make(here(), {"code": str(int((here() / "code").read_text()) + 1)})
 
 counts = CycleFlow([step], observer=four_tests, cycles=2, name="counts")
+once = CycleFlow([step], observer=four_tidy_tests, cycles=1, name="once")
 """
 
 
@@ -120,9 +121,9 @@ def test_a_worker_goes_on_in_the_folder(command, repo):
 def test_a_tuning_scores_files_and_leaves_the_folder(command, repo, folder):
     make(folder, {"rows.csv": "task\n" + "".join(f"Mend bug {n}\n" for n in range(10))})
     rows = ["--rows", "rows.csv", "--message", "task", "--workspace", "repo"]
-    make(repo, {"code": "1"})
+    make(repo, {"code": "2"})
     tuned = command(
-        "tune", "fixer.py:counts", *rows, "--scorer", "fixer.py:tests", "--try", "cycles=3"
+        "tune", "fixer.py:once", *rows, "--scorer", "fixer.py:tests", "--try", "cycles=2"
     )
-    assert "cycles=3" in tuned.out.replace(" ", ""), tuned.err
-    assert texts(repo) == {"code": "1"}
+    assert "cycles=2" in tuned.out.replace(" ", ""), tuned.err
+    assert texts(repo) == {"code": "2"}

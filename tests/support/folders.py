@@ -5,7 +5,7 @@ import stat
 import subprocess
 from pathlib import Path
 
-from loopwright import Verdict, as_agent, current_call
+from loopwright import Fallback, SequentialFlow, Verdict, as_agent, current_call
 
 
 def make(folder, files):
@@ -19,20 +19,24 @@ def make(folder, files):
 
 def texts(folder):
     """Return each file's text by its path, leaving out `.git`."""
-    paths = (path for path in Path(folder).rglob("*") if path.is_file())
-    named = {path.relative_to(folder).as_posix(): path for path in paths}
-    return {name: path.read_text() for name, path in named.items() if ".git/" not in name}
+    found = {}
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if name != ".git"]
+        for path in filter(os.path.isfile, (f"{parent}/{name}" for name in files)):
+            with open(path) as file:
+                found[path.removeprefix(f"{folder}/")] = file.read()
+    return found
 
 
 def everything(folder):
     """Return the mode and the bytes of all that is in a folder, `.git` too."""
     found = {}
     for parent, folders, files in os.walk(folder):
-        for path in (Path(parent, name) for name in [*folders, *files]):
-            mode = path.lstat().st_mode
+        for path in (f"{parent}/{name}" for name in [*folders, *files]):
+            mode = os.lstat(path).st_mode
             content = os.readlink(path) if stat.S_ISLNK(mode) else None
-            content = path.read_bytes() if stat.S_ISREG(mode) else content
-            found[str(path.relative_to(folder))] = oct(mode), content
+            content = Path(path).read_bytes() if stat.S_ISREG(mode) else content
+            found[path.removeprefix(f"{folder}/")] = oct(mode), content
     return found
 
 
@@ -44,13 +48,16 @@ def git(folder, *arguments):
         "user.name=test",
         "-c",
         "user.email=test@example.com",
+        "-c",
+        "maintenance.auto=false",
     ]
     command = ["git", *settings, *arguments]
     return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
 
 
 def commit_all(folder):
-    git(folder, "init", "-q")
+    git(folder, "init", "-q", "--template=")
+    make(folder, {".git/hooks/pre-push": "mine", ".git/info/exclude": ""})
     git(folder, "add", "-A")
     git(folder, "commit", "-q", "-m", "Begin")
     return folder
@@ -83,7 +90,18 @@ def coder(*numbers):
     return code
 
 
-def four_tests(draft):
+def four_tidy_tests(draft):
     passing = int((here() / "code").read_text())
-    (here() / "judge.cache").write_text("no part of a draft")
     return Verdict(passing == 4, f"{passing} of 4", passing)
+
+
+def four_tests(draft):
+    """Like `four_tidy_tests`, but it leaves a file behind, as most test runners do."""
+    verdict = four_tidy_tests(draft)
+    (here() / "judge.cache").write_text("no part of a draft")
+    return verdict
+
+
+def undone(step):
+    """Return a flow that runs a step in an attempt that then fails."""
+    return Fallback([SequentialFlow([step, writes({}, "fails", OSError())]), lambda _: "other"])

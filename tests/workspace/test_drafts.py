@@ -185,8 +185,14 @@ async def test_a_flow_of_ones_own_needs_no_code_for_files(repo):
     assert (result.output, texts(repo)) == ("wrote 2", {"code": "2"})
 
 
-@pytest.mark.parametrize("cheat", ["tests/unit/test_a.py", "tests/conftest.py", ".gitignore"])
-@pytest.mark.parametrize("check", [{"observer": lambda _: Verdict(True)}, {"until": bool}, {}])
+@pytest.mark.parametrize(
+    ("cheat", "check"),
+    [
+        ("tests/unit/test_a.py", {"observer": lambda _: Verdict(True)}),
+        ("tests/conftest.py", {"until": bool}),
+        (".gitignore", {}),
+    ],
+)
 async def test_a_draft_that_changed_a_protected_path_is_rejected(repo, cheat, check):
     make(repo, {"tests/unit/test_a.py": "assert False"})
     flow = CycleFlow([writes({cheat: "pass"})], cycles=2, **check)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 from itertools import count
@@ -47,13 +48,20 @@ def killer():
             process.kill()
 
 
-class Project:
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
     """A user's repository, with work that is staged, unstaged, untracked and ignored."""
+    folder = tmp_path_factory.mktemp("template")
+    commit_all(make(folder, {"shared/a": "1\n", "b": "", ".gitignore": "*.log"}))
+    git(make(folder, {"b": "staged"}), "add", "b")
+    return make(folder, {"b": "unstaged", "untracked": "mine", "ignored.log": "mine"})
 
-    def __init__(self, folder):
-        self.folder = commit_all(make(folder, {"shared/a": "1\n", "b": "", ".gitignore": "*.log"}))
-        git(make(folder, {"b": "staged"}), "add", "b")
-        make(folder, {"b": "unstaged", "untracked": "mine", "ignored.log": "mine"})
+
+class Project:
+    """A copy of that, and what must stay as it is there."""
+
+    def __init__(self, template, folder):
+        self.folder = shutil.copytree(template, folder)
         self._start = draft_in(folder)
         self._rest = self._all_but_the_work()
 
@@ -74,19 +82,21 @@ class Project:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-async def test_the_folder_is_the_reported_draft_with_or_without_a_resume(tmp_path, seed, killer):
+async def test_the_folder_is_the_reported_draft_with_or_without_a_resume(
+    tmp_path, template, seed, killer
+):
     random = Random(seed)
     paths = []
 
     async def note():
         paths.append(current_call().path)
 
-    plain = Project(tmp_path / "plain")
+    plain = Project(template, tmp_path / "plain")
     usual = await Nesting(seed, note).flow.call("go", workspace=plain.folder)
     expected = plain.check(usual)
     flow = Nesting(seed, note).flow
 
-    aborted = Project(tmp_path / "aborted")
+    aborted = Project(template, tmp_path / "aborted")
     steps = count()
     last = random.randrange(len(paths))
 
@@ -99,7 +109,7 @@ async def test_the_folder_is_the_reported_draft_with_or_without_a_resume(tmp_pat
         aborted.check(await run.result())
 
     async with SQLiteStore(tmp_path / "runs.db") as store:
-        poor = Project(tmp_path / "poor")
+        poor = Project(template, tmp_path / "poor")
         options = {"store": store, "run_id": "poor", "workspace": poor.folder}
         budget = Budget(requests=random.randint(1, usual.usage.requests))
         try:
@@ -108,7 +118,7 @@ async def test_the_folder_is_the_reported_draft_with_or_without_a_resume(tmp_pat
             poor.check(partial_result(error))
         assert poor.check(await flow.call("go", budget=Budget(requests=999), **options)) == expected
 
-        paused = Project(tmp_path / "paused")
+        paused = Project(template, tmp_path / "paused")
         askers = random.choices([path for path in paths if "race" not in path], k=2)
 
         async def question():
@@ -132,15 +142,15 @@ async def test_the_folder_is_the_reported_draft_with_or_without_a_resume(tmp_pat
         print(json.dumps(order), file=killer.stdin, flush=True)
         return int(await anyio.to_thread.run_sync(killer.stdout.readline))
 
-    killed = Project(tmp_path / "killed")
+    killed = Project(template, tmp_path / "killed")
     assert await kill(killed) == -signal.SIGKILL
     assert await kill(killed) in (0, -signal.SIGKILL)
     async with SQLiteStore(tmp_path / "killed.db") as store:
         result = await flow.call("go", workspace=killed.folder, store=store, run_id="job")
     assert killed.check(result) == expected
 
-    ended = Project(tmp_path / "ended")
-    await kill(ended, earliest=20)  # once its workspace is open
+    ended = Project(template, tmp_path / "ended")
+    await kill(ended, earliest=12)  # once its workspace is open
     async with SQLiteStore(tmp_path / "ended.db") as store:
         await store.abort("job")
         result = await read_result("job", store=store)
@@ -150,9 +160,9 @@ async def test_the_folder_is_the_reported_draft_with_or_without_a_resume(tmp_pat
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-async def test_a_persons_edits_stay_or_are_named_as_displaced(tmp_path, seed):
+async def test_a_persons_edits_stay_or_are_named_as_displaced(tmp_path, template, seed):
     random = Random(seed)
-    project = Project(tmp_path / "repo")
+    project = Project(template, tmp_path / "repo")
     certain = {}
     doubtful = {}
     last = random.randrange(30)

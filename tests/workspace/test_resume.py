@@ -22,6 +22,7 @@ from loopwright import (
     read_result,
 )
 from loopwright.core.journal import loop_checkpoints
+from loopwright.core.workspace.snapshots import SnapshotStore
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
 from loopwright.workspace import file_tools, passes, shell_tool
@@ -237,8 +238,9 @@ async def test_after_a_kill_the_command_has_ended_and_only_later_edits_are_a_per
         finally:
             process.kill()
     with monkeypatch.context() as patch:
-        patch.setattr("loopwright.core.workspace.kills._AFTER_LAST_BEAT", 1.1)
-        await anyio.sleep(1.2)
+        patch.setattr("loopwright.core.workspace.kills._AFTER_LAST_BEAT", 0)
+        os.utime(SnapshotStore(repo).kill_note, (0, (repo / "half").stat().st_ctime + 0.001))
+        await anyio.sleep(0.02)  # for the disk's clock to move on
         make(repo, {"notes": "mine"})
         with pytest.raises(WorkspaceError, match="Someone has changed 'notes' in"):
             await passes("true").resume("job", store=store, workspace=repo)

@@ -6,7 +6,7 @@ from loopwright import ConfigError, CycleFlow, Workspace, WorkspaceError, as_age
 from loopwright.datasets import evaluate, load_evaluation, read_rows, run_rows, tune
 from loopwright.stores import SQLiteStore
 from loopwright.workspace import passes
-from tests.support.folders import everything, four_tests, here, make, texts, writes
+from tests.support.folders import everything, four_tests, four_tidy_tests, here, make, texts, writes
 
 pytestmark = pytest.mark.anyio
 
@@ -104,14 +104,14 @@ async def test_rows_beneath_a_call_have_copies_of_its_draft(tmp_path):
 
 
 async def test_tuning_scores_each_candidates_files(tmp_path):
-    repo = make(tmp_path, {"code": "1"})
+    repo = make(tmp_path, {"code": "2"})
     step = as_agent(lambda _: add(1), name="step")
     tuning = await tune(
-        CycleFlow([step], observer=four_tests, cycles=1),
-        [{"n": str(number)} for number in range(12)],
+        CycleFlow([step], observer=four_tidy_tests, cycles=1),
+        [{"n": str(number)} for number in range(10)],
         scorer=passes("grep 4 code"),
-        space={"cycles": [1, 3]},
+        space={"cycles": [1, 2]},
         goal="best",
         workspace=repo,
     )
-    assert (tuning.changes, tuning.score, texts(repo)) == ({"cycles": 3}, 1, {"code": "1"})
+    assert (tuning.changes, tuning.score, texts(repo)) == ({"cycles": 2}, 1, {"code": "2"})

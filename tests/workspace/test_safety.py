@@ -15,13 +15,13 @@ from loopwright import (
     Cache,
     ConfigError,
     CycleFlow,
-    Fallback,
     Race,
     SequentialFlow,
     Workspace,
     WorkspaceError,
     as_agent,
 )
+from loopwright.core.workspace import watch
 from loopwright.stores import SQLiteStore
 from loopwright.temporal import Fleet
 from tests.support.folders import (
@@ -33,6 +33,7 @@ from tests.support.folders import (
     here,
     make,
     texts,
+    undone,
     writes,
 )
 from tests.support.fork_server import PYTHON
@@ -45,9 +46,11 @@ def repo(tmp_path):
     return make(tmp_path / "repo", {"code": "0"})
 
 
-def undone(step):
-    """Return a flow that runs a step in an attempt that then fails."""
-    return Fallback([SequentialFlow([step, writes({}, "fails", OSError())]), lambda _: "other"])
+@pytest.fixture(params=["small", "large"])
+def any_size(request, monkeypatch):
+    """A large folder is left to git alone."""
+    if request.param == "large":
+        monkeypatch.setattr(watch, "_MOST_ENTRIES", 0)
 
 
 @pytest.fixture
@@ -79,7 +82,7 @@ def without_git(found):
     return {name: each for name, each in found.items() if ".git" not in name.split("/")}
 
 
-def test_a_rollback_restores_every_byte_and_leaves_the_repository_alone(awkward):
+def test_a_rollback_restores_every_byte_and_leaves_the_repository_alone(awkward, any_size):
     before = everything(awkward)
 
     def wreck(message):
@@ -94,7 +97,7 @@ def test_a_rollback_restores_every_byte_and_leaves_the_repository_alone(awkward)
     assert everything(awkward) == before
 
 
-def test_a_copy_has_every_byte_and_so_has_what_comes_back_from_it(awkward):
+def test_a_copy_has_every_byte_and_so_has_what_comes_back_from_it(awkward, any_size):
     seen = []
 
     def change(message):
@@ -112,7 +115,7 @@ def test_a_copy_has_every_byte_and_so_has_what_comes_back_from_it(awkward):
     assert len(result.changes.files) == 5
 
 
-def test_an_edit_within_the_same_second_is_seen(repo):
+def test_an_edit_within_the_same_second_is_seen(repo, any_size):
     def same_size_and_time(message):
         before = (here() / "code").stat()
         make(here(), {"code": "1"})
@@ -122,7 +125,7 @@ def test_an_edit_within_the_same_second_is_seen(repo):
     assert as_agent(same_size_and_time).call_sync("", workspace=repo).changes.files == ("code",)
 
 
-def test_ignored_files_are_no_draft_even_if_a_draft_removes_the_rule(tmp_path):
+def test_ignored_files_are_no_draft_even_if_a_draft_removes_the_rule(tmp_path, any_size):
     repo = commit_all(make(tmp_path / "repo", {".gitignore": "*.log\n", "code": "0"}))
     make(repo, {".git/info/exclude": "notes", "app/notes": "mine", "app/.gitignore": ".env"})
     make(repo, {"app/.env": "hush", "app/logs/a.log": ""})
@@ -159,7 +162,7 @@ def test_a_link_that_replaces_a_folder_is_part_of_the_draft(repo):
     assert (result.changes.files, os.readlink(repo / "old")) == (("old", "old/file"), "new")
 
 
-def test_a_rollback_takes_away_what_the_drafts_own_rule_had_hidden(repo):
+def test_a_rollback_takes_away_what_the_drafts_own_rule_had_hidden(repo, any_size):
     builds = writes({".gitignore": "build/", "build/out": "made"})
     assert not undone(builds).call_sync("", workspace=repo).changes.files
     assert texts(repo) == {"code": "0"}
@@ -272,8 +275,7 @@ exec {shutil.which("git")} "$@"
 
 PAST_THE_LIMIT = """
 import os, resource, sys
-from tests.support.folders import here, make
-from tests.workspace.test_safety import undone
+from tests.support.folders import here, make, undone
 
 def fill(message):
     make(here(), {"code": os.urandom(50_000).hex()})

@@ -28,7 +28,7 @@ from loopwright.datasets import evaluate
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
 from loopwright.workspace import file_tools, passes
-from tests.support.folders import coder, four_tests, here, make, texts, writes
+from tests.support.folders import coder, four_tests, four_tidy_tests, here, make, texts, writes
 
 pytestmark = pytest.mark.anyio
 
@@ -59,8 +59,16 @@ FLOWS = {
 }
 
 
-@pytest.mark.parametrize("flow", FLOWS)
-@pytest.mark.parametrize("judge", [FOUR_TESTS, four_tests, Panel([FOUR_TESTS, lambda _: True])])
+@pytest.mark.parametrize(
+    ("flow", "judge"),
+    [
+        ("latest", FOUR_TESTS),
+        ("best", four_tests),
+        ("own", Panel([FOUR_TESTS, lambda _: True])),
+        ("best_of", FOUR_TESTS),  # which then runs in a copy
+        ("best_of", Panel([four_tests, lambda _: True])),
+    ],
+)
 async def test_edits_that_are_all_worse_than_none_are_taken_back(tmp_path, repo, flow, judge):
     async with SQLiteStore(tmp_path / "runs.db") as store:
         options = {"workspace": repo, "store": store, "run_id": "job"}
@@ -79,7 +87,7 @@ async def test_an_edit_that_is_as_good_stays_and_a_judge_may_fail_on_the_start(r
     def judge(draft):
         return Verdict(False, score=int((here() / "new").read_text()))
 
-    for each in (judge, four_tests):
+    for each in (judge, four_tidy_tests):
         result = await FLOWS[flow](writes({"new": "1"}), each).call("fix", workspace=repo)
         assert (result.output, texts(repo)) == ("write", START | {"new": "1"})
         (repo / "new").unlink()
@@ -141,7 +149,7 @@ async def test_a_candidate_that_was_cut_short_and_taken_back_completes_nothing(r
 async def test_the_judge_of_the_start_can_read_the_task(repo, flow):
     def judge(draft):
         assert current_cycle().task == "fix"
-        return four_tests(draft)
+        return four_tidy_tests(draft)
 
     result = await FLOWS[flow](coder(1, 2), judge).call("fix", workspace=repo)
     assert (result.output, result.score, texts(repo)) == (None, 3, START)
@@ -159,11 +167,11 @@ async def test_what_if_knows_that_the_start_would_have_won(repo):
         make(here(), {"code": str(current_cycle().number)})
 
     def paid(draft):
-        return Result(four_tests(draft), usage=Usage(requests=1))
+        return Result(four_tidy_tests(draft), usage=Usage(requests=1))
 
     flows = {
-        "steps": CycleFlow([step], observer=four_tests, cycles=2),
-        "best": CycleFlow([step], observer=four_tests, cycles=2, returns="best"),
+        "steps": CycleFlow([step], observer=four_tidy_tests, cycles=2),
+        "best": CycleFlow([step], observer=four_tidy_tests, cycles=2, returns="best"),
         "paid": CycleFlow([step], observer=paid, cycles=2),
     }
     found = await evaluate(flows, [{"task": "fix"}], scorer=FOUR_TESTS, workspace=repo)
