@@ -33,7 +33,7 @@ def test_steps_that_change_nothing_start_no_git(repo, monkeypatch):
 
 
 def test_a_write_in_the_same_tick_of_the_disks_clock_is_seen(tmp_path, repo, monkeypatch):
-    def with_a_stopped_clock(self, path, notes, usual=watch.Watch.__init__):
+    def with_a_stopped_clock(self, path, clock, usual=watch.Watch.__init__):
         usual(self, path, tmp_path)
 
     def without_times(found):

@@ -52,7 +52,7 @@ class Folder:
         # were that new when they were looked at, and each has its exact time here.
         self._recent: dict[str, int] = {}
         self._tree = ""  # of the index, if it has been written
-        self._watch = Watch(path, notes)
+        self._watch = Watch(path, clock=self._rules)
         self._usual = _usual_mode(notes)
         self._ignore([*_ALWAYS_IGNORED, *ignored])
 

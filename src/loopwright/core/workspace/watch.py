@@ -59,10 +59,10 @@ class Watch:
         files: The paths in the index.
     """
 
-    def __init__(self, path: Path, notes: Path) -> None:
+    def __init__(self, path: Path, clock: Path) -> None:
         self.files: set[str] = set()
         self._path = path
-        self._clock = notes
+        self._clock = clock  # any file of ours
         self._modes: dict[str, int] | None = None
         self._read: dict[str, Status] = {}  # the files, as they were when git last read them
         self._rules: dict[str, Status | None] = {}  # each `.gitignore`
@@ -115,7 +115,7 @@ class Watch:
 
         A disk's clock moves in ticks, and two writes in one tick leave the same status. So this
         waits for the next tick, which is a few milliseconds away. The clock is read by touching a
-        folder of ours. That says nothing of another disk, where a file must be seconds old.
+        file of ours. That says nothing of another disk, where a file must be seconds old.
         """
         wanted = files.keys() - self._declined.keys()  # a log may be written in every tick
         newest = max((files[path].st_ctime_ns for path in wanted), default=0)
