@@ -105,6 +105,12 @@ async def test_by_default_a_signal_that_is_meant_ends_the_loop():
         "It wasn't ready before, and now it is. Done.",
         "<think>Does it need a date? No, it has one.</think>\n\ndone",
         "Done. I see no inconsistencies.",
+        "The previous attempt was too stiff, but the new wording sings. Done.",
+        "Done. It has only the steps that matter, and it is still friendly.",
+        "Done. The timetable gives both platforms.",
+        "It shows well why the naive sort fails. Done.",
+        "Done. It's brief, but it covers the ground.",
+        "Clear.\n\nOptional ideas:\n- Add a map.\n- Cut the pun.\n\nDone.",
     ]
     assert [reply for reply in replies if not await ends(reply)] == []
 
@@ -134,6 +140,13 @@ async def test_by_default_a_signal_that_is_not_meant_is_feedback():
         "<think>It reads well. Done.</think>\n\nA good title would help.",
         "DONE. The second figure is unsupported.",
         "DONE. I cannot accept the omission.",
+        "DONE. It doesn't cover refunds.",
+        "Done. Nice map, but the legend isn't clear.",
+        "Done. The typo was not fixed.",
+        "Done. Optional: add a map. The price is wrong.",
+        "With a better title, it's done.",
+        "When the sums agree I will write:\nDone",
+        "Verdict: done\n\nIt is clear, concise and good. You must remove the password.",
     ]
     assert [reply for reply in replies if await ends(reply)] == []
 
@@ -146,6 +159,13 @@ async def test_by_default_a_signal_that_is_not_meant_is_feedback():
         ("APPROVED", "Approved with minor changes.", False),
         ("APPROVED", "It cannot be approved.", False),
         ("APPROVED", "Unapproved", False),
+        ("APPROVED", "The log is too chatty.\n\n## Verdict\n**APPROVED**", True),
+        ("APPROVED", "The log is too chatty. APPROVED", False),
+        ("LGTM", "LGTM. It retries when the socket is broken.", True),
+        ("LGTM", "Clean, correct and well tested. One name is vague.\nLGTM", True),
+        ("LGTM", "Clean. It leaks a socket.\nLGTM", False),
+        ("ACCEPT", "I am glad to accept this manuscript.", True),
+        ("TERMINATE", "The report was saved TERMINATE", True),
         ("no changes needed", "I read it twice: No changes needed.", True),
         ("<ok/>", "Fine. <OK/>", True),
         ("通过", "审核通过。", True),
@@ -156,7 +176,17 @@ async def test_the_default_rule_holds_for_any_signal(signal, reply, expected):
     assert await ends(reply, break_signals=[signal]) == expected
 
 
-@pytest.mark.parametrize("reply", ["Well done!", "Stop! That number came from nowhere."])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Well done!",
+        "Stop! That number came from nowhere.",
+        "Merge the two lists and it's done.",
+        "The verse doesn't scan. Done.",
+        "The map is done. The legend comes from another city.",
+        "It is a long way from DONE.",
+    ],
+)
 async def test_a_doubtful_reply_is_feedback_and_warns_without_being_quoted(reply):
     with pytest.warns(LoopwrightWarning, match="taken as feedback") as caught:
         assert not await ends(reply)

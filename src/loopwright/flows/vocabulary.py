@@ -1,0 +1,177 @@
+"""The words by which `phrases.py` reads a reply, as patterns over text in lower case.
+
+They are English, with the commonest words of a few other languages.
+"""
+
+from __future__ import annotations
+
+
+def _any(words: str, unspaced: str = "") -> str:
+    """Return a pattern for any of these whole words. An underscore stands for a space.
+
+    `unspaced` has those of Chinese and Japanese, which match inside a run of letters too.
+    """
+    whole = "|".join(words.split()).replace("_", " ")
+    return "(?:" + "|".join([rf"\b(?:{whole})\b", *unspaced.split()]) + ")"
+
+
+# These may stand between a verb and the signal: "it is now finally done".
+FILLER = _any(
+    r"now all already (?!on)\w+ly hereby indeed also therefore thus hence just overall yes yep "
+    r"ok(?:ay)? good great perfect excellent nice job work an? clear solid strong easy x ^\d+ 100"
+)
+# These state or propose the signal: "we're done", "time to stop".
+STATES = _any(
+    r"is are am \w+'(?:s|re|m) looks? seems? feels? (?:has|have)_been c'est ist sind est[áa]? è "
+    r"(?:consider|call|declare|mark|deem|give|rate|grade)(?:ing|ed)?(?:_\w+){0,3} say earns? gets "
+    r"deserves recommend vote we i it this that everything (?:we|you|i|loop|cycle)_(?:can|may) "
+    r"(?:we|i)(?:'ll|'d|_will|_would|_should) let's let_us "
+    r"(?:time|safe|fine|ok|okay|good|ready|free|happy|glad|pleased|enough|inclined|vote|is)_to"
+)
+# These may follow it in its clause: "done here", "approved for release".
+LINK = _any(
+    r"here now needed and_dusted there then already indeed overall again thanks? as "
+    r"at_(?:this|last) for after without in_my on_(?:all|every|my) i_think great good nice 了 です "
+    r"(?:to|by|from|for)_m[ey] with_(?:no|this) (?:this|it|\w+ing)(?=$|_here|_now) "
+    r"(?:with_)?(?:this|the|your)_(?:\w+_)?(?:one|draft|version|revision|loop|cycle|work|answer"
+    r"|result|paper|manuscript|submission|translation|solution|changes?|patch|pr|task)"
+)
+# These name less than the whole work.
+PART = _any(
+    r"intro(?:duction)? opening title heading headline body middle ending section paragraph "
+    r"chapter step part item line outline half first second rest review(?:ing)? reading tone "
+    r"style grammar spelling format(?:ting)? structure"
+)
+VERDICT = _any(
+    r"verdict status result answer decision assessment evaluation judge?ment outcome overall "
+    r"final grade signal action response reply recommendation conclusion rating state critic say "
+    r"next code_review therefore thus hence"
+)
+# These make the signal a thing that is spoken of: "short of APPROVED".
+GOVERNS = _any(
+    r"an? the my of for to from on off or than with be being was were get it may might could will "
+    r"must should say reply write against about towards?"
+)
+NOT = _any(
+    r"not no never cannot \w+n't hardly nicht keine? pas non n[ãa]o niet nie не нет",
+    "[不没未] まだ ません",
+)
+NEARLY = _any(
+    r"almost nearly half(?:way)? part(?:ial)?ly mostly barely far_from nowhere close_to nothing "
+    r"neither nor doubt wish unsure too_\w+_to premature"
+)
+HEDGE = _any(
+    r"hope\w* claim\w* says said thinks you_think maybe perhaps provisional\w* conditional\w* "
+    r"tentative\w* rather_than tempt\w+ refuse unable withh\w+ retract\w* previously some only "
+    r"for_now would_(?:be|have) (?:will|\w+'ll)_be"
+)
+WELL = _any(r"well nicely \w+fully poorly badly")
+CONDITION = _any(
+    r"(?:if|when(?:ever)?)(?!_ready|_you(?:'re_ready|_like|_want|_wish)) once(?!_again) until "
+    r"unless provided assuming pending subject_to contingent on_(?:the_|one_)?condition "
+    r"as_(?:soon|long)_as "
+    r"after(?!_(?:\w+_){0,2}(?:review\w*|\w*reading|checking|consideration|latest)) afterwards "
+    r"whether wenn sobald dann si cuando quand если"
+)
+
+# The words from here on are sought in the rest of a reply, and not in the signal's clause.
+REPAIR = _any("fix correct(?=_th|_it|_your) remove delete replace resolve address rewrite redo")
+CHANGE = _any(
+    r"add cut drop revise rework change shorten tighten expand trim clarify explain include cite "
+    r"improve make use(?!_of) avoid move reduce simplify check_(?:the|your) update mention "
+    r"provide give try start rethink reconsider ensure split put write rename handle go_back "
+    r"finish swap keep_(?:going|working) continue polish convert translate restore define "
+    r"describe resubmit"
+)
+CHANGE = f"(?:{CHANGE}|{REPAIR})"
+OPENER = _any(r"please just now first next then also but \d+")
+# These open advice, as the words of `CHANGE` do.
+ADVISE = _any(
+    r"don't do_not watch beware be_careful warn list cover discuss show highlight keep log catch "
+    r"(?:double.)?check(?!_fail) proofread"
+)
+REASON = _any("but because since as which it this there the_(?:wrong|incorrect|broken)")
+WRONG = _any(
+    r"wrong incorrect inaccurate false untrue invented fabricated misleading broken unacceptable "
+    r"reject(?:ed|s)?(?!_with) fail(?:s|ed|ing)? contradicts? mistakes? bugs? "
+    r"errors?(?!_handl|_messages?|_paths?|_cases?)"
+)
+FLAWED = _any(
+    r"missing absent unclear confusing weak vague bad poor incomplete worse flawed unsupported "
+    r"unverified untested inconsistent ambiguous awkward invalid(?!_input) unsafe outdated "
+    r"off(?!_by_one) too_\w+ problems? issues? typos? flaws? faults? concerns? gaps? omissions? "
+    r"blockers? inconsistenc\w+ inaccurac\w+ discrepanc\w+ weakness\w* vulnerab\w+ hallucinat\w+"
+)
+FAULT = f"(?:{WRONG}|{FLAWED})"
+# These are negative, and yet no objection by themselves.
+SOUR = _any(r"\w+n't not never ha(?:s|ve)_no ^only hmm actually repeats \w+error")
+HAS = _any(r"is are \w+'s has have contains remains? seems see found still")
+COUNT = _any(r"\d+ one two three several some major critical")
+FAILS = _any(
+    r"fails crashes breaks_(?:on|when|the_\w+$) leaks hangs lacks omits ignores misses forgot "
+    r"contradicts exceeds_the"
+)
+# These are an all-clear after "no".
+EDITS = _any(
+    r"chang(?:es?|ing) edits? revisions? fix(?:es)? corrections? improve\w+ objections? notes? "
+    r"comments? feedback suggestions? complaints? more further else needs? needed required hurt "
+    r"matter detract"
+)
+NONE = _any("nothing none zero without free_of")
+ALL_CLEAR = _any(
+    r"nothing_(?:to|i|that|left) found_none wouldn't_\w+_anything keine pas_de no_hay",
+    "无需 没有问题 ありません",
+)
+EARLIER = _any(
+    r"(?:earlier|previous|prior|last|first|original|old)_(?:draft|version|attempt|round|one|time) "
+    r"previously originally initially used_to i_(?:was|had)"
+)
+MENDED = _any("fixe[sd] addresse[sd] resolve[sd] correct(?:s|ed) removed gone handled applied")
+DEMAND = _any(
+    r"needs?(?=_\w)(?!_to_(?:check|verify|know)) must(?!_be) (?:ha(?:s|ve)_to|requires)(?=_\w) "
+    r"(?:could|can|would)_you "
+    r"should(?=_\w)(?!_(?:work|do|help|\w+_(?:fine|good|ready|enough|safe|proud))) bitte veuillez "
+    r"por_favor",
+    "请 ください",
+)
+# These object so plainly that no praise outweighs them.
+BLOCKS = _any(
+    r"you_(?:must|need|have_to) must_be_\w+ed needs_(?:more_)?(?:work|revision|fixing|changes) "
+    r"(?:changes|revisions?)_(?:are_)?(?:requested|required|needed) required_changes blockers? "
+    r"disregard just_kidding scratch_that on_second_thoughts? one_more_thing"
+)
+ACCEPTABLE = _any(r"ready good_enough accept(?:able|ed)? approved? correct true right accurate")
+# These are an objection after "not".
+FULFILS = _any(
+    r"works? match meet met compile handle mention cover answer address follow explain enough "
+    r"clear complete publish\w* publication"
+)
+CONTRAST = _any(
+    r"but however although though(?=_\w) except yet apart_from aside_from other_than modulo "
+    r"unfortunately minus aber mais pero sauf но",
+    "但",
+)
+OPTIONAL = _any(
+    r"optional(?:ly)? nit(?:pick)?s? non.?blocking "
+    r"(?:not|\w+n't)_(?:a_)?(?:required|necessary|block\w+) if_you_(?:like|want|wish) up_to_you "
+    r"(?:minor|small)_(?:suggestion|note|thought)s? quibbles? next_time "
+    r"(?:in|for)_(?:the_)?future follow.up let_me_know feel_free anything_else"
+)
+# These turn from the work to its subject: "it shows why the test fails".
+DESCRIBES = _any(
+    r"what who why how when(?:ever)? whether if where everything instead_of rather_than correctly "
+    r"as_it rightly verified confirmed avoids prevents common typical"
+)
+PRAISE = _any(
+    r"good great excellent perfect\w* fine nice\w* solid strong\w* well clear\w* clean\w* crisp "
+    r"accurate\w* correct(?:ly)? right valid sound complete\w* thorough comprehensive concise "
+    r"tight faithful\w* fluent natural\w* smooth\w* coherent consistent engaging compelling vivid "
+    r"lovely beautiful\w* brilliant fantastic wonderful outstanding impressive effective\w* "
+    r"helpful polished professional readable easy appropriate\w* sufficient enough better best "
+    r"improved ready ship publish\w* approved? accept\w* satisf\w* pass(?:es|ed)? meets? "
+    r"met match\w* covers? covered works? flows lands fits holds? held follows captures answers "
+    r"delivers handles nail\w+ within verified check(?:s|ed)?_out spot_on exactly supports? suits "
+    r"send as_(?:it_)?is everything now thanks? love\w* enjoy\w* happy congrat\w+ lgtm yes true "
+    r"ok(?:ay)? go_ahead gut bien parfait perfekt perfecto отлично",
+    "很好",
+)
