@@ -232,7 +232,7 @@ async def test_a_finished_flow_never_starts_a_new_at_most_once_call(steps, run):
         return as_agent(pay_all)
 
     await flow("eur").call([1, 2], **run)
-    with pytest.raises(ReplayError, match="has finished without it"):
+    with pytest.raises(ReplayError, match="no longer calls 'pay'"):
         await flow("EUR").call([1, 2], **run)
     assert steps.runs == {"pay": 2}
 

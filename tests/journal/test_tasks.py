@@ -11,12 +11,19 @@ from itertools import count
 import anyio
 import pytest
 
-from loopwright import Flow, Paused, ReplayError, StoreError, as_agent, ask, current_call
-from loopwright.core.journal import keys, runs
+from loopwright import Flow, Paused, as_agent, ask, current_call
+from loopwright.core.journal import runs, task_order
 
 pytestmark = pytest.mark.anyio
 USERS = ["ann", "bob", "cyd"]
 on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
+
+
+@pytest.fixture(autouse=True)
+def little_patience(monkeypatch):
+    """These tasks poll for their turn, which a replay cannot tell from work."""
+    monkeypatch.setattr(task_order, "_SHORT_PATIENCE", 0.01)
+    monkeypatch.setattr(task_order, "_WORTH_NOTING", 60)
 
 
 class Vouchers:
@@ -108,21 +115,9 @@ async def test_a_task_that_had_not_called_yet_is_not_given_anothers_result(looks
     assert (vouchers.served["bob"], sorted(vouchers.served.values())) == (1, [1, 2, 3])
 
 
-async def test_a_resume_that_cannot_tell_is_refused_and_loses_nothing(run, monkeypatch):
-    monkeypatch.setattr(keys, "PATIENCE", 0.02)
-    vouchers = Vouchers()
-    flow = as_agent(lambda _: in_a_group(vouchers.serve), name="all", blocking=False)
-    await cut_off_after_bob(vouchers, flow, run)
-    vouchers.expect(*USERS)  # Bob waits for Ann, who cannot know that the call was his
-    with pytest.raises(ReplayError, match="cannot tell whether an equal call"):
-        await flow.call(None, **run)
-    vouchers.expect("bob", "ann", "cyd")
-    await flow.call(None, **run)
-    assert vouchers.served == {"bob": 1, "ann": 2, "cyd": 3}
-
-
 @pytest.mark.parametrize("stands_idle", [False, True])
-async def test_the_jobs_of_a_pool_may_go_to_other_workers(stands_idle, steps, run):
+async def test_the_jobs_of_a_pool_may_go_to_other_workers(stands_idle, steps, run, monkeypatch):
+    monkeypatch.setattr(task_order, "PATIENCE", 0.02)
     work, jobs, done = steps("work"), deque(), []
 
     async def worker(is_slow):
@@ -208,37 +203,27 @@ async def test_threads_are_known_by_their_arguments(run):
         assert vouchers.served == {"cyd": 1, "bob": 2, "ann": 3}
 
 
-async def test_threads_that_nothing_tells_apart_are_refused_in_the_first_run(run):
-    vouchers, both = Vouchers(), threading.Barrier(2)
-
-    def serve(_):
-        try:
-            vouchers.new_code.call_sync("voucher")
-        finally:
-            both.wait(30)
-
-    with pytest.raises(StoreError, match="threads or tasks that the journal cannot tell apart"):
-        await in_threads(serve, [None, None]).call(None, **run)
+async def test_threads_that_nothing_tells_apart_keep_their_output(run):
+    new_code = Vouchers().new_code
+    flow = in_threads(lambda _: new_code.call_sync("voucher").output, [None] * 3)
+    first, second = [(await flow.call(None, **run)).output for _ in range(2)]
+    assert (sorted(first), second) == ([1, 2, 3], first)
 
 
 @on_asyncio
-async def test_so_are_tasks_whose_start_was_not_seen(run, anyio_backend):
-    new_code = Vouchers().new_code
+async def test_so_do_tasks_whose_start_was_not_seen(run, anyio_backend):
+    vouchers = Vouchers()
 
     @as_agent
     async def flow(_):
-        async def serve(after):
-            await asyncio.gather(*after)
-            await new_code.call("voucher")
+        works = map(vouchers.serve, USERS)
+        tasks = [asyncio.create_task(work, context=contextvars.copy_context()) for work in works]
+        await asyncio.gather(*tasks)
+        return vouchers.served
 
-        tasks = []
-        for _ in range(2):
-            tasks.append(asyncio.create_task(serve(tasks[:]), context=contextvars.copy_context()))
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-    for _ in range(2):
-        with pytest.raises(StoreError, match="threads or tasks that the journal cannot tell apart"):
-            await flow.call(None, **run)
+    for order in (USERS, USERS[::-1]):
+        vouchers.expect(*order)
+        assert (await flow.call(None, **run)).output == {"ann": 1, "bob": 2, "cyd": 3}
 
 
 @on_asyncio
@@ -298,20 +283,6 @@ async def test_trio_keeps_no_instrument_of_ours(run, anyio_backend):
         trio.lowlevel.remove_instrument(runs._TASKS)
 
 
-@pytest.mark.parametrize("has_context", [False, True])
-async def test_a_pool_whose_jobs_make_equal_calls_is_refused_in_the_first_run(has_context, run):
-    new_code = Vouchers().new_code
-    jobs = deque("abcdef")
-
-    async def worker(_):
-        while jobs:
-            user = jobs.popleft()
-            await new_code.call("voucher", **({"context": user} if has_context else {}))
-
-    with pytest.raises(StoreError, match="as the workers of a pool would"):
-        await as_agent(lambda _: in_a_group(worker), blocking=False).call(None, **run)
-
-
 async def test_tasks_that_each_keep_to_one_user_may_repeat_a_call(run):
     new_code = Vouchers().new_code
     served = []
@@ -325,59 +296,7 @@ async def test_tasks_that_each_keep_to_one_user_may_repeat_a_call(run):
     assert served[0] == served[1]
 
 
-@pytest.mark.parametrize("is_too_slow", [False, True])
-async def test_a_slow_task_keeps_its_result_or_fails_the_run(is_too_slow, run, monkeypatch):
-    monkeypatch.setattr(keys, "_SHORT_PATIENCE", 0)
-    monkeypatch.setattr(keys, "PATIENCE", 0.02 if is_too_slow else 60)
-    vouchers = Vouchers()
-    ann_has_come = anyio.Event()
-
-    async def serve(user):
-        await vouchers.new_code.call(user)  # so that each looks like a worker
-        if vouchers.order:
-            await vouchers.serve(user)
-            return
-        if user == "bob":
-            await ann_has_come.wait()
-            await anyio.sleep(0.05)
-            while is_too_slow and not vouchers.served:
-                await anyio.sleep(0.001)
-        ann_has_come.set()
-        vouchers.served[user] = (await vouchers.new_code.call("voucher")).output
-
-    flow = as_agent(lambda _: in_a_group(serve), name="all", blocking=False)
-    await cut_off_after_bob(vouchers, flow, run)
-    bobs = vouchers.served["bob"]
-    vouchers.expect()
-    if is_too_slow:
-        with pytest.raises(ReplayError, match="another task was given that result"):
-            await flow.call(None, **run)
-    else:
-        await flow.call(None, **run)
-        assert vouchers.served["bob"] == bobs
-
-
-async def test_the_result_of_a_task_that_is_yet_to_start_goes_to_no_other(run, monkeypatch):
-    monkeypatch.setattr(keys, "PATIENCE", 0.02)
-    vouchers = Vouchers()
-
-    @as_agent
-    async def flow(_):
-        async with anyio.create_task_group() as tasks:
-            for user in USERS:
-                tasks.start_soon(vouchers.serve, user)
-                while vouchers.order[0] == "ann" and not vouchers.served:
-                    await anyio.sleep(0.001)
-
-    await cut_off_after_bob(vouchers, flow, run)
-    vouchers.expect(*USERS)
-    with pytest.raises(ReplayError, match="the task that made it has not come"):
-        await flow.call(None, **run)
-    assert not vouchers.served
-
-
-async def test_tasks_keep_their_results_when_their_starter_is_renamed(run, monkeypatch):
-    monkeypatch.setattr(keys, "_SHORT_PATIENCE", 0)
+async def test_tasks_keep_their_results_when_their_starter_is_renamed(run):
     vouchers = Vouchers()
 
     async def renamed(serve):

@@ -66,6 +66,7 @@ class RecordedDecision(Decision):
         assert self.made is not None
         self._record.count(usage_of(self.made, "skipped"))
         if error is not None:
+            self._record.skips_code = True
             link_entry(self._record.journal, error, self._key, self.made)
 
     def withdraw(self) -> None:

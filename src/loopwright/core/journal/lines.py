@@ -8,19 +8,24 @@ started with `gather`". That cannot be seen once the task runs, so it is noted a
 from __future__ import annotations
 
 import re
+import sys
 from contextvars import ContextVar
 from itertools import count
+from time import monotonic
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 from weakref import ref
 
 from ..kernel.call import Call
-from ..layers.memory.forks import is_same_context
-from ..runtime.tasks import has_ended
+from ..runtime.tasks import EVENT_LOOPS, has_ended
+from ..values.errors import is_catchable
 
-_EVENT_LOOPS = ("asyncio", "anyio", "trio", "uvloop")
+if TYPE_CHECKING:
+    from .task_order import TaskOrder
+
+Cause = Literal["failure", "stop"]  # the second is a pause or a cancellation, for instance
+UNSEEN = "?"  # the origin of a task whose start was not seen
 _NAMES = re.compile(r"/[^ /]+ [a-z_]* (?=\d)")  # as `way_of_starting` gives them
-_NUMBERS = re.compile(r" \d+\b")
 _serials = count()
 
 
@@ -32,34 +37,39 @@ class Line:
         origin: What its next call is known by. A task's is at first where it was started, and then
             its previous call, which also suits a worker that takes whichever job is next.
         serial: Orders lines as they were started.
+        is_root: Whether it is the call's own code, a branch or a hook, and so has one origin.
+        order: That of its root's children, and of those of the tasks which that has started.
+        since: When its own code last took over from a child, or its starter's did.
     """
 
     has_called = False
     wanted = ""  # the hash of the call that waits for its segment
-    may_have_twins = False  # other lines of the same origin
+    group = ""  # the same with whom it is for, and kept: calls of one group can change places
+    is_held = False  # that call is new, and waits for the recorded ones
     has_returned = False  # for a thread's
+    _cause: Cause | None = None
     _task: ref[Any] | None = None
-    _previous: tuple[Call, str] | None = None  # its latest call, with that one's hash
     _started: dict[str, int] | None = None  # how many lines, by what started them
 
     def __init__(self, call: Call | None, origin: str, starter: Line | None = None) -> None:
         self.call = call
         self.origin = origin
         self.serial = next(_serials)
-        self._starter = starter
-        self._sent: dict[str, str] = dict(starter._sent) if starter else {}  # a hash, by agent
+        self.is_root = starter is None
+        self.order: TaskOrder | None = starter.order if starter else None
+        self.since: float = starter.since if starter else monotonic()
 
     def start(self, how: str) -> Line:
         """Return a line that this one starts. Each way of starting one counts for itself."""
         started = self._started = self._started or {}
         started[how] = number = started.get(how, 0) + 1
-        return Line(self.call, f"{self.origin}/{how} {number}", self)
+        line = Line(self.call, f"{self.origin}/{how} {number}", self)
+        line._cause = self.cause_to_clean_up
+        return line
 
     def for_arguments(self, given: str) -> Line:
         """Return the line of one call of a function that any thread may run, from this hash."""
-        line = Line(self.call, f"{self.origin} {given}", self._starter)
-        line.may_have_twins = True
-        return line
+        return Line(self.call, f"{self.origin} {given}", self)
 
     def run_in(self, task: object) -> None:
         self._task = ref(task)
@@ -68,7 +78,11 @@ class Line:
         """Say whether this is its task. One that has none yet takes the first."""
         if self._task is None:
             self.run_in(task)
-        return self._task is not None and self._task() is task
+        return self.task is task
+
+    @property
+    def task(self) -> object:
+        return None if self._task is None else self._task()
 
     @property
     def has_ended(self) -> bool:
@@ -77,54 +91,41 @@ class Line:
         task = self._task()
         return task is None or has_ended(task)
 
+    @property
+    def cause_to_clean_up(self) -> Cause | None:
+        """What its next call may be cleaning up after."""
+        if (error := sys.exception()) is None:
+            return self._cause
+        return "failure" if is_catchable(error) else "stop"
+
+    def note_failure(self) -> None:
+        self._cause = self._cause or "failure"
+
     def has_turned_from(self, origin: str, name: str) -> bool:
-        """Say whether it has made another call, where it made the one with this hash before."""
-        if self._starter is None:
-            return False
-        return self.origin != origin or self.wanted not in ("", name)
+        """Say whether it has done something else, where it made the call with this hash before."""
+        if self.is_held or self.has_ended:
+            return True
+        return not self.is_root and (self.origin != origin or self.wanted not in ("", name))
 
-    def is_worker(self, agent: str, name: str) -> bool:
-        """Say whether it has sent this agent another message, as a loop over jobs would."""
-        return self._sent.get(agent, name) != name
-
-    def may_be_at_another_job(self, call: Call, name: str) -> bool:
-        """Say whether its previous call, by which this one is known, says nothing of whose it is.
-
-        That is so if it was for another `context=` or, with none, if it was this very call.
-        """
-        if self._previous is None or self.may_have_twins:
-            return False
-        previous, its_name = self._previous
-        if (context := previous.options.get("context")) is not None:
-            return not is_same_context(context, call.options.get("context", context))
-        return its_name == name and previous.result.completed  # or this is only another try
-
-    def note_call(self, call: Call, name: str, segment: str) -> None:
-        if self._starter is None:  # it is the same line in every run, and needs no more
-            return
-        self.origin = segment
-        self.has_called = True
+    def note_call(self, segment: str) -> None:
         self.wanted = ""
-        self._started = None
-        self._previous = call, name
-        # Its starters have sent it too: a worker may make each call in a task, as `wait_for` does.
-        line = self
-        while line._starter is not None:
-            line._sent.setdefault(call.agent.name, name)
-            line = line._starter
+        if not self.is_root:  # which is the same line in every run, and needs no more
+            self.origin = segment
+            self.has_called = True
+            self._started = None
 
 
 LINE: ContextVar[Line | None] = ContextVar("loopwright.line", default=None)
 
 
+def name_in(segment: str) -> str:
+    """Return the part of an awaited child's segment that equal calls share."""
+    return segment.rpartition("-")[0]
+
+
 def without_names(origin: str) -> str:
     """Return "/2" for "/serve_all gather 2", which a new name for that function leaves as it is."""
     return _NAMES.sub("/", origin)
-
-
-def without_numbers(origin: str) -> str:
-    """Return what the origins of all the tasks that are started in one way have in common."""
-    return _NUMBERS.sub("", origin)
 
 
 def way_of_starting(frame: FrameType | None) -> str | None:
@@ -136,7 +137,7 @@ def way_of_starting(frame: FrameType | None) -> str | None:
     how = ""
     while frame is not None:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in _EVENT_LOOPS:
+        if package not in EVENT_LOOPS:
             return None if package == "loopwright" else f"{frame.f_code.co_qualname} {how}"
         how = frame.f_code.co_name
         frame = frame.f_back

@@ -20,8 +20,8 @@ class ChildOrder:
 
     Such children are keyed by their message, so a changed one would pass for a new one. A marker
     therefore records which came first, second and so on. Children in one task come in a fixed
-    order, so a difference shows at once. Among several tasks it shows only at the end, as a
-    recorded child that nobody asked for.
+    order, so a difference shows at once. Among several tasks it shows as a recorded child that
+    nobody asks for: before a new one starts (see `task_order.py`), or else at the end.
     """
 
     def __init__(self, journal: Journal, parent: Call, key: str, keys: ChildKeys) -> None:
@@ -65,6 +65,8 @@ class ChildOrder:
         for step in steps:
             if step.span.place[2] == UNPLANNED:
                 self._journal.note(self._marker_key(step), {})
+                if self._keys.has_tasks:
+                    self._keys.tasks.forget(step)
 
     def _marker_key(self, step: Result[Any]) -> str:
         return f"{self._key}#{step.span.place[1]}"

@@ -56,6 +56,7 @@ class CallRecord:
     _noted_shape: Shape | None = None
     _has_awaited: bool | None = None
     was_begun = False  # whether user code awaited it in an earlier run, with or without an entry
+    skips_code = False  # a recorded outcome has stood in for code that may have awaited children
     has_gained_steps = False  # see `added_steps.py`
     has_new_rounds = False  # whether its loop has come past all that were recorded
     snapshot: Callable[[], str] | None = None  # names its files, in the run's own workspace
@@ -306,10 +307,10 @@ def record_above(call: Call, journal: Journal) -> CallRecord | None:
     return record if isinstance(record, CallRecord) and record.journal is journal else None
 
 
-def place_in(call: Call, journal: Journal) -> CallRecord:
+async def place_in(call: Call, journal: Journal) -> CallRecord:
     """Return a place in the journal for a call that has a journal of its own."""
     if (parent := record_above(call, journal)) is None:
         return CallRecord(call, journal, None, ROOT)
     parent.admit()
     given_hash = fingerprint(call.message, journal.redactions.rewrite)
-    return CallRecord(call, journal, parent, parent.keys.next_segment(call, given_hash))
+    return CallRecord(call, journal, parent, await parent.keys.next_segment(call, given_hash))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from types import FrameType
 from typing import Any, NoReturn, Self
 
@@ -56,7 +57,12 @@ def recording(journal: Journal, proceed: Handler) -> Handler:
             COUNTED_FIELDS.reset(token)
 
     async def wait_for_key(call: Call, parent: CallRecord) -> Any:
-        return await look_up_first(call, await _awaited_child(call, parent))
+        recorder = await _awaited_child(call, parent)
+        if not parent.keys.has_tasks:
+            return await look_up_first(call, recorder)
+        line = parent.keys.tasks.current_line()
+        work = partial(look_up_first, call, recorder)
+        return await parent.keys.tasks.order_of(line).run(call, line, recorder.segment, work)
 
     def run(call: Call) -> Awaitable[Any]:
         span = call.result.span
@@ -92,7 +98,7 @@ async def _awaited_child(call: Call, parent: CallRecord) -> CallRecorder:
     given_hash = fingerprint(call.message, journal.redactions.rewrite)
     parent.order = parent.order or ChildOrder(journal, parent.call, parent.key, parent.keys)
     parent.admit()  # first, or a refusal here would be recorded as the failure of a leaf
-    segment = await parent.keys.next_segment_in_order(call, given_hash)
+    segment = await parent.keys.next_segment(call, given_hash)
     admit_if_skipped(parent, call, segment)
     recorder = CallRecorder(call, journal, parent, segment)
     recorder.known_hash = given_hash

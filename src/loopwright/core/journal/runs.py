@@ -130,7 +130,7 @@ async def recorded_run(call: Call, message_hint: Callable[[], Any]) -> AsyncIter
     A stored run round it sees one child, which waits there for the answers that it needs.
     """
     outer = JOURNAL.of(call)
-    place = None if outer is None else place_in(call, outer)
+    place = None if outer is None else await place_in(call, outer)
     if place is not None and place.parent is not None:
         admit_if_skipped(place.parent, call, place.segment)
     try:
@@ -157,6 +157,8 @@ async def recorded_run(call: Call, message_hint: Callable[[], Any]) -> AsyncIter
     finally:
         if place is not None:
             place.activity.leave()
+            if place.parent is not None and place.parent.keys.has_tasks:
+                place.parent.keys.tasks.pass_over(place.segment)  # no replay waits for its end
 
 
 def _open_questions(call: Call, error: BaseException | None) -> Sequence[Question]:

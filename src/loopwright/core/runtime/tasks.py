@@ -15,6 +15,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import anyio
 
 T = TypeVar("T")
+EVENT_LOOPS = ("asyncio", "anyio", "trio", "uvloop")  # their packages
 
 
 def running_trio() -> Any:

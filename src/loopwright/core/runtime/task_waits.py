@@ -1,0 +1,54 @@
+"""Seeing what a suspended task waits for, from the coroutines that it is in.
+
+This is a hint, to cut a wait short. Whatever is not recognised may end by itself.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from enum import Enum, auto
+from typing import Any
+
+from .tasks import EVENT_LOOPS
+
+
+class Wait(Enum):
+    TASKS = auto()  # the end of tasks that it has started
+    LOCK = auto()  # or a semaphore, or a limiter
+    SIGNAL = auto()  # a queue or an event
+    OTHER = auto()  # a timer, a socket or a thread, or else nothing
+
+
+_BY_FUNCTION = (
+    (re.compile(r"(TaskGroup|NurseryManager)\.__aexit__|as_completed"), Wait.TASKS),
+    (re.compile(r"Lock|Semaphore|Limiter|ContextManagerMixin\.__aenter__"), Wait.LOCK),
+    (re.compile(r"Queue|Channel|MemoryObject|Event|Condition|^wait$"), Wait.SIGNAL),
+)
+
+
+def wait_of(task: Any) -> Wait:
+    """Return what a task that `current_task` gave is waiting for."""
+    is_asyncio = isinstance(task, asyncio.Task)
+    function = _loop_function(task.get_coro() if is_asyncio else task.coro)
+    for pattern, wait in _BY_FUNCTION:
+        if pattern.search(function):
+            return wait
+    awaited = getattr(task, "_fut_waiter", None)
+    is_joining = isinstance(awaited, asyncio.Task) or hasattr(awaited, "_children")  # `gather`
+    return Wait.TASKS if is_joining or function == "wait_for" else Wait.OTHER
+
+
+def _loop_function(coroutine: Any) -> str:
+    """Return the last function of an event loop's library that other code has called.
+
+    The innermost would not do: a socket's `receive` waits for an event too.
+    """
+    function = ""
+    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in EVENT_LOOPS:
+            function = ""
+        elif not function:
+            function = frame.f_code.co_qualname
+        coroutine = coroutine.cr_await
+    return function
