@@ -6,8 +6,14 @@ import sys
 from collections.abc import Awaitable, Coroutine
 from contextlib import suppress
 from functools import partial
-from inspect import Parameter, isroutine, signature, unwrap
-from types import SimpleNamespace, UnionType
+from inspect import Parameter, Signature, isroutine, signature, unwrap
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MethodDescriptorType,
+    SimpleNamespace,
+    UnionType,
+)
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from .result import Result
@@ -15,6 +21,8 @@ from .result import Result
 
 def resolve(function: Any, annotation: Any) -> Any:
     """Return the type that one of a function's annotations names, or `Any` if there is none."""
+    if type(annotation) is type:
+        return annotation
     while isinstance(function, partial):
         function = function.func
     function = unwrap(function if isroutine(function) else type(function).__call__)
@@ -35,12 +43,21 @@ def return_hint(function: Any) -> Any:
     if isinstance(function, type):
         return function
     try:
-        found = signature(function)
+        annotation = _return_annotation(function)
     except (TypeError, ValueError, NameError):
         return Any
-    if found.return_annotation is found.empty:
+    if annotation is Signature.empty:
         return Any
-    return _output(resolve(function, found.return_annotation))
+    return _output(resolve(function, annotation))
+
+
+def _return_annotation(function: Any) -> Any:
+    """Read it without a whole signature if possible, which is slow to build."""
+    if isinstance(function, BuiltinFunctionType | MethodDescriptorType):
+        return Signature.empty
+    if type(function) is FunctionType and not vars(function):  # it wraps nothing
+        return function.__annotations__.get("return", Signature.empty)
+    return signature(function).return_annotation
 
 
 def _output(hint: Any) -> Any:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 _PACKAGE = "loopwright"
+# Our own classes, once found. A search from `object` visits every class in the process.
+_found: dict[tuple[str, tuple[type, ...]], type] = {}
 
 
 class StandIn:
@@ -26,9 +28,12 @@ def loaded_class(name: str, *bases: type) -> Any:
     module, _, path = name.partition(":")
     known = (kind for base in bases for kind in _subclasses(base) if StandIn not in kind.__bases__)
     if _is_ours(module):  # the first release wrote the path of the file, which may have moved
-        named = (kind for kind in known if class_name(kind) == f"{_PACKAGE}:{path}")
-        # Making a class with slots leaves behind others of its name, which no module holds.
-        return next((kind for kind in named if _held(kind.__module__, path) is kind), None)
+        if (path, bases) not in _found:
+            named = (kind for kind in known if class_name(kind) == f"{_PACKAGE}:{path}")
+            # Making a class with slots leaves behind others of its name, which no module holds.
+            if ours := next((kind for kind in named if _held(kind.__module__, path) is kind), None):
+                _found[path, bases] = ours
+        return _found.get((path, bases))
     found = _held(module, path)
     if isinstance(found, type) and issubclass(found, bases):
         return found
