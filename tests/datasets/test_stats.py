@@ -5,20 +5,19 @@ import random
 from statistics import fmean
 
 import pytest
-from scipy import optimize
-from scipy import stats as oracle
+import scipy  # which loads its parts on demand, so only the worker that runs these pays
 
 from loopwright.datasets import stats
 
 
 @pytest.mark.parametrize("freedom", [1, 2, 3, 4, 19, 20, 133, 1000, 1001, 100_000])
 def test_students_quantile(freedom):
-    assert stats.t_quantile(freedom) == pytest.approx(oracle.t.ppf(0.975, freedom), rel=1e-8)
+    assert stats.t_quantile(freedom) == pytest.approx(scipy.stats.t.ppf(0.975, freedom), rel=1e-8)
 
 
 @pytest.mark.parametrize(("passed", "rows"), [(0, 1), (0, 20), (7, 20), (20, 20), (113, 134)])
 def test_the_interval_of_a_pass_rate_is_wilsons(passed, rows):
-    expected = oracle.binomtest(passed, rows).proportion_ci(method="wilson")
+    expected = scipy.stats.binomtest(passed, rows).proportion_ci(method="wilson")
     assert stats.mean_interval([1] * passed + [0] * (rows - passed)) == pytest.approx(expected)
 
 
@@ -26,8 +25,10 @@ def test_the_interval_of_a_pass_rate_is_wilsons(passed, rows):
 def test_the_intervals_of_other_scores_are_students(rows):
     chance = random.Random(rows)
     a, b = ([chance.gauss(5, 2) for _ in range(rows)] for _ in "ab")
-    assert stats.mean_interval(a) == pytest.approx(oracle.ttest_1samp(a, 0).confidence_interval())
-    expected = oracle.ttest_rel(a, b).confidence_interval()
+    assert stats.mean_interval(a) == pytest.approx(
+        scipy.stats.ttest_1samp(a, 0).confidence_interval()
+    )
+    expected = scipy.stats.ttest_rel(a, b).confidence_interval()
     assert stats.difference_interval(a, b) == pytest.approx(expected)
 
 
@@ -37,7 +38,7 @@ def pairs(wins, losses, ties):
 
 @pytest.mark.parametrize(("wins", "losses"), [(1, 0), (5, 5), (23, 1), (3, 12), (1300, 1200)])
 def test_pass_or_fail_takes_mcnemars_exact_test(wins, losses):
-    expected = oracle.binomtest(wins, wins + losses).pvalue
+    expected = scipy.stats.binomtest(wins, wins + losses).pvalue
     assert stats.p_value(*pairs(wins, losses, 9)) == pytest.approx(expected)
 
 
@@ -49,20 +50,22 @@ def test_the_ends_of_a_paired_interval_are_where_the_score_test_rejects(counts):
         def chances(loss, end=end):
             return loss + end, loss, 1 - 2 * loss - end
 
-        fit = optimize.minimize_scalar(
+        fit = scipy.optimize.minimize_scalar(
             lambda loss: -sum(n * math.log(p) for n, p in zip(counts, chances(loss), strict=True)),
             bounds=(max(0, -end), (1 - end) / 2),
             options={"xatol": 1e-12},
         )
         expected = [(wins + losses + ties) * each for each in chances(fit.x)]
-        assert oracle.chisquare(counts, expected, ddof=1).pvalue == pytest.approx(0.05, abs=1e-5)
+        assert scipy.stats.chisquare(counts, expected, ddof=1).pvalue == pytest.approx(
+            0.05, abs=1e-5
+        )
 
 
 @pytest.mark.parametrize(("rows", "tolerance"), [(4, 1e-12), (12, 1e-12), (45, 0.02)])
 def test_other_scores_take_a_seeded_permutation_test(rows, tolerance):
     chance = random.Random(rows)
     a, b = ([round(chance.gauss(mean, 2), 1) for _ in range(rows)] for mean in (5.5, 5))
-    expected = oracle.permutation_test(
+    expected = scipy.stats.permutation_test(
         (a, b),
         lambda x, y, axis: (x - y).mean(axis),
         permutation_type="samples",

@@ -1,7 +1,8 @@
 """Importing and exporting chat-completions messages."""
 
+from importlib import import_module
+
 import pytest
-from openai.types.chat import ChatCompletionMessage, ChatCompletionMessageParam
 from pydantic import TypeAdapter
 
 from loopwright import ConfigError, File, Image, LLMAgent, Memory, Message, ToolCall
@@ -9,6 +10,11 @@ from loopwright.models import messages_from_openai, messages_to_openai
 from loopwright.testing import ScriptedModel
 
 PICTURE, PDF = "data:image/png;base64,AAAA", "data:application/pdf;base64,JVBERi0="
+
+
+def sdk_types():
+    """Import them late, so that only the worker which runs these tests does."""
+    return import_module("openai.types.chat")
 
 
 def call(arguments, id="1"):
@@ -43,14 +49,14 @@ async def test_an_imported_chat_goes_on_and_exports_as_it_came():
     assert reply.tool_calls == (ToolCall("look", {"é": 7}, "1"), ToolCall("look", {}, "2", "{7"))
     exported = messages_to_openai(memory["desk"])
     assert exported[:-2] == CHAT
-    sdk = TypeAdapter(list[ChatCompletionMessageParam])
+    sdk = TypeAdapter(list[sdk_types().ChatCompletionMessageParam])
     for message in sdk.validate_python(exported):  # which checks the parts only as they are read
         assert all(map(bool, [*(message["content"] or ()), *message.get("tool_calls", ())]))
 
 
 def test_the_sdks_objects_and_other_forms_are_read():
-    refusal = ChatCompletionMessage(role="assistant", refusal="No.")
-    asks = ChatCompletionMessage(role="assistant", tool_calls=[call("")])
+    refusal = sdk_types().ChatCompletionMessage(role="assistant", refusal="No.")
+    asks = sdk_types().ChatCompletionMessage(role="assistant", tool_calls=[call("")])
     bare = {"type": "file", "file": {"file_data": "JVBERi0="}}
     parts = {"role": "developer", "content": [{"type": "text", "text": t} for t in "ab"]}
     assert messages_from_openai([refusal, asks, {"role": "user", "content": [bare]}, parts]) == [

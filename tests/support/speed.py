@@ -2,21 +2,31 @@
 
 import gc
 import os
+import pickle
 import shutil
 import ssl
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from importlib import import_module
 
 import pytest
 
 from tests.support import fork_server
 
 MEMORY = "/dev/shm"
+# The tests that load litellm, which costs each worker that does so several seconds.
+_USE_LITELLM = (
+    "tests/examples/test_batch.py",
+    "tests/examples/test_refine.py",
+    "tests/llm/test_handoff.py",
+    "tests/llm/test_providers.py",
+    "tests/models/",
+)
 _frozen_modules = 0
 
 
 def pytest_configure(config):
-    gc.set_threshold(50_000, 20)
+    gc.set_threshold(500_000)  # until the tests are collected, which leaves little garbage
     stack = ExitStack()
     stack.enter_context(fork_server.serving())
     config.add_cleanup(stack.close)
@@ -37,8 +47,45 @@ def pytest_xdist_auto_num_workers():
     return min((yield) + 1, 8)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection(session):
+    """Have each worker compile another share of the files, and find the rest compiled.
+
+    In a fresh clone, all would otherwise compile each file and library at the same moment.
+    """
+    config = session.config
+    worker = getattr(config, "workerinput", None)
+    if worker is None or config.args_source is not config.ArgsSource.TESTPATHS:
+        return
+    files = sorted(config.rootpath.glob("tests/**/test_*.py"))
+    number = int(worker["workerid"].removeprefix("gw"))
+    for file in files[number :: worker["workercount"]]:
+        parts = file.relative_to(config.rootpath).with_suffix("").parts
+        with suppress(Exception, pytest.skip.Exception):  # collecting it will report that
+            import_module(".".join(parts))
+
+
+def pytest_collection_modifyitems(items):
+    """Put litellm's tests first. One worker gets them all, since others steal from the end."""
+    items.sort(key=lambda item: not item.nodeid.startswith(_USE_LITELLM))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_report_to_serializable():
+    """Send a report as one value: xdist would encode each of its fields in Python."""
+    return {"pickled": pickle.dumps((yield))}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_report_from_serializable(data):
+    """Unpack it in place, for pytest's own hook to read."""
+    data.update(pickle.loads(data.pop("pickled")))
+
+
 def pytest_collection_finish():
     _freeze_imports()
+    # A run's tree is cyclic. Collecting it costs half as much while it is in the CPU's cache.
+    gc.set_threshold(2_000, 10, 100)
 
 
 @pytest.hookimpl(trylast=True)
