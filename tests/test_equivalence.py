@@ -151,6 +151,19 @@ def assert_same_effects(way, found, plain, most):
     assert all(len(users) == 1 for users in found.holders.values())
 
 
+REFERENCES = {}  # by seed and event loop, since every way is held against the same two runs
+
+
+async def reference(seed, backend):
+    """Return a plain run's outcome, what it did, and the most that any run could do."""
+    if (seed, backend) not in REFERENCES:
+        plain, unhurried = Trial(seed, None), Trial(seed, None, Unhurried)
+        expected = await plain.outcome(await stored(plain))
+        assert await unhurried.outcome(await stored(unhurried)) == expected
+        REFERENCES[seed, backend] = expected, plain.world, unhurried.world
+    return REFERENCES[seed, backend]
+
+
 WAYS = [stored, paused, cancelled, killed, checkpointed, forked, raised]
 
 
@@ -159,13 +172,11 @@ async def test_the_outcome_is_a_plain_runs(way, tmp_path, anyio_backend):
     seeds = SEEDS[::-1] if WAYS.index(way) % 2 else SEEDS  # so that a seed meets both event loops
     async with SQLiteStore(tmp_path / "runs.db") as store:
         for seed in share(seeds, anyio_backend):
-            plain, trial = Trial(seed, None), Trial(seed, store)
-            unhurried = Trial(seed, None, Unhurried)
+            trial = Trial(seed, store)
             try:
-                expected = await plain.outcome(await stored(plain))
-                assert await unhurried.outcome(await stored(unhurried)) == expected
+                expected, plain, most = await reference(seed, anyio_backend)
                 assert await trial.outcome(await way(trial)) == expected
-                assert_same_effects(way, trial.world, plain.world, unhurried.world)
+                assert_same_effects(way, trial.world, plain, most)
             except BaseException as error:
                 error.add_note(f"seed {seed}: {shape_of(seed)}")
                 raise

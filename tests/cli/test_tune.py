@@ -66,12 +66,15 @@ def test_values_are_read_by_the_parameters_type(tune, option, values):
     assert [v for each in found["candidates"] for v in each["changes"].values()] == values
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_the_space_comes_from_a_file_and_a_store_keeps_the_work(tune, folder, encoding):
+def test_the_space_comes_from_a_file_and_a_store_keeps_the_work(tune, folder):
     text = 'cycles = [1]\r\n[writer]\r\nsystem_prompt = {rewrite = "large", tries = 1}\r\n'
-    (folder / "space.toml").write_bytes(text.encode(encoding))
     options = ["--space", "space.toml", "--json", "--store", "runs.db"]
-    first, again = (json.loads(tune("mendable", *options).out) for _ in range(2))
+
+    def tuned(encoding):
+        (folder / "space.toml").write_bytes(text.encode(encoding))
+        return json.loads(tune("mendable", *options).out)
+
+    first, again = tuned("utf-8-sig"), tuned("utf-16")
     assert first["changes"][PROMPT] == again["changes"][PROMPT] == "Carry the one."
     assert again["spent"]["requests"] == 0
 

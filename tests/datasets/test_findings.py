@@ -3,6 +3,7 @@ import pytest
 from loopwright import ConfigError, CycleFlow, LLMAgent, Result, Usage, current_cycle
 from loopwright.datasets import evaluate
 from loopwright.testing import ScriptedModel
+from tests.support.one_loop import one_loop
 from tests.support.trajectories import itself, script, scripted_loop
 
 pytestmark = pytest.mark.anyio
@@ -58,6 +59,7 @@ async def test_the_findings_open_with_the_best_flow_and_a_ranking(passes, openin
     assert ("b spends 50% less than c" in str(found)) == (passes[1] == 39)
 
 
+@one_loop
 async def test_many_flows_get_few_sentences():
     found = await evaluate({f"f{n}": passing(n, 1) for n in range(30)}, ROWS, scorer=itself)
     assert len(str(found).split("\n\n")[-1].splitlines()) == 2

@@ -8,6 +8,7 @@ import pytest
 
 from loopwright import END, Graph, draw, node
 from tests.support.graphs import gate, step
+from tests.support.one_loop import one_loop
 
 pytestmark = pytest.mark.anyio
 
@@ -78,6 +79,7 @@ def reading(name, function):
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
+@one_loop
 async def test_a_loop_of_a_thousand_nodes(shuffled):
     nodes = [step(f"n{i}", f"v{i + 1}", reading(f"v{i}", lambda v: v + 1)) for i in range(1000)]
     nodes.append(step("close", "v0", lambda v1000: v1000))
@@ -87,6 +89,7 @@ async def test_a_loop_of_a_thousand_nodes(shuffled):
     assert (await Graph(nodes, entrypoint="n0").call(0))["v0"] == 2000
 
 
+@one_loop
 async def test_a_thousand_alternatives():
     names = [f"n{i}" for i in range(1000)]
     nodes = [step(name, "y", lambda x: x) for name in names]

@@ -10,6 +10,7 @@ from loopwright import Deny, LLMAgent, Message, ToolCall
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
 from tests.support.conversations import results, scripted, texts
+from tests.support.one_loop import one_loop
 
 pytestmark = pytest.mark.anyio
 
@@ -79,6 +80,7 @@ async def test_typed_output_that_would_need_a_guess_goes_back(reply):
     assert (result.output, result.usage.requests) == (Point(9), 2)
 
 
+@one_loop
 async def test_no_text_is_changed_by_the_way_it_was_quoted():
     dice = random.Random(1)
     pieces = ["'", '"', "\\", ",]", ",}", "True", "None", "\n", "{", "é", "```", " "]

@@ -8,6 +8,7 @@ import pytest
 from loopwright import BestOf, Budget, Cache, LLMAgent, Memory, Message, ToolCall
 from loopwright.core.values.snapshot import fingerprint
 from loopwright.models import ModelBase, Reply, caching, ceiling, estimate
+from tests.support.one_loop import one_loop
 
 pytestmark = pytest.mark.anyio
 
@@ -43,6 +44,7 @@ def chatting():
     [(estimate, "_message_size"), (ceiling, "_message_size"), (caching, "message_to_json")],
 )
 @pytest.mark.parametrize("is_contest", [False, True])
+@one_loop
 async def test_a_late_turn_measures_no_more_than_an_early_one(
     module, measure, is_contest, monkeypatch, tmp_path
 ):

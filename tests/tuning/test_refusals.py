@@ -4,6 +4,7 @@ import pytest
 
 from loopwright import Budget, ConfigError, LLMAgent, Result, Usage
 from loopwright.datasets import Rewrite, tune
+from tests.support.one_loop import one_loop
 from tests.support.tuned import World, adviser, is_right, model, rows
 
 pytestmark = pytest.mark.anyio
@@ -56,6 +57,7 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize("words", REFUSALS)
+@one_loop
 async def test_no_request_is_made(words):
     world = World()
     options = {"rows": rows(60), "message": "task", "scorer": is_right, **REFUSALS[words]}

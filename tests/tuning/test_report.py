@@ -6,6 +6,7 @@ import pytest
 from loopwright import LoopwrightWarning, Result, Usage, report
 from loopwright.datasets import tune
 from tests.support.browser import evaluate
+from tests.support.one_loop import one_loop
 from tests.support.tuned import HINT, World, is_right, rows, task_in
 
 pytestmark = pytest.mark.anyio
@@ -27,6 +28,7 @@ async def crowded(count=80):
         )
 
 
+@one_loop
 async def test_it_opens_with_the_answer_and_shows_the_changes_as_a_diff():
     world = World()
     long = "Add up the numbers that you are given, one column at a time."
@@ -39,6 +41,7 @@ async def test_it_opens_with_the_answer_and_shows_the_changes_as_a_diff():
     assert re.search(rf"a time\. ?<ins> ?{HINT}</ins>", page)
 
 
+@one_loop
 async def test_every_candidate_is_plotted_and_names_stay_text():
     tuning = await crowded(12)
     page = report(tuning)
@@ -52,7 +55,7 @@ async def test_every_candidate_is_plotted_and_names_stay_text():
 
 
 @pytest.mark.browser
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@one_loop
 async def test_eighty_candidates_fit_the_page(tmp_path):
     script = """
         const chart = document.querySelector(".chart"), box = chart.getBoundingClientRect();

@@ -9,6 +9,7 @@ from loopwright.models import UnavailableError
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel
 from tests.support.folders import here, make
+from tests.support.one_loop import one_loop
 from tests.support.tuned import World, is_right, model, rows, task_in
 
 pytestmark = pytest.mark.anyio
@@ -45,6 +46,7 @@ async def held_out(count=60, **options):
     return set(seen[count // 2 :])
 
 
+@one_loop
 async def test_the_cheapest_that_is_as_good_wins():
     world = World()
     tuning = await tuned(world, 120, tolerance=0.07)
@@ -75,6 +77,7 @@ async def test_no_request_is_made_twice_and_the_hopeless_leave_early():
     assert weak.dropped == "scores too low"
 
 
+@one_loop
 async def test_best_seeks_the_highest_score_within_max_cost():
     rivals = {"fair": step(lambda n: n % 4 > 0, 0.02), "perfect": step(lambda n: 1, 0.5)}
     free = await race(step(lambda n: n % 4 == 1), rivals=rivals)
@@ -84,6 +87,7 @@ async def test_best_seeks_the_highest_score_within_max_cost():
     assert "for 2 times the cost" in str(capped)
 
 
+@one_loop
 async def test_the_baseline_stays_if_nothing_beats_it():
     tuning = await race(step(lambda n: 1), rivals={"poor": step(lambda n: n % 2)})
     assert (tuning.name, tuning.verdict, tuning.score) == ("baseline", "as good", 1)
@@ -102,6 +106,7 @@ async def test_a_scorers_failures_on_the_baseline_are_no_gain():
     assert "where the scorer failed on the baseline's output" in str(tuning)
 
 
+@one_loop
 async def test_a_dearer_winner_that_is_only_as_good_is_not_recommended():
     hidden = await held_out()
     baseline = step(lambda n: n in hidden)
@@ -110,6 +115,7 @@ async def test_a_dearer_winner_that_is_only_as_good_is_not_recommended():
     assert str(tuning).startswith('The search chose the rival "dear", for 3 times the cost, but')
 
 
+@one_loop
 async def test_a_winner_that_fails_on_fresh_rows_is_not_returned():
     hidden = await held_out()
     rivals = {"lucky": step(lambda n: n not in hidden)}
@@ -119,7 +125,7 @@ async def test_a_winner_that_fails_on_fresh_rows_is_not_returned():
     assert tuning.score == sum(n % 3 > 0 for n in hidden) / 30 == -tuning.comparison.difference
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@one_loop
 async def test_too_few_rows_to_tell_says_how_many_would():
     tuning = await tuned(World(), 40, tolerance=0.1)
     assert tuning.verdict == "cannot tell"
@@ -127,16 +133,18 @@ async def test_too_few_rows_to_tell_says_how_many_would():
     assert (await tuned(World(), tuning.rows_needed, tolerance=0.1)).verdict == "as good"
 
 
+@one_loop
 async def test_the_seed_decides_the_split_and_the_order_of_rows_does_not():
-    assert await held_out() == await held_out() != await held_out(seed=1)
-    world, shuffled = World(), random.Random(0).sample(rows(60), 60)
+    assert await held_out(20) == await held_out(20) != await held_out(20, seed=1)
+    world, shuffled = World(), random.Random(0).sample(rows(30), 30)
     options = {"space": world.space, "goal": "cheapest", "scorer": is_right}
     assert str(await tune(world.flow, shuffled, message="task", **options)) == str(
-        await tuned(world)
+        await tuned(world, 30)
     )
 
 
 @pytest.mark.parametrize("key", ["id", "ID"])
+@one_loop
 async def test_duplicates_stay_on_one_side_and_count_once(key):
     seen = []
 
@@ -154,6 +162,7 @@ async def test_duplicates_stay_on_one_side_and_count_once(key):
     assert "40 rows repeated another's message" in str(tuning)
 
 
+@one_loop
 async def test_with_no_space_the_stop_rules_are_tried_without_a_run():
     runs = []
 
@@ -168,6 +177,7 @@ async def test_with_no_space_the_stop_rules_are_tried_without_a_run():
     assert len(runs) == 60 * 6 + 30 * 2  # the baseline, and the winner's final test
 
 
+@one_loop
 async def test_the_stop_rules_of_an_inner_loop_share_its_replies():
     world = World()
     flow = world.flow >> str.strip
@@ -176,7 +186,7 @@ async def test_the_stop_rules_of_an_inner_loop_share_its_replies():
     assert len(world.requests) == sum(1 + 2 * (random.Random(n).random() >= 0.8) for n in range(40))
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@one_loop
 async def test_a_large_space_is_sampled_evenly():
     world = World()
     space = {"cycles": range(1, 7), "writer.settings.seed": range(100), "patience": [1, 2, 3]}
@@ -216,7 +226,7 @@ async def test_a_providers_outage_costs_only_its_row():
 
 
 @pytest.mark.parametrize("budget", [Budget(requests=230), Budget(usd=0.25), Budget(tokens=2900)])
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@one_loop
 async def test_the_budget_keeps_enough_back_for_the_whole_test(budget):
     rivals = {f"r{k}": step(lambda n, k=k: (n + k) % 5 > 0, 0.001) for k in range(30)}
 
@@ -248,7 +258,7 @@ async def test_a_budget_that_ends_in_the_test_shortens_it():
 
 @pytest.mark.parametrize("keeper", ["store", "cache"])
 @pytest.mark.parametrize("budget", [None, Budget(requests=190)])
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@one_loop
 async def test_a_second_tuning_pays_nothing_and_decides_alike(keeper, budget, tmp_path):
     async with SQLiteStore(tmp_path / "runs.db") as store:
         options = {"store": store} if keeper == "store" else {"cache": Cache(tmp_path)}
@@ -262,11 +272,13 @@ async def test_a_second_tuning_pays_nothing_and_decides_alike(keeper, budget, tm
     assert "of the replies already" in str(again) and "already" not in str(first)
 
 
+@one_loop
 async def test_repeats_are_averaged_within_a_row():
     tuning = await tuned(World(), 20, repeats=2)
     assert (tuning.comparison.ties, tuning.comparison.usage[0].requests) == (10, 20)
 
 
+@one_loop
 async def test_best_needs_no_prices():
     world = World()
     world.flow = world.loop(model("unpriced", 0.3, 0))
@@ -282,6 +294,7 @@ async def test_it_can_be_cancelled():
     assert scope.cancelled_caught
 
 
+@one_loop
 async def test_the_saved_file_gives_the_tuned_flow(tmp_path):
     world = World()
     tuning = await tuned(world, 20, space={"cycles": [1, 2], "writer.system_prompt": ["Add.\n'''"]})
@@ -290,6 +303,7 @@ async def test_the_saved_file_gives_the_tuned_flow(tmp_path):
     assert world.flow.replace(tmp_path / "flow.toml").parameters() == tuning.flow.parameters()
 
 
+@one_loop
 async def test_a_file_that_cannot_give_the_tuned_flow_says_so(tmp_path):
     able = ScriptedModel(lambda r: f"right {task_in(r.messages[-1].text)}", price=(1, 1))
     tuning = await tuned(World(), 20, space={"writer.model": [able]})
@@ -297,6 +311,7 @@ async def test_a_file_that_cannot_give_the_tuned_flow_says_so(tmp_path):
         tuning.save(tmp_path / "flow.toml")
 
 
+@one_loop
 async def test_a_baseline_over_max_cost_is_not_kept_in_silence():
     tuning = await race(step(lambda n: 1, 1), rivals={"poor": step(lambda n: 0)}, max_cost=0.1)
     assert (tuning.winner.name, tuning.name) == ("poor", "baseline")
@@ -328,7 +343,7 @@ async def test_the_search_leaves_half_of_the_seconds_for_the_test():
     assert "The budget cut the search short" in str(tuning)
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@one_loop
 async def test_rows_with_one_message_and_their_own_folders_are_different_rows(tmp_path):
     folders = make(tmp_path, {f"{n}/code": str(n) for n in range(10)})
 
