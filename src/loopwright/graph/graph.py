@@ -131,6 +131,7 @@ class Graph(BaseAgent[In, Out]):
         if rejection is not None and not went_on(call):
             _end_with(call, rejection)
             call.result.rejected = True
+            self._note_good_values(call, scheduler)
         return self._interface.result(self.name, scheduler.values())
 
     def _end_early(self, call: Call, scheduler: Scheduler) -> Any:
@@ -142,10 +143,16 @@ class Graph(BaseAgent[In, Out]):
             _end_with(call, denials[0])
             return None  # The values may hold what the guard denied.
         _end_with(call, stops[0])
+        self._note_good_values(call, scheduler)
         values = scheduler.values()
         if self._interface.output is None:
             return values
         return values.get(self._interface.output, stops[0].work)
+
+    def _note_good_values(self, call: Call, scheduler: Scheduler) -> None:
+        """Tell the caller which values of the dict are not the rejected work."""
+        if self._interface.output is None:
+            call.span.note_good_values(scheduler.good_values())
 
     def _endless(self, scheduler: Scheduler) -> InfiniteLoopError:
         causes = " and ".join(sorted({start.cause for start in scheduler.starts}))

@@ -92,6 +92,16 @@ class Rejections:
                 return Rejection(None, None, self._verdicts[judge].feedback)
         return None
 
+    def names_at_fault(self, made: Mapping[int, Mapping[str, Any]], done: int) -> set[str]:
+        """Return the names of the values that are rejected work, or part of a loop that gave it."""
+        order = self._schedule.order
+        names = {*self._old, *(name for index in self._new for name in made.get(index, ()))}
+        for judge in self._verdicts:
+            if self._still_rejects(judge, done):
+                for index in members(self._loops_round(judge)):
+                    names.update(order.nodes[index].data_outputs)
+        return names
+
     def _unusable_argument(
         self, step: PlannedNode, arguments: Mapping[str, Any], fresh: int, done: int
     ) -> Rejection | None:

@@ -186,6 +186,14 @@ class Scheduler:
         self._rejections.end_pass(self._made)
         return self._rejections.at_end(output, self._done)
 
+    def good_values(self) -> set[str]:
+        """Return the names of the values that are no rejected work. A verdict is none."""
+        at_fault = self._open_rejections().names_at_fault(self._made, self._done)
+        values = self.values().items()
+        return {
+            name for name, value in values if name not in at_fault or isinstance(value, Verdict)
+        }
+
     def check_nothing_is_left(self) -> None:
         """Raise `GraphError` if a node was due at its last turn, and could not run."""
         for index, name in sorted(self._lacking.items()):

@@ -39,7 +39,7 @@ from ..values.errors import ConfigError
 from ..values.hooks import Hooks
 from ..values.result import Result
 from . import features
-from .awaited import note_awaited
+from .awaited import admit_awaited, note_awaited
 from .options import CallOptions, ResumeOptions, accept, begin_with_options
 from .run import Run
 from .structure import Structure, unwrapped
@@ -112,12 +112,17 @@ class BaseAgent(Structure, Displayed, Generic[In, Out]):
         was raised, with a note that gives its step's path.
         """
         if options:
-            return await begin_with_options(self._accept(message, options), self._input_hint)
+            call = self._accept(message, options)
+            result = await begin_with_options(call, self._input_hint)
+            return call.stand_in or result
         call = Call.here(self, message)
         if call.parent is not None:
             call.on_end += (note_awaited,)
+            if call.parent.held is not None:
+                admit_awaited(call)
         try:
-            return await call.begin()
+            result = await call.begin()
+            return call.stand_in or result
         finally:
             if call.resource is not None:
                 await call.resource.close()
@@ -328,19 +333,25 @@ class BaseAgent(Structure, Displayed, Generic[In, Out]):
         call = Call.here(self, message)
         call.on_end += (note_awaited,)
         accept(call, options, self._own_options)
+        if call.parent is not None and call.parent.held is not None:
+            admit_awaited(call)
         return call
 
     # What follows is for the library's own agents to override.
 
     def _run(self, call: Call, message: Any) -> Awaitable[Any]:
-        if not (call.scope or self._at_most_once):  # nothing records or limits the call
+        if not (call.scope or self._at_most_once or self._interceptor):  # nothing is round it
             return self.handle(message)
         work: Work = (
             partial(self._handle_within_budget, call) if METERS in call.scope else self.handle
         )
+        work = partial(call.run_own_code, work)
         if FAILS_ALONE in call.scope:
             work = partial(failing_if_stray, work)
         return effect(call, work, message, "", self._codec, self._at_most_once)
+
+    def _runs_only_own_code(self) -> bool:
+        return type(self)._run is BaseAgent._run
 
     def _handle_within_budget(self, call: Call, message: Any) -> Awaitable[Any]:
         refuse_if_spent(call)

@@ -13,6 +13,7 @@ import anyio
 from ..journal.basics import CLIENT, recorded_ending
 from ..kernel.call import DEADLINE, Callee, new_call
 from ..kernel.effects import effect
+from ..kernel.failure import FlowEnded
 from ..layers import budget, events, hooks
 from ..layers.events.channels import publish
 from ..layers.forks import Attempt
@@ -28,16 +29,17 @@ from ..values.result import Result, is_denied
 from ..values.span import OBSERVER, Role
 from ..values.stops import Stopped
 from ..values.traits import Shape
+from ..values.verdict import verdict_in
 from ..values.withheld import TakenOut
 from ..workspace import files_of
 from . import features
 from .base import AgentLike, BaseAgent
 from .current_cycle import notes_round, replace_tasks
 from .cursor import Cursor
+from .flow_loop import FlowLoop
 from .functions import awaitable
 from .loop_tree import loops_round
 from .rounds import FIRST_MESSAGE, Rounds
-from .unfinished import FlowEnded
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -80,7 +82,8 @@ class FlowContext(Cursor):
         """Run a child, and give its `Result`.
 
         A guard's denial ends the flow here. So does a `message` that is, or holds, an earlier
-        step's rejected or missing work: the flow then has that work, and that step's reason.
+        step's rejected or missing work, unless the flow has read how that step ended. The flow
+        then has that work, and that step's reason.
 
         Args:
             timeout: Seconds after which it is cancelled with a `TimeoutError`, and leaves no
@@ -119,7 +122,7 @@ class FlowContext(Cursor):
     ) -> Result[Any]:
         result = await step
         if not result.completed:
-            self._unfinished.note(result, message, keep_going=keep_going)
+            return self._unfinished.note(result, message, keep_going=keep_going)
         return result
 
     async def judge(self, agent: AgentLike, draft: Any, *, keep_going: bool = False) -> Result[Any]:
@@ -128,8 +131,8 @@ class FlowContext(Cursor):
         In a round, the draft and the reply become that cycle's record: a `Verdict` or a bool
         accepts or rejects the draft, and anything else is feedback. Once the loop has ended, a
         step that is given its rejected draft ends the flow. Outside any loop, so does a step that
-        is given it without the feedback, but a bool about the flow's own message rejects nothing.
-        A guard's denial ends the flow at once. With `keep_going`, none of these does.
+        is given it before the flow has read the verdict, but a bool about the flow's own message
+        rejects nothing. A guard's denial ends the flow at once. With `keep_going`, none does.
         """
         rounds = self._rounds
         latest = self._latest if self._has_judged else None
@@ -140,19 +143,24 @@ class FlowContext(Cursor):
         self._has_judged = True
         child = self._child(agent, draft, place, self._outer)
         child.span.take_role(_JUDGE)
-        is_in_loop = rounds is not None or any(loops_round(self._call, child))
-        if is_in_loop and self._unfinished.held:
-            self._unfinished.hand_to_judge(draft)
+        loop: FlowLoop[Any] | None = rounds or next(loops_round(self._call, child), None)
+        shown = None
+        if loop is not None and self._unfinished.held:
+            shown = self._unfinished.take_out(draft)
+            loop.under_review.add(shown)
         if self._lane is not self._call:
             self._call.span.infer_shape(Shape.CONTEST)
         result = await (child.begin() if rounds is None else rounds.review(child, keep_going))
         if not keep_going and is_denied(result):
             raise FlowEnded(result)
-        if not is_in_loop:
+        if loop is None:
             task = self._call.given
-            self._unfinished.note_reply(
-                draft, result.output, task, follows_judge=follows_judge, keep_going=keep_going
+            return self._unfinished.note_reply(
+                draft, result, task, follows_judge=follows_judge, keep_going=keep_going
             )
+        # The loop has no record of what a judge in one of its branches approves.
+        if shown and (keep_going or (rounds is None and verdict_in(result.output))):
+            loop.under_review.forget(shown)
         return result
 
     async def attempt(
@@ -169,8 +177,7 @@ class FlowContext(Cursor):
         async with Attempt(self._lane):
             result = await self._next_attempt(agent, message, same_key).begin()
         self._attempts = None
-        self._unfinished.note(result, message, keep_going=keep_going)
-        return result
+        return self._unfinished.note(result, message, keep_going=keep_going)
 
     def catches(self, error: BaseException, on: Callable[[Any], object] | None = None) -> bool:
         """Say whether the flow may go on after this failure, and `on(error)` wants it to.

@@ -18,6 +18,7 @@ from .start import START_PLACE
 
 if TYPE_CHECKING:
     from .loop_files import LoopFiles
+    from .unfinished import UnderReview
 
 
 class FlowLoop(Rounds[Round]):
@@ -34,6 +35,10 @@ class FlowLoop(Rounds[Round]):
     def is_new_draft(self, follows_judge: bool) -> bool:
         """Say whether a judge's draft needs a record. Judges in a row add to the same one."""
         return self._record is None or (self._has_reply and not follows_judge)
+
+    @property
+    def under_review(self) -> UnderReview:
+        return self._open_review()
 
     async def review(self, judge: Call, keep_going: bool) -> Result[Any]:
         """Run a judge, and put its reply in the latest record. `FlowContext.judge` calls it."""

@@ -9,7 +9,9 @@ rejected draft that was sent is not. These matches are known to mean nothing, an
 
 - what the agent was given, since a draft such as "4" may stand in the task too;
 - what lies inside the completed output of another step;
-- a bool or an empty value inside something else.
+- a bool or an empty value inside something else;
+- a short text among the words of code that checked the result, and never took the work from it;
+- the other values in the dict of a graph.
 """
 
 from __future__ import annotations
@@ -18,20 +20,24 @@ import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields, is_dataclass
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 from ..values.cached import cached_property
 from ..values.result import Result
 from ..values.snapshot import SCALARS
 from ..values.text import to_text
+from ..values.traits import Shape
 from ..values.verdict import Verdict
+from .looks import Look
+from .sync import line_of_code
 
 REMEMBERED = 1000  # an endless loop must not grow
 _DEEPEST = 3  # how far into nested values work is looked for
 _SHORT = 20  # a text of fewer characters may be part of another by chance
 _MOST_FIELDS = 50  # of one draft, that are looked for
 _APART = "\0"  # between two texts, so that no match spans both
+_WORD = re.compile("[a-z0-9]+")
 _SEQUENCES = (list, tuple, set, frozenset)
 
 
@@ -42,22 +48,78 @@ class Held:
         step: The result that tells how the work ended.
         work: Its output, which a guard may take out of that result later.
         given: The message that the work was made from.
-        may_go_on: Whether the flow has said that any step may have it.
-        verdict: The rejection by a judge that the flow itself ran, outside any loop.
+        verdict: The rejection by a judge that the call itself ran, outside any loop.
+        look: What the call's own code has read of it.
+        line: If only one task of that code knows of the verdict, that task.
+        was_under_review: Whether the steps of a loop could have it, to revise it.
+        agent: The agent that left it or rejected it, if a function awaited that.
+        yes: What that function has read of a `True` that an agent gave for it.
     """
 
     def __init__(
-        self, step: Result[Any], given: Any, may_go_on: bool = False, verdict: Verdict | None = None
+        self,
+        step: Result[Any],
+        given: Any,
+        keep_going: bool = False,
+        verdict: Verdict | None = None,
     ) -> None:
         self.step = step
         self.work = step.output
         self.given = given
-        self.may_go_on = may_go_on
         self.verdict = verdict
+        self.look = Look(at_work=verdict is not None or not step.span.is_call)
+        self.line: object = None
+        self.was_under_review = False
+        self.agent: object = None
+        self.yes: Look | None = None
+        self._keep_going = keep_going
         self._whole = _Sought(self.work)
         # A list is not taken apart: it is rejected for one bad item, and the others may be good.
-        found = () if isinstance(self.work, _SEQUENCES) else _fields_of(self.work)
+        found = () if isinstance(self.work, _SEQUENCES) else _fields_of(_at_fault(step))
         self._fields = list(map(_Sought, islice(found, _MOST_FIELDS)))
+
+    @classmethod
+    def by_judge(cls, draft: Any, verdict: Verdict, task: Any, keep_going: bool = False) -> Held:
+        """Return a draft that a judge has rejected."""
+        ending = rejection_of(draft)
+        ending.feedback = verdict.feedback
+        return cls(ending, task, keep_going, verdict)
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether any step may have it, because the code knows what it is handing on."""
+        return self._keep_going or self.look.at_ending
+
+    def is_kept_back(self) -> bool:
+        """Say whether the code that is now running may hand it only to a judge."""
+        # A task beside the judge's may start before or after the verdict, as timing has it.
+        return not self.may_go_on and (self.line is None or self.line is line_of_code())
+
+    def has_feedback_in(self, value: Any) -> bool:
+        """Say whether a value has the verdict on the work, and so asks for a revision."""
+        if self.verdict is None:
+            return False
+        feedback = self.verdict.feedback
+        is_told = bool(feedback) and holds(value, feedback) and not holds(self.work, feedback)
+        return is_told or holds(value, self.verdict)
+
+    @cached_property
+    def clues(self) -> dict[str, list[str]]:
+        """Texts of which one is in the `sketch` of any value that holds the work.
+
+        With each are the words that such a sketch is sure to have whole.
+        """
+        parts = [self._whole, *self._fields]
+        if not isinstance(self.work, str):
+            # An equal value has the same first field. With none, any value may be equal.
+            parts.append(_Sought(next(_fields_of([self.work], 0), "")))
+        clues = {}
+        for part in parts:
+            for clue in {_plain(part.text), *(part.escaped if part.is_long else ())}:
+                words = _WORD.findall(clue)
+                may_run_on = part.is_long or not part.text.isascii()  # into the text round it
+                clues[clue] = words[1:-1] if may_run_on else words
+        return clues
 
     def is_in(self, contents: Contents) -> bool:
         """Say whether a value holds the work or one of its fields."""
@@ -68,8 +130,17 @@ class Held:
             return True
         if not _is_telling(self.work):
             return is_equal(contents.value, self.work)
-        if not contents.has(self._whole):
-            return False
+        if self.look.at_ending and not (self.look.at_work or self._whole.is_long):
+            return self.is_item_of(contents) and self._is_not_given(contents)
+        return contents.has(self._whole) and self._is_not_given(contents)
+
+    def is_item_of(self, contents: Contents) -> bool:
+        """Say whether a value is the work or has it as an item, and not only in a longer text."""
+        return contents.has_item(self._whole)
+
+    def _is_not_given(self, contents: Contents) -> bool:
+        if self.verdict is not None and not self.may_go_on and is_equal(self.given, self.work):
+            return True  # what the judge rejected is the call's own message
         return is_equal(contents.value, self.work) or not Contents(self.given).has(self._whole)
 
     def has_field_in(self, contents: Contents, others: Collection[Any] = ()) -> bool:
@@ -84,6 +155,42 @@ class Held:
                 if not any(Contents(source).has(field) for source in (self.given, *sources)):
                     return True
         return False
+
+
+class Pieces:
+    """The latest pieces of work, filed so that a value need be searched for only a few.
+
+    A function may await thousands of agents, and searching each message for each piece would cost
+    the square of that. So each clue to a piece is filed under its rarest word.
+    """
+
+    def __init__(self) -> None:
+        self._filed: dict[Held, tuple[int, set[str]]] = {}  # when each came, and under which words
+        self._by_word: dict[str, set[Held]] = {}
+        self._counter = count()
+
+    def add(self, held: Held) -> None:
+        words = set()
+        for choices in held.clues.values():
+            words.add(min(choices, key=lambda word: len(self._by_word.get(word, ())), default=""))
+        for word in words:
+            self._by_word.setdefault(word, set()).add(held)
+        self._filed[held] = next(self._counter), words
+        if len(self._filed) > REMEMBERED:
+            self.remove(next(iter(self._filed)))
+
+    def remove(self, held: Held) -> None:
+        for word in self._filed.pop(held)[1]:
+            self._by_word[word].remove(held)
+            if not self._by_word[word]:
+                del self._by_word[word]
+
+    def suspects(self, contents: Contents) -> list[Held]:
+        """Return, oldest first, the pieces that a value may hold. It holds no other."""
+        sketch, words = contents.sketch()
+        filed = (held for word in ("", *words) for held in self._by_word.get(word, ()))
+        found = {held for held in filed for clue in held.clues if clue in sketch}
+        return sorted(found, key=lambda held: self._filed[held][0])
 
 
 class _Sought:
@@ -124,13 +231,26 @@ class Contents:
 
     def has(self, sought: _Sought) -> bool:
         """Say whether the value is this one, quotes it, or has it as an item or a field."""
+        return self.has_item(sought) or (isinstance(sought.value, str) and self._quotes(sought))
+
+    def has_item(self, sought: _Sought) -> bool:
+        """Like `has`, but part of a text does not count."""
         work = sought.value
         if isinstance(work, str):
-            return work in self._texts or self._quotes(sought)
+            return work in self._texts
         for each in self._objects:
             if each is work or (id(each) not in self._skipped and is_equal(each, work)):
                 return True
         return bool(self._texts) and type(work) not in SCALARS and sought.text in self._texts
+
+    def sketch(self) -> tuple[str, set[str]]:
+        """Return its texts and numbers as one, down to its deepest items' fields, and the words."""
+        text = _APART.join(map(to_text, _fields_of([self.value], -_DEEPEST)))
+        plain = _plain(text)
+        words = set(_WORD.findall(plain))
+        if not text.isascii():  # "ß" ends a word for `_has_words`, but its plain form does not
+            words.update(_WORD.findall(text.encode("ascii", "replace").decode().lower()))
+        return plain, words
 
     def _quotes(self, sought: _Sought) -> bool:
         if not sought.plain:
@@ -175,6 +295,26 @@ def holds(value: Any, *works: Any) -> bool:
     return any(map(Contents(value).has, map(_Sought, works)))
 
 
+def rejection_of(draft: Any) -> Result[Any]:
+    """Return a result for a draft that was rejected by the call itself, and not in a step."""
+    ending = Result(draft)
+    ending.completed = False
+    ending.rejected = True
+    return ending
+
+
+def _at_fault(step: Result[Any]) -> Any:
+    """Return a step's output, without the good values if it is the dict of a graph."""
+    if not isinstance(step.output, dict):
+        return step.output
+    source: Result[Any] | None = step
+    # Not through a function, whose children a replay may skip.
+    while source is not None and source.shape not in (Shape.GRAPH, Shape.FUNCTION):
+        source = source.source
+    good = () if source is None else source.span.good_values
+    return {name: value for name, value in step.output.items() if name not in good}
+
+
 def _plain(text: str) -> str:
     """Return a text without its case and its spacing, a change of which is no rewrite."""
     return " ".join(text.casefold().split())
@@ -209,7 +349,9 @@ def _is_telling(value: Any) -> bool:
 def _fields_of(value: Any, depth: int = 1) -> Iterator[Any]:
     """Yield the texts and numbers in a value."""
     for item in _items(value):
-        if type(item) not in SCALARS:
+        if isinstance(item, Result):
+            item = item.output
+        if type(item) not in SCALARS and not isinstance(item, str):
             if depth < _DEEPEST:
                 yield from _fields_of(item, depth + 1)
         elif item is not None and _is_telling(item):

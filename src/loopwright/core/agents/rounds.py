@@ -38,6 +38,7 @@ from ..values.stops import (
 from ..values.usage import NOTHING_SPENT, spent_since
 from ..workspace import files_of
 from . import features
+from .held import rejection_of
 from .loop_tree import (
     cut_off_source,
     has_rejected,
@@ -46,7 +47,7 @@ from .loop_tree import (
     unfinished_steps,
     with_children,
 )
-from .unfinished import UnfinishedWork, rejection_of
+from .unfinished import UnderReview, UnfinishedWork
 
 if TYPE_CHECKING:
     from .base import BaseAgent
@@ -87,7 +88,7 @@ class Rounds(Generic[Round]):
         # The round in progress
         *("_iterator", "_is_in_round", "_record", "_spent", "_clock", "_has_reply", "_revision"),
         # How it is to end
-        *("_amended", "_must_stop", "_unclear", "_keeps_going"),
+        *("_amended", "_must_stop", "_unclear", "_keeps_going", "_under_review"),
     )
 
     def __init__(
@@ -114,6 +115,7 @@ class Rounds(Generic[Round]):
         self._is_the_flows_own = not (outer and any(number for _, number, _ in outer))
         self._open_round = open_round
         self._unfinished = unfinished
+        self._under_review = UnderReview(unfinished, unfinished.held) if unfinished.held else None
         self._has_reply = False  # whether a judge has seen the latest record's draft
         self._iterator: Iterator[Round] | None = None
         self._is_in_round = False
@@ -173,6 +175,8 @@ class Rounds(Generic[Round]):
                     self._forget_the_oldest()
         finally:  # also after a `break`, a `return` or an exception in the flow's own loop
             self._end_round()
+            if self._under_review is not None:
+                self._under_review.end_loop()
             if state.records and self._ends_with_rejected_draft():
                 self._hold_back(self.draft)
             # The flow still needs a loop that its result tells of, or whose edits it may take back.
@@ -199,6 +203,10 @@ class Rounds(Generic[Round]):
         ending.stopped = self._must_stop or self.rules.stop_reason(records)
         self._unfinished.note(ending, self.task, keep_going=self._keeps_going)
 
+    def _open_review(self) -> UnderReview:
+        self._under_review = self._under_review or UnderReview(self._unfinished)
+        return self._under_review
+
     def _end_round(self) -> None:
         if not self._is_in_round:
             return
@@ -207,6 +215,8 @@ class Rounds(Generic[Round]):
         now = perf_counter()
         if (record := self._record) is not None:
             self._record = None
+            if self._under_review is not None:
+                self._under_review.end_cycle(record, self.draft)
             if spent is not self._spent:
                 record.usage = spent_since(self._spent, spent)
             if self._is_resumed:  # a replay takes no time, so count what the steps took at first
@@ -263,7 +273,7 @@ class Rounds(Generic[Round]):
         if is_checked:
             record.interrupted = True
             if self._unfinished.held:
-                self._unfinished.hand_to_judge(draft)
+                self._open_review().add(self._unfinished.take_out(draft))
         if self._files is not None:
             self._files.record(state)
         return record
@@ -334,7 +344,11 @@ class Rounds(Generic[Round]):
             return
         if self.state.number < self.rules.cycles:
             await stored.look_up_steps(self)
-        if stored.is_due(self, carried, self._unfinished):
+        held = self._unfinished.held
+        if self._under_review is not None:
+            self._end_round()
+            held = held + self._under_review.unsettled
+        if stored.is_due(self, carried, held):
             self._end_round()
             await stored.save(self, carried, self._amended, self._kept)
 
@@ -440,9 +454,13 @@ class Rounds(Generic[Round]):
         record, output = self._to_return()
         if self._files is not None:
             self._files.leave(record)
-        is_rejected = not completed and (
-            self._awaits_approval(record) or has_rejected(unfinished, output)
-        )
+        if self._under_review is not None and self._under_review.has(output):
+            completed = False
+            is_rejected = True
+        else:
+            is_rejected = not completed and (
+                self._awaits_approval(record) or has_rejected(unfinished, output)
+            )
         if is_rejected:
             self._hold_back(output)
         self._call.end(stopped, completed=completed, rejected=is_rejected)

@@ -157,7 +157,8 @@ class Run(Generic[Out]):
     def _outcome(self) -> Result[Out]:
         self._error_seen = True
         try:
-            return self._started().value()
+            result = self._started().value()
+            return self._call.stand_in or result
         except TaskStopped:
             raise LoopwrightError(
                 "The run was cancelled when its `async with` ended. Await run.result() inside "

@@ -15,7 +15,6 @@ from ..values.span import Place
 from .base import BaseAgent
 from .held import Contents, Held
 from .rounds import FIRST_MESSAGE, Rounds
-from .unfinished import UnfinishedWork
 
 if TYPE_CHECKING:
     from .loop_files import LoopFiles
@@ -61,7 +60,7 @@ class StoredLoop:
             return values["carried"]
         return rounds.draft if values["carries_draft"] else rounds.feedback
 
-    def is_due(self, rounds: Rounds[Any], carried: Any, unfinished: UnfinishedWork) -> bool:
+    def is_due(self, rounds: Rounds[Any], carried: Any, held: list[Held]) -> bool:
         """Say whether the loop should be saved after its latest round."""
         if self.checkpoints is None or not self.checkpoints.is_due(rounds.state.number, carried):
             return False
@@ -69,8 +68,8 @@ class StoredLoop:
             return False
         # A checkpoint cannot say that work is held back, so it waits until the loop keeps none.
         kept = Contents(carried), Contents([record.draft for record in rounds.state.records])
-        held = (each for each in reversed(unfinished.held) if not _is_nothing(each))
-        return not any(each.is_in(contents) for each in held for contents in kept)
+        work = (each for each in reversed(held) if not _is_nothing(each))
+        return not any(each.is_in(contents) for each in work for contents in kept)
 
     async def save(
         self, rounds: Rounds[Any], carried: Any, amended: tuple[CycleRecord, Any] | None, keep: int

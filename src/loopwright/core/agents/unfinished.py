@@ -3,7 +3,7 @@
 A flow cannot simply end when a step gives such work: it may mean to have the work judged, or to
 try another agent on the original task. And it cannot be left to check for itself, since the one
 flow that forgets sends a rejected draft to a customer. So the work is remembered, and the flow
-ends at the moment that it would hand it to another step.
+ends at the moment that it would hand it to another step, unless its code did check (`looks.py`).
 """
 
 from __future__ import annotations
@@ -13,23 +13,20 @@ from contextvars import ContextVar
 from typing import Any
 
 from ..kernel.call import Call
+from ..kernel.failure import FlowEnded
 from ..values.assignment import is_same
+from ..values.history import CycleRecord
 from ..values.result import Result, is_denied, is_usable
-from ..values.verdict import verdict_in
-from .base import AgentLike
+from ..values.verdict import Verdict, verdict_in
 from .functions import as_agent
-from .held import REMEMBERED, Contents, Held, holds
+from .held import REMEMBERED, Contents, Held, holds, is_equal
+from .looks import noticing_ending, noticing_reply
+from .loop_tree import loops_round
 from .structure import is_judge
+from .sync import line_of_code
 
 # The copy that the branch in progress works with, for an agent that its job awaits directly.
 IN_BRANCH: ContextVar[UnfinishedWork | None] = ContextVar("loopwright.branch", default=None)
-
-
-class FlowEnded(BaseException):
-    """Ends a flow as this step ended. It is no `Exception`, so that no handler takes it for one."""
-
-    def __init__(self, step: Result[Any]) -> None:
-        self.step = step
 
 
 class UnfinishedWork:
@@ -46,30 +43,59 @@ class UnfinishedWork:
         self.held = list(held)
         self.failures: tuple[Exception, ...] = ()  # that the latest `parallel` has collected
 
-    def note(self, step: Result[Any], given: Any, *, keep_going: bool) -> None:
-        """Take note of a step that was not completed. A guard's denial ends the flow at once."""
+    def note(self, step: Result[Any], given: Any, *, keep_going: bool) -> Result[Any]:
+        """Take note of a step that was not completed, and return what the flow is given for it.
+
+        A guard's denial ends the flow at once.
+        """
         keep_going = keep_going or self.keeps_going
         if is_denied(step) and not keep_going:
             raise FlowEnded(step)
-        if not is_usable(step):
-            self._hold(Held(step, given, keep_going))
+        if is_usable(step):
+            return step
+        held = self._hold(Held(step, given, keep_going))
+        return noticing_ending(step, held.look)
 
-    def note_awaited(self, step: Result[Any], given: Any) -> None:
-        """Take note of an agent that the flow's own code has awaited, without its context."""
+    def admit(self, child: Call) -> None:
+        """Like `hand_to`, for an agent that the flow's own code awaits, without its context."""
+        self._in_branch().hand_to(child.agent, child.message)
+
+    def note_awaited(self, child: Call) -> Result[Any] | None:
+        step = child.result
+        owner = self._in_branch()
         if step.rejected:
-            branch = IN_BRANCH.get()
-            owner = branch if branch is not None and branch._flow is self._flow else self
-            owner._hold(Held(step, given, self.keeps_going))
+            return owner.note(step, child.message, keep_going=False)
+        flow = child.parent
+        if flow is None or not isinstance(step.output, Verdict) or any(loops_round(flow, None)):
+            return None
+        return owner.note_reply(child.message, step, flow.given, line=line_of_code())
+
+    def note_approval(self, shown: Any) -> None:
+        self._in_branch().take_out(shown)
+
+    def _in_branch(self) -> UnfinishedWork:
+        branch = IN_BRANCH.get()
+        return branch if branch is not None and branch._flow is self._flow else self
 
     def note_reply(
-        self, draft: Any, reply: Any, task: Any, *, follows_judge: bool, keep_going: bool
-    ) -> None:
-        """Take note of what a judge outside any loop says. Of several in a row, none may reject."""
-        verdict = verdict_in(reply)
+        self,
+        draft: Any,
+        judge: Result[Any],
+        task: Any,
+        *,
+        follows_judge: bool = False,
+        keep_going: bool = False,
+        line: object = None,
+    ) -> Result[Any]:
+        """Take note of what a judge outside any loop says. Of several in a row, none may reject.
+
+        Returns what the flow is given for the judge's result.
+        """
+        verdict = verdict_in(judge.output)
         if verdict is None or draft is None or self.keeps_going:
-            return
-        if verdict is not reply and is_same(draft, task):
-            return  # a yes or no about the flow's own message, such as `is_spam`, rejects no work
+            return judge
+        if verdict is not judge.output and is_same(draft, task):
+            return judge  # a yes or no about the flow's message, such as `is_spam`, rejects no work
         if verdict.done:
             approved = Contents(draft)
             self.held = [
@@ -77,23 +103,24 @@ class UnfinishedWork:
                 for each in self.held
                 if not each.is_in(approved) or (follows_judge and each.verdict is not None)
             ]
-            return
-        ending = rejection_of(draft)
-        ending.feedback = verdict.feedback
-        self._hold(Held(ending, task, keep_going, verdict))
+            return judge
+        held = self._hold(Held.by_judge(draft, verdict, task, keep_going))
+        held.line = line
+        return noticing_reply(judge, held.look)
 
-    def _hold(self, work: Held) -> None:
+    def _hold(self, work: Held) -> Held:
         self.held.append(work)
         del self.held[:-REMEMBERED]
+        return work
 
-    def hand_to(self, agent: AgentLike, message: Any) -> None:
+    def hand_to(self, agent: Any, message: Any) -> None:
         """End the flow if a step would be given such work, unless it is to judge or revise it."""
-        kept_back = [each for each in self.held if not each.may_go_on]
+        kept_back = [each for each in self.held if each.is_kept_back()]
         if not kept_back:
             return
         contents = Contents(message)
         for each in reversed(kept_back):
-            if not self._is_in(each, contents) or _has_feedback(message, each):
+            if not self._is_in(each, contents) or each.has_feedback_in(message):
                 continue
             if not is_judge(as_agent(agent)):
                 raise FlowEnded(each.step)
@@ -107,15 +134,19 @@ class UnfinishedWork:
         outputs = _completed_outputs(self._flow.steps)
         if held.verdict is not None:  # the judge may have seen one field of such an output
             outputs = [output for output in outputs if isinstance(output, str)]
+        if held.was_under_review:  # a step may have given it back, and a replay then gives a copy
+            outputs = [output for output in outputs if not is_equal(output, held.work)]
         rest = Contents(contents.value, outputs)
         # A field is known by its content alone, so what a faster branch has made must not count.
         own = outputs if self._branch_steps is None else _completed_outputs(self._branch_steps)
         return held.is_whole_in(rest) or held.has_field_in(rest, own)
 
-    def hand_to_judge(self, draft: Any) -> None:
-        """Forget the work in this draft. What the judge says of it is now what counts."""
+    def take_out(self, draft: Any) -> list[Held]:
+        """Stop holding back the work that is in this draft, and return it."""
         judged = Contents(draft)
-        self.held = [each for each in self.held if not each.is_in(judged)]
+        taken = [each for each in self.held if each.is_in(judged)]
+        self.held = [each for each in self.held if each not in taken]
+        return taken
 
     def settle(self, call: Call, output: Any) -> None:
         """Mark the result of a flow whose output is, or holds, work that was rejected."""
@@ -151,22 +182,51 @@ class UnfinishedWork:
         del self.held[:-REMEMBERED]
 
 
-def rejection_of(draft: Any) -> Result[Any]:
-    """Return a result for a draft that was rejected by the flow itself, and not in a step."""
-    ending = Result(draft)
-    ending.completed = False
-    ending.rejected = True
-    return ending
+class UnderReview:
+    """Rejected work that a loop's judge has been shown.
+
+    The loop's steps may have it, since they are there to revise it. But advice does not make it
+    good, so it is held back again when the loop ends, unless the loop has approved it.
+    """
+
+    def __init__(self, unfinished: UnfinishedWork, older: Iterable[Held] = ()) -> None:
+        self._unfinished = unfinished
+        self._older = set(older)  # what was held when the loop began
+        self._held: list[Held] = []
+
+    @property
+    def unsettled(self) -> list[Held]:
+        """The work that a resume would treat otherwise, if it skipped the rounds so far."""
+        return [*self._older, *self._held]
+
+    def add(self, work: list[Held]) -> None:
+        for each in work:
+            each.was_under_review = True
+        self._held += work
+        del self._held[:-REMEMBERED]
+
+    def forget(self, work: list[Held]) -> None:
+        self._held = [each for each in self._held if each not in work]
+
+    def end_cycle(self, record: CycleRecord, draft: Any) -> None:
+        """Forget what was approved, and what the loop made and its own records now speak for."""
+        contents = Contents(draft)
+        kept = []
+        for each in self._held:
+            is_judged = each.is_in(contents)
+            is_advised = is_judged and not record.rejected
+            if not (is_judged and record.done) and (is_advised or each in self._older):
+                kept.append(each)
+        self._held = kept
+
+    def has(self, draft: Any) -> bool:
+        contents = Contents(draft)
+        return any(self._unfinished._is_in(each, contents) for each in self._held)
+
+    def end_loop(self) -> None:
+        for each in self._held:
+            self._unfinished._hold(each)
 
 
 def _completed_outputs(steps: Iterable[Result[Any]]) -> list[Any]:
     return [step.output for step in steps if step.completed]
-
-
-def _has_feedback(message: Any, held: Held) -> bool:
-    """Say whether a message has the verdict on the work, and so asks for a revision."""
-    if held.verdict is None:
-        return False
-    feedback = held.verdict.feedback
-    is_told = bool(feedback) and holds(message, feedback) and not holds(held.work, feedback)
-    return is_told or holds(message, held.verdict)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from copy import copy
 from enum import StrEnum
 from itertools import filterfalse
@@ -83,6 +83,7 @@ class Span:
     interrupted = False  # by an error or a cancellation
     is_rolled_back = False  # whether its files were, so that its output is no work so far
     is_cut_off = False  # whether the token limit ended its output
+    good_values: Collection[str] = ()  # in the dict of a rejected graph, the names of other work
     hides_refusal = False  # whether its caller's budget stopped a step in another process
 
     def __init__(
@@ -209,6 +210,9 @@ class Span:
         self.recorded = (began, took)
 
     # How it ended
+
+    def note_good_values(self, names: Collection[str]) -> None:
+        self.good_values = names
 
     def keep_output(self) -> None:
         self.is_kept = True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +13,24 @@ if TYPE_CHECKING:
     from .result import Result
 
 
+class _MayStandIn:
+    """Lets an instance with empty slots stand in for another. See `stand_in_for`."""
+
+    __slots__ = ("_behind",)
+
+    if not TYPE_CHECKING:  # or a misspelt field would pass
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in getattr(type(self), "__dataclass_fields__", ()):
+                return object.__getattribute__(self, name)  # for Python's own error
+            real, notice = self._behind
+            notice()
+            return getattr(real, name)
+
+
 # The docstring is part of the JSON schema that a judging model reads, so it stays this plain.
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(_MayStandIn):
     """A judgement of a draft: is it done, what to improve, and a score (higher is better)."""
 
     done: bool
@@ -66,6 +81,16 @@ class Review(Verdict):
 
 def _gist(verdict: Verdict) -> tuple[bool, str, float | None]:
     return verdict.done, verdict.feedback, verdict.score
+
+
+def stand_in_for(verdict: Verdict, notice: Callable[[], None]) -> Verdict:
+    """Return an equal verdict that calls `notice` whenever one of its fields is read.
+
+    It is of the very same class, so that it compares, pickles and is stored as the real one is.
+    """
+    stand_in = object.__new__(type(verdict))
+    object.__setattr__(stand_in, "_behind", (verdict, notice))
+    return stand_in
 
 
 def is_bool(value: Any) -> bool:
