@@ -83,6 +83,14 @@ async def test_a_draft_that_is_changed_in_place_is_kept_as_it_was_judged():
     assert [record.draft["lines"] for record in result.history] == [[1], [1, 2], [1, 3]]
 
 
+async def test_a_kept_list_of_flat_dicts_has_a_repeated_one_as_one_copy():
+    turn = {"role": "user"}
+    result = await CycleFlow([lambda _: [turn, {}, turn]], cycles=1).call("")
+    turn.clear()
+    first, _, last = result.history[0].draft
+    assert first == {"role": "user"} and first is last
+
+
 async def test_a_kept_draft_shares_nothing_with_the_draft_and_has_its_shape():
     part = {"tags": {"a"}, "lines": [[1]]}
     draft = [part, (part,)]

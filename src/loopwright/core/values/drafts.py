@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from copy import deepcopy
+from itertools import chain
 from typing import Any
 
 from .messages import File, Image, Message
@@ -33,11 +34,19 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
     if id(value) in memo:
         return memo[id(value)]
     made = memo[id(value)] = value.copy()
-    if not _IMMUTABLE.issuperset(map(type, value if kind is list else value.values())):
+    kinds = set(map(type, value if kind is list else value.values()))
+    if kind is list and kinds == {dict} and _are_flat(value):
+        # With no Python call for each. The memo keeps a dict that is there twice as one.
+        made[:] = map(memo.setdefault, map(id, value), map(dict.copy, value))
+    elif not kinds <= _IMMUTABLE:
         for key, item in enumerate(value) if kind is list else value.items():
             if type(item) not in _IMMUTABLE:
                 made[key] = _copied(item, memo)
     return made
+
+
+def _are_flat(dicts: list[dict[Any, Any]]) -> bool:
+    return _IMMUTABLE.issuperset(map(type, chain.from_iterable(map(dict.values, dicts))))
 
 
 def can_be_copied(draft: Any) -> bool:
