@@ -16,6 +16,7 @@ import time
 from collections import Counter
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from statistics import median
 
 import httpx
 import uvicorn
@@ -36,6 +37,7 @@ from .child import ROOT
 HELD = 500  # streams, and then followers
 TIMED = 50  # simultaneous replies whose CPU is measured
 TOKENS = 200  # in each of those
+SAMPLES = 5
 RELEASED = asyncio.Event()
 
 
@@ -225,12 +227,12 @@ async def cpu(name, streams, tokens):
     """Return the server's CPU seconds for a reply of one token, and for one of `tokens`."""
     async with server(name) as (client, _):
         await read_whole(client, tokens)
-        seconds = []
-        for length in (1, tokens):
+        seconds = {1: [], tokens: []}
+        for length in (1, tokens) * SAMPLES:
             before = await look_at(client, "")
             await asyncio.gather(*(read_whole(client, length) for _ in range(streams)))
-            seconds.append(((await look_at(client, ""))["cpu"] - before["cpu"]) / streams)
-    return seconds
+            seconds[length].append(((await look_at(client, ""))["cpu"] - before["cpu"]) / streams)
+    return [median(each) for each in seconds.values()]
 
 
 def measure(scratch):
