@@ -82,6 +82,24 @@ async def test_a_resume_without_its_memory_is_refused(store, tmp_path, is_stored
     assert (await flow.resume("r", store=store)).output == "1"  # a mere replay adds nothing
 
 
+async def test_a_later_transcript_reads_only_the_rows_that_are_new(tmp_path):
+    rows = []
+
+    class Counting(SQLiteStore):
+        async def read_log(self, *args, **options):
+            page = await super().read_log(*args, **options)
+            rows.extend(page.rows)
+            return page
+
+    async with SQLiteStore(tmp_path / "db") as writer, Counting(tmp_path / "db") as reader:
+        for turns in (1, 2):
+            await writer.memory("bob").extend("bot", CHAT)
+            assert [it.message for it in await reader.memory("bob").transcript()] == CHAT * turns
+        assert len(rows) == 2 * len(CHAT)
+        await writer.erase("bob")
+        assert await reader.memory("bob").transcript() == []
+
+
 async def test_erase_says_whether_it_found_anything(store):
     await agent("chat").call("Hi", memory=store.memory("ada"))
     assert [await store.erase(each) for each in ("Ada", "ada", "ada")] == [False, True, False]

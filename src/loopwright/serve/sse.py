@@ -85,7 +85,7 @@ class EventStream:
                 return
             await self._post({"type": "http.response.start", "status": 200, "headers": _HEADERS})
             while True:
-                self._change = anyio.Event()
+                self._change = type(self._change)()  # `anyio.Event()` looks for the event loop
                 body = "".join(self._waiting).encode()
                 self._waiting.clear()
                 has_more = not self._is_complete

@@ -98,8 +98,8 @@ class Thread:
 
     async def _next_number(self) -> int:
         """The conversation outlives deleted runs, and its entries must not pass to a new one."""
-        used = [each.run_id for each in await self.memory.transcript()]
-        used += [run.run_id for run in self._all_runs]
+        used = {each.run_id for each in await self.memory.transcript()}
+        used.update(run.run_id for run in self._all_runs)
         return max(map(self._number_of, used), default=0) + 1
 
     @property

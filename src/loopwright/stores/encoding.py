@@ -18,6 +18,8 @@ def escape(text: str) -> str:
 
 
 def unescape(text: str) -> str:
+    if "\\" not in text and text.isascii():  # as most are, and the codec is slow to look up
+        return text
     return text.encode("ascii").decode("unicode_escape")
 
 

@@ -13,7 +13,6 @@ from ..core.journal.format.entries import HEADER, dump, load
 from ..core.journal.store import Row, Store
 from ..core.journal.stored_log import StoredLog
 from ..core.journal.unchecked import UncheckedText
-from ..core.layers.memory.log import transcript_of
 from ..core.values.errors import OwnershipError
 from .backfill import index_old_runs
 from .database import Connection
@@ -246,7 +245,9 @@ class Retention:
 
     async def _index_memory(self, store: Store, memory_id: str) -> None:
         """Link a memory of an earlier release to the runs that added to it. It ages from now."""
-        entries = transcript_of(await StoredLog(store, memory_id).read())
+        log = StoredLog(store, memory_id)
+        await log.load()
+        entries = log.contents.transcript
         run_ids = {entry.run_id for entry in entries if entry.run_id}
 
         def work(db: Connection) -> None:

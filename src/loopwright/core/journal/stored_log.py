@@ -109,10 +109,6 @@ class StoredLog(Log):
         async with self._access:
             await self._save()
 
-    async def read(self) -> list[Change]:
-        _, changes = await self._read_all()
-        return without_agents(self._cleared, list(changes.values()))
-
     async def as_of(self, position: int) -> Contents:
         """Return the contents as they were at a position, without what has been forgotten since."""
         if position == self.position:

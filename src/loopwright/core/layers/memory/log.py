@@ -83,6 +83,7 @@ class Contents:
 
     def __init__(self, changes: Iterable[Change] = ()) -> None:
         self.conversations: dict[str, list[LogEntry]] = {}
+        self.transcript: list[LogEntry] = []  # with what summaries have replaced
         self.marks: dict[str, list[Mark]] = {}
         self.receipts: dict[str, Receipt] = {}
         self.legacy_receipts: dict[str, Sequence[Any]] = {}
@@ -106,6 +107,8 @@ class Contents:
     def apply(self, change: Change) -> None:
         if isinstance(change, LogEntry):
             self.conversations.setdefault(change.agent, []).append(change)
+            if not change.is_hidden:
+                self.transcript.append(change)
             if change.writer:
                 self.marks.setdefault(change.writer, []).append(Mark(change.digest, change.id))
         elif isinstance(change, Receipt):
@@ -116,6 +119,7 @@ class Contents:
             gone = set(change.ids)
             entries = self.conversations.get(change.agent, [])
             self._replace(change.agent, [entry for entry in entries if entry.id not in gone])
+            self.transcript = [entry for entry in self.transcript if entry.id not in gone]
             self._unmark(change.writer, gone)
         elif isinstance(change, Selection):
             known = {entry.id: entry for entry in self.conversations.get(change.agent, [])}
@@ -126,6 +130,7 @@ class Contents:
     def clear(self, agent: str | None) -> None:
         """Forget one conversation or all, ahead of the log itself."""
         self.measured.clear()
+        self.transcript = [entry for entry in self.transcript if agent not in (None, entry.agent)]
         gone: set[str] = set()
         for name in list(self.conversations):
             if agent in (None, name):
@@ -185,10 +190,6 @@ class Log:
     async def save(self) -> None:
         """Make a `clear` known to other processes."""
 
-    async def read(self) -> list[Change]:
-        """Return the whole log."""
-        return list(self._changes)
-
     async def append(self, plan: Plan) -> None:
         for change in plan(self.contents):
             if isinstance(change, Removal):  # what is taken back leaves the transcript too
@@ -217,10 +218,6 @@ def digest_of(messages: Sequence[Message]) -> str:
     return fingerprint(list(map(message_to_json, messages)))[:16]
 
 
-def transcript_of(changes: Iterable[Change]) -> list[LogEntry]:
-    return [change for change in changes if isinstance(change, LogEntry) and not change.is_hidden]
-
-
 def without_agents(agents: Sequence[str | None], changes: list[Change]) -> list[Change]:
     """The filter of a clear. `None` stands for every agent."""
     return [
@@ -233,7 +230,7 @@ def without_agents(agents: Sequence[str | None], changes: list[Change]) -> list[
 
 def before_entry(entry_id: str, changes: list[Change]) -> list[Change]:
     """The filter of a rewind. Later summaries go too, which brings back what they replaced."""
-    entries = transcript_of(changes)
+    entries = Contents(changes).transcript
     ids = [entry.id for entry in entries]
     if entry_id not in ids:
         raise ConfigError(

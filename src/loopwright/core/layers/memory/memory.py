@@ -13,7 +13,7 @@ from ...values.conversation import check_conversation
 from ...values.errors import ConfigError, OwnershipError
 from ...values.messages import Message, message_to_json
 from ...values.value import Value
-from .log import IMPORTED, Contents, Log, LogEntry, before_entry, new_id, transcript_of
+from .log import IMPORTED, Contents, Log, LogEntry, before_entry, new_id
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -81,7 +81,8 @@ class Memory:
 
         That includes what has been summarised, and the finished turns of calls still at work.
         """
-        return [_shown(entry) for entry in transcript_of(await self._log.read())]
+        await self._log.load()
+        return list(map(_shown, self._log.contents.transcript))
 
     async def extend(self, name: str, messages: Iterable[Message]) -> None:
         """Add messages to the conversation of the agent with this name, as when importing a chat.
