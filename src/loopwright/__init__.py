@@ -10,7 +10,6 @@ from .core.agents.flow import Flow
 from .core.agents.functions import as_agent
 from .core.agents.options import CallOptions
 from .core.agents.rounds import Rounds
-from .core.agents.run import Run
 from .core.kernel.failure import partial_result
 from .core.layers.cache import Cache
 from .core.layers.memory.memory import Memory, TranscriptEntry
@@ -66,6 +65,7 @@ from .flows.sequential import SequentialFlow
 if TYPE_CHECKING:
     from .core.agents.ask import ask
     from .core.agents.current import CallInfo, current_call
+    from .core.agents.run import Run
     from .core.agents.sleep import sleep
     from .core.agents.supervisor import supervise
     from .core.journal.answers import RUN_AGAIN
@@ -155,6 +155,7 @@ else:
         **{
             "core.agents.ask": "ask",
             "core.agents.current": "CallInfo current_call",
+            "core.agents.run": "Run",
             "core.agents.sleep": "sleep",
             "core.agents.supervisor": "supervise",
             "core.journal.answers": "RUN_AGAIN",

@@ -351,6 +351,7 @@ for _name in (
     "layers.events.announcements",
     "agents.fanout",
     "agents.given_parameters",
+    "agents.run",
 ):
     import_module(f"..core.{_name}", __package__)
 

@@ -41,7 +41,6 @@ from ..values.result import Result
 from . import features
 from .awaited import admit_awaited, note_awaited
 from .options import CallOptions, ResumeOptions, accept, begin_with_options
-from .run import Run
 from .structure import Structure, unwrapped
 from .sync import run_from_sync
 
@@ -131,16 +130,24 @@ class BaseAgent(Structure, Displayed, Generic[In, Out]):
         """Run the agent from a script, a notebook or a plain step, and wait for it."""
         return run_from_sync(lambda: self.call(message, **options))
 
-    def start(self, message: In = STORED_MESSAGE, **options: Unpack[CallOptions]) -> Run[Out]:
+    def start(
+        self, message: In = STORED_MESSAGE, **options: Unpack[CallOptions]
+    ) -> features.Run[Out]:
         """Run the agent as a task: `async with flow.start(message) as run`.
 
         With `store=` and `run_id=` and no message, it resumes that run.
         """
-        return Run(partial(self._accept, message, options), self._input_hint, streaming=False)
+        return features.Run(
+            partial(self._accept, message, options), self._input_hint, streaming=False
+        )
 
-    def stream(self, message: In = STORED_MESSAGE, **options: Unpack[CallOptions]) -> Run[Out]:
+    def stream(
+        self, message: In = STORED_MESSAGE, **options: Unpack[CallOptions]
+    ) -> features.Run[Out]:
         """Like `start`, and `async for event in run` gives the run's events."""
-        return Run(partial(self._accept, message, options), self._input_hint, streaming=True)
+        return features.Run(
+            partial(self._accept, message, options), self._input_hint, streaming=True
+        )
 
     async def resume(
         self, run_id: str, *, store: features.Store, **options: Unpack[ResumeOptions]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ..values.question import Question
     from ..workspace.settings import Workspace
     from .branches import Branch
+    from .run import Run
 else:
     __getattr__, __dir__ = lazy_exports(
         globals(),
@@ -22,6 +23,7 @@ else:
         **{".workspace.settings": "Workspace"},
         **{".values.client": "Client", ".values.question": "Question"},
         branches="Branch",
+        run="Run",
     )
 
-__all__ = ["Branch", "Client", "Question", "Store", "Workspace", "record_of"]
+__all__ = ["Branch", "Client", "Question", "Run", "Store", "Workspace", "record_of"]

@@ -40,8 +40,8 @@ _MEDIA_TYPES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Image:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Image(Value):
     """A picture in a message: a `data:` URL, or a web address that the provider fetches."""
 
     url: str
@@ -71,8 +71,8 @@ class Image:
         return f"Image({_brief(self.url)!r})"
 
 
-@dataclass(frozen=True, slots=True)
-class File:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class File(Value):
     """A document in a message: a `data:` URL, or a web address that the provider fetches.
 
     The model is told the `name`. Every model reads text files; PDFs and other kinds need a
@@ -153,8 +153,8 @@ class Citation(Value):
     end: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class ToolCall:
+@dataclass(frozen=True, slots=True, repr=False)
+class ToolCall(Value):
     """A model's request to run the tool `name` with `args`.
 
     When the model's arguments were not a JSON object, `args` is empty and `malformed` holds
@@ -168,8 +168,8 @@ class ToolCall:
     provider_data: dict[str, Any] = field(default_factory=dict, repr=False)
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
+@dataclass(frozen=True, slots=True, repr=False)
+class Message(Value):
     """One entry of a conversation.
 
     A `"notice"` is the application speaking, not the user. A `"tool"` message is the result of

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .value import Value
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Usage(Value):
     """Tokens, requests and dollars, for a call and everything beneath it. Add them with `+`.
 
     `cached_tokens` are the part of `input_tokens` that was read from the provider's cache, and

@@ -1,7 +1,7 @@
 """Equality, a hash and a repr for frozen dataclasses, written once.
 
 `dataclass` compiles those three for each class, which is half of what the class adds to the import.
-These give the same answers more slowly, so they suit a class that no step compares.
+These give the same answers more slowly, so a class that steps compare keeps its own `eq`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 
 class Value:
-    """The base of a `@dataclass(frozen=True, eq=False, repr=False)`."""
+    """The base of a `@dataclass(frozen=True, repr=False)`, most often with `eq=False`."""
 
     __slots__ = ()
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]

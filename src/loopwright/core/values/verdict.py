@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from .errors import ConfigError
+from .value import Value
 
 if TYPE_CHECKING:
     from .result import Result
@@ -57,8 +58,8 @@ class Verdict(_MayStandIn):
         return bool(self.done)
 
 
-@dataclass(frozen=True, slots=True)
-class Check:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Check(Value):
     """One criterion of a `Critic`, or one judge of a `Panel`, and how a draft fared on it."""
 
     name: str

@@ -21,7 +21,6 @@ import re
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Annotated, Any
-from zlib import crc32
 
 from ...values.approval import Allow, Deny
 from ...values.cached import cached_property
@@ -67,6 +66,8 @@ class Codec:
 
     @cached_property
     def _label(self) -> int:
+        from zlib import crc32
+
         return 0 if self.hint is Any else crc32(re.sub(_INCIDENTAL, "", repr(self.hint)).encode())
 
     @cached_property

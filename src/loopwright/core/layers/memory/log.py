@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -76,6 +77,25 @@ class LegacyReceipts(NamedTuple):
 
 
 Change = LogEntry | Removal | Selection | Receipt | LegacyReceipts
+
+
+class Stage(Enum):
+    """How far the call that makes an offer has come."""
+
+    WORKING = auto()  # it reports turns that a failed attempt may yet take back
+    STOPPED = auto()  # by a failure or a cancellation, and its stored run may be resumed
+    PAUSED = auto()
+    ABANDONED = auto()  # aborted, or stopped with no store to resume from
+    FINISHED = auto()
+
+    @property
+    def is_last(self) -> bool:
+        return self in (Stage.ABANDONED, Stage.FINISHED)
+
+    @property
+    def has_caught_up(self) -> bool:
+        """Whether a replay is sure to have come as far as the earlier runs did."""
+        return self in (Stage.PAUSED, Stage.FINISHED)
 
 
 class Contents:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
 
@@ -21,9 +21,11 @@ from ...values.errors import StoreError
 from ...values.messages import NO_RESULT_YET, Message
 from ..abort import controller_of, is_aborted
 from .forks import NO_HISTORY, ConversationFork, ConversationKey, History
-from .log import Change, Contents, Messages, Plan
+from .log import Change, Contents, Messages, Plan, Stage
 from .memory import NO_MEMORY, Memory, log_of
-from .writer import Author, Stage, TurnWriter
+
+if TYPE_CHECKING:
+    from .writer import Author, TurnWriter
 
 View = Callable[[Contents], dict[str, Messages]]
 
@@ -280,6 +282,8 @@ class Session(ConversationFork):
 
     def _writer(self, memory: Memory, name: str) -> TurnWriter:
         if (memory, name) not in self._writers:
+            from .writer import TurnWriter
+
             self._writers[memory, name] = TurnWriter(name, self._author())
         return self._writers[memory, name]
 

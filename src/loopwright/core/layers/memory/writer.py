@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from enum import Enum, auto
 from operator import is_
 from typing import NamedTuple
 
@@ -31,30 +30,12 @@ from .log import (
     Receipt,
     Removal,
     Selection,
+    Stage,
     digest_of,
     new_id,
 )
 
 _GOES_ON = "open"  # as the outcome in a receipt: a call that had ended is at work again
-
-
-class Stage(Enum):
-    """How far the call that makes an offer has come."""
-
-    WORKING = auto()  # it reports turns that a failed attempt may yet take back
-    STOPPED = auto()  # by a failure or a cancellation, and its stored run may be resumed
-    PAUSED = auto()
-    ABANDONED = auto()  # aborted, or stopped with no store to resume from
-    FINISHED = auto()
-
-    @property
-    def is_last(self) -> bool:
-        return self in (Stage.ABANDONED, Stage.FINISHED)
-
-    @property
-    def has_caught_up(self) -> bool:
-        """Whether a replay is sure to have come as far as the earlier runs did."""
-        return self in (Stage.PAUSED, Stage.FINISHED)
 
 
 class Author(NamedTuple):
