@@ -1,5 +1,6 @@
 """A looping graph saves itself between passes, so that a resume skips the old ones."""
 
+import math
 import os
 from random import Random
 
@@ -46,7 +47,7 @@ def polisher(*more):
         return "write" if draft < 7 else END
 
     nodes = [node(write, output_name="draft"), node(judge, output_name="verdict"), *more]
-    return Graph([*nodes, route(decide, targets=["write", END])])
+    return Graph([*nodes, route(decide, targets=["write", END])], max_iterations=math.inf)
 
 
 async def test_a_graph_goes_on_after_its_old_passes_were_pruned(run):
@@ -88,7 +89,8 @@ async def test_random_loops_go_on_from_every_checkpoint(run, anyio_backend):
     for seed in share(range(int(os.environ.get("LOOPWRIGHT_SEEDS", "8"))), anyio_backend):
         program = Program(seed)
         expected = program.expected()
-        graph = Graph(program.listing(Random(0)), entrypoint=program.entrypoint)
+        nodes = program.listing(Random(0))
+        graph = Graph(nodes, entrypoint=program.entrypoint, max_iterations=10_000)
         program.restart()
         result = None
         while result is None:

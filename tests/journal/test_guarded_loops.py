@@ -29,7 +29,7 @@ from loopwright.core.journal import loop_checkpoints
 from loopwright.core.journal.checkpoints import read_checkpoint
 from loopwright.stores import fork_points, read_run
 from loopwright.testing import ScriptedModel
-from tests.support.journals import Dying, contents
+from tests.support.journals import Dying, Wrapped, contents
 
 pytestmark = pytest.mark.anyio
 ON_BOTH_STORES = True
@@ -156,7 +156,7 @@ async def test_a_graph_keeps_a_card_only_while_it_is_one_of_its_values(store, ru
 
     nodes = [node(tick, output_name="number"), node(fetch, output_name="ticket")]
     nodes.append(node(Desk().guard, input_name="ticket", output_name="reply"))
-    graph = Graph([*nodes, route(again, targets=["tick", END])], max_iterations=math.inf)
+    graph = Graph([*nodes, route(again, targets=["tick", END])])
     with pytest.raises(Paused):
         await graph.call({"number": 0}, **run)
     assert CARD not in await kept(store)
@@ -216,6 +216,33 @@ async def test_a_fork_begins_before_or_after_the_emptied_cycles(store, run):
         assert (fork.output, fork.usage) == (plain.output, plain.usage)
     with pytest.raises(ConfigError, match="a guard had not passed"):
         await flow.fork("run", store=store, before="cycle 3")
+
+
+class Renumbered(Wrapped):
+    """Numbers each run's entries from 1, as a store of a user's may."""
+
+    async def _base(self, run_id):
+        return min([row.position - 1 for row in await self.store.read(run_id, limit=1)], default=0)
+
+    async def read(self, run_id, *, after=0, limit=500):
+        base = await self._base(run_id)
+        rows = await self.store.read(run_id, after=after + base, limit=limit)
+        return [row._replace(position=row.position - base) for row in rows]
+
+    async def find(self, run_id, key):
+        row = await self.store.find(run_id, key)
+        return row and row._replace(position=row.position - await self._base(run_id))
+
+
+async def test_a_fork_empties_its_own_cycles(store, run):
+    store = run["store"] = Renumbered(store)
+    await pause(Desk(cards=(4, 5), waits=(6,)).loop(), run)
+    changed = Desk(cards=(6,), waits=(7,)).loop()
+    with pytest.raises(Paused):
+        await changed.fork("run", store=store, before="cycle 6", new_id="fork")
+    assert CARD not in await contents(store, "fork")
+    window = (await read_run("run", store=store, cycles=range(3, 5))).result
+    assert [each.number for each in window.drafts] == [3, 4]
 
 
 @pytest.mark.parametrize("cycles", [5, math.inf])

@@ -6,7 +6,7 @@ import math
 
 from ..core.journal.basics import WANTS_HISTORY
 from ..core.journal.loop_checkpoints import LoopCheckpoints, Saved, forgo_checkpoint
-from ..core.journal.record import record_of
+from ..core.journal.record import CallRecord, record_of
 from ..core.kernel.call import Call
 from ..core.layers.withholding import WITHHELD
 from ..core.values.history import LoopState
@@ -14,14 +14,18 @@ from ..core.values.snapshot import fingerprint
 from ..core.workspace import files_of
 from .scheduler import Scheduler
 
+_FEW_PASSES = 1000  # the default limit; saving costs each pass more than a rare replay is worth
+
 
 class PassCheckpoints:
     """The checkpoints of one call of a graph."""
 
-    def __init__(self, call: Call, scheduler: Scheduler, checkpoints: LoopCheckpoints) -> None:
+    def __init__(self, record: CallRecord, scheduler: Scheduler, limit: float) -> None:
+        self._journal = record.journal
         self._scheduler = scheduler
-        self._checkpoints = checkpoints
-        self._files = files_of(call)
+        self._is_short = limit <= _FEW_PASSES
+        self._checkpoints = LoopCheckpoints(record, (), is_endless=limit == math.inf)
+        self._files = files_of(record.call)
 
     @classmethod
     async def resume(cls, call: Call, scheduler: Scheduler, limit: float) -> PassCheckpoints | None:
@@ -30,8 +34,8 @@ class PassCheckpoints:
         if (record := record_of(call)) is None or WITHHELD.of(call) or WANTS_HISTORY.of(call):
             forgo_checkpoint(call, ())
             return None
-        checkpoints = LoopCheckpoints(record, (), is_endless=limit == math.inf)
-        self = cls(call, scheduler, checkpoints)
+        self = cls(record, scheduler, limit)
+        checkpoints = self._checkpoints
         if (saved := await checkpoints.restore(_wiring_of(scheduler))) is not None:
             scheduler.restore(saved.state.number, saved.values)
             if self._files is not None and "files" in saved.values:
@@ -41,6 +45,8 @@ class PassCheckpoints:
 
     def is_due(self) -> bool:
         """Say whether to save after the latest pass."""
+        if self._is_short and "guards" not in self._journal.header:
+            return False
         scheduler = self._scheduler
         is_due = self._checkpoints.is_due(scheduler.number, scheduler.carried)
         return is_due and bool(scheduler.starts)

@@ -64,10 +64,13 @@ class RoundsText:
     def move_on(self, since: int) -> None:
         """Note that a checkpoint has taken the place of the one that ended at this position."""
         self._recent = since
+        self._unswept = min(self._unswept, since)
 
     async def find(self, since: int, covers: Callable[[Row], bool | None]) -> Found | None:
         """Return what the guards after the position `since` have left, if any has left text."""
         run_id = self._journal.run_id
+        if not since:  # as in a fork, which numbers its entries anew
+            self._recent = self._unswept = 0
         rows = await self._read(self._recent, covers)
         marks = [row for row in rows if row.position > since and is_left(row.key, row.body)]
         if not marks:
