@@ -119,6 +119,10 @@ class Flow(BaseAgent[In, Out]):
             call.result.completed = False
         if unfinished.held:
             unfinished.settle(call, output)
+        if call.unplanned and call.recorder is not None:
+            from ..journal.task_output import with_recorded_output
+
+            return await with_recorded_output(call, output)
         return output
 
     def _arrows(self) -> Iterable[Arrow]:

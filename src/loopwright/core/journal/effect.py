@@ -35,7 +35,6 @@ from .replay import Action, Case, decide
 from .rivals import take_start
 from .set_order import has_loose_order, with_recorded_order
 from .skipped import SkippedCode, replay_skipped
-from .task_output import with_recorded_output
 
 _MOST_LISTED = 2000  # characters of what a step was given, in the listing of its unknown outcome
 
@@ -314,6 +313,8 @@ class RecordedEffect(Working):
         if not self._tag and record.order is not None:
             record.order.finish()
             if record.keys.has_tasks:
+                from .task_output import with_recorded_output
+
                 value = await with_recorded_output(call, value)
         if not self._tag and has_loose_order(value):
             return await with_recorded_order(call, value)
