@@ -94,6 +94,8 @@ async def test_the_folder_is_the_reported_draft_with_or_without_a_resume(
     plain = Project(template, tmp_path / "plain")
     usual = await Nesting(seed, note).flow.call("go", workspace=plain.folder)
     expected = plain.check(usual)
+    # A whole run has some seven for each step, so a kill at one of these always comes in time.
+    moments = 7 + 4 * len(paths)
     flow = Nesting(seed, note).flow
 
     aborted = Project(template, tmp_path / "aborted")
@@ -137,7 +139,7 @@ async def test_the_folder_is_the_reported_draft_with_or_without_a_resume(
         assert paused.check(result) == expected
 
     async def kill(project, earliest=1):
-        moment = random.randrange(earliest, earliest + 7 + 4 * len(paths))
+        moment = random.randrange(earliest, earliest + moments)
         order = [seed, str(project.folder), f"{project.folder}.db", moment]
         print(json.dumps(order), file=killer.stdin, flush=True)
         return int(await anyio.to_thread.run_sync(killer.stdout.readline))
