@@ -200,7 +200,7 @@ class _FunctionTool(_LocalTool):
         if (call := CURRENT.get()) is None:
             returned = await self._function(*args, **kwargs)
         else:
-            returned = await call.run_own_code(lambda _: self._function(*args, **kwargs), None)
+            returned = await call.run_own_code(lambda: self._function(*args, **kwargs))
         if isinstance(returned, Result) and returned.span.is_call:  # not the tool's own making
             return self._finished(returned)
         if call is not None and call.held is not None:

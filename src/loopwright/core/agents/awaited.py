@@ -12,6 +12,7 @@ from ..journal.basics import recorded_ending, went_on
 from ..kernel.call import Call
 from ..kernel.failure import FlowEnded
 from ..values.result import Result, is_denied, is_usable
+from ..values.snapshot import SCALARS
 from ..values.span import Role
 from ..values.stops import StoppedByAbort, StoppedBySignal, StoppedByUntil, StoppedByVerdict
 from ..values.traits import Shape
@@ -165,7 +166,8 @@ def note_awaited(child: Call) -> None:
     result = child.result
     if parent is None or parent.done:
         return
-    if parent.held is None and result.completed and not _rejects(child):
+    is_scalar = type(result.output) in SCALARS  # quicker to ask than whether it is a verdict
+    if parent.held is None and result.completed and (is_scalar or not _rejects(child)):
         return
     if result.span.interrupted:
         return

@@ -28,7 +28,7 @@ from ..journal.basics import STORED_MESSAGE
 from ..journal.format.codec import Codec
 from ..kernel.call import Call
 from ..kernel.effects import Work, effect
-from ..kernel.failure import FAILS_ALONE, failing_if_stray
+from ..kernel.failure import FAILS_ALONE, failing_if_stray, until_ended
 from ..layers.budget import METERS, refuse_if_spent
 from ..layers.hooks import with_hooks
 from ..values.budget import Budget, checked_budget
@@ -347,12 +347,12 @@ class BaseAgent(Structure, Displayed, Generic[In, Out]):
     # What follows is for the library's own agents to override.
 
     def _run(self, call: Call, message: Any) -> Awaitable[Any]:
-        if not (call.scope or self._at_most_once or self._interceptor):  # nothing is round it
+        if not (call.scope or self._at_most_once):  # nothing records or limits the call
             return self.handle(message)
         work: Work = (
             partial(self._handle_within_budget, call) if METERS in call.scope else self.handle
         )
-        work = partial(call.run_own_code, work)
+        work = partial(until_ended, work)
         if FAILS_ALONE in call.scope:
             work = partial(failing_if_stray, work)
         return effect(call, work, message, "", self._codec, self._at_most_once)

@@ -12,9 +12,10 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
 
-from ..kernel.call import Call
+from ..kernel.call import CURRENT, Call
 from ..kernel.failure import FlowEnded
 from ..values.assignment import is_same
+from ..values.built import is_ours
 from ..values.history import CycleRecord
 from ..values.result import Result, is_denied, is_usable
 from ..values.verdict import Verdict, verdict_in
@@ -106,6 +107,8 @@ class UnfinishedWork:
             return judge
         held = self._hold(Held.by_judge(draft, verdict, task, keep_going))
         held.line = line
+        if line is None and (flow := CURRENT.get()) is not None and is_ours(type(flow.agent)):
+            return judge  # only the library will read it, so a contest need not pay for stand-ins
         return noticing_reply(judge, held.look)
 
     def _hold(self, work: Held) -> Held:

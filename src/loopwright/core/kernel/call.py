@@ -19,7 +19,7 @@ from ..values.span import NOWHERE, UNPLANNED, Place, Role, Span
 from ..values.stops import Stopped
 from ..values.traits import Shape, Traits
 from ..values.usage import Usage
-from .failure import ending_in, mark_failure
+from .failure import ending_in, mark_failure, until_ended
 from .protocols import Canceller, Recorder, Resource, UsageListener
 from .results import is_counted
 from .scope import Handler, Key, Scope
@@ -211,7 +211,7 @@ class Call:
                     output = await self.agent._run(self, self.message)
                 else:
                     output = await (self.handler or run_agent)(self)
-            except BaseException as error:  # as in `run_own_code`, which a plain step goes without
+            except BaseException as error:  # as in `until_ended`, which a plain step goes without
                 if (step := ending_in(error)) is None:
                     raise
                 output = step.output
@@ -251,15 +251,11 @@ class Call:
         """Do the agent's own work."""
         return self.agent._run(self, message)
 
-    async def run_own_code(self, code: Callable[[Any], Awaitable[Any]], message: Any) -> Any:
-        """Run a user's function. If rejected work ends it, the layers see it return that work."""
+    async def run_own_code(self, code: Callable[[], Awaitable[Any]]) -> Any:
+        """Run a user's function that is only a part of this call's work, as a tool's is."""
         self._is_in_own_code = True
         try:
-            return await code(message)
-        except BaseException as error:
-            if (step := ending_in(error)) is None:
-                raise
-            return step.output
+            return await until_ended(lambda _: code(), None)
         finally:
             self._is_in_own_code = False
 

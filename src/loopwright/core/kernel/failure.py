@@ -69,6 +69,16 @@ def ending_in(error: BaseException) -> Result[Any] | None:
     return None if endings is None else ending_in(endings.exceptions[0])
 
 
+async def until_ended(work: Callable[[Any], Awaitable[Any]], message: Any) -> Any:
+    """Do a step's work. If rejected work ends it, the layers round it see it return that work."""
+    try:
+        return await work(message)
+    except BaseException as error:
+        if (step := ending_in(error)) is None:
+            raise
+        return step.output
+
+
 class StrayCancellation(Exception):
     """Stands for a `CancelledError` that came out of some work although nobody cancelled it."""
 

@@ -19,15 +19,6 @@ class _MayStandIn:
 
     __slots__ = ("_behind",)
 
-    if not TYPE_CHECKING:  # or a misspelt field would pass
-
-        def __getattr__(self, name: str) -> Any:
-            if name not in getattr(type(self), "__dataclass_fields__", ()):
-                return object.__getattribute__(self, name)  # for Python's own error
-            real, notice = self._behind
-            notice()
-            return getattr(real, name)
-
 
 # The docstring is part of the JSON schema that a judging model reads, so it stays this plain.
 @dataclass(frozen=True, slots=True)
@@ -89,9 +80,20 @@ def stand_in_for(verdict: Verdict, notice: Callable[[], None]) -> Verdict:
 
     It is of the very same class, so that it compares, pickles and is stored as the real one is.
     """
+    # Only now, since Python 3.11 is slower to read any field of a class that has this method.
+    if "__getattr__" not in vars(_MayStandIn):
+        _MayStandIn.__getattr__ = _field_behind  # type: ignore[attr-defined]
     stand_in = object.__new__(type(verdict))
     object.__setattr__(stand_in, "_behind", (verdict, notice))
     return stand_in
+
+
+def _field_behind(stand_in: Any, name: str) -> Any:
+    if name not in type(stand_in).__dataclass_fields__:
+        return object.__getattribute__(stand_in, name)  # for Python's own error
+    real, notice = stand_in._behind
+    notice()
+    return getattr(real, name)
 
 
 def is_bool(value: Any) -> bool:
