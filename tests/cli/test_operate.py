@@ -1,4 +1,4 @@
-"""The commands that look after a store: runs, questions, answer, prune and show --follow."""
+"""The commands that look after a store: runs, questions, answer, prune, erase and show --follow."""
 
 import json
 import re
@@ -54,6 +54,8 @@ def test_a_question_is_answered_without_the_code(command):
         ("questions --run other", "no run 'other'"),
         ("show other --follow", "no run 'other'"),
         ("prune --older-than 30", "a unit"),
+        ("erase", "at least one tag"),
+        ("erase --tag tenant", "a name of its own and a value"),
     ],
 )
 def test_a_mistake_is_named(command, arguments, cause):
@@ -105,6 +107,18 @@ def test_prune_keeps_what_waits(command):
     assert command("prune", "--older-than", "1d").out.startswith("Removed 0 runs")
     assert command("prune", "--older-than", "0s").out.startswith("Removed 1 run,")
     assert [run["run_id"] for run in json.loads(command("runs", "--json").out)] == ["job"]
+
+
+def test_erase_removes_the_runs_that_have_all_its_tags(command):
+    with SQLiteStore("runs.db") as store:
+        for user in ("ann", "bob"):
+            tags = {"tenant": "acme", "user": user}
+            SequentialFlow([str]).call_sync("hi", store=store, run_id=user, tags=tags)
+    erase = partial(command, "erase", "--tag", "tenant=acme", "--tag", "user=ann")
+    assert erase().out == "Erased the runs and conversations with tenant=acme and user=ann.\n"
+    assert [run["run_id"] for run in json.loads(command("runs", "--json").out)] == ["bob"]
+    code, out, _ = erase()
+    assert (code, "nothing was erased" in out) == (0, True)
 
 
 def test_show_follows_a_run_to_its_pause_or_its_end(command):

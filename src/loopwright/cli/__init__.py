@@ -33,6 +33,7 @@ _COMMANDS = {
     "answer": ("operate.answer", "Answer a question."),
     "batch": ("batch.batch", "Run a flow on each row of a CSV, TSV, Excel or JSON file."),
     "draw": ("inspect.draw", "Print a flow or graph as a Mermaid diagram."),
+    "erase": ("operate.erase", "Remove the runs with these tags, and their conversations."),
     "eval": ("evaluate.evaluate", "Score flows on the same rows, and compare them."),
     "fork": ("run.fork", "Go on from a point of a stored run, as a new run."),
     "parameters": ("parameters.parameters", "Print a flow's prompts, models and settings as TOML."),

@@ -1,4 +1,4 @@
-"""`loopwright runs`, `questions`, `answer` and `prune`, which need a store and no code."""
+"""`loopwright runs`, `questions`, `answer`, `prune` and `erase`: they need a store and no code."""
 
 from __future__ import annotations
 
@@ -224,3 +224,18 @@ def _type_to_read(question: StoredQuestion | None) -> Any:
     if question is None:
         return Any
     return str if (question.schema or {}).get("type") == "string" else question.returns
+
+
+@click.command()
+@store_option()
+@_tag_option
+def erase(store: str, tags: dict[str, str]) -> None:
+    """Remove for good the runs with all these tags, waiting or not, and their conversations."""
+    if not tags:
+        raise CommandError("Say whose runs to erase, with at least one tag: --tag tenant=acme.")
+    was_there = use_store(store, lambda opened: opened.erase(tags=tags))
+    listed = " and ".join(f"{name}={value}" for name, value in tags.items())
+    if was_there:
+        print_result(f"Erased the runs and conversations with {listed}.")
+    else:
+        print_result(f"Nothing has {listed}, so nothing was erased.")
