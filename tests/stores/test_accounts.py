@@ -1,6 +1,8 @@
 """`Budget(account=)` and `store.spending`."""
 
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
 
 import anyio
 import pytest
@@ -12,6 +14,7 @@ from loopwright import (
     CycleFlow,
     LLMAgent,
     MapFlow,
+    Message,
     Paused,
     Result,
     SequentialFlow,
@@ -21,10 +24,13 @@ from loopwright import (
     supervise,
 )
 from loopwright.core.values.amounts import Amounts
+from loopwright.models import Price, Reply
 from loopwright.testing import ScriptedModel
 from tests.support.stores import process, sql, together
 
 pytestmark = pytest.mark.anyio
+
+ELSEWHERE = '["elsewhere", "", 1, "1", "token"]'  # the owner of a row, on another machine
 
 
 def chat(replies=100):
@@ -127,16 +133,78 @@ async def test_a_call_waits_for_a_reservation_that_another_holds(store):
         assert (await run.result()).output == "hello"
 
 
-async def test_a_lapsed_reservation_is_charged_once(store, location):
-    lost = store.reservation("acme")
-    await lost.take(Amounts(requests=1, tokens=10, usd=0.25), None)
-    owner = '["elsewhere", "", 1, "1", "token"]'
-    sql(location, f"UPDATE loopwright_reservations SET expires = 0, owner = '{owner}'")
-    await chat().call("hi", store=store, budget=Budget(requests=2, account="acme"))
-    await lost.settle(Usage(requests=1, cost=0.1))  # its holder was only frozen
-    spent = await store.spending("acme")
-    assert (spent.requests, spent.estimated) == (2, True)
+class Slow:
+    """A model that answers when it is told to. Its reply costs $0.0011."""
+
+    name, price = "slow", Price(input=10, output=100)
+
+    def __init__(self):
+        self.asked, self.may_answer = anyio.Event(), anyio.Event()
+
+    async def complete(self, request):
+        self.asked.set()
+        await self.may_answer.wait()
+        return Reply(Message("assistant", "hello"), Usage(20, 9, requests=1))
+
+
+async def cancelled_at_once():
+    """Return what the request of `seeming_dead` counts as, if it is cancelled as it starts."""
+    model = Slow()
+    async with LLMAgent(model=model).start("hi " * 40) as run:
+        await model.asked.wait()
+        run.abort()
+        return replace((await run.result()).usage, output_tokens=0)
+
+
+@asynccontextmanager
+async def seeming_dead(store, location, budget, *, after, ago=1, **settings):
+    """Start a request, as another machine whose lease ran out `after` so many seconds of it."""
+    model = Slow()
+    agent = LLMAgent(model=model, settings=settings)
+    async with agent.start("hi " * 40, store=store, budget=budget) as run:
+        await model.asked.wait()
+        end = time.time() - ago
+        times = f"taken = {end - after}, expires = {end}"
+        sql(location, f"UPDATE loopwright_reservations SET {times}, owner = '{ELSEWHERE}'")
+        yield
+        model.may_answer.set()
+        await run.result()
+
+
+@pytest.mark.parametrize(
+    ("caps", "settings", "output"),
+    [
+        ({"usd": 20}, {}, 300),
+        ({"usd": 20}, {"max_tokens": 50}, 50),
+        ({"requests": 9}, {}, 300),
+    ],
+)
+async def test_a_dead_request_counts_as_a_cancelled_one(store, location, caps, settings, output):
+    given = (await cancelled_at_once()).input_tokens
+    async with seeming_dead(store, location, Budget(**caps, account="acme"), after=2.5, **settings):
+        cost = pytest.approx(given * 1e-5 + output * 1e-4)
+        spent = await store.spending("acme")
+        assert (spent.input_tokens, spent.output_tokens, spent.cost) == (given, output, cost)
+        assert (spent.requests, spent.estimated) == (1, True)
+        _, balance = await store.reservation("acme").take(Amounts(), None)
+        assert balance == (spent, Amounts())  # the rest is free
+    # Its process was only frozen.
+    assert await store.spending("acme") == Usage(20, 9, requests=1, cost=0.0011)
     assert sql(location, "SELECT * FROM loopwright_reservations") == []
+
+
+async def test_a_dead_request_never_counts_as_more_than_it_reserved(store, location):
+    async with seeming_dead(store, location, Budget(usd=0.1, account="acme"), after=600):
+        [(reserved,)] = sql(location, "SELECT usd FROM loopwright_reservations")
+        assert 0.05 < (await store.spending("acme")).cost <= reserved <= 0.1
+
+
+async def test_an_old_estimate_is_final_and_leaves_no_row(store, location):
+    async with seeming_dead(store, location, Budget(usd=20, account="acme"), after=0.5, ago=10**6):
+        await store.reservation("acme").take(Amounts(), None)
+        assert sql(location, "SELECT * FROM loopwright_reservations") == []
+    spent = await store.spending("acme")
+    assert (spent.requests, spent.output_tokens, spent.estimated) == (1, 100, True)
 
 
 SPENDER = """
@@ -158,7 +226,7 @@ SPENDER = """
             await asyncio.sleep(0.005)
             return Reply(Message("assistant", "hello"), Usage(10, 9, requests=1))
 
-    agent = LLMAgent(model=Provider(), settings={{"max_tokens": 16}})
+    agent = LLMAgent(model=Provider(), settings={settings})
     print("ready", flush=True)
     sys.stdin.readline()
     try:
@@ -170,11 +238,26 @@ SPENDER = """
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_kill_does_not_drain_a_small_account(store, location):
+    await store.runs()
+    with process(location, SPENDER.format(dies_at=1, settings={})) as child:
+        child.communicate("\n")
+    [(reserved,)] = sql(location, "SELECT usd FROM loopwright_reservations")
+    assert reserved > 0.099
+    model = Slow()
+    model.may_answer.set()
+    await LLMAgent(model=model).call("hi", store=store, budget=Budget(usd=0.1, account="acme"))
+    assert (await store.spending("acme")).requests == 2
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_eight_processes_of_which_some_are_killed_never_pass_the_cap(store, location):
     await store.runs()
     with ExitStack() as stack:
         deaths = [1, 2, 3, 0, 0, 0, 0, 0]
-        bodies = [SPENDER.format(dies_at=dies_at) for dies_at in deaths]
+        bodies = [
+            SPENDER.format(dies_at=dies_at, settings={"max_tokens": 16}) for dies_at in deaths
+        ]
         children = [stack.enter_context(process(location, body)) for body in bodies]
         assert [child.stdout.readline() for child in children] == ["ready\n"] * 8
         for child in children:

@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import anyio.lowlevel
 
@@ -27,6 +28,9 @@ from .errors import ContextOverflowError, ModelError, RefittedError, TruncatedRe
 from .exchange import Exchange, Handler
 from .protocol import Reply
 
+if TYPE_CHECKING:
+    from ..core.layers.accounts import LapseCost
+
 # In output tokens.
 _SHORTEST_LIMIT = 16  # OpenAI's Responses API refuses less
 _USUAL_REPLY = 2_048  # with less room than this, a request waits for others to end
@@ -34,6 +38,7 @@ _LONG_REPLY = 16_000
 _LONGEST_REPLY = 128_000  # of a model that is not listed
 _PER_SECOND = 100  # what a model is taken to write while we hear nothing from it
 
+_ONE_REQUEST = Amounts(requests=1)
 _REJECTED = Usage(requests=1, cost=0.0)
 _BEGUN = Usage(estimated=True)
 
@@ -44,7 +49,28 @@ _TOO_LOW = rf"{_LIMIT}(greater than|at least|minimum|limit was reached)"
 _MAXIMUM = r"(?i)(?:at most|context length is|less than or equal to|\d >|\[1,) `?(\d{4,})"
 
 
-class _ReplyDemand(Demand):
+class _RequestDemand(Demand):
+    """Room for one request. If its process dies, it counts as a cancelled one would."""
+
+    def __init__(self, exchange: Exchange, least: Amounts = _ONE_REQUEST) -> None:
+        super().__init__(least)
+        self._exchange = exchange
+
+    def estimate(self, taken: Amounts) -> LapseCost:
+        from ..core.layers.accounts import LapseCost
+
+        exchange = self._exchange
+        least = _priced(exchange, _guess(exchange, 0))
+        most = _priced(exchange, _guess(exchange, _longest_reply(exchange)))
+        return LapseCost(least, most, most.output_tokens / _PER_SECOND)
+
+
+def _longest_reply(exchange: Exchange) -> int:
+    asked = estimate.output_limit(exchange.request)
+    return exchange.server_maximum or asked or exchange.model.max_output or _LONGEST_REPLY
+
+
+class _ReplyDemand(_RequestDemand):
     """Room for a request's input, and for as long a reply as the budgets should allow it."""
 
     def __init__(self, exchange: Exchange, given: int) -> None:
@@ -61,14 +87,10 @@ class _ReplyDemand(Demand):
         if tariff.listing.sound > 1 and has_sound(request):
             usd *= tariff.listing.sound
         self._input = Amounts(1, given, usd)
-        self.longest = (
-            exchange.server_maximum
-            or estimate.output_limit(request)
-            or model.max_output
-            or _LONGEST_REPLY
-        )
+        self.longest = _longest_reply(exchange)
         self.limit = self.longest  # until `take` has chosen
-        super().__init__(self.cost(min(self.longest, max(_SHORTEST_LIMIT, self._outgrown + 1))))
+        shortest = min(self.longest, max(_SHORTEST_LIMIT, self._outgrown + 1))
+        super().__init__(exchange, self.cost(shortest))
 
     def cost(self, output: int) -> Amounts:
         """Return the most that the request can cost, with so many output tokens."""
@@ -84,6 +106,7 @@ class _ReplyDemand(Demand):
             share //= 2
         free = min(self._affordable(meter.free) for meter in self._meters)
         self.limit = min(max(share, self._expected()), free)
+        self._exchange.reserved = Usage(int(self._input.tokens), self.limit, estimated=True)
         return self.cost(self.limit)
 
     def _expected(self) -> int:
@@ -107,7 +130,7 @@ async def reserve_budget(proceed: Handler, exchange: Exchange) -> Reply:
     call = exchange.call
     model = exchange.model
     if not _counts_tokens(call, model.name, is_priced=model.price is not None):
-        async with reserve(call):
+        async with reserve(call, _RequestDemand(exchange)):
             return await proceed(exchange)
     from .ceiling import most_input_tokens
 
@@ -117,7 +140,6 @@ async def reserve_budget(proceed: Handler, exchange: Exchange) -> Reply:
     request = exchange.request
     try:
         async with reserve(call, demand):
-            exchange.reserved = Usage(given, demand.limit, estimated=True)
             if demand.limit < demand.longest:
                 exchange.request = estimate.with_output_limit(request, demand.limit)
             return await proceed(exchange)
@@ -204,12 +226,16 @@ def _guess(exchange: Exchange, output: int) -> Usage:
     return Usage(given, output, estimated=True)
 
 
-def _spend(exchange: Exchange, usage: Usage) -> Usage:
+def _priced(exchange: Exchange, usage: Usage) -> Usage:
     cost = usage.cost
     if cost is None:
         cost = tariff_of(exchange.model, exchange.request).cost(usage)
     if not usage.requests or cost != usage.cost:
         usage = replace(usage, requests=usage.requests or 1, cost=cost)
-    exchange.usage = usage
+    return usage
+
+
+def _spend(exchange: Exchange, usage: Usage) -> Usage:
+    usage = exchange.usage = _priced(exchange, usage)
     exchange.call.spend(usage)
     return usage

@@ -43,6 +43,8 @@ tags, memory_tags
     digest            a hash of one tag's name and value
 accounts, reservations
                       what an account has spent, and each request's hold on it until `expires`
+    taken, estimate   when the hold began, and as JSON what it counts as if its owner dies
+    run               the id of the remote run that it is for, if any
 memories
     logged, whole     1 if it is a log. If 0, `whole` (`body` in format 1) is its JSON, escaped
     revision          the position of its last write
@@ -90,6 +92,7 @@ _VERSION_3 = (
     """CREATE TABLE loopwright_reservations (
         account text, token text, owner text NOT NULL, expires {real} NOT NULL,
         usd {real} NOT NULL, tokens {integer} NOT NULL, requests {integer} NOT NULL,
+        taken {real} NOT NULL, estimate text NOT NULL, run text,
         PRIMARY KEY (account, token)) {small_rows}""",
     "ALTER TABLE loopwright_memories ADD indexed integer NOT NULL DEFAULT 0",
     "CREATE INDEX loopwright_memories_to_index ON loopwright_memories (indexed) WHERE indexed = 0",

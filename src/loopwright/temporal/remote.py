@@ -30,7 +30,7 @@ from ..core.kernel.effects import effect
 from ..core.kernel.failure import mark_of
 from ..core.kernel.idempotency import idempotency_key, key_of_place
 from ..core.kernel.once import note_run_elsewhere
-from ..core.layers.budget import METERS
+from ..core.layers.budget import METERS, taking_over
 from ..core.layers.cache import CACHE
 from ..core.runtime.tasks import uninterrupted
 from ..core.values.budget import Budget
@@ -143,6 +143,8 @@ class _RemoteRun:
         self._spending = RemoteSpending(call, self._store, self.id)
         self._refusal: BudgetExceeded | None = None  # that this very call has met
         self._is_abandoned = False
+        journal = JOURNAL.of(call)
+        self._may_have_old_share = journal is not None and not journal.is_new
         self._goes_on = False  # although the run has finished
         self._taken = note_run_elsewhere(call, self._refuse_if_started)
 
@@ -198,6 +200,7 @@ class _RemoteRun:
         """Queue the run within its share of the budgets, and wait until it ends or pauses."""
         is_budgeted = bool(METERS.of(self._call))
         if is_budgeted:
+            await self._see_out_old_share()
             await self._spending.tally()
         async with self._spending.allowance() as budget:
             try:
@@ -215,6 +218,27 @@ class _RemoteRun:
                 raise
             self._settle(run)
             return run
+
+    async def _see_out_old_share(self) -> None:
+        """Follow a run to the end of the share that a killed caller gave it out of an account."""
+        if not self._may_have_old_share:
+            return
+        self._may_have_old_share = False
+        async with taking_over(self._call, self.id) as has_share:
+            if not has_share:
+                return
+            try:
+                with suppress(UnknownRunError):  # the caller was killed before it made the run
+                    await self._spending.tally()
+                    if await self._queue.status(self.id) in ("pending", "running"):
+                        await self._queue.enqueue(self.id)
+                        await self._queue.connection.reply(self.id)
+                        await self._spending.tally()
+            except RunAbortedError:
+                pass  # which `_follow` is about to find
+            except BaseException as error:
+                await self._abandon_if_cancelled(error)
+                raise
 
     async def _submit(self, answers: Mapping[str, Any], budget: Budget | None) -> None:
         store = self._store

@@ -13,6 +13,7 @@ from ..core.journal.format.entries import OUTCOME, load, usage_of
 from ..core.journal.reader import each_entry
 from ..core.journal.store import Store
 from ..core.kernel.call import Call
+from ..core.layers.accounts import LapseCost
 from ..core.layers.budget import METERS, NOTHING, Amounts, Demand, Meter, reserve
 from ..core.values.budget import Budget
 from ..core.values.errors import BudgetExceeded, deepen, holder_depth
@@ -26,8 +27,9 @@ _USUAL = Amounts(requests=1, tokens=10_000, usd=0.10)
 class _RunDemand(Demand):
     """A run's share of each thing that its caller's budgets count."""
 
-    def __init__(self, call: Call, more_than: Amounts) -> None:
+    def __init__(self, call: Call, run_id: str, more_than: Amounts) -> None:
         self._call = call
+        self._run_id = run_id
         self._more_than = more_than
         self._meters = meters = METERS.of(call)
         # For each thing that is counted, the budget that has the least of it.
@@ -51,6 +53,9 @@ class _RunDemand(Demand):
 
     def take(self) -> Amounts:
         return self.enough()
+
+    def estimate(self, taken: Amounts) -> LapseCost:
+        return LapseCost.in_full(taken)._replace(run_id=self._run_id, before=self._call.usage)
 
 
 class RemoteSpending:
@@ -103,7 +108,7 @@ class RemoteSpending:
         more_than = NOTHING
         if name := self._ran_out_of:
             more_than = Amounts(**{name: max(self._limits[name][0] - getattr(own, name), 0)})
-        share = _RunDemand(self._call, more_than)
+        share = _RunDemand(self._call, self._run_id, more_than)
         async with reserve(self._call, share) as amounts:
             total = own.plus(amounts)
             self._limits = {

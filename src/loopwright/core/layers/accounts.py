@@ -2,12 +2,13 @@
 
 A budget with an account has the same invariant as any other, but only the store can keep it: work
 starts once the store has taken its reservation, and what it cost is added as that is removed.
-A reservation whose holder dies is charged in full, because its request may have been billed.
+A reservation whose holder dies lapses: it counts as its `LapseCost`, and the rest is free again.
 """
 
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context, ContextVar
@@ -21,7 +22,7 @@ from ..kernel.scope import Key
 from ..runtime.tasks import Task, uninterrupted
 from ..values.amounts import NOTHING, Amounts
 from ..values.errors import StoreError
-from ..values.usage import NOTHING_SPENT, Usage
+from ..values.usage import NOTHING_SPENT, Usage, spent_since
 
 logger = logging.getLogger("loopwright")
 _GRACE = 1.0  # seconds for which a cancelled call waits to have its spending recorded
@@ -34,23 +35,63 @@ class Balance(NamedTuple):
     reserved: Amounts
 
 
+class LapseCost(NamedTuple):
+    """What a piece of work counts as, if its process dies before it can tell what it cost.
+
+    Attributes:
+        least: What it costs as soon as it has started.
+        most: What it has cost after `seconds`, rising evenly until then.
+        run_id: The stored run that does the work, if one does. That run outlives the process, so
+            what it has really spent counts instead, wherever the store can see that.
+        before: What that run had spent already.
+    """
+
+    least: Usage
+    most: Usage
+    seconds: float = 0
+    run_id: str | None = None
+    before: Usage = NOTHING_SPENT
+
+    @classmethod
+    def in_full(cls, amounts: Amounts) -> LapseCost:
+        requests, tokens, usd = amounts
+        usage = Usage(0, int(tokens), requests=int(requests), cost=usd, estimated=True)
+        return cls(usage, usage)
+
+    def after(self, seconds: float) -> Usage:
+        """Return the cost of work that can have been under way for so long."""
+        seconds = max(math.ceil(seconds), 0)  # any second that it has begun counts
+        if seconds >= self.seconds:
+            return self.most
+        rise = spent_since(self.least, self.most)
+        share = seconds / self.seconds
+        output = round(rise.output_tokens * share)
+        return self.least + Usage(0, output, cost=rise.cost and rise.cost * share)
+
+
 class Reservation(Protocol):
     """One piece of work's room in an account. It lapses `seconds` after its last renewal."""
 
     @property
     def seconds(self) -> float: ...
 
-    async def take(self, amounts: Amounts, cap: Amounts | None) -> tuple[bool, Balance]:
+    async def take(
+        self, amounts: Amounts, cap: Amounts | None, estimate: LapseCost | None = None
+    ) -> tuple[bool, Balance]:
         """Reserve `amounts` if they fit under `cap`, and say whether they did.
 
-        Lapsed reservations are charged first. To take nothing is to look at the balance.
+        To take nothing is to look at the balance. With no `estimate`, a lapse costs all of them.
         """
+        ...
+
+    async def take_over(self, run_id: str) -> tuple[Amounts, Usage] | None:
+        """Become the reservation that was left for this run. Return its amounts and `before`."""
         ...
 
     async def renew(self) -> None: ...
 
     async def settle(self, usage: Usage) -> Balance:
-        """Remove the reservation and add `usage`, unless it has lapsed or was never taken."""
+        """Remove the reservation and add `usage` in its place, even if it has lapsed."""
         ...
 
 
@@ -103,6 +144,7 @@ class _Tab:
     account: StoredAccount
     usage: Usage = NOTHING_SPENT
     is_open: bool = True
+    was_refused: bool = False
 
 
 _TABS: ContextVar[tuple[_Tab, ...]] = ContextVar("loopwright.tabs", default=())
@@ -122,22 +164,50 @@ class StoredAccount:
         _, self.balance = await reservation.take(NOTHING, None)
 
     @asynccontextmanager
-    async def holding(self, amounts: Amounts, cap: Amounts) -> AsyncIterator[bool]:
+    async def holding(
+        self, amounts: Amounts, cap: Amounts, estimate: LapseCost
+    ) -> AsyncIterator[bool]:
         """Yield whether `amounts` are reserved. What the block spends is then added."""
         reservation = self._bookkeeper.new_reservation(self.name)
+        async with self._open_tab(reservation) as tab:
+            is_taken, self.balance = await reservation.take(amounts, cap, estimate)
+            tab.was_refused = not is_taken
+            yield is_taken
+
+    @asynccontextmanager
+    async def taking_over(
+        self, run_id: str, spent_by_run: Callable[[], Usage]
+    ) -> AsyncIterator[Amounts | None]:
+        """Hold what a dead process had reserved for a run, and yield that, if there is any.
+
+        It is settled by the run's total, and not by what the block spends: the journal of the dead
+        process and the account may have heard of different parts of that.
+        """
+        reservation = self._bookkeeper.new_reservation(self.name)
+        if (left := await reservation.take_over(run_id)) is None:
+            yield None
+            return
+        amounts, before = left
+        async with self._open_tab(reservation) as tab:
+            try:
+                yield amounts
+            finally:
+                tab.usage = spent_since(before, spent_by_run())
+
+    @asynccontextmanager
+    async def _open_tab(self, reservation: Reservation) -> AsyncIterator[_Tab]:
+        """Keep a reservation renewed, and settle it with what the block spends."""
         tab = _Tab(self)
         renewing = Task(partial(_keep_renewed, reservation), Context())
         token = _TABS.set((tab, *_TABS.get()))
-        is_taken = None  # unknown if it is cancelled, and then it is settled to be sure
 
         async def settle() -> None:
             await renewing.stop()
-            if is_taken is not False:
+            if not tab.was_refused:  # which is unknown after a cancellation, so it settles then
                 self.balance = await reservation.settle(tab.usage)
 
         try:
-            is_taken, self.balance = await reservation.take(amounts, cap)
-            yield is_taken
+            yield tab
         finally:
             tab.is_open = False
             _TABS.reset(token)

@@ -31,7 +31,7 @@ from .abort import controller_of
 from .deadline import within
 
 if TYPE_CHECKING:
-    from .accounts import StoredAccount
+    from .accounts import LapseCost, StoredAccount
 
 T = TypeVar("T")
 _OTHER_CALLS = 8  # that a request leaves room for in an account, since it cannot count them
@@ -156,8 +156,8 @@ class AccountMeter(Meter):
     def share(self, call: Call) -> Amounts:
         return Amounts(*(amount / _OTHER_CALLS for amount in super().share(call)))
 
-    def holding(self, amounts: Amounts) -> AbstractAsyncContextManager[bool]:
-        return self.account.holding(amounts, self._limits)
+    def holding(self, amounts: Amounts, estimate: LapseCost) -> AbstractAsyncContextManager[bool]:
+        return self.account.holding(amounts, self._limits, estimate)
 
     async def wait_for_room(self, wanted: Amounts) -> None:
         async with self._queue:
@@ -266,6 +266,12 @@ class Demand:
         """Return what to reserve, now that `enough` is free. It is no more than is free."""
         return self.least
 
+    def estimate(self, taken: Amounts) -> LapseCost:
+        """Return what an account should count for the work, if this process dies during it."""
+        from .accounts import LapseCost
+
+        return LapseCost.in_full(taken)
+
 
 ONE_REQUEST = Demand(Amounts(requests=1))
 
@@ -289,9 +295,10 @@ async def reserve(call: Call, demand: Demand = ONE_REQUEST) -> AsyncIterator[Amo
                 yield amounts
                 return
             # Only its store knows whether an account still has that room.
+            estimate = demand.estimate(amounts)
             async with AsyncExitStack() as held:
                 for meter in accounts:
-                    if not await held.enter_async_context(meter.holding(amounts)):
+                    if not await held.enter_async_context(meter.holding(amounts, estimate)):
                         break
                 else:
                     yield amounts
@@ -299,6 +306,26 @@ async def reserve(call: Call, demand: Demand = ONE_REQUEST) -> AsyncIterator[Amo
         finally:
             for meter in meters:
                 meter.release(amounts)
+
+
+@asynccontextmanager
+async def taking_over(call: Call, run_id: str) -> AsyncIterator[bool]:
+    """Hold what a dead process had reserved in accounts for this call's run, and say if it had.
+
+    The block must bring the call's usage up to the run's.
+    """
+    meters = METERS.of(call)
+    async with AsyncExitStack() as held:
+        found = None
+        for meter in meters:
+            if isinstance(meter, AccountMeter):
+                taking = meter.account.taking_over(run_id, lambda: call.usage)
+                found = await held.enter_async_context(taking) or found
+        if found is not None:
+            for meter in meters:
+                meter.reserve(found)
+                held.callback(meter.release, found)
+        yield found is not None
 
 
 async def _wait_for_room(call: Call, demand: Demand) -> None:
