@@ -19,6 +19,7 @@ from loopwright import (
     OutcomeUnknown,
     Paused,
     Race,
+    ReplayError,
     Retry,
     SequentialFlow,
     StoreError,
@@ -34,7 +35,9 @@ from tests.support.seeds import each_seed
 
 pytestmark = pytest.mark.anyio
 
-FLOWS = ["retry", "retry", "fallback", "late", "race", "best", "sequence", "both", "map", "cycle"]
+REPEATING = ["retry", "retry", "fallback", "late", "race", "best"]
+REPEATING += ["own loop", "own timeout", "own flow", "own late flow"]
+FLOWS = [*REPEATING, "sequence", "both", "map", "cycle"]
 
 
 class Boom(Exception):
@@ -47,6 +50,23 @@ class PassOn(Flow):
         return message
 
 
+class TryAgain(Flow):
+    """A user's retry loop over steps, whose first may be late."""
+
+    def __init__(self, part, *, is_late=False):
+        super().__init__([part])
+        self.is_late = is_late
+
+    async def orchestrate(self, context, message):
+        if self.is_late:
+            with suppress(Boom, TimeoutError):
+                await context.step(SequentialFlow([*self.parts, _hang]), message, timeout=0.01)
+        for _ in range(2):
+            with suppress(Boom):
+                return await context.step(SequentialFlow(self.parts), message)
+        return await context.step(SequentialFlow(self.parts), message)
+
+
 class Life:
     """One process's go at a run. Once it is killed, it neither writes nor has any effect."""
 
@@ -57,6 +77,7 @@ class Life:
         self.starts = starts
         self.store = store
         self.moments_left = self.luck.randrange(1, 25) if store and number < 4 else -1
+        self.has_own_timeouts = False
         self.odds = 0.3 if number < 4 else 0
 
     def __getattr__(self, name):
@@ -106,12 +127,39 @@ class Life:
             remember=False,
         )
 
+    def own_loop(self, agent, *, has_timeouts):
+        """Return a function with a retry loop. Its timeouts strike elsewhere in each life."""
+        self.has_own_timeouts |= has_timeouts
+
+        async def cancel_soon(scope):
+            for _ in range(self.luck.randrange(30)):
+                await anyio.lowlevel.checkpoint()
+            scope.cancel()
+
+        async def try_again(text):
+            for _ in range(2):
+                async with anyio.create_task_group() as timer:
+                    if has_timeouts and self.odds:
+                        timer.start_soon(cancel_soon, timer.cancel_scope)
+                    try:
+                        return await agent.call(text)
+                    except Boom:
+                        pass
+                    except Exception as error:  # which the task group would wrap
+                        failure = error
+                        break
+            else:
+                return await agent.call(text)
+            raise failure
+
+        return as_agent(try_again)
+
     def build(self, depth=0, *, has_rivals=False):
         """Return a flow that gives back its message, and whose effects all differ."""
         name = f"pay{next(self.names)}"
         if self.shapes.random() < depth / 4:
             return PassOn([self.leaf(name, has_rivals=has_rivals)]) >> self.stumble
-        kind = self.shapes.choice(FLOWS if depth else FLOWS[:6])
+        kind = self.shapes.choice(FLOWS if depth else REPEATING)
         has_rivals = has_rivals or kind in ("race", "best")
         first, second = (self.build(depth + 1, has_rivals=has_rivals) for _ in range(2))
 
@@ -121,6 +169,10 @@ class Life:
         match kind:
             case "retry":
                 return Retry(first, wait=0)
+            case "own loop" | "own timeout":
+                return self.own_loop(first, has_timeouts=kind == "own timeout")
+            case "own flow" | "own late flow":
+                return TryAgain(first, is_late=kind == "own late flow")
             case "fallback":
                 return Fallback([first, second >> first])
             case "late":
@@ -166,6 +218,9 @@ async def test_across_kills_pauses_and_resumes(seed, tmp_path):
                 answers = {question.id: True for question in paused.questions}
             except OutcomeUnknown as unknown:
                 answers = {unknown.id: "paid"}
+            except ReplayError:  # no journal records a timeout of the user's own
+                assert life.has_own_timeouts
+                break
             except (Boom, StoreError):
                 pass
         else:

@@ -35,7 +35,7 @@ CALLER = """
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-@pytest.mark.parametrize("caller", ["resumes at once", "resumes later", "is erased"])
+@pytest.mark.parametrize("caller", ["resumes at once", "resumes later", "is gone"])
 async def test_a_killed_callers_run_counts_once_at_its_true_cost(site, fleet, store, url, caller):
     started, may_end = anyio.Event(), anyio.Event()
     cost = Usage(requests=1, cost=0.16)
@@ -69,9 +69,8 @@ async def test_a_killed_callers_run_counts_once_at_its_true_cost(site, fleet, st
             [run] = await store.runs(flow="search", newest_first=True, limit=1)
             await fleet.result(run.run_id)
             assert await balance() == (cost, Amounts())
-            if caller == "is erased":
-                await store.delete("caller")
-                assert await store.runs() == []
+            if caller == "is gone":
+                await store.delete(run.run_id)
             else:
                 assert (await remote.resume("caller", store=store)).usage == cost
     assert await balance() == (cost, Amounts())

@@ -1,5 +1,7 @@
 """Sleeps, expiring questions, `store.answer` and an operator's pause, on a fleet."""
 
+from contextlib import suppress
+
 import anyio
 import pytest
 
@@ -111,7 +113,10 @@ async def test_an_activity_that_is_paused_stays_so(site, store):
         assert (await fleet.result("job")).output == "done"
 
 
-async def test_retry_round_a_remote_flow_never_repeats_an_at_most_once_step(site, fleet):
+@pytest.mark.parametrize("is_own_loop", [False, True])
+async def test_retry_round_a_remote_flow_never_repeats_an_at_most_once_step(
+    site, fleet, is_own_loop
+):
     paid, failures = [], []
 
     async def check(order):
@@ -127,7 +132,14 @@ async def test_retry_round_a_remote_flow_never_repeats_an_at_most_once_step(site
     async def ship(_):
         raise ValueError("after the payment")
 
+    async def own_loop(order):
+        for _ in range(3):
+            with suppress(ValueError):
+                return await fleet.flow("order").call(order)
+        return await fleet.flow("order").call(order)
+
+    flow = as_agent(own_loop) if is_own_loop else Retry(fleet.flow("order"), attempts=4, wait=0)
     async with Worker([SequentialFlow([check, pay, ship], name="order")], **site):
         with pytest.raises(ConfigError, match="began 'pay', which runs at most once"):
-            await Retry(fleet.flow("order"), attempts=4, wait=0).call("A-1")
+            await flow.call("A-1")
     assert paid == ["A-1"]

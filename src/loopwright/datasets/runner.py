@@ -286,6 +286,7 @@ class Runner(BaseAgent[Any, Any]):
     async def _run(self, call: Call, message: Any) -> None:
         self._call = call
         call.held = IndependentWork()  # or each row would be searched for the others' drafts
+        call.has_separate_children = True
         WANTS_HISTORY.set(call, self._evaluates)
         USAGE_LISTENERS.set(call, (*USAGE_LISTENERS.of(call), self))
         for meter in METERS.of(call):

@@ -16,7 +16,8 @@ from ..core.journal import JOURNAL
 from ..core.journal.format.codec import PLAIN
 from ..core.kernel.call import Call
 from ..core.kernel.effects import effect
-from ..core.kernel.once import Claim, Once, Start, StartWatcher
+from ..core.kernel.once import Claim, Once, StartWatcher
+from ..core.kernel.series import Start
 from ..core.layers import events
 from ..core.layers.events.channels import publish
 from ..core.layers.memory.session import starting_clean

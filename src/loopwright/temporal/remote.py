@@ -146,7 +146,7 @@ class _RemoteRun:
         journal = JOURNAL.of(call)
         self._may_have_old_share = journal is not None and not journal.is_new
         self._goes_on = False  # although the run has finished
-        self._taken = note_run_elsewhere(call, self._refuse_if_started)
+        self._taken, self._repeated = note_run_elsewhere(call, self.id, self._refuse_if_started)
 
     async def _refuse_if_started(self, name: str) -> None:
         await refuse_if_started(self._store, self.id, name, is_at_work=not self._call.done)
@@ -297,7 +297,11 @@ class _RemoteRun:
 
         In one process, attempts share such a start. But each of these is a run of its own.
         """
-        for earlier in await self._store.runs(tags=self._tags) if self._tags else ():
+        attempts = list(await self._store.runs(tags=self._tags)) if self._tags else []
+        for run_id in self._repeated:
+            with suppress(UnknownRunError):  # it failed before it had a run
+                attempts.append(await self._store.run(run_id))
+        for earlier in attempts:
             if earlier.run_id != self.id and (step := await _started_once(self._store, earlier)):
                 raise ConfigError(
                     f"{self._call.path!r} is not tried again: its run {earlier.run_id!r} "

@@ -17,7 +17,7 @@ import anyio
 
 from ..kernel.call import Call, Lane, new_call
 from ..kernel.failure import FlowEnded
-from ..kernel.once import Series, enter_branch
+from ..kernel.series import BRANCHES, Series, numbers_of
 from ..layers import deadline
 from ..values import checks
 from ..values.errors import ConfigError
@@ -42,7 +42,7 @@ class Attempts:
     """A series of attempts, which lasts until one succeeds."""
 
     def __init__(self, call: Call, outer: Places) -> None:
-        self.alternatives = Series(call, outer)
+        self.alternatives = Series(call, numbers_of(outer))
         self.since = perf_counter()
         self.numbers = count(1)
         self.outer = outer
@@ -111,11 +111,22 @@ class Cursor:
         # already, and never the flow's own code, which would leave its variables behind.
         self._refuse_if_busy()
         late = agent if isinstance(agent, BaseAgent) else as_agent(agent)
+        before = self._latest
+
+        def expired() -> TimeoutError:
+            if self._latest is before:  # it was skipped, but the next attempt must find its starts
+                from ..kernel.retries import note_failure
+
+                skipped = new_call(late, message, self._call, place, self._lane.scope)
+                skipped.span.nest_in(self._outer)
+                note_failure(skipped)
+            return TimeoutError(f"{late.name!r} took longer than {seconds:g} seconds.")
+
         return deadline.within(
             self._lane,
             anyio.current_time() + checks.amount("timeout", seconds),
             partial(self._begin, late, message, place, is_work),
-            lambda: TimeoutError(f"{late.name!r} took longer than {seconds:g} seconds."),
+            expired,
         )
 
     def _next_attempt(self, agent: Any, message: Any, same_key: bool) -> Call:
@@ -172,24 +183,28 @@ class Cursor:
         """
         call = self._call
         outer = self._open_group()
-        enter = Series(call, outer, side_by_side=True).enter if are_rivals else enter_branch
+        rivals = Series(call, numbers_of(outer), side_by_side=True) if are_rivals else None
+        branches = BRANCHES.get()
         unfinished = self._unfinished.copy()  # no branch may see what a faster one has noted
 
         def for_item(item: Any) -> Job:
             async def run(branch: Branch) -> Any:
-                enter(branch, branch.index + 1)
+                if rivals is not None:
+                    rivals.enter(branch, branch.index + 1)
                 own = unfinished.copy(branch.results)
                 open_branch = _opener(type(self), branch, own, outer, label, False)
                 cursor = open_branch(None, branch.index + 1)
                 if call.recorder is not None:
                     branch.locate(*outer, (label, cursor.number, 0))
                 token = IN_BRANCH.set(own)
+                entered = BRANCHES.set((*branches, (call, outer, cursor.number, are_rivals)))
                 try:
                     value = await job(cursor, item)
                 except FlowEnded as ending:
                     ended[branch.index] = ending
                     value = ending.step
                 finally:
+                    BRANCHES.reset(entered)
                     IN_BRANCH.reset(token)
                 if own.held:
                     self._unfinished.add_new(own, unfinished)

@@ -53,6 +53,8 @@ class Flow(BaseAgent[In, Out]):
             raise ConfigError(
                 f"{cls.__name__} needs `async def orchestrate(self, context, message)`."
             )
+        # Ours declare their attempts, so no start beneath them need be kept in case of a retry.
+        cls._may_retry_steps = not cls.orchestrate.__module__.startswith("loopwright.")
         if isinstance(traits := vars(cls).get("traits"), Traits):
             cls._call_traits = traits
             if traits.kind != Flow.traits.kind and cls.name == cls.__name__:

@@ -17,6 +17,7 @@ from .rounds import FIRST_MESSAGE, Round, Rounds
 from .start import START_PLACE
 
 if TYPE_CHECKING:
+    from ..kernel.retries import Failures
     from .loop_files import LoopFiles
     from .unfinished import UnderReview
 
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
 class FlowLoop(Rounds[Round]):
     """`Rounds`, with the methods that are no part of the public API."""
 
-    __slots__ = ()
+    __slots__ = ("_failures",)
+    _failures: Failures  # of the latest round that was asked for them
 
     # For its context
 
@@ -78,6 +80,16 @@ class FlowLoop(Rounds[Round]):
             return False
         # Rounds that only line up judges, as a `Panel`'s do, must not hide the loop round them.
         return span.is_work or any(step.span.is_work for step in self._call.result.steps)
+
+    def failures_round(self, child: Call) -> Failures | None:
+        """Return the failures of the round that this child of its flow is in, if it is in one."""
+        from ..kernel.retries import Failures
+
+        if not (self.goes_round(child) or round_of(child.result, self._outer)):
+            return None
+        if not hasattr(self, "_failures") or self._failures.round_number != self.state.number:
+            self._failures = Failures(self.state.number)
+        return self._failures
 
     def assignment(self, child: Call | None) -> Assignment:
         """Return the loop as this child of its flow sees it."""

@@ -127,6 +127,7 @@ def accept(call: Call, options: Mapping[str, Any], own_names: Sequence[str]) -> 
     for name in given.keys() & _INHERITED:
         _INHERITED[name].set(call, given[name])
     call.options = given
+    call.is_named_run = "run_id" in given
     if "tags" in given:
         from ..journal.store import checked_tags
 

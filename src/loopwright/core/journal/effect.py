@@ -10,8 +10,9 @@ import anyio
 from ..kernel.call import Call
 from ..kernel.effects import Work, begin_once
 from ..kernel.idempotency import idempotency_key
-from ..kernel.once import Claim, Once, Start, StartWatcher, take_over
+from ..kernel.once import Claim, Once, StartWatcher, take_over
 from ..kernel.protocols import Codec, Effect
+from ..kernel.series import Start
 from ..layers.budget import METERS
 from ..layers.memory.conversation import SkippedTurns
 from ..layers.memory.saved import conversations_from_json, conversations_to_json

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from ..kernel.call import Call
+from ..kernel.retries import note_failure
 from ..values.errors import RUN_ERRORS, BudgetExceeded, Paused
 from ..values.result import Result
 from ..values.span import UNPLANNED
@@ -38,6 +39,8 @@ def close_record(record: CallRecord, call: Call) -> None:
         return
     if record.span.interrupted:
         _prepare_to_resume(record)
+        if parent is not None:
+            note_failure(call)
     elif record.journal.answers.offered:
         record.journal.broken = record.journal.answers.drop_unused(record.key, call.path)
     if not record.is_leaf:

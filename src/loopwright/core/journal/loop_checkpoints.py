@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..kernel.call import Call
-from ..kernel.once import is_in_series
+from ..kernel.once import is_shared_outside
 from ..layers.inbox import claim_inbox, reader_of
 from ..values.errors import ReplayError
 from ..values.history import LoopState
@@ -294,7 +294,7 @@ class LoopCheckpoints:
         if not row.key.startswith(own) or row.key[len(own) : len(own) + 1] not in ("/", ":", "#"):
             return False
         # An attempt round the loop may fail, and the next one must find what this one has started.
-        if '"claim":' in row.body and is_in_series(self._call):
+        if is_shared_outside(self._call, row.body):
             return False
         part = FIRST_PART.match(row.key, len(own) + 1)[0]  # type: ignore[index]
         if part.startswith(("loop", "sent-")):

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING
 import anyio
 
 from ..kernel.call import Call
-from ..kernel.once import Route, are_rivals, position_of
+from ..kernel.once import are_rivals, declared_position
+from ..kernel.series import Route
 from ..values.errors import LoopwrightError, UnknownRunError
 from ..values.snapshot import fingerprint
 from .format.entries import HEADER, Entry
@@ -33,7 +34,7 @@ PATIENCE = 5.0  # seconds, after which a run that has not given way is taken to 
 
 def place_among_rivals(call: Call, taken: Iterable[str]) -> Entry | None:
     """Return the `rivals` field for the header of a run that stands for this call."""
-    route, branches = position_of(call)
+    route, branches = declared_position(call)
     if not route:
         return None
     # The items of a map are no rivals of each other, so each has a tag of its own.

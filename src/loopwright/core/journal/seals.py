@@ -17,7 +17,7 @@ from itertools import takewhile
 from typing import Any
 
 from ..kernel.call import Call
-from ..kernel.once import is_in_series
+from ..kernel.once import is_shared_outside
 from ..kernel.scope import Handler
 from ..layers.memory.memory import Memory
 from ..layers.memory.session import conversations_of
@@ -270,8 +270,7 @@ async def _rows_of(record: CallRecord, steps: list[str]) -> list[Row]:
 
 def _is_shared(record: CallRecord, rows: list[Row]) -> bool:
     """Say whether steps outside need these: for their files, or for a start that attempts share."""
-    has_rivals = is_in_series(record.call)
-    return any('"edit":{' in body or (has_rivals and '"claim":' in body) for _, _, body in rows)
+    return any('"edit":{' in body or is_shared_outside(record.call, body) for _, _, body in rows)
 
 
 def _replace_message(journal: Journal, checked: Any) -> None:

@@ -83,6 +83,7 @@ class Callee:
     _call_traits = Traits(kind="function", shape=Shape.FUNCTION)
     _interceptor: Interceptor | None = None
     _at_most_once = False
+    _may_retry_steps = False  # whether a user's code runs its steps
     _parts: tuple[Callee, ...] = ()
 
     def _run(self, call: Call, message: Any) -> Awaitable[Any]:
@@ -150,6 +151,11 @@ class Call:
     prefix = ""  # as a `Lane`
     side_by_side = 0  # its running children that branches or user code have started
     unplanned = 0  # how many children user code has awaited
+    # For `retries.py`:
+    attempt: Any = None  # what it is to its parent, once an effect beneath it has asked
+    failures: Any = None  # of its children
+    has_separate_children = False  # none of which is another's retry, as with a dataset's rows
+    is_named_run = False  # whether its caller gave it a `run_id`
     # What `idempotency_key` reads:
     nonce = ""
     shares_key = False  # with the other attempts of its series
@@ -298,6 +304,10 @@ class Call:
     @property
     def at_most_once(self) -> bool:
         return self.agent._at_most_once
+
+    @property
+    def may_retry_steps(self) -> bool:
+        return self.agent._may_retry_steps
 
     @property
     def total(self) -> int | None:

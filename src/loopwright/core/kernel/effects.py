@@ -5,15 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio.lowlevel
 
 from ..runtime.tasks import uninterrupted
 from .call import Call, Lane
-from .once import AT_MOST_ONCE, Claim, Once, Start, take_over, unless_started_elsewhere
 from .protocols import Codec, Decision, Effect, Final
 from .scope import Key
+from .series import Start
+
+if TYPE_CHECKING:
+    from .once import Once
 
 Work = Callable[[Any], Awaitable[Any]]
 Perform = Callable[[Call, Effect], Awaitable[Any]]
@@ -48,6 +51,8 @@ def effect(
     """
     rule = None
     if once:
+        from .once import AT_MOST_ONCE, unless_started_elsewhere
+
         rule = AT_MOST_ONCE if once is True else once
         if not rule.is_approval:
             work = partial(unless_started_elsewhere, call, work)
@@ -78,6 +83,8 @@ async def decision(lane: Lane, tag: str, number: int | None = None) -> Decision:
 
 async def _once(call: Call, work: Work, given: Any, once: Once) -> Any:
     """Do what `journal/effect.py` does with `once`, in a run that has no store."""
+    from .once import Claim, take_over
+
     start = Start("")
     if (claim := Claim.of(call, once)) is not None:
         if (match := claim.match()) is None and (clash := claim.clash()) is not None:

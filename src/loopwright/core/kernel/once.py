@@ -1,13 +1,9 @@
 """Starting an effect once, however many attempts come to it.
 
-A journal knows an effect by its place, and each attempt of a `Retry` has another place. So does
-each agent of a `Fallback`, and each rival in a race. These are *alternatives*: several tries at one
-piece of work, which together make a `Series`.
-
-The invariant is that an alternative never starts what another one has started. It claims that
-`Start` instead, and gets its outcome. Two calls *within* one alternative are two effects, even with
-equal messages, so an alternative can claim each start only once: if the first attempt paid twice,
-so does the second, and both payments are the first attempt's.
+The invariant is that an alternative (see `series.py`) never starts what another one has started. It
+claims that `Start` instead, and gets its outcome. Two calls *within* one alternative are two
+effects, even with equal messages, so an alternative can claim each start only once: if the first
+attempt paid twice, so does the second, and both payments are the first attempt's.
 
 Matching by place alone would fail, because a model asks for its tools in another order each time,
 and the agents of a `Fallback` have other shapes. So an effect is known by its name and message.
@@ -15,76 +11,18 @@ and the agents of a `Fallback` have other shapes. So an effect is known by its n
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from copy import copy
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import anyio
-
-from ..values.cached import cached_property
 from ..values.errors import ConfigError
-from ..values.result import Result
 from ..values.snapshot import capture, fingerprint
-from ..values.span import Place
 from .call import Call
-from .scope import Key, Scoped
-
-# For each series round a call, by its id, the alternative that the call is in.
-Route = dict[str, int]
+from .retries import KEPT_ROUNDS, retries_round
+from .series import BRANCHES, DECLARED, Alternative, Route, RunElsewhere, Start
 
 _OPAQUE = re.compile(r"'<\w+>'")  # how a snapshot shows an object that it cannot see into
-
-
-@dataclass(eq=False, slots=True)
-class Start:
-    """One effect that several alternatives may come to, and what became of it."""
-
-    id: str
-    about: str = ""  # what it was started with, in words for a model
-    name: str = ""  # of its step or tool
-    claims: list[Route] = field(default_factory=list)
-    told: list[Route] = field(default_factory=list)  # the alternatives that were told of it
-    tries: int = 0  # over one only if a person has said RUN_AGAIN
-    question_id: str = ""  # by which a person settles the latest try, if its outcome is unknown
-    # At most one of these is its outcome. With none, and a try, it was cut off.
-    entry: dict[str, Any] | None = None  # from a journal
-    result: Result[Any] | None = None
-    error: Exception | None = None
-    is_from_earlier_run: bool = False
-    _ended: anyio.Event | None = None
-
-    @property
-    def has_outcome(self) -> bool:
-        return not (self.entry is None and self.result is None and self.error is None)
-
-    def succeed(self, call: Call) -> None:
-        """Keep how the call's own work ended. Hooks or a cancellation may yet change its result."""
-        self.result = copy(call.result)
-
-    def reopen(self) -> None:
-        """Drop an earlier run's failure, which a resume tries again. Its outcome is now unknown."""
-        if self.entry is not None and self.entry["state"] != "done":
-            self.entry = None
-
-    async def wait(self) -> None:
-        """Wait while a rival is at work on it."""
-        while self._ended is not None:
-            await self._ended.wait()
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        ended = self._ended = anyio.Event()
-        self.tries += 1
-        self.is_from_earlier_run = False
-        try:
-            yield
-        finally:
-            self._ended = None
-            ended.set()
 
 
 def _refuse(call: Call, other: Start) -> Any:
@@ -128,89 +66,43 @@ class StartWatcher:
         raise NotImplementedError
 
 
-class Series:
-    """The attempts of one flow or, if they run `side_by_side`, its rival branches."""
-
-    def __init__(self, call: Call, outer: tuple[Place, ...], *, side_by_side: bool = False) -> None:
-        self.side_by_side = side_by_side
-        self._call = call
-        self._outer = outer
-        self._starts: dict[str, dict[int, list[Start]]] = {}  # by mark, and then by alternative
-        self.known: dict[str, Start] = {}  # by id. Only the outermost series keeps them.
-        self.elsewhere: list[RunElsewhere] = []  # likewise
-
-    def enter(self, scoped: Scoped, number: int) -> None:
-        """Make a call or a branch the alternative with this number."""
-        alternatives, branches = _POSITION.of(scoped)
-        _POSITION.set(scoped, _Position((*alternatives, (self, number)), branches))
-
-    @cached_property
-    def id(self) -> str:
-        """The same after a resume."""
-        if (recorder := self._call.recorder) is None:
-            return os.urandom(8).hex()
-        nonce = next(call.nonce for call in self._call.lineage() if call.nonce)
-        return fingerprint([nonce, recorder.key, [place[1:] for place in self._outer]])[:16]
-
-    def add(self, start: Start, marks: list[str], number: int) -> None:
-        for mark in marks:
-            self._starts.setdefault(mark, {}).setdefault(number, []).append(start)
-
-    def starts_of_others(self, mark: str, number: int) -> Iterator[Start]:
-        for other, starts in self._starts.get(mark, {}).items():
-            if other != number:
-                yield from starts
-
-    def load(self, known: dict[str, Start]) -> None:
-        """Take in what earlier runs claimed. A replay skips late and losing alternatives."""
-        recorder = self._call.recorder
-        for entry in recorder.take_claims(self.id) if recorder else ():
-            stored = entry["claim"]
-            start = known.setdefault(stored["start"], Start(stored["start"]))
-            start.claims.append(stored["route"])
-            start.name = entry.get("name", start.name)
-            self.add(start, stored["marks"], stored["route"][self.id])
-            is_answered = entry["state"] == "done" and stored["tries"] == start.tries
-            if stored["tries"] > start.tries or (is_answered and start.is_from_earlier_run):
-                start.tries = stored["tries"]
-                start.question_id = stored["question"]
-                start.about = stored["about"]
-                start.is_from_earlier_run = True
-                start.entry = entry if entry["state"] in ("done", "failed", "collected") else None
+def is_in_series(call: Call) -> bool:
+    """Say whether a call lies in an attempt or a rival that a flow has declared."""
+    return bool(DECLARED.of(call))
 
 
-class RunElsewhere(NamedTuple):
-    """A call in a series whose work is a run in another process, with starts of its own.
+def _alternatives_round(call: Call) -> list[Alternative]:
+    """Return the alternatives that a call lies in, the outermost first."""
+    retries = [(series, number) for series, number, _ in retries_round(call)]
+    return sorted([*DECLARED.of(call), *retries], key=lambda each: each[0].call.depth)
 
-    That run cannot ask this process anything, so whichever came first has the right to a start.
 
-    Attributes:
-        taken: The names of the starts that other alternatives had made here when the call began.
-        refuse: Raises if the run has started an effect of this name, or still may.
-    """
+def is_shared_outside(call: Call, entry_text: str) -> bool:
+    """Say whether an entry beneath a call has a start that another attempt at the call may need."""
+    if '"claim":' not in entry_text:
+        return False
+    return any(series.id in entry_text for series, _ in _alternatives_round(call))
+
+
+class Position(NamedTuple):
+    """The alternatives that a call lies in, and its other branches inside the outermost."""
 
     route: Route
-    taken: frozenset[str]
-    refuse: Callable[[str], Awaitable[None]]
+    branches: tuple[int, ...]
 
 
-class _Position(NamedTuple):
-    alternatives: tuple[tuple[Series, int], ...] = ()  # the outermost first
-    branches: tuple[int, ...] = ()  # of the other fan-outs inside the outermost series
+def _position(call: Call, alternatives: Sequence[Alternative]) -> Position:
+    if not alternatives:
+        return Position({}, ())
+    depth = alternatives[0][0].call.depth
+    inside = {each for each in call.lineage() if each.depth >= depth}
+    branches = (n for flow, _, n, is_rival in BRANCHES.get() if flow in inside and not is_rival)
+    return Position({series.id: number for series, number in alternatives}, tuple(branches))
 
 
-_POSITION = Key(_Position())
-
-
-def is_in_series(scoped: Scoped) -> bool:
-    """Say whether a call lies in an attempt or a rival."""
-    return bool(_POSITION.of(scoped).alternatives)
-
-
-def position_of(scoped: Scoped) -> tuple[Route, tuple[int, ...]]:
-    """Return the alternatives that a call lies in, and its branches inside the outermost."""
-    alternatives, branches = _POSITION.of(scoped)
-    return {series.id: number for series, number in alternatives}, branches
+def declared_position(call: Call) -> Position:
+    """Return a call's position among the attempts and rivals that flows have declared."""
+    return _position(call, DECLARED.of(call))
 
 
 def are_rivals(one: Route, other: Route) -> bool:
@@ -218,49 +110,52 @@ def are_rivals(one: Route, other: Route) -> bool:
     return any(one.get(series, number) != number for series, number in other.items())
 
 
-def note_run_elsewhere(call: Call, refuse: Callable[[str], Awaitable[None]]) -> frozenset[str]:
-    """Make the call a `RunElsewhere` if it lies in a series, and return its `taken`."""
-    if not (alternatives := _POSITION.of(call).alternatives):
-        return frozenset()
+def note_run_elsewhere(
+    call: Call, run_id: str, refuse: Callable[[str], Awaitable[None]]
+) -> tuple[frozenset[str], list[str]]:
+    """Make the call a `RunElsewhere` if it lies in a series.
+
+    Return its `taken`, and the ids of the runs that it repeats for a retry loop in user code.
+    """
+    if not (alternatives := _alternatives_round(call)):
+        return frozenset(), []
     outermost = alternatives[0][0]
-    (route, _) = position_of(call)
+    route, branches = _position(call, alternatives)
     for series, _ in alternatives:
         series.load(outermost.known)
     starts = (start for start in outermost.known.values() if start.tries)
     taken = frozenset(
         start.name for start in starts if all(are_rivals(each, route) for each in start.claims)
     )
-    outermost.elsewhere.append(RunElsewhere(route, taken, refuse))
-    return taken
+    mark = call.agent.name, branches
+    retries = {series.id: number for series, number, _ in retries_round(call)}
+    alike = (run for run in outermost.elsewhere if run.mark == mark)
+    repeated = [run.run_id for run in alike if are_rivals(run.route, retries)]
+    outermost.elsewhere.append(RunElsewhere(route, taken, refuse, run_id, mark))
+    return taken, repeated
 
 
 async def unless_started_elsewhere(
     call: Call, work: Callable[[Any], Awaitable[Any]], given: Any
 ) -> Any:
     """Do an at-most-once effect's work, unless another alternative's run has the right to it."""
-    alternatives = _POSITION.of(call).alternatives
-    name = call.agent.name
-    for run in alternatives[0][0].elsewhere if alternatives else ():
-        if name not in run.taken and are_rivals(run.route, position_of(call)[0]):
-            await run.refuse(name)
+    alternatives = _alternatives_round(call)
+    if alternatives and (runs := alternatives[0][0].elsewhere):
+        name = call.agent.name
+        route = _position(call, alternatives).route
+        for run in runs:
+            if name not in run.taken and are_rivals(run.route, route):
+                await run.refuse(name)
     return await work(given)
-
-
-def enter_branch(branch: Scoped, number: int) -> None:
-    """Note a branch that does its own share of the work, as a map's item does."""
-    alternatives, branches = _POSITION.of(branch)
-    if alternatives:
-        _POSITION.set(branch, _Position(alternatives, (*branches, number)))
 
 
 class Claim:
     """One call's dealings with the starts of the other alternatives round it."""
 
-    def __init__(self, call: Call, once: Once) -> None:
-        alternatives = _POSITION.of(call).alternatives
+    def __init__(self, call: Call, once: Once, alternatives: Sequence[Alternative]) -> None:
         self._once = once
         self._alternatives = alternatives
-        self._route, branches = position_of(call)
+        self._route, branches = _position(call, alternatives)
         self._known = alternatives[0][0].known
         for series, _ in alternatives:
             series.load(self._known)
@@ -275,20 +170,32 @@ class Claim:
         if _OPAQUE.search(repr(tree)):
             self._same_message = self._same_call
         self._marks = list(dict.fromkeys([self._same_call, self._same_message, self._same_branch]))
+        self._retries = retries_round(call)
+        self._marks += (retry.series.late_mark for retry in self._retries if retry.is_late)
 
     @classmethod
     def of(cls, call: Call, once: Once) -> Claim | None:
         """Return `None` for a call that is in no series."""
-        return cls(call, once) if _POSITION.of(call).alternatives else None
+        alternatives = _alternatives_round(call)
+        return cls(call, once, alternatives) if alternatives else None
 
     def match(self) -> Start | None:
         """Return another alternative's start of this very effect."""
         return self._unclaimed(self._same_call) or self._unclaimed(self._same_message)
 
     def clash(self) -> Start | None:
-        """Return a start with another message, which this call probably stands in for."""
+        """Return a start with another message, which this call probably stands in for.
+
+        Raises if another attempt may have started this very effect, and that has not been kept.
+        """
         if self._once.is_approval:
-            return None
+            return None  # a person is asked anew
+        if any(series.has_forgotten_others(number) for series, number, _ in self._retries):
+            raise ConfigError(
+                f"{self._name!r} is at_most_once, and an earlier attempt may have started it: that "
+                f"one's loop went on for over {KEPT_ROUNDS} rounds, which is all that is kept for "
+                "a retry in your own code. Use Retry, or give the call a run_id to resume it."
+            )
         return self._unclaimed(self._same_branch, untold=True)
 
     def stand_back(self, call: Call, start: Start) -> Any:

@@ -246,6 +246,14 @@ def same(a: Any, b: Any) -> bool:
     return repr(a) == repr(b) if type(a) is float else bool(a == b)  # JSON tells 0.0 from -0.0
 
 
+def are_equal(one: Any, other: Any) -> bool:
+    """Compare any two values of the user's, without raising."""
+    try:
+        return one is other or (one == other) is True
+    except (TypeError, ValueError):  # such as a dict that holds an array
+        return False
+
+
 def starts_with(items: list[Any], start: list[Any]) -> bool:
     return len(items) >= len(start) and (
         all(map(is_, items, start)) or all(map(same, items, start))

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ...values.snapshot import are_equal
 from .log import Messages
 
 ConversationKey = tuple[object, str]
@@ -139,10 +140,7 @@ def messages_added(before: Messages, after: Messages) -> Messages:
 
 
 def is_same_context(one: Any, other: Any) -> bool:
-    try:
-        return one is other or (one == other) is True
-    except (TypeError, ValueError):  # such as a dict that holds an array
-        return False
+    return are_equal(one, other)
 
 
 def _is_unanswered(messages: Messages) -> bool:
