@@ -14,6 +14,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from hashlib import sha256
+from operator import itemgetter
 from typing import Any
 from urllib.parse import quote
 
@@ -84,12 +85,20 @@ class Thread:
     async def load(self) -> None:
         tagged = await self.store.runs(tags={"thread": self.id})
         # An operator's fork of a run has its tags too, but is no part of the user's chat.
-        runs = [run for run in tagged if self._number_of(run.run_id)]
-        runs.sort(key=lambda run: self._number_of(run.run_id))
+        numbered = [(number, run) for run in tagged if (number := self._number_of(run.run_id))]
+        runs = [run for _, run in sorted(numbered, key=itemgetter(0))]
         replaced = {run.tags.get("replaces") for run in runs}
         # A run gets this tag before its message, so without it, its id is free for any message.
         self._all_runs = [run for run in runs if "message" in run.tags]
         self.runs = [run for run in self._all_runs if run.run_id not in replaced]
+
+    async def _catch_up(self) -> None:
+        """Load again, unless the last run is still the newest and is as it was."""
+        if self.last is not None:
+            newest = await self.store.runs(tags={"thread": self.id}, newest_first=True, limit=1)
+            if newest == [self.last]:
+                return
+        await self.load()
 
     def _number_of(self, run_id: str | None) -> int:
         """Return the number of the thread's run that has this id, or 0 for any other."""
@@ -210,7 +219,7 @@ class Thread:
 
     async def next_run(self, asked: ChatRequest, history: ReadHistory) -> NewRun | None:
         """Settle the last run, and return that of the request's message. Hold the lock."""
-        await self.load()
+        await self._catch_up()
         if (sent := asked.sent) is None or not await self.wants_run(asked, history):
             return None
         last = self.last
