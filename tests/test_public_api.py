@@ -37,9 +37,10 @@ print(*sys.modules)
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     unused = """
         core.agents.ask core.agents.fanout core.agents.parameters core.journal.format.entries
-        core.journal.format.patches core.journal.record core.journal.store core.layers.accounts
-        core.values.client core.values.events core.values.provenance core.workspace.settings
-        flows.parallel llm.tool_step llm.tools models.catalog models.ceiling models.limits
+        core.journal.format.patches core.journal.record core.journal.store core.kernel.series
+        core.layers.accounts core.values.client core.values.events core.values.provenance
+        core.workspace.settings flows.parallel llm.tool_step llm.tools models.catalog
+        models.ceiling models.limits
     """
     for name in unused.split():
         assert find_spec(f"loopwright.{name}") and f"loopwright.{name}" not in loaded, name

@@ -13,7 +13,7 @@ import anyio.lowlevel
 from ..core.agents.awaited import IndependentWork
 from ..core.agents.base import BaseAgent
 from ..core.agents.options import CONTEXT
-from ..core.journal.history import WANTS_HISTORY
+from ..core.journal.basics import WANTS_HISTORY
 from ..core.journal.replies import recall_replies
 from ..core.journal.store import RunInfo, Store, checked_store, checked_tags
 from ..core.journal.stored import read_run

@@ -17,9 +17,10 @@ from ..core.agents.base import BaseAgent, Out
 from ..core.agents.fanout import fan_out
 from ..core.agents.options import HUMAN
 from ..core.journal import JOURNAL
+from ..core.journal.basics import WANTS_HISTORY
 from ..core.journal.format.codec import adapter_for, complaints
 from ..core.journal.format.entries import Entry, ending_to_json, load, restore_ending
-from ..core.journal.history import WANTS_HISTORY, history_to_json, restore_history
+from ..core.journal.history import history_to_json, restore_history
 from ..core.journal.reader import each_entry
 from ..core.journal.rivals import RIVALS_TAG, place_among_rivals, refuse_if_started
 from ..core.journal.store import RunInfo, Store

@@ -17,7 +17,6 @@ import anyio
 
 from ..kernel.call import Call, Lane, new_call
 from ..kernel.failure import FlowEnded
-from ..kernel.series import BRANCHES, Series, numbers_of
 from ..layers import deadline
 from ..values import checks
 from ..values.errors import ConfigError
@@ -42,6 +41,8 @@ class Attempts:
     """A series of attempts, which lasts until one succeeds."""
 
     def __init__(self, call: Call, outer: Places) -> None:
+        from ..kernel.series import Series, numbers_of
+
         self.alternatives = Series(call, numbers_of(outer))
         self.since = perf_counter()
         self.numbers = count(1)
@@ -181,6 +182,8 @@ class Cursor:
         work that they have paid for. It is put in `ended`, and its result is the branch's value.
         Rivals all try the same work, so an `at_most_once` effect starts in only one of them.
         """
+        from ..kernel.series import BRANCHES, Series, numbers_of
+
         call = self._call
         outer = self._open_group()
         rivals = Series(call, numbers_of(outer), side_by_side=True) if are_rivals else None

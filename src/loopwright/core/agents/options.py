@@ -104,7 +104,7 @@ def accept(call: Call, options: Mapping[str, Any], own_names: Sequence[str]) -> 
     if "human" in given:
         checks.function("human", given["human"])
     checked_budget(given.get("budget"))
-    if not isinstance(given.get("memory", Memory()), Memory):
+    if "memory" in given and not isinstance(given["memory"], Memory):
         raise ConfigError("memory must be a Memory: pass memory=Memory() or store.memory(id).")
     if "cache" in given and not isinstance(given["cache"], Cache):
         raise ConfigError('cache must be a Cache, such as cache=Cache("replies").')

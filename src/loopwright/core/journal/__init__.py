@@ -2,6 +2,7 @@
 
 Where to look:
 
+    basics.py                 what every call asks, whether or not it is stored
     writer.py, reader.py      entries on their way to the store, and back
     replay.py                 whether an effect is replayed, run or refused
     keys.py, task_keys.py     which child is which; `lines.py` knows a user's tasks again

@@ -10,7 +10,7 @@ from ..values.client import Client
 from ..values.redaction import names_a_secret
 from ..values.request import ToolSpec
 from ..values.text import to_plain
-from .basics import CLIENT as CLIENT
+from .basics import CLIENT
 from .format.entries import HEADER, Entry
 from .store import Store
 

@@ -36,6 +36,7 @@ from ..values.stops import StoppedByAbort
 from ..values.text import to_plain
 from . import JOURNAL
 from .answers import offers
+from .basics import STORE, STORED_MESSAGE
 from .client import settle_client
 from .closing import close_in_time, release, within_seconds
 from .conversations import RecordedMemories, memory_of_run
@@ -56,8 +57,6 @@ from .recorder import line_of_new_task
 from .seals import empty_aborted_run
 from .skipped import admit_if_skipped
 from .store import (
-    STORE,
-    STORED_MESSAGE,
     Lease,
     RunInfo,
     RunStatus,

@@ -11,7 +11,6 @@ from ..layers.accounts import Reservation
 from ..values.errors import ConfigError
 from ..values.usage import NOTHING_SPENT, Usage
 from .basics import STORE as STORE
-from .basics import STORED_MESSAGE as STORED_MESSAGE
 
 RunStatus = Literal["pending", "running", "paused", "finished", "failed", "cancelled", "aborted"]
 

@@ -13,10 +13,10 @@ from ..runtime.tasks import uninterrupted
 from .call import Call, Lane
 from .protocols import Codec, Decision, Effect, Final
 from .scope import Key
-from .series import Start
 
 if TYPE_CHECKING:
     from .once import Once
+    from .series import Start
 
 Work = Callable[[Any], Awaitable[Any]]
 Perform = Callable[[Call, Effect], Awaitable[Any]]
@@ -84,6 +84,7 @@ async def decision(lane: Lane, tag: str, number: int | None = None) -> Decision:
 async def _once(call: Call, work: Work, given: Any, once: Once) -> Any:
     """Do what `journal/effect.py` does with `once`, in a run that has no store."""
     from .once import Claim, take_over
+    from .series import Start
 
     start = Start("")
     if (claim := Claim.of(call, once)) is not None:
