@@ -72,6 +72,17 @@ def test_the_schema_comes_from_hints_and_the_docstring():
     assert tool(add)(2, 3) == 5
 
 
+def test_tools_with_like_parameters_keep_their_own_defaults_and_descriptions():
+    def described(default):
+        def like_add(a: int, b: int = default): ...
+
+        return tool(like_add).spec.parameters["properties"]
+
+    tool(add)
+    assert described(1)["a"] == {"type": "integer"}
+    assert [repr(described(each)["b"]["default"]) for each in (1, True)] == ["1", "True"]
+
+
 async def test_arguments_arrive_as_their_types_whatever_their_names():
     def plan(
         json: Point,

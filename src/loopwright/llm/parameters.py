@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from functools import partial
+from copy import deepcopy
+from functools import lru_cache, partial
 from inspect import Parameter, signature
-from types import UnionType
+from types import EllipsisType, NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from ..core.values.errors import ConfigError
@@ -20,6 +21,8 @@ from .lenient import Invalid, validated
 from .schema import invalid, schema_of
 from .state import State
 from .toolbox import Arguments
+
+_SCALARS = (str, int, float, bool, NoneType, EllipsisType, Any)
 
 
 class ToolParameters:
@@ -76,6 +79,29 @@ class ToolParameters:
 
 
 def _described(fields: Mapping[str, tuple[Any, Any]]) -> tuple[Any, dict[str, Any]]:
+    """Return the adapter that checks these parameters, and a schema of the caller's own.
+
+    Building them is most of the cost of an agent, and a service may build one for each request.
+    Only scalars are shared: other types can be equal and yet differ, as unions do in their order.
+    """
+    if all(_is_scalar(hint) and _is_scalar(type(default)) for hint, default in fields.values()):
+        # The default's text tells 1 from 1.0 and from True.
+        key = tuple((name, field, repr(field[1])) for name, field in fields.items())
+        adapter, schema = _build_once(key)
+        return adapter, deepcopy(schema)
+    return _build(fields)
+
+
+def _is_scalar(hint: Any) -> bool:
+    return any(hint is each for each in _SCALARS)
+
+
+@lru_cache(maxsize=256)
+def _build_once(key: tuple[tuple[str, tuple[Any, Any], str], ...]) -> tuple[Any, dict[str, Any]]:
+    return _build({name: field for name, field, _ in key})
+
+
+def _build(fields: Mapping[str, tuple[Any, Any]]) -> tuple[Any, dict[str, Any]]:
     from pydantic import ConfigDict, Field, TypeAdapter, create_model
 
     # By alias, because a parameter may be called "json", "_id" or "model_config".
