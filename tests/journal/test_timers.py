@@ -37,8 +37,8 @@ HOUR = 3600
 
 
 @pytest.fixture
-def store(tmp_path):
-    with SQLiteStore(tmp_path / "runs.db") as store:
+def store(empty_store_file):
+    with SQLiteStore(empty_store_file) as store:
         yield store
 
 
@@ -116,12 +116,16 @@ async def test_a_sleep_alone_does_not_pause_a_plain_call(store):
 
 
 async def test_a_finished_sleep_is_not_slept_again_when_the_clock_goes_back(store, monkeypatch):
+    until = datetime.now(UTC)
+
     async def nap_and_ask(_):
-        await sleep(until=datetime.now(UTC) + timedelta(seconds=0.05))
+        await sleep(until=until)
         return await ask("Go?")
 
     flow = as_agent(nap_and_ask)
-    paused = await pause_of(flow.call(1, store=store, run_id="r"))
+    with monkeypatch.context() as patch:  # a stall must not use up the sleep before it begins
+        patch.setattr(time, "time", lambda: until.timestamp() - 0.05)
+        paused = await pause_of(flow.call(1, store=store, run_id="r"))
     move_clock(monkeypatch, days=-1)
     result = await flow.resume("r", store=store, answers={paused.questions[0].id: "yes"})
     assert result.output == "yes"

@@ -250,8 +250,10 @@ async def test_a_budget_that_ends_in_the_test_shortens_it():
     async def baseline(text):
         return Result(0, usage=Usage(requests=1, cost=0.1 if task_in(text) in hidden else 0.01))
 
+    # Of many instant runs at once, trio may start the first row's last, when the money has gone.
+    options = {"budget": Budget(usd=2), "concurrency": 2}
     with pytest.warns(LoopwrightWarning, match="budget ran out in the final test"):
-        tuning = await race(baseline, rivals={"r": step(lambda n: 1)}, budget=Budget(usd=2))
+        tuning = await race(baseline, rivals={"r": step(lambda n: 1)}, **options)
     assert 5 < tuning.comparison.wins < 30
     assert tuning.comparison.ties == 0  # a run that was cut short is no failure
 
