@@ -4,8 +4,10 @@ import shlex
 import signal
 import sys
 
+import anyio
 import pytest
 
+from loopwright.stores import SQLiteStore
 from tests.support.steady_clock import steady
 
 # A shell starts background jobs with SIGINT ignored. Our child processes would inherit that, and
@@ -25,6 +27,23 @@ def snapshots_apart(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOOPWRIGHT_SNAPSHOTS", str(tmp_path_factory.mktemp("snapshots")))
         yield
+
+
+@pytest.fixture(scope="session")
+def empty_store_bytes(tmp_path_factory):
+    path = tmp_path_factory.mktemp("store") / "runs.db"
+    with SQLiteStore(path) as store:
+        anyio.run(store.runs)
+    return path.read_bytes()
+
+
+@pytest.fixture
+def empty_store_file(tmp_path, empty_store_bytes):
+    """A store with no runs. Creating its tables anew would take as long as a usual test."""
+    path = tmp_path / "runs.db"
+    path.touch(0o600)
+    path.write_bytes(empty_store_bytes)
+    return path
 
 
 @pytest.fixture

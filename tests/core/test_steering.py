@@ -44,8 +44,8 @@ pytestmark = [pytest.mark.anyio, pytest.mark.steady_clock]
 
 
 @pytest.fixture
-def store(tmp_path):
-    with SQLiteStore(tmp_path / "runs.db") as store:
+def store(empty_store_file):
+    with SQLiteStore(empty_store_file) as store:
         yield store
 
 

@@ -62,8 +62,8 @@ def shout(model):
 
 
 @pytest.fixture
-def store(tmp_path):
-    with SQLiteStore(tmp_path / "runs.db") as store:
+def store(empty_store_file):
+    with SQLiteStore(empty_store_file) as store:
         yield store
 
 

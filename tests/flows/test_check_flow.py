@@ -269,10 +269,17 @@ def broken_by(build, **options):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("name", NAIVE)
-def test_a_naive_flow_is_told_which_promises_it_breaks(name, anyio_backend):
+# Only these have tasks, deadlines or calls that overlap, and so could differ between event loops.
+CONCURRENT = ("race", "timeout", "state", "cause")
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [*((name, "asyncio") for name in NAIVE), *((name, "trio") for name in CONCURRENT)],
+)
+def test_a_naive_flow_is_told_which_promises_it_breaks(name, backend):
     build, promises, hint = NAIVE[name]
-    text = broken_by(build, backend=anyio_backend)
+    text = broken_by(build, backend=backend)
     named = re.findall(r"^- (.*)", text, re.MULTILINE)
     assert len(named) == len(promises), text
     assert all(map(str.startswith, named, promises)), text

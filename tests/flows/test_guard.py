@@ -134,8 +134,8 @@ def typed():
 
 
 @pytest.fixture
-async def store(tmp_path):
-    async with SQLiteStore(tmp_path / "runs.db") as opened:
+async def store(empty_store_file):
+    async with SQLiteStore(empty_store_file) as opened:
         yield opened
 
 

@@ -192,8 +192,8 @@ FLOWS = {
 
 
 @pytest.fixture
-def store(tmp_path):
-    store = SQLiteStore(tmp_path / "runs.db")
+def store(empty_store_file):
+    store = SQLiteStore(empty_store_file)
     yield store
     store.close()
 

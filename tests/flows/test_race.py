@@ -25,8 +25,8 @@ pytestmark = [pytest.mark.anyio, pytest.mark.steady_clock]
 
 
 @pytest.fixture
-def store(tmp_path):
-    store = SQLiteStore(tmp_path / "runs.db")
+def store(empty_store_file):
+    store = SQLiteStore(empty_store_file)
     yield store
     store.close()
 

@@ -12,10 +12,10 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-def store(request, tmp_path):
+def store(request, empty_store_file):
     """SQLite, and also Postgres in a file that sets `ON_BOTH_STORES`."""
     is_postgres = getattr(request, "param", None) == "postgres"
-    store = PostgresStore(empty_database()) if is_postgres else SQLiteStore(tmp_path / "runs.db")
+    store = PostgresStore(empty_database()) if is_postgres else SQLiteStore(empty_store_file)
     with store:
         yield store
 

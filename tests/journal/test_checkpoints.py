@@ -45,6 +45,13 @@ def often(monkeypatch):
     monkeypatch.setattr(loop_checkpoints, "SHARE", 1000)
 
 
+@pytest.fixture
+def short_history(monkeypatch):
+    """Have a loop keep 10 cycles and not 100, so that it soon outgrows them."""
+    for module in "agents.rounds", "agents.flow_loop", "journal.tree", "journal.stored":
+        monkeypatch.setattr(f"loopwright.core.{module}.KEPT_CYCLES", 10)
+
+
 async def count(n):
     return Result(n + 1, usage=Usage(requests=1))
 
@@ -102,8 +109,9 @@ class Counting(Wrapped):
     ],
     ids=["alone", "retried", "side by side", "nested"],
 )
+@pytest.mark.usefixtures("short_history")
 async def test_a_resume_reads_little_and_gives_the_same_result(store, run, nest):
-    flow = nest(CycleFlow([count, asking_at(13, 118)], cycles=120))
+    flow = nest(CycleFlow([count, asking_at(13, 38)], cycles=40))
     plain = await flow.call(0, human=lambda _: True)
     assert gist(await through_pauses(flow, 0, run)) == gist(plain)
 
@@ -128,22 +136,24 @@ class Draft:
     tags: set[str]
 
 
-@pytest.mark.parametrize("options", [{"returns": "best"}, {"revise": "best"}, {"patience": 108}])
+@pytest.mark.parametrize("options", [{"returns": "best"}, {"revise": "best"}, {"patience": 18}])
+@pytest.mark.usefixtures("short_history")
 async def test_the_rules_go_on_from_typed_drafts_and_an_early_best(run, options):
     async def write(_) -> Draft:
         return Draft(current_cycle().number, {"a"})
 
     async def judge(draft):
-        await asking_at(109)(draft)
+        await asking_at(19)(draft)
         return Verdict(False, f"not {draft.number}", score=-abs(draft.number - 3))
 
-    flow = CycleFlow([write], observer=judge, cycles=112, **options)
+    flow = CycleFlow([write], observer=judge, cycles=22, **options)
     assert gist(await through_pauses(flow, "go", run)) == gist(
         await flow.call("go", human=lambda _: True)
     )
-    assert (await read_checkpoint(run["store"], "run")).loops["r#loop"]["round"] >= 105
+    assert (await read_checkpoint(run["store"], "run")).loops["r#loop"]["round"] >= 15
 
 
+@pytest.mark.usefixtures("short_history")
 async def test_a_best_draft_of_one_of_our_classes_comes_back_as_that_class(run):
     foreign = type("Foreign", (type,), {"__module__": property()})  # as psycopg has one
 
@@ -151,10 +161,10 @@ async def test_a_best_draft_of_one_of_our_classes_comes_back_as_that_class(run):
         return Citation(f"page {current_cycle().number}")
 
     async def judge(draft):
-        await asking_at(109)(draft)
+        await asking_at(19)(draft)
         return Verdict(False, score=-current_cycle().number)
 
-    flow = CycleFlow([cite], observer=judge, cycles=112, returns="best")
+    flow = CycleFlow([cite], observer=judge, cycles=22, returns="best")
     assert (await through_pauses(flow, "go", run)).output == Citation("page 1")
     del foreign
 
@@ -357,19 +367,20 @@ async def test_a_window_must_be_a_count_or_a_range(store, run):
 
 
 @pytest.mark.parametrize("cycles", [None, 2])
-@pytest.mark.parametrize("best", [3, 116])
+@pytest.mark.parametrize("best", [3, 26])
+@pytest.mark.usefixtures("short_history")
 async def test_a_killed_loop_reads_as_its_best_draft(store, run, cycles, best):
     seen = []
 
     async def judge(n):
-        if n == 119:  # what another process sees of a run that has no ending
+        if n == 29:  # what another process sees of a run that has no ending
             seen.append((await read_run("run", store=store, cycles=cycles)).result)
         return Verdict(False, "more", score=-abs(n - best))
 
     async def write(_):
         return current_cycle().number
 
-    await CycleFlow([write], observer=judge, cycles=120, returns="best").call(0, **run)
+    await CycleFlow([write], observer=judge, cycles=30, returns="best").call(0, **run)
     assert (seen[0].output, seen[0].score, seen[0].returns) == (best, 0, "best")
 
 

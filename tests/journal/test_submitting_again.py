@@ -20,8 +20,8 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
-async def store(tmp_path):
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+async def store(empty_store_file):
+    async with SQLiteStore(empty_store_file) as store:
         yield store
 
 

@@ -43,8 +43,8 @@ def payer(paid):
 
 
 @pytest.fixture
-async def store(tmp_path):
-    async with SQLiteStore(tmp_path / "runs.db") as opened:
+async def store(empty_store_file):
+    async with SQLiteStore(empty_store_file) as opened:
         yield opened
 
 

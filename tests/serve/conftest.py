@@ -6,8 +6,8 @@ from tests.support.serving import identify
 
 
 @pytest.fixture
-def store(tmp_path):
-    with SQLiteStore(tmp_path / "runs.db") as opened:
+def store(empty_store_file):
+    with SQLiteStore(empty_store_file) as opened:
         yield opened
 
 

@@ -49,7 +49,7 @@ def attempt(folder, keeper, backend, requests, delay):
             options = {"store": store} if keeper == "store" else {"cache": Cache(folder / "cache")}
             tuning = await tune(
                 world.flow,
-                rows(30),
+                rows(20),
                 message="task",
                 scorer=is_right,
                 goal="cheapest",
