@@ -2,8 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+
 from ..core.values.errors import AnswerError, ConfigError, LoopwrightError, ReplayError
 from ..models.errors import ModelError
+
+Location = Sequence[str | int]
+
+
+class Invalid(Exception):
+    """A value is not of its type. The text says why, and `mistyped` says where."""
+
+    def __init__(self, why: str, mistyped: Iterable[Location] = ()) -> None:
+        super().__init__(why)
+        self.mistyped = list(mistyped)
 
 
 class ToolError(LoopwrightError):

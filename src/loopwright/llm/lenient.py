@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..models.json_values import storable, without_conflicts
+from .errors import Invalid, Location
 
 T = TypeVar("T")
-Location = Sequence[str | int]
 
 _MOST_LAYERS = 8  # of JSON text within JSON text
 _FENCE = r"(?is)(```|~~~|`)(?:json\b|\w*[ \t]*\r?\n)?(.*?)\1?"
@@ -23,14 +23,6 @@ _TOKEN = (
 )
 _AS_JSON = {"True": "true", "False": "false", "None": "null", ",": ""}
 _REQUOTED = {"\\'": "'", '"': '\\"'}
-
-
-class Invalid(Exception):
-    """A value is not of its type. The text says why, and `mistyped` says where."""
-
-    def __init__(self, why: str, mistyped: Iterable[Location] = ()) -> None:
-        super().__init__(why)
-        self.mistyped = list(mistyped)
 
 
 def parse(text: str) -> Any:

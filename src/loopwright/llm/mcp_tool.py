@@ -13,8 +13,8 @@ from ..core.values.messages import File, Image, Message
 from ..core.values.text import shorten, to_text
 from ..models.protocol import ToolSpec
 from .content import content_of
-from .errors import ToolError
-from .lenient import Invalid, Location, validated
+from .errors import Invalid, Location, ToolError
+from .lenient import validated
 from .mcp_connection import Connection
 from .toolbox import Arguments, Rules, Usable, legal_name
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from ..core.journal.format.codec import Codec
 from ..core.values.errors import ConfigError
-from .lenient import Invalid, parse, validated
-from .schema import invalid, schema_of
+from .errors import Invalid
 
 _FENCED = re.compile(r"^```\w*[ \t]*\r?\n(.*?)^```", re.DOTALL | re.MULTILINE)
 _OPENING = re.compile(r"[{\[]")
@@ -27,6 +26,8 @@ class OutputType:
 
     def _describe(self) -> None:
         from pydantic import PydanticUserError, TypeAdapter
+
+        from .schema import schema_of
 
         try:
             if self.hint is None or isinstance(self.hint, str | dict | list):
@@ -52,6 +53,8 @@ class OutputType:
         try:
             return self._validate(self._json_in(text.strip()))
         except Invalid as misfit:
+            from .lenient import parse, validated
+
             try:
                 value = parse(text)
             except ValueError:
@@ -82,6 +85,8 @@ class OutputType:
         try:
             return self._adapter.validate_json(text)
         except ValidationError as error:
+            from .schema import invalid
+
             raise invalid(error) from None
 
     def _json_in(self, text: str) -> str:

@@ -16,8 +16,8 @@ from ..core.values.snapshot import legible
 from ..core.values.text import to_plain
 from .context import CallContext, ContextParameter
 from .docstrings import documentation
-from .errors import ToolError
-from .lenient import Invalid, validated
+from .errors import Invalid, ToolError
+from .lenient import validated
 from .schema import invalid, schema_of
 from .state import State
 from .toolbox import Arguments

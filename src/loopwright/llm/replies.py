@@ -11,7 +11,6 @@ from typing import Any
 from ..core.values.messages import Message, ToolCall
 from ..core.values.text import to_plain
 from ..models.json_values import flaw
-from . import lenient
 
 _NAMESPACES = ("functions", "default_api")  # under which OpenAI and Gemini show a model its tools
 
@@ -37,6 +36,8 @@ def _mended(call: ToolCall, tools: Container[str]) -> ToolCall:
     if bare in tools and namespace in ("", *_NAMESPACES):
         name = bare
     if malformed is not None:
+        from . import lenient
+
         with suppress(ValueError):
             value = lenient.parse(malformed)
             value = lenient.parse(value) if isinstance(value, str) else value

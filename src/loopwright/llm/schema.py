@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from .lenient import Invalid
+from .errors import Invalid
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter, ValidationError

@@ -23,9 +23,8 @@ from .client import with_context
 from .compaction import can_compact, compact
 from .config import Config
 from .dialogue import Dialogue
-from .errors import InvalidOutputError
+from .errors import Invalid, InvalidOutputError
 from .fitting import limit_after_overflow, limit_to_fit, with_results_cut
-from .lenient import Invalid
 from .replies import well_formed
 from .revisions import REVISE_PROMPT, lacks_what_to_revise, revision_request, with_assignments
 from .streaming import announcing_output

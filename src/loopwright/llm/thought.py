@@ -8,7 +8,7 @@ from typing import Any
 
 from ..core.journal.format.codec import Codec, Unstorable
 from ..core.values.messages import Message, message_from_json, message_to_json
-from .lenient import Invalid
+from .errors import Invalid
 from .output import OutputType
 
 _OPTIONAL = ("problem", "truncated", "cut", "notice")  # stored only when they are set
