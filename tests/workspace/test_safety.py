@@ -162,6 +162,28 @@ def test_a_link_that_replaces_a_folder_is_part_of_the_draft(repo):
     assert (result.changes.files, os.readlink(repo / "old")) == (("old", "old/file"), "new")
 
 
+@pytest.mark.parametrize("inside", [["code/part"], []])
+def test_a_folder_that_replaces_a_file_is_part_of_the_draft(repo, any_size, inside):
+    def unfold(message):
+        (here() / "code").unlink()
+        (here() / "code").mkdir()
+        make(here(), dict.fromkeys(inside, ""))
+
+    before = everything(repo)
+    undone(unfold).call_sync("", workspace=repo)
+    assert everything(repo) == before
+    assert as_agent(unfold).call_sync("", workspace=repo).changes.files == ("code", *inside)
+
+
+def test_a_link_to_itself_in_place_of_a_folder_is_rolled_back(repo):
+    def link(message):
+        shutil.rmtree(here() / "old")
+        (here() / "old").symlink_to("old")
+
+    undone(link).call_sync("", workspace=make(repo, {"old/file": "1"}))
+    assert texts(repo) == {"code": "0", "old/file": "1"}
+
+
 def test_a_rollback_takes_away_what_the_drafts_own_rule_had_hidden(repo, any_size):
     builds = writes({".gitignore": "build/", "build/out": "made"})
     assert not undone(builds).call_sync("", workspace=repo).changes.files

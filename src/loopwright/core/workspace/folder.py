@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import stat
@@ -128,7 +129,9 @@ class Folder:
     def _look_everywhere(self) -> None:
         changed = self._changed_files()
         new = self._new_entries()
-        if any(not path.endswith("/") or os.listdir(self.path / path) for path in new):
+        has_new = any(not path.endswith("/") or os.listdir(self.path / path) for path in new)
+        # Git does not list a folder as new while the index has a file of that name.
+        if has_new or any(os.path.isdir(f"{self.path}/{path}") for path in changed):
             changed.update(self._new_files(self._index))
         if self._take_in(changed):
             new = self._new_folders() if new else self._emptied(changed)
@@ -138,7 +141,7 @@ class Folder:
         watch = self._watch
         changed = watch.suspects(survey)
         # If none is known to differ, one process can clear them all. Reading them takes two.
-        if changed and not any(map(watch.has_changed, changed)):
+        if changed and changed <= survey.leaves and not any(map(watch.has_changed, changed)):
             changed = self._changed_files()
         if watch.may_have_new_files(survey):
             changed.update(self._new_files(self._index))
@@ -244,8 +247,10 @@ class Folder:
     def _stat(self, path: str) -> os.stat_result | None:
         try:
             return os.lstat(f"{self.path}/{path}")
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                return None
+            raise
 
     def _is_file(self, path: str) -> bool:
         found = self._stat(path)
