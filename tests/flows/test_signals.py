@@ -84,6 +84,13 @@ async def ends(reply, **options):
 async def test_by_default_a_signal_that_is_meant_ends_the_loop():
     replies = [
         "Reads nicely, so we're done here.",
+        "That rewrite did it, and we are done.",
+        "I looked for a hole in the proof and failed. Done.",
+        "- [x] Add a summary\n- [x] Cut the jargon\n\nDone.",
+        "Urteil: done",
+        "Done! It is clear and warm but not gushing, and the dates are right.",
+        "The letter is done and can go out.",
+        "Neither part needs more work. Done.",
         "I couldn't find any errors. Done.",
         "**Decision:** done\n\nThe summary is clear.",
         "Both of my concerns have been addressed; you may stop now.",
@@ -118,6 +125,8 @@ async def test_by_default_a_signal_that_is_meant_ends_the_loop():
 async def test_by_default_a_signal_that_is_not_meant_is_feedback():
     replies = [
         "We aren't quite done",
+        "Stop and look at the brief again. It wants a good rhyme.",
+        "You called it done without a test.",
         "Christophe has no motive.",
         "Is this really done?",
         "Are we done",
@@ -185,6 +194,8 @@ async def test_the_default_rule_holds_for_any_signal(signal, reply, expected):
         "The verse doesn't scan. Done.",
         "The map is done. The legend comes from another city.",
         "It is a long way from DONE.",
+        "Select the rows with state = 'done'; the others are noise.",
+        "Three more tweaks, then done.",
     ],
 )
 async def test_a_doubtful_reply_is_feedback_and_warns_without_being_quoted(reply):

@@ -29,7 +29,7 @@ _SENTENCE_END = re.compile(
     r"[.!?\u2026](?=[\s*_\"')\]]|$)|[\n\u3002\uff01\uff1f]|,(?= ?\"\w+\":)|</?\w+>"
 )
 _CLAUSE_END = re.compile(
-    r"[,;:=(\]|\u2013\u2014\u2192\u21d2\u3001\uff0c\uff1a\uff1b\u2705\u2714\U0001f300-\U0001f6ff]"
+    r"[,;:=(\]|\u2013\u2014\u2192\u21d2\u3001\uff0c\uff1a\uff1b\u2705\u2713\u2714\U0001f300-\U0001f6ff]"
     rf"| -{{1,3}}>? |\bso\b|(?=\band\b|{words.CONTRAST})"
 )
 _CODE = re.compile(r"```(?!json)\w*\n.*?```", re.DOTALL)
@@ -44,7 +44,9 @@ _DENIED = re.compile(
     r"[\W_]+(?:not (?:yet|quite|really)\b|(?:no|nope|not|false|0)[ *_`]*(?:$|[.,;!}\"'\r\n]))"
     rf"|[ :=*_`|-]*[{_CROSSES}]"
 )
-_ADVICE = re.compile(r" +(?!iterat|revis)\w+ing\b(?! (?:here|now))")  # "Stop repeating yourself"
+# "Stop repeating yourself", "Stop and think"
+_ADVICE = re.compile(r" +(?!iterat|revis)\w+ing\b(?! (?:here|now))| +and (?!ship|publish|send)")
+_QUOTED = re.compile(r"""\.?["'`][,;] +[a-z]""")  # in the middle of a sentence about it
 _NEGATED = re.compile(f"{words.NOT}|{words.NEARLY}")
 _HEDGED = re.compile(f"{words.NEARLY}|{words.HEDGE}|{words.CONDITION}")
 _QUESTION = re.compile(r"(?:is|are|can|should) (?:it|this|that|we|you|i)\b")
@@ -64,8 +66,10 @@ _OPTIONAL_LIST = re.compile(
 _OPTIONAL = re.compile(rf"(?!.*(?:\b(?:is|are) {words.WRONG}|\bmust\b)).*{words.OPTIONAL}")
 _NONE_FOUND = re.compile(
     rf"(?:\b\w+ )?(?:{words.FAULT}|{words.EDITS})(?: \w+)?[\"*]* ?[:=?|\n][\s*:-]{{0,9}}"
-    r"(?:none\b|null\b|false\b|n/a|no(?! \w)\b|0(?![.,]?\d)|\[\]|\"\")"  # "Issues: none"
+    r"(?:none\b|nothing\b|null\b|false\b|n/a|no(?! \w)\b|0(?![.,]?\d)|\[\]|\"\")"  # "Issues: none"
     rf"|\bno [\w ,-]{{1,60}}? or (?:\w+ )?{words.FAULT}"  # "no typos, gaps or errors"
+    r"|\b(?:neither|none of|nothing (?:is|in|from)|no longer) [^.,;\n]{1,80}"
+    r"|\[x\] .*"  # a ticked item
     r"|(?<![\w.,])0 \w+|\w-free\b"
 )
 _SUBJECT = re.compile(rf"( {words.DESCRIBES})(?! is ).*|^(?:if|when) .*? (?:is|are) \w+", re.M)
@@ -78,11 +82,12 @@ _ALL_CLEAR = re.compile(
     re.M,
 )
 _REFUSAL = rf"(?<!was ){words.NOT}(?<!wasn't) (?:yet |quite |be )?{words.ACCEPTABLE}"
+_ORDER = re.compile(rf"^(?:{words.OPENER} )*{words.CHANGE} ", re.M)
 _OBJECTION = re.compile(
-    rf"^(?:{words.OPENER} )*{words.CHANGE} |{words.DEMAND}"
+    rf"{_ORDER.pattern}|{words.DEMAND}"
     rf"|{words.HAS} (?:[\w']+ ){{0,3}}{words.FAULT}|{words.FAULT} remains?\b|{words.FAILS}"
     rf"|{_REFUSAL}|{words.NOT} (?:been |for )?(?:{words.MENDED}|{words.FULFILS})"
-    r"|(?:\b(?:is|are|does|do) not|n't|\bfail|\breject)$",
+    r"|(?:\bnot|n't|\bfail|\breject)$",
     re.M,
 )
 # "Two typos in line 3" has no tense, so praise beside it may show that it is past.
@@ -170,56 +175,84 @@ def _read_sentence(before: str, signal: str, after: str, is_marked: bool) -> Rea
         return "feedback"
     if re.match(r"\W*with (?:an?|some|one|more) ", opening):  # "With a new title, it's done"
         return "feedback"
-    if re.search(f"{words.WELL}$", lead):  # "Well done" opens as many rejections as approvals
+    if re.search(f"(?<!as ){words.WELL}$", lead):  # "Well done" opens many a rejection
         return "meant" if _ALL_CLEAR.search(_words(after)) else "doubtful"
     # A new sentence may follow a symbol at once. A word takes only such endings as "here".
     if tail and not _LINKED.match(tail) and (signal[-1].isalnum() or re.match(words.HAS, tail)):
         return "feedback" if tail.startswith("with ") else "doubtful"
     if re.search(words.PART, f"{lead} {tail}") and not re.search(words.VERDICT, lead):
         return "doubtful"
-    # "Title: done" and "Swap them and it's done" mean only as much as what comes first.
-    label = " ".join(earlier).strip()
-    is_item = not lead and label.count(" ") < 3 and opening.rstrip(" *_`\"'").endswith((":", "|"))
-    leans_on_label = label and (is_item or lead.startswith("and"))
-    if leans_on_label and not re.search(words.VERDICT, label) and not _praise(_remarks(opening)):
+    if _QUOTED.match(after) or _leans_on_its_opening(before, opening, after):
         return "doubtful"
     if _STATED.search(lead):
         is_alarm = signal == "stop" and not lead
-        is_narrow = _NARROW.match(lead)  # "The table is done", "I'm done"
-        runs_on = signal in _EVERYDAY and re.search(r"[\w:]", closing)  # "Done: two of five"
-        if not is_alarm and (is_marked or not (is_narrow or runs_on)):
+        # "The table is done" and "I'm done" may be about a part, and "Done: 2 of 5" a count.
+        is_narrow = _NARROW.match(lead) and not re.match(r",? and ", closing)
+        is_count = signal in _EVERYDAY and re.match(r"\W*\d|:\s*\n", after)
+        if not is_alarm and (is_marked or not (is_narrow or is_count)):
             return "meant"
-    elif not is_marked or re.search(f"{words.GOVERNS}$", lead):
-        return "doubtful"  # only a marked signal can be tacked on: "The tests are green TERMINATE"
+    elif re.search(rf"(?:{words.GOVERNS}|\d)$", lead):
+        return "doubtful"
+    elif not is_marked:  # "The tests are green TERMINATE" is clear, and "Good to go / done"
+        return "meant" if not _words(after) and _praise(_remarks(before)) else "doubtful"
     # What follows may object in words that no list could hold, so it has to praise.
     sequel = _remarks(after)
     agrees = not sequel or _praise(sequel) or re.fullmatch(f"{words.LINK}.*", sequel)
     return "meant" if agrees else "doubtful"
 
 
+def _leans_on_its_opening(before: str, opening: str, after: str) -> bool:
+    """Say whether a signal means only as much as its sentence's opening, which praises nothing.
+
+    That is so for an item of a list, "Title: done", and for a promise, "Cut it and we're done".
+    """
+    *earlier, lead = _clauses(opening)
+    label = " ".join(earlier).strip()
+    if not label or re.search(words.VERDICT, label) or _praise(_remarks(opening)):
+        return False
+    if lead:
+        return lead.startswith("and") and not re.search(words.REPORTS, label)
+    is_label = opening.rstrip(" *_`\"'").endswith((":", "|")) and label.count(" ") < 3
+    has_other_items = bool(_words(after)) or before.count(":") != 1
+    return is_label and (has_other_items or bool(re.search(words.PART, label)))
+
+
 def _read_the_rest(before: str, signal: str, after: str, is_marked: bool) -> Reading:
     """Say whether the reply round a stated signal bears it out."""
     ends_its_line = not _words(after.partition("\n")[0])
     is_labelled = ends_its_line and _words(before[-_NEAR:]).endswith(("verdict", "decision"))
-    review = "" if is_labelled else _remarks(before)  # the verdict has weighed what came before
+    if is_labelled:  # the verdict has weighed what came before
+        before = ""
+    review = _remarks(before)
     sequel = _remarks(after)
     if _BLOCK.search(f"{review}\n{sequel}") or denies(after, signal):
         return "feedback"
-    # A long review is bound to name some fault. Only a clear verdict and much praise outweigh one.
-    objections = _objections(sequel) + len(_FRAGMENT.findall(sequel)) + _buts(sequel)
-    if objections and not (is_labelled and _praise(sequel) > 2 * objections):
+    # The reasons for a verdict are bound to name some fault, which their praise outweighs.
+    objections = _objections(sequel)
+    doubts = objections + len(_FRAGMENT.findall(sequel)) + _buts(sequel)
+    has_proviso = _buts(_remarks(_SENTENCE_END.split(after)[0]))  # in the signal's own sentence
+    if (objections and not is_labelled) or has_proviso or (doubts and doubts >= _praise(sequel)):
         return "feedback"
     line = _words(before.rpartition("\n")[2])
     is_chosen = signal not in _EVERYDAY or is_marked or line.endswith("verdict") or is_labelled
     is_verdict = is_chosen and (not line or re.search(f"{words.VERDICT}$", line))
-    objections = _objections(review)
-    if objections and not (is_verdict and _praise(review) > 2 * objections):
+    praise = _praise(review)
+    faults = _objections(review) + len(_FRAGMENT.findall(review))
+    # A review weighs faults on its way to a verdict, so a single one counts only if it comes last.
+    last = _last_clause(before, review)
+    objects = _ORDER.search(review) or _OBJECTION.search(last) or _FRAGMENT.search(last)
+    if (objects or faults > max(praise, 1)) and not (is_verdict and praise > 2 * faults):
         return "feedback"
-    if _FRAGMENT.search(review) and not _praise(review):
-        return "feedback"
-    # Beside an everyday word, anything negative is cause for doubt unless there is praise too.
-    is_sour = any(_NEGATIVE.search(part) and not _praise(part) for part in (review, sequel))
-    return "doubtful" if not is_chosen and (is_sour or _buts(review)) else "meant"
+    is_sour_before = re.search(words.LACKS, last) and not praise
+    is_sour_after = _NEGATIVE.search(sequel) and not _praise(sequel)
+    return "doubtful" if not is_chosen and (is_sour_before or is_sour_after) else "meant"
+
+
+def _last_clause(before: str, review: str) -> str:
+    """Return the remark just before the signal's own clause."""
+    has_lead = bool(_clauses(_SENTENCE_END.split(before)[-1])[-1])
+    clauses = review.split("\n")
+    return "".join(clauses[-2:-1] if has_lead else clauses[-1:])
 
 
 def _remarks(text: str) -> str:
