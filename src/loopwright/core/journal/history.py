@@ -18,7 +18,6 @@ from ..values.history import CycleRecord, LoopState
 from ..values.result import Result
 from ..values.text import room_after, to_plain, to_text
 from ..values.usage import NOTHING_SPENT, spent_since
-from .basics import recorded_ending as recorded_ending
 from .format.entries import (
     Entry,
     stopped_from_json,

@@ -10,7 +10,6 @@ from typing import Literal, NamedTuple, Protocol
 from ..layers.accounts import Reservation
 from ..values.errors import ConfigError
 from ..values.usage import NOTHING_SPENT, Usage
-from .basics import STORE as STORE
 
 RunStatus = Literal["pending", "running", "paused", "finished", "failed", "cancelled", "aborted"]
 

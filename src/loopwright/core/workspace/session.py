@@ -18,10 +18,9 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
+from ..journal.basics import STORE, recorded_ending
 from ..journal.format.entries import HEADER, ROOT, Entry
-from ..journal.history import recorded_ending
 from ..journal.record import CallRecord, record_of
-from ..journal.store import STORE
 from ..kernel.call import Call
 from ..kernel.effects import AROUND_EFFECTS
 from ..kernel.scope import Handler
