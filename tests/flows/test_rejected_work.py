@@ -85,7 +85,7 @@ class Unwrapping(Flow):
 class Judged(Flow):
     """Has a draft judged outside any loop, and then returns it or hands it to a last part."""
 
-    def __init__(self, write, judges, *then, make=lambda draft, reply: draft, **options):
+    def __init__(self, write, judges, *then, make=lambda draft, verdict: draft, **options):
         super().__init__([write, *then])
         self.judges, self.make, self.options = judges, make, options
 
@@ -94,7 +94,7 @@ class Judged(Flow):
         for judge in self.judges:
             reply = await context.judge(judge, work, **self.options)
         for part in self.parts[1:]:
-            work = (await context.step(part, self.make(work, reply))).output
+            work = (await context.step(part, self.make(work, reply.output))).output
         return work
 
 
@@ -253,9 +253,8 @@ async def test_a_bool_or_an_empty_draft_is_not_found_inside_another_value(draft)
 
 async def test_a_resume_knows_the_copy_that_a_replayed_step_gives(tmp_path):
     async def relays(message):
-        result = await CycleFlow([lambda _: [1, 2]], observer=reject).call(message)
-        assert result.rejected
-        passed_on = await as_agent(lambda same: same).call(result.output)
+        draft = (await CycleFlow([lambda _: [1, 2]], observer=reject).call(message)).output
+        passed_on = await as_agent(lambda same: same).call(draft)
         await lw.ask("Go on?")
         return passed_on.output
 
@@ -329,7 +328,7 @@ async def tries_again(message):
 
 async def appeals(message):
     draft = (await short().call(message)).output
-    await as_agent(approve).call(draft)
+    await as_agent(lambda _: Verdict(True)).call(draft)
     return draft
 
 
@@ -380,7 +379,7 @@ async def test_a_flow_that_awaits_a_loop_itself_cannot_hand_on_its_rejected_draf
     assert ((await Direct([send]).call("x")).rejected, send.sent) == (True, [])
 
 
-def approve(draft) -> Verdict:
+def approve(draft):
     return Verdict(True)
 
 
@@ -397,8 +396,8 @@ async def test_a_judge_outside_any_loop_rejects_too(judges, is_inside, tmp_path)
 @pytest.mark.parametrize(
     "make",
     [
-        lambda draft, reply: f"{draft}\n{reply.output.feedback}",
-        lambda draft, reply: [draft, reply.output],
+        lambda draft, verdict: f"{draft}\n{verdict.feedback}",
+        lambda draft, verdict: [draft, verdict],
     ],
 )
 async def test_a_step_that_is_given_the_feedback_too_may_revise_the_draft(make, tmp_path):
@@ -561,28 +560,6 @@ async def test_a_denial_in_one_branch_lets_the_others_finish():
     assert (result.output, result.stopped, send.sent) == (None, StoppedByGuard("No."), ["x"])
 
 
-def handing_on(first, second, *, escalates=False):
-    """Return a function that hands one agent's output to another, with a check or with none."""
-
-    async def code(message):
-        result = await first.call(message)
-        if escalates and not result.completed:
-            await as_agent(lambda _: True, name="escalate", blocking=False).call(result.output)
-            return result
-        return (await second.call(result.output)).output
-
-    return as_agent(code)
-
-
-def ignoring_a_judge(write, then):
-    async def code(message):
-        draft = (await as_agent(write).call(message)).output
-        verdict = (await as_agent(reject).call(draft)).output  # noqa: F841
-        return draft if then is None else await then.call([draft])
-
-    return as_agent(code)
-
-
 class Advised(Flow):
     """Takes the first part's work through a loop that only advises, and hands it to the second."""
 
@@ -618,7 +595,6 @@ def random_flow(seed, given):
                 lambda: Guard(write, output=[lambda _: Deny("No.")]),
                 lambda: Judged(write, [reject]),
                 lambda: Judged(write, [reject], step()),
-                lambda: ignoring_a_judge(write, chance.choice([None, step()])),
             ]
         )()
 
@@ -645,8 +621,6 @@ def random_flow(seed, given):
                 lambda: unwrapping(a, lambda result: result.output and [result.output]) >> b,
                 lambda: unwrapping(a, lambda r: r.output if r.completed else "fallback") >> b,
                 lambda: Unwrapping([a]) >> b,
-                lambda: handing_on(a, b),
-                lambda: handing_on(a, b, escalates=True),
                 lambda: Advised([a, b]),
                 lambda: Judged(a, [lambda _: "Advice."], b),
                 lambda: lw.Graph(

@@ -197,13 +197,10 @@ class _FunctionTool(_LocalTool):
 
     async def use(self, values: dict[str, Any], supplied: Mapping[type, object]) -> Any:
         args, kwargs = self._signature.bind(values, supplied)
-        if (call := CURRENT.get()) is None:
-            returned = await self._function(*args, **kwargs)
-        else:
-            returned = await call.run_own_code(lambda: self._function(*args, **kwargs))
+        returned = await self._function(*args, **kwargs)
         if isinstance(returned, Result) and returned.span.is_call:  # not the tool's own making
             return self._finished(returned)
-        if call is not None and call.held is not None:
+        if (call := CURRENT.get()) is not None and call.held is not None:
             returned = call.unwrap(returned)  # it may be an agent's rejected or missing work
             call.keep(returned)
             if not is_usable(call.result):

@@ -28,7 +28,7 @@ from ..journal.basics import STORED_MESSAGE
 from ..journal.format.codec import Codec
 from ..kernel.call import Call
 from ..kernel.effects import Work, effect
-from ..kernel.failure import FAILS_ALONE, failing_if_stray, until_ended
+from ..kernel.failure import FAILS_ALONE, failing_if_stray
 from ..layers.budget import METERS, refuse_if_spent
 from ..layers.hooks import with_hooks
 from ..values.budget import Budget, checked_budget
@@ -39,7 +39,7 @@ from ..values.errors import ConfigError
 from ..values.hooks import Hooks
 from ..values.result import Result
 from . import features
-from .awaited import admit_awaited, note_awaited
+from .awaited import note_awaited
 from .options import CallOptions, ResumeOptions, accept, begin_with_options
 from .structure import Structure, unwrapped
 from .sync import run_from_sync
@@ -111,17 +111,12 @@ class BaseAgent(Structure, Displayed, Generic[In, Out]):
         was raised, with a note that gives its step's path.
         """
         if options:
-            call = self._accept(message, options)
-            result = await begin_with_options(call, self._input_hint)
-            return call.stand_in or result
+            return await begin_with_options(self._accept(message, options), self._input_hint)
         call = Call.here(self, message)
         if call.parent is not None:
             call.on_end += (note_awaited,)
-            if call.parent.held is not None:
-                admit_awaited(call)
         try:
-            result = await call.begin()
-            return call.stand_in or result
+            return await call.begin()
         finally:
             if call.resource is not None:
                 await call.resource.close()
@@ -340,8 +335,6 @@ class BaseAgent(Structure, Displayed, Generic[In, Out]):
         call = Call.here(self, message)
         call.on_end += (note_awaited,)
         accept(call, options, self._own_options)
-        if call.parent is not None and call.parent.held is not None:
-            admit_awaited(call)
         return call
 
     # What follows is for the library's own agents to override.
@@ -352,13 +345,9 @@ class BaseAgent(Structure, Displayed, Generic[In, Out]):
         work: Work = (
             partial(self._handle_within_budget, call) if METERS in call.scope else self.handle
         )
-        work = partial(until_ended, work)
         if FAILS_ALONE in call.scope:
             work = partial(failing_if_stray, work)
         return effect(call, work, message, "", self._codec, self._at_most_once)
-
-    def _runs_only_own_code(self) -> bool:
-        return type(self)._run is BaseAgent._run
 
     def _handle_within_budget(self, call: Call, message: Any) -> Awaitable[Any]:
         refuse_if_spent(call)

@@ -13,7 +13,6 @@ import anyio
 from ..journal.basics import CLIENT, recorded_ending
 from ..kernel.call import DEADLINE, Callee, new_call
 from ..kernel.effects import effect
-from ..kernel.failure import FlowEnded
 from ..layers import budget, events, hooks
 from ..layers.events.channels import publish
 from ..layers.forks import Attempt
@@ -40,6 +39,7 @@ from .flow_loop import FlowLoop
 from .functions import awaitable
 from .loop_tree import loops_round
 from .rounds import FIRST_MESSAGE, Rounds
+from .unfinished import FlowEnded
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -82,8 +82,7 @@ class FlowContext(Cursor):
         """Run a child, and give its `Result`.
 
         A guard's denial ends the flow here. So does a `message` that is, or holds, an earlier
-        step's rejected or missing work, unless the flow has read how that step ended. The flow
-        then has that work, and that step's reason.
+        step's rejected or missing work: the flow then has that work, and that step's reason.
 
         Args:
             timeout: Seconds after which it is cancelled with a `TimeoutError`, and leaves no
@@ -122,7 +121,7 @@ class FlowContext(Cursor):
     ) -> Result[Any]:
         result = await step
         if not result.completed:
-            return self._unfinished.note(result, message, keep_going=keep_going)
+            self._unfinished.note(result, message, keep_going=keep_going)
         return result
 
     async def judge(self, agent: AgentLike, draft: Any, *, keep_going: bool = False) -> Result[Any]:
@@ -131,8 +130,8 @@ class FlowContext(Cursor):
         In a round, the draft and the reply become that cycle's record: a `Verdict` or a bool
         accepts or rejects the draft, and anything else is feedback. Once the loop has ended, a
         step that is given its rejected draft ends the flow. Outside any loop, so does a step that
-        is given it before the flow has read the verdict, but a bool about the flow's own message
-        rejects nothing. A guard's denial ends the flow at once. With `keep_going`, none does.
+        is given it without the feedback, but a bool about the flow's own message rejects nothing.
+        A guard's denial ends the flow at once. With `keep_going`, none of these does.
         """
         rounds = self._rounds
         latest = self._latest if self._has_judged else None
@@ -155,12 +154,11 @@ class FlowContext(Cursor):
             raise FlowEnded(result)
         if loop is None:
             task = self._call.given
-            return self._unfinished.note_reply(
-                draft, result, task, follows_judge=follows_judge, keep_going=keep_going
+            self._unfinished.note_reply(
+                draft, result.output, task, follows_judge=follows_judge, keep_going=keep_going
             )
-        # The loop has no record of what a judge in one of its branches approves.
-        if shown and (keep_going or (rounds is None and verdict_in(result.output))):
-            loop.under_review.forget(shown)
+        elif shown and (keep_going or (rounds is None and verdict_in(result.output))):
+            loop.under_review.forget(shown)  # it has no record of what a branch's judge approves
         return result
 
     async def attempt(
@@ -177,7 +175,8 @@ class FlowContext(Cursor):
         async with Attempt(self._lane):
             result = await self._next_attempt(agent, message, same_key).begin()
         self._attempts = None
-        return self._unfinished.note(result, message, keep_going=keep_going)
+        self._unfinished.note(result, message, keep_going=keep_going)
+        return result
 
     def catches(self, error: BaseException, on: Callable[[Any], object] | None = None) -> bool:
         """Say whether the flow may go on after this failure, and `on(error)` wants it to.

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import anyio
 
 from ..kernel.call import Call, Lane, new_call
-from ..kernel.failure import FlowEnded
 from ..layers import deadline
 from ..values import checks
 from ..values.errors import ConfigError
@@ -28,7 +27,7 @@ from .base import AgentLike, BaseAgent
 from .flow_loop import FlowLoop
 from .functions import as_agent
 from .rounds import FIRST_MESSAGE
-from .unfinished import IN_BRANCH, UnfinishedWork
+from .unfinished import IN_BRANCH, FlowEnded, UnfinishedWork
 
 if TYPE_CHECKING:
     from .branches import Branch, Job

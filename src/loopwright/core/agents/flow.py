@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 from ..journal.basics import went_on
 from ..kernel.call import Call
-from ..kernel.failure import ending_in
 from ..layers.hooks import HOOK_OWNERS
 from ..values.errors import ConfigError
 from ..values.result import Result, is_denied, is_unfinished_work
@@ -20,7 +19,7 @@ from .cursor import at_start
 from .flow_loop import take_history_loop
 from .functions import as_agents
 from .structure import input_hint
-from .unfinished import UnfinishedWork
+from .unfinished import FlowEnded, UnfinishedWork
 
 
 class Flow(BaseAgent[In, Out]):
@@ -102,10 +101,10 @@ class Flow(BaseAgent[In, Out]):
         call.given = message
         try:
             returned = await self.orchestrate(at_start(FlowContext, call, unfinished), message)
-        except BaseException as error:
-            if (step := ending_in(error)) is not None:
-                _leave_draft(call)
-                return _end_at(call, step)
+        except FlowEnded as ending:
+            _leave_draft(call)
+            return _end_at(call, ending.step)
+        except BaseException:
             if call.loops and not any(loop.is_the_flows_history for loop in call.loops):
                 call.loops[-1].keep_start()
             _leave_draft(call)

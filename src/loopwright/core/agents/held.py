@@ -10,7 +10,6 @@ rejected draft that was sent is not. These matches are known to mean nothing, an
 - what the agent was given, since a draft such as "4" may stand in the task too;
 - what lies inside the completed output of another step;
 - a bool or an empty value inside something else;
-- a short text among the words of code that checked the result, and never took the work from it;
 - the other values in the dict of a graph.
 """
 
@@ -29,8 +28,6 @@ from ..values.snapshot import SCALARS
 from ..values.text import to_text
 from ..values.traits import Shape
 from ..values.verdict import Verdict
-from .looks import Look
-from .sync import line_of_code
 
 REMEMBERED = 1000  # an endless loop must not grow
 _DEEPEST = 3  # how far into nested values work is looked for
@@ -48,60 +45,24 @@ class Held:
         step: The result that tells how the work ended.
         work: Its output, which a guard may take out of that result later.
         given: The message that the work was made from.
-        verdict: The rejection by a judge that the call itself ran, outside any loop.
-        look: What the call's own code has read of it.
-        line: If only one task of that code knows of the verdict, that task.
+        may_go_on: Whether the flow has said that any step may have it.
+        verdict: The rejection by a judge that the flow itself ran, outside any loop.
         was_under_review: Whether the steps of a loop could have it, to revise it.
-        agent: The agent that left it or rejected it, if a function awaited that.
-        yes: What that function has read of a `True` that an agent gave for it.
     """
 
     def __init__(
-        self,
-        step: Result[Any],
-        given: Any,
-        keep_going: bool = False,
-        verdict: Verdict | None = None,
+        self, step: Result[Any], given: Any, may_go_on: bool = False, verdict: Verdict | None = None
     ) -> None:
         self.step = step
         self.work = step.output
         self.given = given
+        self.may_go_on = may_go_on
         self.verdict = verdict
-        self.look = Look(at_work=verdict is not None or not step.span.is_call)
-        self.line: object = None
         self.was_under_review = False
-        self.agent: object = None
-        self.yes: Look | None = None
-        self._keep_going = keep_going
         self._whole = _Sought(self.work)
         # A list is not taken apart: it is rejected for one bad item, and the others may be good.
         found = () if isinstance(self.work, _SEQUENCES) else _fields_of(_at_fault(step))
         self._fields = list(map(_Sought, islice(found, _MOST_FIELDS)))
-
-    @classmethod
-    def by_judge(cls, draft: Any, verdict: Verdict, task: Any, keep_going: bool = False) -> Held:
-        """Return a draft that a judge has rejected."""
-        ending = rejection_of(draft)
-        ending.feedback = verdict.feedback
-        return cls(ending, task, keep_going, verdict)
-
-    @property
-    def may_go_on(self) -> bool:
-        """Whether any step may have it, because the code knows what it is handing on."""
-        return self._keep_going or self.look.at_ending
-
-    def is_kept_back(self) -> bool:
-        """Say whether the code that is now running may hand it only to a judge."""
-        # A task beside the judge's may start before or after the verdict, as timing has it.
-        return not self.may_go_on and (self.line is None or self.line is line_of_code())
-
-    def has_feedback_in(self, value: Any) -> bool:
-        """Say whether a value has the verdict on the work, and so asks for a revision."""
-        if self.verdict is None:
-            return False
-        feedback = self.verdict.feedback
-        is_told = bool(feedback) and holds(value, feedback) and not holds(self.work, feedback)
-        return is_told or holds(value, self.verdict)
 
     @cached_property
     def clues(self) -> dict[str, list[str]]:
@@ -130,17 +91,8 @@ class Held:
             return True
         if not _is_telling(self.work):
             return is_equal(contents.value, self.work)
-        if self.look.at_ending and not (self.look.at_work or self._whole.is_long):
-            return self.is_item_of(contents) and self._is_not_given(contents)
-        return contents.has(self._whole) and self._is_not_given(contents)
-
-    def is_item_of(self, contents: Contents) -> bool:
-        """Say whether a value is the work or has it as an item, and not only in a longer text."""
-        return contents.has_item(self._whole)
-
-    def _is_not_given(self, contents: Contents) -> bool:
-        if self.verdict is not None and not self.may_go_on and is_equal(self.given, self.work):
-            return True  # what the judge rejected is the call's own message
+        if not contents.has(self._whole):
+            return False
         return is_equal(contents.value, self.work) or not Contents(self.given).has(self._whole)
 
     def has_field_in(self, contents: Contents, others: Collection[Any] = ()) -> bool:
@@ -231,13 +183,9 @@ class Contents:
 
     def has(self, sought: _Sought) -> bool:
         """Say whether the value is this one, quotes it, or has it as an item or a field."""
-        return self.has_item(sought) or (isinstance(sought.value, str) and self._quotes(sought))
-
-    def has_item(self, sought: _Sought) -> bool:
-        """Like `has`, but part of a text does not count."""
         work = sought.value
         if isinstance(work, str):
-            return work in self._texts
+            return work in self._texts or self._quotes(sought)
         for each in self._objects:
             if each is work or (id(each) not in self._skipped and is_equal(each, work)):
                 return True
@@ -296,7 +244,7 @@ def holds(value: Any, *works: Any) -> bool:
 
 
 def rejection_of(draft: Any) -> Result[Any]:
-    """Return a result for a draft that was rejected by the call itself, and not in a step."""
+    """Return a result for a draft that was rejected by the flow itself, and not in a step."""
     ending = Result(draft)
     ending.completed = False
     ending.rejected = True

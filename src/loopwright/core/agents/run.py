@@ -157,8 +157,7 @@ class Run(Generic[Out]):
     def _outcome(self) -> Result[Out]:
         self._error_seen = True
         try:
-            result = self._started().value()
-            return self._call.stand_in or result
+            return self._started().value()
         except TaskStopped:
             raise LoopwrightError(
                 "The run was cancelled when its `async with` ended. Await run.result() inside "

@@ -7,24 +7,17 @@ import sys
 from collections.abc import Callable, Coroutine
 from concurrent import futures
 from contextlib import suppress
-from contextvars import Context, ContextVar, copy_context
+from contextvars import Context, copy_context
 from threading import Thread
 from typing import Any, TypeVar
 
-from ..kernel.call import CURRENT, Call
+from ..kernel.call import CURRENT
 from ..runtime.background import TEMPORARY_LOOP
-from ..runtime.tasks import current_task, in_event_loop, scheduler
+from ..runtime.tasks import in_event_loop, scheduler
 from ..runtime.threads import BRIDGE
 from ..values.errors import ConfigError
 
 T = TypeVar("T")
-
-_BLOCKED: ContextVar[Call | None] = ContextVar("loopwright.blocked", default=None)
-
-
-def line_of_code() -> object:
-    """Return what runs the current call's code, one statement after another: a task or a thread."""
-    return BRIDGE.get() if _BLOCKED.get() is CURRENT.get() else current_task()
 
 
 def run_from_sync(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
@@ -34,7 +27,6 @@ def run_from_sync(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     on_loop = in_event_loop()
     if not on_loop and bridge is not None and (bridge.abandoned or not bridge.closed):
         bridge.leave_pool()
-        _BLOCKED.set(call)  # each piece of work has a task of its own, but they come in order
         return bridge.run(work)
     if call is not None and not call.done:
         harm = "block the event loop of its flow" if on_loop else "escape its flow's limits"

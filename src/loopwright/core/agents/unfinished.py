@@ -3,7 +3,7 @@
 A flow cannot simply end when a step gives such work: it may mean to have the work judged, or to
 try another agent on the original task. And it cannot be left to check for itself, since the one
 flow that forgets sends a rejected draft to a customer. So the work is remembered, and the flow
-ends at the moment that it would hand it to another step, unless its code did check (`looks.py`).
+ends at the moment that it would hand it to another step.
 """
 
 from __future__ import annotations
@@ -12,22 +12,25 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
 
-from ..kernel.call import CURRENT, Call
-from ..kernel.failure import FlowEnded
+from ..kernel.call import Call
 from ..values.assignment import is_same
-from ..values.built import is_ours
 from ..values.history import CycleRecord
 from ..values.result import Result, is_denied, is_usable
-from ..values.verdict import Verdict, verdict_in
+from ..values.verdict import verdict_in
+from .base import AgentLike
 from .functions import as_agent
-from .held import REMEMBERED, Contents, Held, holds, is_equal
-from .looks import noticing_ending, noticing_reply
-from .loop_tree import loops_round
+from .held import REMEMBERED, Contents, Held, holds, is_equal, rejection_of
 from .structure import is_judge
-from .sync import line_of_code
 
 # The copy that the branch in progress works with, for an agent that its job awaits directly.
 IN_BRANCH: ContextVar[UnfinishedWork | None] = ContextVar("loopwright.branch", default=None)
+
+
+class FlowEnded(BaseException):
+    """Ends a flow as this step ended. It is no `Exception`, so that no handler takes it for one."""
+
+    def __init__(self, step: Result[Any]) -> None:
+        self.step = step
 
 
 class UnfinishedWork:
@@ -44,59 +47,30 @@ class UnfinishedWork:
         self.held = list(held)
         self.failures: tuple[Exception, ...] = ()  # that the latest `parallel` has collected
 
-    def note(self, step: Result[Any], given: Any, *, keep_going: bool) -> Result[Any]:
-        """Take note of a step that was not completed, and return what the flow is given for it.
-
-        A guard's denial ends the flow at once.
-        """
+    def note(self, step: Result[Any], given: Any, *, keep_going: bool) -> None:
+        """Take note of a step that was not completed. A guard's denial ends the flow at once."""
         keep_going = keep_going or self.keeps_going
         if is_denied(step) and not keep_going:
             raise FlowEnded(step)
-        if is_usable(step):
-            return step
-        held = self._hold(Held(step, given, keep_going))
-        return noticing_ending(step, held.look)
+        if not is_usable(step):
+            self._hold(Held(step, given, keep_going))
 
-    def admit(self, child: Call) -> None:
-        """Like `hand_to`, for an agent that the flow's own code awaits, without its context."""
-        self._in_branch().hand_to(child.agent, child.message)
-
-    def note_awaited(self, child: Call) -> Result[Any] | None:
-        step = child.result
-        owner = self._in_branch()
+    def note_awaited(self, step: Result[Any], given: Any) -> None:
+        """Take note of an agent that the flow's own code has awaited, without its context."""
         if step.rejected:
-            return owner.note(step, child.message, keep_going=False)
-        flow = child.parent
-        if flow is None or not isinstance(step.output, Verdict) or any(loops_round(flow, None)):
-            return None
-        return owner.note_reply(child.message, step, flow.given, line=line_of_code())
-
-    def note_approval(self, shown: Any) -> None:
-        self._in_branch().take_out(shown)
-
-    def _in_branch(self) -> UnfinishedWork:
-        branch = IN_BRANCH.get()
-        return branch if branch is not None and branch._flow is self._flow else self
+            branch = IN_BRANCH.get()
+            owner = branch if branch is not None and branch._flow is self._flow else self
+            owner._hold(Held(step, given, self.keeps_going))
 
     def note_reply(
-        self,
-        draft: Any,
-        judge: Result[Any],
-        task: Any,
-        *,
-        follows_judge: bool = False,
-        keep_going: bool = False,
-        line: object = None,
-    ) -> Result[Any]:
-        """Take note of what a judge outside any loop says. Of several in a row, none may reject.
-
-        Returns what the flow is given for the judge's result.
-        """
-        verdict = verdict_in(judge.output)
+        self, draft: Any, reply: Any, task: Any, *, follows_judge: bool, keep_going: bool
+    ) -> None:
+        """Take note of what a judge outside any loop says. Of several in a row, none may reject."""
+        verdict = verdict_in(reply)
         if verdict is None or draft is None or self.keeps_going:
-            return judge
-        if verdict is not judge.output and is_same(draft, task):
-            return judge  # a yes or no about the flow's message, such as `is_spam`, rejects no work
+            return
+        if verdict is not reply and is_same(draft, task):
+            return  # a yes or no about the flow's own message, such as `is_spam`, rejects no work
         if verdict.done:
             approved = Contents(draft)
             self.held = [
@@ -104,26 +78,23 @@ class UnfinishedWork:
                 for each in self.held
                 if not each.is_in(approved) or (follows_judge and each.verdict is not None)
             ]
-            return judge
-        held = self._hold(Held.by_judge(draft, verdict, task, keep_going))
-        held.line = line
-        if line is None and (flow := CURRENT.get()) is not None and is_ours(type(flow.agent)):
-            return judge  # only the library will read it, so a contest need not pay for stand-ins
-        return noticing_reply(judge, held.look)
+            return
+        ending = rejection_of(draft)
+        ending.feedback = verdict.feedback
+        self._hold(Held(ending, task, keep_going, verdict))
 
-    def _hold(self, work: Held) -> Held:
+    def _hold(self, work: Held) -> None:
         self.held.append(work)
         del self.held[:-REMEMBERED]
-        return work
 
-    def hand_to(self, agent: Any, message: Any) -> None:
+    def hand_to(self, agent: AgentLike, message: Any) -> None:
         """End the flow if a step would be given such work, unless it is to judge or revise it."""
-        kept_back = [each for each in self.held if each.is_kept_back()]
+        kept_back = [each for each in self.held if not each.may_go_on]
         if not kept_back:
             return
         contents = Contents(message)
         for each in reversed(kept_back):
-            if not self._is_in(each, contents) or each.has_feedback_in(message):
+            if not self._is_in(each, contents) or _has_feedback(message, each):
                 continue
             if not is_judge(as_agent(agent)):
                 raise FlowEnded(each.step)
@@ -233,3 +204,12 @@ class UnderReview:
 
 def _completed_outputs(steps: Iterable[Result[Any]]) -> list[Any]:
     return [step.output for step in steps if step.completed]
+
+
+def _has_feedback(message: Any, held: Held) -> bool:
+    """Say whether a message has the verdict on the work, and so asks for a revision."""
+    if held.verdict is None:
+        return False
+    feedback = held.verdict.feedback
+    is_told = bool(feedback) and holds(message, feedback) and not holds(held.work, feedback)
+    return is_told or holds(message, held.verdict)

@@ -19,7 +19,7 @@ from ..values.span import NOWHERE, UNPLANNED, Place, Role, Span
 from ..values.stops import Stopped
 from ..values.traits import Shape, Traits
 from ..values.usage import Usage
-from .failure import ending_in, mark_failure, until_ended
+from .failure import mark_failure
 from .protocols import Canceller, Recorder, Resource, UsageListener
 from .results import is_counted
 from .scope import Handler, Key, Scope
@@ -56,21 +56,12 @@ class Interceptor(Protocol):
 class Ledger(Protocol):
     """A flow's account of the steps that were not completed."""
 
-    def note(self, step: Result[Any], given: Any, *, keep_going: bool) -> Result[Any]:
-        """Take note of such a step and return what the flow is given for it, or end the flow."""
+    def note(self, step: Result[Any], given: Any, *, keep_going: bool) -> None:
+        """Take note of such a step, or raise to end the flow."""
 
 
 class HeldWork(Protocol):
     """The unfinished work of a call's children, which its output may turn out to be."""
-
-    def admit(self, child: Call) -> None:
-        """End the call if an agent that its code awaits may not be given its message."""
-
-    def note_awaited(self, child: Call) -> Result[Any] | None:
-        """Take note of how such an agent has ended, and return any stand-in for its result."""
-
-    def note_approval(self, shown: Any) -> None:
-        """Forget the work in what a person has been shown, and said yes to."""
 
     def settle(self, call: Call, output: Any) -> None:
         """Give the call the ending that this output deserves."""
@@ -89,10 +80,6 @@ class Callee:
     def _run(self, call: Call, message: Any) -> Awaitable[Any]:
         """Return the output, or a child's `Result` to end as that child did."""
         raise NotImplementedError
-
-    def _runs_only_own_code(self) -> bool:
-        """Say whether all its work is a function, with none of the library's code in it."""
-        return False
 
     def _work_so_far(self, call: Call) -> Any:
         """Return the output of an interrupted call."""
@@ -141,8 +128,6 @@ class Call:
     resource: Resource | None = None
     local: Any = None  # the agent's own state, which descendants can find by `lineage`
     held: HeldWork | None = None
-    stand_in: Result[Any] | None = None  # for its result, to the code that awaits it
-    _is_in_own_code = False
     given: Any = None  # a flow's message, as its hooks have left it
     loops: tuple[Any, ...] = ()  # a flow's `Rounds`, which descendants find likewise
     on_idle: tuple[Callable[[], object], ...] = ()  # told once all of it waits for a person
@@ -210,17 +195,12 @@ class Call:
             result._span.started = started
         token = CURRENT.set(self)
         try:
-            try:
-                if self.depth >= _NATIVE_DEPTH:
-                    output = await self._run_deep()
-                elif self.handler is None and self.agent._interceptor is None:
-                    output = await self.agent._run(self, self.message)
-                else:
-                    output = await (self.handler or run_agent)(self)
-            except BaseException as error:  # as in `until_ended`, which a plain step goes without
-                if (step := ending_in(error)) is None:
-                    raise
-                output = step.output
+            if self.depth >= _NATIVE_DEPTH:
+                output = await self._run_deep()
+            elif self.handler is None and self.agent._interceptor is None:
+                output = await self.agent._run(self, self.message)
+            else:
+                output = await (self.handler or run_agent)(self)
             if type(output) not in SCALARS:
                 if isinstance(output, Result):
                     output = self.adopt(output)
@@ -242,7 +222,7 @@ class Call:
                 for callback in self.on_end:
                     callback(self)
         if not result.completed and ledger is not None:
-            return ledger.note(result, self.message, keep_going=False)
+            ledger.note(result, self.message, keep_going=False)
         return result
 
     def _run_deep(self) -> Awaitable[Any]:
@@ -256,19 +236,6 @@ class Call:
     def run(self, message: Any) -> Awaitable[Any]:
         """Do the agent's own work."""
         return self.agent._run(self, message)
-
-    async def run_own_code(self, code: Callable[[], Awaitable[Any]]) -> Any:
-        """Run a user's function that is only a part of this call's work, as a tool's is."""
-        self._is_in_own_code = True
-        try:
-            return await until_ended(lambda _: code(), None)
-        finally:
-            self._is_in_own_code = False
-
-    @property
-    def can_be_ended(self) -> bool:
-        """Whether a `FlowEnded` that the code now running meets would end this call."""
-        return self._is_in_own_code or self.agent._runs_only_own_code()
 
     def lineage(self) -> Iterator[Call]:
         """Yield this call, its parent, and so on up to the root."""

@@ -50,35 +50,6 @@ def mark_of(error: BaseException) -> Mark:
     return mark
 
 
-class FlowEnded(BaseException):
-    """Ends a flow or a function as this step ended. It is no `Exception`, so none handles it."""
-
-    def __init__(self, step: Result[Any]) -> None:
-        self.step = step
-
-
-def ending_in(error: BaseException) -> Result[Any] | None:
-    """Return the step as which a call is to end, unless this is a failure or a cancellation."""
-    if isinstance(error, FlowEnded):
-        return error.step
-    if not isinstance(error, BaseExceptionGroup):  # as from a task group of the user's own
-        return None
-    endings, failures = error.split(FlowEnded)
-    if endings is not None and failures is not None:
-        raise failures from None  # the ending must not reach a call that it is not meant for
-    return None if endings is None else ending_in(endings.exceptions[0])
-
-
-async def until_ended(work: Callable[[Any], Awaitable[Any]], message: Any) -> Any:
-    """Do a step's work. If rejected work ends it, the layers round it see it return that work."""
-    try:
-        return await work(message)
-    except BaseException as error:
-        if (step := ending_in(error)) is None:
-            raise
-        return step.output
-
-
 class StrayCancellation(Exception):
     """Stands for a `CancelledError` that came out of some work although nobody cancelled it."""
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from ..kernel.call import IN_HOOK, Call, Interceptor
 from ..kernel.effects import effect
-from ..kernel.failure import until_ended
 from ..kernel.protocols import Codec, Trigger
 from ..values import checks
 from ..values.errors import ConfigError
@@ -43,7 +42,7 @@ class HookChains(dict[str, tuple[_Hook, ...]]):
         try:
             message = await alter(call, "alter_message_before_call", call.message)
             await notify(call, "before_call", message)
-            result.output = call.unwrap(await until_ended(call.run, message))
+            result.output = call.unwrap(await call.run(message))
             result.duration = perf_counter() - call.span.started
             await notify(call, "after_call", result, [result.output])
             return await alter(call, "alter_message_after_call", result.output)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,15 +14,9 @@ if TYPE_CHECKING:
     from .result import Result
 
 
-class _MayStandIn:
-    """Lets an instance with empty slots stand in for another. See `stand_in_for`."""
-
-    __slots__ = ("_behind",)
-
-
 # The docstring is part of the JSON schema that a judging model reads, so it stays this plain.
 @dataclass(frozen=True, slots=True)
-class Verdict(_MayStandIn):
+class Verdict:
     """A judgement of a draft: is it done, what to improve, and a score (higher is better)."""
 
     done: bool
@@ -73,27 +67,6 @@ class Review(Verdict):
 
 def _gist(verdict: Verdict) -> tuple[bool, str, float | None]:
     return verdict.done, verdict.feedback, verdict.score
-
-
-def stand_in_for(verdict: Verdict, notice: Callable[[], None]) -> Verdict:
-    """Return an equal verdict that calls `notice` whenever one of its fields is read.
-
-    It is of the very same class, so that it compares, pickles and is stored as the real one is.
-    """
-    # Only now, since Python 3.11 is slower to read any field of a class that has this method.
-    if "__getattr__" not in vars(_MayStandIn):
-        _MayStandIn.__getattr__ = _field_behind  # type: ignore[attr-defined]
-    stand_in = object.__new__(type(verdict))
-    object.__setattr__(stand_in, "_behind", (verdict, notice))
-    return stand_in
-
-
-def _field_behind(stand_in: Any, name: str) -> Any:
-    if name not in type(stand_in).__dataclass_fields__:
-        return object.__getattribute__(stand_in, name)  # for Python's own error
-    real, notice = stand_in._behind
-    notice()
-    return getattr(real, name)
 
 
 def is_bool(value: Any) -> bool:
