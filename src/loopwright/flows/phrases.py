@@ -26,7 +26,8 @@ _USES = 50  # how many of a signal's last uses are read, for the same reason
 _LETTER = r"[^\W_\u3040-\u30ff\u3400-\u9fff]"
 _WORD = re.compile(r"[^\W_]+(?:'[^\W_]+)?")
 _SENTENCE_END = re.compile(
-    r"[.!?\u2026](?=[\s*_\"')\]]|$)|[\n\u3002\uff01\uff1f]|,(?= ?\"\w+\":)|</?\w+>"
+    r"[.!?\u2026](?=[\s*_\"')\]]|$)|[\n\u0964\u3002\uff01\uff1f]|,(?= ?\"\w+\":)"
+    r"|</?\w+(?: \w+=\"[^\"<]*\")*>"
 )
 _CLAUSE_END = re.compile(
     r"[,;:=(\]|\u2013\u2014\u2192\u21d2\u3001\uff0c\uff1a\uff1b\u2705\u2713\u2714\U0001f300-\U0001f6ff]"
@@ -41,11 +42,14 @@ _CROSSES = "\u2610\u2717\u2718\u274c\u274e\u26d4\U0001f44e\U0001f6ab"
 _CROSSED_OUT = re.compile(rf"(?:\[ \]|~~|[{_CROSSES}])[\W_]*$")
 _ASKED = re.compile(r"""[ *_`"')\]]*[?\uff1f](?!\W*(?:yes|true)\b)""")
 _DENIED = re.compile(
-    r"[\W_]+(?:not (?:yet|quite|really)\b|(?:no|nope|not|false|0)[ *_`]*(?:$|[.,;!}\"'\r\n]))"
+    r"(?: \(y\w*/no?\))?[\W_]+"
+    r"(?:not (?:yet|quite|really)\b|(?:no?|nope|not|false|0)[ *_`]*(?:$|[.,;!}\"'\r\n]))"
     rf"|[ :=*_`|-]*[{_CROSSES}]"
 )
 # "Stop repeating yourself", "Stop and think"
-_ADVICE = re.compile(r" +(?!iterat|revis)\w+ing\b(?! (?:here|now))| +and (?!ship|publish|send)")
+_ADVICE = re.compile(
+    r" +(?!iterat|revis)\w+ing\b(?! (?:here|now))| +and (?!ship|publish|send|submit)"
+)
 _QUOTED = re.compile(r"""\.?["'`][,;] +[a-z]""")  # in the middle of a sentence about it
 _NEGATED = re.compile(f"{words.NOT}|{words.NEARLY}")
 _HEDGED = re.compile(f"{words.NEARLY}|{words.HEDGE}|{words.CONDITION}")
@@ -87,13 +91,13 @@ _OBJECTION = re.compile(
     rf"{_ORDER.pattern}|{words.DEMAND}"
     rf"|{words.HAS} (?:[\w']+ ){{0,3}}{words.FAULT}|{words.FAULT} remains?\b|{words.FAILS}"
     rf"|{_REFUSAL}|{words.NOT} (?:been |for )?(?:{words.MENDED}|{words.FULFILS})"
-    r"|(?:\bnot|n't|\bfail|\breject)$",
+    r"|(?:\b(?:can)?not|n't|\bfail|\breject)$",
     re.M,
 )
 # "Two typos in line 3" has no tense, so praise beside it may show that it is past.
 _FRAGMENT = re.compile(rf"^(?:{words.COUNT} )*{words.FAULT}(?!.* (?:is|are|was|were) )", re.M)
 _BLOCK = re.compile(
-    rf"{words.BLOCKS}|^(?:fail|reject|revise|wait|correction|oops|todo)(?:ed)?$", re.M
+    rf"{words.BLOCKS}|^(?:fail|reject|revise|wait|correction|oops|todo|pending)(?:ed)?$", re.M
 )
 _BUT = re.compile(rf"^{words.CONTRAST}.*|\bthough$", re.M)
 _NEGATIVE = re.compile(rf"{words.SOUR}|{words.FAULT}", re.M)
@@ -225,7 +229,8 @@ def _read_the_rest(before: str, signal: str, after: str, is_marked: bool) -> Rea
         before = ""
     review = _remarks(before)
     sequel = _remarks(after)
-    if _BLOCK.search(f"{review}\n{sequel}") or denies(after, signal):
+    has_open_item = "[ ]" in before or "[ ]" in after
+    if has_open_item or _BLOCK.search(f"{review}\n{sequel}") or denies(after, signal):
         return "feedback"
     # The reasons for a verdict are bound to name some fault, which their praise outweighs.
     objections = _objections(sequel)

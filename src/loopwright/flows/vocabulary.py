@@ -65,11 +65,16 @@ NEARLY = _any(
     r"neither nor doubt wish unsure less_than too_\w+_to premature"
 )
 HEDGE = _any(
+    r"before_(?:i|we|it|this|you) "
     r"hope\w* claim\w* says said thinks you_(?:think|mark|call|declare|consider)\w* maybe perhaps "
     r"provisional\w* conditional\w* tentative\w* rather_than tempt\w+ refuse unable withh\w+ "
     r"retract\w* previously some only for_(?:now|today) would_(?:be|have) (?:will|\w+'ll)_be"
 )
-WELL = _any(r"well nicely \w+fully poorly badly ^(?!final|total|complete|definite|official)\w+ly")
+# These say how something is done, unlike "finally" or "really".
+WELL = _any(
+    r"well (?!(?:final|total|complete|definite|official|real|tru|ful|absolute|certain|clear"
+    r"|genuine|actual|basical|essential|safe|happi|confident|glad|entire|honest)ly)\w+ly"
+)
 CONDITION = _any(
     r"(?:if|when(?:ever)?)(?!_ready|_you(?:'re_ready|_like|_want|_wish)) once(?!_again) until "
     r"unless provided assuming pending subject_to contingent on_(?:the_|one_)?condition "
