@@ -77,6 +77,28 @@ async def test_a_finished_flow_that_goes_another_way_pays_nobody_else(steps, run
     assert steps.runs == {"second": 1}
 
 
+@pytest.mark.parametrize("place", ["a finished flow", "a past cycle"])
+async def test_nor_does_an_added_flow_run_there(steps, run, place):
+    added = []
+
+    class Own(Flow):
+        async def orchestrate(self, context, message):
+            for each in [steps("old"), *added]:
+                await context.step(each, message)
+
+    def build():
+        if place == "a past cycle":
+            return CycleFlow([ask_in_cycle_4], observer=added[0] if added else None, cycles=5)
+        return SequentialFlow([Own(), ask])
+
+    await pause(build(), "x", run)
+    added.append(SequentialFlow([CycleFlow([steps("page")])]))
+    for _ in range(2):  # the refusal leaves no trace that would let it through next time
+        with pytest.raises(ReplayError):
+            await build().call("x", **run)
+    assert "page" not in steps.runs
+
+
 async def test_a_child_that_its_caller_gave_up_on_is_not_taken_for_a_new_one(run):
     async def slow(_):
         await anyio.sleep_forever()

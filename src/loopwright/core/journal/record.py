@@ -56,6 +56,7 @@ class CallRecord:
     _noted_shape: Shape | None = None
     _has_awaited: bool | None = None
     was_begun = False  # whether user code awaited it in an earlier run, with or without an entry
+    was_recorded = False  # whether its entry is an earlier run's; a new flow soon has one too
     skips_code = False  # a recorded outcome has stood in for code that may have awaited children
     has_gained_steps = False  # see `added_steps.py`
     has_new_rounds = False  # whether its loop has come past all that were recorded
@@ -123,8 +124,7 @@ class CallRecord:
             return
         noted = shape_of(entry), entry.get("returns", "steps")
         if noted != (self.span.shape, self.span.returns):
-            self.entry = entry | {"shape": self.span.shape.value, "returns": self.span.returns}
-            self.journal.note(self.key, self.entry)
+            self._note_begun(entry | {"shape": self.span.shape.value, "returns": self.span.returns})
 
     @cached_property
     def keys(self) -> ChildKeys:
@@ -158,9 +158,10 @@ class CallRecord:
         User code may cancel a child, or a flow go on from a failed one, and then end as usual.
         """
         for above, below in self._links():
-            if below.was_begun and below.entry is None:
+            earlier = below.entry if below.was_recorded else None
+            if below.was_begun and earlier is None:
                 return False
-            if below.entry is not None and below.entry["state"] in ("begun", "open"):
+            if earlier is not None and earlier["state"] in ("begun", "open"):
                 return False
             if above.has_ended or above._has_left(below):
                 return True
@@ -269,8 +270,13 @@ class CallRecord:
     def announce(self) -> None:
         """Note that this call has begun. A leaf needs no such entry, so it waits for a reason."""
         if self.entry is None:
-            self.entry = self.describe("begun")
-            self.journal.note(self.key, self.entry)
+            self._note_begun(self.describe("begun"))
+
+    def _note_begun(self, entry: Entry) -> None:
+        self.entry = entry
+        # Its effects will be refused, but with an entry the next resume would take it for begun.
+        if self.journal.is_new or not self.is_out_of_place:
+            self.journal.note(self.key, entry)
 
     def spending(self, earlier: Entry | None) -> Entry:
         """Return the fields for what is not yet recorded, and what the replaced entry had."""

@@ -147,6 +147,7 @@ class CallRecorder(CallRecord):
         if "model" in entry:
             call.span.note_model(entry["model"])
         self.entry = entry
+        self.was_recorded = True
         self.replaying = True
         self.calls_agents = "calls" in entry
 
