@@ -127,6 +127,8 @@ async def test_by_default_a_signal_that_is_not_meant_is_feedback():
         "We aren't quite done",
         "Stop and look at the brief again. It wants a good rhyme.",
         "You called it done without a test.",
+        "Act one is done, whereas act two needs a villain.",
+        "Were it not for the dead link, I would say done.",
         "Send the table again before I mark it done.",
         "Done (yes/no): no",
         "- [x] Title\n- [ ] Sources\n\nThen I will say\n\nDONE",

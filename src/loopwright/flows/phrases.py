@@ -30,7 +30,7 @@ _SENTENCE_END = re.compile(
     r"|</?\w+(?: \w+=\"[^\"<]*\")*>"
 )
 _CLAUSE_END = re.compile(
-    r"[,;:=(\]|\u2013\u2014\u2192\u21d2\u3001\uff0c\uff1a\uff1b\u2705\u2713\u2714\U0001f300-\U0001f6ff]"
+    r"[,;:=(\]|\u2013\u2014\u2192\u21d2~\u3001\uff0c\uff1a\uff1b\u2705\u2713\u2714\U0001f300-\U0001f6ff]"
     rf"| -{{1,3}}>? |\bso\b|(?=\band\b|{words.CONTRAST})"
 )
 _CODE = re.compile(r"```(?!json)\w*\n.*?```", re.DOTALL)
@@ -50,6 +50,7 @@ _DENIED = re.compile(
 _ADVICE = re.compile(
     r" +(?!iterat|revis)\w+ing\b(?! (?:here|now))| +and (?!ship|publish|send|submit)"
 )
+_NUMBERED = re.compile(r"\w (?:\(\w\)|\d|one|two|three) (?:is|can be \w+) $")  # "Act one is done"
 _QUOTED = re.compile(r"""\.?["'`][,;] +[a-z]""")  # in the middle of a sentence about it
 _NEGATED = re.compile(f"{words.NOT}|{words.NEARLY}")
 _HEDGED = re.compile(f"{words.NEARLY}|{words.HEDGE}|{words.CONDITION}")
@@ -60,7 +61,7 @@ _PROVISO = re.compile(
 _STATED = re.compile(rf"(?:^(?:and)?|{words.STATES}) ?(?:{words.FILLER} ?)*$")
 _NARROW = re.compile(r"(?:the|your|i'm|i am)\b")
 _LINKED = re.compile(
-    rf"(?:because|since|as|now that) |{words.LINK}(?!.* is )|with .*{words.OPTIONAL}|\d"
+    rf"(?:because|since|as|now that) |{words.LINK}(?!.* is )|with .*{words.OPTIONAL}|\d+ \d"
 )
 
 # The rest of the reply. Most of these read what `_remarks` returns: a clause on each line.
@@ -184,7 +185,8 @@ def _read_sentence(before: str, signal: str, after: str, is_marked: bool) -> Rea
     # A new sentence may follow a symbol at once. A word takes only such endings as "here".
     if tail and not _LINKED.match(tail) and (signal[-1].isalnum() or re.match(words.HAS, tail)):
         return "feedback" if tail.startswith("with ") else "doubtful"
-    if re.search(words.PART, f"{lead} {tail}") and not re.search(words.VERDICT, lead):
+    is_of_a_part = re.search(words.PART, f"{lead} {tail}") or _NUMBERED.search(opening)
+    if is_of_a_part and not re.search(words.VERDICT, lead):
         return "doubtful"
     if _QUOTED.match(after) or _leans_on_its_opening(before, opening, after):
         return "doubtful"
@@ -192,7 +194,7 @@ def _read_sentence(before: str, signal: str, after: str, is_marked: bool) -> Rea
         is_alarm = signal == "stop" and not lead
         # "The table is done" and "I'm done" may be about a part, and "Done: 2 of 5" a count.
         is_narrow = _NARROW.match(lead) and not re.match(r",? and ", closing)
-        is_count = signal in _EVERYDAY and re.match(r"\W*\d|:\s*\n", after)
+        is_count = signal in _EVERYDAY and re.match(r"\W*(?!100%)\d|:\s*\n", after)
         if not is_alarm and (is_marked or not (is_narrow or is_count)):
             return "meant"
     elif re.search(rf"(?:{words.GOVERNS}|\d)$", lead):

@@ -32,8 +32,8 @@ STATES = _any(
 )
 # These may follow it in its clause: "done here", "approved for release".
 LINK = _any(
-    r"here now needed and_dusted there then already indeed overall again thanks? as "
-    r"at_(?:this|last) for after without in_my on_(?:all|every|my|this|that) i_think great good "
+    r"with_it this_time here now needed and_dusted there then already indeed overall again thanks? "
+    r"as at_(?:this|last) for after without in_my on_(?:all|every|my|this|that) i_think great good "
     r"nice 了 です (?:to|by|from|for)_m[ey] with_(?:no|this) "
     r"(?:this|it|revising|iterating|editing)(?=$|_here|_now) "
     r"(?:with_)?(?:this|the|your)_(?:\w+_)?(?:one|draft|version|revision|loop|cycle|work|answer|result|paper|manuscript|submission|translation|solution|changes?|patch|pr|task)"
@@ -65,10 +65,10 @@ NEARLY = _any(
     r"neither nor doubt wish unsure less_than too_\w+_to premature"
 )
 HEDGE = _any(
-    r"before_(?:i|we|it|this|you) "
-    r"hope\w* claim\w* says said thinks you_(?:think|mark|call|declare|consider)\w* maybe perhaps "
-    r"provisional\w* conditional\w* tentative\w* rather_than tempt\w+ refuse unable withh\w+ "
-    r"retract\w* previously some only for_(?:now|today) would_(?:be|have) (?:will|\w+'ll)_be"
+    r"where before_(?:i|we|it|this|you) hope\w* claim\w* says said thinks "
+    r"you_(?:think|mark|call|declare|consider)\w* maybe perhaps provisional\w* conditional\w* "
+    r"tentative\w* rather_than tempt\w+ refuse unable withh\w+ retract\w* previously some only "
+    r"for_(?:now|today) would_(?:be|have) (?:will|\w+'ll)_be"
 )
 # These say how something is done, unlike "finally" or "really".
 WELL = _any(
@@ -76,6 +76,7 @@ WELL = _any(
     r"|genuine|actual|basical|essential|safe|happi|confident|glad|entire|honest)ly)\w+ly"
 )
 CONDITION = _any(
+    r"were_it_not had_you but_for "
     r"(?:if|when(?:ever)?)(?!_ready|_you(?:'re_ready|_like|_want|_wish)) once(?!_again) until "
     r"unless provided assuming pending subject_to contingent on_(?:the_|one_)?condition "
     r"as_(?:soon|long)_as afterwards "
@@ -86,11 +87,11 @@ CONDITION = _any(
 # The words from here on are sought in the rest of a reply, and not in the signal's clause.
 REPAIR = _any("fix correct(?=_th|_it|_your) remove delete replace resolve address rewrite redo")
 CHANGE = _any(
-    r"add cut drop revise rework change shorten tighten expand trim clarify explain include cite "
-    r"improve make use(?!_of|_this|_it) avoid move reduce simplify check_(?:the|your) update "
-    r"mention provide give try start rethink reconsider ensure split put write rename handle "
-    r"go_back finish swap keep_(?:going|working) continue polish convert translate restore define "
-    r"describe resubmit"
+    r"discard scrap attempt(?=_th|_part) add cut drop revise rework change shorten tighten expand "
+    r"trim clarify explain include cite improve make use(?!_of|_this|_it) avoid move reduce "
+    r"simplify check_(?:the|your) update mention provide give try start rethink reconsider ensure "
+    r"split put write rename handle go_back finish swap keep_(?:going|working) continue polish "
+    r"convert translate restore define describe resubmit"
 )
 CHANGE = f"(?:{CHANGE}|{REPAIR})"
 OPENER = _any(r"please just now first next then also but \d+")
@@ -106,11 +107,11 @@ WRONG = _any(
     r"errors?(?!_handl|_messages?|_paths?|_cases?)"
 )
 FLAWED = _any(
-    r"missing absent unclear confusing weak vague bad poor incomplete worse flawed unsupported "
-    r"unverified untested inconsistent ambiguous awkward invalid(?!_input) unsafe outdated "
-    r"off(?!_by_one|_as|_on|_to) too_\w+ problems? issues? typos? flaws? faults? concerns? gaps? "
-    r"omissions? blockers? objections? inconsistenc\w+ inaccurac\w+ discrepanc\w+ weakness\w* "
-    r"vulnerab\w+ hallucinat\w+"
+    r"different(?=_question|_problem|_task) missing absent unclear confusing weak vague bad poor "
+    r"incomplete worse flawed unsupported unverified untested inconsistent ambiguous awkward "
+    r"invalid(?!_input) unsafe outdated off(?!_by_one|_as|_on|_to) too_\w+ problems? issues? "
+    r"typos? flaws? faults? concerns? gaps? omissions? blockers? objections? inconsistenc\w+ "
+    r"inaccurac\w+ discrepanc\w+ weakness\w* vulnerab\w+ hallucinat\w+"
 )
 FAULT = f"(?:{WRONG}|{FLAWED})"
 # These are negative, and yet no objection by themselves.
@@ -163,12 +164,12 @@ FULFILS = _any(
     r"clear complete publish\w* publication"
 )
 CONTRAST = _any(
-    r"but however although (?<!as_)though(?=_\w) except yet apart_from aside_from other_than "
-    r"modulo unfortunately minus aber mais pero sauf но",
+    r"whereas but however although (?<!as_)though(?=_\w) except yet apart_from aside_from "
+    r"other_than modulo unfortunately minus aber mais pero sauf но",
     "但",
 )
 OPTIONAL = _any(
-    r"optional(?:ly)? nit(?:pick)?s? non.?blocking "
+    r"might_be_nice optional(?:ly)? nit(?:pick)?s? non.?blocking "
     r"(?:not|\w+n't)_(?:a_)?(?:required|necessary|block\w+) if_\w+_(?:like|want|wish)(?:e?d)? "
     r"up_to_you harmless cosmetic (?:of|only|just|purely|personal)_(?:taste|preference) "
     r"(?:minor|small)_(?:suggestion|note|thought)s? quibbles? next_time (?:in|for)_(?:the_)?future "
