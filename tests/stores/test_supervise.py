@@ -1,6 +1,7 @@
 """`supervise` and `submit`."""
 
 import logging
+import math
 from datetime import UTC, datetime, timedelta
 
 import anyio
@@ -293,6 +294,18 @@ async def test_a_failed_run_is_not_tried_again(store, caplog):
         await supervise([fail], store=store, once=True)
     assert (await status(store, "r"), tries) == ("failed", [1])
     assert "Run 'r' stopped with an error" in caplog.text
+
+
+async def test_a_loop_that_its_account_has_stopped_is_logged_and_can_go_on(store, caplog):
+    model = ScriptedModel(lambda _: "hi")
+    flow = CycleFlow([LLMAgent(model=model)], cycles=math.inf)
+    await flow.submit("go", store=store, run_id="r", budget=Budget(requests=2, account="jan"))
+    await supervise([flow], store=store, once=True)
+    assert "Run 'r' has ended because its budget is spent" in caplog.text
+
+    await flow.submit_resume("r", store=store, budget=Budget(requests=2, account="feb"))
+    await supervise([flow], store=store, once=True)
+    assert (len(model.requests), (await store.spending("feb")).requests) == (4, 2)
 
 
 async def test_a_run_that_keeps_crashing_is_set_aside(store, location):

@@ -36,6 +36,7 @@ from ..values.errors import (
     StoreError,
     UnknownRunError,
 )
+from ..values.stops import StoppedByBudget
 from ..workspace import end_killed_run
 from .base import AgentLike, BaseAgent
 from .functions import as_agent, awaitable
@@ -220,7 +221,14 @@ class Supervisor:
             if "context" not in options:
                 options["context"] = context_from_tags(info, header)
             SUPERVISED.set(supervised)
-            await flow.resume(info.run_id, store=store, **options)
+            result = await flow.resume(info.run_id, store=store, **options)
+            # It has no caller to tell, and its status is "finished", even in an endless loop.
+            if isinstance(result.stopped, StoppedByBudget):
+                logger.warning(
+                    "Run %r has ended because its budget is spent. To go on, give it a larger one "
+                    "with submit_resume(run_id, store=store, budget=...).",
+                    info.run_id,
+                )
         except Paused:
             pass
         except (Exception, SystemExit) as error:
