@@ -493,23 +493,6 @@ async def test_an_observer_that_only_advises_rejects_nothing():
     assert send.sent == ["rude draft"]
 
 
-@pytest.mark.parametrize(
-    ("reply", "options", "is_sent"),
-    [
-        ("Do not send this: it promises a refund.", {}, False),
-        ("The sum is incorrect.", {}, False),
-        ("REJECTED", {"break_signals": ["approved"]}, False),
-        ("I found no errors. Add an example.", {}, True),
-        ("The sum is incorrect.", {"break_signals": ()}, True),
-    ],
-)
-async def test_a_draft_that_a_text_calls_wrong_is_not_sent(reply, options, is_sent):
-    send = Sender()
-    refine = CycleFlow([str], observer=lambda _: reply, **options)
-    result = await (refine >> send).call("draft")
-    assert (bool(send.sent), result.rejected) == (is_sent, not is_sent)
-
-
 async def test_an_outer_judge_may_accept_what_an_inner_one_rejected():
     send = Sender()
     outer = CycleFlow([rude()], observer=lambda _: Verdict(True), cycles=2)

@@ -269,12 +269,10 @@ class CycleFlow(Flow[In, Out]):
             text = str(reply)
             if signal := self._signals.find(text):
                 record.accept(StoppedBySignal(signal))
-            elif self._signals.is_rejection(text):
+            elif self._signals.is_denied_in(text):
                 record.reject()
-            elif self._until is not None and self._signals.are_custom:
-                # An observer that has a word of its own for approval objects by not saying it,
-                # or `until` would accept the draft over its head.
-                record.reject()
+            elif self._until is not None and self._signals.objects(text):
+                record.reject()  # or `until` would accept the draft over the observer's head
         elif not (isinstance(reply, Verdict) or cycle.is_replay):  # a finished run keeps its result
             refuse_unclear_judgement(self.name, reply)
 

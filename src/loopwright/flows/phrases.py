@@ -87,7 +87,6 @@ _ALL_CLEAR = re.compile(
     re.M,
 )
 _REFUSAL = rf"(?<!was ){words.NOT}(?<!wasn't) (?:yet |quite |be )?{words.ACCEPTABLE}"
-_HOLD_BACK = re.compile(r"\b(?:do not|don't) (?:send|publish|post|ship|merge) (?:this|it)\b")
 _ORDER = re.compile(rf"^(?:{words.OPENER} )*{words.CHANGE} ", re.M)
 _OBJECTION = re.compile(
     rf"{_ORDER.pattern}|{words.DEMAND}"
@@ -150,8 +149,6 @@ def denies(reply: str, signal: str) -> bool:
 def finds_fault(reply: str) -> bool:
     """Say whether a reply calls the work wrong, which is more than advice."""
     text = re.sub(r"[;:\u2014]", "\n", _without_asides(_said(reply).casefold()))
-    if _HOLD_BACK.search(text):  # an order, which would pass for advice below
-        return True
     rest = (_SUGGESTION.sub("", sentence) for sentence in _SENTENCE_END.split(text))
     return bool(re.search(f"{_REFUSAL}|{words.WRONG}", _remarks("\n".join(rest))))
 

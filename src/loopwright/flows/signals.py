@@ -34,7 +34,7 @@ class Signals:
                     "To never break, pass break_signals=()."
                 )
             self.words[signal] = signal.strip().casefold()
-        self.are_custom = tuple(self.words) not in ((), DEFAULT_SIGNALS)
+        self._are_default = tuple(self.words) == DEFAULT_SIGNALS
 
     def find(self, reply: str) -> str | None:
         """Return the first of the signals that the reply matches."""
@@ -53,19 +53,27 @@ class Signals:
                 return signal
         return None
 
-    def is_rejection(self, reply: str) -> bool:
-        """Say whether a reply that matches no signal turns the draft down, unlike mere advice.
-
-        It does if it says no to a signal, as "Not done yet" does, or calls the draft wrong.
-        """
-        if not self.words:  # an observer that cannot approve only advises
-            return False
-        from .phrases import denies, finds_fault
-
+    def is_denied_in(self, reply: str) -> bool:
+        """Say whether a reply says no to a signal, as "Not done yet" does."""
         # Of the defaults only "done" is an approval: "Don't stop at one example" is advice.
-        words = self.words.values() if self.are_custom else ["done"]
+        words = ["done"] if self._are_default else self.words.values()
         text = reply.casefold()
-        return any(word in text and denies(reply, word) for word in words) or finds_fault(reply)
+        if not (present := [word for word in words if word in text]):
+            return False
+        from .phrases import denies
+
+        return any(denies(reply, word) for word in present)
+
+    def objects(self, reply: str) -> bool:
+        """Say whether a reply that matches no signal finds fault, and does not only advise.
+
+        An observer that was given a word of its own for approval objects by not saying it.
+        """
+        if not self._are_default:
+            return bool(self.words)
+        from .phrases import finds_fault
+
+        return finds_fault(reply)
 
 
 def _meant(reply: str, signals: dict[str, str]) -> str | None:

@@ -26,7 +26,7 @@ class CycleRecord:
         usage: What the cycle's steps and judges spent.
         duration: How long they took, in seconds.
         interrupted: Whether the loop ended before the draft was accepted or turned down.
-        rejected: Whether the observer or `until` turned the draft down. Mere advice does not.
+        rejected: Whether a `Verdict` or `until` turned the draft down. Mere advice does not.
         sent: The messages from `run.send` that the loop took after this cycle.
         approval: What accepted the draft, as the loop's reason to stop.
         changes: With a workspace, how this cycle's files differ from those at the call's start.

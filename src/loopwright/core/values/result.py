@@ -40,7 +40,7 @@ class Result(Displayed, Generic[Out]):
         stopped: Why a loop stopped, or `None` for a plain finish.
         completed: False when a loop was cut short while waiting for something else. A flow that
             is no loop itself is completed only if all its steps are.
-        rejected: Whether the output is work that a judge or `until` rejected, or a list with
+        rejected: Whether the output is work that a `Verdict` or `until` rejected, or a list with
             such work or a gap in it. A flow passes it on only to a judge.
         error: What a failed child raised.
         cycles: How many drafts a loop finished.
