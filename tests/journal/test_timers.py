@@ -115,7 +115,10 @@ async def test_a_sleep_alone_does_not_pause_a_plain_call(store):
     await sleep(-1)
 
 
-async def test_a_finished_sleep_is_not_slept_again_when_the_clock_goes_back(store, monkeypatch):
+@pytest.mark.parametrize("left", [0.05, -1])
+async def test_a_finished_sleep_is_not_slept_again_when_the_clock_goes_back(
+    store, monkeypatch, left
+):
     until = datetime.now(UTC)
 
     async def nap_and_ask(_):
@@ -124,10 +127,11 @@ async def test_a_finished_sleep_is_not_slept_again_when_the_clock_goes_back(stor
 
     flow = as_agent(nap_and_ask)
     with monkeypatch.context() as patch:  # a stall must not use up the sleep before it begins
-        patch.setattr(time, "time", lambda: until.timestamp() - 0.05)
+        patch.setattr(time, "time", lambda: until.timestamp() - left)
         paused = await pause_of(flow.call(1, store=store, run_id="r"))
     move_clock(monkeypatch, days=-1)
-    result = await flow.resume("r", store=store, answers={paused.questions[0].id: "yes"})
+    with anyio.fail_after(60):
+        result = await flow.resume("r", store=store, answers={paused.questions[0].id: "yes"})
     assert result.output == "yes"
 
 

@@ -77,6 +77,8 @@ async def sleep_in(lane: Lane, wait: Wait, *, is_flow: bool = False) -> None:
     if is_flow and lane is call and not call.replaying:
         timer.made = None  # the step before it has run again, as an attempt does after a failure
     if timer.made is None and wait.due() <= time.time():
+        if wait.seconds is None:  # a date may lie ahead again, if the clock is put back
+            await timer.record(None, NOTHING_SPENT, due=wait.due(), seconds=None, over=True)
         await anyio.lowlevel.checkpoint()
         return
     if timer.made is not None and "over" in timer.made:
