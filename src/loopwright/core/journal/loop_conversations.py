@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from ..kernel.call import Call
@@ -45,6 +45,7 @@ class LoopConversations:
         self._before: dict[ConversationKey, History] = {}
         for each in reversed(list(fork.chain())):
             self._before |= each.written
+        self._searches = 0  # in a row, that have left an agent alive
 
     def to_json(self) -> list[Entry] | None:
         """Return the changes, or `None` if a journal cannot name one of the conversations."""
@@ -76,13 +77,29 @@ class LoopConversations:
         agents = {name: ref for name in names if (ref := self._if_short_lived(name))}
         owned = agents.keys() & fork.owners.keys()
         fork.owners.update(dict.fromkeys(owned))  # the name stays taken, but holds no agent alive
-        for generation in (1, 2):  # an agent's finished call is in a cycle of references
-            if any(agent() for agent in agents.values()):
-                gc.collect(generation)
+        self._collect(agents.values())
         fork.owners.update({name: agents[name]() for name in owned})
         for name, agent in agents.items():
             if agent() is None:
                 fork.unwrite((fork.home, name))
+
+    def _collect(self, agents: Collection[Callable[[], Any]]) -> None:
+        """Free the agents that only their finished calls hold, which are in cycles of references.
+
+        A full collection stops the whole process, and a guard has a loop save after every round.
+        So while a step does keep its agent, only the 1st, 2nd, 4th, 8th... search makes one.
+        """
+
+        def is_any_alive() -> bool:
+            return any(agent() is not None for agent in agents)
+
+        self._searches += 1
+        if is_any_alive():
+            gc.collect(1)
+        if is_any_alive() and self._searches.bit_count() == 1:
+            gc.collect()
+        if not is_any_alive():
+            self._searches = 0
 
     def _if_short_lived(self, name: str) -> Callable[[], Any] | None:
         """Return a weak reference to a conversation's agent, if it is one of those."""
