@@ -19,9 +19,13 @@ if TYPE_CHECKING:
 else:
     __getattr__, __dir__ = lazy_exports(
         globals(),
-        **{".journal.record": "record_of", ".journal.store": "Store"},
-        **{".workspace.settings": "Workspace"},
-        **{".values.client": "Client", ".values.question": "Question"},
+        **{
+            ".journal.record": "record_of",
+            ".journal.store": "Store",
+            ".values.client": "Client",
+            ".values.question": "Question",
+            ".workspace.settings": "Workspace",
+        },
         branches="Branch",
         run="Run",
     )

@@ -24,7 +24,7 @@ from typing import Any
 
 from ..values.cached import cached_property
 from ..values.result import Result
-from ..values.snapshot import SCALARS
+from ..values.snapshot import SCALARS, are_equal
 from ..values.text import to_text
 from ..values.traits import Shape
 from ..values.verdict import Verdict
@@ -279,10 +279,7 @@ def _has_words(text: str, words: str) -> bool:
 
 def is_equal(a: Any, b: Any) -> bool:
     """Say whether two values are of one type and equal."""
-    try:
-        return a is b or (type(a) is type(b) and (a == b) is True)
-    except Exception:  # arrays inside a list refuse to be compared
-        return False
+    return type(a) is type(b) and are_equal(a, b)
 
 
 def _is_telling(value: Any) -> bool:

@@ -250,7 +250,7 @@ def are_equal(one: Any, other: Any) -> bool:
     """Compare any two values of the user's, without raising."""
     try:
         return one is other or (one == other) is True
-    except (TypeError, ValueError):  # such as a dict that holds an array
+    except Exception:  # a dict that holds an array or a tensor refuses, each with its own error
         return False
 
 
