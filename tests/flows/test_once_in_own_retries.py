@@ -7,10 +7,12 @@ import pytest
 import tenacity
 
 from loopwright import (
+    END,
     RUN_AGAIN,
     ConfigError,
     CycleFlow,
     Flow,
+    Graph,
     LLMAgent,
     MapFlow,
     OutcomeUnknown,
@@ -19,6 +21,8 @@ from loopwright import (
     ask,
     ask_first,
     current_cycle,
+    node,
+    route,
     tool,
 )
 from loopwright.core.journal import loop_checkpoints
@@ -264,3 +268,58 @@ async def test_a_named_run_that_is_called_again_resumes(run):
             return await bank.step.call(cents, answers={unknown.id: RUN_AGAIN}, **run)
 
     assert (await as_agent(operate).call(5)).output == "receipt 2"
+
+
+async def test_polling_that_is_taken_for_retries_of_one_failure_is_refused(options):
+    bank = Bank(error=TimeoutError("no answer"))
+    errors = []
+
+    async def poll(cents):
+        for _ in range(100):
+            try:
+                await bank.step.call(cents)
+            except TimeoutError as error:
+                errors.append(error)
+
+    with pytest.raises(ConfigError, match=r"put an id in its message.*take at_most_once off"):
+        await as_agent(poll).call(5, **options)
+    assert (bank.paid, len(errors)) == ([5], retries.MOST_FAILURES)
+    assert "put an id in its message" in " ".join(errors[1].__notes__)
+
+
+async def test_a_graph_keeps_the_starts_of_only_its_first_passes(options, monkeypatch):
+    monkeypatch.setattr(retries, "KEPT_ROUNDS", 2)
+    paid = []
+
+    @node(output_name="number", at_most_once=True)
+    async def pay(number=0):
+        paid.append(number)
+        return number + 1
+
+    @route(targets=["pay", END])
+    async def again(number):
+        if number == 6:
+            raise ConnectionError
+        return "pay"
+
+    with pytest.raises(ConfigError, match="Use Retry"):
+        await in_a_function(Graph([pay, again])).call({}, **options)
+    assert paid == [0, 1, 2, 3, 4, 5]
+
+
+async def test_messages_that_refuse_to_be_compared_are_other_work():
+    class Tensor:
+        def __eq__(self, other):
+            raise RuntimeError("ambiguous")
+
+        __hash__ = None
+
+    bank = Bank(error=TimeoutError("no answer"))
+
+    async def shop(_):
+        for _ in range(2):
+            with suppress(TimeoutError):
+                await bank.step.call({"image": Tensor()})
+
+    await as_agent(shop).call(None)
+    assert len(bank.paid) == 2

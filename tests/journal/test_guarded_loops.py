@@ -1,5 +1,6 @@
 """A loop lets go of a guard's unchecked text after each cycle, since its run may never end."""
 
+import gc
 import math
 import re
 from contextlib import suppress
@@ -20,6 +21,7 @@ from loopwright import (
     Retry,
     SequentialFlow,
     StoreError,
+    as_agent,
     ask,
     current_cycle,
     node,
@@ -294,3 +296,49 @@ async def test_a_map_over_short_loops_does_not_save_them_all(store, run, monkeyp
     await MapFlow(loop, concurrency=1).call(list("abcd"), **run)
     assert len((await read_checkpoint(store, "run")).loops) == 2
     assert CARD not in await contents(store)
+
+
+@pytest.mark.parametrize("side", ["input", "output"])
+async def test_an_at_most_once_step_keeps_no_card_and_no_retry_repeats_it(store, run, side):
+    desk = Desk()
+    fetched = []
+
+    @as_agent(at_most_once=True)
+    async def fetch(message):
+        fetched.append(current_cycle().number)
+        return await desk.fetch(message)
+
+    async def gate(message):
+        if current_cycle().number == 6:
+            raise ConnectionError(await ask("Go on?"))
+        return message
+
+    steps = [fetch, desk.guard] if side == "input" else [Guard(fetch, output=hide)]
+    loop = CycleFlow([gate, *steps], cycles=math.inf)
+
+    @as_agent
+    async def serve(message):
+        with suppress(ConnectionError):
+            await loop.call(message)
+        await loop.call(message)
+
+    with pytest.raises(Paused):
+        await serve.call("start", **run)
+    assert CARD not in await contents(store)
+    with pytest.raises(ConfigError, match="a guard has emptied"):
+        await serve.call("start", human=lambda _: "no", **run)
+    assert fetched == [1, 2, 3, 4, 5]
+
+
+async def test_a_step_that_keeps_its_agent_costs_no_full_collection_in_each_cycle(run, monkeypatch):
+    desk = Desk(cards=range(99))
+    kept = []
+    generations = []
+
+    async def talk(message):
+        kept.append(LLMAgent(model=desk.model))
+        return await kept[-1].call(message)
+
+    monkeypatch.setattr(gc, "collect", lambda generation=2: generations.append(generation))
+    await CycleFlow([talk, desk.fetch, desk.guard], cycles=12).call("start", **run)
+    assert generations.count(2) <= 4

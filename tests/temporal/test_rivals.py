@@ -1,5 +1,8 @@
 """The runs of remote flows: among each other as alternatives, and inside a stored caller."""
 
+import gc
+import weakref
+
 import anyio
 import pytest
 
@@ -135,3 +138,23 @@ async def test_the_runs_of_an_endless_callers_old_cycles_are_pruned(
             await caller.call(0, store=store, run_id="job")
         assert (await store.prune(older_than=0)).runs == 3
         assert (await caller.resume("job", store=store, human=lambda _: 10)).output == 11
+
+
+async def test_a_function_does_not_keep_the_messages_of_the_remote_calls_beneath_it(site, fleet):
+    class Order(dict):
+        pass
+
+    orders = []
+
+    async def order(_):
+        gc.collect()
+        alive = sum(each() is not None for each in orders)
+        orders.append(weakref.ref(made := Order(alive=alive)))
+        await fleet.flow("count").call(made)
+        return alive
+
+    async def serve(message):
+        return await CycleFlow([order], cycles=4).call(message)
+
+    async with Worker({"count": as_agent(len)}, **site):
+        assert (await as_agent(serve).call("")).output <= 1

@@ -147,10 +147,8 @@ class _RemoteRun:
         journal = JOURNAL.of(call)
         self._may_have_old_share = journal is not None and not journal.is_new
         self._goes_on = False  # although the run has finished
-        self._taken, self._repeated = note_run_elsewhere(call, self.id, self._refuse_if_started)
-
-    async def _refuse_if_started(self, name: str) -> None:
-        await refuse_if_started(self._store, self.id, name, is_at_work=not self._call.done)
+        refuse = partial(refuse_if_started, self._store, self.id)
+        self._taken, self._repeated = note_run_elsewhere(call, self.id, refuse)
 
     async def advance(self, answers: Mapping[str, Any], _: object) -> Entry:
         """Follow the run until it ends or pauses, and return which, as JSON."""

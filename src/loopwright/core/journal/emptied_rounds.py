@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..kernel.once import is_in_series
+from ..kernel.once import is_in_series, is_shared_outside, without_message
 from ..layers.inbox import INBOX
 from ..values.traits import Shape
 from .format.entries import OUTCOME, Entry, load, round_of
@@ -86,7 +86,15 @@ class RoundsText:
         rows = self._without_later_steps(rows, marks[-1])
         emptied = UncheckedText(run_id, None, rows).emptied_rows()
         first = min(row.position for row in (*emptied, marks[0]))
-        return Found({row.key: blank for row, blank in emptied.items()}, first)
+        entries = {row.key: blank | self._claim_of(row) for row, blank in emptied.items()}
+        return Found(entries, first)
+
+    def _claim_of(self, row: Row) -> Entry:
+        """Return what must stay of an entry, lest another attempt at the loop repeat its start."""
+        if not is_shared_outside(self._record.call, row.body):
+            return {}
+        claim = load(self._journal.run_id, row.key, row.body).get("claim")
+        return {"claim": without_message(claim, row.key)} if claim else {}
 
     async def _read(self, after: int, covers: Callable[[Row], bool | None]) -> list[Row]:
         store = self._journal.store

@@ -198,7 +198,10 @@ class LoopCheckpoints:
             covers = partial(self._covers, number, entry["counts"])
             found = None
             if self._has_text and not self._must_keep:
-                found = await self._text.find(latest.since(self._name), covers)
+                # A start that attempts share keeps its text until the run ends, if that will.
+                of_rounds = partial(self._is_of_rounds, number, entry["counts"])
+                may_empty = of_rounds if self._is_endless else covers
+                found = await self._text.find(latest.since(self._name), may_empty)
                 self._has_text = False
             replaces_state = found is not None or self._carries_text
             if is_interim and not replaces_state:  # a guard that was at work has left nothing
@@ -289,12 +292,17 @@ class LoopCheckpoints:
         return counts
 
     def _covers(self, number: int, counts: dict[str, int], row: Row) -> bool | None:
+        """Like `_is_of_rounds`, for the rows that a resume can do without."""
+        is_of_rounds = self._is_of_rounds(number, counts, row)
+        # An attempt round the loop may fail, and the next one must find what this one has started.
+        if is_of_rounds is False or is_shared_outside(self._call, row.body):
+            return False
+        return is_of_rounds
+
+    def _is_of_rounds(self, number: int, counts: dict[str, int], row: Row) -> bool | None:
         """Say whether a row belongs to the rounds up to this one, or `None` if to a later one."""
         own = self._record.key
         if not row.key.startswith(own) or row.key[len(own) : len(own) + 1] not in ("/", ":", "#"):
-            return False
-        # An attempt round the loop may fail, and the next one must find what this one has started.
-        if is_shared_outside(self._call, row.body):
             return False
         part = FIRST_PART.match(row.key, len(own) + 1)[0]  # type: ignore[index]
         if part.startswith(("loop", "sent-")):

@@ -19,17 +19,23 @@ from typing import Any, NamedTuple
 from ..values.errors import ConfigError
 from ..values.snapshot import capture, fingerprint
 from .call import Call
-from .retries import KEPT_ROUNDS, retries_round
+from .retries import KEPT_ROUNDS, MOST_FAILURES, retries_round
 from .series import BRANCHES, DECLARED, Alternative, Route, RunElsewhere, Start
 
 _OPAQUE = re.compile(r"'<\w+>'")  # how a snapshot shows an object that it cannot see into
+_WITH_MESSAGE = 24  # the length of the marks that hash a message, and of no others
+_NEW_WORK = (
+    "If a call is new work, put an id in its message. If the step is safe to repeat, take "
+    "at_most_once off."
+)
 
 
 def _refuse(call: Call, other: Start) -> Any:
     raise ConfigError(
         f"{call.agent.name!r} is at_most_once, and another attempt has started it with another "
-        "message, so it does not start again. Keep it out of what is tried again, as in "
-        "Retry(write) >> send >> Retry(log). If the two are different effects, name them apart."
+        "message, or one that a guard has emptied, so it does not start again. Keep it out of what "
+        "is tried again, as in Retry(write) >> send >> Retry(log). If the two are different "
+        "effects, name them apart."
     )
 
 
@@ -111,7 +117,7 @@ def are_rivals(one: Route, other: Route) -> bool:
 
 
 def note_run_elsewhere(
-    call: Call, run_id: str, refuse: Callable[[str], Awaitable[None]]
+    call: Call, run_id: str, refuse: Callable[..., Awaitable[None]]
 ) -> tuple[frozenset[str], list[str]]:
     """Make the call a `RunElsewhere` if it lies in a series.
 
@@ -127,25 +133,24 @@ def note_run_elsewhere(
     taken = frozenset(
         start.name for start in starts if all(are_rivals(each, route) for each in start.claims)
     )
-    mark = call.agent.name, branches
-    retries = {series.id: number for series, number, _ in retries_round(call)}
-    alike = (run for run in outermost.elsewhere if run.mark == mark)
-    repeated = [run.run_id for run in alike if are_rivals(run.route, retries)]
-    outermost.elsewhere.append(RunElsewhere(route, taken, refuse, run_id, mark))
-    return taken, repeated
+    own = RunElsewhere(taken, refuse, run_id, mark=(call.agent.name, branches))
+    call.on_end += (own.end,)
+    for series, number in alternatives:
+        series.add_run(own, number)
+    retries = retries_round(call)
+    earlier = (run for series, number, _ in retries for run in series.runs_of_others(number))
+    return taken, [run.run_id for run in earlier if run.mark == own.mark]
 
 
 async def unless_started_elsewhere(
     call: Call, work: Callable[[Any], Awaitable[Any]], given: Any
 ) -> Any:
     """Do an at-most-once effect's work, unless another alternative's run has the right to it."""
-    alternatives = _alternatives_round(call)
-    if alternatives and (runs := alternatives[0][0].elsewhere):
-        name = call.agent.name
-        route = _position(call, alternatives).route
-        for run in runs:
-            if name not in run.taken and are_rivals(run.route, route):
-                await run.refuse(name)
+    name = call.agent.name
+    for series, number in _alternatives_round(call):
+        for run in series.runs_of_others(number):
+            if name not in run.taken:
+                await run.refuse(name, is_at_work=run.is_at_work)
     return await work(given)
 
 
@@ -164,8 +169,8 @@ class Claim:
         tree, digest = capture(given)
         # The marks by which a start is found. A name may be long, so each is a short hash.
         self._same_branch = fingerprint(f"{name} {branches}")[:12]
-        self._same_call = fingerprint(f"{name} {branches} {digest}")[:24]
-        self._same_message = fingerprint(f"{name} {digest}")[:24]
+        self._same_call = fingerprint(f"{name} {branches} {digest}")[:_WITH_MESSAGE]
+        self._same_message = fingerprint(f"{name} {digest}")[:_WITH_MESSAGE]
         # All objects of a class that we cannot see into look alike. Only the branch tells which.
         if _OPAQUE.search(repr(tree)):
             self._same_message = self._same_call
@@ -180,8 +185,17 @@ class Claim:
         return cls(call, once, alternatives) if alternatives else None
 
     def match(self) -> Start | None:
-        """Return another alternative's start of this very effect."""
-        return self._unclaimed(self._same_call) or self._unclaimed(self._same_message)
+        """Return another alternative's start of this very effect.
+
+        Raises if user code keeps coming back to one that has failed.
+        """
+        start = self._unclaimed(self._same_call) or self._unclaimed(self._same_message)
+        if start and any(retry.series.is_stuck_on(start) for retry in self._retries):
+            raise ConfigError(
+                f"{self._name!r} runs at most once, and has failed. {MOST_FAILURES} calls with an "
+                f"equal message have counted as attempts at that, and got its error. {_NEW_WORK}"
+            ) from start.error
+        return start
 
     def clash(self) -> Start | None:
         """Return a start with another message, which this call probably stands in for.
@@ -239,10 +253,20 @@ class Claim:
         return None
 
 
+def without_message(claim: dict[str, Any], key: str) -> dict[str, Any]:
+    """Return the stored claim of the entry at `key`, with no word or hash of what it was given.
+
+    Another attempt can then no longer match that start, but it still clashes with it.
+    """
+    marks = [mark for mark in claim["marks"] if len(mark) != _WITH_MESSAGE]
+    return claim | {"start": fingerprint(key)[:16], "marks": marks, "about": ""}
+
+
 def take_over(call: Call, start: Start) -> Any:
     """End a call as the one that made this start in this process did."""
     if start.error is not None:
-        note = f"{call.agent.name!r} runs at most once, so no other attempt started it again"
+        name = call.agent.name
+        note = f"{name!r} runs at most once, so no other attempt started it again. {_NEW_WORK}"
         if note not in getattr(start.error, "__notes__", ()):
             start.error.add_note(note)
         raise start.error

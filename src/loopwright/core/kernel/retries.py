@@ -11,8 +11,8 @@ take their ids from their first attempts, and one that a timeout cut off before 
 further in a resume. It must then find what the second has started.
 
 Nothing says whether such code will ever retry, and a loop beneath it may run for months. So only
-the starts of a loop's first `KEPT_ROUNDS` are kept for it. The first start after those is marked,
-and another attempt that finds this mark starts nothing new.
+the starts of the first `KEPT_ROUNDS` of a loop or a graph are kept for it. The first start after
+those is marked, and another attempt that finds this mark starts nothing new.
 """
 
 from __future__ import annotations
@@ -25,10 +25,14 @@ from typing import NamedTuple
 from ..values.cached import cached_property
 from ..values.snapshot import are_equal, fingerprint, identity
 from ..values.span import UNPLANNED
+from ..values.traits import Shape
 from .call import Call
-from .series import BRANCHES, DECLARED, Series, numbers_of
+from .series import BRANCHES, DECLARED, Series, Start, numbers_of
 
 KEPT_ROUNDS = 250
+# So many attempts may be handed the failure of one start. Code that goes on after those is no retry
+# loop that will give up, but one that polls, and it would never do any work again.
+MOST_FAILURES = 20
 
 
 class RetrySeries(Series):
@@ -51,6 +55,11 @@ class RetrySeries(Series):
         """Say whether this attempt has left its mark, and has nothing to fear from another's."""
         own = self._starts.get(self.late_mark, {}).get(number, ())
         return any(start.tries for start in own) and not self.has_forgotten_others(number)
+
+    def is_stuck_on(self, start: Start) -> bool:
+        """Say whether too many of its attempts have come to this start, and it has failed."""
+        attempts = {route[self.id] for route in start.claims if self.id in route}
+        return start.has_failed and len(attempts) >= MOST_FAILURES
 
 
 class InAttempt(NamedTuple):
@@ -159,8 +168,14 @@ class Failures:
 
 def _rounds_round(child: Call) -> Iterator[Failures]:
     """Yield the failures of each of its parent's rounds that a child is in, innermost first."""
-    loops = child.parent.loops if child.parent else ()
-    return filter(None, (loop.failures_round(child) for loop in reversed(loops)))
+    if (parent := child.parent) is None:
+        return
+    _, number, index = child.span.place
+    if parent.span.shape is Shape.GRAPH and index != UNPLANNED:  # its rounds are its passes
+        if parent.failures is None or parent.failures.round_number != number:
+            parent.failures = Failures(number)
+        yield parent.failures
+    yield from filter(None, (loop.failures_round(child) for loop in reversed(parent.loops)))
 
 
 def _failures_round(child: Call, parent: Call) -> Failures:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import anyio
 
@@ -49,6 +49,10 @@ class Start:
     @property
     def has_outcome(self) -> bool:
         return not (self.entry is None and self.result is None and self.error is None)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.error is not None or (self.entry is not None and self.entry["state"] != "done")
 
     def succeed(self, call: Call) -> None:
         """Keep how the call's own work ended. Hooks or a cancellation may yet change its result."""
@@ -88,7 +92,7 @@ class Series:
         self._where = where
         self._starts: dict[str, dict[int, list[Start]]] = {}  # by mark, and then by alternative
         self.known: dict[str, Start] = {}  # by id. Only the outermost series keeps them.
-        self.elsewhere: list[RunElsewhere] = []  # likewise
+        self._runs: dict[int, list[RunElsewhere]] = {}  # by alternative
 
     def enter(self, scoped: Scoped, number: int) -> None:
         """Make a call or a branch the alternative with this number."""
@@ -117,6 +121,12 @@ class Series:
             if other != number:
                 yield from starts
 
+    def add_run(self, run: RunElsewhere, number: int) -> None:
+        self._runs.setdefault(number, []).append(run)
+
+    def runs_of_others(self, number: int) -> list[RunElsewhere]:
+        return [run for other, runs in self._runs.items() if other != number for run in runs]
+
     def load(self, known: dict[str, Start]) -> None:
         """Take in what earlier runs claimed. A replay skips late and losing alternatives."""
         entries, self.recorded = self.recorded, []
@@ -135,23 +145,29 @@ class Series:
                 start.entry = entry if entry["state"] in ("done", "failed", "collected") else None
 
 
-class RunElsewhere(NamedTuple):
+@dataclass(eq=False, slots=True)
+class RunElsewhere:
     """A call in a series whose work is a run in another process, with starts of its own.
 
     That run cannot ask this process anything, so whichever came first has the right to a start.
+    This is kept for as long as its series, so it must not refer to the call and what that holds.
 
     Attributes:
         taken: The names of the starts that other alternatives had made here when the call began.
-        refuse: Raises if the run has started an effect of this name, or still may.
+        refuse: Raises if the run has started an effect of this name, or still may. It is told
+            whether the call `is_at_work`.
         run_id: The run's id.
         mark: The same for the calls of one flow in one branch of each alternative.
     """
 
-    route: Route
     taken: frozenset[str]
-    refuse: Callable[[str], Awaitable[None]]
+    refuse: Callable[..., Awaitable[None]]
     run_id: str
     mark: object
+    is_at_work: bool = True
+
+    def end(self, call: Call) -> None:
+        self.is_at_work = False
 
 
 # A series, and the number of one of its alternatives.
