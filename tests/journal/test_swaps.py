@@ -194,6 +194,7 @@ async def test_a_resume_swaps_nothing(store, anyio_backend_name, monkeypatch):
         # A call that holds the semaphore goes ahead, so long as no result can have been swapped.
         is_excused = program.limits == "job" and ending == "refused after a new effect"
         assert ending in ("right", "refused") or is_excused, seed
+        assert ending == "right" or not program.has_context, seed  # no call is like another
     assert endings["right"] >= 6  # of 12
 
 

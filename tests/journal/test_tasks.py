@@ -12,7 +12,7 @@ import anyio
 import pytest
 
 from loopwright import Flow, Paused, as_agent, ask, current_call
-from loopwright.core.journal import runs, task_order
+from loopwright.core.journal import runs, task_log, task_order
 
 pytestmark = pytest.mark.anyio
 USERS = ["ann", "bob", "cyd"]
@@ -23,7 +23,7 @@ on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 def little_patience(monkeypatch):
     """These tasks poll for their turn, which a replay cannot tell from work."""
     monkeypatch.setattr(task_order, "_SHORT_PATIENCE", 0.01)
-    monkeypatch.setattr(task_order, "_WORTH_NOTING", 60)
+    monkeypatch.setattr(task_log, "_WORTH_NOTING", 60)
 
 
 class Vouchers:

@@ -6,7 +6,9 @@ Where to look:
     writer.py, reader.py      entries on their way to the store, and back
     replay.py                 whether an effect is replayed, run or refused
     keys.py, task_keys.py     which child is which; `lines.py` knows a user's tasks again
-    task_order.py             the order of those tasks' children, and the refusal of a swap
+    equal_calls.py            which of several equal ones; `recipients.py` says whom each is for
+    task_order.py             the order of those tasks' children, and the refusal of a swap;
+                              `task_log.py` has that order, and `task_watch.py` sees a standstill
     skipped.py                what hooks, choices and people's agents leave, for a replay to restore
     added_steps.py            which steps a round had, after a deploy has added some
     format/                   entries and values as JSON

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Cause = Literal["failure", "stop"]  # the second is a pause or a cancellation, for instance
 UNSEEN = "?"  # the origin of a task whose start was not seen
 _NAMES = re.compile(r"/[^ /]+ [a-z_]* (?=\d)")  # as `way_of_starting` gives them
+_CONNECTING = ("connect_tcp", "open_tcp_stream")  # anyio's and trio's
 _serials = count()
 
 
@@ -132,13 +133,16 @@ def way_of_starting(frame: FrameType | None) -> str | None:
     """Return which function starts a task from this frame, and how, unless it is one of ours.
 
     A library may start tasks in one process and not in the next, as to open a connection. Those
-    must not shift the numbers of the others.
+    must not shift the numbers of the others, and the event loop's own tries at a connection are no
+    lines at all.
     """
     how = ""
     while frame is not None:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package not in EVENT_LOOPS:
-            return None if package == "loopwright" else f"{frame.f_code.co_qualname} {how}"
+            if package == "loopwright" or how in _CONNECTING:
+                return None
+            return f"{frame.f_code.co_qualname} {how}"
         how = frame.f_code.co_name
         frame = frame.f_back
     return None

@@ -6,7 +6,7 @@ has a result that is someone else's, and so has one with another object in its m
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..kernel.call import Call
 from ..layers.memory.forks import is_same_context
@@ -20,6 +20,16 @@ from .lines import Line
 if TYPE_CHECKING:
     from .record import CallRecord
 
+# Whom a call is for: each field of its own context and its memory, with the value. Both are hashed.
+Marks = frozenset[tuple[str, str]]
+_MOST_FIELDS = 32  # a larger context is data, and counts as one field
+
+
+class _Hashes(NamedTuple):
+    marks: Marks  # for the journal
+    exact: str  # for this process
+    given: Any  # kept, lest another object get its address
+
 
 class Recipients:
     """Whom the children of one call are for."""
@@ -27,18 +37,14 @@ class Recipients:
     def __init__(self, record: CallRecord) -> None:
         self._record = record
         self._journal = record.journal
-        # By an object's id: its hashes, and the object, lest another get its address.
-        self._hashes: dict[int, tuple[str, str, Any]] = {}
+        self._hashes: dict[tuple[str, int], _Hashes] = {}  # by the option and the object's id
         # The first of some equal calls. With its line go its message and that one's identity.
         self._first_message: dict[str, tuple[Line, str, Any]] = {}
-        self._first_options: dict[tuple[str, str], list[Any]] = {}
+        self._first_options: dict[str, dict[str, Any]] = {}
 
-    def of(self, call: Call) -> str:
-        """Return a hash of the call's own context and memory, or nothing if it has neither."""
-        options = _own_options(call)
-        if all(each is None for each in options):
-            return ""
-        return fingerprint([self._hashes_of(each)[0] for each in options])[:16]
+    def of(self, call: Call) -> Marks:
+        options = _own_options(call).items()
+        return frozenset().union(*(self._hashes_of(*each).marks for each in options))
 
     def refuse_if_mistakable(self, call: Call, name: str, line: Line) -> None:
         """Refuse a call that differs from an equal one only in what no journal can see."""
@@ -47,42 +53,44 @@ class Recipients:
             other, its, _ = self._first_message.setdefault(name, (line, mine, call.message))
             if other is not line and its != mine:
                 self._refuse(call, "messages")
-        if line.is_root or not (recipient := self.of(call)):
+        if line.is_root or not (options := _own_options(call)):
             return
-        options = _own_options(call)
-        first = self._first_options.setdefault((name, recipient), options)
+        first = self._first_options.setdefault(line.group, options)
+        are_alike = all(self._are_alike(each, first[each], options[each]) for each in options)
         # An earlier release has let such calls through, and its run must still resume.
-        if not all(map(self._are_alike, first, options)) and not began_in_an_old_format(
-            self._record.call
-        ):
+        if not are_alike and not began_in_an_old_format(self._record.call):
             self._refuse(call, "contexts or memories")
 
-    def _are_alike(self, one: Any, other: Any) -> bool:
-        return is_same_context(one, other) or self._hashes_of(one)[1] == self._hashes_of(other)[1]
+    def _are_alike(self, option: str, one: Any, other: Any) -> bool:
+        if is_same_context(one, other):
+            return True
+        return self._hashes_of(option, one).exact == self._hashes_of(option, other).exact
 
-    def _hashes_of(self, given: Any) -> tuple[str, str, Any]:
-        """Return a hash for the journal, and an exact one for this process.
-
-        They are taken once, since the children may change the object, and a replay does not.
-        """
-        if (hashes := self._hashes.get(id(given))) is not None:
+    def _hashes_of(self, option: str, given: Any) -> _Hashes:
+        """They are taken once, since the children may change the object, and a replay does not."""
+        if (hashes := self._hashes.get((option, id(given)))) is not None:
             return hashes
         if isinstance(given, Memory):
-            lasting, exact = self._marks_of(given)
+            beginning, exact = self._beginning_of(given)
+            fields = {"": beginning}
         else:
-            # The settings of a client that it holds may change, and say nothing of a person.
-            is_opaque = isinstance(snapshot(given), str)
-            lasting = [given, hash_of_insides(given) if is_opaque else ""]
+            fields = _fields_of(given)
             exact = given
         header = self._journal.header
         salt = header.get("context_salt", header["nonce"])
-        stored = fingerprint([salt, fingerprint(lasting, redact_plain)])  # a key may be renewed
-        hashes = stored, identity(exact), given
+        marks = frozenset(
+            (
+                fingerprint([salt, option, name])[:8],
+                fingerprint([salt, fingerprint({name: value}, redact_plain)])[:16],  # and no key
+            )
+            for name, value in fields.items()
+        )
+        hashes = _Hashes(marks, identity(exact), given)
         if type(given) not in SCALARS:
-            self._hashes[id(given)] = hashes
+            self._hashes[option, id(given)] = hashes
         return hashes
 
-    def _marks_of(self, memory: Memory) -> tuple[Any, Any]:
+    def _beginning_of(self, memory: Memory) -> tuple[Any, Any]:
         """A `Memory()` is known by how it began before this run, which no turn changes."""
         earlier = {}
         for name, entries in log_of(memory).contents.conversations.items():
@@ -102,14 +110,21 @@ class Recipients:
         )
 
 
-def _own_options(call: Call) -> list[Any]:
+def _fields_of(context: Any) -> dict[str, Any]:
+    plain = snapshot(context)
+    if isinstance(plain, dict) and 0 < len(plain) <= _MOST_FIELDS:
+        return plain  # the settings of a client that it holds may change, and are not in this
+    return {"": [plain, hash_of_insides(context) if isinstance(plain, str) else ""]}
+
+
+def _own_options(call: Call) -> dict[str, Any]:
     """Return the call's context, and its memory or that one's id. What it inherits says nothing."""
-    own = []
+    own = {}
     for name in ("context", "memory"):
         given = call.options.get(name)
-        if given is not None and call.parent is not None:
-            above = (each.options[name] for each in call.parent.lineage() if name in each.options)
-            given = None if next(above, None) is given else given
-        own.append(given)
-    context, memory = own
-    return [context, getattr(memory, "id", memory)]
+        if given is None or call.parent is None:
+            continue
+        above = (each.options[name] for each in call.parent.lineage() if name in each.options)
+        if next(above, None) is not given:
+            own[name] = getattr(given, "id", given) if name == "memory" else given
+    return own

@@ -4,14 +4,14 @@ Timing may decide which task serves whom, as in a pool, so a resume may give Ann
 equal call that was Bob's. That does no harm until something rests on which got which. If something
 does, such as `send(Bob, code)`, nobody asks for that recorded child now.
 
-The invariant is that no new child starts beside a recorded one that is yet to be asked for, once an
-equal call has handed out a recorded result. Nor does one whose task has turned away from a recorded
-child, which shows a changed message. A new child waits, and if the others never come, the run is
-refused as it was. Any other may go ahead at a standstill, since it may hold a lock that they need.
-A child that an earlier run began is not new: it has that run's message.
+So a new child waits until the recorded ones have been asked for. One that an earlier run began is
+not new. If the others never come, there are three cases:
 
-A log has the children that came, and when they returned. `return_order.py` repeats that order, so
-that it seldom comes to a refusal.
+- An equal call has handed out a recorded result. The run is refused as it was.
+- A task has turned away from a recorded child, which shows a changed message. Likewise.
+- Otherwise the new child goes ahead, since it may hold a lock or a worker that the others need.
+
+`return_order.py` repeats the order of the earlier run, so that it seldom comes to this.
 """
 
 from __future__ import annotations
@@ -19,23 +19,97 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
 from ..kernel.call import Call
-from ..runtime.task_waits import Wait, wait_of
+from ..runtime.task_waits import Wait
 from ..values.errors import RUN_ERRORS, ReplayError
 from ..values.snapshot import fingerprint
-from .format.entries import Entry, is_replaceable, load
-from .history import began_in_an_old_format
+from .equal_calls import Claim
+from .format.entries import Entry, is_replaceable
 from .lines import UNSEEN, Line, name_in
-from .record import CallRecord, record_of
+from .record import CallRecord
 from .return_order import ReturnOrder
+from .task_log import TaskLog
+from .task_watch import TaskWatch
 from .waiters import Waiters
 
 # How many seconds a replay may stand still, beyond what a task's own code took in the earlier run.
 PATIENCE = 10.0
 _SHORT_PATIENCE = 0.5  # where giving up costs little
-_WORTH_NOTING = 0.1  # seconds of a task's own code
+
+
+class _Swaps:
+    """Whether calls that could stand in for each other have handed out a recorded result."""
+
+    def __init__(self) -> None:
+        self.is_possible = False
+        self.has_equal_calls = False
+        self.replayed: set[str] = set()  # the groups that have handed one out: see `Line.group`
+        self._wanted: Counter[str] = Counter()  # how often each group has been asked for
+        self._logged: Counter[str] = Counter()  # and how often in the earlier runs
+        self._group_of: dict[str, str] = {}  # by segment, as it was logged
+
+    def note_logged(self, entry: Entry) -> None:
+        group = self._group_of[entry["child"]] = name_in(entry["child"]) + entry.get("for", "")
+        self._logged[group] += 1
+        self.has_equal_calls |= self._logged[group] > 1
+
+    def note_wanted(self, group: str) -> None:
+        self._wanted[group] += 1
+        self.has_equal_calls |= self._wanted[group] > 1
+        self.is_possible |= group in self.replayed
+
+    def note_result(self, group: str, segment: str) -> None:
+        if (logged := self._group_of.pop(segment, None)) is not None:
+            self.replayed.add(group)
+            self.is_possible |= self._wanted[group] > 1 or self._logged[logged] > 1
+
+
+class _Unmet:
+    """The recorded children that are yet to be asked for.
+
+    Attributes:
+        entries: Their log entries, by segment.
+        has_workers: Whether some task came back to its first agent, as for the next job of a pool.
+    """
+
+    def __init__(self) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.has_workers = False
+        self._by_origin: dict[str, dict[str, Entry]] = {}
+        self._first_agents: dict[str, str | None] = {}  # by segment, that of the task which made it
+
+    def add(self, entry: Entry) -> None:
+        segment = entry["child"]
+        self.entries[segment] = entry
+        self._by_origin.setdefault(entry["from"], {})[segment] = entry
+        first_agent = self._first_agents.get(entry["from"])
+        self.has_workers |= first_agent is not None and first_agent == entry.get("name")
+        self._first_agents[segment] = first_agent or entry.get("name")
+
+    def remove(self, segment: str) -> None:
+        if (entry := self.entries.pop(segment, None)) is not None:
+            self._by_origin.get(entry["from"], {}).pop(segment, None)
+
+    def is_replaced_by(self, call: Call, origin: str) -> bool:
+        """Say whether a new child has the place and the agent of one of them."""
+        name = call.agent.name
+        return any(
+            each.get("name", name) == name for each in self._by_origin.get(origin, {}).values()
+        )
+
+    def postpone(self, origin: str) -> None:
+        """Expect those from this origin later, and perhaps from another."""
+        self._by_origin.pop(origin, None)
+
+    def given_up(self, watch: TaskWatch) -> list[str]:
+        return [
+            segment
+            for origin, entries in self._by_origin.items()
+            for segment in entries
+            if watch.is_given_up(origin, name_in(segment))
+        ]
 
 
 class TaskOrder:
@@ -43,122 +117,73 @@ class TaskOrder:
 
     def __init__(self, record: CallRecord, root: Line) -> None:
         self.label = root.origin and fingerprint(root.origin)[:8]
+        self.log = TaskLog(record, self.label)
         self._record = record
         self._journal = record.journal
         self._root = root
-        self._series = f"tasks{self.label}"
-        self._tick = 0  # counts comings and returns, through all the runs
-        self._has_tasks = False  # with children; until then `order.py` is enough
-        self._has_returned = False
-        self._unreturned: dict[str, tuple[str, Entry]] = {}  # by segment, its key and log entry
-        self._running: dict[object, Call] = {}  # by task
         # The rest is for a resume.
-        self._has_loaded = False
-        self._unmet: dict[str, Entry] = {}  # by segment, the logged children yet to be asked for
-        self._unmet_from: Counter[str] = Counter()  # how many of those each origin has
-        self._lines: dict[str, Line] = {root.origin: root}  # who has had each origin
-        self._live: dict[Line, None] = {root: None}
-        self._group_of: dict[str, str] = {}  # of each logged child: see `Line.group`
-        self._replayed: set[str] = set()  # the groups that have handed out a recorded result
-        self._wanted: Counter[str] = Counter()  # how often each group has been asked for
-        self._logged: Counter[str] = Counter()  # and how often in the earlier runs
-        self._last_waits: dict[Line, Wait] | None = None
-        self._may_have_swapped = False
-        self._has_unseen_tasks = False
+        self._waiters = Waiters(record, self._look)
+        self.watch = TaskWatch(record, root, self._waiters)
+        self._unmet = _Unmet()
+        self._swaps = _Swaps()
+        self._returns = ReturnOrder(self._unmet.entries, self._waiters)
+        self._claims: dict[Call, Claim] = {}  # who waits to see whether a recorded child is theirs
+        self._held: dict[Call, None] = {}  # the new children that wait
         self._is_open = False  # new children have had to go ahead
         self._is_patient = True  # until a wait for an owner has been in vain
-        self._waiters = Waiters(record, self._look)
-        self._returns = ReturnOrder(self._unmet, self._waiters)
-        self._claiming: dict[Call, Callable[[bool], str | None]] = {}  # who waits for an owner
-        self._held: dict[Call, None] = {}  # the new children that wait
+        self._is_same_code: bool | None = None
 
-    def follow(self, line: Line) -> None:
-        """Note where a line now stands, for as long as a replay needs to know."""
-        if not self._journal.is_new and (self._unmet or self._returns or not self._has_loaded):
-            self._lines[line.origin] = line
-            self._live[line] = None
-            self._waiters.note_progress()
+    @property
+    def has_caught_up(self) -> bool:
+        return not self._unmet.entries
 
     def note_wanted(self, line: Line) -> None:
-        self.follow(line)
-        self._has_tasks |= not line.is_root
+        self.watch.follow(line)
+        self.log.has_begun |= not line.is_root
         if not self._journal.is_new:
-            self._wanted[line.group] += 1
-            self._may_have_swapped |= line.group in self._replayed
-
-    def is_given_up(self, origin: str, name: str) -> bool:
-        """Say whether the line that made a recorded call from this origin has gone another way."""
-        owner = self._lines.get(origin)
-        return owner is not None and owner.has_turned_from(origin, name)
+            self._swaps.note_wanted(line.group)
 
     async def load(self, call: Call) -> None:
-        """Read on in the log. A loop that has resumed from a checkpoint may have moved on in it."""
+        """Expect the children that the log has."""
         if self._journal.is_new:
             return
-        counts = self._record.keys.counts
-        found: list[Entry] = []
-        while True:
-            number = counts.get(self._series, 0) + 1
-            key = f"{self._record.key}#{self._series}-{number}"
-            if (entry := await self._journal.find(key)) is None:
-                break
-            counts[self._series] = number
-            if entry:
-                found.append(entry)
-                self._tick = max(self._tick, entry["came"], entry.get("returned", 0))
-                if "returned" not in entry:
-                    self._unreturned[entry["child"]] = key, entry
-        if not self._has_loaded and (found or began_in_an_old_format(self._record.call)):
-            await self._expect_unlogged(call, is_any=not found)
-        self._has_loaded = True
-        if found:
-            self._has_tasks = True
-            self._returns.expect([each for each in found if self._expect(each)])
-
-    async def _expect_unlogged(self, call: Call, *, is_any: bool) -> None:
-        """Expect the children from before the log began, which `order.py` has marked."""
-        journal = self._journal
-        if self.label or not self._record.calls_agents:  # a flow's markers have its branches' too
-            return
-        number = call.span.place[1]
-        while body := await journal.look(key := f"{self._record.key}#{number}"):
-            if marker := load(journal.run_id, key, body):
-                if not (marker["in_order"] or is_any):
-                    return
-                if marker["in_order"] != is_any:
-                    self._expect({"child": marker["child"], "from": UNSEEN if is_any else ""})
-            number += 1
+        logged = await self.log.read_on()
+        for entry in await self.log.read_earlier(call):
+            self._expect(entry)
+        self._returns.expect([each for each in logged if self._expect(each)])
+        self.watch.has_unseen_tasks |= any(each["from"].startswith(UNSEEN) for each in logged)
+        self.watch.is_on = bool(self._unmet.entries or self._returns)
 
     def _expect(self, entry: Entry) -> bool:
         segment = entry["child"]
-        if segment in self._unmet or self._record.keys.has_given(segment):
+        if segment in self._unmet.entries or self._record.keys.has_given(segment):
             return False
-        self._unmet[segment] = entry
-        self._unmet_from[entry["from"]] += 1
-        self._group_of[segment] = group = name_in(segment) + entry.get("for", "")
-        self._logged[group] += 1
-        self._has_unseen_tasks |= "came" in entry and entry["from"].startswith(UNSEEN)
+        self._unmet.add(entry)
+        self._swaps.note_logged(entry)
         return True
 
-    async def wait_for_owner(self, call: Call, take: Callable[[bool], str | None]) -> str:
-        """Return a segment, once it is clear whether a recorded one is this call's."""
-        self._claiming[call] = take
+    async def wait_for_owner(self, call: Call, claim: Claim) -> None:
+        """Wait until it is clear whether a recorded child is this call's."""
+        self._claims[call] = claim
         try:
-            return str(await self._waiters.wait(call))
+            await self._waiters.wait(call)
         finally:
-            self._claiming.pop(call, None)
+            self._claims.pop(call, None)
 
     async def admit(self, call: Call, line: Line, segment: str) -> bool:
         """Wait until a child may start, and say whether it is new."""
         if self._journal.is_new:
             return True
-        if segment in self._unmet:
+        if segment in self._unmet.entries:
             self._meet(segment)
             return False
         if await self._journal.look(f"{self._record.key}/{segment}") is not None:
             return False
-        is_doubtful = self._may_have_swapped or self._unmet_from[line.origin]
-        if self._unmet and (is_doubtful or not self._is_open):
+        is_in_place_of_one = self._unmet.is_replaced_by(call, line.origin)
+        if not is_in_place_of_one:  # a deploy may have added it
+            self._unmet.postpone(line.origin)
+        is_doubtful = self._swaps.is_possible or (is_in_place_of_one and not self._is_same_code)
+        if self._unmet.entries and (is_doubtful or not self._is_open):
             line.is_held = True
             self._held[call] = None
             try:
@@ -168,56 +193,36 @@ class TaskOrder:
                 self._held.pop(call, None)
         return True
 
-    async def log(self, call: Call, line: Line, segment: str, marker: Entry) -> None:
-        """Record that a new child has come."""
-        if not self._has_tasks:
-            return
-        keys = self._record.keys
-        key = f"{self._record.key}#{keys.numbered(self._series)}"
-        self._tick += 1
-        entry = marker | {"child": segment, "came": self._tick}
-        if (seconds := monotonic() - line.since) >= _WORTH_NOTING:
-            entry["after"] = round(seconds, 1)
-        self._journal.note(key, entry)
-        self._unreturned[segment] = key, entry
-        if (cause := line.cause_to_clean_up) is not None:
-            keys.tasks.clean_ups[call.span.place[1]] = key, cause
-        if self._has_returned:  # it may use that result, which a kill must not leave unknown
-            await self._journal.writer.flush()
-
     async def run(
         self, call: Call, line: Line, segment: str, work: Callable[[], Awaitable[Any]]
     ) -> Any:
         """Run a child, and hand on its output or its failure when its turn has come."""
         task = self._journal.current_task()
-        self._running[task] = call
+        group = line.group
+        self.watch.running[task] = call
         try:
             output = await work()
         except Exception as error:
             if not isinstance(error, RUN_ERRORS):
                 line.note_failure()
                 self._root.note_failure()
-                await self._return(call, line, segment, error)
+                await self._return(call, line, segment)
+                self._swaps.note_result(group, segment)
             raise
         else:
-            await self._return(call, line, segment, output)
+            await self._return(call, line, segment)
+            if output is not None:
+                self._swaps.note_result(group, segment)
             return output
         finally:
-            self._running.pop(task, None)
-            self._unreturned.pop(segment, None)
+            self.watch.running.pop(task, None)
+            self.log.forget(segment)
             self.pass_over(segment)
 
-    async def _return(self, call: Call, line: Line, segment: str, outcome: Any) -> None:
+    async def _return(self, call: Call, line: Line, segment: str) -> None:
         await self._returns.wait_for_turn(call, segment)
         line.since = monotonic()
-        self._has_returned = True
-        if (group := self._group_of.pop(segment, None)) and outcome is not None:
-            self._replayed.add(group)
-            self._may_have_swapped |= max(self._wanted[group], self._logged[group]) > 1
-        if segment in self._unreturned and not self._record.has_ended:
-            key, entry = self._unreturned[segment]
-            self._tick += 1
-            self._journal.note(key, entry | {"returned": self._tick})
+        self.log.note_return(segment)
 
     def pass_over(self, segment: str) -> None:
         """Wait no more for a child's coming, nor for its return."""
@@ -226,11 +231,10 @@ class TaskOrder:
             self._meet(segment)
 
     def _meet(self, segment: str) -> None:
-        if (entry := self._unmet.pop(segment, None)) is not None:
-            self._unmet_from[entry["from"]] -= 1
+        self._unmet.remove(segment)
         self._waiters.note_progress()
         self._returns.advance()
-        if not self._unmet:
+        if not self._unmet.entries:
             self._release_held()
 
     def _release_held(self) -> None:
@@ -240,110 +244,120 @@ class TaskOrder:
 
     async def _look(self, seconds: float) -> None:
         """End the wait that costs least to end, if nothing else can move or has for too long."""
-        for call, take in list(self._claiming.items()):
-            if segment := take(False):
-                self._hand_over(call, segment)
-                seconds = 0
-        if not seconds:
-            self._last_waits = None
+        settled = [call for call, claim in self._claims.items() if claim.settle()]
+        for call in settled:
+            self._end_claim(call)
+        watch = self.watch
+        if settled or not seconds:
+            watch.note_movement()
             return
-        waits = self._waits()
-        # One look may fall between the end of a task and the waking of whoever waits for it.
-        has_moved = waits != self._last_waits
-        self._last_waits = waits
-        kinds = set(waits.values()) | ({Wait.OTHER} if self._has_unseen_work() else set())
-        is_still = Wait.OTHER not in kinds and not has_moved
-        is_deadlock = is_still and kinds <= {Wait.TASKS}
-        late = seconds - self._time_to_allow(waits)
-        is_short_over = is_still or late >= _SHORT_PATIENCE
-        if self._held and Wait.LOCK in kinds and is_short_over and not self._doubtful():
+        watch.look()
+        late = seconds - self._time_to_allow()
+        is_short_over = watch.is_still or late >= _SHORT_PATIENCE
+        renewed = (call for call, claim in self._claims.items() if claim.has_another_context)
+        if is_short_over and (first := next(renewed, None)):
+            self._end_claim(first)
+        elif is_short_over and self._held and Wait.LOCK in watch.kinds and not self._doubtful():
             self._go_ahead()
         elif self._returns.waiting:
-            # A child may take long to replay, and among equal calls the order is worth that wait.
-            is_worth_it = self._returns.awaits_a_return and max(self._logged.values()) > 1
-            if is_still:
-                self._returns.skip()
-            elif late >= (PATIENCE if is_worth_it else _SHORT_PATIENCE):
-                self._returns.give_up()
-        elif self._claiming:
-            is_likely_free = self._record.has_ended or (is_still and Wait.LOCK not in kinds)
-            patience = _SHORT_PATIENCE if is_likely_free else PATIENCE
-            if is_deadlock or late >= patience or not self._is_patient:
-                self._is_patient &= is_deadlock
-                call, take = next(iter(self._claiming.items()))
-                self._hand_over(call, str(take(True)))
-        elif is_deadlock or late >= PATIENCE or (is_still and not self._doubtful()):
-            await self._refuse_or_go_ahead(has_seen_all=is_deadlock)
+            self._end_wait_for_turn(late)
+        elif self._claims:
+            self._end_wait_for_owner(late)
+        elif watch.is_deadlock or late >= PATIENCE:
+            await self._refuse_or_go_ahead()
+        elif (watch.is_still or (is_short_over and self._is_order_idle)) and not self._doubtful():
+            self._go_ahead()
 
-    def _waits(self) -> dict[Line, Wait]:
-        """Return what each line waits for, other than its turn or a person."""
-        self._live = {line: None for line in self._live if not line.has_ended}
-        ours = self._waiters.tasks()
-        for task, call in self._running.items():
-            if (record := record_of(call)) is not None and record.activity.is_idle:
-                ours.add(task)
-        others = (line for line in self._live if line.task not in ours)
-        return {line: wait_of(line.task) if line.task else Wait.OTHER for line in others}
+    def _end_wait_for_turn(self, late: float) -> None:
+        # A child may take long to replay, and among equal calls the order is worth that wait.
+        is_worth_it = self._returns.awaits_a_return and self._swaps.has_equal_calls
+        if self.watch.is_still:
+            self._returns.skip()
+        elif late >= (PATIENCE if is_worth_it else _SHORT_PATIENCE):
+            self._returns.give_up()
 
-    def _has_unseen_work(self) -> bool:
-        activity = self._record.activity
-        at_work = any(each.call not in self._waiters for each in activity.running)
-        return at_work or activity.branches > 0 or self._has_unseen_tasks
+    def _end_wait_for_owner(self, late: float) -> None:
+        watch = self.watch
+        is_likely_free = self._record.has_ended or watch.is_still or self._is_order_idle
+        patience = _SHORT_PATIENCE if is_likely_free else PATIENCE
+        if watch.is_deadlock or late >= patience or not self._is_patient:
+            self._is_patient &= watch.is_deadlock
+            self._end_claim(next(iter(self._claims)))
 
-    def _time_to_allow(self, waits: dict[Line, Wait]) -> float:
+    def _end_claim(self, call: Call) -> None:
+        claim = self._claims.pop(call)
+        if claim.segment is None:
+            claim.accept_another_context(trusts_origins=not self._unmet.given_up(self.watch))
+            claim.settle(is_due=True)
+        self._waiters.wake(call)
+
+    @property
+    def _has_queued_jobs(self) -> bool:
+        """Whether calls may be waiting their turn, out of sight and in an order of their own."""
+        return self._unmet.has_workers or not self.watch.kinds.isdisjoint((Wait.LOCK, Wait.SIGNAL))
+
+    @property
+    def _is_order_idle(self) -> bool:
+        """Whether which task makes which call is likely to differ, and unlikely to matter."""
+        return self._has_queued_jobs and not self._swaps.has_equal_calls
+
+    def _time_to_allow(self) -> float:
         """Return twice the time that the code which is now at work took to come to a child."""
+        # Such a call may be Bob's, in the task that served Ann, who is on her way in another.
+        renewed = {each.line.origin for each in self._claims.values() if each.has_another_context}
         longest = 0.0
-        for entry in self._unmet.values():
-            if entry.get("after", 0) > longest:
-                origin = entry["from"]
-                while origin not in self._lines and "/" in origin:  # its task is yet to start
-                    origin = origin.rpartition("/")[0]
-                if origin in self._lines and waits.get(self._lines[origin]) is Wait.OTHER:
-                    longest = entry["after"]
+        for entry in self._unmet.entries.values():
+            if (seconds := entry.get("after", 0)) <= longest:
+                continue
+            if self.watch.wait_at(entry["from"]) is Wait.OTHER:
+                longest = seconds
+            elif entry["from"] in renewed:  # but it may have spent minutes in a semaphore's queue
+                longest = max(longest, min(seconds, _SHORT_PATIENCE))
         return 2 * longest
 
     def _doubtful(self) -> list[str]:
         """Return the unmet children for which a new one may be standing in."""
-        if self._may_have_swapped:
-            return list(self._unmet)
-        if self._record.skips_code:
+        if self._swaps.is_possible:
+            return list(self._unmet.entries)
+        if self._record.skips_code or not (given_up := self._unmet.given_up(self.watch)):
             return []
-        origins = ((segment, entry["from"]) for segment, entry in self._unmet.items())
-        return [each for each, origin in origins if self.is_given_up(origin, name_in(each))]
-
-    def _hand_over(self, call: Call, segment: str) -> None:
-        del self._claiming[call]
-        self._waiters.wake(call, segment)
+        # Jobs that come in another order look just like changed messages, but for the code.
+        if self._is_same_code is None and self._has_queued_jobs:
+            self._is_same_code = self.log.is_by_the_same_code()
+        return [] if self._is_same_code else given_up
 
     def _go_ahead(self) -> None:
         self._is_open = True
         self._release_held()
 
-    async def _refuse_or_go_ahead(self, *, has_seen_all: bool) -> None:
+    async def _refuse_or_go_ahead(self) -> None:
         """Refuse the run, unless a deploy may change all the children that nobody asks for."""
         journal = self._journal
         record = self._record
+        unmet = self._unmet.entries
         # A child that left no entry may have had its effect all the same. That matters if it had an
         # equal call's result, and a task that is stuck elsewhere may be about to make such a call.
-        may_be_swap = self._may_have_swapped or (bool(self._replayed) and not has_seen_all)
+        may_be_swap = self._swaps.is_possible or (
+            self._swaps.replayed and not self.watch.is_deadlock
+        )
         has_failed = record.entry is not None and is_replaceable(record.entry)  # and is being fixed
         for segment in self._doubtful():
             entry = await journal.peek(f"{record.key}/{segment}")
-            if segment not in self._unmet or not self._held:
+            if segment not in unmet or not self._held:
                 return
             if entry is None:
-                if may_be_swap and not has_failed and journal.binds(self._unmet[segment]):
+                if may_be_swap and not has_failed and journal.binds(unmet[segment]):
                     self._refuse("a step that was under way")
             elif not is_replaceable(entry) and journal.holds(entry):
                 self._refuse(repr(entry["name"]))
             self.pass_over(segment)
         self._go_ahead()
 
-    def _refuse(self, child: str) -> None:
+    def _refuse(self, child: str) -> NoReturn:
         journal = self._journal
         call = self._record.call
         why = f"it no longer calls {child} with the recorded message, context and memory"
-        if not self._may_have_swapped:
+        if not self._swaps.is_possible:
             journal.fail(journal.replay_error(call, why))
         journal.fail(
             ReplayError(

@@ -22,7 +22,7 @@ _LAST_LOOK = 0.1
 class _Waiter:
     task: object
     woken: anyio.Event = field(default_factory=anyio.Event)
-    answer: str | None = None
+    is_over: bool = False
 
 
 class Waiters:
@@ -44,21 +44,21 @@ class Waiters:
     def note_progress(self) -> None:
         self._has_moved = True
 
-    def wake(self, call: Call, answer: str = "") -> None:
+    def wake(self, call: Call) -> None:
         waiter = self._waiting.pop(call)
-        waiter.answer = answer
+        waiter.is_over = True
         waiter.woken.set()
         self._has_moved = True
 
-    async def wait(self, call: Call) -> str:
-        """Return the answer that `wake` gives. Raises if the run is refused meanwhile."""
+    async def wait(self, call: Call) -> None:
+        """Wait for `wake`. Raises if the run is refused meanwhile."""
         journal = self._record.journal
         journal.check()
         waiter = self._waiting[call] = _Waiter(journal.current_task())
         activity = Activity(call, self._record.activity)  # or the run could pause without it
         self._has_moved = True
         try:
-            while waiter.answer is None:
+            while not waiter.is_over:
                 if self._lookout is None:
                     self._lookout = waiter
                     await self._look_out(waiter)
@@ -73,16 +73,15 @@ class Waiters:
                 self._lookout = None
             if self._lookout is None and self._waiting:
                 next(reversed(self._waiting.values())).woken.set()
-        return waiter.answer
 
     async def _look_out(self, waiter: _Waiter) -> None:
         delay = _FIRST_LOOK
         still_since = anyio.current_time()
-        while waiter.answer is None:
+        while not waiter.is_over:
             self._has_moved = False
             with anyio.move_on_after(delay):
                 await waiter.woken.wait()
-            if waiter.answer is not None:
+            if waiter.is_over:
                 return
             waiter.woken = anyio.Event()
             self._record.journal.check()

@@ -77,6 +77,10 @@ class Callee:
     _may_retry_steps = False  # whether a user's code runs its steps
     _parts: tuple[Callee, ...] = ()
 
+    def fingerprint(self) -> str:
+        """Return a hash of its code and its settings, or nothing if it has none."""
+        return ""
+
     def _run(self, call: Call, message: Any) -> Awaitable[Any]:
         """Return the output, or a child's `Result` to end as that child did."""
         raise NotImplementedError

@@ -1,0 +1,173 @@
+"""Choosing among the recorded children that have one name and message.
+
+Ann's and Bob's equal calls differ in their contexts, and neither may have the other's result. But a
+context may also hold a request id, which differs in every process and means nothing. So a field of
+it counts if two equal calls of one process have differed in it. Any other counts only until a call
+has waited in vain for the recorded value to turn up: that field changes with the process.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .format.entries import Entry
+from .lines import Line, without_names
+from .recipients import Marks
+from .task_watch import TaskWatch
+
+
+def differing(one: Marks, other: Marks) -> set[str]:
+    return {field for field, _ in one ^ other}
+
+
+def marks_in(marker: Entry) -> Marks:
+    return frozenset(marker.get("for", {}).items())
+
+
+class EqualCalls:
+    """The calls of one root line and its tasks that agree in their name and their message.
+
+    Attributes:
+        telling: The fields in which two of them have differed within one process.
+        changing: Those that have changed with the process. All calls of the agent share this set.
+        disregarded: The recorded values that a call lacked, and was given the child all the same.
+    """
+
+    def __init__(self, unclaimed: set[str], changing: set[str]) -> None:
+        self.telling: set[str] = set()
+        self.changing = changing
+        self.disregarded: set[tuple[str, str]] = set()
+        self.markers: dict[str, Entry] = {}  # by segment
+        self._unclaimed = unclaimed
+        self._first: Marks | None = None  # of this process
+        # Segments by what a call may look them up by, since a search would take quadratic time.
+        self._index: defaultdict[object, deque[str]] = defaultdict(deque)
+        self._indexed_for = (0, 0)  # the sizes of the two sets of fields, which only grow
+
+    def add_recorded(self, segment: str, marker: Entry) -> None:
+        self.markers[segment] = marker
+        self.telling.update(marker.get("apart", ()))
+        self._add_to_index(segment)
+
+    def note_call(self, marks: Marks) -> None:
+        if self._first is None:
+            self._first = marks
+        self.telling |= differing(self._first, marks)
+
+    def matching(self, marks: Marks, origin: str | None = None) -> Iterator[str]:
+        """Yield the unclaimed segments that were for the same recipient."""
+        return self._look_up(("same", self._lasting(marks), origin))
+
+    def resembling(self, marks: Marks, origin: str | None = None) -> Iterator[str]:
+        """Yield those that were, if more fields turn out to change with the process."""
+        return self._look_up(("alike", self._telling(marks), origin))
+
+    def _lasting(self, marks: Marks) -> Marks:
+        ignored = self.changing - self.telling
+        return frozenset(mark for mark in marks if mark[0] not in ignored)
+
+    def _telling(self, marks: Marks) -> Marks:
+        return frozenset(mark for mark in marks if mark[0] in self.telling)
+
+    def _add_to_index(self, segment: str) -> None:
+        marker = self.markers[segment]
+        marks = marks_in(marker)
+        for origin in (None, marker["from"]):
+            self._index["same", self._lasting(marks), origin].append(segment)
+            self._index["alike", self._telling(marks), origin].append(segment)
+
+    def _look_up(self, key: object) -> Iterator[str]:
+        if self._indexed_for != (sizes := (len(self.telling), len(self.changing))):
+            self._indexed_for = sizes
+            self._index.clear()
+            for segment in self.markers:
+                self._add_to_index(segment)
+        segments = self._index.get(key, deque())
+        while segments and segments[0] not in self._unclaimed:
+            segments.popleft()
+        return (each for each in segments if each in self._unclaimed)
+
+    def claim(self, segment: str, marks: Marks) -> None:
+        self._unclaimed.remove(segment)
+        self.disregarded |= marks_in(self.markers[segment]) - marks
+
+
+@dataclass(slots=True)
+class Claim:
+    """One call's search for its recorded child.
+
+    A child is only reserved for the line that made it, since a pool may hand its jobs to other
+    workers next time. Another that makes an equal call waits to see. If the first comes for it, the
+    two are different calls. If the first does something else, or nothing for long, the child goes
+    to the other.
+
+    Attributes:
+        segment: The child, once it is settled. It is empty if the call is a new one.
+    """
+
+    line: Line
+    name: str
+    marks: Marks
+    equals: EqualCalls
+    seen: set[Marks]  # those of all the calls of this process so far
+    watch: TaskWatch
+    segment: str | None = None
+
+    def settle(self, *, is_due: bool = False) -> bool:
+        """Choose the child, unless it is too early to tell and the wait is not over."""
+        segment = self._choose(is_due)
+        if segment:
+            self.equals.claim(segment, self.marks)
+        self.segment = segment
+        return segment is not None
+
+    def accept_another_context(self, *, trusts_origins: bool) -> None:
+        """Conclude, after a wait, that the recorded context has changed with the process."""
+        segment = self._with_old_context(self.line.origin) or self._with_old_context()
+        if segment is None or any(self.equals.matching(self.marks)):
+            return
+        # Ann may be waiting for the very lock that Bob holds.
+        if not (trusts_origins and self.watch.may_yet_call(self._from(segment))):
+            self.equals.changing |= differing(marks_in(self.equals.markers[segment]), self.marks)
+
+    @property
+    def has_another_context(self) -> bool:
+        """Whether its own line made this call before, but with what may be an old context."""
+        return bool(self._with_old_context(self.line.origin))
+
+    @property
+    def has_changed_hands(self) -> bool:
+        recorded = self.equals.markers.get(self.segment or "")
+        return recorded is not None and recorded["from"] != self.line.origin
+
+    def marker(self) -> Entry:
+        marker: Entry = {"from": self.line.origin}
+        if self.marks:
+            marker["for"] = dict(sorted(self.marks))
+        if self.equals.telling:
+            marker["apart"] = sorted(self.equals.telling)
+        return marker
+
+    def _choose(self, is_due: bool) -> str | None:
+        equals = self.equals
+        if own := next(equals.matching(self.marks, self.line.origin), None):
+            return own
+        if (first := next(equals.matching(self.marks), None)) is None:
+            return None if self._with_old_context() and not is_due else ""
+        if is_due:  # a function that was renamed still starts its tasks in the same order
+            mine = without_names(self.line.origin)
+            others = equals.matching(self.marks)
+            return next((each for each in others if without_names(self._from(each)) == mine), first)
+        return first if self.watch.is_given_up(self._from(first), self.name) else None
+
+    def _with_old_context(self, origin: str | None = None) -> str | None:
+        """Return a child that would be this call's, but for a context that nobody has had yet."""
+        segment = next(self.equals.resembling(self.marks, origin), None)
+        if segment is None or marks_in(self.equals.markers[segment]) in self.seen:
+            return None
+        return segment
+
+    def _from(self, segment: str) -> str:
+        return str(self.equals.markers[segment]["from"])
