@@ -58,19 +58,25 @@ async def test_a_request_id_in_the_context_stops_no_resume(are_equal, steps, run
     assert steps.runs["work"] == 6
 
 
-async def test_a_user_beside_it_still_tells_equal_calls_apart(run):
+@pytest.mark.parametrize("lock", [nullcontext, anyio.Lock])
+async def test_a_user_beside_it_still_tells_equal_calls_apart(lock, run):
     served = []
 
-    async def serve(user):
-        result = await whoami.call("hi", context={"user": user, "request": len(served) // 2})
-        served.append((user, result.output["user"]))
+    @as_agent
+    async def flow(_):
+        request, turn = len(served), lock()
+
+        async def serve(user):
+            async with turn:
+                result = await whoami.call("hi", context={"user": user, "request": request})
+            served.append((user, result.output["user"], result.output["request"]))
+
+        await each(serve, ITEMS.get())
 
     for users in (["ann", "bob"], ["bob", "ann"]):
         ITEMS.set(users)
-        await as_agent(lambda _: each(serve, ITEMS.get()), name="all", blocking=False).call(
-            0, **run
-        )
-    assert sorted(served) == [("ann", "ann")] * 2 + [("bob", "bob")] * 2
+        await flow.call(None, **run)
+    assert sorted(served) == [("ann", "ann", 0)] * 2 + [("bob", "bob", 0)] * 2
 
 
 @pytest.mark.parametrize("bob_has", ["her task", "the lock"])

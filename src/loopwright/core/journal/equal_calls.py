@@ -8,8 +8,7 @@ has waited in vain for the recorded value to turn up: that field changes with th
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from .format.entries import Entry
@@ -42,27 +41,26 @@ class EqualCalls:
         self.markers: dict[str, Entry] = {}  # by segment
         self._unclaimed = unclaimed
         self._first: Marks | None = None  # of this process
-        # Segments by what a call may look them up by, since a search would take quadratic time.
-        self._index: defaultdict[object, deque[str]] = defaultdict(deque)
-        self._indexed_for = (0, 0)  # the sizes of the two sets of fields, which only grow
+        # Of segments by their marks and their origin, since a search would take quadratic time.
+        self._indexes: dict[object, dict[tuple[Marks, str | None], list[str]]] = {}
 
     def add_recorded(self, segment: str, marker: Entry) -> None:
         self.markers[segment] = marker
         self.telling.update(marker.get("apart", ()))
-        self._add_to_index(segment)
 
     def note_call(self, marks: Marks) -> None:
         if self._first is None:
             self._first = marks
-        self.telling |= differing(self._first, marks)
+        elif marks != self._first:
+            self.telling |= differing(self._first, marks)
 
     def matching(self, marks: Marks, origin: str | None = None) -> Iterator[str]:
         """Yield the unclaimed segments that were for the same recipient."""
-        return self._look_up(("same", self._lasting(marks), origin))
+        return self._look_up(self._lasting, marks, origin)
 
     def resembling(self, marks: Marks, origin: str | None = None) -> Iterator[str]:
         """Yield those that were, if more fields turn out to change with the process."""
-        return self._look_up(("alike", self._telling(marks), origin))
+        return self._look_up(self._telling, marks, origin)
 
     def _lasting(self, marks: Marks) -> Marks:
         ignored = self.changing - self.telling
@@ -71,23 +69,21 @@ class EqualCalls:
     def _telling(self, marks: Marks) -> Marks:
         return frozenset(mark for mark in marks if mark[0] in self.telling)
 
-    def _add_to_index(self, segment: str) -> None:
-        marker = self.markers[segment]
-        marks = marks_in(marker)
-        for origin in (None, marker["from"]):
-            self._index["same", self._lasting(marks), origin].append(segment)
-            self._index["alike", self._telling(marks), origin].append(segment)
-
-    def _look_up(self, key: object) -> Iterator[str]:
-        if self._indexed_for != (sizes := (len(self.telling), len(self.changing))):
-            self._indexed_for = sizes
-            self._index.clear()
-            for segment in self.markers:
-                self._add_to_index(segment)
-        segments = self._index.get(key, deque())
+    def _look_up(
+        self, part_of: Callable[[Marks], Marks], marks: Marks, origin: str | None
+    ) -> Iterator[str]:
+        # These only grow, so their sizes show when an index is out of date.
+        version = part_of.__name__, len(self.markers), len(self.telling), len(self.changing)
+        if (index := self._indexes.get(version)) is None:
+            index = self._indexes[version] = {}
+            for segment, marker in self.markers.items():
+                part = part_of(marks_in(marker))
+                index.setdefault((part, None), []).append(segment)
+                index.setdefault((part, marker["from"]), []).append(segment)
+        segments = index.get((part_of(marks), origin), [])
         while segments and segments[0] not in self._unclaimed:
-            segments.popleft()
-        return (each for each in segments if each in self._unclaimed)
+            del segments[0]
+        yield from (each for each in segments if each in self._unclaimed)
 
     def claim(self, segment: str, marks: Marks) -> None:
         self._unclaimed.remove(segment)
@@ -126,11 +122,16 @@ class Claim:
     def accept_another_context(self, *, trusts_origins: bool) -> None:
         """Conclude, after a wait, that the recorded context has changed with the process."""
         segment = self._with_old_context(self.line.origin) or self._with_old_context()
-        if segment is None or any(self.equals.matching(self.marks)):
+        if segment is None or self.has_a_match:
             return
-        # Ann may be waiting for the very lock that Bob holds.
-        if not (trusts_origins and self.watch.may_yet_call(self._from(segment))):
+        # Ann may be waiting for the very lock that Bob holds, unless a field shows this to be Ann.
+        may_be_anothers = trusts_origins and self.watch.may_yet_call(self._from(segment))
+        if self.equals.telling or not may_be_anothers:
             self.equals.changing |= differing(marks_in(self.equals.markers[segment]), self.marks)
+
+    @property
+    def has_a_match(self) -> bool:
+        return any(self.equals.matching(self.marks))
 
     @property
     def has_another_context(self) -> bool:
@@ -152,6 +153,8 @@ class Claim:
 
     def _choose(self, is_due: bool) -> str | None:
         equals = self.equals
+        if not equals.markers:
+            return ""
         if own := next(equals.matching(self.marks, self.line.origin), None):
             return own
         if (first := next(equals.matching(self.marks), None)) is None:

@@ -164,6 +164,10 @@ class TaskOrder:
 
     async def wait_for_owner(self, call: Call, claim: Claim) -> None:
         """Wait until it is clear whether a recorded child is this call's."""
+        # With every job in another task, a standstill for each would take quadratic time.
+        if not (self._is_patient or self._swaps.has_equal_calls) and claim.has_a_match:
+            claim.settle(is_due=True)
+            return
         self._claims[call] = claim
         try:
             await self._waiters.wait(call)
