@@ -99,6 +99,32 @@ async def test_nor_does_an_added_flow_run_there(steps, run, place):
     assert "page" not in steps.runs
 
 
+@pytest.mark.parametrize("is_in_a_task", [False, True])
+@pytest.mark.parametrize("is_a_flow", [False, True])
+async def test_nor_in_a_finished_function(steps, run, store, is_a_flow, is_in_a_task):
+    added = []
+
+    async def own(message):
+        await steps("old").call(message)
+        for each in added:
+            if not is_in_a_task:
+                await each.call(message)
+                continue
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(each.call, message)
+        return message
+
+    flow = SequentialFlow([own, ask])
+    await pause(flow, "x", run)
+    keys = {row.key for row in await store.read("run")}
+    added.append(SequentialFlow([steps("page")]) if is_a_flow else steps("page"))
+    for _ in range(2):
+        with pytest.raises(ReplayError, match="finished without it"):
+            await flow.call("x", **run)
+    assert "page" not in steps.runs
+    assert {row.key for row in await store.read("run") if row.key.startswith("r/")} <= keys
+
+
 async def test_a_child_that_its_caller_gave_up_on_is_not_taken_for_a_new_one(run):
     async def slow(_):
         await anyio.sleep_forever()

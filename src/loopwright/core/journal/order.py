@@ -13,6 +13,7 @@ from .keys import ChildKeys
 
 if TYPE_CHECKING:
     from .journal import Journal
+    from .record import CallRecord
 
 
 class ChildOrder:
@@ -32,9 +33,11 @@ class ChildOrder:
         self._in_one_task = True
         self._expected: dict[str, Entry] = {}  # recorded children that may still come, by segment
 
-    async def check(self, child: Call, segment: str, *, same_task: bool) -> bool:
+    async def check(self, record: CallRecord, *, same_task: bool) -> bool:
         """Compare a child with the one that came at this point before, and say if one did."""
         journal = self._journal
+        child = record.call
+        segment = record.segment
         self._in_one_task &= same_task
         in_order = self._in_one_task
         key = self._marker_key(child.result)
@@ -50,8 +53,11 @@ class ChildOrder:
             if recorded["name"] == child.agent.name:
                 why = "it was given another message"
             journal.raise_if_binding(child, recorded, why)
-        journal.note(key, {"child": segment, "in_order": in_order})
-        return bool(marker) and not in_order
+        was_begun = bool(marker) and not in_order
+        # One that is too late will be refused, but with a marker the next resume would run it.
+        if journal.is_new or was_begun or not record.is_out_of_place:
+            journal.note(key, {"child": segment, "in_order": in_order})
+        return was_begun
 
     def finish(self) -> None:
         """Check that every recorded child has come."""

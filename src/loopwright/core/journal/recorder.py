@@ -106,7 +106,7 @@ async def _awaited_child(call: Call, parent: CallRecord) -> CallRecorder:
         recorder.insides = hash_of_insides(call.message)
     recorder.attach()
     same_task = recorder.task is parent.task
-    recorder.was_begun = await parent.order.check(call, recorder.segment, same_task=same_task)
+    recorder.was_begun = await parent.order.check(recorder, same_task=same_task)
     return recorder
 
 

@@ -103,12 +103,7 @@ class TaskKeys:
 
         marker = claim.marker() | ({"in": order.label} if order.label else {})
         if await order.admit(call, line, segment):
-            if order.has_caught_up:  # or else the run may yet be refused for those moves
-                self._mark_moves()
-            self._mark(segment, marker)
-            key = await order.log.add(call, line, segment)
-            if key and (cause := line.cause_to_clean_up):
-                self._clean_ups[call.span.place[1]] = key, cause
+            await self._record_new(call, line, segment, marker)
         elif claim.has_changed_hands:
             self._moved[segment] = marker
         line.note_call(segment)
@@ -163,13 +158,21 @@ class TaskKeys:
                 self.unclaimed.add(segment)
                 self._equals_of(call, name, marker.get("in", "")).add_recorded(segment, marker)
 
-    def _mark(self, segment: str, marker: Entry) -> None:
-        self._journal.note(f"{self._record.key}/{segment}{_MARK}", marker)
-
-    def _mark_moves(self) -> None:
-        """New work rests on who has which child now, so the next resume must deal them alike."""
-        while self._moved:
-            self._mark(*self._moved.popitem())
+    async def _record_new(self, call: Call, line: Line, segment: str, marker: Entry) -> None:
+        if self._record.has_ended:  # it is likely to be refused, which must leave no trace
+            return
+        order = self.order_of(line)
+        markers = {segment: marker}
+        # New work rests on who has which child now, so the next resume must deal them alike.
+        # Until all have been asked for, the run may yet be refused for those moves.
+        if order.has_caught_up:
+            markers = self._moved | markers
+            self._moved.clear()
+        for child, each in markers.items():
+            self._journal.note(f"{self._record.key}/{child}{_MARK}", each)
+        key = await order.log.add(call, line, segment)
+        if key and (cause := line.cause_to_clean_up):
+            self._clean_ups[call.span.place[1]] = key, cause
 
     def _settle(self, claim: Claim) -> None:
         if claim.settle() and not claim.segment:
