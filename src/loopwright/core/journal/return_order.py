@@ -13,12 +13,11 @@ from typing import NamedTuple
 
 from ..kernel.call import Call
 from .format.entries import Entry
-from .lines import name_in
 from .waiters import Waiters
 
 
 class _Event(NamedTuple):
-    tick: float
+    tick: int
     segment: str
     is_return: bool  # or else the child's coming
 
@@ -42,19 +41,12 @@ class ReturnOrder:
         return bool(self._events) and self._events[0].is_return
 
     def expect(self, log: list[Entry]) -> None:
-        followed = {entry["from"].partition("/")[0] for entry in log}
-        last_sequel = {name_in(entry["from"]): entry["came"] for entry in log}  # by the name before
         for entry in log:
             segment = entry["child"]
             self._to_return.add(segment)
             heappush(self._events, _Event(entry["came"], segment, is_return=False))
-            if (tick := entry.get("returned")) is None:  # so it returns after all the others
-                continue
-            if segment not in followed:
-                # Its task's next call is new and will wait, so it must not take a lock ahead of
-                # the tasks that went on from an equal call.
-                tick = max(tick, last_sequel.get(name_in(segment), 0) + 0.5)
-            heappush(self._events, _Event(tick, segment, is_return=True))
+            if "returned" in entry:  # any other returns after all of these
+                heappush(self._events, _Event(entry["returned"], segment, is_return=True))
 
     async def wait_for_turn(self, call: Call, segment: str) -> None:
         if segment in self._to_return and self._events and self._events[0].segment != segment:
@@ -80,16 +72,6 @@ class ReturnOrder:
         for call in self.waiting.values():
             self._waiters.wake(call)
         self.waiting.clear()
-
-    def skip(self) -> None:
-        """Go on from the first return that is ready."""
-        while self._events:
-            _, segment, is_return = self._events[0]
-            if is_return and segment in self.waiting:
-                break
-            if heappop(self._events).is_return:
-                self.forget(segment)
-        self.advance()
 
     def give_up(self) -> None:
         self._events.clear()

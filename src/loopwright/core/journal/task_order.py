@@ -275,9 +275,7 @@ class TaskOrder:
     def _end_wait_for_turn(self, late: float) -> None:
         # A child may take long to replay, and among equal calls the order is worth that wait.
         is_worth_it = self._returns.awaits_a_return and self._swaps.has_equal_calls
-        if self.watch.is_still:
-            self._returns.skip()
-        elif late >= (PATIENCE if is_worth_it else _SHORT_PATIENCE):
+        if self.watch.is_still or late >= (PATIENCE if is_worth_it else _SHORT_PATIENCE):
             self._returns.give_up()
 
     def _end_wait_for_owner(self, late: float) -> None:
