@@ -203,3 +203,27 @@ async def test_a_sample_that_has_changed_hands_stays_in_the_new_ones(run):
         with pytest.raises(ConnectionError):
             await flow(takers).call(None, **run)
     assert samples == [{"a": 1}, {"b": 1, "c": 2}, {"b": 1, "c": 2}]
+
+
+async def test_a_new_job_that_holds_the_lock_takes_nothing_of_a_recorded_one(steps, run):
+    numbers, sent = count(1), []
+    new_code = as_agent(lambda _: next(numbers), name="new_code", blocking=False)
+    send = as_agent(sent.append, name="send", blocking=False)
+
+    def flow(users):
+        lock, is_locked = anyio.Lock(), anyio.Event()
+
+        async def serve(user):
+            if user != users[-1]:
+                await is_locked.wait()
+            async with lock:
+                is_locked.set()
+                await steps("look_up").call(user)
+                await send.call([user, (await new_code.call("voucher")).output])
+            await ask(f"Is {user} content?")
+
+        return as_agent(lambda _: each(serve, users), name="all", blocking=False)
+
+    await pause(flow(["ann"]), run)
+    await flow(["ann", "bob"]).call(None, human=str, **run)
+    assert sent == [["ann", 1], ["bob", 2]]

@@ -130,8 +130,14 @@ class Claim:
             self.equals.changing |= differing(marks_in(self.equals.markers[segment]), self.marks)
 
     @property
+    def origin_of_match(self) -> str | None:
+        """That of the first unclaimed child which was for the same recipient."""
+        segment = next(self.equals.matching(self.marks), None)
+        return segment and self._from(segment)
+
+    @property
     def has_a_match(self) -> bool:
-        return any(self.equals.matching(self.marks))
+        return self.origin_of_match is not None
 
     @property
     def has_another_context(self) -> bool:

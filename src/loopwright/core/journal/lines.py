@@ -47,6 +47,7 @@ class Line:
     wanted = ""  # the hash of the call that waits for its segment
     group = ""  # the same with whom it is for, and kept: calls of one group can change places
     is_held = False  # that call is new, and waits for the recorded ones
+    is_fresh = False  # a task with a new job, which has had no recorded result
     has_returned = False  # for a thread's
     _cause: Cause | None = None
     _task: ref[Any] | None = None

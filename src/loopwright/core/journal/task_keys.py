@@ -93,7 +93,9 @@ class TaskKeys:
             await order.load(call)
         self._recipients.refuse_if_mistakable(call, name, line)
 
-        if self._journal.current_task() is self._record.task or line.has_called:
+        if line.is_fresh and order.is_sequel(claim):
+            claim.segment = ""  # that child is part of another job, so this call is a new one
+        elif self._journal.current_task() is self._record.task or line.has_called:
             self._settle(claim)
         else:
             await self._settle_in_order_of_start(call, claim)
@@ -102,7 +104,10 @@ class TaskKeys:
         segment = claim.segment or self._keys.numbered(name)
 
         marker = claim.marker() | ({"in": order.label} if order.label else {})
-        if await order.admit(call, line, segment):
+        is_fresh = line.is_fresh if line.has_called else order.starts_afresh(claim)
+        is_new = await order.admit(call, line, segment)
+        line.is_fresh = is_fresh and is_new
+        if is_new:
             await self._record_new(call, line, segment, marker)
         elif claim.has_changed_hands:
             self._moved[segment] = marker

@@ -92,6 +92,12 @@ class _Unmet:
         if (entry := self.entries.pop(segment, None)) is not None:
             self._by_origin.get(entry["from"], {}).pop(segment, None)
 
+    def has_had(self, origin: str) -> bool:
+        return origin in self._by_origin
+
+    def was_logged(self, segment: str) -> bool:
+        return segment in self._first_agents
+
     def is_replaced_by(self, call: Call, origin: str) -> bool:
         """Say whether a new child has the place and the agent of one of them."""
         name = call.agent.name
@@ -162,6 +168,18 @@ class TaskOrder:
         self._swaps.note_logged(entry)
         return True
 
+    def starts_afresh(self, claim: Claim) -> bool:
+        """Say whether a task's first call shows that no earlier run has begun its job."""
+        line = claim.line
+        if line.is_root or self._unmet.has_workers:
+            return False
+        return not (claim.equals.markers or self._unmet.has_had(line.origin))
+
+    def is_sequel(self, claim: Claim) -> bool:
+        """Say whether the recorded child that a call matches has followed another in its task."""
+        origin = claim.origin_of_match
+        return origin is not None and self._unmet.was_logged(origin)
+
     async def wait_for_owner(self, call: Call, claim: Claim) -> None:
         """Wait until it is clear whether a recorded child is this call's."""
         # With every job in another task, a standstill for each would take quadratic time.
@@ -186,7 +204,8 @@ class TaskOrder:
         is_in_place_of_one = self._unmet.is_replaced_by(call, line.origin)
         if not is_in_place_of_one:  # a deploy may have added it
             self._unmet.postpone(line.origin)
-        is_doubtful = self._swaps.is_possible or (is_in_place_of_one and not self._is_same_code)
+        may_use_a_swap = self._swaps.is_possible and not line.is_fresh
+        is_doubtful = may_use_a_swap or (is_in_place_of_one and not self._is_same_code)
         if self._unmet.entries and (is_doubtful or not self._is_open):
             line.is_held = True
             self._held[call] = None
