@@ -7,7 +7,7 @@ from itertools import count
 import anyio
 import pytest
 
-from loopwright import Paused, ReplayError, as_agent, ask, current_call
+from loopwright import Paused, ReplayError, Retry, as_agent, ask, current_call
 from loopwright.core.journal import task_order
 
 pytestmark = pytest.mark.anyio
@@ -166,6 +166,22 @@ async def test_jobs_may_come_in_another_order_but_not_with_other_messages(
     ITEMS.set("dcba")
     await jobs_flow(work, kind).call(None, human=str, **run)
     assert steps.runs["work"] == 4
+
+
+@pytest.mark.parametrize("kind", ["pool", "lock"])
+@pytest.mark.parametrize("wrap", [as_agent, Retry])
+async def test_an_at_most_once_job_is_refused_before_it_runs_with_another_message(
+    kind, wrap, run, monkeypatch
+):
+    paid = []
+    flow = jobs_flow(wrap(as_agent(paid.append, name="pay", at_most_once=True)), kind)
+    ITEMS.set(["a at 9:00", "b"])
+    await pause(flow, run)
+    ITEMS.set(["a at 9:05", "b"])
+    monkeypatch.setattr(task_order, "PATIENCE", 0.02)
+    with pytest.raises(ReplayError, match="no longer calls"):
+        await flow.call(None, **run)
+    assert paid == ["Hello a at 9:00", "Hello b"]
 
 
 async def test_a_deploy_may_add_a_child_between_two(steps, run):

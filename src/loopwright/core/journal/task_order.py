@@ -134,7 +134,7 @@ class TaskOrder:
         self._swaps = _Swaps()
         self._returns = ReturnOrder(self._unmet.entries, self._waiters)
         self._claims: dict[Call, Claim] = {}  # who waits to see whether a recorded child is theirs
-        self._held: dict[Call, None] = {}  # the new children that wait
+        self._held: dict[Call, bool] = {}  # the new children that wait; true if it may pay twice
         self._is_open = False  # new children have had to go ahead
         self._is_patient = True  # until a wait for an owner has been in vain
         self._is_same_code: bool | None = None
@@ -205,10 +205,12 @@ class TaskOrder:
         if not is_in_place_of_one:  # a deploy may have added it
             self._unmet.postpone(line.origin)
         may_use_a_swap = self._swaps.is_possible and not line.is_fresh
-        is_doubtful = may_use_a_swap or (is_in_place_of_one and not self._is_same_code)
+        may_repeat = is_in_place_of_one and call.holds_at_most_once
+        is_changed = is_in_place_of_one and not self._is_same_code
+        is_doubtful = may_use_a_swap or may_repeat or is_changed
         if self._unmet.entries and (is_doubtful or not self._is_open):
             line.is_held = True
-            self._held[call] = None
+            self._held[call] = may_repeat
             try:
                 await self._waiters.wait(call)
             finally:
@@ -342,6 +344,8 @@ class TaskOrder:
             return list(self._unmet.entries)
         if self._record.skips_code or not (given_up := self._unmet.given_up(self.watch)):
             return []
+        if any(self._held.values()):  # a message with the time in it must not be paid twice
+            return given_up
         # Jobs that come in another order look just like changed messages, but for the code.
         if self._is_same_code is None and self._has_queued_jobs:
             self._is_same_code = self.log.is_by_the_same_code()
