@@ -99,6 +99,25 @@ async def test_calls_inside_a_function_or_a_subclass_become_children():
     assert [step.output for step in result.steps[0].steps] == [2, 4]
 
 
+async def test_a_task_that_a_failed_step_left_behind_calls_nothing():
+    go, paid = anyio.Event(), []
+
+    async def job():
+        await go.wait()
+        with pytest.raises(LoopwrightError, match="that 'parent' left behind"):
+            await as_agent(paid.append).call("outside the budget")
+
+    async def parent(_):
+        tasks.start_soon(job)
+        await as_agent(lambda key: {}[key]).call("the first job")
+
+    async with anyio.create_task_group() as tasks:
+        with pytest.raises(KeyError):
+            await as_agent(parent).call(0)
+        go.set()
+    assert paid == []
+
+
 async def test_a_call_that_outlives_its_parent_starts_a_new_root():
     go, paths = anyio.Event(), []
 

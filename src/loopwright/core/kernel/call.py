@@ -158,6 +158,9 @@ class Call:
         """Make a child of the call in progress, or a new root if there is none any more."""
         parent = CURRENT.get()
         if parent is None or parent.done:
+            # Only code that awaits agents has such jobs. Any other task, as a listener's, is free.
+            if parent is not None and parent.unplanned and parent.span.interrupted:
+                raise _left_behind(agent, parent)
             return new_call(agent, message, None, NOWHERE, _ROOT_SCOPE)
         parent.unplanned += 1
         child = new_call(agent, message, parent, ("", parent.unplanned, UNPLANNED), parent.scope)
@@ -375,6 +378,16 @@ class Call:
         if error is not None:
             self.span.interrupt()
             mark_failure(error, self)
+
+
+def _left_behind(agent: Callee, parent: Call) -> LoopwrightError:
+    """When one job of `asyncio.gather` fails, the others go on although their call has ended."""
+    return LoopwrightError(
+        f"{agent.name!r} is called by a task that {parent.path!r} left behind when it failed or "
+        "was cancelled, so it would run outside that call's budget, permissions and store. Wait "
+        "for the task before the step ends, as a task group does. If it is to run by itself, "
+        "start it with asyncio.create_task(..., context=contextvars.Context())."
+    )
 
 
 def new_call(agent: Callee, message: Any, parent: Call | None, place: Place, scope: Scope) -> Call:
