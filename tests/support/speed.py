@@ -43,8 +43,8 @@ def pytest_configure(config):
 
 @pytest.hookimpl(wrapper=True, optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """Two more than the cores, since many tests mostly wait. Each worker collects them all."""
-    return min((yield) + 2, 8)
+    """One more than the cores, since some tests mostly wait. Each worker collects them all."""
+    return min((yield) + 1, 8)
 
 
 @pytest.hookimpl(tryfirst=True)
