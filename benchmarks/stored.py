@@ -22,6 +22,7 @@ from .peers import PEERS, RELEASE
 from .release import unpack_source
 
 SAMPLES = 5
+PAIRS = 21  # a shared machine's speed drifts by a quarter, so each ratio is of two runs in a row
 LISTS = {
     "runs": ("runs", {"newest_first": True}),
     "one flow's runs": ("runs", {"newest_first": True, "flow": "approve"}),
@@ -126,8 +127,8 @@ def measure(scratch: str) -> list[Bar]:
     sources = ROOT / "src", unpack_source(PEERS[RELEASE].commit, scratch)
     for title in STEPS:
         command = "-m", "benchmarks.stored", title, scratch
-        pairs = [[ask_once(*command, source=each) for each in sources] for _ in range(SAMPLES)]
-        ours, released = map(min, zip(*pairs, strict=True))
+        pairs = [[ask_once(*command, source=each) for each in sources] for _ in range(PAIRS)]
+        ours, released = sorted(pairs, key=lambda pair: pair[0] / pair[1])[PAIRS // 2]
         bars.append(ratio(f"{title}, against 0.2.0", ours * 1e6, released * 1e6, "µs", 1.15))
     small, large = (asyncio.run(list_costs(Path(scratch, f"{n}.db"), n)) for n in (1000, 100_000))
     return bars + [ratio(each, large[each] * 1e6, small[each] * 1e6, "µs", 1.5) for each in LISTS]
