@@ -3,7 +3,17 @@ import random
 import anyio
 import pytest
 
-from loopwright import Budget, CycleFlow, LoopwrightWarning, Result, Usage, Verdict, current_cycle
+from loopwright import (
+    Budget,
+    CycleFlow,
+    LoopwrightWarning,
+    Result,
+    SequentialFlow,
+    Usage,
+    Verdict,
+    as_agent,
+    current_cycle,
+)
 from loopwright.datasets import Cache, tune
 from loopwright.models import UnavailableError
 from loopwright.stores import SQLiteStore
@@ -244,18 +254,31 @@ async def test_the_budget_keeps_enough_back_for_the_whole_test(budget):
     assert "The budget cut the search short" in str(tuning)
 
 
-async def test_a_budget_that_ends_in_the_test_shortens_it():
+@pytest.mark.parametrize("steps", [1, 10])
+async def test_a_budget_that_ends_in_the_test_shortens_it(steps):
     hidden = await held_out()
 
-    async def baseline(text):
-        return Result(0, usage=Usage(requests=1, cost=0.1 if task_in(text) in hidden else 0.01))
+    async def part(text):
+        await anyio.lowlevel.checkpoint()
+        cost = 0.1 if task_in(text) in hidden else 0.01
+        return Result(text, usage=Usage(requests=1, cost=cost / steps))
 
-    # Of many instant runs at once, trio may start the first row's last, when the money has gone.
-    options = {"budget": Budget(usd=2), "concurrency": 2}
+    baseline = SequentialFlow([*[as_agent(part)] * steps, step(lambda n: 0, cost=0)])
     with pytest.warns(LoopwrightWarning, match="budget ran out in the final test"):
-        tuning = await race(baseline, rivals={"r": step(lambda n: 1)}, **options)
-    assert 5 < tuning.comparison.wins < 30
-    assert tuning.comparison.ties == 0  # a run that was cut short is no failure
+        tuning = await race(baseline, rivals={"r": step(lambda n: 1)}, budget=Budget(usd=2.03))
+    # The search takes $0.60, and each row $0.11. A run that was cut short is no failure.
+    assert (tuning.comparison.wins, tuning.comparison.ties) == (13, 0)
+
+
+@one_loop
+async def test_a_dear_rival_does_not_spend_what_is_kept_for_the_test():
+    async def dear(text):
+        await anyio.sleep(0.01)  # no budget can stop the runs that have begun
+        return Result(1, usage=Usage(requests=1, cost=0.25))
+
+    tuning = await race(step(lambda n: 0), rivals={"dear": dear}, budget=Budget(usd=2))
+    assert (tuning.name, tuning.comparison.ties) == ("baseline", 30)
+    assert tuning.spent.cost <= 2
 
 
 @pytest.mark.parametrize("keeper", ["store", "cache"])

@@ -54,6 +54,15 @@ class Allowance:
         ceiling = Amounts(*map(min, self._ceiling, self._limits.minus(self.reserve)))
         return ceiling.minus(self.spent)
 
+    @property
+    def limits_amounts(self) -> bool:
+        """Whether there is a limit on dollars, tokens or requests."""
+        return self._limits != _UNLIMITED
+
+    def left_after(self, paid: Usage) -> Amounts:
+        """Return what the budget itself has left, which is all the final test's."""
+        return self._limits.minus(Amounts.of(paid))
+
     def can_keep(self, reserve: Amounts) -> bool:
         return not _passed(self._limits, self.spent.plus(reserve))
 

@@ -67,16 +67,24 @@ class CandidateRace:
         The cap is only a backstop, since a run that it cuts short is paid for and of no use.
         """
         while missing := self.board.lacks(team, rows):
-            if self.allowance.budget is not None:
-                row_cost = self.scorer_cost.times(len(team))
-                for variant in team:
-                    seen = self.board.amounts(variant) or self.board.amounts(self._baseline)
-                    row_cost = row_cost.plus(Amounts(*map(max, zip(*seen, strict=True))))
-                fitting = _times_within(row_cost, self.allowance.room) / self.board.repeats
+            if self.allowance.limits_amounts:
+                fitting = self.rows_within(self.allowance.room, team)
                 if fitting < 1:
                     raise OutOfRoom
+                # No cap foresees what a step will report of its own. So one row shows what a
+                # newcomer costs, before many at once can spend what is kept for the test.
+                if not all(map(self.board.amounts, team)):
+                    fitting = 1
                 missing = missing[: int(min(fitting, len(missing)))]
             await self.allowance.spend(partial(self.board.run, team, missing))
+
+    def rows_within(self, room: Amounts, team: Sequence[Variant]) -> float:
+        """Return how many rows fit in the room, if each is as dear as the dearest so far."""
+        row_cost = self.scorer_cost.times(len(team))
+        for variant in team:
+            seen = self.board.amounts(variant) or self.board.amounts(self._baseline)
+            row_cost = row_cost.plus(Amounts(*map(max, zip(*seen, strict=True))))
+        return _times_within(row_cost, room) / self.board.repeats
 
     async def _run_stages(self, field: list[Variant]) -> list[Variant]:
         """Return those that are left at the end, or as soon as one has crashed."""

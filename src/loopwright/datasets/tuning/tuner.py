@@ -148,7 +148,7 @@ class Tuner:
         await self._refuse_what_cannot_work(search, held_out)
         await self._try_the_baseline(race, test_runs, len(held_out))
         winner = await self._search(race, search[raced:])
-        test = await self._final_test(winner, held_out)
+        test = await self._final_test(race, winner, held_out)
         if copies := cases.count - len(search) - len(held_out):
             self._cautions.append(
                 f"{format_count(copies, 'row')} repeated another's message. Equal rows were kept "
@@ -235,16 +235,34 @@ class Tuner:
             field = await race.run([*field, *rewritten])
         return race.leader(field)
 
-    async def _final_test(self, winner: Variant, held_out: list[Group]) -> FinalTest:
+    async def _run_in_order(
+        self, race: CandidateRace, pair: list[Variant], held_out: list[Group]
+    ) -> list[Group]:
+        """Return the first rows, as many as the budget lets both variants finish.
+
+        Rows that are under way when it runs out are paid for and of no use. So they start in
+        portions that should fit, and, in case that guess is wrong, that at most double the test.
+        """
+        board = self._board
+        with suppress(BudgetExceeded):
+            while missing := board.lacks(pair, held_out):
+                if self._allowance.limits_amounts:
+                    left = self._allowance.left_after(self._evaluator.spent)
+                    size = min(race.rows_within(left, pair), len(held_out) - len(missing))
+                    missing = missing[: max(int(size), 1)]
+                await board.run(pair, missing)
+        # Later rows that did fit in the budget would be the cheap ones, and so not a fair sample.
+        cut = board.lacks(pair, held_out)
+        return held_out[: held_out.index(cut[0])] if cut else held_out
+
+    async def _final_test(
+        self, race: CandidateRace, winner: Variant, held_out: list[Group]
+    ) -> FinalTest:
         self._announce(f"Testing {one_line(winner.name)} on {len(held_out):,} fresh rows")
         board = self._board
         baseline = self._baseline
         pair = list(dict.fromkeys([winner, baseline]))
-        with suppress(BudgetExceeded):
-            await board.run(pair, held_out)
-        # Later rows that did fit in the budget would be the cheap ones, and so not a fair sample.
-        cut = board.lacks(pair, held_out)
-        rows = held_out[: held_out.index(cut[0])] if cut else held_out
+        rows = await self._run_in_order(race, pair, held_out)
         if len(rows) < 2:
             raise BudgetExceeded(
                 f"The search chose {winner.name!r}, but the budget ran out before its final test. "
@@ -252,7 +270,7 @@ class Tuner:
                 "",
                 0,
             )
-        if cut:
+        if len(rows) < len(held_out):
             self.problems.append(
                 f"The budget ran out in the final test, which therefore has {len(rows):,} of the "
                 f"{len(held_out):,} held-out rows."
