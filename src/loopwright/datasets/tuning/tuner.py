@@ -248,7 +248,8 @@ class Tuner:
             while missing := board.lacks(pair, held_out):
                 if self._allowance.limits_amounts:
                     left = self._allowance.left_after(self._evaluator.spent)
-                    size = min(race.rows_within(left, pair), len(held_out) - len(missing))
+                    # One is spare, since a request needs more room than it turns out to cost.
+                    size = min(race.rows_within(left, pair) - 1, len(held_out) - len(missing))
                     missing = missing[: max(int(size), 1)]
                 await board.run(pair, missing)
         # Later rows that did fit in the budget would be the cheap ones, and so not a fair sample.
