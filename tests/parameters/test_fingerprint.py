@@ -2,13 +2,24 @@
 
 import array
 import configparser
+import io
+import logging
 import os
+import queue
+import random
+import re
 import shutil
 import subprocess
 import sys
+import threading
+from decimal import Decimal
 from importlib import import_module
 from types import ModuleType
+from xml.dom import minidom
+from xml.etree import ElementTree
 
+import httpx2
+import jinja2
 import pydantic
 import pytest
 
@@ -269,9 +280,28 @@ def long_column(last):
     return ["the same"] * 200 + [last] + ["the same"] * 200  # whose middle a repr leaves out
 
 
+def templates(text):
+    pages = {"page": "{% include 'part' %}", "part": text}
+    return jinja2.Environment(loader=jinja2.DictLoader(pages))
+
+
+def in_a_client(text):
+    client = httpx2.BaseTransport()  # any live object of another library
+    client._instructions = [f"Say {text}"]
+    return client
+
+
 @pytest.mark.parametrize(
     "holding",
     [
+        templates,
+        in_a_client,
+        io.StringIO,
+        lambda text: ElementTree.ElementTree(ElementTree.fromstring(f"<a><b>{text}</b></a>")),
+        lambda text: minidom.parseString(f"<a>{'<b/>' * 150}{text}</a>"),  # each leads to the next
+        lambda text: re.compile("".join(long_column(text))),
+        lambda text: Decimal(ord(text[0])),
+        lambda text: httpx2.Headers({"style": text}),
         settings_file,
         lambda text: bytearray(text.encode()),
         lambda text: array.array("b", text.encode()),
@@ -290,6 +320,47 @@ def test_another_librarys_values_count_by_their_content(holding):
         return as_agent(lambda task: f"{examples} {task}").fingerprint()
 
     assert version("one") == version("one") != version("two")
+
+
+def using_libraries(key):
+    pages = templates("a")
+    page = jinja2.Template("a")
+    log = io.StringIO()
+    dice = random.Random()
+    results = queue.Queue()
+    done = threading.Event()
+    logger = logging.getLogger(key)
+    keys = httpx2.Headers({"x-api-key": key}), httpx2.BasicAuth("me", key), pydantic.SecretStr(key)
+
+    def step(task):
+        print(pages.get_template("page").render(), page.module, file=log)
+        results.put(f"{task} {dice.random()}")
+        logger.debug("done")
+        done.set()
+        return len(keys)
+
+    return step
+
+
+def test_neither_the_use_of_another_librarys_objects_nor_their_keys_count():
+    used = using_libraries("key-one")
+    used("a task")
+    assert as_agent(used).fingerprint() == as_agent(using_libraries("key-two")).fingerprint()
+
+
+def test_a_class_that_can_set_items_is_state_only_if_the_flow_sets_them():
+    class Prompts:
+        def __init__(self, text):
+            self.texts = {"short": text}
+
+        def __setitem__(self, name, text):
+            self.texts[name] = text
+
+    def version(text):
+        prompts = Prompts(text)
+        return as_agent(lambda _: prompts.texts["short"]).fingerprint()
+
+    assert version("one") != version("two")
 
 
 def test_one_agent_used_twice_is_not_two_alike():

@@ -42,6 +42,7 @@ class Accesses:
     reads: dict[Path, None] = field(default_factory=dict)  # a set that keeps its order
     writes: list[Path] = field(default_factory=list)
     calls: list[tuple[Path, dict[int | str, Path]]] = field(default_factory=list)
+    blanks: set[str] = field(default_factory=set)  # attributes set to a constant, `[]` or `{}`
     imports: list[str] = field(default_factory=list)
     globals: set[str] = field(default_factory=set)
 
@@ -142,8 +143,11 @@ class _Reader:
         elif name in ("STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR"):
             target = _longer(self._pop(), value) if noun == "ATTR" else self._pop_subscript()
             self.found.writes += filter(None, [target])
-            if verb == "STORE":
-                self._pop()
+            stored = self._pop() if verb == "STORE" else None
+            if noun == "ATTR" and type(stored) is Item:
+                self.found.blanks.add(value)
+        elif name in ("BUILD_LIST", "BUILD_MAP") and not value:
+            stack.append(Item(None))
         elif name in ("COPY", "SWAP"):
             stack[:0] = [None] * (value - len(stack))
             if name == "COPY":

@@ -11,11 +11,9 @@ import inspect
 import os
 import re
 import sys
-import sysconfig
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, MappingView, Set
 from contextlib import suppress
-from dataclasses import is_dataclass
 from enum import Enum
 from functools import cached_property, lru_cache, partial  # noqa: TID251
 from importlib.util import find_spec
@@ -39,20 +37,25 @@ from ...values.tables import exported, is_table
 from ..base import BaseAgent
 from ..structure import Extras, extras_of, outline
 from .bytecode import accesses_of, digest_of
-from .secrets import is_surely_secret, without_keys
+from .libraries import (
+    attributes_of,
+    buffer_of,
+    content_of,
+    has_hidden_content,
+    is_live,
+    is_record,
+    origin_of,
+    prose_in,
+)
+from .secrets import holds_a_key, is_header_with_key, is_surely_secret, without_keys
 from .state import MISSING, Scope, State
 
 _SCALARS = (int, float, bool, complex, bytes, range, slice, type(None), type(...))
-_SHOWN_BY_REPR = frozenset(
-    {"datetime", "decimal", "fractions", "uuid", "zoneinfo", "operator", "ipaddress", "typing"}
-)
-# Standard modules whose objects are only their attributes, such as a Template or a ChainMap.
-_PLAIN_RECORDS = frozenset(
-    {"types", "string", "argparse", "textwrap", "collections", "configparser"}
-)
+# Standard modules whose objects only hold a user's own data, such as a namespace or a ChainMap.
+_PLAIN_RECORDS = frozenset({"types", "argparse", "collections"})
 # Their tables are in memory. In other libraries, a method such as `to_list` may run a query.
 _TABLE_LIBRARIES = frozenset({"array", "numpy", "pandas", "polars", "pyarrow"})
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_DEEPEST = 12  # of libraries' objects within each other, before the rest is put off
 _BOOKKEEPING = re.compile(r"__\w+__|_abc_impl|_recorded_(class|base)|_call_(kind|traits)")
 
 
@@ -68,6 +71,8 @@ class Survey:
         self._packages: set[str] = set()  # installed ones that the flow's own code is in
         self._folder = ""  # of the file whose function is being read; empty among the arguments
         self._tables: dict[int, tuple[Any, str]] = {}
+        self._depth = 0  # how many objects of libraries are round the value that is being read
+        self._put_off: list[Any] = []
         known = None
         # A value may be met before the code that changes it, so go round until nothing is new.
         while known != (known := (len(self.state), len(self._packages))):
@@ -152,21 +157,23 @@ class Survey:
             return [self._hash(str.__str__(value))]
         if issubclass(kind, PurePath):
             return ["path", self._hash(str(value))]
-        if issubclass(kind, re.Pattern):
-            return ["pattern", self._hash(value.pattern), str(value.flags)]
         if issubclass(kind, defaultdict):  # merely reading a key adds it
             return self._named(value, [(key, item) for key, item in value.items() if item])
         if issubclass(kind, dict) or kind.__name__ == "mappingproxy":
             return self._named(value, list(value.items()))
+        if self._depth and kind is re.Pattern:  # joined from a set, its order would be a process's
+            return ["pattern", repr(sorted(value.pattern)), str(value.flags)]
+        if self._depth and is_header_with_key(value):
+            return ["key"]
         if issubclass(kind, list | tuple | deque):
             names = getattr(kind, "_fields", None) or range(len(value))
             return self._named(value, zip(names, list(value), strict=False))
         if issubclass(kind, Set):
             return ["set", *sorted(map(self._hash, list(value)))]
-        if kind.__module__ in _SHOWN_BY_REPR or issubclass(kind, int | float):
+        if issubclass(kind, MappingView):
+            return map(self._hash, list(value))
+        if kind.__module__ == "typing" or issubclass(kind, int | float):
             return [_shown(value)]
-        if kind is bytearray:
-            return [value.hex()]
         if kind.__module__.partition(".")[0] in _TABLE_LIBRARIES and is_table(value):
             return [self._table(value)]
         return self._object(value)
@@ -199,7 +206,7 @@ class Survey:
         if not is_ours(cls):
             # Its constructor may have read a file, or someone may have set an attribute since.
             ours = _attributes_set_by(library_base(cls))
-            own = [(name, item) for name, item in _attributes(value) if name not in ours]
+            own = [(name, item) for name, item in attributes_of(value) if name not in ours]
             yield from self._named(value, own)
         if isinstance(value, BaseAgent):
             yield from self._extras(value, extras_of(value))
@@ -217,24 +224,58 @@ class Survey:
             self._adopt(cls)
         yield self._hash(cls)
         self.state.read_object(value)
-        attributes = _attributes(value)
-        is_record = is_dataclass(cls) or hasattr(cls, "__pydantic_fields__")
-        if self._is_followed(cls) or cls.__module__ in _PLAIN_RECORDS:
+        attributes = attributes_of(value)
+        if self._is_followed(cls):
+            yield from self._named(value, attributes)
+            if has_hidden_content(cls):
+                yield from self._content(value)
+        elif cls.__module__ in _PLAIN_RECORDS:
             yield from self._named(value, attributes)
         elif is_ours(cls):  # a store or a memory is no part of the version, but a policy is
-            if callable(value) or (is_record and cls.__dataclass_params__.frozen):
+            if callable(value) or (is_record(cls) and cls.__dataclass_params__.frozen):
                 yield from self._named(value, attributes)
         elif "__wrapped__" in dict(attributes):  # such as a function under lru_cache
             yield self._hash(value.__wrapped__)
-        elif _origin(cls.__module__) == "installed":
-            if not is_record and _is_immutable_value(cls):
-                yield redact(_shown(value))
-            # Another library's object, such as a client or a template: its public settings.
-            settings = (str, int, float, FunctionType) if not is_record else object
-            public = [(name, item) for name, item in attributes if not name.startswith("_")]
-            yield from self._named(
-                value, [pair for pair in public if isinstance(pair[1], settings)]
-            )
+        elif not holds_a_key(cls):
+            yield from self._library_object(value)
+
+    def _library_object(self, value: Any) -> Iterator[str]:
+        cls = type(value)
+        is_installed = origin_of(cls.__module__) == "installed"
+        if is_installed:  # its public settings, which count even if it is live
+            settings = object if is_record(cls) else (str, int, float, FunctionType)
+            public = [pair for pair in attributes_of(value) if not pair[0].startswith("_")]
+            yield from self._named(value, [p for p in public if isinstance(p[1], settings)])
+        if is_installed and not is_record(cls) and _is_immutable_value(cls):
+            yield redact(_shown(value))
+        elif not is_live(value):
+            yield from self._content(value)
+        else:
+            yield self._hash(buffer_of(value))
+            if is_installed:
+                yield from dict.fromkeys(prose_in(value, self.state.changes))
+
+    def _content(self, value: Any) -> list[str]:
+        """Describe what pickling would save. Each node of a document may lead to the next, which
+        is too deep for recursion, so the outermost object reads what the deepest have put off."""
+        if self._depth >= _DEEPEST:
+            self._put_off.append(value)
+            return [f"put off {len(self._put_off)}"]
+        outer = self._folder
+        self._folder = outer or "."  # the library's functions in it are no steps
+        self._depth += 1
+        pieces = self._parts(value)
+        if self._depth == 1:
+            for each in self._put_off:  # which grows meanwhile
+                pieces += self._parts(each)
+            self._put_off.clear()
+        self._depth -= 1
+        self._folder = outer
+        return pieces
+
+    def _parts(self, value: Any) -> list[str]:
+        parts, attributes = content_of(value)
+        return [*map(self._hash, parts), *self._named(value, attributes)]
 
     def _class(self, cls: type) -> Iterator[str]:
         if not self._is_followed(cls):
@@ -321,7 +362,7 @@ class Survey:
             top = name.partition(".")[0]
             with suppress(ImportError, ValueError, AttributeError, OSError):
                 # The top package comes first, because finding a module imports its parents.
-                if top and top not in self._packages and _origin(top) != "user":
+                if top and top not in self._packages and origin_of(top) != "user":
                     continue
                 spec = find_spec(name, function.__globals__.get("__package__"))
                 if spec is not None and spec.origin:
@@ -342,7 +383,7 @@ class Survey:
     def _adopt(self, code: Any) -> None:
         """Count the package of a step as the user's own, even if it was installed."""
         module = str(getattr(code, "__module__", ""))
-        if not self._folder and _origin(module) == "installed":
+        if not self._folder and origin_of(module) == "installed":
             self._packages.add(module.partition(".")[0])
 
     def _is_followed(self, code: Any) -> bool:
@@ -351,7 +392,7 @@ class Survey:
             module = str(code.__globals__.get("__name__"))
         else:
             module = str(code.__name__ if isinstance(code, ModuleType) else code.__module__)
-        return _origin(module) == "user" or module.partition(".")[0] in self._packages
+        return origin_of(module) == "user" or module.partition(".")[0] in self._packages
 
 
 def _shown(value: Any) -> str:
@@ -361,43 +402,6 @@ def _shown(value: Any) -> str:
 def _is_immutable_value(cls: Any) -> bool:
     """Say whether a class compares and hashes by content, as a URL or a timestamp does."""
     return cls.__hash__ not in (None, object.__hash__) and cls.__repr__ is not object.__repr__
-
-
-def _origin(module: str) -> str:
-    """Say where a module is from: "ours", "standard", "installed" or "user"."""
-    top = module.partition(".")[0]
-    if top == "loopwright":
-        return "ours"
-    if top == "__main__":
-        return "user"
-    if (loaded := sys.modules.get(top)) is not None:
-        place = vars(loaded).get("__file__") or next(iter(vars(loaded).get("__path__", ())), "")
-    else:
-        spec = find_spec(top) if top.isidentifier() else None
-        place = (spec.origin or "") if spec and spec.has_location else ""
-    if "site-packages" in place or "dist-packages" in place:
-        return "installed"
-    is_standard = place.startswith(_STANDARD_LIBRARY) if place else top in sys.stdlib_module_names
-    return "standard" if is_standard else "user"
-
-
-def _attributes(value: Any) -> list[tuple[str, Any]]:
-    """Return an object's own attributes by name, without those that are cached."""
-    cls = type(value)
-    found = {}
-    with suppress(AttributeError):
-        found = dict(object.__getattribute__(value, "__dict__"))
-    for base in cls.__mro__:
-        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
-            if inspect.ismemberdescriptor(member):
-                with suppress(AttributeError):
-                    found[name] = member.__get__(value)
-    return [
-        (name, item)
-        for name, item in sorted(found.items(), key=_first)
-        if not isinstance(inspect.getattr_static(cls, name, None), cached_property)
-        and (name == "__wrapped__" or not name.startswith("__"))
-    ]
 
 
 @lru_cache

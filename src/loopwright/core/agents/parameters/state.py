@@ -12,24 +12,26 @@ import heapq
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from inspect import getattr_static
+from io import IOBase
 from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 from ...values.built import Built
 from .bytecode import Item, Path, accesses_of
+from .libraries import origin_of
 
-_CONTAINERS = (list, dict, set, deque, bytearray)
+_CONTAINERS = (list, dict, set, deque, bytearray, IOBase)
 _CHANGING_METHODS = frozenset(
     {"append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"}
     | {"pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "rotate"}
-    | {"subtract", "move_to_end", "__setitem__"}
+    | {"subtract", "move_to_end", "__setitem__", "write", "writelines"}
 )
 _CHANGING_FUNCTIONS = (heapq.heappush, heapq.heappop)
 _ENTRY_POINTS = (
     *("handle", "orchestrate", "call", "complete", "prepare", "think", "use_tools", "__call__"),
-    *("__enter__", "__exit__", "__aenter__", "__aexit__", "__getitem__", "__setitem__", "__next__"),
+    *("__enter__", "__exit__", "__aenter__", "__aexit__", "__getitem__", "__next__"),
 )
 MISSING: Any = object()
 
@@ -67,6 +69,7 @@ class State:
         given = given or {}
         if isinstance(function, MethodType):
             self.read(function.__func__, _after([function.__self__], given))
+            self._read_library_method(function)
         elif isinstance(function, partial):
             self.read(function.func, _after(function.args, given) | function.keywords)
         elif isinstance(function, BuiltinMethodType):
@@ -94,6 +97,8 @@ class State:
             self._note_growth(scope, path)
             for owner in scope.values_at(path[:-1]):
                 self._note(owner, path[-1].key if isinstance(path[-1], Item) else path[-1])
+                if isinstance(path[-1], Item):
+                    self.read(_attribute(owner, "__setitem__"))
         for path in accesses.reads:
             if len(path) > 1 and path[-1] in _CHANGING_METHODS:
                 self._note_growth(scope, path)
@@ -107,8 +112,39 @@ class State:
                     self.read(value)
         for path, arguments in accesses.calls:
             known = {at: value for at, p in arguments.items() for value in scope.values_at(p)}
+            if path == ("print",) and "file" in known:
+                self._note(known["file"])
             for callee in scope.values_at(path) if known else ():
                 self.read(callee, known)
+
+    def _read_library_method(self, method: MethodType) -> None:
+        """Note what a library's method fills in on its own object: a lazy value, a log or a count.
+
+        Such an attribute starts blank. A write to any other may be on a path that the flow never
+        takes, like that of `inplace=True`, and must not hide the object's content.
+        """
+        function: Any = method.__func__
+        owner: Any = method.__self__
+        key = (id(function), id(owner))
+        if key in self._seen or type(function) is not FunctionType or self._is_followed(function):
+            return
+        self._seen[key] = method
+        code = function.__code__
+        if not code.co_argcount or origin_of(str(function.__module__)) == "ours":
+            return
+        accesses = accesses_of(code)
+        scope = Scope(function, {0: owner})
+        reads = [path for path in accesses.reads if path[0] == code.co_varnames[0]]
+        writes = [path for path in accesses.writes if path[0] == code.co_varnames[0]]
+        writes += (path for path in reads if len(path) > 2 and path[-1] in _CHANGING_METHODS)
+        cls: type = type(owner)
+        for path in writes:
+            if len(path) > 1 and path[1] in _blanks_of(cls):
+                self._note(owner, path[1])
+        for path in reads:
+            for value in scope.values_at(path):
+                if isinstance(value, MethodType):
+                    self._read_library_method(value)
 
     def _note_growth(self, scope: Scope, path: Path) -> None:
         """Note each defaultdict on the way to a change: it makes the item that is changed."""
@@ -155,6 +191,14 @@ class Scope:
         for step in steps:
             values = [found for value in values for found in _step(value, step)]
         return [value for value in values if value is not MISSING]
+
+
+@lru_cache
+def _blanks_of(cls: type) -> frozenset[str]:
+    members = (member for base in cls.__mro__ for member in vars(base).values())
+    functions = (each.__func__ if isinstance(each, classmethod) else each for each in members)
+    codes = (each.__code__ for each in functions if type(each) is FunctionType)
+    return frozenset(name for code in codes for name in accesses_of(code).blanks)
 
 
 def _step(owner: Any, step: str | Item) -> Iterator[Any]:
