@@ -122,6 +122,16 @@ class UnfinishedWork:
         self.held = [each for each in self.held if each not in taken]
         return taken
 
+    def put_back(self, work: Iterable[Held]) -> None:
+        """Hold back again what `take_out` has returned."""
+        for each in work:
+            self._hold(each)
+
+    def is_any_in(self, work: Iterable[Held], draft: Any) -> bool:
+        """Say whether a draft has some of this work, other than in what a step has completed."""
+        contents = Contents(draft)
+        return any(self._is_in(each, contents) for each in work)
+
     def settle(self, call: Call, output: Any) -> None:
         """Mark the result of a flow whose output is, or holds, work that was rejected."""
         result = call.result
@@ -194,12 +204,10 @@ class UnderReview:
         self._held = kept
 
     def has(self, draft: Any) -> bool:
-        contents = Contents(draft)
-        return any(self._unfinished._is_in(each, contents) for each in self._held)
+        return self._unfinished.is_any_in(self._held, draft)
 
     def end_loop(self) -> None:
-        for each in self._held:
-            self._unfinished._hold(each)
+        self._unfinished.put_back(self._held)
 
 
 def _completed_outputs(steps: Iterable[Result[Any]]) -> list[Any]:
