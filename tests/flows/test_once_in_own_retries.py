@@ -283,8 +283,49 @@ async def test_polling_that_is_taken_for_retries_of_one_failure_is_refused(optio
 
     with pytest.raises(ConfigError, match=r"put an id in its message.*take at_most_once off"):
         await as_agent(poll).call(5, **options)
-    assert (bank.paid, len(errors)) == ([5], retries.MOST_FAILURES)
+    assert (bank.paid, len(errors)) == ([5], 1 + retries.MOST_FAILURES)
     assert "put an id in its message" in " ".join(errors[1].__notes__)
+
+
+async def test_polling_is_refused_although_each_poll_is_in_another_resume(run, monkeypatch):
+    monkeypatch.setattr(retries, "MOST_FAILURES", 2)
+    bank = Bank(error=TimeoutError("no answer"))
+
+    async def poll(cents):
+        for number in range(9):
+            with suppress(TimeoutError):
+                await (bank.step >> str).call(cents)
+            await ask(f"Go on after {number}?")
+
+    answers = {}
+    with pytest.raises(ConfigError, match="put an id in its message"):
+        for _ in range(4):
+            try:
+                await as_agent(poll).call(5, answers=answers, **run)
+            except Paused as paused:
+                answers = {paused.questions[0].id: "yes"}
+    assert bank.paid == [5]
+
+
+async def test_attempts_that_get_past_a_failed_start_may_be_many(options, monkeypatch):
+    monkeypatch.setattr(retries, "MOST_FAILURES", 2)
+    bank = Bank(error=TimeoutError("no answer"))
+    failures = [ConnectionError() for _ in range(5)]
+
+    async def work(cents):
+        with suppress(TimeoutError):
+            await bank.step.call(cents)
+        if failures:
+            raise failures.pop()
+        return "done"
+
+    async def patient(cents):
+        while True:
+            with suppress(ConnectionError):
+                return await as_agent(work).call(cents)
+
+    assert (await as_agent(patient).call(5, **options)).output == "done"
+    assert bank.paid == [5]
 
 
 async def test_a_graph_keeps_the_starts_of_only_its_first_passes(options, monkeypatch):

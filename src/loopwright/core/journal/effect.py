@@ -10,7 +10,7 @@ import anyio
 from ..kernel.call import Call
 from ..kernel.effects import Work, begin_once
 from ..kernel.idempotency import idempotency_key
-from ..kernel.once import Claim, Once, StartWatcher, take_over
+from ..kernel.once import Claim, Once, StartWatcher, handed_on, take_over
 from ..kernel.protocols import Codec, Effect
 from ..kernel.series import Start
 from ..layers.budget import METERS
@@ -184,7 +184,7 @@ class RecordedEffect(Working):
         if start.entry is None:
             return take_over(self._call, start)
         if start.entry["state"] != "done":
-            raise error_from_json(start.entry["error"])
+            raise handed_on(self._call, error_from_json(start.entry["error"]))
         restore_ending(self._call.result, start.entry)
         return decoded(self._journal, self._call, self._codec, start.entry, self._base)
 

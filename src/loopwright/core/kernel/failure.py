@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -112,14 +112,19 @@ def partial_result(error: BaseException) -> Result[Any] | None:
 
     It also works on the `TimeoutError` of `asyncio.timeout`, and on a `KeyboardInterrupt`.
     """
-    seen: set[int] = set()
-    link: BaseException | None = error
-    while link is not None and id(link) not in seen:
-        seen.add(id(link))
+    for link in chain_of(error):
         mark: Mark | None = link.__dict__.get(_ATTRIBUTE)
         if mark is not None and mark.result is not None:
             if mark.shared:
                 return mark.by_task.get(current_task()) if in_event_loop() else None
             return mark.result
-        link = link.__cause__ or link.__context__
     return None
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error, the one that led to it, and so on."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from ..values.errors import ConfigError
 from ..values.snapshot import capture, fingerprint
 from .call import Call
-from .retries import KEPT_ROUNDS, MOST_FAILURES, retries_round
+from .retries import HANDED_ON, KEPT_ROUNDS, MOST_FAILURES, retries_round
 from .series import BRANCHES, DECLARED, Alternative, Route, RunElsewhere, Start
 
 _OPAQUE = re.compile(r"'<\w+>'")  # how a snapshot shows an object that it cannot see into
@@ -190,10 +190,11 @@ class Claim:
         Raises if user code keeps coming back to one that has failed.
         """
         start = self._unclaimed(self._same_call) or self._unclaimed(self._same_message)
-        if start and any(retry.series.is_stuck_on(start) for retry in self._retries):
+        if start and start.has_failed and any(retry.series.is_stuck for retry in self._retries):
             raise ConfigError(
                 f"{self._name!r} runs at most once, and has failed. {MOST_FAILURES} calls with an "
-                f"equal message have counted as attempts at that, and got its error. {_NEW_WORK}"
+                f"equal message have counted as attempts at that, and ended with its error. "
+                f"If they are attempts, make fewer, or use Retry. {_NEW_WORK}"
             ) from start.error
         return start
 
@@ -262,13 +263,17 @@ def without_message(claim: dict[str, Any], key: str) -> dict[str, Any]:
     return claim | {"start": fingerprint(key)[:16], "marks": marks, "about": ""}
 
 
+def handed_on(call: Call, error: Exception) -> Exception:
+    """Return the error of another attempt's start, with a note that says so."""
+    note = f"{call.agent.name!r} {HANDED_ON}. {_NEW_WORK}"
+    if note not in getattr(error, "__notes__", ()):
+        error.add_note(note)
+    return error
+
+
 def take_over(call: Call, start: Start) -> Any:
     """End a call as the one that made this start in this process did."""
     if start.error is not None:
-        name = call.agent.name
-        note = f"{name!r} runs at most once, so no other attempt started it again. {_NEW_WORK}"
-        if note not in getattr(start.error, "__notes__", ()):
-            start.error.add_note(note)
-        raise start.error
+        raise handed_on(call, start.error)
     assert start.result is not None
     return call.adopt(start.result)

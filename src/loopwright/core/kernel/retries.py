@@ -27,16 +27,21 @@ from ..values.snapshot import are_equal, fingerprint, identity
 from ..values.span import UNPLANNED
 from ..values.traits import Shape
 from .call import Call
-from .series import BRANCHES, DECLARED, Series, Start, numbers_of
+from .failure import chain_of
+from .series import BRANCHES, DECLARED, Series, numbers_of
 
 KEPT_ROUNDS = 250
-# So many attempts may be handed the failure of one start. Code that goes on after those is no retry
-# loop that will give up, but one that polls, and it would never do any work again.
+# So many attempts may end with a failure that they were handed. Code that then goes on either polls
+# or waits for the success of a start that never runs again, and would do no work any more.
 MOST_FAILURES = 20
+# In the note on such a failure. Unlike the error's identity, a note lasts through a resume.
+HANDED_ON = "runs at most once, so no other attempt started it again"
 
 
 class RetrySeries(Series):
     """The attempts that user code makes at one call."""
+
+    dead_ends = 0  # attempts that have ended with the failure of another's start
 
     @cached_property
     def absent(self) -> set[int]:
@@ -56,10 +61,9 @@ class RetrySeries(Series):
         own = self._starts.get(self.late_mark, {}).get(number, ())
         return any(start.tries for start in own) and not self.has_forgotten_others(number)
 
-    def is_stuck_on(self, start: Start) -> bool:
-        """Say whether too many of its attempts have come to this start, and it has failed."""
-        attempts = {route[self.id] for route in start.claims if self.id in route}
-        return start.has_failed and len(attempts) >= MOST_FAILURES
+    @property
+    def is_stuck(self) -> bool:
+        return self.dead_ends >= MOST_FAILURES
 
 
 class InAttempt(NamedTuple):
@@ -109,6 +113,7 @@ class Attempt:
             earlier = min(failed, key=self._reluctance)
             self._failures.remove(earlier)
             series = earlier.series
+            series.dead_ends += _was_handed_on(earlier.call.result.error)
         series.absent.discard(self.number)
         return series
 
@@ -164,6 +169,11 @@ class Failures:
         keys = self._keys[failed] = {(failed.kind, each) for each in (failed.given, failed.left)}
         for key in keys:
             self._sorted.setdefault(key, []).append(failed)
+
+
+def _was_handed_on(error: BaseException | None) -> bool:
+    notes = (note for link in chain_of(error) for note in getattr(link, "__notes__", ()))
+    return any(HANDED_ON in str(note) for note in notes)
 
 
 def _rounds_round(child: Call) -> Iterator[Failures]:
