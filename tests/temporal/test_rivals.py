@@ -2,12 +2,14 @@
 
 import gc
 import weakref
+from contextlib import nullcontext, suppress
 
 import anyio
 import pytest
 
 from loopwright import (
     BestOf,
+    ConfigError,
     CycleFlow,
     Fallback,
     LoopwrightError,
@@ -20,6 +22,7 @@ from loopwright import (
     supervise,
 )
 from loopwright.core.journal import loop_checkpoints
+from loopwright.core.kernel.series import RunElsewhere
 from loopwright.temporal import Worker
 
 pytestmark = [pytest.mark.anyio, pytest.mark.services]
@@ -158,3 +161,30 @@ async def test_a_function_does_not_keep_the_messages_of_the_remote_calls_beneath
 
     async with Worker({"count": as_agent(len)}, **site):
         assert (await as_agent(serve).call("")).output <= 1
+
+
+@pytest.mark.parametrize("is_once", [False, True])
+async def test_a_loop_of_remote_calls_beneath_a_function_keeps_no_record_of_each(
+    site, fleet, is_once
+):
+    paid = []
+    records = []
+
+    async def check(_):
+        gc.collect()
+        records.append(sum(type(each) is RunElsewhere for each in gc.get_objects()))
+        if len(records) == 4:
+            raise ConnectionError
+        return "A-1"
+
+    async def serve(message):
+        loop = CycleFlow([fleet.flow("pay"), check], cycles=4)
+        with suppress(ConnectionError):
+            return await loop.call(message)
+        return await loop.call(message)
+
+    async with Worker({"pay": as_agent(paid.append, at_most_once=is_once)}, **site):
+        with pytest.raises(ConfigError, match="is not tried again") if is_once else nullcontext():
+            await as_agent(serve).call("A-1")
+    assert records[3] == records[1]
+    assert len(paid) == (4 if is_once else 8)

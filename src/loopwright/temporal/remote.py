@@ -23,7 +23,7 @@ from ..core.journal.format.entries import Entry, ending_to_json, load, restore_e
 from ..core.journal.history import history_to_json, restore_history
 from ..core.journal.reader import each_entry
 from ..core.journal.rivals import RIVALS_TAG, place_among_rivals, refuse_if_started
-from ..core.journal.store import RunInfo, Store
+from ..core.journal.store import Store
 from ..core.journal.stored import StoredRun, read_run
 from ..core.journal.submit import create_run, hand_in, when_free
 from ..core.kernel.call import Call
@@ -104,6 +104,7 @@ class RemoteFlow(BaseAgent[Any, Out]):
                 answers = {}
             else:
                 break
+        run.finish(end)
         restore_ending(call.result, end)
         restore_history(call.result, end, self._decoded_draft)
         if "refused" in end:
@@ -148,7 +149,7 @@ class _RemoteRun:
         self._may_have_old_share = journal is not None and not journal.is_new
         self._goes_on = False  # although the run has finished
         refuse = partial(refuse_if_started, self._store, self.id)
-        self._taken, self._repeated = note_run_elsewhere(call, self.id, refuse)
+        self._in_series, self._repeated = note_run_elsewhere(call, self.id, refuse)
 
     async def advance(self, answers: Mapping[str, Any], _: object) -> Entry:
         """Follow the run until it ends or pauses, and return which, as JSON."""
@@ -175,7 +176,14 @@ class _RemoteRun:
         if not result.completed and (refusal := await self._spending.caught_refusal()):
             self._refusal = refusal
             end["refused"] = True
+        elif self._in_series is not None:
+            end["started"] = await _started_once(self._store, self.id)
         return end | history_to_json(result)
+
+    def finish(self, end: Entry) -> None:
+        """Tell the attempts round the call what its run has started, in a replay too."""
+        if self._in_series is not None and "started" in end:
+            self._in_series.finish(frozenset(end["started"]))
 
     async def has_more_budget(self) -> bool:
         """Say whether a run that the caller's budget cut short may now go on.
@@ -286,7 +294,7 @@ class _RemoteRun:
         if outer is not None and outer.store.identity == self._store.identity:
             marks["inside"] = outer.run_id  # so that it is erased with that run, and pruned after
             marks["inside_at"] = self._call.recorder and self._call.recorder.key
-        if place := place_among_rivals(self._call, self._taken):
+        if self._in_series and (place := place_among_rivals(self._call, self._in_series.taken)):
             marks["rivals"] = place
             tags[RIVALS_TAG] = place["tag"]
         return tags, marks
@@ -301,12 +309,14 @@ class _RemoteRun:
             with suppress(UnknownRunError):  # it failed before it had a run
                 attempts.append(await self._store.run(run_id))
         for earlier in attempts:
-            if earlier.run_id != self.id and (step := await _started_once(self._store, earlier)):
+            if earlier.run_id == self.id:
+                continue
+            if steps := await _started_once(self._store, earlier.run_id):
                 raise ConfigError(
                     f"{self._call.path!r} is not tried again: its run {earlier.run_id!r} "
-                    f"({earlier.status}) began {step!r}, which runs at most once, and a new run "
-                    "would repeat that. Put the Retry inside the workers' flow, or continue that "
-                    f"run with fleet.resume({earlier.run_id!r})."
+                    f"({earlier.status}) began {steps[0]!r}, which runs at most once, and a new "
+                    "run would repeat that. Put the Retry inside the workers' flow, or continue "
+                    f"that run with fleet.resume({earlier.run_id!r})."
                 )
 
     async def _abandon_if_cancelled(self, error: BaseException) -> None:
@@ -352,16 +362,16 @@ class _RemoteRun:
         return error
 
 
-async def _started_once(store: Store, run: RunInfo) -> str | None:
-    """Return the name of an at-most-once or approved effect that the run began, if it did."""
-    names = []
+async def _started_once(store: Store, run_id: str) -> list[str]:
+    """Return the names of the at-most-once and approved effects that the run began."""
+    names: dict[str, None] = {}
 
     def take(key: str, body: str) -> None:
-        if '"once":' in body and (entry := load(run.run_id, key, body)).get("once"):
-            names.append(str(entry.get("name", key)))
+        if '"once":' in body and (entry := load(run_id, key, body)).get("once"):
+            names[str(entry.get("name", key))] = None
 
-    await each_entry(store, run.run_id, take)
-    return names[0] if names else None
+    await each_entry(store, run_id, take)
+    return list(names)
 
 
 def decoded(result: Result[Any], returns: Any) -> Any:

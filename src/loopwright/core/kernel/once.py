@@ -118,13 +118,13 @@ def are_rivals(one: Route, other: Route) -> bool:
 
 def note_run_elsewhere(
     call: Call, run_id: str, refuse: Callable[..., Awaitable[None]]
-) -> tuple[frozenset[str], list[str]]:
+) -> tuple[RunElsewhere | None, list[str]]:
     """Make the call a `RunElsewhere` if it lies in a series.
 
-    Return its `taken`, and the ids of the runs that it repeats for a retry loop in user code.
+    Return that, and the ids of the runs that it repeats for a retry loop in user code.
     """
     if not (alternatives := _alternatives_round(call)):
-        return frozenset(), []
+        return None, []
     outermost = alternatives[0][0]
     route, branches = _position(call, alternatives)
     for series, _ in alternatives:
@@ -133,13 +133,13 @@ def note_run_elsewhere(
     taken = frozenset(
         start.name for start in starts if all(are_rivals(each, route) for each in start.claims)
     )
-    own = RunElsewhere(taken, refuse, run_id, mark=(call.agent.name, branches))
+    own = RunElsewhere(taken, refuse, run_id, (call.agent.name, branches), alternatives)
     call.on_end += (own.end,)
     for series, number in alternatives:
         series.add_run(own, number)
     retries = retries_round(call)
     earlier = (run for series, number, _ in retries for run in series.runs_of_others(number))
-    return taken, [run.run_id for run in earlier if run.mark == own.mark]
+    return own, [run.run_id for run in earlier if run.mark == own.mark]
 
 
 async def unless_started_elsewhere(

@@ -92,7 +92,7 @@ class Series:
         self._where = where
         self._starts: dict[str, dict[int, list[Start]]] = {}  # by mark, and then by alternative
         self.known: dict[str, Start] = {}  # by id. Only the outermost series keeps them.
-        self._runs: dict[int, list[RunElsewhere]] = {}  # by alternative
+        self._runs: dict[int, dict[object, RunElsewhere]] = {}  # by alternative
 
     def enter(self, scoped: Scoped, number: int) -> None:
         """Make a call or a branch the alternative with this number."""
@@ -122,10 +122,21 @@ class Series:
                 yield from starts
 
     def add_run(self, run: RunElsewhere, number: int) -> None:
-        self._runs.setdefault(number, []).append(run)
+        self._runs.setdefault(number, {})[run] = run
+
+    def sum_up_run(self, run: RunElsewhere, number: int, started: frozenset[str]) -> None:
+        """Keep a finished run only if it is the first of its kind to have started these names.
+
+        Another alternative asks only whether there is such a run, and a loop may never end.
+        """
+        runs = self._runs[number]
+        del runs[run]
+        if started:
+            runs.setdefault((run.mark, run.taken, started), run)
 
     def runs_of_others(self, number: int) -> list[RunElsewhere]:
-        return [run for other, runs in self._runs.items() if other != number for run in runs]
+        others = (runs for other, runs in self._runs.items() if other != number)
+        return [run for runs in others for run in runs.values()]
 
     def load(self, known: dict[str, Start]) -> None:
         """Take in what earlier runs claimed. A replay skips late and losing alternatives."""
@@ -158,16 +169,25 @@ class RunElsewhere:
             whether the call `is_at_work`.
         run_id: The run's id.
         mark: The same for the calls of one flow in one branch of each alternative.
+        alternatives: Those that the call lies in.
     """
 
     taken: frozenset[str]
     refuse: Callable[..., Awaitable[None]]
     run_id: str
     mark: object
+    alternatives: list[Alternative]
     is_at_work: bool = True
+
+    def finish(self, started: frozenset[str]) -> None:
+        """Take note that the run has finished, and of the names of all its starts."""
+        alternatives, self.alternatives = self.alternatives, []
+        for series, number in alternatives:
+            series.sum_up_run(self, number, started)
 
     def end(self, call: Call) -> None:
         self.is_at_work = False
+        self.alternatives = []  # an inner series would keep its call alive
 
 
 # A series, and the number of one of its alternatives.
