@@ -56,6 +56,27 @@ async def test_a_sleeping_run_leaves_its_worker_free_and_temporal_wakes_it(site,
             await fleet.result("long")
 
 
+async def test_a_supervised_caller_pauses_while_its_remote_flow_sleeps(site, fleet, store):
+    steps = []
+    answered = anyio.Event()
+
+    async def go_on(_):
+        answered.set()
+        return 3
+
+    inner = SequentialFlow([steps.append, lambda _: 3600, decide, go_on, nap], name="inner")
+    outer = SequentialFlow([fleet.flow("inner"), str.upper], name="outer")
+    async with Worker([inner, outer], **site):
+        await fleet.start("outer", "once", run_id="outer")
+        with pytest.raises(Paused) as paused:
+            await fleet.result("outer")
+        await store.answer("outer", {paused.value.questions[0].id: "yes"})
+        await answered.wait()
+        await until_status(store, "outer", "paused")
+        assert (await fleet.result("outer")).output == "RESTED"
+    assert steps == ["once"]
+
+
 async def test_a_question_expires_and_another_is_answered_through_the_store(site, fleet, store):
     async with Worker([decide], **site):
         await fleet.start("decide", 3600, run_id="answered")

@@ -13,6 +13,8 @@ SIGNAL = "again"
 # A worker replies with one of these, or with the JSON of an error that the store does not hold.
 ENDED, FAILED, PAUSED, HANDED_ON = "ended", "failed", "paused", "handed on"
 SLEEPING = "sleeping "  # and then for how many seconds
+LEFT_ASLEEP = "left asleep"  # with no timer, for its caller to wake
+WOKEN_BY_CALLER = "woken by caller"  # what such a run's header has as `nested`
 
 TAKEOVER = 15
 ATTEMPTS = 20

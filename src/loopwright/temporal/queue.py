@@ -17,7 +17,7 @@ from ..core.runtime.tasks import uninterrupted
 from ..core.values import checks
 from ..core.values.errors import OwnershipError, Paused, RunAbortedError
 from .connection import Connection, TemporalError
-from .payloads import ENDED, FAILED, PAUSED, RunRequest
+from .payloads import ENDED, FAILED, LEFT_ASLEEP, PAUSED, RunRequest
 
 
 class RunQueue:
@@ -62,7 +62,10 @@ class RunQueue:
         await self.connection.enqueue(request)
 
     async def outcome(self, run_id: str, *, steps: bool, is_nested: bool = False) -> StoredRun:
-        """Wait until a run has finished, failed, paused or been aborted, and read it."""
+        """Wait until a run has finished, failed, paused or been aborted, and read it.
+
+        The caller of a run that `is_nested` also gets one that is left asleep for it to wake.
+        """
         while True:
             reply = ENDED
             status = (await self.store.run(run_id)).status
@@ -74,10 +77,15 @@ class RunQueue:
             status = run.info.status
             if status == "aborted":
                 return run
-            if reply not in (ENDED, FAILED, PAUSED):
+            if reply not in (ENDED, FAILED, PAUSED, LEFT_ASLEEP):
                 raise error_from_json(json.loads(reply))
             is_asleep = status == "paused" and not run.questions
             if is_asleep and reply == PAUSED:  # it has been answered since
+                continue
+            if is_asleep and reply == LEFT_ASLEEP:
+                if is_nested:
+                    return run
+                await anyio.sleep(1)
                 continue
             is_due = run.info.due is not None and run.info.due <= datetime.now(UTC)
             if is_due and status in ("paused", "failed", "pending") and not is_nested:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
@@ -26,6 +27,7 @@ from ..core.journal.rivals import RIVALS_TAG, place_among_rivals, refuse_if_star
 from ..core.journal.store import Store
 from ..core.journal.stored import StoredRun, read_run
 from ..core.journal.submit import create_run, hand_in, when_free
+from ..core.journal.timers import SHORT_WAIT, sleep_unrecorded
 from ..core.kernel.call import Call
 from ..core.kernel.effects import effect
 from ..core.kernel.failure import mark_of
@@ -54,6 +56,7 @@ from ..core.values.snapshot import fingerprint
 from ..core.values.times import moment_at
 from ..core.values.traits import Shape, Traits
 from ..core.workspace import files_of
+from .payloads import WOKEN_BY_CALLER
 from .queue import QueueClient, RunQueue, queue_of
 from .spending import RemoteSpending
 
@@ -155,10 +158,10 @@ class _RemoteRun:
         """Follow the run until it ends or pauses, and return which, as JSON."""
         await self._queue.connection.check()
         try:
-            run = await self._follow(answers)
+            run = await self._follow_through_sleeps(answers)
             with suppress(BudgetExceeded):  # there is no more, so its ending stands
                 while self._spending.needs_more:
-                    run = await self._follow({})
+                    run = await self._follow_through_sleeps({})
         except BaseException as error:
             await self._abandon_if_cancelled(error)  # it may be running for an earlier caller
             raise
@@ -202,6 +205,17 @@ class _RemoteRun:
             return False
         self._goes_on = True
         return True
+
+    async def _follow_through_sleeps(self, answers: Mapping[str, Any]) -> StoredRun:
+        """Sleep here whenever the run is left asleep, so that the caller can pause meanwhile."""
+        while True:
+            run = await self._follow(answers)
+            pause = run.result.error
+            if run.questions or not isinstance(pause, Paused) or pause.due is None:
+                return run
+            soonest = time.time() + SHORT_WAIT / 2  # the worker's clock may be behind this one
+            await sleep_unrecorded(self._call, max(pause.due.timestamp(), soonest))
+            answers = {}
 
     async def _follow(self, answers: Mapping[str, Any]) -> StoredRun:
         """Queue the run within its share of the budgets, and wait until it ends or pauses."""
@@ -291,6 +305,9 @@ class _RemoteRun:
         tags = dict(self._tags)
         marks: Entry = {"nested": True}  # only its caller can give it a share of the budgets
         outer = JOURNAL.of(self._call)
+        # Under a budget it wakes by itself, since its share must stay reserved while it sleeps.
+        if outer is not None and outer.idle.is_supervised and not METERS.of(self._call):
+            marks["nested"] = WOKEN_BY_CALLER
         if outer is not None and outer.store.identity == self._store.identity:
             marks["inside"] = outer.run_id  # so that it is erased with that run, and pruned after
             marks["inside_at"] = self._call.recorder and self._call.recorder.key
@@ -325,7 +342,9 @@ class _RemoteRun:
             await uninterrupted(self._abandon)
 
     async def _abandon(self) -> None:
-        """Stop the run, unless its caller has a new owner, who is waiting for it."""
+        """Stop the run, unless its caller only pauses, or has a new owner who is waiting for it."""
+        if (journal := JOURNAL.of(self._call)) is not None and journal.idle.has_paused:
+            return
         if (recorder := self._call.recorder) is not None:
             try:
                 await recorder.flush()

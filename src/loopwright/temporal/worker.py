@@ -36,7 +36,17 @@ from ..core.values.events import Event
 from .connection import Connection, TemporalError
 from .heartbeat import FASTEST, Heartbeat
 from .ownership import WorkerStore
-from .payloads import ACTIVITY, ENDED, FAILED, HANDED_ON, PAUSED, SLEEPING, RunRequest
+from .payloads import (
+    ACTIVITY,
+    ENDED,
+    FAILED,
+    HANDED_ON,
+    LEFT_ASLEEP,
+    PAUSED,
+    SLEEPING,
+    WOKEN_BY_CALLER,
+    RunRequest,
+)
 from .waking import queue_due_runs
 
 if TYPE_CHECKING:
@@ -219,6 +229,9 @@ class Worker:
         except Paused as pause:
             if pause.questions or pause.due is None:
                 return PAUSED
+            header = await find_entry(self._store, run_id, HEADER) or {}
+            if header.get("nested") == WOKEN_BY_CALLER:
+                return LEFT_ASLEEP
             # A length, and no time, so that the server's clock need not agree with ours.
             left = (pause.due - datetime.now(UTC)).total_seconds()
             return f"{SLEEPING}{min(max(left, 0.001), _LONGEST_TIMER)}"

@@ -92,6 +92,16 @@ async def sleep_in(lane: Lane, wait: Wait, *, is_flow: bool = False) -> None:
     await timer.record(None, NOTHING_SPENT, due=due, seconds=wait.seconds, over=True)
 
 
+async def sleep_unrecorded(call: Call, due: float) -> None:
+    """Wait inside an effect, which learns its deadline anew whenever a resume performs it again."""
+    wait = Wait(until=due)
+    record = record_of(call)
+    if record is None or _must_not_stop(record):
+        await wait.elapse(due)
+    else:
+        await _sleep_idly(record, wait, due, is_resumed=False)
+
+
 async def _sleep_idly(record: CallRecord, wait: Wait, due: float, *, is_resumed: bool) -> None:
     is_beneath_function = any(each.calls_agents for each in _records_above(record.call))
     sleeper = Sleeper(due, _SHORT_BENEATH_A_FUNCTION if is_beneath_function else SHORT_WAIT)
