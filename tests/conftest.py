@@ -9,6 +9,7 @@ import pytest
 
 from loopwright.stores import SQLiteStore
 from tests.support.steady_clock import steady
+from tests.support.thinning import thinned
 
 # A shell starts background jobs with SIGINT ignored. Our child processes would inherit that, and
 # the tests of Ctrl-C would wait for ever.
@@ -54,6 +55,12 @@ def plain_pytest(tmp_path_factory, monkeypatch):
     script.write_text(f'#!/bin/sh\nexec {words} "$@"\n')
     script.chmod(0o755)
     monkeypatch.setenv("PATH", str(script.parent), prepend=os.pathsep)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """This comes after `-k` and `-m`, so that the pairs meet among the tests that do run."""
+    items[:] = thinned(items)
 
 
 @pytest.hookimpl(tryfirst=True)

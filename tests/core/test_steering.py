@@ -40,7 +40,7 @@ from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
 from tests.support.fork_server import PYTHON
 
-pytestmark = [pytest.mark.anyio, pytest.mark.steady_clock]
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend"), pytest.mark.steady_clock]
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 from loopwright import BroadcastFlow, ConfigError
 from loopwright.datasets import evaluate, read_rows, run_rows
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 COLUMNS = {"message": "text", "key": "id"}
 

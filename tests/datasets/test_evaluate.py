@@ -208,6 +208,7 @@ async def test_a_failed_row_is_counted_and_said_aloud():
     [(lambda output, row: row["answr"], "KeyError: 'answr'"), (lambda *_: None, "returned None")],
 )
 @pytest.mark.parametrize("size", [3, 1000])
+@pytest.mark.either_loop
 async def test_a_scorer_that_never_works_ends_it_early(scorer, cause, size):
     ran = []
     with pytest.raises(ConfigError, match=f"failed on every output.*{cause}"):

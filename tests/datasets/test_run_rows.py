@@ -26,7 +26,7 @@ from loopwright.datasets import read_rows, run_rows
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel
 
-pytestmark = [pytest.mark.anyio, pytest.mark.steady_clock]
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend"), pytest.mark.steady_clock]
 
 
 def questions(*texts):

@@ -25,7 +25,11 @@ from loopwright.datasets.evaluator import Evaluator
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, ScriptedReply
 
-pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore::loopwright.LoopwrightWarning")]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.pairwise("anyio_backend"),
+    pytest.mark.filterwarnings("ignore::loopwright.LoopwrightWarning"),
+]
 
 ROWS = [{"q": f"q{n}"} for n in range(4)]
 CENT = Usage(1, 1, cost=0.01)

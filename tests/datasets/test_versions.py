@@ -14,7 +14,7 @@ from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel
 from tests.fixtures import kit2
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 ROWS = [{"text": text} for text in "abc"]
 CALLS = itertools.count()

@@ -52,7 +52,7 @@ from tests.support.conversations import (
 )
 from tests.support.journals import Dying
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 CARD = "4111-1111"
 SAID = f"It is {CARD}."

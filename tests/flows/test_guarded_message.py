@@ -30,7 +30,7 @@ from loopwright.core.journal import loop_checkpoints
 from loopwright.stores import SQLiteStore, read_run, read_summary
 from loopwright.testing import ScriptedModel
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 SECRET = "4111-1111"
 
 

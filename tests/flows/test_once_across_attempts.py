@@ -28,7 +28,7 @@ from loopwright import (
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 
 @pytest.fixture

@@ -186,6 +186,7 @@ async def test_by_default_a_signal_that_is_not_meant_is_feedback():
         ("通过", "审核不通过。", False),
     ],
 )
+@pytest.mark.either_loop
 async def test_the_default_rule_holds_for_any_signal(signal, reply, expected):
     assert await ends(reply, break_signals=[signal]) == expected
 

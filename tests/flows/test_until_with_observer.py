@@ -91,6 +91,7 @@ async def test_until_accepts_beside_an_observer_that_only_advises():
         ("The date is wrong.", {"break_signals": ()}, True),
     ],
 )
+@pytest.mark.either_loop
 async def test_a_text_that_objects_vetoes_until(reply, options, completed):
     flow = CycleFlow([write], observer=lambda _: reply, until=is_long, cycles=2, **options)
     result = await flow.call("June")

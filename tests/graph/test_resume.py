@@ -79,6 +79,7 @@ def editor(enter, slow="grade"):
 
 
 @pytest.mark.parametrize("message", [FIRST, {"brief": FIRST, "notes": ""}])
+@pytest.mark.either_loop
 async def test_it_resumes_from_every_node_with_other_timing(store, message):
     unbroken = []
     expected, order = await traced(editor(unbroken.append), message)

@@ -26,7 +26,7 @@ from loopwright.core.journal import loop_checkpoints
 from loopwright.testing import ScriptedModel
 from tests.support.journals import Dying, status
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 
 class Monitor:

@@ -138,6 +138,7 @@ class Draft:
 
 @pytest.mark.parametrize("options", [{"returns": "best"}, {"revise": "best"}, {"patience": 18}])
 @pytest.mark.usefixtures("short_history")
+@pytest.mark.either_loop
 async def test_the_rules_go_on_from_typed_drafts_and_an_early_best(run, options):
     async def write(_) -> Draft:
         return Draft(current_cycle().number, {"a"})
@@ -170,6 +171,7 @@ async def test_a_best_draft_of_one_of_our_classes_comes_back_as_that_class(run):
 
 
 @pytest.mark.parametrize("memory", ["none", "the call's", "its own"])
+@pytest.mark.either_loop
 async def test_conversations_go_on_as_they_were(store, memory):
     async def transcript(name, call):
         model = ScriptedModel(lambda request: f"reply {len(request.messages)}")
@@ -190,6 +192,7 @@ async def test_conversations_go_on_as_they_were(store, memory):
 
 
 @pytest.mark.parametrize("memory", ["none", "stored", "in process"])
+@pytest.mark.either_loop
 async def test_nameless_agents_and_own_memories_go_on_in_a_newly_built_flow(store, run, memory):
     async def heard(name, finish):
         models = [ScriptedModel(lambda request, n=n: f"{n}: {len(request.messages)}") for n in "ab"]
@@ -350,6 +353,7 @@ async def test_a_fork_starts_from_what_pruning_has_left(store, run):
     ("cycles", "numbers"),
     [(3, [201, 202, 203]), (12, range(192, 204)), (range(1, 3), [1, 2]), (range(99, 108),) * 2],
 )
+@pytest.mark.either_loop
 async def test_a_window_reads_only_its_cycles(store, run, cycles, numbers):
     await pause(SequentialFlow([count, CycleFlow([count, asking_at(203)], cycles=300)]), 0, run)
     counting = Counting(store)

@@ -92,6 +92,7 @@ DRAFTS = {
 
 
 @pytest.mark.parametrize("hint", DRAFTS, ids=lambda hint: hint.__name__)
+@pytest.mark.either_loop
 async def test_a_draft_comes_back_as_it_was(run, hint):
     async def fetch(_) -> hint:
         return DRAFTS[hint]

@@ -85,6 +85,7 @@ async def live_and_replayed(error, run):
         lambda: ExceptionGroup("both", [KeyError("a"), OSError("b")]),
     ],
 )
+@pytest.mark.either_loop
 async def test_a_likeness_has_the_class_text_and_simple_attributes(make, run):
     live, replayed = await live_and_replayed(make(), run)
     assert isinstance(replayed, type(live))
@@ -146,6 +147,7 @@ async def test_what_a_predicate_said_of_the_real_exception_stands(kind, run):
         "refused shop-0123456789abcdef",
     ],
 )
+@pytest.mark.either_loop
 async def test_keys_in_an_exception_are_not_stored(text, steps, store, run, monkeypatch):
     monkeypatch.setenv("SHOP_TOKEN", "shop-0123456789abcdef")
 

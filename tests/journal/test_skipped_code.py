@@ -26,7 +26,7 @@ from loopwright import (
 from loopwright.testing import ScriptedModel, ScriptedReply
 from tests.support.journals import Dying, contents
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 
 def counter(**options):

@@ -87,6 +87,7 @@ def giving(value, hint=Any):
         (1, float),
     ],
 )
+@pytest.mark.either_loop
 async def test_a_value_comes_back_equal_and_of_its_class(value, hint, run):
     make = giving(value, hint)
     flow = SequentialFlow([make, lambda got: type(got).__name__])
@@ -123,6 +124,7 @@ def holding_itself():
     ],
     ids=lambda value: type(value).__name__,
 )
+@pytest.mark.either_loop
 async def test_a_value_that_would_change_is_refused_by_name(value, hint, steps, store, run):
     with pytest.raises(StoreError, match="'sequence/make' cannot be stored") as refusal:
         await SequentialFlow([steps("a"), giving(value, hint)]).call("x", **run)

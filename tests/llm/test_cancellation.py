@@ -78,6 +78,7 @@ async def test_an_abort_keeps_the_finished_turns_and_not_the_half_written_one():
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.either_loop
 async def test_any_mix_of_events_leaves_a_valid_conversation(seed):
     rng, memory, seen = random.Random(seed), Memory(), set()
 

@@ -17,7 +17,7 @@ from loopwright.stores import SQLiteStore
 from loopwright.testing import tool_call
 from tests.support.conversations import assert_valid, by_position, results, scripted, texts
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 EDITABLE = ask_first("pay", editable=True)
 TOLD = 'Paid.\n[A person changed the arguments of this call to {"amount": 30, "to": "bob"}.]'
@@ -122,6 +122,7 @@ async def test_an_edit_can_raise_another_permissions_question(payer, paid, answe
     "wrong",
     [Allow(args={"amount": "lots"}), {"args": {"sum": 3}}, {"amount": 30}, {"args": 3}, "no", 1],
 )
+@pytest.mark.either_loop
 async def test_a_wrong_edit_leaves_the_question_open(payer, paid, store, wrong):
     agent = payer(EDITABLE)
     with pytest.raises(Paused) as paused:

@@ -53,6 +53,7 @@ class Shape:
         (str | list[int], '{"value": "[1, 2]"}', "[1, 2]"),
     ],
 )
+@pytest.mark.either_loop
 async def test_typed_output_that_has_one_meaning(kind, reply, output, tmp_path):
     agent = scripted(reply, output_type=kind)
     async with SQLiteStore(tmp_path / "runs.db") as store:

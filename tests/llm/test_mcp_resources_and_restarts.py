@@ -162,6 +162,7 @@ async def test_a_model_reads_resources(host):
 
 
 @pytest.mark.parametrize("status", [401, 403, 429, 503])
+@pytest.mark.either_loop
 async def test_a_refusal_names_its_status(host, status):
     async with MCPTools(host.url) as server:
         host.status = status

@@ -22,6 +22,7 @@ from tests.support.provider import OVERFLOW, Provider, Say
 
 pytestmark = [
     pytest.mark.anyio,
+    pytest.mark.pairwise("anyio_backend"),
     pytest.mark.parametrize("adapter", ["litellm-openai", "anthropic"]),
 ]
 

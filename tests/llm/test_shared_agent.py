@@ -9,7 +9,7 @@ from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel
 from tests.support.conversations import recite
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 
 @pytest.fixture

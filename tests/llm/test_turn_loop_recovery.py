@@ -34,7 +34,7 @@ from tests.support.conversations import (
     texts,
 )
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 
 async def fetch(size: int):

@@ -22,7 +22,7 @@ from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
 from tests.support.conversations import recite, texts
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 
 def order() -> str:

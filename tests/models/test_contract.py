@@ -32,6 +32,8 @@ WAYS = (
     *(way for way in ROUTES if str(way) not in _TRIED_BY_NAME),
 )
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("way", WAYS, ids=str)]
+# A stream's reply equals the whole one, as the test of cuts shows, so what follows is alike.
+streamed_or_whole = pytest.mark.pairwise("listener")
 
 DOWN = Fault(401)
 # Each leaves its own marks on a conversation: signatures, sealed reasoning, long ids.
@@ -94,6 +96,7 @@ async def test_a_tool_loop(serve, way, listener):
 
 
 @pytest.mark.parametrize("tools", [[], [look_up]], ids=["alone", "with-tools"])
+@streamed_or_whole
 async def test_typed_output(serve, way, listener, tools):
     city = City(name="Oslo", population=700_000, districts=["Frogner"])
     answer = Say(city.model_dump_json(), thinking='Not {"name": "Bergen"}.')
@@ -103,6 +106,7 @@ async def test_typed_output(serve, way, listener, tools):
     assert "districts" in json.dumps(fake.requests[0])  # as a format, or in the prompt
 
 
+@streamed_or_whole
 async def test_a_critic(serve, way, listener):
     fake = serve(way.vendor, [findings(True, False)])
     critic = Critic(model=way.model(fake), criteria=["It is short.", "It is true."])
@@ -111,6 +115,7 @@ async def test_a_critic(serve, way, listener):
     assert sent(fake, "It is true.", "reasons", "passed")  # as a format, or in the prompt
 
 
+@streamed_or_whole
 async def test_a_compaction(serve, way, listener):
     def look_up(topic: str) -> str:
         return f"Fact about {topic}. " + "More. " * 500
@@ -124,6 +129,7 @@ async def test_a_compaction(serve, way, listener):
     assert (await agent.call("Thanks.", on_event=listener)).output == "Gladly."
 
 
+@streamed_or_whole
 async def test_a_fallback_in_mid_conversation_and_back(serve, way, listener):
     at = WAYS.index(way) + (2 if listener else 0)
     other = route(PARTNERS[at % len(PARTNERS)])
@@ -135,6 +141,7 @@ async def test_a_fallback_in_mid_conversation_and_back(serve, way, listener):
         assert sent(fake, "about tides.", "about moons.", "about fjords.", "about ferries.")
 
 
+@streamed_or_whole
 async def test_a_resume_sends_what_the_first_process_would_have(serve, way, listener, tmp_path):
     fake = serve(way.vendor, [calling("tides", "moons"), DOWN, "It is Oslo."])
     options = {"store": SQLiteStore(tmp_path / "runs.db"), "on_event": listener}

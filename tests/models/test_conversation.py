@@ -12,7 +12,7 @@ from tests.support import provider_gemini
 from tests.support.provider import KEY, Fault, Say
 from tests.support.provider_anthropic import signed
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 PICTURE = Image.from_bytes(b"\x89PNG\r\n\x1a\n" + bytes(20))
 THINKING = {"thinking": {"type": "enabled", "budget_tokens": 1024}}

@@ -23,7 +23,7 @@ from loopwright.models import (
 )
 from tests.support.provider import HANG, KEY, OVERFLOW, QUOTA, Fault, Say
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 
 async def failure(model, on_event=None, **options):

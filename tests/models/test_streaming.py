@@ -13,7 +13,7 @@ from loopwright.models import FilteredError, Request, UnavailableError, litellm_
 from tests.support.provider import ADAPTERS, HANG, Fault, Say
 from tests.support.wire import shown
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 
 async def test_text_arrives_before_the_reply_has_ended(fake, adapter):

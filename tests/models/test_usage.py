@@ -18,7 +18,7 @@ from loopwright.models import Price
 from loopwright.testing import ScriptedModel, ScriptedReply
 from tests.support.provider import Fault, Say
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 UNLISTED = {"openai": "local", "litellm-openai": "openai/local", "anthropic": "anthropic/local"}
 

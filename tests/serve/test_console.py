@@ -46,7 +46,7 @@ from tests.support.folders import make
 from tests.support.journals import Dying
 from tests.support.viewed import AWKWARD, refine
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 OURS = {"origin": "http://localhost"}
 
 
@@ -195,6 +195,7 @@ async def test_without_flows_it_answers_steers_and_aborts_but_starts_nothing(sto
         ({"choice": "no", "reason": "Too late."}, [], "Too late."),
     ],
 )
+@pytest.mark.either_loop
 async def test_a_call_is_approved_edited_or_denied(store, form, payments, said):
     flow = desk(paid := [])
     await until_paused(flow, store, "It broke.")
@@ -240,6 +241,7 @@ class Address:
         ),
     ],
 )
+@pytest.mark.either_loop
 async def test_a_wrong_answer_changes_nothing_and_a_right_one_has_its_type(
     store, returns, wrong, right, expected
 ):

@@ -21,7 +21,7 @@ from loopwright.testing import ScriptedModel, ScriptedReply, tool_call
 from tests.serve.test_threads import clerk
 from tests.support.serving import Chat, cancelled, resolved, user_says
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 
 def offer(*names):
@@ -146,6 +146,7 @@ async def test_too_much_context_is_refused(app, store):
         (None, [], None),
     ],
 )
+@pytest.mark.either_loop
 async def test_an_approval_has_the_protocols_shape(app, payload, paid, said):
     chat = Chat(app(clerk(ledger := [])))
     [interrupt] = (await chat.say("Refund")).interrupts

@@ -28,7 +28,7 @@ from loopwright.testing import ScriptedModel
 from tests.support.conversations import assert_valid, texts
 from tests.support.journals import Dying
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 
 def reply(request):

@@ -31,7 +31,7 @@ from tests.fixtures.chats import PICTURE, Desk
 from tests.support.conversations import assert_valid, is_summary
 from tests.support.stores import locked, process, restore, sql
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 
 @pytest.fixture

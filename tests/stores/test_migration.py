@@ -43,6 +43,7 @@ async def assert_resumes(store):
 
 
 @pytest.mark.parametrize("fixture", [*FORMATS, "version3"])
+@pytest.mark.either_loop
 async def test_paused_failed_and_killed_runs_resume(store, location, fixture):
     restore(fixture, location)
     await assert_resumes(store)
@@ -131,6 +132,7 @@ KILLS = """
 
 
 @pytest.mark.parametrize("fixture", FORMATS)
+@pytest.mark.either_loop
 async def test_a_kill_while_old_runs_are_indexed_loses_nothing(store, location, fixture):
     restore(fixture, location)
     await store.runs()
@@ -158,6 +160,7 @@ async def test_a_kill_while_old_runs_are_indexed_loses_nothing(store, location, 
 
 
 @pytest.mark.parametrize("fixture", FORMATS)
+@pytest.mark.either_loop
 async def test_a_kill_at_any_statement_loses_nothing(store, location, fixture):
     restore(fixture, location)
     before = journals(location)

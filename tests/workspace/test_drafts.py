@@ -101,6 +101,7 @@ async def test_parallel_branches_are_merged_line_by_line(tmp_path):
 
 
 @pytest.mark.parametrize("other", [{"new": "2"}, {"new/inner": ""}, {"code": "2"}])
+@pytest.mark.either_loop
 async def test_a_clash_is_an_error_and_applies_nothing(repo, other):
     flow = BroadcastFlow([writes({"new": "1", "code": "1", "one": ""}, "a"), writes(other, "b")])
     with pytest.raises(WorkspaceError, match=r"branches changed '(new|code)' in different ways"):
@@ -193,6 +194,7 @@ async def test_a_flow_of_ones_own_needs_no_code_for_files(repo):
         (".gitignore", {}),
     ],
 )
+@pytest.mark.either_loop
 async def test_a_draft_that_changed_a_protected_path_is_rejected(repo, cheat, check):
     make(repo, {"tests/unit/test_a.py": "assert False"})
     flow = CycleFlow([writes({cheat: "pass"})], cycles=2, **check)

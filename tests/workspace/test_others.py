@@ -141,6 +141,7 @@ async def test_tests_that_are_late_leave_no_file_and_take_none_of_a_persons(repo
 @pytest.mark.parametrize(
     "command", ["touch run-$$.log", "touch $(date +%s%N).log", "touch $(mktemp -d tmp.XXXXXXXX)/a"]
 )
+@pytest.mark.either_loop
 async def test_what_tests_write_under_a_new_name_each_time_is_taken_back(tmp_path, repo, command):
     theirs = {"run-mine.log": "", "idea.log": "", "tmp.txt": "", "notes2": ""}
     make(repo, {"run-1.log": "older"})

@@ -68,6 +68,7 @@ async def pause(flow, **options):
 
 
 @pytest.mark.parametrize("where", ["in place", "snapshots cleared", "in a fresh checkout"])
+@pytest.mark.either_loop
 async def test_a_resume_gives_the_same_files(tmp_path, repo, store, monkeypatch, where):
     ran = []
     answers = await pause(build(ran), store=store, workspace=repo)

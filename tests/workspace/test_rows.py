@@ -17,6 +17,7 @@ def add(message):
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+@pytest.mark.either_loop
 async def test_a_batch_gives_each_rows_diff_and_leaves_the_original(tmp_path, suffix):
     repo = make(tmp_path / "repo", {"code": "1\n"})
     out = repo / f"out.{suffix}"

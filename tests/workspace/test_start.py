@@ -30,7 +30,7 @@ from loopwright.testing import ScriptedModel, tool_call
 from loopwright.workspace import file_tools, passes
 from tests.support.folders import coder, four_tests, four_tidy_tests, here, make, texts, writes
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 START = {"code": "3"}
 FOUR_TESTS = passes("cat code; test $(cat code) = 4", score=int)
