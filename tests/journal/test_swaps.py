@@ -6,6 +6,7 @@ import time
 from collections import Counter, deque
 from contextlib import nullcontext, suppress
 from itertools import count
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -199,7 +200,12 @@ async def test_a_resume_swaps_nothing(store, anyio_backend_name, monkeypatch):
 
 
 class Desk:
-    """Starts a task for each of its `users`, in an order that each run may have otherwise."""
+    """Starts a task for each of its `users`, in an order that each run may have otherwise.
+
+    No journal sees whose each task is, unless it `names_users` in their arguments.
+    """
+
+    names_users = False
 
     def __init__(self):
         numbers = count(1)
@@ -219,11 +225,12 @@ class Desk:
         served = {}
 
         async def note(user):
+            user = getattr(user, "name", user)
             served[user] = await serve(user)
 
         async with anyio.create_task_group() as tasks:
             for user in self.users:
-                tasks.start_soon(note, user)
+                tasks.start_soon(note, user if self.names_users else SimpleNamespace(name=user))
         return served
 
     def flow(self, serve, finish=lambda served: served):
@@ -256,6 +263,22 @@ async def test_a_swap_is_refused_before_any_effect_and_the_run_stays(is_asked, r
         await desk.flow(serve).call(None, **run)
     assert (await steps_in(store), desk.sent) == before
     desk.users.reverse()
+    await desk.flow(serve).call(None, human=str, **run)
+    assert desk.has_sent_one_each()
+
+
+async def test_tasks_that_start_in_another_order_are_known_by_their_arguments(run):
+    desk = Desk()
+    desk.names_users = True
+
+    async def serve(user):
+        code = await desk.code()
+        await desk.send.call([user, code])
+        await ask(f"Is {user} content with {code}?")
+
+    with pytest.raises(Paused):
+        await desk.flow(serve).call(None, **run)
+    desk.users = USERS[1:3] + USERS[:1]
     await desk.flow(serve).call(None, human=str, **run)
     assert desk.has_sent_one_each()
 

@@ -1,4 +1,4 @@
-"""Right programs resume, though a request id, the order of their jobs or a deploy differs."""
+"""A request id or another order of jobs loses no run, and a changed message repeats nothing."""
 
 from contextlib import nullcontext
 from contextvars import ContextVar
@@ -7,7 +7,7 @@ from itertools import count
 import anyio
 import pytest
 
-from loopwright import Paused, ReplayError, Retry, as_agent, ask, current_call
+from loopwright import RUN_AGAIN, Paused, ReplayError, as_agent, ask, current_call, supervise
 from loopwright.core.journal import task_order
 
 pytestmark = pytest.mark.anyio
@@ -17,6 +17,7 @@ ITEMS = ContextVar("items")  # as from a set: no part of the code, and in any or
 @pytest.fixture(autouse=True)
 def little_patience(monkeypatch):
     monkeypatch.setattr(task_order, "_SHORT_PATIENCE", 0.02)
+    monkeypatch.setattr(task_order, "PATIENCE", 0.1)
 
 
 async def each(serve, items):
@@ -119,11 +120,11 @@ async def test_a_connection_is_no_task_so_a_context_counts_for_nothing(steps, ru
     assert steps.runs["poll"] == 2
 
 
-def jobs_flow(work, kind, greeting="Hello"):
-    """Return a flow that does its jobs in the order of `ITEMS`, and pauses at one of them."""
+def jobs_flow(work, kind):
+    """Return a flow that does its jobs in the order of `ITEMS`, and pauses at "b"."""
 
     async def job(item):
-        await work.call(f"{greeting} {item}")
+        await work.call(f"Hello {item}")
         if item == "b":
             await ask("Go on?")
 
@@ -152,39 +153,124 @@ def jobs_flow(work, kind, greeting="Hello"):
     return as_agent(pool if kind == "pool" else locked)
 
 
-@pytest.mark.parametrize("kind", ["pool", "lock"])
-async def test_jobs_may_come_in_another_order_but_not_with_other_messages(
-    kind, steps, run, monkeypatch
-):
-    work = steps("work")
+async def test_jobs_behind_a_lock_may_come_in_another_order(steps, run):
+    flow = jobs_flow(steps("work"), "lock")
     ITEMS.set("abcd")
-    await pause(jobs_flow(work, kind), run)
-    with monkeypatch.context() as patch, pytest.raises(ReplayError, match="no longer calls 'work'"):
-        patch.setattr(task_order, "PATIENCE", 0.02)
-        await jobs_flow(work, kind, "Hi").call(None, **run)
-    assert steps.runs["work"] == 2
+    await pause(flow, run)
     ITEMS.set("dcba")
-    await jobs_flow(work, kind).call(None, human=str, **run)
+    await flow.call(None, human=str, **run)
     assert steps.runs["work"] == 4
 
 
 @pytest.mark.parametrize("kind", ["pool", "lock"])
-@pytest.mark.parametrize("wrap", [as_agent, Retry])
-async def test_an_at_most_once_job_is_refused_before_it_runs_with_another_message(
-    kind, wrap, run, monkeypatch
-):
+@pytest.mark.parametrize("at_most_once", [False, True])
+async def test_a_job_with_the_time_in_its_message_is_not_done_again(kind, at_most_once, run):
     paid = []
-    flow = jobs_flow(wrap(as_agent(paid.append, name="pay", at_most_once=True)), kind)
+    flow = jobs_flow(as_agent(paid.append, name="pay", at_most_once=at_most_once), kind)
     ITEMS.set(["a at 9:00", "b"])
     await pause(flow, run)
     ITEMS.set(["a at 9:05", "b"])
-    monkeypatch.setattr(task_order, "PATIENCE", 0.02)
-    with pytest.raises(ReplayError, match="no longer calls"):
+    with pytest.raises(ReplayError, match="no longer calls 'pay'.*only if a step gave it"):
         await flow.call(None, **run)
     assert paid == ["Hello a at 9:00", "Hello b"]
 
 
-async def test_a_deploy_may_add_a_child_between_two(steps, run):
+async def refused_for_its_order(flow, run):
+    """Return the question that a resume with its jobs in another order has left."""
+    ITEMS.set("abcd")
+    await pause(flow, run)
+    ITEMS.set("dcba")
+    with pytest.raises(ReplayError, match="another order.*RUN_AGAIN") as refusal:
+        await flow.call(None, **run)
+    [question] = [each for each in await run["store"].questions() if each.kind != "question"]
+    assert question.id in str(refusal.value)
+    return question
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_a_pool_in_another_order_goes_on_once_a_person_says_so(is_nested, steps, run, store):
+    flow = pool = jobs_flow(steps("work"), "pool")
+    if is_nested:
+        flow = as_agent(lambda _: pool.call(None, run_id="in"), name="outer", blocking=False)
+    question = await refused_for_its_order(flow, run)
+    with pytest.raises(ReplayError):
+        await flow.call(None, answers={question.id: "yes"}, **run)
+    assert steps.runs["work"] == 2
+    await flow.call(None, answers={question.id: RUN_AGAIN}, human=str, **run)
+    assert (steps.runs["work"], await store.questions()) == (4, [])
+
+
+async def test_a_supervisor_takes_that_answer_from_the_store(steps, run, store):
+    flow = jobs_flow(steps("work"), "pool")
+    question = await refused_for_its_order(flow, run)
+    await store.answer(run["run_id"], {question.id: RUN_AGAIN})
+    await supervise([flow], store=store, once=True)
+    assert [each.text for each in await store.questions()] == ["Go on?"]
+    assert steps.runs["work"] == 4
+
+
+async def test_that_answer_does_not_let_a_later_resume_repeat_anything(steps, run):
+    flow = jobs_flow(steps("work"), "pool")
+    question = await refused_for_its_order(flow, run)
+    with pytest.raises(Paused):
+        await flow.call(None, answers={question.id: RUN_AGAIN}, **run)
+    ITEMS.set("DCBA")
+    with pytest.raises(ReplayError, match="RUN_AGAIN"):
+        await flow.call(None, **run)
+    assert steps.runs["work"] == 4
+
+
+def overtaken_pool(serve, first):
+    """Return two workers with a lock, which the one that has the job `first` gets first."""
+
+    async def pool(_):
+        jobs, lock, is_locked = iter(ITEMS.get()), anyio.Lock(), anyio.Event()
+
+        async def worker(_):
+            for item in jobs:
+                if item != first:
+                    await is_locked.wait()
+                async with lock:
+                    is_locked.set()
+                    await serve(item)
+                    await ask("Go on?")
+
+        async with anyio.create_task_group() as tasks:
+            for number in range(2):
+                tasks.start_soon(worker, number)
+                await anyio.sleep(0.001)  # so that the first worker has the first job
+
+    return as_agent(pool)
+
+
+async def test_a_worker_that_had_no_job_before_does_not_repeat_anothers(steps, run):
+    ITEMS.set(["a at 9:00"])
+    await pause(overtaken_pool(steps("work").call, "a at 9:00"), run)
+    ITEMS.set(["b", "a at 9:05"])
+    with pytest.raises(ReplayError, match="no longer calls 'work'"):
+        await overtaken_pool(steps("work").call, "a at 9:05").call(None, **run)
+    assert steps.runs["work"] == 1
+
+
+async def test_bob_is_not_given_anns_result_for_having_her_worker(run):
+    served = {}
+
+    async def serve(user):
+        served[user] = (await whoami.call("hi", context=user)).output
+
+    ITEMS.set(["ann"])
+    await pause(overtaken_pool(serve, "ann"), run)
+    ITEMS.set(["bob", "ann"])
+    flow = overtaken_pool(serve, "bob")
+    with pytest.raises(ReplayError, match="RUN_AGAIN"):
+        await flow.call(None, **run)
+    assert served == {"ann": "ann"}
+    [question] = [each for each in await run["store"].questions() if each.kind != "question"]
+    await flow.call(None, answers={question.id: RUN_AGAIN}, human=str, **run)
+    assert served == {"ann": "ann", "bob": "bob"}
+
+
+async def test_a_child_that_a_deploy_has_renamed_is_not_run_again(steps, run):
     def flow(*names):
         async def serve(item):
             for name in names:
@@ -194,8 +280,9 @@ async def test_a_deploy_may_add_a_child_between_two(steps, run):
         return as_agent(lambda _: each(serve, "ab"), name="all", blocking=False)
 
     await pause(flow("draft", "send"), run)
-    await flow("draft", "check", "send").call(None, human=str, **run)
-    assert steps.runs == {"draft": 2, "check": 2, "send": 2}
+    with pytest.raises(ReplayError, match="no longer calls 'send'"):
+        await flow("draft", "mail").call(None, **run)
+    assert steps.runs == {"draft": 2, "send": 2}
 
 
 async def test_a_sample_that_has_changed_hands_stays_in_the_new_ones(run):

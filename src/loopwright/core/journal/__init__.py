@@ -5,9 +5,9 @@ Where to look:
     basics.py                 what every call asks, whether or not it is stored
     writer.py, reader.py      entries on their way to the store, and back
     replay.py                 whether an effect is replayed, run or refused
-    keys.py, task_keys.py     which child is which; `lines.py` knows a user's tasks again
+    keys.py, task_keys.py     which child is which; `lines.py` and `task_jobs.py` know tasks again
     equal_calls.py            which of several equal ones; `recipients.py` says whom each is for
-    task_order.py             the order of those tasks' children, and the refusal of a swap;
+    task_order.py             the order of those tasks' children; `task_refusals.py` ends a run,
                               `task_log.py` has that order, and `task_watch.py` sees a standstill
     skipped.py                what hooks, choices and people's agents leave, for a replay to restore
     added_steps.py            which steps a round had, after a deploy has added some

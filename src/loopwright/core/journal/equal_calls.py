@@ -8,7 +8,7 @@ has waited in vain for the recorded value to turn up: that field changes with th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from .format.entries import Entry
@@ -118,6 +118,18 @@ class Claim:
             self.equals.claim(segment, self.marks)
         self.segment = segment
         return segment is not None
+
+    def may_take_anothers(self, others: Iterable[Claim]) -> bool:
+        """Say whether it may be Bob's call in the worker that served Ann, who is yet to come.
+
+        A value that another task's call has too, such as a request id, is not Bob's own.
+        """
+        segment = self._with_old_context()
+        if segment is None or self.equals.telling:
+            return False
+        changed = self.marks - marks_in(self.equals.markers[segment])
+        is_shared = any(each is not self and changed <= each.marks for each in others)
+        return not is_shared and self.watch.has_worker_on_its_way()
 
     def accept_another_context(self, *, trusts_origins: bool) -> None:
         """Conclude, after a wait, that the recorded context has changed with the process."""

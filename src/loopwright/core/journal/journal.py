@@ -48,6 +48,11 @@ def in_current_format(header: Entry) -> Entry:
     return {"format": FORMAT, "first_format": header.get("first_format", header["format"])}
 
 
+def salt_of(header: Entry) -> str:
+    """Return what goes into the hashes of things that a run never stores. A fork keeps it."""
+    return str(header.get("context_salt", header["nonce"]))
+
+
 def is_in_loop(call: Call) -> bool:
     return any(each.span.shape is Shape.LOOP for each in call.lineage() if each is not call)
 

@@ -21,6 +21,7 @@ from ..runtime.tasks import EVENT_LOOPS, has_ended
 from ..values.errors import is_catchable
 
 if TYPE_CHECKING:
+    from .task_jobs import Job
     from .task_order import TaskOrder
 
 Cause = Literal["failure", "stop"]  # the second is a pause or a cancellation, for instance
@@ -41,9 +42,11 @@ class Line:
         is_root: Whether it is the call's own code, a branch or a hook, and so has one origin.
         order: That of its root's children, and of those of the tasks which that has started.
         since: When its own code last took over from a child, or its starter's did.
+        job: What its task was started to do.
     """
 
     has_called = False
+    job: Job | None = None
     wanted = ""  # the hash of the call that waits for its segment
     group = ""  # the same with whom it is for, and kept: calls of one group can change places
     is_held = False  # that call is new, and waits for the recorded ones
@@ -75,6 +78,8 @@ class Line:
 
     def run_in(self, task: object) -> None:
         self._task = ref(task)
+        if self.job is not None:
+            self.job.take_from(task)
 
     def is_run_by(self, task: object) -> bool:
         """Say whether this is its task. One that has none yet takes the first."""
@@ -123,6 +128,11 @@ LINE: ContextVar[Line | None] = ContextVar("loopwright.line", default=None)
 def name_in(segment: str) -> str:
     """Return the part of an awaited child's segment that equal calls share."""
     return segment.rpartition("-")[0]
+
+
+def number_in(origin: str) -> int:
+    """Return 2 for "/serve_all gather 2"."""
+    return int(origin.rpartition(" ")[2])
 
 
 def without_names(origin: str) -> str:

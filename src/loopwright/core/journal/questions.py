@@ -88,6 +88,15 @@ def listing_of(question: Question, kind: QuestionKind = "question") -> Entry:
     return listing
 
 
+def listing_of_new_jobs(question_id: str, path: str, new: str, recorded: str) -> Entry:
+    """List the doubt whether a resume's new calls are recorded ones that have changed."""
+    text = (
+        f"The step {path!r} now calls {new!r} where it had called {recorded} with something else. "
+        "If its jobs only come in another order, let it run again."
+    )
+    return listing_of(Question(question_id, text, {}, Any, path), "unknown_outcome")
+
+
 def listing_of_unknown(unknown: OutcomeUnknown, about: Entry, returns: Any = Any) -> Entry:
     """List an unknown outcome as a question. `about` says what the step was given."""
     text = (

@@ -15,6 +15,7 @@ from ..values.errors import StoreError
 from ..values.redaction import redact_plain
 from ..values.snapshot import SCALARS, fingerprint, hash_of_insides, identity, snapshot
 from .history import began_in_an_old_format
+from .journal import salt_of
 from .lines import Line
 
 if TYPE_CHECKING:
@@ -76,8 +77,7 @@ class Recipients:
         else:
             fields = _fields_of(given)
             exact = given
-        header = self._journal.header
-        salt = header.get("context_salt", header["nonce"])
+        salt = salt_of(self._journal.header)
         marks = frozenset(
             (
                 fingerprint([salt, option, name])[:8],

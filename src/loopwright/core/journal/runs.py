@@ -47,7 +47,7 @@ from .format.errors import error_to_json
 from .history import history_to_json, short_history_to_json
 from .idle import can_pause
 from .inbox import encode_sent, left_in_store
-from .journal import FORMAT, Journal
+from .journal import FORMAT, Journal, salt_of
 from .lines import LINE
 from .news import Correspondent
 from .notices import notice_key
@@ -138,7 +138,7 @@ async def recorded_run(call: Call, message_hint: Callable[[], Any]) -> AsyncIter
                 if place is not None and (own := JOURNAL.of(call)) is not None:
                     own.idle.nest_in(place.journal.idle, place.activity)
                 yield
-    except (OutcomeUnknown, Paused, AnswerError) as error:
+    except (OutcomeUnknown, ReplayError, Paused, AnswerError) as error:
         if place is None or (inner := JOURNAL.of(call)) is None or inner is outer:
             raise
         if not (questions := _open_questions(call, error)):
@@ -305,8 +305,7 @@ def _check_context(call: Call, journal: Journal, header: Entry) -> None:
 
 
 def _context_hash(header: Entry, context: Any) -> str:
-    salt = header.get("context_salt", header["nonce"])
-    return fingerprint([salt, context, hash_of_insides(context)])[:16]
+    return fingerprint([salt_of(header), context, hash_of_insides(context)])[:16]
 
 
 def context_from_tags(run: RunInfo, header: Entry) -> str | None:

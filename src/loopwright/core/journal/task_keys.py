@@ -16,8 +16,10 @@ from ..values.result import Result
 from ..values.snapshot import fingerprint
 from .equal_calls import Claim, EqualCalls
 from .format.entries import Entry
-from .lines import LINE, UNSEEN, Cause, Line
+from .journal import salt_of
+from .lines import LINE, UNSEEN, Cause, Line, number_in
 from .recipients import Marks, Recipients
+from .task_jobs import Job
 from .task_order import TaskOrder
 
 if TYPE_CHECKING:
@@ -69,7 +71,9 @@ class TaskKeys:
         starter = self.current_line()
         order = self.order_of(starter)
         line = starter.start(how)
-        order.watch.follow(line)
+        within = starter.job.hash if starter.job else salt_of(self._journal.header)
+        line.job = Job(within, number_in(line.origin))
+        order.watch.note_started(line)
         return line
 
     def pass_over(self, segment: str) -> None:
@@ -91,6 +95,7 @@ class TaskKeys:
         async with self._loading:
             await self._load(call, name)
             await order.load(call)
+        order.watch.recognise_jobs()
         self._recipients.refuse_if_mistakable(call, name, line)
 
         if line.is_fresh and order.is_sequel(claim):
@@ -103,10 +108,10 @@ class TaskKeys:
             await order.wait_for_owner(call, claim)
         segment = claim.segment or self._keys.numbered(name)
 
-        marker = claim.marker() | ({"in": order.label} if order.label else {})
         is_fresh = line.is_fresh if line.has_called else order.starts_afresh(claim)
         is_new = await order.admit(call, line, segment)
         line.is_fresh = is_fresh and is_new
+        marker = claim.marker() | ({"in": order.label} if order.label else {})
         if is_new:
             await self._record_new(call, line, segment, marker)
         elif claim.has_changed_hands:

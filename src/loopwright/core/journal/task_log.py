@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from time import monotonic
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
-from ..kernel.call import Call, Callee
+from ..kernel.call import Call
 from .format.entries import Entry, load
 from .history import began_in_an_old_format
 from .lines import UNSEEN, Line, name_in
@@ -15,7 +14,6 @@ if TYPE_CHECKING:
     from .record import CallRecord
 
 _WORTH_NOTING = 0.1  # seconds of a task's own code
-_VERSIONS: WeakKeyDictionary[Callee, str] = WeakKeyDictionary()  # so that each run need not pay
 
 
 class TaskLog:
@@ -36,7 +34,6 @@ class TaskLog:
         self._tick = 0  # counts comings and returns, through all the runs
         self._has_returned = False
         self._unreturned: dict[str, tuple[str, Entry]] = {}  # by segment, its key and its entry
-        self._version = ""  # of the code that made the latest children
 
     async def add(self, call: Call, line: Line, segment: str) -> str | None:
         """Record that a new child has come, and return the key of that entry."""
@@ -54,11 +51,8 @@ class TaskLog:
             entry["for"] = recipient
         if (seconds := monotonic() - line.since) >= _WORTH_NOTING:
             entry["after"] = round(seconds, 1)
-        agent = self._record.call.agent
-        if agent not in _VERSIONS:
-            _VERSIONS[agent] = _version_of(agent)
-        if _VERSIONS[agent] != self._version:
-            entry["version"] = self._version = _VERSIONS[agent]
+        if line.job is not None and not line.has_called:
+            entry["job"] = line.job.hash
         self._journal.note(key, entry)
         self._unreturned[segment] = key, entry
         if self._has_returned:  # it may use that result, which a kill must not leave unknown
@@ -75,8 +69,10 @@ class TaskLog:
     def forget(self, segment: str) -> None:
         self._unreturned.pop(segment, None)
 
-    def is_by_the_same_code(self) -> bool:
-        return bool(self._version) and self._version == _version_of(self._record.call.agent)
+    @property
+    def position(self) -> tuple[str, int]:
+        """Stays the same from resume to resume, until a new child has come."""
+        return self._series, self._record.keys.counts.get(self._series, 0)
 
     async def read_on(self) -> list[Entry]:
         """Return the entries not yet read. A loop that resumes from a checkpoint moves on in it."""
@@ -92,7 +88,6 @@ class TaskLog:
                 continue
             found.append(entry)
             self.has_begun = True
-            self._version = entry.get("version", self._version)
             self._tick = max(self._tick, entry["came"], entry.get("returned", 0))
             if "returned" not in entry:
                 self._unreturned[entry["child"]] = key, entry
@@ -128,10 +123,3 @@ class TaskLog:
     @property
     def has_entries(self) -> bool:
         return self._tick > 0
-
-
-def _version_of(agent: Callee) -> str:
-    try:
-        return agent.fingerprint()[:16]
-    except Exception:  # it reads the user's objects, and is only a hint
-        return ""

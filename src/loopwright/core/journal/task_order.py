@@ -8,7 +8,9 @@ So a new child waits until the recorded ones have been asked for. One that an ea
 not new. If the others never come, there are three cases:
 
 - An equal call has handed out a recorded result. The run is refused as it was.
-- A task has turned away from a recorded child, which shows a changed message. Likewise.
+- A task has turned away from a recorded child. Its message has changed, as with the time in it, or
+  else a pool has its jobs in another order. Likewise, until a person says which:
+  `task_refusals.py`.
 - Otherwise the new child goes ahead, since it may hold a lock or a worker that the others need.
 
 `return_order.py` repeats the order of the earlier run, so that it seldom comes to this.
@@ -23,7 +25,7 @@ from typing import Any, NoReturn
 
 from ..kernel.call import Call
 from ..runtime.task_waits import Wait
-from ..values.errors import RUN_ERRORS, ReplayError
+from ..values.errors import RUN_ERRORS
 from ..values.snapshot import fingerprint
 from .equal_calls import Claim
 from .format.entries import Entry, is_replaceable
@@ -31,6 +33,7 @@ from .lines import UNSEEN, Line, name_in
 from .record import CallRecord
 from .return_order import ReturnOrder
 from .task_log import TaskLog
+from .task_refusals import Refusals
 from .task_watch import TaskWatch
 from .waiters import Waiters
 
@@ -90,7 +93,7 @@ class _Unmet:
 
     def remove(self, segment: str) -> None:
         if (entry := self.entries.pop(segment, None)) is not None:
-            self._by_origin.get(entry["from"], {}).pop(segment, None)
+            del self._by_origin[entry["from"]][segment]
 
     def has_had(self, origin: str) -> bool:
         return origin in self._by_origin
@@ -98,16 +101,8 @@ class _Unmet:
     def was_logged(self, segment: str) -> bool:
         return segment in self._first_agents
 
-    def is_replaced_by(self, call: Call, origin: str) -> bool:
-        """Say whether a new child has the place and the agent of one of them."""
-        name = call.agent.name
-        return any(
-            each.get("name", name) == name for each in self._by_origin.get(origin, {}).values()
-        )
-
-    def postpone(self, origin: str) -> None:
-        """Expect those from this origin later, and perhaps from another."""
-        self._by_origin.pop(origin, None)
+    def has_one_from(self, origin: str) -> bool:
+        return bool(self._by_origin.get(origin))
 
     def given_up(self, watch: TaskWatch) -> list[str]:
         return [
@@ -132,12 +127,13 @@ class TaskOrder:
         self.watch = TaskWatch(record, root, self._waiters)
         self._unmet = _Unmet()
         self._swaps = _Swaps()
+        self._refusals = Refusals(record, self.log)
         self._returns = ReturnOrder(self._unmet.entries, self._waiters)
         self._claims: dict[Call, Claim] = {}  # who waits to see whether a recorded child is theirs
-        self._held: dict[Call, bool] = {}  # the new children that wait; true if it may pay twice
+        self._held: dict[Call, None] = {}  # the new children that wait
         self._is_open = False  # new children have had to go ahead
+        self._keeps_its_places: bool | None = None  # each child has come from its own origin
         self._is_patient = True  # until a wait for an owner has been in vain
-        self._is_same_code: bool | None = None
 
     @property
     def has_caught_up(self) -> bool:
@@ -166,6 +162,7 @@ class TaskOrder:
             return False
         self._unmet.add(entry)
         self._swaps.note_logged(entry)
+        self.watch.jobs.note_recorded(entry)
         return True
 
     def starts_afresh(self, claim: Claim) -> bool:
@@ -196,26 +193,25 @@ class TaskOrder:
         """Wait until a child may start, and say whether it is new."""
         if self._journal.is_new:
             return True
-        if segment in self._unmet.entries:
+        if (entry := self._unmet.entries.get(segment)) is not None:
+            if self._keeps_its_places is not False:
+                self._keeps_its_places = entry["from"] == line.origin
             self._meet(segment)
             return False
         if await self._journal.look(f"{self._record.key}/{segment}") is not None:
             return False
-        is_in_place_of_one = self._unmet.is_replaced_by(call, line.origin)
-        if not is_in_place_of_one:  # a deploy may have added it
-            self._unmet.postpone(line.origin)
+        await self._refusals.look_for_answer()
         may_use_a_swap = self._swaps.is_possible and not line.is_fresh
-        may_repeat = is_in_place_of_one and call.holds_at_most_once
-        is_changed = is_in_place_of_one and not self._is_same_code
-        is_doubtful = may_use_a_swap or may_repeat or is_changed
-        if self._unmet.entries and (is_doubtful or not self._is_open):
+        may_repeat = self._unmet.has_one_from(line.origin) and not self._refusals.has_new_jobs
+        if self._unmet.entries and (may_use_a_swap or may_repeat or not self._is_open):
             line.is_held = True
-            self._held[call] = may_repeat
+            self._held[call] = None
             try:
                 await self._waiters.wait(call)
             finally:
                 line.is_held = False
                 self._held.pop(call, None)
+        self._refusals.withdraw_question()
         return True
 
     async def run(
@@ -276,10 +272,11 @@ class TaskOrder:
         if settled or not seconds:
             watch.note_movement()
             return
+        watch.recognise_jobs()
         watch.look()
         late = seconds - self._time_to_allow()
         is_short_over = watch.is_still or late >= _SHORT_PATIENCE
-        renewed = (call for call, claim in self._claims.items() if claim.has_another_context)
+        renewed = (call for call, claim in self._claims.items() if self._is_renewed(claim))
         if is_short_over and (first := next(renewed, None)):
             self._end_claim(first)
         elif is_short_over and self._held and Wait.LOCK in watch.kinds and not self._doubtful():
@@ -292,6 +289,9 @@ class TaskOrder:
             await self._refuse_or_go_ahead()
         elif (watch.is_still or (is_short_over and self._is_order_idle)) and not self._doubtful():
             self._go_ahead()
+
+    def _is_renewed(self, claim: Claim) -> bool:
+        return claim.has_another_context and not claim.may_take_anothers(self._claims.values())
 
     def _end_wait_for_turn(self, late: float) -> None:
         # A child may take long to replay, and among equal calls the order is worth that wait.
@@ -310,7 +310,8 @@ class TaskOrder:
     def _end_claim(self, call: Call) -> None:
         claim = self._claims.pop(call)
         if claim.segment is None:
-            claim.accept_another_context(trusts_origins=not self._unmet.given_up(self.watch))
+            if not claim.may_take_anothers(self._claims.values()):
+                claim.accept_another_context(trusts_origins=not self._unmet.given_up(self.watch))
             claim.settle(is_due=True)
         self._waiters.wake(call)
 
@@ -342,14 +343,14 @@ class TaskOrder:
         """Return the unmet children for which a new one may be standing in."""
         if self._swaps.is_possible:
             return list(self._unmet.entries)
-        if self._record.skips_code or not (given_up := self._unmet.given_up(self.watch)):
+        if self._record.skips_code or self._refusals.has_new_jobs:
             return []
-        if any(self._held.values()):  # a message with the time in it must not be paid twice
-            return given_up
-        # Jobs that come in another order look just like changed messages, but for the code.
-        if self._is_same_code is None and self._has_queued_jobs:
-            self._is_same_code = self.log.is_by_the_same_code()
-        return [] if self._is_same_code else given_up
+        watch = self.watch
+        # A worker that has yet to call may have any job, unless each task is seen to keep its own.
+        may_be_pool = not self._keeps_its_places or watch.has_tasks_alike()
+        if may_be_pool and watch.has_worker_on_its_way():
+            return list(self._unmet.entries)
+        return self._unmet.given_up(watch)
 
     def _go_ahead(self) -> None:
         self._is_open = True
@@ -372,23 +373,13 @@ class TaskOrder:
                 return
             if entry is None:
                 if may_be_swap and not has_failed and journal.binds(unmet[segment]):
-                    self._refuse("a step that was under way")
+                    await self._refuse("a step that was under way")
             elif not is_replaceable(entry) and journal.holds(entry):
-                self._refuse(repr(entry["name"]))
+                await self._refuse(repr(entry["name"]))
             self.pass_over(segment)
         self._go_ahead()
 
-    def _refuse(self, child: str) -> NoReturn:
-        journal = self._journal
-        call = self._record.call
-        why = f"it no longer calls {child} with the recorded message, context and memory"
-        if not self._swaps.is_possible:
-            journal.fail(journal.replay_error(call, why))
-        journal.fail(
-            ReplayError(
-                f"{call.path!r} may have swapped the results of equal calls in run "
-                f"{journal.run_id!r}: {why}. If its code is unchanged, timing has given its tasks "
-                "other jobs, so resume again. To rule that out, add something plain to each "
-                "message, such as an id, or use a MapFlow."
-            )
-        )
+    async def _refuse(self, recorded: str) -> NoReturn:
+        if self._swaps.is_possible:
+            self._refusals.refuse_swap(recorded)
+        await self._refusals.refuse_change(next(iter(self._held)).agent.name, recorded)

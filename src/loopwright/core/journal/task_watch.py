@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ..kernel.call import Call
+from ..runtime.task_code import is_in_a_loop
 from ..runtime.task_waits import Wait, wait_of
 from .lines import Line
 from .record import record_of
+from .task_jobs import TaskJobs
 from .waiters import Waiters
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ class TaskWatch:
         self.running: dict[object, Call] = {}
         self.kinds: set[Wait] = set()
         self.is_still = False
+        self.jobs = TaskJobs()
         self._activity = record.activity
         self._waiters = waiters
         self._lines: dict[str, Line] = {root.origin: root}  # who has had each origin
@@ -49,6 +52,15 @@ class TaskWatch:
             self._live[line] = None
             self._waiters.note_progress()
 
+    def note_started(self, line: Line) -> None:
+        self.follow(line)
+        if self.is_on:
+            self.jobs.note_started(line)
+
+    def recognise_jobs(self) -> None:
+        for line in self.jobs.exchange_origins():
+            self.follow(line)
+
     def is_given_up(self, origin: str, name: str) -> bool:
         """Say whether the line that made a recorded call from this origin has gone another way."""
         owner = self._lines.get(origin)
@@ -56,9 +68,19 @@ class TaskWatch:
 
     def may_yet_call(self, origin: str) -> bool:
         """Say whether the line with this origin was still on its way, at the latest look."""
-        return self.wait_at(origin) in (
-            Wait.LOCK,
-            Wait.OTHER,
+        return self.wait_at(origin) in (Wait.LOCK, Wait.OTHER)
+
+    def has_tasks_alike(self) -> bool:
+        """Say whether several live tasks were started with the same arguments, as workers are."""
+        jobs = [line.job.unnumbered for line in self._live if line.job]
+        return len(set(jobs)) < len(jobs)
+
+    def has_worker_on_its_way(self) -> bool:
+        """Say whether a line was on its way inside a loop, and so may come with any job."""
+        return any(
+            wait in (Wait.LOCK, Wait.OTHER) and is_in_a_loop(line.task)
+            for line, wait in (self._waits or {}).items()
+            if line.task
         )
 
     def wait_at(self, origin: str) -> Wait | None:

@@ -10,7 +10,7 @@ import re
 from enum import Enum, auto
 from typing import Any
 
-from .tasks import EVENT_LOOPS
+from .task_code import frames_of, is_of_event_loop
 
 
 class Wait(Enum):
@@ -29,8 +29,7 @@ _BY_FUNCTION = (
 
 def wait_of(task: Any) -> Wait:
     """Return what a task that `current_task` gave is waiting for."""
-    is_asyncio = isinstance(task, asyncio.Task)
-    function = _loop_function(task.get_coro() if is_asyncio else task.coro)
+    function = _loop_function(task)
     for pattern, wait in _BY_FUNCTION:
         if pattern.search(function):
             return wait
@@ -39,16 +38,15 @@ def wait_of(task: Any) -> Wait:
     return Wait.TASKS if is_joining or function == "wait_for" else Wait.OTHER
 
 
-def _loop_function(coroutine: Any) -> str:
+def _loop_function(task: Any) -> str:
     """Return the last function of an event loop's library that other code has called.
 
     The innermost would not do: a socket's `receive` waits for an event too.
     """
     function = ""
-    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in EVENT_LOOPS:
+    for frame in frames_of(task):
+        if not is_of_event_loop(frame):
             function = ""
         elif not function:
             function = frame.f_code.co_qualname
-        coroutine = coroutine.cr_await
     return function

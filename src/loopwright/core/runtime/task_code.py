@@ -1,0 +1,102 @@
+"""Seeing what a task was given, and where in its code it stands."""
+
+from __future__ import annotations
+
+import ast
+import asyncio
+import inspect
+import sys
+from collections.abc import Iterator
+from dataclasses import is_dataclass
+from datetime import date
+from enum import Enum
+from functools import lru_cache
+from itertools import islice
+from pathlib import PurePath
+from types import CodeType, FrameType
+from typing import Any
+from uuid import UUID
+
+from .tasks import EVENT_LOOPS
+
+_DEEPEST = 4
+_MOST_ITEMS = 16
+_LONGEST = 500
+
+
+def coroutine_of(task: Any) -> Any:
+    return task.get_coro() if isinstance(task, asyncio.Task) else task.coro
+
+
+def frame_of(task: Any) -> FrameType | None:
+    """Return the frame of the function that a task was given, unless that has ended."""
+    frame: FrameType | None = getattr(coroutine_of(task), "cr_frame", None)
+    if frame is not None and is_of_event_loop(frame):
+        wrapped = getattr(frame.f_locals.get("self"), "_coro", None)  # by anyio's task handle
+        return getattr(wrapped, "cr_frame", None)
+    return frame
+
+
+def frames_of(task: Any) -> Iterator[FrameType]:
+    """Yield the frames that a suspended task is in, from the outermost."""
+    coroutine = coroutine_of(task)
+    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
+        yield frame
+        coroutine = coroutine.cr_await
+
+
+def is_of_event_loop(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in EVENT_LOOPS
+
+
+def is_in_a_loop(task: Any) -> bool:
+    """Say whether a suspended task may be inside a `for` or a `while` of its own code."""
+    frames = (frame for frame in frames_of(task) if not is_of_event_loop(frame))
+    return any(frame.f_lineno in lines for frame in frames for lines in _loops_in(frame.f_code))
+
+
+@lru_cache(maxsize=256)
+def _loops_in(code: CodeType) -> list[range]:
+    """Return the lines of each loop from a function on. With no source, any line may be one."""
+    try:
+        source, _ = inspect.findsource(code)
+        nodes = ast.walk(ast.parse("".join(source)))
+    except (OSError, SyntaxError):
+        return [range(sys.maxsize)]
+    loops = (node for node in nodes if isinstance(node, ast.For | ast.AsyncFor | ast.While))
+    own = (loop for loop in loops if loop.lineno > code.co_firstlineno)
+    return [range(loop.lineno, (loop.end_lineno or loop.lineno) + 1) for loop in own]
+
+
+def outline(value: Any, depth: int = 0) -> Any:
+    """Return the start of a value, or of a frame's arguments, as plain data.
+
+    Unlike a snapshot it runs none of the user's code and costs little, whatever the value is: a
+    task may well be handed a whole table, or a mapping that reads from a server.
+    """
+    kind = type(value)
+    if kind is str:
+        return value if len(value) <= _LONGEST else [value[:_LONGEST], value[-_LONGEST:]]
+    if kind in (int, float, bool):
+        return value
+    if isinstance(value, PurePath | UUID | date | Enum):
+        return str(value)
+    items: Any = ()
+    if kind in (list, tuple):
+        items = value
+    elif kind is dict:
+        items = value.values()
+    elif inspect.iscoroutine(value):
+        return outline(value.cr_frame, depth)
+    elif kind is FrameType:
+        names, rest, keywords, values = inspect.getargvalues(value)
+        items = (values.get(name) for name in (*names, rest, keywords) if name)
+    elif is_dataclass(kind) or hasattr(kind, "model_fields"):
+        items = (getattr(value, name, None) for name in _fields_of(kind))
+    if depth == _DEEPEST:
+        return None
+    return [outline(each, depth + 1) for each in islice(items, _MOST_ITEMS)]
+
+
+def _fields_of(kind: Any) -> Any:
+    return kind.__dataclass_fields__ if is_dataclass(kind) else kind.model_fields
