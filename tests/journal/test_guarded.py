@@ -347,7 +347,7 @@ async def test_the_steps_after_a_sequences_last_guard_can_still_be_read(store, r
     await SequentialFlow([guard, look_up, guard, chatty("fine")[0]]).call(f"Card {MINE}", **run)
     stored = await read_run("run", store=store)
     passed = "card [card] has [card]"
-    assert [step.output for step in stored.result.steps] == ["card [card]", None, passed, "fine 1"]
+    assert [step.output for step in stored.result.steps] == [None, None, passed, "fine 1"]
     assert [sent.messages[0].text for sent in stored.requests] == [passed]
     assert await cards_kept(store, tmp_path) == []
 

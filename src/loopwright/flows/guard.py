@@ -76,12 +76,8 @@ class Guard(Flow[In, Out]):
     async def orchestrate(self, context: FlowContext, message: Any) -> Any:
         takes_text = isinstance(message, str | Message)
         if self._input:
-            given = message
-            message = await context.seal(
-                partial(self._checked_input, context, given), is_input=True
-            )
-            if not is_same(message, given):  # or a loop's judge would be sent it as the task
-                await context.replace_tasks(partial(_substitute, given, message))
+            check = partial(self._checked_input, context, message)
+            message = await context.seal(check, is_input=True)
         if isinstance(message, Deny):
             return _stop(context, message)
         if self._input:
@@ -109,8 +105,12 @@ class Guard(Flow[In, Out]):
             passed = await _checked(context, self._input, task, "input")
             return _shown(checked) if isinstance(passed, Deny) else passed
 
-        if isinstance(message, str) and not (is_same(checked, message) or context.is_replay):
+        if is_same(checked, message):
+            return checked
+        if isinstance(message, str) and not context.is_replay:
             await context.replace_tasks(check_task)
+        # Or a loop's judge would be sent it as the task.
+        await context.replace_tasks(partial(_substitute, message, checked))
         return checked
 
     async def _checked_output(self, context: FlowContext, message: Any) -> Any:

@@ -33,7 +33,7 @@ from ..values.withheld import TakenOut
 from ..workspace import files_of
 from . import features
 from .base import AgentLike, BaseAgent
-from .current_cycle import notes_round, replace_tasks
+from .current_cycle import notes_round, replace_drafts, replace_tasks
 from .cursor import Cursor
 from .flow_loop import FlowLoop
 from .functions import awaitable
@@ -372,15 +372,22 @@ class FlowContext(Cursor):
         """
         call = self._call
         given = call.given
-        if call.recorder is None or (record := features.record_of(call)) is None:
+
+        async def work_and_note() -> T:  # a seal has what this leaves in the loops' notes
             value = await work()
+            if is_input and not is_same(value, given):
+                replace_drafts(call, given, value)
+            return value
+
+        if call.recorder is None or (record := features.record_of(call)) is None:
+            value = await work_and_note()
         else:
             from ..journal.seals import sealed
 
-            value = await sealed(record, work, list(notes_round(call)), is_input=is_input)
+            value = await sealed(record, work_and_note, list(notes_round(call)), is_input=is_input)
         is_changed = is_input and call.parent is not None and not is_same(value, given)
         if is_changed and (taken_out := TakenOut(given, value)):
-            hide_sources(call, taken_out)
+            hide_sources(call, taken_out, value)
         return value
 
     async def replace_tasks(self, change: Callable[[Any], Awaitable[Any]]) -> None:

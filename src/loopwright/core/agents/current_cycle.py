@@ -6,14 +6,13 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..journal.format.codec import Unstorable
 from ..kernel.call import CURRENT, Call
 from ..values.assignment import Assignment, is_same
 from ..values.errors import LoopwrightError
 from ..values.history import CycleRecord
-from ..values.text import to_text
 from ..values.traits import Shape
 from ..values.value import Value
+from .checked_notes import as_checked, note_checked
 from .loop_tree import loops_round, with_children
 
 
@@ -73,10 +72,6 @@ def surroundings() -> Iterator[object]:
             yield call.local
 
 
-# A guard beneath a flow may have replaced its task, or a message that was sent to it. That is kept
-# in the flow's notes, as JSON, so that it outlasts a checkpoint and the guard's own steps.
-
-
 def notes_round(start: Call) -> Iterator[dict[str, Any]]:
     """Yield the notes of the flows round a call, the innermost first."""
     for call, child in with_children(start):
@@ -87,8 +82,6 @@ def notes_round(start: Call) -> Iterator[dict[str, Any]]:
 
 async def replace_tasks(start: Call, change: Callable[[Any], Awaitable[Any]]) -> None:
     """See `FlowContext.replace_tasks`."""
-    from ..journal.format.untyped import UntypedSeries
-
     for call, child in with_children(start):
         if call.span.shape is Shape.TOOL:  # whose message is what a model chose to send
             return
@@ -99,19 +92,20 @@ async def replace_tasks(start: Call, change: Callable[[Any], Awaitable[Any]]) ->
             checked = _as_checked(flow, notes)
             for number, old in enumerate((checked.task, *checked.sent)):
                 if not is_same(new := await change(old), old):
-                    try:
-                        notes[f"checked {number}"] = UntypedSeries().encode(new)
-                    except Unstorable:
-                        notes[f"checked {number}"] = to_text(new)
+                    note_checked(notes, number, new)
+
+
+def replace_drafts(guard: Call, given: Any, checked: Any) -> None:
+    """Have the loops that handed a guard their draft or feedback keep only what it has passed."""
+    for call, child in with_children(guard):
+        if call.hands_work_to_guard:
+            for loop in loops_round(call, child):
+                loop.note_checked(given, checked)
 
 
 def _as_checked(flow: Assignment, notes: dict[str, Any]) -> Assignment:
     if not notes:
         return flow
-    from ..journal.format.untyped import UntypedSeries
-
-    task, *sent = (
-        UntypedSeries().decode(notes[key]) if (key := f"checked {number}") in notes else given
-        for number, given in enumerate((flow.task, *flow.sent))
-    )
+    given = enumerate((flow.task, *flow.sent))
+    task, *sent = (as_checked(notes, number, each) for number, each in given)
     return replace(flow, task=task, sent=tuple(sent))

@@ -10,11 +10,14 @@ from typing import Any, ClassVar
 from ..journal.basics import went_on
 from ..kernel.call import Call
 from ..layers.hooks import HOOK_OWNERS
+from ..layers.withholding import WITHHELD
 from ..values.errors import ConfigError
 from ..values.result import Result, is_denied, is_unfinished_work
 from ..values.traits import Arrow, Traits
+from . import features
 from .base import AgentLike, BaseAgent, In, Out
 from .context import FlowContext
+from .current_cycle import notes_round
 from .cursor import at_start
 from .flow_loop import take_history_loop
 from .functions import as_agents
@@ -37,6 +40,7 @@ class Flow(BaseAgent[In, Out]):
     traits: ClassVar[Traits] = Traits()
     parts: tuple[BaseAgent[Any, Any], ...] = ()
     _call_traits = traits
+    _is_line = False  # whether it hands each step's output to its next step, and to no other
 
     def __init__(
         self, parts: Iterable[AgentLike] | EllipsisType = ..., *, name: str | None = None
@@ -96,7 +100,11 @@ class Flow(BaseAgent[In, Out]):
         return input_hint(self._parts[0]) if self._parts else Any
 
     async def _run(self, call: Call, message: Any) -> Any:
-        keeps_going = call.recorder is not None and went_on(call)
+        keeps_going = False
+        if call.recorder is not None:
+            keeps_going = went_on(call)
+            if self._holds_guard and self._is_line and not self._may_retry_steps:
+                _let_steps_be_sealed(call)
         unfinished = call.held = UnfinishedWork(call.result, keeps_going=keeps_going)
         call.given = message
         try:
@@ -137,6 +145,14 @@ class Flow(BaseAgent[In, Out]):
 
     def _input_hint(self) -> Any:
         return self.message_type()
+
+
+def _let_steps_be_sealed(call: Call) -> None:
+    from ..journal.sealed_steps import SealedSteps
+
+    # Beneath a guard with output checks, that guard needs every step.
+    if (record := features.record_of(call)) is not None and not WITHHELD.of(call):
+        record.line = SealedSteps(record, notes_round)
 
 
 def _leave_draft(call: Call) -> None:

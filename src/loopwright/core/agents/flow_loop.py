@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from ..journal.basics import recorded_ending
 from ..kernel.call import Call
-from ..values.assignment import Assignment
+from ..values.assignment import Assignment, is_same
 from ..values.changes import FileChanges
 from ..values.errors import ReplayError
 from ..values.history import KEPT_CYCLES
 from ..values.loop_rules import add_reply, looks_like_verdict, unclear_reply
 from ..values.result import Result, is_denied
+from ..values.withheld import TakenOut
+from .checked_notes import note_checked
 from .loop_tree import is_planned, round_of
 from .rounds import FIRST_MESSAGE, Round, Rounds
 from .start import START_PLACE
@@ -80,6 +82,19 @@ class FlowLoop(Rounds[Round]):
             return False
         # Rounds that only line up judges, as a `Panel`'s do, must not hide the loop round them.
         return span.is_work or any(step.span.is_work for step in self._call.result.steps)
+
+    def note_checked(self, given: Any, checked: Any) -> None:
+        """Note what a guard has made of the last cycle's draft or feedback, if it was given that.
+
+        The loop may yet return that draft, so the record changes only once there is a newer one.
+        """
+        records = self.state.records
+        is_read_later = self._uses_best or self.rules.patience is not None or self._keeps_all
+        if is_read_later or not records or records[-1].number == self.state.number:
+            return
+        for name, value in (("draft", self.draft), ("feedback", records[-1].feedback)):
+            if is_same(value, given) and TakenOut(given, checked):
+                note_checked(self.state.notes, name, checked)
 
     def failures_round(self, child: Call) -> Failures | None:
         """Return the failures of the round that this child of its flow is in, if it is in one."""

@@ -20,6 +20,7 @@ from ..kernel.call import Call, Lane
 from ..kernel.results import TRIM_ABOVE, trim
 from ..layers import events
 from ..layers.events.channels import CHANNELS
+from ..layers.inbox import INBOX
 from ..layers.withholding import WITHHELD
 from ..values.assignment import with_messages
 from ..values.drafts import can_be_copied, copy_of
@@ -38,6 +39,7 @@ from ..values.stops import (
 from ..values.usage import NOTHING_SPENT, spent_since
 from ..workspace import files_of
 from . import features
+from .checked_notes import as_checked
 from .held import rejection_of
 from .loop_tree import (
     cut_off_source,
@@ -253,6 +255,8 @@ class Rounds(Generic[Round]):
         state = self.state
         records = state.records
         record = CycleRecord(state.number, draft if type(draft) in SCALARS else copy_of(draft))
+        if state.notes and records:
+            self._keep_only_checked()
         if self._record is not None:  # the round's earlier draft
             records.pop()
         elif not records:
@@ -277,6 +281,20 @@ class Rounds(Generic[Round]):
         if self._files is not None:
             self._files.record(state)
         return record
+
+    def _keep_only_checked(self) -> None:
+        """Put in the latest record what a guard has made of it. See `FlowLoop.note_checked`."""
+        state = self.state
+        record = state.records[-1]
+        record.draft = as_checked(state.notes, "draft", record.draft, is_last_use=True)
+        record.feedback = as_checked(state.notes, "feedback", record.feedback, is_last_use=True)
+        if record.sent and not self._uses_best:  # or the loop may send them again
+            sent = [as_checked(state.notes, n, each) for n, each in enumerate(state.sent, 1)]
+            if (inbox := INBOX.of(self._call)) is not None:
+                inbox.note_checked(record.sent, sent[-len(record.sent) :])
+            state.sent = tuple(sent)
+            record.sent = state.sent[-len(record.sent) :]
+        self._revision = None
 
     def _refuse_to_lose_the_best(self, draft: Any) -> None:
         if not can_be_copied(draft):

@@ -34,10 +34,12 @@ class StoredLoop:
         self._record = record
         self._outer = outer
         self._files = files
+        self._has_own_task = False
         self._all_steps: Sequence[BaseAgent[Any, Any]] = ()  # while old rounds may lack some
 
     async def skip_saved_rounds(self, rounds: Rounds[Any], carried: Any) -> Any:
         """Put the loop where its latest checkpoint has it, and return what that carries."""
+        self._has_own_task = rounds.state.task is not FIRST_MESSAGE
         is_endless = rounds.rules.cycles == math.inf
         self.checkpoints = LoopCheckpoints(self._record, self._outer, is_endless=is_endless)
         if (saved := await self.checkpoints.restore()) is not None:
@@ -47,7 +49,7 @@ class StoredLoop:
 
     async def _take_up(self, rounds: Rounds[Any], saved: Saved) -> Any:
         state, values = saved
-        if rounds.state.task is not FIRST_MESSAGE:
+        if self._has_own_task:
             state.task = rounds.state.task
         rounds.restore(state)
         if self._files is not None and "files" in values:
@@ -85,6 +87,8 @@ class StoredLoop:
         if amended is not None and amended[0] is records[-1]:
             values["amended"] = amended[1]
         kept = replace(rounds.state, records=without_old_cycles(records, keep))
+        if self._has_own_task:  # which a resume has again, and a guard may not have passed
+            kept.task = None
         if self._files is not None:
             values["files"] = await self._files.tree.save(each.changes for each in kept.records)
             if values["files"] is None:

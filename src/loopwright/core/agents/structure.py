@@ -51,6 +51,8 @@ class Structure(Callee, Built):
         parts = self._parts
         if traits.shape is Shape.MODEL:  # its parts are tools, which never get its message
             return
+        if any(part._holds_guard or part._call_traits.hides_message for part in parts):
+            vars(self)["_holds_guard"] = True
         if not any(map(checks_message, parts)):  # as is usual, so arrows are seldom worked out
             return
         entries = {arrow.target for arrow in self._arrows() if arrow.source is None}

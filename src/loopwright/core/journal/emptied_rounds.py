@@ -138,7 +138,8 @@ class RoundsText:
         reports = {}
         outcome = None if journal.is_new else await journal.peek(OUTCOME)
         if outcome is not None and outcome["output"] is not None:
-            reports[OUTCOME] = outcome | {"output": None}
+            kept = outcome.keys() - {"history", "feedback"}
+            reports[OUTCOME] = {name: outcome[name] for name in kept} | {"output": None}
         record: CallRecord | None = self._record
         while record is not None:
             entry = record.entry or {}

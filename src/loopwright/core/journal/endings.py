@@ -100,7 +100,8 @@ def _record_ending(record: CallRecord) -> None:
         entry["error"] = failure
     elif state == "ended" and call.traits.fixed_parts:
         entry["parts"] = record.parts_hash
-    if call.span.task is not None and "emptied" not in record.journal.header:
+    is_checked = not (call.span.has_unchecked_task or "emptied" in record.journal.header)
+    if call.span.task is not None and is_checked:
         entry["task"] = describe_task(call.span.task)
     if result.output is not None:
         entry |= _output_fields(record, result)

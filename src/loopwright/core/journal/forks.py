@@ -26,7 +26,7 @@ from .notices import notices_of
 from .reader import all_rows
 from .runs import checked_run_id, claim, give_back
 from .store import Row, Store, checked_store
-from .unchecked import SEAL, keys_above
+from .unchecked import GAP, SEAL, keys_above
 
 _BEGINS = re.compile(r"[/:#]")  # what follows a call's key, in the keys beneath it
 _LEADS_IN = re.compile(r"[:#][\w.+-]*before_cycle-\d+")  # a hook's entry, ahead of its round
@@ -89,6 +89,7 @@ class _Calls:
         late = {row.key for row in rows if row.position >= first}
         if latest and latest.emptied:
             late.update(_among_emptied_rounds(rows, *latest.emptied))
+        late.update(_among_sealed_steps(run_id, rows))
         sealed = {
             key.partition("#")[0] for _, key, body in rows if SEAL in key and '"said"' in body
         }
@@ -147,6 +148,15 @@ def _among_emptied_rounds(rows: list[Row], first: int, number: int) -> Iterator[
             return
         if position > first:
             yield key
+
+
+def _among_sealed_steps(run_id: str, rows: list[Row]) -> Iterator[str]:
+    """Yield the keys before which some steps have been emptied, and not yet sealed."""
+    indexes = {row.key: index for index, row in enumerate(rows)}
+    for end, (_, key, body) in enumerate(rows):
+        if GAP in key:
+            start = indexes.get(load(run_id, key, body)["after"], end)
+            yield from (row.key for row in rows[start + 1 : end])
 
 
 async def fork_points(run_id: str, *, store: Store) -> list[str]:

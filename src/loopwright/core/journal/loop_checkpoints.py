@@ -89,7 +89,7 @@ class LoopCheckpoints:
             return None
         entry = await journal.find(latest["state"]) or await journal.peek(latest["state"])
         assert entry is not None
-        if entry["check"] != record.given_hash:
+        if entry.get("check") != record.given_hash:
             journal.raise_if_binding(call, entry, "it was given another message")
             journal.go_back(call, "it was given another message")
             return None

@@ -47,12 +47,15 @@ class LoopConversations:
             self._before |= each.written
         self._searches = 0  # in a row, that have left an agent alive
 
-    def to_json(self) -> list[Entry] | None:
-        """Return the changes, or `None` if a journal cannot name one of the conversations."""
+    def to_json(self, until: LoopConversations | None = None) -> list[Entry] | None:
+        """Return the changes, or `None` if a journal cannot name one of the conversations.
+
+        They are those up to now, or up to the moment at which `until` began.
+        """
         if conversations_of(self._call) is not self._fork:
             return None
         saved = []
-        for key, history in self._fork.written.items():
+        for key, history in (until._before if until else self._fork.written).items():
             before = self._before.get(key, NO_HISTORY)
             if history is before:
                 continue

@@ -23,6 +23,7 @@ from .order import ChildOrder
 
 if TYPE_CHECKING:
     from .journal import Journal
+    from .sealed_steps import SealedSteps
 
 
 class Working:
@@ -61,6 +62,7 @@ class CallRecord:
     has_gained_steps = False  # see `added_steps.py`
     has_new_rounds = False  # whether its loop has come past all that were recorded
     snapshot: Callable[[], str] | None = None  # names its files, in the run's own workspace
+    line: SealedSteps | None = None  # if it is a sequence or a loop with a guard in it
     insides = ""  # a hash of what the objects in its message hold, if no JSON shows that
 
     def __init__(
@@ -149,7 +151,7 @@ class CallRecord:
     @property
     def is_in_the_past(self) -> bool:
         """Whether it lies in a call, or a round of a loop, that finished in an earlier run."""
-        return any(above.has_ended or above._has_left(below) for above, below in self._links())
+        return any(above.has_ended or above._has_left(below) for above, below in self.links())
 
     @property
     def is_out_of_place(self) -> bool:
@@ -157,7 +159,7 @@ class CallRecord:
 
         User code may cancel a child, or a flow go on from a failed one, and then end as usual.
         """
-        for above, below in self._links():
+        for above, below in self.links():
             earlier = below.entry if below.was_recorded else None
             if below.was_begun and earlier is None:
                 return False
@@ -170,14 +172,14 @@ class CallRecord:
     @property
     def is_followed(self) -> bool:
         """Whether an earlier run went on to a later step of a flow above it."""
-        for above, below in self._links():
+        for above, below in self.links():
             if below.span.is_branch or below.span.place[2] == UNPLANNED or not above.replaying:
                 return False
             if self.journal.unreached_of(above.key):
                 return True
         return False
 
-    def _links(self) -> Iterator[tuple[CallRecord, CallRecord]]:
+    def links(self) -> Iterator[tuple[CallRecord, CallRecord]]:
         """Yield each call above this one, with its child on the way down."""
         below = self
         while (above := below.parent) is not None:

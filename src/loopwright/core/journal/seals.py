@@ -5,13 +5,13 @@ came of them. A *seal* records that: the checked value, the conversations and th
 of the withheld steps are emptied in the same write, and a replay skips those steps.
 
 What a guard must leave (see `unchecked.py`) goes when its run can do no more. The outermost call is
-then sealed in the same way, unless the run is aborted, and so will never be replayed. A loop does
-not wait for that: see `emptied_rounds.py`.
+then sealed in the same way, unless the run is aborted, and so will never be replayed. Sequences and
+loops do not wait for that: see `sealed_steps.py` and `emptied_rounds.py`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from copy import deepcopy
 from itertools import takewhile
 from typing import Any
@@ -24,8 +24,9 @@ from ..layers.memory.session import conversations_of
 from ..layers.withholding import IN_CHECK, WITHHELD
 from ..values.approval import Deny
 from ..values.assignment import CheckedInput, is_same
+from ..values.messages import Message
 from ..values.span import UNPLANNED
-from ..values.text import to_plain
+from ..values.text import to_plain, to_text
 from ..values.traits import Shape
 from ..values.usage import Usage, spent_since
 from ..values.withheld import TakenOut
@@ -61,7 +62,7 @@ from .unchecked import (
 )
 
 _OF_THE_RUN = f"{ROOT}{SEAL}run"
-_CANNOT_ENCODE = (Unstorable, TypeError, ValueError)
+CANNOT_ENCODE = (Unstorable, TypeError, ValueError)
 
 FindFiles = Callable[[Call], Any]  # gives a call's `WorkingTree`, which is of the package above
 
@@ -81,9 +82,7 @@ async def sealed(
     if (entry := await journal.find(key)) is not None and "check" in entry:
         journal.advance_revision(entry)
         if entry["check"] == check:
-            for own, changes in zip(notes, entry.get("notes", ()), strict=False):
-                own.update(changes)
-            return await _replay(record, entry, conversations, UntypedSeries())
+            return await replay(record, entry, conversations, notes)
         journal.raise_if_binding(call, entry, "it was given another message")
     is_withheld = WITHHELD.of(call)  # so the guard above will seal it
     if record.has_ended or (is_withheld and not is_input):
@@ -92,6 +91,7 @@ async def sealed(
     source = _source_of_message(record) if is_input else {}
     if entry is None or "check" in entry:
         _note_in_header(journal, "steps")
+        record.announce()  # so that no entry of a call comes before its own
         journal.note(key, {"open": True} | source)
     _count_unsealed(record, 1)
     given = call.given
@@ -103,8 +103,9 @@ async def sealed(
         _note_passed(record, key, entry)
         return value
     is_outermost = is_input and record.parent is None and "screens" in journal.header
+    is_outermost &= call.traits.hides_message
     if source and not is_outermost:
-        source = _narrowed(record, source, given, value)
+        source = _narrowed(record, given, value)
     if is_withheld and not source:  # the guard above empties its steps, and nothing else is to go
         _note_passed(record, key, entry)
         return value
@@ -114,23 +115,28 @@ async def sealed(
         return value
 
     steps = [step.span for step in call.result.steps[first:] if step.span.place[2] != UNPLANNED]
-    rows = await _rows_of(record, [f"{record.key}/{record.segment_at(span)}" for span in steps])
-    is_completed = call.result.completed or value is None  # a denial is final too
-    if may_go_on(journal.run_id, rows, is_completed=is_completed) or _is_shared(record, rows):
+    rows = await rows_of(journal, [f"{record.key}/{record.segment_at(span)}" for span in steps])
+    rows = [row for row in rows if "#" not in row.key]
+    # A denial is final too.
+    if not can_empty(record, rows, is_completed=call.result.completed or value is None):
         return value
     try:
-        seal = _seal_of(call, value, usage, conversations.to_json(), UntypedSeries())
-    except _CANNOT_ENCODE:
+        said = [] if is_input else conversations.to_json()  # checks leave no turns
+        seal = seal_of(value, usage, call.usage, said, UntypedSeries())
+    except CANNOT_ENCODE:
         return value
-    seal["check"] = check
+    if source.get("source", SENT) != SENT and not is_outermost:
+        from .sealed_steps import seal_makers
+
+        stand_in = _stand_in(given, value)
+        seal["reach"] = await seal_makers(record, stand_in, is_shown="shown" in source)
+    seal |= noted(notes_before, notes) | {"check": record.given_hash}
     seal["ending"] = ending_to_json(call.result) if call.has_ending else None
-    if notes != notes_before:
-        seal["notes"] = to_plain(list(map(_changes, notes_before, notes)))
     for row in rows:
         journal.note(row.key, emptied(load(journal.run_id, row.key, row.body)))
     record.forget_outputs()
     if is_outermost:
-        _replace_message(journal, value)
+        replace_message(journal, _stand_in(given, value))
     if is_outermost or not source:
         _count_unsealed(record, -1)
     else:
@@ -139,10 +145,22 @@ async def sealed(
     return value
 
 
+def _stand_in(given: Any, checked: Any) -> Any:
+    """Return a guard's message for a replay: what has passed, and a text only if that was one."""
+    if isinstance(checked, Deny):
+        return None
+    if isinstance(given, str | Message):
+        return to_text(checked)
+    return [plain] if isinstance(plain := to_plain(checked), str) else plain
+
+
 def _count_unsealed(record: CallRecord, change: int) -> None:
     record.journal.unsealed += change
     for loop in _loops_round(record):
         loop.unsealed += change
+    for above, _ in record.links():
+        if above.line is not None:
+            above.line.unsealed += change
 
 
 def _loops_round(record: CallRecord) -> list[RoundsText]:
@@ -156,33 +174,35 @@ def _note_passed(record: CallRecord, key: str, earlier: Entry | None) -> None:
     _count_unsealed(record, -1)
 
 
-def _source_of_message(record: CallRecord) -> Entry:
+def _source_of_message(record: CallRecord, taken_out: TakenOut | None = None) -> Entry:
     """Return the fields of a mark that say where an input guard's message was made."""
     lineage = record.call.lineage()
     if IN_CHECK.of(record.call) or any("screen" in each.hook_trigger for each in lineage):
         return {"source": SENT}
     source = OUTSIDE
     in_sequences = []
-    below = record
-    while (above := below.parent) is not None:
+    through = []
+    for above, below in record.links():
         is_tool = above.span.shape is Shape.TOOL
         if is_tool and below is record and not above.call.result.steps:
             return {}  # a model's own arguments are in its conversation in any case
-        if is_tool or isinstance(above.call.local, CheckedInput):
+        is_guard = isinstance(above.call.local, CheckedInput)
+        if is_guard and taken_out and taken_out.is_in(above.call.given):
+            through.append(above.key)
+        elif is_tool or is_guard:
             source = above.key
             break
         if above.call.traits.fixed_parts and above.span.shape is Shape.FLOW and below.span.is_work:
             in_sequences += [below.key] if below.segment == f"0.{below.span.place[2]}" else []
-        below = above
-    return {"source": source, "steps": in_sequences}
+    return {"source": source, "steps": in_sequences} | ({"through": through} if through else {})
 
 
-def _narrowed(record: CallRecord, source: Entry, given: Any, checked: Any) -> Entry:
+def _narrowed(record: CallRecord, given: Any, checked: Any) -> Entry:
     """Return a mark's fields, now that it is known what the checks have taken out."""
     if not (taken_out := TakenOut(given, checked)):
         return {}
     journal = record.journal
-    source = source | _age_of(record, taken_out)
+    source = _source_of_message(record, taken_out) | _age_of(record, taken_out)
     message = journal.header["message"]["value"]
     is_known = journal.header["guards"] == "message"
     if is_known or source["source"] != OUTSIDE or not taken_out.is_in(message):
@@ -212,27 +232,39 @@ def _note_in_header(journal: Journal, what: str) -> None:
         journal.note(HEADER, journal.header)
 
 
-def _seal_of(
-    call: Call, value: Any, usage: Usage, said: list[Entry] | None, series: UntypedSeries
+def seal_of(
+    value: Any, before: Usage, after: Usage, said: list[Entry] | None, series: UntypedSeries
 ) -> Entry:
-    """Return what a replay needs of some work. `usage` is the call's from before it."""
+    """Return what a replay needs of some work, given its call's usage `before` and `after` it."""
     if said is None:
         raise Unstorable("a journal cannot name one of its conversations")
-    seal = {"value": series.encode(value), "said": said}
-    seal["spent"] = usage_to_json(spent_since(usage, call.result.usage))
+    seal = {"value": series.encode(value), "said": said, "ending": None}
+    seal["spent"] = usage_to_json(spent_since(before, after))
     dump(seal)
     return seal
 
 
-def _changes(before: Entry, after: Entry) -> Entry:
-    return {name: value for name, value in after.items() if value != before.get(name)}
+def noted(before: list[Entry], after: list[Entry]) -> Entry:
+    """Return the field of a seal that has the changes to its loops' notes.
+
+    What guards have checked is there in any case: a rival that a replay skips may have noted it.
+    """
+    changes = [
+        {name: new[name] for name in new if new[name] != old.get(name) or "checked" in name}
+        for old, new in zip(before, after, strict=True)
+    ]
+    return {"notes": to_plain(changes)} if any(changes) else {}
 
 
-async def _replay(
-    record: CallRecord, entry: Entry, conversations: LoopConversations, series: UntypedSeries
+async def replay(
+    record: CallRecord, entry: Entry, conversations: LoopConversations, notes: Sequence[Entry] = ()
 ) -> Any:
+    """Leave a call as its sealed work left it, and return that work's value."""
     call = record.call
     journal = record.journal
+    series = UntypedSeries()
+    for own, changes in zip(notes, entry.get("notes", ()), strict=False):
+        own.update(changes)
     try:
         value = series.decode(entry["value"])
         if "cycles" in entry:
@@ -250,33 +282,33 @@ async def _replay(
     return value
 
 
-async def _rows_of(record: CallRecord, steps: list[str]) -> list[Row]:
-    """Return the entries of these steps and of all beneath them, but not the markers."""
-    journal = record.journal
+async def rows_of(journal: Journal, steps: list[str]) -> list[Row]:
+    """Return the entries of these steps, which are in order, and of all beneath them."""
     await journal.writer.flush()
-    own = await journal.store.find(journal.run_id, record.key)
-    beneath = tuple(f"{step}{mark}" for step in steps for mark in "/:")
+    beneath = tuple(f"{step}{mark}" for step in steps for mark in "/:#")
     found: list[Row] = []
 
     def take(rows: list[Row]) -> None:
-        for row in rows:
-            if (row.key in steps or row.key.startswith(beneath)) and "#" not in row.key:
-                found.append(row)
+        found.extend(row for row in rows if row.key in steps or row.key.startswith(beneath))
 
-    if own is not None:
-        await each_page(journal.store, journal.run_id, take, after=own.position)
+    if steps and (first := await journal.store.find(journal.run_id, steps[0])) is not None:
+        await each_page(journal.store, journal.run_id, take, after=first.position - 1)
     return found
 
 
-def _is_shared(record: CallRecord, rows: list[Row]) -> bool:
-    """Say whether steps outside need these: for their files, or for a start that attempts share."""
-    return any('"edit":{' in body or is_shared_outside(record.call, body) for _, _, body in rows)
+def can_empty(record: CallRecord, rows: list[Row], *, is_completed: bool = True) -> bool:
+    """Say whether nothing needs these: no later try, no files, and no start that attempts share."""
+    if may_go_on(record.journal.run_id, rows, is_completed=is_completed):
+        return False
+    return not any(
+        '"edit":{' in row.body or is_shared_outside(record.call, row.body) for row in rows
+    )
 
 
-def _replace_message(journal: Journal, checked: Any) -> None:
+def replace_message(journal: Journal, passed: Any) -> None:
     header = journal.header
     header["screens"] = message_hash(header, header["message"]["value"])
-    header["message"] = {"value": None if isinstance(checked, Deny) else to_plain(checked)}
+    header["message"] = {"value": passed}
     journal.note(HEADER, header)
 
 
@@ -291,7 +323,7 @@ def sealing(files_of: FindFiles, proceed: Handler) -> Handler:
         if "emptied" in journal.header and (seal := await journal.find(_OF_THE_RUN)):
             if seal["files"] is not None:
                 await files_of(call).load(seal["files"])
-            return await _replay(record, seal, conversations, UntypedSeries())
+            return await replay(record, seal, conversations)
         usage = call.result.usage
         output = await proceed(call)
         # An earlier owner may have left the mark of a guard that this replay has passed over.
@@ -319,12 +351,11 @@ async def _seal_run(
     outlasts_call = call.parent is not None or any(isinstance(home, Memory) for home in homes)
     series = UntypedSeries()
     try:
-        seal = _seal_of(
-            call, output, usage, conversations.to_json() if outlasts_call else [], series
-        )
+        said = conversations.to_json() if outlasts_call else []
+        seal = seal_of(output, usage, call.usage, said, series)
         seal["feedback"] = series.encode(result.feedback)
         seal["cycles"] = records_to_json(list(result.history), series.encode)
-    except _CANNOT_ENCODE:
+    except CANNOT_ENCODE:
         return
     seal |= {"returns": result.returns, "ending": ending_to_json(result), "files": None}
     if files is not None:

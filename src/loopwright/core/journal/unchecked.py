@@ -8,6 +8,8 @@ made its message. So it leaves a mark under the key of its seal:
     "source": KEY       its message has not passed as it was, and was made beneath that call
     "steps": KEYS       with that, the steps of sequences in which the guard lies
     "age": N            with that, no loop round it has carried the text for more than N rounds
+    "through": KEYS     with that, the guards round it that may have let the text pass
+    "reach": DEPTH      with that, the flows from this depth down have sealed the steps that made it
     "shown": VALUE      with that, what stands for the run's message once that has gone
 
 Nobody can tell which steps beneath a source have copied or reworded the message, so all are emptied
@@ -29,6 +31,7 @@ from .requests import MARK
 from .store import Row
 
 SEAL = "#seal-"
+GAP = "#gap-"  # no fork can begin between the entry that this is `after` and itself
 OUTSIDE = ""
 SENT = "sent"
 SCREENED = "screened"  # stands for the hash of a run's message that may be replaced
@@ -92,10 +95,14 @@ def may_go_on(run_id: str, rows: Sequence[Row], *, is_completed: bool) -> bool:
 class UncheckedText:
     """What the guards of one run have left in its journal. It is true if they have left any.
 
-    With no `header`, the rows are only those of some rounds of a loop.
+    With no `header`, the rows are only those of some rounds or steps. All goes that lies in the
+    calls with the keys in `makers`.
     """
 
-    def __init__(self, run_id: str, header: Entry | None, rows: Sequence[Row]) -> None:
+    def __init__(
+        self, run_id: str, header: Entry | None, rows: Sequence[Row], makers: Sequence[str] = ()
+    ) -> None:
+        self._makers = tuple(f"{key}/" for key in makers)
         self._run_id = run_id
         self._header = header or {}
         self._rows = rows
@@ -113,6 +120,7 @@ class UncheckedText:
             for key, mark in self._marks.items()
             if key.endswith(f"{SEAL}input") and "open" not in mark
         }
+        self._screened -= {key for mark in self._marks.values() for key in mark.get("through", ())}
         self._last_steps: dict[str, int] = {}  # by sequence
         for step in (step for mark in self._marks.values() for step in mark.get("steps", ())):
             sequence, _, index = step.rpartition("/0.")
@@ -128,10 +136,12 @@ class UncheckedText:
         for row in self._rows:
             _, key, body = row
             call = _AFTER_A_CALL.split(key, 1)[0]
-            if call.partition("/")[0] != ROOT or key == ROOT or key in self._screened:
+            is_maker = f"{call}/".startswith(self._makers)
+            is_screened = key in self._screened and not is_maker
+            if call.partition("/")[0] != ROOT or key == ROOT or is_screened:
                 continue
             is_sent = "#sent-" in key and SENT in self._sources
-            if is_sent or call in withheld or self._is_in_a_source(call):
+            if is_maker or is_sent or call in withheld or self._is_in_a_source(call):
                 entry = load(self._run_id, key, body)
                 if (blank := self._blanked(key, entry)) != entry:
                     changed[row] = blank
@@ -176,7 +186,9 @@ class UncheckedText:
             return taken if entry["taker"] else entry
         if "#loop" in key:
             return {}
-        return entry | {"check": ""} if SEAL in key and "check" in entry else entry
+        if SEAL in key and "check" in entry:  # what one guard has passed, a later one may not
+            return entry | {"check": "", "value": None, "said": [], "notes": []}
+        return entry
 
     def _without_work_so_far(self) -> dict[str, Entry]:
         """A run that stopped inside a guard reports the step before it, which made its message."""
@@ -197,8 +209,9 @@ class UncheckedText:
         header = dict(self._header)
         if SENT in self._sources and "client" in header:
             header["client"] = header["client"] | {"context": []}
-        if self._drops_message and not header.get("screens"):
-            header["screens"] = message_hash(header, header["message"]["value"])
+        if self._drops_message:
+            original = header.get("screens") or message_hash(header, header["message"]["value"])
+            header["screens"] = original
             header["message"] = {"value": self._checked_message()}
         return header
 

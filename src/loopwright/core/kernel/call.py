@@ -75,6 +75,7 @@ class Callee:
     _interceptor: Interceptor | None = None
     _at_most_once = False
     _may_retry_steps = False  # whether a user's code runs its steps
+    _holds_guard = False  # at any depth, but for a model's tools
     _parts: tuple[Callee, ...] = ()
 
     def fingerprint(self) -> str:
@@ -286,6 +287,15 @@ class Call:
     def holds_at_most_once(self) -> bool:
         """Whether its agent, or a part of that at any depth, runs at most once."""
         return self.agent._holds_at_most_once()
+
+    @property
+    def holds_guard(self) -> bool:
+        return self.agent._holds_guard or self.traits.hides_message
+
+    @property
+    def hands_work_to_guard(self) -> bool:
+        """For a loop, whether it is ours, and each round begins with a check of its message."""
+        return self.traits.hides_message and not self.may_retry_steps
 
     @property
     def may_retry_steps(self) -> bool:

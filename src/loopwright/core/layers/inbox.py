@@ -85,6 +85,12 @@ class Inbox:
             taken = (number for number, by in self.takers.items() if by == taker)
             self.assign([number for number in taken if number not in kept], None)
 
+    def note_checked(self, given: Iterable[Any], checked: Iterable[Any]) -> None:
+        """Note what a guard beneath their loop has made of some messages that were taken."""
+        for old, new in zip(given, checked, strict=True):
+            if new is not old:
+                self.checked |= {each: new for each in self.takers if self.messages[each] == old}
+
     def keep_only_checked(self, flow: str) -> None:
         """Replace the messages taken by the call with this key, or beneath it, as screened."""
         for number in list(self.checked):

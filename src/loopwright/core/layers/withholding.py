@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ..kernel.call import Call, Lane, run_agent
 from ..kernel.scope import Key
+from ..values.approval import Deny
 from ..values.assignment import is_same
 from ..values.messages import ToolCall
 from ..values.result import Result
@@ -44,11 +45,12 @@ def once_passed(lane: Lane, write: Callable[[], object]) -> None:
         waiting.append(write)
 
 
-def hide_sources(guard: Call, taken_out: TakenOut) -> None:
+def hide_sources(guard: Call, taken_out: TakenOut, checked: Any) -> None:
     """Have the steps that led to a guard lose the outputs that hold what it has taken out.
 
     Their flow may still read them, so that waits until it has ended.
     """
+    passed = None if isinstance(checked, Deny) else checked
     below = guard
     while (flow := below.parent) is not None and flow.span.shape is not Shape.TOOL:
         for step in reversed(flow.result.steps):
@@ -56,7 +58,7 @@ def hide_sources(guard: Call, taken_out: TakenOut) -> None:
                 break
             for _, each in step.walk():
                 if taken_out.is_in(each.output):
-                    each.span.note_unchecked()
+                    each.span.note_unchecked(passed if each.output is guard.given else None)
         if any(map(taken_out.is_in, (flow.span.task, *(loop.task for loop in flow.loops)))):
             flow.span.note_unchecked_task()
         if _drop_unchecked not in flow.on_end:

@@ -245,7 +245,7 @@ def work_so_far(result: Result[Any]) -> Any:
             if step.span.is_rolled_back:
                 continue
             if not step.span.interrupted:
-                return step.output
+                return step.span.passed if step.span.is_unchecked else step.output
             if (work := work_so_far(step)) is not None:
                 return work
     return result.output

@@ -77,6 +77,7 @@ class Span:
     unread: Sequence[Any] = ()
     is_unchecked = False  # its output holds what a later guard has taken out
     has_unchecked_task = False  # likewise
+    passed: Any = None  # what that guard made of the output, if it was given just that
     last_said: Message | None = None  # the last message that its `withhold` block let through
     is_kept = False  # whether the result's output is the work so far, even if it is None
     forgot_unfinished = False  # whether a loop has trimmed away work that was not completed
@@ -236,8 +237,9 @@ class Span:
     def leave_unread(self, messages: Iterable[Any]) -> None:
         self.unread = [*self.unread, *messages]
 
-    def note_unchecked(self) -> None:
+    def note_unchecked(self, passed: Any) -> None:
         self.is_unchecked = True
+        self.passed = passed
 
     def note_unchecked_task(self) -> None:
         self.has_unchecked_task = True

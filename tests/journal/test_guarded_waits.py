@@ -1,0 +1,242 @@
+"""Text that only led to a guard leaves the store before its run waits, fails or stops."""
+
+import math
+import re
+from contextlib import suppress
+
+import anyio
+import pytest
+
+from loopwright import (
+    Budget,
+    ConfigError,
+    CycleFlow,
+    Guard,
+    LLMAgent,
+    MapFlow,
+    Paused,
+    ReplayError,
+    Retry,
+    SequentialFlow,
+    StoreError,
+    Timeout,
+    Verdict,
+    as_agent,
+    ask,
+    current_cycle,
+)
+from loopwright.stores import fork_points
+from loopwright.testing import ScriptedModel
+from tests.support.journals import Dying, contents
+
+pytestmark = pytest.mark.anyio
+ON_BOTH_STORES = True
+CARD = "4111111111111111"
+
+
+def hide(text):
+    """Checking twice would show, as another plus."""
+    return "+" + re.sub(r"\d{16}", "[card]", text) if CARD in text else None
+
+
+async def wait(text):
+    await ask("Go on?", returns=bool)
+    return text
+
+
+async def wait_late(text):
+    return await wait(text) if current_cycle().number == 3 else text
+
+
+class Desk:
+    """The parts of a flow, which note all that they are given."""
+
+    def __init__(self):
+        self.fetched = []
+        self.model = ScriptedModel(lambda request: f"heard {len(request.messages)}")
+        self.agent = LLMAgent(name="agent", model=self.model)
+        self.guard = Guard(self.agent, input=hide)
+        self.waiting = Guard(self.agent >> wait, input=hide, output=hide)
+        self.fetch = as_agent(self._fetch, name="fetch")
+
+    async def _fetch(self, message):
+        self.fetched.append(message)
+        return f"ticket {CARD}"
+
+    async def fetch_first(self, message):
+        return await self._fetch(message) if current_cycle().number == 1 else "clean"
+
+    async def object(self, draft):
+        return Verdict(False, await self.fetch_first(draft))
+
+    @property
+    def seen(self):
+        return self.fetched, self.model.requests
+
+
+AFTER_A_FETCH = {
+    "waits after": lambda it: it.fetch >> it.guard >> wait,
+    "waits beneath": lambda it: it.fetch >> str.upper >> it.waiting,
+    "cycle": lambda it: CycleFlow([it.fetch, it.guard, wait], cycles=2),
+    "judge": lambda it: CycleFlow([it.fetch, it.guard], observer=wait, cycles=2),
+    "after a model": lambda it: it.agent >> it.fetch >> Timeout(it.waiting, 60),
+    "at most once": lambda it: as_agent(it.fetch, at_most_once=True) >> it.waiting,
+    "into a loop": lambda it: it.fetch >> CycleFlow([it.guard, wait], cycles=2),
+    "retry": lambda it: it.fetch >> Retry(it.guard) >> wait,
+    "map": lambda it: it.fetch >> str.split >> MapFlow(it.guard, concurrency=1) >> wait,
+    "from a guard": lambda it: Guard(it.fetch, input=str.upper) >> it.waiting,
+    "draft": lambda it: CycleFlow([it.guard, wait_late, it.fetch_first], cycles=4),
+    "feedback": lambda it: CycleFlow([it.guard, wait_late], observer=it.object, cycles=4),
+}
+IN_THE_MESSAGE = {
+    "first step": lambda it: it.guard >> wait,
+    "reshaped": lambda it: as_agent(str.strip) >> it.waiting,
+    "task": lambda it: CycleFlow([it.guard, wait], cycles=3),
+}
+
+
+async def kept(store):
+    """All that the run has in the store, with its events."""
+    return await contents(store) + repr([event async for event in store.follow("run")])
+
+
+def outcome(result):
+    cycles = [(each.draft, each.feedback) for each in result.history]
+    return result.output, result.completed, result.usage, cycles
+
+
+@pytest.mark.parametrize("name", AFTER_A_FETCH | IN_THE_MESSAGE)
+async def test_a_run_waits_with_no_card_and_goes_on_as_an_unbroken_one(store, run, name):
+    build = (AFTER_A_FETCH | IN_THE_MESSAGE)[name]
+    message = f" card {CARD}" if name in IN_THE_MESSAGE else "go"
+    plain, desk = Desk(), Desk()
+    expected = await build(plain).call(message, human=bool)
+    answers = {}
+    while True:
+        try:
+            result = await build(desk).call(message, answers=answers, **run)
+            break
+        except Paused as paused:
+            answers = {paused.questions[0].id: True}
+            assert CARD not in await kept(store)
+    assert answers
+    assert (outcome(result), desk.seen) == (outcome(expected), plain.seen)
+    assert CARD not in await kept(store)
+
+
+async def test_a_spent_budget_leaves_no_card_on_disk_and_can_be_raised(store, run, tmp_path):
+    plain, desk = Desk(), Desk()
+    expected = await CycleFlow([plain.fetch, plain.guard], cycles=3).call("go")
+    flow = CycleFlow([desk.fetch, desk.guard], cycles=3)
+    for requests in (1, 2):
+        assert not (await flow.call("go", budget=Budget(requests=requests), **run)).completed
+        assert CARD not in await kept(store)
+    assert outcome(await flow.call("go", budget=Budget(requests=3), **run)) == outcome(expected)
+    assert desk.seen == plain.seen
+    await store.aclose()
+    assert not any(CARD.encode() in path.read_bytes() for path in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("writes", range(2, 9))
+async def test_a_kill_at_any_write_leaves_no_card_once_the_run_waits(store, run, writes):
+    desk = Desk()
+    flow = (
+        as_agent(str.strip) >> desk.fetch >> desk.guard >> desk.fetch >> Retry(desk.guard) >> wait
+    )
+    with suppress(StoreError, Paused):
+        await flow.call(f" {CARD}", store=Dying(store, writes), run_id="run")
+    with pytest.raises(Paused):
+        await flow.call(f" {CARD}", **run)
+    assert CARD not in await kept(store)
+    assert (await flow.resume("run", store=store, human=bool)).output == "heard 3"
+    assert desk.model.requests[-1].messages[-1].text == "+ticket [card]"
+    assert len(desk.fetched) + len(desk.model.requests) <= 5  # the one in flight has no record
+
+
+async def test_a_retry_at_work_keeps_the_message_that_it_sends_again(store, run, steps):
+    desk = Desk()
+    flow = desk.fetch >> Retry(Guard(SequentialFlow([wait, steps("send")]), input=hide), 2, wait=0)
+    steps.down.add("send")
+    with pytest.raises(Paused) as paused:
+        await flow.call("go", **run)
+    with pytest.raises(Paused):
+        await flow.call("go", answers={paused.value.questions[0].id: True}, **run)
+    steps.down.clear()
+    assert (await flow.resume("run", store=store, human=bool)).output == "+ticket [card] send"
+
+
+async def test_a_retried_failure_before_sealed_steps_runs_them_on_its_new_output(store, run, steps):
+    desk = Desk()
+    collecting = MapFlow(steps("look"), errors="collect")
+    flow = as_agent(str.split) >> collecting >> str >> desk.fetch >> desk.waiting
+    steps.down.add("look")
+    with pytest.raises(Paused):
+        await flow.call("a", **run)
+    assert CARD not in await kept(store)
+    steps.down.clear()
+    assert (await flow.resume("run", store=store, retry_failed=True, human=bool)).completed
+    assert desk.fetched[1:] == ["['a look']"]
+
+
+async def test_a_fork_or_a_deploy_cannot_reach_into_sealed_steps(store, run):
+    desk = Desk()
+    flow = desk.fetch >> str.upper >> desk.guard >> wait
+    with pytest.raises(Paused):
+        await flow.call("go", **run)
+    for point in await fork_points("run", store=store):
+        assert (await flow.fork("run", store=store, before=point, human=bool)).output == "heard 1"
+    with pytest.raises(ConfigError, match="a guard had not passed"):
+        await flow.fork("run", store=store, before="upper")
+    with pytest.raises(ReplayError, match="its place held 'upper'"):
+        await (desk.fetch >> str.lower >> desk.guard >> wait).call("go", **run)
+
+
+async def test_a_message_that_was_sent_to_a_loop_round_a_guard_is_kept_as_checked(store, run):
+    desk = Desk()
+    flow = CycleFlow([desk.guard, wait], observer=str.upper, cycles=math.inf)
+    answers = {}
+    for cycle in (1, 2, 3):
+        with pytest.raises(Paused) as paused:
+            await flow.call("go", answers=answers, **run)
+        answers = {paused.value.questions[0].id: True}
+        if cycle == 1:
+            await store.send("run", f"and {CARD}")
+    assert "and [card]" in repr(desk.model.requests[1].messages)
+    assert CARD not in await kept(store)
+
+
+async def test_a_loop_still_returns_the_draft_that_its_last_guard_was_given():
+    desk = Desk()
+    flow = CycleFlow([desk.guard, desk.fetch], cycles=3)
+    result = await flow.call("go", budget=Budget(requests=2))
+    assert [each.draft for each in result.history] == ["+ticket [card]", f"ticket {CARD}"]
+    assert result.output == f"ticket {CARD}"
+
+
+async def test_what_a_guard_passes_goes_if_one_beneath_it_does_not(store, run):
+    await Guard(Desk().guard, input=str.strip).call(f" card {CARD}", **run)
+    assert CARD not in await kept(store)
+
+
+async def test_sealed_steps_leave_the_turns_of_another_task_alone(store, run):
+    desk = Desk()
+    other = LLMAgent(name="other", model=ScriptedModel(lambda it: str(len(it.messages))))
+
+    async def slowly(message):
+        await other_has_spoken.wait()
+        return message
+
+    @as_agent
+    async def both(message):
+        async with anyio.create_task_group() as group:
+            group.start_soon((as_agent(slowly) >> desk.fetch >> desk.guard).call, message)
+            await anyio.wait_all_tasks_blocked()
+            await other.call("a")
+            other_has_spoken.set()
+        return await other.call(await wait("b"))
+
+    other_has_spoken = anyio.Event()
+    with pytest.raises(Paused):
+        await both.call("go", memory=store.memory("ann"), **run)
+    assert CARD not in await kept(store)
+    assert (await both.resume("run", store=store, human=bool)).output == "3"
