@@ -17,6 +17,7 @@ Where to look:
                               loop's state, and `window.py` reads some cycles by them
     loop_conversations.py     the conversations in such a state; `whereabouts.py` finds their agents
     seals.py                  what a guard has passed, in place of the entries beneath it
+    sealed_steps.py           the same for the steps that made a guard's message
     unchecked.py              the text that guards have had to leave, for the end of their run or,
                               in `emptied_rounds.py`, for their loop's next checkpoint
     forks.py                  the entries before a point, as a new run
