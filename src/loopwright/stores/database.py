@@ -29,6 +29,11 @@ class Connection(ABC):
     def execute(self, sql: str, values: Sequence[object] = ()) -> Any:
         """Run one statement and return its cursor."""
 
+    def execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
+        """Run one statement with each of these rows of values."""
+        for values in rows:
+            self.execute(sql, values)
+
     @abstractmethod
     def begin(self) -> None:
         """Start a transaction that will write."""

@@ -124,9 +124,13 @@ class _Connection(Connection):
         self._log = f"{os.path.realpath(path)}-wal"
         self._native = _open(self._uri)
         self._commits = 0
+        self._second: sqlite3.Connection | None = None  # for checkpoints
 
     def execute(self, sql: str, values: Sequence[object] = ()) -> Any:
         return self._native.execute(_translate(sql), values)
+
+    def execute_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
+        self._native.executemany(_translate(sql), rows)
 
     def begin(self) -> None:
         self._native.execute("BEGIN IMMEDIATE")
@@ -149,11 +153,15 @@ class _Connection(Connection):
             if os.path.getsize(self._log) > _LOG_BYTES:
                 self.begin()
                 try:
-                    with closing(_open(self._uri)) as second:
-                        second.execute("PRAGMA synchronous = FULL")
-                        second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+                    self._checkpoint()
                 finally:
                     self.rollback()
+
+    def _checkpoint(self) -> None:
+        # It stays open, because reading the schema costs as much as the checkpoint.
+        self._second = self._second or _open(self._uri)
+        self._second.execute("PRAGMA synchronous = FULL")
+        self._second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def switch_to_copy(self) -> None:
         """Go on with a private copy of the file, which disappears when the connection closes."""
@@ -162,7 +170,9 @@ class _Connection(Connection):
             original.backup(self._native)
 
     def close(self) -> None:
-        self._native.close()
+        with closing(self._native):
+            if self._second is not None:
+                self._second.close()
 
 
 def _open(uri: str) -> sqlite3.Connection:
@@ -273,8 +283,8 @@ class _File(Database):
             )
         for row in events:
             db.execute(_ADD_EVENTS, (fence[0], row.position, row.body, row.checksum))
-        for key, body in entries.items():
-            db.execute(_APPEND, (fence[0], key, body, checksum(key, body)))
+        checked = [(fence[0], key, body, checksum(key, body)) for key, body in entries.items()]
+        db.execute_many(_APPEND, checked)
         return status, sent, pings
 
     def append_if_usual(
