@@ -30,6 +30,7 @@ from .revisions import REVISE_PROMPT, lacks_what_to_revise, revision_request, wi
 from .streaming import announcing_output
 from .thought import Thought, thought_codec
 from .toolbox import Usable
+from .transcript import Transcript
 
 _REPAIRS = 2
 _EMPTY = "Your reply was empty. Give your answer now, or call a tool if you have one."
@@ -84,7 +85,7 @@ def _say_what_to_revise(config: Config, dialogue: Dialogue) -> None:
     if lacks_what_to_revise(message, f"{dialogue.prompts[config] or ''} {dialogue.task.text}"):
         request = partial(revision_request, message, REVISE_PROMPT)
         dialogue.task = with_assignments(config.name, request)
-        dialogue.transcript.messages[0] = dialogue.task
+        dialogue.transcript = Transcript([dialogue.task])
 
 
 @dataclass(slots=True, eq=False, repr=False)

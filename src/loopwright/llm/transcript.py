@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from operator import is_
 from typing import Any, overload
@@ -37,10 +37,16 @@ class MessagesSoFar(Tallied):
     def __getitem__(self, index: int | slice) -> Message | list[Message]:
         messages = self._transcript.messages
         found = range(self._length)[index]
-        return messages[found] if isinstance(found, int) else [messages[at] for at in found]
+        if isinstance(found, int):
+            return messages[found]
+        return list(map(messages.__getitem__, found))
 
     def __iter__(self) -> Iterator[Message]:
         return islice(self._transcript.messages, self._length)
+
+    def continues(self, other: Sequence[Message]) -> bool:
+        is_sibling = type(other) is MessagesSoFar and other._transcript is self._transcript
+        return is_sibling and len(other) <= self._length
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, MessagesSoFar | list | tuple) and list(self) == list(other)

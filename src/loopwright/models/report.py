@@ -7,6 +7,7 @@ from typing import Any
 from ..core.layers import events
 from ..core.layers.events.channels import CHANNELS, post, publish, room, takes_text
 from ..core.values.messages import Message
+from ..core.values.request import frozen
 from .base import provider_of
 from .errors import ModelError
 from .estimate import output_limit
@@ -74,7 +75,7 @@ def _server(url: str) -> tuple[str, int] | None:
 def _for_listeners(request: Request) -> Request:
     """Return a request without its callbacks, and without settings that may hold a key."""
     settings = harmless(request.settings)
-    messages = tuple(request.messages)  # a listener may look only after the next turn has begun
+    messages = frozen(request.messages)
     return Request(messages, request.system, request.tools, request.output_schema, settings)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ..core.values.messages import Message
+from ..core.values.request import Prefix
 
 T = TypeVar("T")
 
@@ -17,8 +18,8 @@ T = TypeVar("T")
 Tallies = dict[Callable[..., Any], tuple[int, Any]]
 
 
-class Tallied(Sequence[Message]):
-    """The first messages of a conversation that only grows."""
+class Tallied(Prefix):
+    """Messages with the totals of their conversation."""
 
     __slots__ = ("tallies",)
 

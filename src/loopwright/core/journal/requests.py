@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable, Container, Sequence
+from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..layers.memory.saved import conversations_from_json
 from ..values.messages import Message, message_from_json, message_to_json
-from ..values.request import SentRequest, ToolSpec
+from ..values.request import Prefix, SentRequest, ToolSpec, frozen
 from ..values.text import to_plain
 from .format.entries import Entry
 from .store import Store
@@ -33,7 +34,7 @@ class _Stored(NamedTuple):
     """Messages that a reader can find by `reference`."""
 
     reference: Entry
-    messages: list[Message]
+    messages: Sequence[Message]
 
 
 class RequestLog:
@@ -43,7 +44,7 @@ class RequestLog:
         self._note = note
         self._reader = RequestReader(store, find)
         # All three are by the name of an agent.
-        self._latest: dict[str, tuple[str, SentRequest, list[Message]]] = {}  # and its messages
+        self._latest: dict[str, tuple[str, SentRequest, Sequence[Message]]] = {}  # and messages
         self._recorded: dict[str, str] = {}  # the key of its last request in an earlier run
         self._memories: dict[str, _Stored] = {}
 
@@ -56,7 +57,7 @@ class RequestLog:
     ) -> None:
         """Take note of the conversations that the `memory` entry under this key stands for."""
         for name, messages in conversations.items():
-            self._memories[name] = _Stored({"start": key, "memory": memory_id}, list(messages))
+            self._memories[name] = _Stored({"start": key, "memory": memory_id}, messages)
 
     def start_afresh(self) -> None:
         """Refer to no request so far, because pruning may delete them."""
@@ -80,19 +81,21 @@ class RequestLog:
     async def add(self, call_key: str, agent: str, sent: SentRequest) -> None:
         key = self._recorded.pop(agent, None)
         if key is not None and (recorded := await self._reader.read(key, "")) is not None:
-            self._latest[agent] = key, recorded, list(recorded.messages)
-        key, previous, said = self._latest.get(agent) or (None, _NO_REQUEST, [])
+            self._latest[agent] = key, recorded, recorded.messages
+        key, previous, said = self._latest.get(agent) or (None, _NO_REQUEST, ())
         entry: Entry = {"agent": agent, "at": round(sent.at, 6), "previous": key}
         for name, value, before in zip(_SETUP, _setup_of(sent), _setup_of(previous), strict=True):
             if value != before:
                 entry[name] = to_plain(value)
 
-        messages = list(sent.messages)
+        messages = frozen(sent.messages)
         kept = _common_start(said, messages)
         memory = self._memories.get(agent)
-        if memory and (remembered := _common_start(memory.messages, messages)) > kept:
-            entry |= memory.reference
-            kept = remembered
+        if memory and len(memory.messages) > kept:
+            remembered = _common_start(memory.messages, messages)
+            if remembered > kept:
+                entry |= memory.reference
+                kept = remembered
         entry["kept"] = kept
         entry["messages"] = list(map(message_to_json, messages[kept:]))
 
@@ -105,8 +108,10 @@ class RequestLog:
             self._note(key, to_plain(entry))
 
 
-def _common_start(one: Sequence[Message], other: list[Message]) -> int:
-    if other[: len(one)] == one:  # the usual case, and fast for the very same objects
+def _common_start(one: Sequence[Message], other: Sequence[Message]) -> int:
+    if isinstance(other, Prefix) and other.continues(one):  # as in each turn of a call
+        return len(one)
+    if tuple(islice(other, len(one))) == tuple(one):  # fast for the very same objects
         return len(one)
     pairs = enumerate(zip(one, other, strict=False))
     return next((count for count, (a, b) in pairs if a != b), len(other))

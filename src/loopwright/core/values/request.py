@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -44,6 +45,21 @@ class Request(Value):
     on_arguments: Callable[[str, str, str], Awaitable[None]] | None = field(
         default=None, repr=False, compare=False
     )
+
+
+class Prefix(Sequence[Message]):
+    """The first messages of a conversation that only grows. It never changes, so needs no copy."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def continues(self, other: Sequence[Message]) -> bool:
+        """Say whether it is known to begin with the other, without reading either."""
+
+
+def frozen(messages: Sequence[Message]) -> Sequence[Message]:
+    """Return the messages as they are now, for whoever reads them after the next turn."""
+    return messages if isinstance(messages, Prefix) else tuple(messages)
 
 
 class SentRequest(NamedTuple):
