@@ -15,8 +15,8 @@ def content_of(value: Any, *, tool: str | None = None) -> Message:
 
     A list with pictures or files is taken piece by piece. `tool` names one that returned the value.
     """
-    if isinstance(value, str):
-        return Message("user", value)
+    if isinstance(value, (str, int, float)):
+        return Message("user", to_text(value))
     if isinstance(value, Message):
         return Message("user", value.text, value.images, files=value.files)
     from .legible import IllegibleError, Legible

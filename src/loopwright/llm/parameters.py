@@ -23,6 +23,7 @@ from .state import State
 from .toolbox import Arguments
 
 _SCALARS = (str, int, float, bool, NoneType, EllipsisType, Any)
+_to_json = json.JSONEncoder(default=to_plain).encode
 
 
 class ToolParameters:
@@ -69,12 +70,14 @@ class ToolParameters:
         return Arguments(values, to_plain(shown))
 
     def _validate(self, args: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
-        from pydantic import ValidationError
-
-        text = json.dumps(args, default=to_plain)
+        text = _to_json(args)
         try:  # by name too, because `shown` names an aliased field so, and must pass again
             return self._adapter.validate_json(text, by_name=True), args
-        except ValidationError as error:
+        except ValueError as error:
+            from pydantic import ValidationError  # not before, as that would slow every call
+
+            if not isinstance(error, ValidationError):
+                raise
             raise invalid(error) from None
 
 

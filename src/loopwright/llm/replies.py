@@ -19,7 +19,7 @@ def well_formed(reply: Message, tools: Container[str]) -> Message:
     """Return a reply that can be stored, in which each tool call has an id of its own."""
     if reply.role == "assistant" and not (reply.tool_calls or reply.provider_data):
         return reply
-    calls = tuple(_mended(call, tools) for call in reply.tool_calls)
+    calls = tuple([_mended(call, tools) for call in reply.tool_calls])
     if len({call.id for call in calls if call.id}) < len(calls):
         calls = tuple(replace(call, id=f"call_{os.urandom(12).hex()}") for call in calls)
     data = _storable(reply.provider_data)
@@ -47,8 +47,11 @@ def _mended(call: ToolCall, tools: Container[str]) -> ToolCall:
     if found := flaw(args):
         args = {}
         malformed = f"(arguments {found})"
-    return ToolCall(name, args, call.id, malformed, _storable(call.provider_data))
+    data = _storable(call.provider_data)
+    if name == call.name and args is call.args and data is call.provider_data:
+        return call
+    return ToolCall(name, args, call.id, malformed, data)
 
 
 def _storable(data: dict[str, Any]) -> dict[str, Any]:
-    return to_plain(data) if flaw(data) else data
+    return to_plain(data) if data and flaw(data) else data

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .limits import Limits
 
 _OURS = frozenset({"model", "messages", "tools", "stream", "n"})
+_UNLISTED = Listing()
 
 
 class ModelOptions(TypedDict, total=False):
@@ -130,7 +131,7 @@ def provider_of(model: ModelBase) -> str | None:
 
 def listing_of(model: ModelBase) -> Listing:
     """Return what the list says of the model, whatever the user has said."""
-    return model._listing or Listing()
+    return model._listing or _UNLISTED
 
 
 def tariff_of(model: ModelBase, request: Request) -> Tariff:

@@ -15,6 +15,7 @@ from .tally import tally
 _BYTES_PER_TOKEN = 4
 _BYTES_PER_PAGE = 50_000
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+_to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 def _size(text: str) -> int:
@@ -22,7 +23,7 @@ def _size(text: str) -> int:
 
 
 def _json_size(value: Any) -> int:
-    return _size(json.dumps(value, ensure_ascii=False, default=str))
+    return _size(_to_json(value))
 
 
 def _message_size(message: Message) -> int:

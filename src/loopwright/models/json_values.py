@@ -13,12 +13,14 @@ def flaw(value: Any, depth: int = 0) -> str:
     """Say why `value` is no JSON that a store could keep, or return nothing."""
     if isinstance(value, float) and not math.isfinite(value):
         return f"with {value}, which is not a finite number"
-    if not isinstance(value, dict | list):
+    if not isinstance(value, (dict, list)):
         return ""
     if depth >= _DEEPEST:
         return f"nested over {_DEEPEST} deep"
-    items = value.values() if isinstance(value, dict) else value
-    return next(filter(None, (flaw(item, depth + 1) for item in items)), "")
+    for item in value.values() if isinstance(value, dict) else value:
+        if found := flaw(item, depth + 1):
+            return found
+    return ""
 
 
 def storable(value: T) -> T:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 import anyio.lowlevel
 
 from ..core.kernel.call import Call
-from ..core.layers.budget import METERS, Amounts, Demand, refusal_of, reserve
+from ..core.layers.budget import METERS, Amounts, Demand, halt_if_stopped, refusal_of, reserve
 from ..core.values.errors import ConfigError
 from ..core.values.usage import Usage
 from . import estimate
@@ -129,6 +129,9 @@ async def reserve_budget(proceed: Handler, exchange: Exchange) -> Reply:
     """Reserve the most that the request can cost, with an output limit that makes that true."""
     call = exchange.call
     model = exchange.model
+    if not METERS.of(call):
+        await halt_if_stopped(call)
+        return await proceed(exchange)
     if not _counts_tokens(call, model.name, is_priced=model.price is not None):
         async with reserve(call, _RequestDemand(exchange)):
             return await proceed(exchange)

@@ -211,21 +211,25 @@ class BranchGroup:
     async def _next(self) -> tuple[int, Job] | None:
         if self._skipped:
             return self._skipped.popleft()
-        self.count_busy(1)
         try:
             jobs = self._jobs
-            job = await anext(jobs, None) if isinstance(jobs, AsyncIterator) else next(jobs, None)
+            job = await self._read(jobs) if isinstance(jobs, AsyncIterator) else next(jobs, None)
         except Exception as error:
             self._fail(error)
             return None
-        finally:
-            self.count_busy(-1)
         if job is None:
             self._is_exhausted = True
             self._rest_if_all_do()
             return None
         self.values.append(None)
         return self.started - 1, job
+
+    async def _read(self, jobs: AsyncIterator[Job]) -> Job | None:
+        self.count_busy(1)
+        try:
+            return await anext(jobs, None)
+        finally:
+            self.count_busy(-1)
 
     def _admit(self, index: int) -> Branch:
         branch = self.cut[index] = Branch(self, index)
@@ -310,5 +314,5 @@ class BranchGroup:
             self.lane.rest()
 
     def count_busy(self, change: int) -> None:
-        if self._recorder is not None:
+        if change and self._recorder is not None:
             self._recorder.count_branches(change)

@@ -328,11 +328,16 @@ async def taking_over(call: Call, run_id: str) -> AsyncIterator[bool]:
         yield found is not None
 
 
+async def halt_if_stopped(call: Call) -> None:
+    """Keep a call that is cancelled or aborted from starting anything that costs money."""
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    if (controller := controller_of(call)) is not None and controller.fired:
+        await controller.halt()
+
+
 async def _wait_for_room(call: Call, demand: Demand) -> None:
     while True:
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        if (controller := controller_of(call)) is not None and controller.fired:
-            await controller.halt()
+        await halt_if_stopped(call)
         if refusal := refusal_of(call, demand.least):
             raise refusal
         enough = demand.enough()

@@ -20,6 +20,8 @@ def to_text(value: Any) -> str:
         return value
     if value is None:
         return ""
+    if type(value) in (int, float):
+        return str(value)
     structured = isinstance(value, Mapping | list | tuple) or _is_record(value)
     if structured and not isinstance(value, Message):
         return json.dumps(to_plain(value), ensure_ascii=False)
@@ -56,7 +58,11 @@ def _nearest(value: Any, depth: int) -> Any:
     if depth > 60:  # probably a value that holds itself
         return "..."
     if isinstance(value, (dict, Mapping)):  # `dict` is much the quicker to check
-        return {str(to_plain(key)): to_plain(item, depth + 1) for key, item in value.items()}
+        table = {}
+        for key, item in value.items():
+            name = key if type(key) is str else str(to_plain(key))
+            table[name] = item if type(item) is str else to_plain(item, depth + 1)
+        return table
     if isinstance(value, (list, tuple, set, frozenset)):
         return [to_plain(item, depth + 1) for item in value]
     if isinstance(value, BaseException):
