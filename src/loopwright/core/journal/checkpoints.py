@@ -143,7 +143,7 @@ class Sweep:
         self._is_finished = is_finished
         self._position = latest.since(loop)
         self._since: int | None = None
-        self._covered = list(latest.covered)
+        self._spans: list[list[int]] = []  # the ranges that it adds, of which the last may grow
         self._keys: dict[str, None] = {}
         self._spent = dict(latest.spent)
         self._recorded = latest.recorded
@@ -163,7 +163,10 @@ class Sweep:
             self._since = previous
         if not (is_finished or self._is_obsolete(key, body)):
             return
-        self._covered.append(Range(previous, position))
+        if self._spans and self._spans[-1][1] == previous:
+            self._spans[-1][1] = position
+        else:
+            self._spans.append([previous, position])
         self._keys[key] = None
         self.size += 0 if "#" in key else len(body)
         self.has_collected |= body.startswith('{"state":"collected"')
@@ -198,7 +201,7 @@ class Sweep:
             latest,
             number=latest.number + 1,
             at=time.time(),
-            covered=_joined(self._covered),
+            covered=_joined([*latest.covered, *map(Range._make, self._spans)]),
             first=latest.first or next(iter(self._keys), ""),
             spent=spent,
             recorded=self._recorded,

@@ -42,7 +42,8 @@ def records_to_json(records: list[CycleRecord], encode: Convert = to_plain) -> l
     entries = []
     spent = NOTHING_SPENT
     for record in records:
-        spent += record.usage
+        if record.usage is not NOTHING_SPENT:
+            spent += record.usage
         said = [encode(record.draft), encode(record.feedback)]
         score = None if record.score is None else to_plain(float(record.score))
         done = None if record.interrupted else record.done
