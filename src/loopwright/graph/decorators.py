@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from functools import partial
 from inspect import Parameter, isasyncgenfunction, signature
 from typing import Any, Protocol, TypedDict, Unpack, cast, overload
@@ -135,7 +135,7 @@ def _make(source: Any, output_name: Names, targets: tuple[str, ...], options: No
         spec = _new_spec(source, unwrapped(agent).name, output_name, targets, options)
         _take_agent(spec, agent, input_name)
     _check_signals(spec)
-    return Node(spec, lambda function: _make(function, output_name, targets, options))
+    return Node(spec, partial(_make, output_name=output_name, targets=targets, options=options))
 
 
 def _new_spec(
@@ -181,10 +181,7 @@ def _take_function(spec: NodeSpec, function: Callable[..., Any]) -> None:
             f"Node {spec.name!r} is an async generator, but a node returns once. "
             "Send the pieces with current_call().emit(piece) and return the whole."
         )
-    try:
-        parameters = signature(function).parameters.values()
-    except ValueError:  # some built-ins have no signature
-        parameters = signature(lambda *args: None).parameters.values()
+    parameters = _parameters_of(function)
     for parameter in parameters:
         if parameter.kind not in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY):
             raise GraphConfigError(
@@ -192,10 +189,21 @@ def _take_function(spec: NodeSpec, function: Callable[..., Any]) -> None:
                 "by name. Give it ordinary named parameters, or pass input_name."
             )
     spec.inputs = tuple(p.name for p in parameters)
-    spec.defaults = frozenset(p.name for p in parameters if p.default is not p.empty)
-    spec.hints = lambda: {
-        p.name: resolve(function, p.annotation) for p in parameters if p.annotation is not p.empty
-    }
+    if optional := [p.name for p in parameters if p.default is not p.empty]:
+        spec.defaults = frozenset(optional)
+    spec.hints = partial(_hints_of, function)  # only a store asks, so no signature is kept
+
+
+def _parameters_of(function: Callable[..., Any]) -> Collection[Parameter]:
+    try:
+        return signature(function).parameters.values()
+    except ValueError:  # some built-ins have no signature
+        return signature(lambda *args: None).parameters.values()
+
+
+def _hints_of(function: Callable[..., Any]) -> dict[str, Any]:
+    annotated = (p for p in _parameters_of(function) if p.annotation is not p.empty)
+    return {p.name: resolve(function, p.annotation) for p in annotated}
 
 
 def _take_agent(spec: NodeSpec, agent: BaseAgent[Any, Any], input_name: Names) -> None:

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from ..core.values.cached import cached_property
+
 if TYPE_CHECKING:
     from .nodes import NodeSpec
 
@@ -56,11 +58,11 @@ def joined(first: int, second: int) -> int:
     return first | second if first and second else first or second
 
 
-def by_name(names: Iterable[Iterable[str]]) -> defaultdict[str, int]:
+def by_name(names: Iterable[Sequence[str]]) -> defaultdict[str, int]:
     """Turn each node's names into each name's nodes."""
     result: defaultdict[str, int] = defaultdict(int)
     for index, own in enumerate(names):
-        bit = 1 << index
+        bit = 1 << index if own else 0
         for name in own:
             result[name] = joined(result[name], bit)
     return result
@@ -72,8 +74,6 @@ class PassOrder:
     def __init__(self, nodes: Sequence[NodeSpec], deps: Iterable[Dependency] = ()) -> None:
         self.nodes = nodes
         self.index = {node.name: index for index, node in enumerate(nodes)}
-        self.producers = by_name(node.data_outputs for node in nodes)
-        self.readers = by_name(node.inputs for node in nodes)
         self.routes = union(1 << index for index, node in enumerate(nodes) if node.targets)
         self.after_loop = union(1 << i for i, node in enumerate(nodes) if node.after_loop)
         self.every_pass = union(1 << i for i, node in enumerate(nodes) if node.after_loop is False)
@@ -84,6 +84,15 @@ class PassOrder:
         self._down: list[int] = []
         for dep in deps:
             self.add(dep)
+
+    # Not for an order that is only tried out: these grow with the square of the nodes.
+    @cached_property
+    def producers(self) -> defaultdict[str, int]:
+        return by_name(node.data_outputs for node in self.nodes)
+
+    @cached_property
+    def readers(self) -> defaultdict[str, int]:
+        return by_name(node.inputs for node in self.nodes)
 
     def add(self, dep: Dependency) -> int:
         """Add a dependency, without the sources that would close a circle. Return those."""
