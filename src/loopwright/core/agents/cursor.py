@@ -191,15 +191,16 @@ class Cursor:
 
         def for_item(item: Any) -> Job:
             async def run(branch: Branch) -> Any:
+                number = branch.index + 1
                 if rivals is not None:
-                    rivals.enter(branch, branch.index + 1)
+                    rivals.enter(branch, number)
                 own = unfinished.copy(branch.results)
-                open_branch = _opener(type(self), branch, own, outer, label, False)
-                cursor = open_branch(None, branch.index + 1)
+                # The opener is not kept: its closure would be nine objects for each item of a map.
+                cursor = _opener(type(self), branch, own, outer, label, False)(None, number)
                 if call.recorder is not None:
-                    branch.locate(*outer, (label, cursor.number, 0))
+                    branch.locate(*outer, (label, number, 0))
                 token = IN_BRANCH.set(own)
-                entered = BRANCHES.set((*branches, (call, outer, cursor.number, are_rivals)))
+                entered = BRANCHES.set((*branches, (call, outer, number, are_rivals)))
                 try:
                     value = await job(cursor, item)
                 except FlowEnded as ending:

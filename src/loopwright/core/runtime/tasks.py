@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
 from threading import Lock, active_count, get_ident
@@ -313,20 +313,22 @@ async def uninterrupted(work: Callable[[], Awaitable[T]]) -> T:
     return task.value()
 
 
-@contextmanager
-def undoing_cancel_requests() -> Iterator[None]:
+class undoing_cancel_requests:
     """Keep the cancel scopes opened inside from making another task lose a `Task.cancel()`.
 
     On asyncio, a scope that is cancelled along with its parent leaves the parent to undo its
     cancel requests, even if the parent is another task's. That task's count then comes out too
     low, and anyio swallows a `Task.cancel()` that arrived at the same moment.
     """
-    scope = anyio.CancelScope().__enter__()
-    try:
-        yield
-    except BaseException:
-        scope.shield = True  # a scope that is cancelled by itself undoes them in its own task
-        scope.cancel()
-        raise
-    finally:
+
+    __slots__ = ("_scope",)
+
+    def __enter__(self) -> None:
+        self._scope = anyio.CancelScope().__enter__()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        scope = self._scope
+        if kind is not None:
+            scope.shield = True  # a scope that is cancelled by itself undoes them in its own task
+            scope.cancel()
         scope.__exit__(None, None, None)  # told of no exception, it swallows none
