@@ -9,6 +9,7 @@ import anyio
 
 from ..kernel.call import Call
 from ..kernel.effects import Work, begin_once
+from ..kernel.failure import mark_of
 from ..kernel.idempotency import idempotency_key
 from ..kernel.once import Claim, Once, StartWatcher, handed_on, take_over
 from ..kernel.protocols import Codec, Effect
@@ -25,7 +26,7 @@ from ..values.snapshot import capture
 from ..values.text import shorten, to_plain, to_text
 from ..values.usage import NOTHING_SPENT, Usage, spent_since
 from .decisions import refusal_fields
-from .failures import link_entry
+from .failures import link_entry, link_to_failed_caller
 from .format.codec import PLAIN, Unstorable
 from .format.entries import TOO_WIDE, Entry, ending_to_json, restore_ending, usage_of, usage_to_json
 from .format.errors import error_from_json
@@ -262,6 +263,7 @@ class RecordedEffect(Working):
         self.record.is_leaf |= not self._tag
         error = error_from_json(entry["error"])
         link_entry(self._journal, error, self.key, entry)
+        mark_of(error).is_replayed = True
         return error
 
     async def _supplied_outcome(self) -> Any:
@@ -389,7 +391,8 @@ class RecordedEffect(Working):
 
     async def _record_failure(self, error: BaseException, more: Entry) -> None:
         if not isinstance(error, Exception) or isinstance(error, RUN_ERRORS):
-            return self._record_spending()
+            self._record_spending()
+            return
         refusal = refusal_fields(self._call, error)
         if refusal and self._tries and not self.children:
             self._tries -= 1  # it was refused before it could start
@@ -397,12 +400,18 @@ class RecordedEffect(Working):
                 self._start.tries -= 1
         stored = self._journal.redactions.record(error, self._call)
         entry = self._entry("failed") | {"error": stored} | refusal | more
+        if self._journal.has_failed:
+            entry["state"] = "open"
         link_entry(self._journal, error, self.key, entry)
+        self._journal.failing[self._call] = error
         try:
             await self._journal.write(self.key, entry)
         except anyio.get_cancelled_exc_class():  # nobody will see the failure, or act on it
             self._journal.note(self.key, entry | {"state": "open"})
             raise
+        finally:
+            self._journal.failing.pop(self._call, None)
+        link_to_failed_caller(self._call, error)
 
     def _record_spending(self) -> None:
         """A request that gave nothing to record has cost money all the same."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..kernel.call import Call
 from ..kernel.failure import mark_of
 from ..values.errors import RUN_ERRORS, is_catchable
 from ..values.result import Result
+from ..values.traits import Shape
 from .format.entries import Entry
 from .journal import Journal
 
@@ -26,6 +29,67 @@ def reclassify(journal: Journal, error: BaseException, old: str, new: str) -> No
                 entry["state"] = new
                 journal.may_reopen |= new == "collected"
                 journal.note(key, entry)
+
+
+def reopen_failure(journal: Journal, result: Result[Any], error: BaseException) -> None:
+    """Have a resume try again what has failed the run."""
+    journal.has_failed = True
+    for call, late in journal.failing.items():
+        link_to_failed_caller(call, late)
+    reclassify(journal, error, "failed", "open")
+    if _reopen_caught(journal, result):
+        error.add_note(
+            "A resume replays the failures that this step caught before it did other work. To try "
+            "those again too, pass retry_failed=True."
+        )
+
+
+def _reopen_caught(journal: Journal, result: Result[Any], *, is_built_on: bool = False) -> bool:
+    """Reopen the failures that a failed call had caught, and say whether any have to wait.
+
+    Code that catches three and then raises `GaveUp` would otherwise do so in every resume. But work
+    that began after a failure may be its fallback, so that failure stays. If the call's error is
+    its own, and so would come again, `retry_failed` reaches those too.
+    """
+    error = result.error
+    if error is None or not is_catchable(error):
+        return False
+    is_own = not is_recorded(journal, error)
+    starts = (step.span.started for step in result.steps if _has_done_work(step))
+    latest_work = max(starts, default=-math.inf)
+    must_wait = False
+    for step in result.steps:
+        # A model's requests are no steps, and rest on the failures that it was told of.
+        if step.error is None or (result.shape is Shape.MODEL and step.error is not error):
+            continue
+        is_followed = is_built_on or latest_work >= step.span.started + step.duration
+        if not (is_followed or _must_stay(journal, step.error)):
+            reclassify(journal, step.error, "failed", "open")
+        elif is_own and is_recorded(journal, step.error):
+            reclassify(journal, step.error, "failed", "collected")
+            must_wait = True
+        must_wait |= _reopen_caught(journal, step, is_built_on=is_followed)
+    return must_wait
+
+
+def _must_stay(journal: Journal, error: BaseException) -> bool:
+    """Say whether an earlier run may have gone on from a failure, or its step runs at most once."""
+    return any(
+        mark_of(cause).is_replayed or "once" in entry
+        for cause in _behind(error)
+        for _, entry in _entries(journal, cause)
+    )
+
+
+def _has_done_work(result: Result[Any]) -> bool:
+    return result.error is None or any(map(_has_done_work, result.steps))
+
+
+def link_to_failed_caller(call: Call, error: Exception) -> None:
+    """Tie a failure to that of a call above it which has not waited, as `gather` does not."""
+    for above in call.lineage():
+        if above.done and above.result.error is not None:
+            mark_of(above.result.error).entries.update(mark_of(error).entries)
 
 
 def catches(

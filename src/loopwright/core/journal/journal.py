@@ -100,6 +100,8 @@ class Journal:
         self.unsealed = 0  # how many of this owner's guards may have left unchecked text
         self.loops: dict[str, RoundsText] = {}  # those at work that save themselves, by flow's key
         self.above_marks: set[str] = set()  # the calls in which earlier owners' guards left text
+        self.failing: dict[Call, Exception] = {}  # whose failures are on their way to the store
+        self.has_failed = False  # so a job that is still at work fails with it
         self.may_reopen = False  # whether `retry_failed` or a larger budget could change its past
         self.calls = 0  # that this run has made or replayed
         self._revised = False

@@ -40,7 +40,7 @@ from .basics import STORE, STORED_MESSAGE
 from .client import settle_client
 from .closing import close_in_time, release, within_seconds
 from .conversations import RecordedMemories, memory_of_run
-from .failures import reclassify
+from .failures import reopen_failure
 from .format.codec import Codec, Unstorable
 from .format.entries import HEADER, OUTCOME, TOO_WIDE, Entry, dump, ending_to_json, usage_to_json
 from .format.errors import error_to_json
@@ -440,7 +440,7 @@ async def _conclude(
         for question in questions:
             journal.answers.note_asked(listing_of(question))
     if status == "failed" and error is not None:
-        reclassify(journal, error, "failed", "open")
+        reopen_failure(journal, result, error)
     if not journal.changed and status == lease.before.status:
         return
     may_have_asked = journal.answers.asked or lease.epoch > 1
