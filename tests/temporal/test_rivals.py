@@ -19,6 +19,7 @@ from loopwright import (
     SequentialFlow,
     as_agent,
     ask,
+    current_cycle,
     supervise,
 )
 from loopwright.core.journal import loop_checkpoints
@@ -188,3 +189,35 @@ async def test_a_loop_of_remote_calls_beneath_a_function_keeps_no_record_of_each
             await as_agent(serve).call("A-1")
     assert records[3] == records[1]
     assert len(paid) == (4 if is_once else 8)
+
+
+async def test_a_retry_knows_the_remote_starts_of_rounds_that_a_resume_skips(
+    site, fleet, store, monkeypatch
+):
+    monkeypatch.setattr(loop_checkpoints, "CALLS", 1)
+    monkeypatch.setattr(loop_checkpoints, "ROUNDS", 1)
+    monkeypatch.setattr(loop_checkpoints, "SHARE", 1000)
+    paid = []
+
+    async def work(_):
+        number = current_cycle().number
+        if number == 1:
+            await fleet.flow("pay").call("A-1")
+        if number == 4:
+            raise ConnectionError
+        return number
+
+    async def serve(message):
+        loop = CycleFlow([work], cycles=5)
+        with suppress(ConnectionError):
+            return await loop.call(message)
+        await ask("Again?")
+        return await loop.call(message)
+
+    run = {"store": store, "run_id": "serve"}
+    async with Worker({"pay": as_agent(paid.append, at_most_once=True)}, **site):
+        with pytest.raises(Paused) as paused:
+            await as_agent(serve).call(0, **run)
+        with pytest.raises(ConfigError, match="is not tried again"):
+            await as_agent(serve).call(0, answers={paused.value.questions[0].id: "yes"}, **run)
+    assert paid == ["A-1"]

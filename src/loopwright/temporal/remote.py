@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import datetime
@@ -24,7 +24,7 @@ from ..core.journal.format.entries import Entry, ending_to_json, load, restore_e
 from ..core.journal.history import history_to_json, restore_history
 from ..core.journal.reader import each_entry
 from ..core.journal.rivals import RIVALS_TAG, place_among_rivals, refuse_if_started
-from ..core.journal.store import Store
+from ..core.journal.store import RunInfo, Store
 from ..core.journal.stored import StoredRun, read_run
 from ..core.journal.submit import create_run, hand_in, when_free
 from ..core.journal.timers import SHORT_WAIT, sleep_unrecorded
@@ -33,6 +33,7 @@ from ..core.kernel.effects import effect
 from ..core.kernel.failure import mark_of
 from ..core.kernel.idempotency import idempotency_key, key_of_place
 from ..core.kernel.once import note_run_elsewhere
+from ..core.kernel.retries import RetrySeries, retries_round
 from ..core.layers.budget import METERS, taking_over
 from ..core.layers.cache import CACHE
 from ..core.runtime.tasks import uninterrupted
@@ -303,6 +304,8 @@ class _RemoteRun:
     def _ties(self) -> tuple[dict[str, str], Entry]:
         """Return the tags and the header's fields that tie the run to its caller and its rivals."""
         tags = dict(self._tags)
+        for series, number, _ in retries_round(self._call):
+            tags |= self._tag_of_attempt(series, number)
         marks: Entry = {"nested": True}  # only its caller can give it a share of the budgets
         outer = JOURNAL.of(self._call)
         # Under a budget it wakes by itself, since its share must stay reserved while it sleeps.
@@ -316,6 +319,11 @@ class _RemoteRun:
             tags[RIVALS_TAG] = place["tag"]
         return tags, marks
 
+    def _tag_of_attempt(self, series: RetrySeries, number: int) -> dict[str, str]:
+        """Return the tag of the runs like this one, in one attempt of a retry loop in user code."""
+        mark = self._in_series and self._in_series.mark
+        return {f"{_ATTEMPTS_TAG}.{series.id}": fingerprint([number, mark])[:24]}
+
     async def _refuse_to_repeat(self) -> None:
         """Refuse a new attempt if an earlier one's run began an effect that starts only once.
 
@@ -325,6 +333,18 @@ class _RemoteRun:
         for run_id in self._repeated:
             with suppress(UnknownRunError):  # it failed before it had a run
                 attempts.append(await self._store.run(run_id))
+        await self._refuse_if_any_started(attempts)
+        # A resume does not meet the runs of rounds that a checkpoint covers, so ask the store.
+        for series, _, _ in retries_round(self._call):
+            for number in series.followed:
+                tag = self._tag_of_attempt(series, number)
+                if (search := tuple(tag.values())) not in series.cleared:
+                    runs = await self._store.runs(tags=tag)
+                    await self._refuse_if_any_started(runs)
+                    if all(run.status in ("finished", "failed") for run in runs):
+                        series.cleared.add(search)
+
+    async def _refuse_if_any_started(self, attempts: Iterable[RunInfo]) -> None:
         for earlier in attempts:
             if earlier.run_id == self.id:
                 continue

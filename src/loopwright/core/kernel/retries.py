@@ -44,6 +44,16 @@ class RetrySeries(Series):
     dead_ends = 0  # attempts that have ended with the failure of another's start
 
     @cached_property
+    def followed(self) -> list[int]:
+        """The attempts that have failed, and that another has followed."""
+        return []
+
+    @cached_property
+    def cleared(self) -> set[object]:
+        """The searches among its attempts' remote runs that found no start, and never will."""
+        return set()
+
+    @cached_property
     def absent(self) -> set[int]:
         """The attempts that had a start in an earlier run, and have yet to come in this one."""
         return {entry["claim"]["route"][self.id] for entry in self.recorded}
@@ -113,6 +123,7 @@ class Attempt:
             earlier = min(failed, key=self._reluctance)
             self._failures.remove(earlier)
             series = earlier.series
+            series.followed.append(earlier.number)
             series.dead_ends += _was_handed_on(earlier.call.result.error)
         series.absent.discard(self.number)
         return series
