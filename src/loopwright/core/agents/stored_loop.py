@@ -69,8 +69,10 @@ class StoredLoop:
         if not rounds.can_go_on or rounds.state.task is FIRST_MESSAGE:
             return False
         # A checkpoint cannot say that work is held back, so it waits until the loop keeps none.
+        work = [each for each in reversed(held) if not _is_nothing(each)]
+        if not work:
+            return True
         kept = Contents(carried), Contents([record.draft for record in rounds.state.records])
-        work = (each for each in reversed(held) if not _is_nothing(each))
         return not any(each.is_in(contents) for each in work for contents in kept)
 
     async def save(

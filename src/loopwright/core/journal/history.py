@@ -47,10 +47,9 @@ def records_to_json(records: list[CycleRecord], encode: Convert = to_plain) -> l
         said = [encode(record.draft), encode(record.feedback)]
         score = None if record.score is None else to_plain(float(record.score))
         done = None if record.interrupted else record.done
-        entry: Entry = {
-            "values": [record.number, *said, score, done, record.duration],
-            "usage": usage_to_json(spent),
-        }
+        entry: Entry = {"values": [record.number, *said, score, done, record.duration]}
+        if spent is not NOTHING_SPENT:
+            entry["usage"] = usage_to_json(spent)
         if record.rejected:
             entry["rejected"] = True
         if record.sent:

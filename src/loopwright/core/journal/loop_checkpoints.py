@@ -19,7 +19,7 @@ from ..layers.inbox import claim_inbox, reader_of
 from ..values.errors import ReplayError
 from ..values.history import LoopState
 from ..values.loop_rules import best_cycle
-from ..values.result import is_unfinished_work
+from ..values.result import has_unfinished_work
 from ..values.span import Place
 from ..values.usage import spent_since
 from .checkpoints import LATEST, Checkpoint, Sweep
@@ -278,8 +278,7 @@ class LoopCheckpoints:
             "spent": usage_to_json(spent_since(self._usage_before, call.result.usage)),
             "counts": self._counts(),
             "inbox": reader and reader.save(),
-            "unfinished": call.span.forgot_unfinished
-            or any(map(is_unfinished_work, call.result.steps)),
+            "unfinished": call.span.forgot_unfinished or has_unfinished_work(call.result.steps),
         }
 
     def _counts(self) -> dict[str, int]:

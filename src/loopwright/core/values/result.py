@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy
+from itertools import filterfalse
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Generic
 
 from typing_extensions import TypeVar
@@ -226,6 +228,11 @@ def work_steps(result: Result[Any]) -> list[Result[Any]]:
 def is_unfinished_work(step: Result[Any]) -> bool:
     """Say whether a step returned work that was cut short, which leaves its flow unfinished."""
     return not step.completed and step.span.is_work and not step.span.interrupted
+
+
+def has_unfinished_work(steps: Iterable[Result[Any]]) -> bool:
+    # A loop asks this of a thousand steps, nearly all completed, so those get no Python call.
+    return any(map(is_unfinished_work, filterfalse(attrgetter("completed"), steps)))
 
 
 def is_denied(result: Result[Any]) -> bool:
