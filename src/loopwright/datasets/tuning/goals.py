@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from statistics import NormalDist, fmean
 from typing import Literal, NamedTuple, TypeVar
 
+from ...core.values.cached import cached_property
 from .. import stats
 
 K = TypeVar("K")
@@ -29,17 +30,18 @@ _CLEAR = 2.5  # standard errors by which a candidate must trail to be dropped
 _NEEDED = NormalDist().inv_cdf(0.975) + NormalDist().inv_cdf(0.8)
 
 
-class Sample(NamedTuple):
+@dataclass(frozen=True)
+class Sample:
     """A candidate's score and cost on each row so far."""
 
     scores: Sequence[float]
     costs: Sequence[float]
 
-    @property
+    @cached_property
     def score(self) -> float:
         return fmean(self.scores)
 
-    @property
+    @cached_property
     def cost(self) -> float:
         return fmean(self.costs)
 
