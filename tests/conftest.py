@@ -3,6 +3,7 @@ import os
 import shlex
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
@@ -33,8 +34,9 @@ def snapshots_apart(tmp_path_factory):
 @pytest.fixture(scope="session")
 def empty_store_bytes(tmp_path_factory):
     path = tmp_path_factory.mktemp("store") / "runs.db"
-    with SQLiteStore(path) as store:
-        anyio.run(store.runs)
+    # In a thread, since a module's async fixture may hold this one's event loop.
+    with SQLiteStore(path) as store, ThreadPoolExecutor() as pool:
+        pool.submit(anyio.run, store.runs).result()
     return path.read_bytes()
 
 

@@ -52,8 +52,8 @@ def nesting(seed):
 
 
 @pytest.fixture
-def store(tmp_path):
-    with SQLiteStore(tmp_path / "runs.db") as store:
+def store(empty_store_file):
+    with SQLiteStore(empty_store_file) as store:
         yield store
 
 

@@ -66,11 +66,11 @@ def wrapped(kind, value):
 
 
 @pytest.mark.parametrize("kind", WRAPPERS)
-async def test_every_flow_nests_to_the_limit(kind, tmp_path):
+async def test_every_flow_nests_to_the_limit(kind, empty_store_file):
     leaf, message = lw.LLMAgent(model=ScriptedModel(lambda _: "x")), wrapped(kind, "hi")
     expected = (await nested(kind, leaf, hooks=False).call(message)).output
     assert "x" in str(expected)
-    with SQLiteStore(tmp_path / "runs.db") as store:
+    with SQLiteStore(empty_store_file) as store:
         for _ in range(2):
             result = await nested(kind, leaf).call(
                 message, store=store, run_id="r", budget=BUDGET, on_event=lambda _: None
@@ -79,7 +79,7 @@ async def test_every_flow_nests_to_the_limit(kind, tmp_path):
     assert lw.report(result)
 
 
-async def test_a_failure_a_pause_and_a_cancellation_come_up_from_the_bottom(tmp_path):
+async def test_a_failure_a_pause_and_a_cancellation_come_up_from_the_bottom(empty_store_file):
     async def leaf(message):
         if message == "cancel":
             scope.cancel()
@@ -92,7 +92,7 @@ async def test_a_failure_a_pause_and_a_cancellation_come_up_from_the_bottom(tmp_
     with anyio.CancelScope() as scope:
         await nested("cycle", leaf).call("cancel")
     assert scope.cancelled_caught
-    with SQLiteStore(tmp_path / "runs.db") as store, pytest.raises(lw.Paused):
+    with SQLiteStore(empty_store_file) as store, pytest.raises(lw.Paused):
         asking = lw.as_agent(lw.ask)
         for _ in range(99):
             asking = lw.Retry(asking).hook(before_call=lambda _: None)

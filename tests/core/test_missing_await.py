@@ -35,8 +35,8 @@ class Hasty(Flow):
 @pytest.mark.parametrize(
     "step", [forgets, forgets_many, forgets_in_rows, forgets_one_field, Hasty([save])]
 )
-async def test_work_that_was_never_awaited_is_an_error(step, is_stored, tmp_path):
-    with SQLiteStore(tmp_path / "runs.db") as store:
+async def test_work_that_was_never_awaited_is_an_error(step, is_stored, empty_store_file):
+    with SQLiteStore(empty_store_file) as store:
         options = {"store": store} if is_stored else {}
         with pytest.raises(ConfigError, match="Add an `await`"):
             await SequentialFlow([step]).call("ab", **options)

@@ -66,8 +66,8 @@ def drafts(flow):
 
 
 @pytest.fixture(params=["cache", "store"])
-def kept(request, tmp_path):
-    with SQLiteStore(tmp_path / "runs.db") as store:
+def kept(request, tmp_path, empty_store_file):
+    with SQLiteStore(empty_store_file) as store:
         yield {"cache": Cache(tmp_path / "cache")} if request.param == "cache" else {"store": store}
 
 
@@ -188,10 +188,10 @@ async def test_a_scorers_replies_are_shared_and_kept_too(kept):
         assert [run.status for run in await kept["store"].runs()] == ["finished"] * 8
 
 
-async def test_a_store_keeps_no_shared_copy_of_what_a_guard_withholds(tmp_path):
+async def test_a_store_keeps_no_shared_copy_of_what_a_guard_withholds(empty_store_file):
     writer = agent(ScriptedModel(lambda _: "card 4111"))
     flow = Guard(writer, output=[lambda text: Verdict(True)])
-    with SQLiteStore(tmp_path / "runs.db") as store:
+    with SQLiteStore(empty_store_file) as store:
         await evaluate(flow, ROWS[:1], scorer=lambda *_: 1, store=store)
         [run] = await store.runs()
         [shared] = [row for row in await store.read(run.run_id) if "#reply" in row.key]

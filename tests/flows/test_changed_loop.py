@@ -22,7 +22,7 @@ SCORED = says(Verdict(False, "More.", 1), Verdict(False, "More.", 1), Verdict(Tr
         (None, {"cycles": 1}),
     ],
 )
-async def test_a_finished_loop_ends_as_it_did(tmp_path, observer, change):
+async def test_a_finished_loop_ends_as_it_did(empty_store_file, observer, change):
     published = []
     outages = [ConnectionError()]
 
@@ -39,7 +39,7 @@ async def test_a_finished_loop_ends_as_it_did(tmp_path, observer, change):
         return CycleFlow([write], observer=observer, **options) >> publish >> announce
 
     unchanged = await CycleFlow([write], observer=observer, cycles=3).call("")
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         with pytest.raises(ConnectionError):
             await flow(cycles=3).call("", store=store, run_id="run")
         result = await flow(**{"cycles": 3} | change).resume("run", store=store)
@@ -48,7 +48,7 @@ async def test_a_finished_loop_ends_as_it_did(tmp_path, observer, change):
     assert (loop.stopped, loop.completed) == (unchanged.stopped, unchanged.completed)
 
 
-async def test_a_loop_whose_failures_are_tried_again_may_end_sooner(tmp_path):
+async def test_a_loop_whose_failures_are_tried_again_may_end_sooner(empty_store_file):
     is_down = True
 
     def fetch(item):
@@ -61,17 +61,19 @@ async def test_a_loop_whose_failures_are_tried_again_may_end_sooner(tmp_path):
 
     steps = [lambda _: ["a"], MapFlow(fetch, errors="collect")]
     flow = CycleFlow(steps, observer=judge, cycles=3)
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         assert (await flow.call("", store=store, run_id="run")).cycles == 3
         is_down = False
         result = await flow.resume("run", store=store, retry_failed=True)
     assert (result.output, result.cycles, result.completed) == (["a"], 1, True)
 
 
-async def test_a_finished_loop_keeps_its_result_though_its_until_would_now_be_refused(tmp_path):
+async def test_a_finished_loop_keeps_its_result_though_its_until_would_now_be_refused(
+    empty_store_file,
+):
     answer = True
     flow = CycleFlow([write], until=lambda draft: answer, cycles=2)
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         await flow.call("", store=store, run_id="run")
         answer = {"done": True}
         assert (await flow.resume("run", store=store)).output == "draft 1"

@@ -78,7 +78,7 @@ BUILT_IN = {
     "short circuit": lambda part: Panel([part(bool), part(bool)], short_circuit=True),
     "best of": lambda part: BestOf(part(), 3, judge=part(len), concurrency=2),
     "escalate": lambda part: CycleFlow(
-        [Escalate([BestOf(part(), 2, judge=part(len)), part()])],
+        [Escalate([part(), BestOf(part(), 2, judge=part(len))])],
         observer=part(lambda _: Verdict(False, "again", 1)),
         cycles=3,
         revise="best",

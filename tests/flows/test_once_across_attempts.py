@@ -32,8 +32,8 @@ pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
 
 
 @pytest.fixture
-def run(tmp_path):
-    store = SQLiteStore(tmp_path / "runs.db")
+def run(empty_store_file):
+    store = SQLiteStore(empty_store_file)
     yield {"store": store, "run_id": "run"}
     store.close()
 

@@ -103,9 +103,9 @@ class Email:
     body: str
 
 
-async def every_way(flow, tmp_path):
+async def every_way(flow, empty_store_file):
     """Yield the flow's result plain, watched, stored and resumed."""
-    with SQLiteStore(tmp_path / "runs.db") as store:
+    with SQLiteStore(empty_store_file) as store:
         stored = {"store": store, "run_id": "r"}
         for options in ({}, {"on_event": lambda _: None}, stored, stored):
             yield await flow.call("x", **options)
@@ -131,9 +131,9 @@ async def every_way(flow, tmp_path):
         lambda: Unwrapping([rude()]),
     ],
 )
-async def test_a_sequence_ends_with_the_rejected_draft_and_its_reason(source, tmp_path):
+async def test_a_sequence_ends_with_the_rejected_draft_and_its_reason(source, empty_store_file):
     send = Sender()
-    async for result in every_way(source() >> send, tmp_path):
+    async for result in every_way(source() >> send, empty_store_file):
         assert (result.output, result.stopped) == ("rude draft", StoppedByLimit(2))
         assert (result.completed, result.rejected, send.sent) == (False, True, [])
 
@@ -147,9 +147,11 @@ async def test_a_sequence_ends_with_the_rejected_draft_and_its_reason(source, tm
         lambda result: result.output.upper().replace(" ", "\n"),
     ],
 )
-async def test_a_function_that_wraps_the_draft_in_another_value_is_rejected_too(make, tmp_path):
+async def test_a_function_that_wraps_the_draft_in_another_value_is_rejected_too(
+    make, empty_store_file
+):
     send = Sender()
-    async for result in every_way(unwrapping(rude(), make) >> send, tmp_path):
+    async for result in every_way(unwrapping(rude(), make) >> send, empty_store_file):
         assert (result.completed, result.rejected, send.sent) == (False, True, [])
 
 
@@ -165,12 +167,12 @@ async def test_a_function_ends_as_the_agent_whose_unfinished_output_it_returns()
 @pytest.mark.parametrize(
     ("observer", "told"), [(reject, "draft did not finish"), (lambda _: "Be kinder.", "rude draft")]
 )
-async def test_a_model_is_told_if_a_tools_draft_was_rejected(observer, told, tmp_path):
+async def test_a_model_is_told_if_a_tools_draft_was_rejected(observer, told, empty_store_file):
     async def draft() -> str:
         return (await rude(observer=observer).call("x")).output
 
     model = ScriptedModel(lambda request: "Sorry." if request.messages[1:] else tool_call("draft"))
-    async for result in every_way(LLMAgent(model=model, tools=[draft]), tmp_path):
+    async for result in every_way(LLMAgent(model=model, tools=[draft]), empty_store_file):
         assert result.output == "Sorry."
         assert result.state.messages[-2].text.startswith(told)
 
@@ -200,12 +202,12 @@ def structured(observer=reject, answer="Paris"):
     ],
 )
 @pytest.mark.parametrize("in_flow", [False, True])
-async def test_a_field_of_a_rejected_draft_is_rejected_too(take, in_flow, tmp_path):
+async def test_a_field_of_a_rejected_draft_is_rejected_too(take, in_flow, empty_store_file):
     send = Sender()
     flow = unwrapping(structured(), lambda result: take(result.output)) >> send
     if in_flow:
         flow = Then(structured(), send, lambda _, draft: take(draft))
-    async for result in every_way(flow, tmp_path):
+    async for result in every_way(flow, empty_store_file):
         assert (result.completed, result.rejected, send.sent) == (False, True, [])
 
 
@@ -251,7 +253,7 @@ async def test_a_bool_or_an_empty_draft_is_not_found_inside_another_value(draft)
     assert (await unwrapping(loop).call("x")).rejected
 
 
-async def test_a_resume_knows_the_copy_that_a_replayed_step_gives(tmp_path):
+async def test_a_resume_knows_the_copy_that_a_replayed_step_gives(empty_store_file):
     async def relays(message):
         draft = (await CycleFlow([lambda _: [1, 2]], observer=reject).call(message)).output
         passed_on = await as_agent(lambda same: same).call(draft)
@@ -259,7 +261,7 @@ async def test_a_resume_knows_the_copy_that_a_replayed_step_gives(tmp_path):
         return passed_on.output
 
     flow = as_agent(relays)
-    with SQLiteStore(tmp_path / "runs.db") as store:
+    with SQLiteStore(empty_store_file) as store:
         with pytest.raises(lw.Paused) as paused:
             await flow.call("x", store=store, run_id="r")
         answers = {paused.value.questions[0].id: "yes"}
@@ -335,8 +337,10 @@ async def appeals(message):
 @pytest.mark.parametrize(
     "function", [falls_back, asks_another, wraps_another, tries_again, appeals]
 )
-async def test_a_function_that_returns_other_or_approved_work_is_completed(function, tmp_path):
-    async for result in every_way(as_agent(function) >> Sender(), tmp_path):
+async def test_a_function_that_returns_other_or_approved_work_is_completed(
+    function, empty_store_file
+):
+    async for result in every_way(as_agent(function) >> Sender(), empty_store_file):
         assert (result.output, result.completed) == ("sent", True)
 
 
@@ -344,7 +348,9 @@ async def test_a_function_that_returns_other_or_approved_work_is_completed(funct
     ("question", "answer", "is_sent"),
     [("Send {}?", True, True), ("Send {}?", False, False), ("Is it raining?", True, False)],
 )
-async def test_a_person_who_is_shown_the_draft_may_approve_it(question, answer, is_sent, tmp_path):
+async def test_a_person_who_is_shown_the_draft_may_approve_it(
+    question, answer, is_sent, empty_store_file
+):
     async def write(task):
         draft = (await rude().call(task)).output
         await lw.ask(question.format(draft), bool)
@@ -352,7 +358,7 @@ async def test_a_person_who_is_shown_the_draft_may_approve_it(question, answer, 
 
     sender = Sender()
     flow = SequentialFlow([write, sender])
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         with pytest.raises(lw.Paused) as paused:
             await flow.call("task", store=store, run_id="run")
         answers = {paused.value.questions[0].id: answer}
@@ -385,10 +391,10 @@ def approve(draft):
 
 @pytest.mark.parametrize("judges", [[reject], [lambda _: False], [reject, approve]])
 @pytest.mark.parametrize("is_inside", [False, True])
-async def test_a_judge_outside_any_loop_rejects_too(judges, is_inside, tmp_path):
+async def test_a_judge_outside_any_loop_rejects_too(judges, is_inside, empty_store_file):
     send, parts = Sender(), (lambda _: "rude draft", judges)
     flow = Judged(*parts, send) if is_inside else Judged(*parts) >> send
-    async for result in every_way(flow, tmp_path):
+    async for result in every_way(flow, empty_store_file):
         assert (result.output, result.completed, result.rejected) == ("rude draft", False, True)
     assert send.sent == []
 
@@ -400,14 +406,14 @@ async def test_a_judge_outside_any_loop_rejects_too(judges, is_inside, tmp_path)
         lambda draft, verdict: [draft, verdict],
     ],
 )
-async def test_a_step_that_is_given_the_feedback_too_may_revise_the_draft(make, tmp_path):
+async def test_a_step_that_is_given_the_feedback_too_may_revise_the_draft(make, empty_store_file):
     flow = Judged(lambda _: "rude draft", [reject], lambda _: "less rude draft", make=make)
-    async for result in every_way(flow >> Sender(), tmp_path):
+    async for result in every_way(flow >> Sender(), empty_store_file):
         assert (result.output, result.completed) == ("sent", True)
 
 
 @pytest.mark.parametrize("is_approved", [True, False])
-async def test_a_judge_of_one_field_decides_on_the_whole_draft(is_approved, tmp_path):
+async def test_a_judge_of_one_field_decides_on_the_whole_draft(is_approved, empty_store_file):
     def write(task) -> Email:
         return Email("rude draft")
 
@@ -418,7 +424,7 @@ async def test_a_judge_of_one_field_decides_on_the_whole_draft(is_approved, tmp_
             return await context.step(self.parts[1], email)
 
     sender = Sender()
-    async for result in every_way(Mail([write, sender]), tmp_path):
+    async for result in every_way(Mail([write, sender]), empty_store_file):
         assert result.completed == bool(sender.sent) == is_approved
 
 
@@ -647,8 +653,8 @@ async def test_no_step_but_a_judge_is_given_rejected_work(anyio_backend):
     assert 20 < held_back < 80
 
 
-async def test_nor_in_a_watched_run_or_a_stored_one_or_its_replay(tmp_path):
-    with SQLiteStore(tmp_path / "runs.db") as store:
+async def test_nor_in_a_watched_run_or_a_stored_one_or_its_replay(empty_store_file):
+    with SQLiteStore(empty_store_file) as store:
         for seed in range(30):
             given, endings = [], set()
             stored = {"store": store, "run_id": str(seed)}

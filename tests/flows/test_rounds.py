@@ -100,13 +100,13 @@ async def test_a_writer_and_a_critic_know_the_task_the_draft_and_the_feedback(lo
 
 
 @LOOPS
-async def test_it_has_a_history_and_events_live_replayed_and_read(loop, tmp_path):
+async def test_it_has_a_history_and_events_live_replayed_and_read(loop, empty_store_file):
     def paid(_):
         return Result(f"draft {current_cycle().number}", usage=Usage(requests=1))
 
     flow = loop([paid, says(Verdict(False, "more", 1), Verdict(True, "good", 2))])
     events = []
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         live = await flow.call("task", store=store, run_id="a", on_event=events.append)
         results = [live, await flow.resume("a", store=store), await read_result("a", store=store)]
     for result in results:
@@ -381,12 +381,12 @@ class Publishing(Flow):
     ],
 )
 async def test_no_step_after_the_loop_is_given_its_rejected_draft(
-    tmp_path, options, draft, is_stored
+    empty_store_file, options, draft, is_stored
 ):
     sent = []
     judge = says(Verdict(False, "Rude.", 2), Verdict(False, "Ruder.", 1))
     flow = Publishing([write, judge, sent.append], **options)
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         result = await flow.call("", **{"store": store, "run_id": "run"} if is_stored else {})
         if is_stored:
             result = await flow.resume("run", store=store)
@@ -412,9 +412,9 @@ async def test_the_rules_refuse_a_reply_that_only_looks_like_a_verdict(reply):
         await flow.call("")
 
 
-async def test_a_resume_refuses_such_a_reply_again(tmp_path):
+async def test_a_resume_refuses_such_a_reply_again(empty_store_file):
     flow = Publishing([write, says(Verdict(True)), says({"done": False}), str])
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         with pytest.raises(ConfigError, match="looks like a verdict"):
             await flow.call("", store=store, run_id="run")
         with pytest.raises(ConfigError, match="looks like a verdict"):
@@ -440,7 +440,7 @@ async def test_a_loop_that_reads_such_a_reply_itself_may_have_one():
     assert (result.output, result.completed) == ("draft 2", True)
 
 
-async def test_a_finished_loop_may_not_end_sooner_on_a_resume(tmp_path):
+async def test_a_finished_loop_may_not_end_sooner_on_a_resume(empty_store_file):
     class Refine(Flow):
         limit = 3
 
@@ -451,7 +451,7 @@ async def test_a_finished_loop_may_not_end_sooner_on_a_resume(tmp_path):
             return rounds.finish()
 
     flow = Refine([write, says(False, False, True)])
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         await flow.call("", store=store, run_id="run")
         flow.limit = 2
         with pytest.raises(ReplayError, match="finished after 3 cycles in this run"):

@@ -205,9 +205,9 @@ async def test_without_a_store(seed):
 
 
 @each_seed(range(30))
-async def test_across_kills_pauses_and_resumes(seed, tmp_path):
+async def test_across_kills_pauses_and_resumes(seed, empty_store_file):
     starts, answers = Counter(), {}
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         for number in range(60):
             life = Life(seed, number, starts, store)
             given, answers = answers, {}

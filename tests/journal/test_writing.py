@@ -33,9 +33,9 @@ def no_heartbeat(monkeypatch):
 
 
 @pytest.fixture
-def store(tmp_path):
+def store(empty_store_file):
     """With so long a lease no write has to renew it, so each can take SQLite's shortcut."""
-    with SQLiteStore(tmp_path / "runs.db", lease=100_000) as store:
+    with SQLiteStore(empty_store_file, lease=100_000) as store:
         yield store
 
 

@@ -54,9 +54,9 @@ class Shape:
     ],
 )
 @pytest.mark.either_loop
-async def test_typed_output_that_has_one_meaning(kind, reply, output, tmp_path):
+async def test_typed_output_that_has_one_meaning(kind, reply, output, empty_store_file):
     agent = scripted(reply, output_type=kind)
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         assert (await agent.call("Go.", store=store, run_id="r")).output == output
         assert (await agent.resume("r", store=store)).output == output
 
@@ -138,7 +138,7 @@ async def test_a_permission_judges_the_list_and_not_its_text():
 
 
 @pytest.mark.parametrize("stored", [False, True])
-async def test_what_no_store_could_keep_is_an_error_to_the_model(stored, tmp_path):
+async def test_what_no_store_could_keep_is_an_error_to_the_model(stored, empty_store_file):
     def echo(value):
         return "ran"
 
@@ -146,7 +146,7 @@ async def test_what_no_store_could_keep_is_an_error_to_the_model(stored, tmp_pat
     calls = [ToolCall("echo", {"value": v}, provider_data={"p": nan}) for v in (deep, [nan], 1)]
     reply = Message("assistant", tool_calls=tuple(calls), provider_data={"logprob": nan, "d": deep})
     agent = LLMAgent(name="a", model=ScriptedModel([reply, "Done."]), tools=[echo])
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         options = {"store": store, "memory": store.memory("m")} if stored else {}
         too_deep, not_finite, fine = texts(results(await agent.call("Go.", **options)))
     assert "nested over 90 deep" in too_deep and "not a finite number" in not_finite

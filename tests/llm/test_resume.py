@@ -49,8 +49,8 @@ class Point:
 
 
 @pytest.fixture
-async def run(tmp_path):
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+async def run(empty_store_file):
+    async with SQLiteStore(empty_store_file) as store:
         yield lambda agent, **options: agent.call("Go.", store=store, run_id="r", **options)
 
 
@@ -298,7 +298,7 @@ async def test_the_journal_grows_linearly(tmp_path):
 
 @pytest.mark.parametrize("interruption", ["pause", "failure", "collected"])
 @pytest.mark.parametrize("stop", [False, True])
-async def test_a_new_denial_stops_a_call_that_has_yet_to_run(tmp_path, interruption, stop):
+async def test_a_new_denial_stops_a_call_that_has_yet_to_run(empty_store_file, interruption, stop):
     ran = []
 
     def flow(pay, *permissions):
@@ -306,7 +306,7 @@ async def test_a_new_denial_stops_a_call_that_has_yet_to_run(tmp_path, interrupt
         agent = LLMAgent(model=model, tools=[tool(pay, name="pay")], permissions=permissions)
         return MapFlow(agent, errors="collect" if interruption == "collected" else "raise")
 
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         old = flow(lambda: 1 / 0, *([ask_first("pay")] if interruption == "pause" else []))
         answers = {}
         try:

@@ -23,8 +23,8 @@ def agent(model):
 
 
 @pytest.fixture(params=["plain", "watched", "stored"])
-def options(request, tmp_path):
-    with SQLiteStore(tmp_path / "runs.db") as store:
+def options(request, empty_store_file):
+    with SQLiteStore(empty_store_file) as store:
         yield {"plain": {}, "watched": {"on_event": id}, "stored": {"store": store}}[request.param]
 
 

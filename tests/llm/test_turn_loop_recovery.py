@@ -56,9 +56,9 @@ def fetcher(*batches, fits=32_000, **options):
 
 @pytest.mark.parametrize("window", [32_000, None, 100_000])  # known, unknown and wrong
 @pytest.mark.parametrize("earlier", [[], [[20_000]]])
-async def test_results_that_together_overflow_are_cut_to_fit(window, earlier, tmp_path):
+async def test_results_that_together_overflow_are_cut_to_fit(window, earlier, empty_store_file):
     model = fetcher(*earlier, [25_000] * 6 + [10], context_window=window)
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         options = {"store": store, "run_id": "r"}
         result = await LLMAgent(model=model, tools=[fetch]).call("Go.", **options)
         replay = await scripted(tools=[fetch]).resume("r", store=store)
@@ -122,7 +122,7 @@ async def test_a_summary_is_not_told_to_call_a_tool():
     assert {str(r.settings) for r in model.requests if is_summary(r)} == {"{}"}
 
 
-async def test_the_third_same_failure_brings_a_notice(tmp_path):
+async def test_the_third_same_failure_brings_a_notice(empty_store_file):
     outcomes = iter([False] * 5 + [True, False])
 
     def flaky(n: int):
@@ -131,7 +131,7 @@ async def test_the_third_same_failure_brings_a_notice(tmp_path):
 
     calls = [tool_call("flaky", n=n) for n in (1, 2, 1, 1, 1, 1, 1)]
     agent = LLMAgent(model=by_position(*calls, "Done."), tools=[flaky])
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         messages = (await agent.call("Go.", store=store, run_id="r")).state.messages
         assert (await agent.resume("r", store=store)).state.messages == messages
     notices = {at: m.text for at, m in enumerate(messages) if m.role == "notice"}
@@ -169,9 +169,9 @@ async def test_a_tool_call_in_the_last_turn_does_not_run():
 CUT_OFF = ScriptedReply("Once upon a", finish="length")
 
 
-async def test_a_cut_off_text_can_be_kept_as_an_unfinished_answer(tmp_path):
+async def test_a_cut_off_text_can_be_kept_as_an_unfinished_answer(empty_store_file):
     agent = scripted(CUT_OFF, CUT_OFF, on_truncated="accept")
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         stored = await agent.call("Go.", store=store, run_id="r")
         replay = await agent.resume("r", store=store)
     for result in (stored, replay, await agent.call("Go.", on_event=lambda _: None)):
@@ -219,11 +219,11 @@ def test_only_text_can_be_accepted_cut_off():
     ],
 )
 @pytest.mark.parametrize("judge", [{"observer": lambda draft: Verdict(True)}, {"until": bool}])
-async def test_an_approval_does_not_make_a_cut_off_draft_whole(wrap, judge, tmp_path):
+async def test_an_approval_does_not_make_a_cut_off_draft_whole(wrap, judge, empty_store_file):
     def flow(reply):
         return CycleFlow(wrap(scripted(reply, on_truncated="accept")), cycles=2, **judge)
 
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         live = await flow(CUT_OFF).call("Go.", store=store, run_id="r")
         for result in live, await flow("unused").resume("r", store=store):
             assert (result.output.lower(), result.completed) == ("once upon a", False)

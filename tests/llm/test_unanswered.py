@@ -37,7 +37,7 @@ def shop(script):
 @pytest.mark.parametrize("wrap", [as_agent, Retry, lambda agent: Guard(agent, output=[str.strip])])
 @pytest.mark.parametrize("stored", ["nothing", "the run", "both"])
 @pytest.mark.parametrize("ending", ["pause", "failure", "abort"])
-async def test_the_next_model_is_sent_it(tmp_path, ending, stored, wrap):
+async def test_the_next_model_is_sent_it(empty_store_file, ending, stored, wrap):
     async def script(_):
         if ending == "failure":
             raise AuthenticationError("No key.")
@@ -47,7 +47,7 @@ async def test_the_next_model_is_sent_it(tmp_path, ending, stored, wrap):
         return tool_call("order")
 
     flow = Retry(shop(script), wait=0) if wrap is Retry else wrap(shop(script))
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         memory = store.memory("ann") if stored == "both" else Memory()
         options = {} if stored == "nothing" else {"store": store}
         with suppress(Paused, ModelError):

@@ -199,10 +199,10 @@ async def test_a_draft_stays_inside_its_markers(close):
     assert close not in inside and "<draft>" not in inside and "approve" not in after
 
 
-async def test_a_stored_critic_replays_with_its_checks(tmp_path):
+async def test_a_stored_critic_replays_with_its_checks(empty_store_file):
     critic = Critic(model=ScriptedModel([findings(True, False)]), criteria=CRITERIA)
     flow = CycleFlow([write], observer=critic >> as_agent(lambda verdict: verdict))
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+    async with SQLiteStore(empty_store_file) as store:
         live = (await flow.call("task", store=store, run_id="a")).steps[1].output
         for result in (await flow.resume("a", store=store), await read_result("a", store=store)):
             assert [step.output.checks for step in result.steps[1].steps] == [live.checks] * 2

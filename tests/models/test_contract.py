@@ -142,9 +142,11 @@ async def test_a_fallback_in_mid_conversation_and_back(serve, way, listener):
 
 
 @streamed_or_whole
-async def test_a_resume_sends_what_the_first_process_would_have(serve, way, listener, tmp_path):
+async def test_a_resume_sends_what_the_first_process_would_have(
+    serve, way, listener, empty_store_file
+):
     fake = serve(way.vendor, [calling("tides", "moons"), DOWN, "It is Oslo."])
-    options = {"store": SQLiteStore(tmp_path / "runs.db"), "on_event": listener}
+    options = {"store": SQLiteStore(empty_store_file), "on_event": listener}
     before, after = (LLMAgent(name="guide", model=way.model(fake), tools=[look_up]) for _ in "12")
     with pytest.raises(AuthenticationError):
         await before.call("Which city?", run_id="run", **options)

@@ -28,7 +28,7 @@ from loopwright.models import Price, Reply
 from loopwright.testing import ScriptedModel
 from tests.support.stores import process, sql, together
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("empty_store_file")]
 
 ELSEWHERE = '["elsewhere", "", 1, "1", "token"]'  # the owner of a row, on another machine
 

@@ -28,7 +28,11 @@ from loopwright.testing import ScriptedModel
 from tests.support.conversations import assert_valid, texts
 from tests.support.journals import Dying
 
-pytestmark = [pytest.mark.anyio, pytest.mark.pairwise("anyio_backend")]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.usefixtures("empty_store_file"),
+    pytest.mark.pairwise("anyio_backend"),
+]
 
 
 def reply(request):

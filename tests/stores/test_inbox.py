@@ -16,7 +16,7 @@ from loopwright import (
 from loopwright.stores import open_store
 from tests.support.stores import sql, together
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("empty_store_file")]
 
 
 async def test_messages_wait_in_order_until_they_are_acknowledged(store):

@@ -7,7 +7,7 @@ from loopwright import OwnershipError
 from loopwright.stores import open_store
 from tests.support.stores import process, together
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("empty_store_file")]
 
 
 async def write(store, seen, *rows, remove=(), generation="g", **options):

@@ -10,7 +10,7 @@ from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
 from tests.support.conversations import recite
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("empty_store_file")]
 
 
 async def said(memory):

@@ -30,7 +30,7 @@ from loopwright.testing import ScriptedModel, tool_call
 from tests.support.clocks import move_clock
 from tests.support.stores import process, sql, together
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("empty_store_file")]
 
 
 @pytest.fixture(autouse=True)

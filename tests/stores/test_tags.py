@@ -5,7 +5,7 @@ import pytest
 from loopwright import ConfigError, OwnershipError, Paused, UnknownRunError, as_agent, ask
 from tests.support.stores import sql
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("empty_store_file")]
 
 
 async def tagged(store, run_id, status="finished", **tags):

@@ -7,6 +7,7 @@ while no other thread is at work, so that the imports are paid for once.
 import gc
 import json
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -183,7 +184,8 @@ def is_pooled(thread):
 def main(life):
     root, backend = Path(sys.argv[1]), sys.argv[2]
     live_here(life, root, "asyncio")  # it imports what each life would
-    anyio.run(anyio.sleep, 0, backend=backend)
+    with SQLiteStore(root / "empty.db") as empty:  # a copy is quicker than new tables
+        anyio.run(empty.runs, backend=backend)
     for thread in set(threading.enumerate()) - {threading.current_thread()}:
         if not is_pooled(thread):
             thread.join()
@@ -193,6 +195,7 @@ def main(life):
     folders = []
     for fatal in count(1):
         (folder := root / str(fatal)).mkdir()
+        shutil.copy(empty.path, folder / "runs.db")
         folders.append(folder)
         if live(life, folder, backend, fatal) != -signal.SIGKILL:
             break

@@ -27,7 +27,8 @@ _OPTION = "-Xpreload="  # Python accepts any -X option
 _LIBRARY = ",".join(
     [
         *(f"anyio._backends._{name}" for name in ("asyncio", "trio")),
-        *(f"loopwright.{name}" for name in ("core", "datasets", "flows", "graph", "llm", "stores")),
+        *(f"loopwright.{name}" for name in ("core", "datasets", "flows", "graph", "llm")),
+        *(f"loopwright.{name}" for name in ("stores", "testing")),
     ]
 )
 _SERVERS = "loopwright.serve,mcp.server,uvicorn.protocols.http.auto"
@@ -124,6 +125,8 @@ def _main():
         if name.startswith("loopwright"):  # whose packages load their parts on demand
             for part in walk_packages(module.__path__, f"{name}."):
                 import_module(part.name)
+    # pydantic loads its own parts, and looks for plugins, when it first meets a type.
+    import_module("pydantic").TypeAdapter(import_module("loopwright").Message).json_schema()
     gc.freeze()
     gc.enable()
     with socket.socket(fileno=int(sys.argv[1])) as line:

@@ -21,6 +21,7 @@ _USE_LITELLM = (
     "tests/llm/test_handoff.py",
     "tests/llm/test_providers.py",
     "tests/models/",
+    "tests/test_benchmarks.py::test_our_workloads",
 )
 _frozen_modules = 0
 

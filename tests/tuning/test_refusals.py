@@ -19,7 +19,7 @@ HIDDEN = LLMAgent(model=UNPRICED)
 REFUSALS = {
     "no parameter 'cycle'. Did you mean 'cycles'": {"space": {"cycle": [1]}},
     "cycles.*not 0": {"space": {"cycles": [1, 0]}},
-    "cycles.*not -1": {"space": {"cycles": [*range(1, 300), -1]}, "max_candidates": 2},
+    "cycles.*not -1": {"space": {"cycles": [*range(1, 20), -1]}, "max_candidates": 2},
     "a list of values": {"space": {"writer.model": "openai/gpt-5.6"}},
     "from 1 to 1,000": {"space": {"cycles": []}},
     "are one parameter": {"space": {"cycles": [1], "solve.cycles": [2]}},

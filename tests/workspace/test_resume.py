@@ -41,8 +41,8 @@ def repo(tmp_path):
 
 
 @pytest.fixture
-async def store(tmp_path):
-    async with SQLiteStore(tmp_path / "runs.db") as store:
+async def store(empty_store_file):
+    async with SQLiteStore(empty_store_file) as store:
         yield store
 
 
