@@ -135,8 +135,9 @@ class _Check:
                 resumed, step.finished_before, f"after a crash in {where(step)}"
             )
             await self._check_slowness(at)
-            await self._check_failure(at, "failure")
-            await self._check_failure(at, "outage")
+            failed = await self._check_failure(at, "failure")
+            if failed.steps[at + 1 :]:  # with no later step, an outage would be the same trial
+                await self._check_failure(at, "outage")
             await self._check_unfinished(at)
             await self._check_denial(at)
             await self._check_abort(at)
@@ -209,7 +210,7 @@ class _Check:
         trial = await self._trial("slow", at, budget=Budget(seconds=3600))
         await self._check_ending(trial, f"when a budget's seconds ran out in {where(trial.victim)}")
 
-    async def _check_failure(self, at: int, fault: Fault) -> None:
+    async def _check_failure(self, at: int, fault: Fault) -> FlowTrial:
         trial = await self._trial(fault, at)
         later = " and all later steps" if fault == "outage" else ""
         when = f"when {where(trial.victim)}{later} failed"
@@ -227,6 +228,7 @@ class _Check:
                 await self._check_resume(
                     resumed, recorded_steps(trial), f"{when} and the run resumed"
                 )
+        return trial
 
     def _check_retry(self, trial: FlowTrial, failed: Step) -> None:
         if any(call.span.rivals_since and not call.shares_key for call in failed.call.lineage()):
