@@ -8,7 +8,7 @@ is apart from all of one of its needs. That may miss a pair, and never claims a 
 from __future__ import annotations
 
 from .nodes import END
-from .order import PassOrder, joined, members, union
+from .order import PassOrder, distinct, joined, members, union
 
 NO_NODE = -1  # stands for END among the targets of a route
 
@@ -63,7 +63,7 @@ class Conditions:
                 # branch reaches too is due, so that the lack of the value is reported.
                 needs.append(joined(fed, reaching & self.apart_from_all(fed)))
         needs += [sources & branch for branch in self._short_cuts[index]]
-        return tuple(dict.fromkeys(needs or ([sources] if sources else [])))
+        return distinct(needs or ([sources] if sources else []))
 
     def _reaching(self, routes: int, sources: int) -> int:
         """Return the sources through which another branch of `routes` reaches their target."""

@@ -135,7 +135,13 @@ def _make(source: Any, output_name: Names, targets: tuple[str, ...], options: No
         spec = _new_spec(source, unwrapped(agent).name, output_name, targets, options)
         _take_agent(spec, agent, input_name)
     _check_signals(spec)
-    return Node(spec, partial(_make, output_name=output_name, targets=targets, options=options))
+    return Node(spec, _remake)
+
+
+def _remake(spec: NodeSpec, source: Any) -> Any:
+    """Make the same node of another function or agent."""
+    outputs = spec.single_output or spec.data_outputs
+    return _make(source, outputs, spec.targets, cast(NodeOptions, spec.options))
 
 
 def _new_spec(

@@ -116,7 +116,9 @@ class Node(Built, Generic[P, R]):
         targets: What a route may return. Empty for any other node.
     """
 
-    def __init__(self, spec: NodeSpec, remake: Callable[[Any], AnyNode]) -> None:
+    _keeps_arguments = False  # its spec has them
+
+    def __init__(self, spec: NodeSpec, remake: Callable[[NodeSpec, Any], AnyNode]) -> None:
         if callable(spec.source):
             update_wrapper(self, spec.source, updated=())
         self._spec = spec
@@ -137,7 +139,7 @@ class Node(Built, Generic[P, R]):
         """Bind a decorated method, so that `self` is not taken for an input."""
         if instance is None or not isfunction(self._spec.source):
             return self
-        return self._remake(MethodType(self._spec.source, instance))
+        return self._remake(self._spec, MethodType(self._spec.source, instance))
 
     def _build_arguments(self) -> dict[str, Any]:
         spec = self._spec
@@ -145,7 +147,7 @@ class Node(Built, Generic[P, R]):
         return {**spec.options, "source": spec.source, "outputs": outputs, "targets": spec.targets}
 
     def _build_again(self, changes: Mapping[str, Any]) -> Self:
-        return self._remake(changes["source"])  # type: ignore[return-value]
+        return self._remake(self._spec, changes["source"])  # type: ignore[return-value]
 
     def __repr__(self) -> str:
         arrow, after = ("=>", self.targets) if self.targets else ("->", self.data_outputs)

@@ -58,6 +58,12 @@ def joined(first: int, second: int) -> int:
     return first | second if first and second else first or second
 
 
+def distinct(sets: Iterable[int]) -> tuple[int, ...]:
+    """Return the sets in order, without repeats."""
+    # Powers of two have only 61 hashes among them, so by themselves they would all collide.
+    return tuple({(nodes.bit_length(), nodes): nodes for nodes in sets}.values())
+
+
 def by_name(names: Iterable[Sequence[str]]) -> defaultdict[str, int]:
     """Turn each node's names into each name's nodes."""
     result: defaultdict[str, int] = defaultdict(int)

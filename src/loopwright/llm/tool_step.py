@@ -53,6 +53,7 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
     """Runs one tool call. At every moment, `outcome` is what to tell the model if it ends then."""
 
     _call_traits = Traits(kind="tool", shape=Shape.TOOL)
+    _keeps_arguments = False
 
     def __init__(self, config: Config, state: State, asked: ToolCall) -> None:
         dialogue = dialogue_of(state)

@@ -43,6 +43,7 @@ class Built:
     """
 
     _not_parameters: ClassVar[tuple[str, ...]] = ("name",)  # plain data, but not for tuning
+    _keeps_arguments: ClassVar[bool] = True  # unless nobody ever asks for them
     _recorded_class: ClassVar[type | None] = None
     _built_with: Construction | None = None
     _base_built_with: Construction | None = None  # what a user's class passed on to ours
@@ -51,7 +52,7 @@ class Built:
 
         def __new__(cls, /, *args, **kwargs):
             # Not in __init_subclass__: a dataclass gets its constructor later than that.
-            if cls._recorded_class is not cls:
+            if cls._recorded_class is not cls and cls._keeps_arguments:
                 _start_recording(cls)
             return object.__new__(cls)
 
