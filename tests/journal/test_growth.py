@@ -12,9 +12,12 @@ from loopwright import (
     LLMAgent,
     MapFlow,
     Message,
+    Paused,
     Result,
     as_agent,
+    ask,
 )
+from loopwright.core.agents import branches
 from loopwright.core.journal import reader
 from loopwright.testing import ScriptedModel
 from tests.support.journals import Wrapped, contents
@@ -152,3 +155,33 @@ async def test_a_map_that_finished_out_of_order_is_replayed_from_few_reads(monke
     await flow.call(items, store=store, run_id="run")
     assert (await flow.resume("run", store=counting)).output == items
     assert counting.rows < 4 * len(items)
+
+
+async def test_the_replay_of_a_wide_map_does_not_start_all_its_tasks_at_once(store, monkeypatch):
+    monkeypatch.setattr(branches, "_REPLAYED_AT_ONCE", 5)
+    monkeypatch.setattr(reader, "_PAGE", 10)
+    monkeypatch.setattr(reader, "_WINDOW", 10)
+    flow, items = MapFlow(extend, concurrency=None), list(map(str, range(100)))
+    first = await flow.call(items, store=store, run_id="run")
+
+    tasks = []
+
+    def listen(event):
+        tasks.append(len(anyio.get_running_tasks()))
+
+    assert (await flow.resume("run", store=store, on_event=listen)).output == first.output
+    assert max(tasks) < 30
+
+
+async def test_a_wide_map_that_is_resumed_still_asks_all_its_questions(store, monkeypatch):
+    monkeypatch.setattr(branches, "_REPLAYED_AT_ONCE", 2)
+
+    async def approve(item):
+        return await ask(f"Send {item}?", bool)
+
+    flow = MapFlow(approve, concurrency=None)
+    with pytest.raises(Paused):
+        await flow.call(list(range(20)), store=store, run_id="run")
+    with pytest.raises(Paused) as paused:
+        await flow.resume("run", store=store)
+    assert len(paused.value.questions) == 20

@@ -32,6 +32,8 @@ from ..values.result import Result, is_unfinished_work, work_so_far
 from ..values.span import Place, Role
 from ..values.usage import NOTHING_SPENT, Usage
 
+_REPLAYED_AT_ONCE = 200  # branches
+
 
 class Branch:
     """One lane of a fan-out, with its own fork of the conversations and other such state."""
@@ -206,7 +208,21 @@ class BranchGroup:
                     held_back.append(found)
                 else:
                     tasks.start_soon(self._perform_in_task, found[1], self._admit(found[0]))
+                    if not self.started % _REPLAYED_AT_ONCE:
+                        await self._let_replays_end()
             self._skipped.extend(held_back)
+
+    async def _let_replays_end(self) -> None:
+        """In a replay, let the branches so far read their entries, and so mostly end.
+
+        Otherwise all of a wide map's tasks would stand in line for the store at once. It does not
+        wait for their ends, since one may be waiting for a branch that has yet to start.
+        """
+        if self._recorder is None or not self._recorder.replaying:
+            return
+        with self._busy():
+            await anyio.lowlevel.checkpoint()
+            await self._recorder.wait_for_reads()
 
     async def _next(self) -> tuple[int, Job] | None:
         if self._skipped:
@@ -225,9 +241,15 @@ class BranchGroup:
         return self.started - 1, job
 
     async def _read(self, jobs: AsyncIterator[Job]) -> Job | None:
+        with self._busy():
+            return await anext(jobs, None)
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        """Keep the run from pausing while the group itself waits, with jobs still to start."""
         self.count_busy(1)
         try:
-            return await anext(jobs, None)
+            yield
         finally:
             self.count_busy(-1)
 

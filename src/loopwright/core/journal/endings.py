@@ -46,9 +46,12 @@ def close_record(record: CallRecord, call: Call) -> None:
     if not record.is_leaf:
         record.journal.advance_revision(record.entry or {})
         _record_ending(record)
-    elif record.replaying and not record.calls_agents and call.interceptor is None:
-        # No code ran that could come back to it. Without these cycles, it is freed at once.
-        del record.call, record.activity
+    elif not record.calls_agents and call.interceptor is None:
+        # It and its call are a cycle, which would hold a branch and a task until a collection.
+        record.task = None
+        call.on_idle = ()
+        if record.replaying:  # no code ran that could come back to it, so it can go at once
+            del record.call, record.activity
 
 
 def _count_the_rest(root: CallRecord) -> None:

@@ -87,6 +87,7 @@ class Journal:
         self._reader = Reader(store, lease.run_id)
         self.find = self._reader.find
         self.look = self._reader.look
+        self.wait_for_queries = self._reader.wait_for_queries
         self.find_at_hand = self._reader.find_at_hand
         self.current_task = task_finder()
         self.unreached_of = self._reader.unreached_of

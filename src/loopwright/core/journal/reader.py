@@ -108,6 +108,11 @@ class Reader:
                     self._window[key] = body
         return body
 
+    async def wait_for_queries(self) -> None:
+        """Wait until all who are in line for the store have been served."""
+        async with self._loading:
+            pass
+
     def _may_be_in_store(self, key: str) -> bool:
         if self._beyond and all(self._beyond[b >> 3] >> (b & 7) & 1 for b in _bits(key)):
             return True

@@ -197,6 +197,9 @@ class CallRecorder(CallRecord):
     def count_branches(self, change: int) -> None:
         self.activity.count_branches(change)
 
+    def wait_for_reads(self) -> Awaitable[None]:
+        return self.journal.wait_for_queries()
+
     def held_back(self) -> AbstractContextManager[None]:
         return self.journal.idle.waiting(self.activity)
 

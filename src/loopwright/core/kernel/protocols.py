@@ -137,6 +137,9 @@ class Recorder(Protocol):
     def count_branches(self, change: int) -> None:
         """Count branches that are at work, so that the run does not pause without them."""
 
+    def wait_for_reads(self) -> Awaitable[None]:
+        """Wait until the calls that are looking for their entries have them."""
+
     def held_back(self) -> AbstractContextManager[None]:
         """Let the run pause while the call only waits for another one to end."""
 

@@ -192,7 +192,7 @@ class InboxReader:
     def _note_taken(self, numbers: list[int]) -> None:
         if not self._taken:  # an attempt round the loop may fail after the loop has ended
             for fork in conversations_of(self._call).chain():
-                fork.on_rewind.append(partial(self._inbox.give_back, self._name))
+                fork.on_rewind += (partial(self._inbox.give_back, self._name),)
         self._taken += numbers
 
     def save(self) -> tuple[int, list[int]]:

@@ -55,7 +55,7 @@ class ConversationFork:
         self.is_attempt = False  # which a failure undoes
         # Beneath a guard: gives what a transcript may show of a history before the guard's check.
         self.screen: Callable[[ConversationKey, History], History | None] | None = None
-        self.on_rewind: list[Callable[[], object]] = []
+        self.on_rewind: tuple[Callable[[], object], ...] = ()
         # The home of agents with no memory of their own, and who has spoken there under each name.
         self.home: object = object() if fresh or parent is None else parent.home
         self.owners: dict[str, Any] = {} if fresh or parent is None else parent.owners
