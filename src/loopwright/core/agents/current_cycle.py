@@ -6,14 +6,18 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..journal.basics import CHECKS
 from ..kernel.call import CURRENT, Call
 from ..values.assignment import Assignment, is_same
 from ..values.errors import LoopwrightError
 from ..values.history import CycleRecord
 from ..values.traits import Shape
 from ..values.value import Value
+from ..values.withheld import TakenOut, with_both_changes
 from .checked_notes import as_checked, note_checked
 from .loop_tree import loops_round, with_children
+
+Change = Callable[[Any], Awaitable[Any]]
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -80,7 +84,7 @@ def notes_round(start: Call) -> Iterator[dict[str, Any]]:
             yield call.local.notes
 
 
-async def replace_tasks(start: Call, change: Callable[[Any], Awaitable[Any]]) -> None:
+async def replace_tasks(start: Call, change: Change) -> None:
     """See `FlowContext.replace_tasks`."""
     for call, child in with_children(start):
         if call.span.shape is Shape.TOOL:  # whose message is what a model chose to send
@@ -89,10 +93,27 @@ async def replace_tasks(start: Call, change: Callable[[Any], Awaitable[Any]]) ->
         if isinstance(call.local, Assignment):
             flows.append((call.local, call.local.notes))
         for flow, notes in flows:
-            checked = _as_checked(flow, notes)
-            for number, old in enumerate((checked.task, *checked.sent)):
-                if not is_same(new := await change(old), old):
-                    note_checked(notes, number, new)
+            for number, original in enumerate((flow.task, *flow.sent)):
+                await _replace_task(start, notes, number, original, change)
+
+
+async def _replace_task(
+    guard: Call, notes: dict[str, Any], number: int, original: Any, change: Change
+) -> None:
+    """Guards in parallel branches may each be given the original, and none must undo another."""
+    old = as_checked(notes, number, original)
+    new = await change(old)
+    if is_same(new, old) and old is not original and TakenOut(original, old).is_in(guard.given):
+        old = original
+        new = await change(old)
+    if is_same(new, old):
+        return
+    if not is_same(latest := as_checked(notes, number, original), old):
+        if is_same(with_both_changes(old, latest, new), latest):  # it has nothing to add
+            return
+        new = with_both_changes(old, new, latest)
+    note_checked(notes, number, new)
+    notes[CHECKS] = notes.get(CHECKS, 0) + 1
 
 
 def replace_drafts(guard: Call, given: Any, checked: Any) -> None:

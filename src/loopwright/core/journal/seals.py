@@ -30,6 +30,7 @@ from ..values.text import to_plain, to_text
 from ..values.traits import Shape
 from ..values.usage import Usage, spent_since
 from ..values.withheld import TakenOut
+from .basics import CHECKS
 from .emptied_rounds import RoundsText
 from .format.codec import Unstorable
 from .format.entries import (
@@ -264,7 +265,8 @@ async def replay(
     journal = record.journal
     series = UntypedSeries()
     for own, changes in zip(notes, entry.get("notes", ()), strict=False):
-        own.update(changes)
+        is_outdated = changes.get(CHECKS, 0) < own.get(CHECKS, 0)  # by a guard in another branch
+        own.update(each for each in changes.items() if not (is_outdated and "checked" in each[0]))
     try:
         value = series.decode(entry["value"])
         if "cycles" in entry:

@@ -41,6 +41,25 @@ class TakenOut:
         return any(word in letters for word in self._words)
 
 
+def with_both_changes(original: Any, one: Any, other: Any) -> Any:
+    """Return `one` guard's version of a value, less the words that the `other` has taken out."""
+    gone = set(_words(original)) - set(_words(other))
+
+    def hide(word: re.Match[str]) -> str:
+        return "[withheld]" if word[0].casefold() in gone else word[0]
+
+    def cleaned(value: Any) -> Any:
+        if gone.isdisjoint(_words(value)):
+            return value
+        if type(value) is dict:
+            return {key: cleaned(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(cleaned, value))
+        return re.sub(r"\w+", hide, to_text(value))
+
+    return cleaned(one)
+
+
 def _words(value: Any) -> list[str]:
     plain = to_plain(value)
     if isinstance(plain, dict | list):  # without its keys, and without JSON's escapes
