@@ -60,7 +60,7 @@ class LoopCheckpoints:
         self._journal = record.journal
         self._group = segment_of(*outer)
         self._name = _name(record, outer)
-        self._conversations = LoopConversations(record)
+        self._conversations = LoopConversations.of_flow(record)
         self._usage_before = call.result.usage
         self._counts_before = self._counts()
         _ = record.given_hash  # now, before a step can change the message in place

@@ -5,13 +5,15 @@ from __future__ import annotations
 import gc
 import os
 import weakref
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any
 
 from ..kernel.call import Call
 from ..layers.memory.conversation import (
+    has_default_home,
     is_nameless,
     is_short_lived,
+    key_for_skipped,
     numbered_agent,
     numbered_name,
     own_memory,
@@ -19,9 +21,11 @@ from ..layers.memory.conversation import (
 from ..layers.memory.forks import NO_HISTORY, ConversationKey, History, is_same_context
 from ..layers.memory.log import Messages
 from ..layers.memory.memory import Memory
+from ..layers.memory.own_writes import OwnWrites
 from ..layers.memory.session import conversations_of, opener_of, outermost_session
 from ..values.messages import Message, message_from_json, message_to_json
 from ..values.snapshot import fingerprint, snapshot
+from ..values.span import UNPLANNED
 from .format.classes import class_name
 from .format.codec import Unstorable
 from .format.entries import Entry
@@ -36,9 +40,13 @@ class LoopConversations:
 
     A replay finds them as they were at that moment, so only later messages are stored. The others
     are numbered, which also keeps a message that is in two lists one object.
+
+    Beneath user code, other tasks may write to the same fork meanwhile. A replay runs those again,
+    so only the flow's `own` writes are stored.
     """
 
-    def __init__(self, record: CallRecord) -> None:
+    def __init__(self, record: CallRecord, own: OwnWrites | None = None) -> None:
+        self._own = own
         self._call = call = record.call
         self._store = record.journal.store
         self._fork = fork = conversations_of(call)
@@ -47,6 +55,13 @@ class LoopConversations:
             self._before |= each.written
         self._searches = 0  # in a row, that have left an agent alive
 
+    @classmethod
+    def of_flow(cls, record: CallRecord) -> LoopConversations:
+        call = record.call
+        if not is_in_user_code(call):
+            return cls(record)
+        return cls(record, OwnWrites(call, conversations_of(call)))
+
     def to_json(self, until: LoopConversations | None = None) -> list[Entry] | None:
         """Return the changes, or `None` if a journal cannot name one of the conversations.
 
@@ -54,9 +69,16 @@ class LoopConversations:
         """
         if conversations_of(self._call) is not self._fork:
             return None
+        written = until._before if until else self._fork.written
+        bases: Mapping[ConversationKey, History | None] = self._before
+        if self._own is not None:
+            if self._own.is_mixed_with_others:
+                return None
+            bases = self._own.bases
+            written = {key: written[key] for key in bases if key in written}
         saved = []
-        for key, history in (until._before if until else self._fork.written).items():
-            before = self._before.get(key, NO_HISTORY)
+        for key, history in written.items():
+            before = bases.get(key) or NO_HISTORY
             if history is before:
                 continue
             if (address := self._address(key)) is None:
@@ -134,7 +156,7 @@ class LoopConversations:
         fork = self._fork
         home, name = key
         address: Entry = {"name": name, "owner": None}
-        if home is not fork.home:
+        if not has_default_home(self._call, key, fork):
             if isinstance(home, StoredMemory):
                 store = None if home.is_in(self._store) else home.store.identity
                 return address | {"stored": [store, home.id]}
@@ -165,26 +187,25 @@ class LoopConversations:
             name = numbered_name(self._agent_at(address["second"]))
         elif address["owner"] is not None and self._agent_at(address["owner"]) is None:
             return None
-        return None if home is None or name is None else (home, name)
+        if home is None or name is None:
+            return None
+        return key_for_skipped(self._call, name) if home is self._fork.home else (home, name)
 
     def restoring(self, saved: list[Entry]) -> Callable[[], Awaitable[None]] | None:
         """Return what makes the changes, or `None` if the conversations now begin otherwise."""
         fork = self._fork
-        histories = {}
+        entries = {}
         for entry in saved:
-            if (key := self._key(entry)) is None:
+            if (key := self._key(entry)) is None or self._history(key, entry) is None:
                 return None
-            if (history := _history_from_json(entry, self._before.get(key, NO_HISTORY))) is None:
-                return None
-            if "context" in entry:
-                history = history._replace(context=_context_from_json(entry["context"], self._call))
-            histories[key] = history
+            entries[key] = entry
 
         async def restore() -> None:
-            for key, history in histories.items():
+            for key, entry in entries.items():
                 if isinstance(memory := key[0], Memory) and not opener_of(fork, memory):
                     await outermost_session(fork).open(memory, self._call)
-                fork.write(key, history)
+                if (history := self._history(key, entry)) is not None:
+                    fork.write(key, history)
             # Or the next nameless agent to speak would take the plain name for its own.
             for entry in saved:
                 owner = self._agent_at(entry["owner"])
@@ -195,6 +216,25 @@ class LoopConversations:
                     fork.owners.setdefault(second.name, None)
 
         return restore
+
+    def _history(self, key: ConversationKey, entry: Entry) -> History | None:
+        """Return a conversation as it is now, with the saved changes."""
+        current = self._fork.read(key) or NO_HISTORY
+        history = _history_from_json(entry, current)
+        # A task beside the flow may come sooner or later than it did. An erasure changes `origin`.
+        if (
+            history is None
+            and self._own is not None
+            and len(current.origin) == len(entry["origin"])
+        ):
+            history = _appended(entry, current)
+        if history is not None and "context" in entry:
+            history = history._replace(context=_context_from_json(entry["context"], self._call))
+        return history
+
+
+def is_in_user_code(call: Call) -> bool:
+    return any(each.parent and each.span.place[2] == UNPLANNED for each in call.lineage())
 
 
 class _HashedContext:
@@ -284,3 +324,16 @@ def _history_from_json(entry: dict[str, Any], before: History) -> History | None
 
     said = None if entry["said"] is None else found("said")
     return History(found("origin"), found("messages"), said)
+
+
+def _appended(entry: dict[str, Any], current: History) -> History:
+    """Return a history, and then the messages that the entry has added to another."""
+    first = entry["known"]
+    new = [message_from_json(each) for each in entry["new"]]
+    origin = set(entry["origin"])
+
+    def added(field: str) -> Messages:
+        return tuple(new[n - first] for n in entry[field] if n >= first and n not in origin)
+
+    said = None if entry["said"] is None else current.added + added("said")
+    return History(current.origin, current.messages + added("messages"), said)

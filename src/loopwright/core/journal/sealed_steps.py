@@ -23,13 +23,12 @@ from ..kernel.call import Call, run_agent
 from ..layers.hooks import hooks_of
 from ..values.result import Result
 from ..values.snapshot import fingerprint
-from ..values.span import UNPLANNED
 from ..values.traits import Shape
 from ..values.usage import Usage
 from .format.entries import ROOT, Entry, load
 from .format.shapes import shape_of
 from .format.untyped import UntypedSeries
-from .loop_conversations import LoopConversations
+from .loop_conversations import LoopConversations, is_in_user_code
 from .record import CallRecord
 from .seals import CANNOT_ENCODE, can_empty, noted, replace_message, replay, rows_of, seal_of
 from .store import Row
@@ -173,8 +172,7 @@ class SealedSteps:
         if start.usage == end.usage and all(shape_of(each) is not Shape.MODEL for each in calls):
             return []
         # Beneath user code, other tasks may write to the same conversations meanwhile.
-        lineage = self._record.call.lineage()
-        if any(each.parent and each.span.place[2] == UNPLANNED for each in lineage):
+        if is_in_user_code(self._record.call):
             return None
         return start.conversations.to_json(until=end.conversations)
 

@@ -78,7 +78,7 @@ async def sealed(
     call = record.call
     journal = record.journal
     key = f"{record.key}{SEAL}{'input' if is_input else 'output'}"
-    conversations = LoopConversations(record)
+    conversations = LoopConversations.of_flow(record)
     check = record.given_hash
     if (entry := await journal.find(key)) is not None and "check" in entry:
         journal.advance_revision(entry)

@@ -128,8 +128,7 @@ class Withholding:
         for write in self._writes if self._has_passed and failure is None else ():
             once_passed(self._lane, write)
         if self._keeps_turns:
-            writes = self._fork.outgoing()
-            last_said = self._turns.merge(writes, is_over=failure is None)
+            last_said = self._turns.merge(self._fork, is_over=failure is None)
             self._lane.call.span.note_last_said(last_said)
         for child in self._children:
             error = child.error  # the flow has met it, and a journal ties its fate to it

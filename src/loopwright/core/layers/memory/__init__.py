@@ -20,6 +20,7 @@ In reading order:
 | `memory.py` | `Memory`, as users see it |
 | `log.py` | the log behind it: the kinds of change, and the conversations that they add up to |
 | `forks.py` | the conversations of a call in progress, and how branches and attempts join them |
+| `own_writes.py` | which of a fork's turns are one call's, where user code has other tasks |
 | `conversation.py` | one model agent's handle on those, and which conversation it gets |
 | `session.py` | a call's use of a memory: lock it, read it, write to it, unlock it |
 | `writer.py` | adding a call's turns to the log just once, however often a run is resumed |

@@ -203,10 +203,13 @@ class SkippedTurns:
     def finish(self) -> dict[str, Messages]:
         """Pass the turns on as the step's work ends, and return them by conversation."""
         undone = _FirstUses.of(self._call).repeated
-        turns = {}
+        turns: dict[str, Messages] = {}
         for key, history in self._fork.written.items():
             # A journal can name neither an agent's own memory nor a `context`.
-            if key[0] is self._outer.home and key not in undone and history.context is None:
+            if not has_default_home(self._call, key, self._outer):
+                continue
+            turns.setdefault(key[1], ())  # a replay must know of the use, if not of its turns
+            if key not in undone and history.context is None:
                 before = self._outer.read(key)
                 turns[key[1]] = messages_added(before.added if before else (), history.added)
         CONVERSATIONS.set(self._call, self._outer)
@@ -217,7 +220,9 @@ class SkippedTurns:
     def replay(call: Call, turns: Mapping[str, Messages]) -> None:
         fork = conversations_of(call)
         for name, messages in turns.items():
-            key = (fork.home, name)
+            key = key_for_skipped(call, name)
+            if not messages:
+                continue
             history = fork.read(key) or NO_HISTORY
             said = history.added + messages if isinstance(fork.home, Memory) else None
             fork.write(key, History(history.origin, history.messages + messages, said))
@@ -233,9 +238,22 @@ class SkippedTurns:
 # `context=` than last time is speaking for someone else, and starts anew as well.
 
 
-def _without_memory(
-    call: Call, fork: ConversationFork, name: str
-) -> tuple[ConversationKey, History]:
+def key_for_skipped(call: Call, name: str) -> ConversationKey:
+    """Return the conversation of an agent beneath a call whose work a replay skips.
+
+    That counts as a use, or the function's next call would pass for its first, and hear this one.
+    """
+    fork = conversations_of(call)
+    return (fork.home, name) if isinstance(fork.home, Memory) else _take_key(call, fork, name)[0]
+
+
+def has_default_home(call: Call, key: ConversationKey, fork: ConversationFork) -> bool:
+    """Say whether it is the kind of conversation that `key_for_skipped` finds again."""
+    return key[0] is fork.home or any(key[0] is each for each in call.lineage())
+
+
+def _take_key(call: Call, fork: ConversationFork, name: str) -> tuple[ConversationKey, Any]:
+    """Return a conversation's key, and the `context=` that user code gave on the way to it."""
     key: ConversationKey = (fork.home, name)
     context: Any = None
     for made in _made_by_user_code(call, fork.home):
@@ -244,6 +262,13 @@ def _without_memory(
             key = (made, name)
             if not fork.read(key):
                 made.on_end += (partial(_put_back, key, None),)
+    return key, context
+
+
+def _without_memory(
+    call: Call, fork: ConversationFork, name: str
+) -> tuple[ConversationKey, History]:
+    key, context = _take_key(call, fork, name)
     history = fork.read(key)
     if history is None or not is_same_context(history.context, context):
         history = History((), (), context=context)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ...values.snapshot import are_equal
 from .log import Messages
+from .own_writes import note_write
 
 ConversationKey = tuple[object, str]
 """A conversation's home, which is a `Memory` or any object that stands for none, and its name."""
@@ -71,17 +72,21 @@ class ConversationFork:
         return next((fork.written[key] for fork in self.chain() if key in fork.written), None)
 
     def write(self, key: ConversationKey, history: History) -> None:
+        before = self.read(key)
         if key not in self.written:
-            self._bases[key] = self.read(key)
+            self._bases[key] = before
         self.written[key] = history
+        note_write(self, key, before)
 
     def base_of(self, key: ConversationKey) -> History | None:
         """Return a conversation as it was before this fork wrote to it."""
         return self._bases[key]
 
     def unwrite(self, key: ConversationKey) -> None:
-        self.written.pop(key, None)
+        before = self.written.pop(key, None)
         self._bases.pop(key, None)
+        if before is not None:
+            note_write(self, key, before)
 
     def outgoing(self) -> dict[ConversationKey, History]:
         """Return what it wrote, less the conversations that began fresh in it and end with it."""

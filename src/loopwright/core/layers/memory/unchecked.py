@@ -45,8 +45,9 @@ class UncheckedTurns:
         """Return what a transcript may show while the work goes on."""
         return self._apply(key, history, _Cut()) if self._keeps_turns else None
 
-    def merge(self, writes: Mapping[ConversationKey, History], *, is_over: bool) -> Message | None:
+    def merge(self, fork: ConversationFork, *, is_over: bool) -> Message | None:
         """Pass the conversations on, and return the end of the one that the output came from."""
+        writes = fork.outgoing()
         if not (writes and self._work):
             return None
         last = self._work[-1]
@@ -61,6 +62,7 @@ class UncheckedTurns:
             cut = _Cut(stopped, closing=closing)
             if any(message is final for message in reversed(history.messages)):
                 cut.is_sole = len(endings) == 1
+                cut.is_alone = cut.is_sole and self._outer.read(key) is fork.base_of(key)
                 cut.reply = final
                 cut.released = self._released
             kept = self._apply(key, history, cut)
@@ -88,8 +90,8 @@ class UncheckedTurns:
         lost_reply = new and new[-1].role == "assistant" and kept[id(new[-1])] is None
         if added and lost_reply and cut.closing and not (cut.reply and cut.released):
             closing = (Message.notice(cut.closing),)
-        # A sole agent may keep its summary, so it goes on from its own messages.
-        messages = _mapped(history.messages, kept) if cut.is_sole else before.messages + added
+        # An agent that was alone may keep its summary, so it goes on from its own messages.
+        messages = _mapped(history.messages, kept) if cut.is_alone else before.messages + added
         said = None if history.said is None else before.added + added + closing
         return history._replace(messages=messages + closing, said=said)
 
@@ -111,6 +113,7 @@ class _Cut:
     """What becomes of the new messages of one conversation."""
 
     is_sole = False  # whether it is that of the only model call that did the work
+    is_alone = False  # and no task outside the guard has added to it meanwhile
     reply: Message | None = None  # its last message, if the output came from it
     released: str | None = None
 
