@@ -221,3 +221,25 @@ async def test_a_retry_knows_the_remote_starts_of_rounds_that_a_resume_skips(
         with pytest.raises(ConfigError, match="is not tried again"):
             await as_agent(serve).call(0, answers={paused.value.questions[0].id: "yes"}, **run)
     assert paid == ["A-1"]
+
+
+async def test_so_does_a_fallback_to_a_local_step(site, fleet, store, monkeypatch):
+    for name, value in {"CALLS": 1, "ROUNDS": 1, "SHARE": 1000}.items():
+        monkeypatch.setattr(loop_checkpoints, name, value)
+    paid = []
+
+    async def work(_):
+        number = current_cycle().number
+        if number == 1:
+            await fleet.flow("order").call("A-1")
+        if number == 4:
+            await lose(await ask("Go on?"))
+        return number
+
+    flow = Fallback([CycleFlow([work], cycles=5), paying(paid), paying(paid, "by_post")])
+    run = {"store": store, "run_id": "job"}
+    async with Worker({"order": paying(paid) >> str}, **site):
+        with pytest.raises(Paused):
+            await flow.call("A-1", **run)
+        await flow.call("A-1", human=str, **run)
+    assert paid == [("pay", "A-1"), ("by_post", "A-1")]

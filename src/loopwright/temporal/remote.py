@@ -23,7 +23,12 @@ from ..core.journal.format.codec import adapter_for, complaints
 from ..core.journal.format.entries import Entry, ending_to_json, load, restore_ending
 from ..core.journal.history import history_to_json, restore_history
 from ..core.journal.reader import each_entry
-from ..core.journal.rivals import RIVALS_TAG, place_among_rivals, refuse_if_started
+from ..core.journal.rivals import (
+    RIVALS_TAG,
+    note_starts_elsewhere,
+    place_among_rivals,
+    refuse_if_started,
+)
 from ..core.journal.store import RunInfo, Store
 from ..core.journal.stored import StoredRun, read_run
 from ..core.journal.submit import create_run, hand_in, when_free
@@ -173,6 +178,8 @@ class _RemoteRun:
             due = result.error.due if isinstance(result.error, Paused) else None
             asked = [_to_json(question, run.refusal) for question in run.questions]
             return {"questions": asked, "due": due and due.timestamp()}
+        started = [] if self._in_series is None else await _started_once(self._store, self.id)
+        note_starts_elsewhere(self._call, self.id, started)
         if result.error is not None:
             restore_history(self._call.result, history_to_json(result), self._decode)
             raise self._as_own(run.refusal or result.error)
@@ -181,7 +188,7 @@ class _RemoteRun:
             self._refusal = refusal
             end["refused"] = True
         elif self._in_series is not None:
-            end["started"] = await _started_once(self._store, self.id)
+            end["started"] = started
         return end | history_to_json(result)
 
     def finish(self, end: Entry) -> None:

@@ -34,7 +34,7 @@ from .journal import Journal
 from .questions import listing_of_unknown
 from .record import WORKING, CallRecord, Working
 from .replay import Action, Case, decide
-from .rivals import take_start
+from .rivals import refuse_if_noted, take_start
 from .set_order import has_loose_order, with_recorded_order
 from .skipped import SkippedCode, replay_skipped
 
@@ -165,8 +165,10 @@ class RecordedEffect(Working):
     async def _run_once(self, once: Once, clash: Start | None, action: Action) -> Any:
         claim = self._claim
         start = clash or self._start or Start("")
-        if "rivals" in self._journal.header and not once.is_approval:
-            await take_start(self._journal, self._call)
+        if not once.is_approval:
+            await refuse_if_noted(self._call)
+            if "rivals" in self._journal.header:
+                await take_start(self._journal, self._call)
         await start.wait()
         was_cancelled = start.tries and not start.is_from_earlier_run
         if claim is not None and (clash or start.has_outcome or was_cancelled):

@@ -10,18 +10,19 @@ An alternative may also be steps of the caller's own process: see `RunElsewhere`
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import anyio
 
 from ..kernel.call import Call
-from ..kernel.once import are_rivals, declared_position
+from ..kernel.once import alternatives_round, are_rivals, declared_position
 from ..kernel.series import Route
 from ..values.errors import LoopwrightError, UnknownRunError
 from ..values.snapshot import fingerprint
 from .format.entries import HEADER, Entry
+from .record import record_of
 from .store import Store
 from .stored import find_entry
 
@@ -67,6 +68,32 @@ async def refuse_if_started(store: Store, run_id: str, name: str, *, is_at_work:
         )
     if (await find_entry(store, run_id, _key_of(name)) or {}).get("start", "left") != "left":
         raise _not_again(name, f"run {run_id!r}, has come to it")
+
+
+def note_starts_elsewhere(call: Call, run_id: str, names: Iterable[str]) -> None:
+    """Record what a remote call's run has started, beside each series that the call lies in.
+
+    A resume does not meet that call again once a checkpoint covers it.
+    """
+    for name in names:
+        for journal, key, number in _places_of_start(call, name):
+            journal.note(key, {"alternative": number, "run": run_id})
+
+
+async def refuse_if_noted(call: Call) -> None:
+    """Fail a step of the caller's, if another alternative's run has started one of its name."""
+    name = call.agent.name
+    for journal, key, number in _places_of_start(call, name):
+        start = None if journal.is_new else await journal.peek(key)
+        if start and start["alternative"] != number:
+            raise _not_again(name, f"run {start['run']!r}, has come to it")
+
+
+def _places_of_start(call: Call, name: str) -> Iterator[tuple[Journal, str, int]]:
+    for series, number in alternatives_round(call):
+        if (owner := record_of(series.call)) is not None:
+            mark = fingerprint([series.id, name])[:24]
+            yield owner.journal, f"{owner.key}#elsewhere_{mark}", number
 
 
 async def take_start(journal: Journal, call: Call) -> None:

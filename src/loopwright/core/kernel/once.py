@@ -77,7 +77,7 @@ def is_in_series(call: Call) -> bool:
     return bool(DECLARED.of(call))
 
 
-def _alternatives_round(call: Call) -> list[Alternative]:
+def alternatives_round(call: Call) -> list[Alternative]:
     """Return the alternatives that a call lies in, the outermost first."""
     retries = [(series, number) for series, number, _ in retries_round(call)]
     return sorted([*DECLARED.of(call), *retries], key=lambda each: each[0].call.depth)
@@ -87,7 +87,7 @@ def is_shared_outside(call: Call, entry_text: str) -> bool:
     """Say whether an entry beneath a call has a start that another attempt at the call may need."""
     if '"claim":' not in entry_text:
         return False
-    return any(series.id in entry_text for series, _ in _alternatives_round(call))
+    return any(series.id in entry_text for series, _ in alternatives_round(call))
 
 
 class Position(NamedTuple):
@@ -123,7 +123,7 @@ def note_run_elsewhere(
 
     Return that, and the ids of the runs that it repeats for a retry loop in user code.
     """
-    if not (alternatives := _alternatives_round(call)):
+    if not (alternatives := alternatives_round(call)):
         return None, []
     outermost = alternatives[0][0]
     route, branches = _position(call, alternatives)
@@ -147,7 +147,7 @@ async def unless_started_elsewhere(
 ) -> Any:
     """Do an at-most-once effect's work, unless another alternative's run has the right to it."""
     name = call.agent.name
-    for series, number in _alternatives_round(call):
+    for series, number in alternatives_round(call):
         for run in series.runs_of_others(number):
             if name not in run.taken:
                 await run.refuse(name, is_at_work=run.is_at_work)
@@ -181,7 +181,7 @@ class Claim:
     @classmethod
     def of(cls, call: Call, once: Once) -> Claim | None:
         """Return `None` for a call that is in no series."""
-        alternatives = _alternatives_round(call)
+        alternatives = alternatives_round(call)
         return cls(call, once, alternatives) if alternatives else None
 
     def match(self) -> Start | None:
