@@ -120,11 +120,11 @@ async def test_a_connection_is_no_task_so_a_context_counts_for_nothing(steps, ru
     assert steps.runs["poll"] == 2
 
 
-def jobs_flow(work, kind):
+def jobs_flow(work, kind, message="Hello {}".format):
     """Return a flow that does its jobs in the order of `ITEMS`, and pauses at "b"."""
 
     async def job(item):
-        await work.call(f"Hello {item}")
+        await work.call(message(item))
         if item == "b":
             await ask("Go on?")
 
@@ -170,9 +170,52 @@ async def test_a_job_with_the_time_in_its_message_is_not_done_again(kind, at_mos
     ITEMS.set(["a at 9:00", "b"])
     await pause(flow, run)
     ITEMS.set(["a at 9:05", "b"])
-    with pytest.raises(ReplayError, match="no longer calls 'pay'.*only if a step gave it"):
+    with pytest.raises(ReplayError, match="no longer calls 'pay'.*the time and random values"):
         await flow.call(None, **run)
     assert paid == ["Hello a at 9:00", "Hello b"]
+
+
+async def test_a_task_with_its_old_arguments_cannot_pass_for_a_new_job(steps, run, store):
+    times = count()
+    flow = jobs_flow(steps("work"), "lock", lambda item: f"{item} at {next(times)}")
+    ITEMS.set("abcd")
+    await pause(flow, run)
+    with pytest.raises(ReplayError, match="no longer calls 'work'") as refusal:
+        await flow.call(None, **run)
+    assert "RUN_AGAIN" not in str(refusal.value)
+    assert ([each.kind for each in await store.questions()], steps.runs["work"]) == (
+        ["question"],
+        2,
+    )
+
+
+@pytest.mark.parametrize("looks_up", [False, True])
+async def test_jobs_with_equal_calls_resume_in_another_order(looks_up, steps, run):
+    numbers, sent = count(1), []
+    new_code = as_agent(lambda _: next(numbers), name="new_code", blocking=False)
+    send = as_agent(sent.append, name="send", blocking=False)
+
+    @as_agent
+    async def flow(_):
+        lock = anyio.Lock()
+
+        async def serve(item):
+            async with lock:
+                if looks_up:
+                    await steps("look_up").call(item)
+                code = (await new_code.call("voucher")).output
+                await send.call([item, code])
+                if code == 2:
+                    await ask("Go on?")
+
+        await each(serve, ITEMS.get())
+
+    ITEMS.set("abcd")
+    await pause(flow, run)
+    ITEMS.set("dbca")
+    await flow.call(None, human=str, **run)
+    items, codes = zip(*sent, strict=True)
+    assert (sorted(items), codes) == (list("abcd"), (1, 2, 3, 4))
 
 
 async def refused_for_its_order(flow, run):

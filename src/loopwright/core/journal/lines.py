@@ -51,6 +51,7 @@ class Line:
     group = ""  # the same with whom it is for, and kept: calls of one group can change places
     is_held = False  # that call is new, and waits for the recorded ones
     is_fresh = False  # a task with a new job, which has had no recorded result
+    is_known = False  # a task with one job, which is surely the one that it had before
     has_returned = False  # for a thread's
     _cause: Cause | None = None
     _task: ref[Any] | None = None

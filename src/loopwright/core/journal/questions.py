@@ -92,7 +92,8 @@ def listing_of_new_jobs(question_id: str, path: str, new: str, recorded: str) ->
     """List the doubt whether a resume's new calls are recorded ones that have changed."""
     text = (
         f"The step {path!r} now calls {new!r} where it had called {recorded} with something else. "
-        "If its jobs only come in another order, let it run again."
+        "If its jobs only come in another order, let it run again. If its messages have changed, "
+        "as with the time in them, that would do the finished jobs again."
     )
     return listing_of(Question(question_id, text, {}, Any, path), "unknown_outcome")
 

@@ -74,6 +74,17 @@ class TaskJobs:
             if not self._is_misplaced(line):
                 del self._misplaced[line]
 
+    def has_recorded_job(self, line: Line) -> bool:
+        """Say whether a task, and no other, has the arguments that its origin had."""
+        job = line.job.hash if line.job else ""
+        return self._recorded.get(line.origin) == job and len(self._by_job.get(job, ())) == 1
+
+    def has_new_job(self, line: Line) -> bool:
+        """Say whether a task has arguments of its own, while others have all the recorded ones."""
+        if line.job is None or line.origin in self._recorded or not self._recorded:
+            return False
+        return all(len(self._by_job.get(job, ())) == 1 for job in self._recorded.values())
+
     def _is_misplaced(self, line: Line) -> bool:
         if line.has_called or line.job is None:
             return False

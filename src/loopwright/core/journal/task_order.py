@@ -24,6 +24,7 @@ from time import monotonic
 from typing import Any, NoReturn
 
 from ..kernel.call import Call
+from ..runtime.task_code import is_in_a_loop
 from ..runtime.task_waits import Wait
 from ..values.errors import RUN_ERRORS
 from ..values.snapshot import fingerprint
@@ -130,7 +131,7 @@ class TaskOrder:
         self._refusals = Refusals(record, self.log)
         self._returns = ReturnOrder(self._unmet.entries, self._waiters)
         self._claims: dict[Call, Claim] = {}  # who waits to see whether a recorded child is theirs
-        self._held: dict[Call, None] = {}  # the new children that wait
+        self._held: dict[Call, bool] = {}  # the new children that wait; true if it is no new job
         self._is_open = False  # new children have had to go ahead
         self._keeps_its_places: bool | None = None  # each child has come from its own origin
         self._is_patient = True  # until a wait for an owner has been in vain
@@ -165,6 +166,18 @@ class TaskOrder:
         self.watch.jobs.note_recorded(entry)
         return True
 
+    def recognise(self, line: Line) -> None:
+        """Work out, as a task comes with a call, whether it is known to have its old job."""
+        watch = self.watch
+        watch.recognise_jobs()
+        if not line.has_called:
+            line.is_known = watch.is_on and watch.jobs.has_recorded_job(line)
+        line.is_known = line.is_known and not is_in_a_loop(line.task)
+
+    def is_past_its_children(self, line: Line) -> bool:
+        """Say whether a known task has had all that were recorded for it."""
+        return line.is_known and not self._unmet.has_one_from(line.origin)
+
     def starts_afresh(self, claim: Claim) -> bool:
         """Say whether a task's first call shows that no earlier run has begun its job."""
         line = claim.line
@@ -194,8 +207,10 @@ class TaskOrder:
         if self._journal.is_new:
             return True
         if (entry := self._unmet.entries.get(segment)) is not None:
+            is_own = entry["from"] == line.origin
+            line.is_known &= is_own
             if self._keeps_its_places is not False:
-                self._keeps_its_places = entry["from"] == line.origin
+                self._keeps_its_places = is_own
             self._meet(segment)
             return False
         if await self._journal.look(f"{self._record.key}/{segment}") is not None:
@@ -205,7 +220,7 @@ class TaskOrder:
         may_repeat = self._unmet.has_one_from(line.origin) and not self._refusals.has_new_jobs
         if self._unmet.entries and (may_use_a_swap or may_repeat or not self._is_open):
             line.is_held = True
-            self._held[call] = None
+            self._held[call] = may_repeat and line.is_known
             try:
                 await self._waiters.wait(call)
             finally:
@@ -228,11 +243,12 @@ class TaskOrder:
                 line.note_failure()
                 self._root.note_failure()
                 await self._return(call, line, segment)
-                self._swaps.note_result(group, segment)
+                if not line.is_known:
+                    self._swaps.note_result(group, segment)
             raise
         else:
             await self._return(call, line, segment)
-            if output is not None:
+            if output is not None and not line.is_known:
                 self._swaps.note_result(group, segment)
             return output
         finally:
@@ -309,11 +325,23 @@ class TaskOrder:
 
     def _end_claim(self, call: Call) -> None:
         claim = self._claims.pop(call)
-        if claim.segment is None:
+        if claim.segment is None and self._is_new_job_ahead_of_owner(claim):
+            claim.segment = ""
+        elif claim.segment is None:
             if not claim.may_take_anothers(self._claims.values()):
                 claim.accept_another_context(trusts_origins=not self._unmet.given_up(self.watch))
             claim.settle(is_due=True)
         self._waiters.wake(call)
+
+    def _is_new_job_ahead_of_owner(self, claim: Claim) -> bool:
+        """Say whether it has only come to a lock before the job that made the recorded call."""
+        line = claim.line
+        watch = self.watch
+        return (
+            Wait.LOCK in watch.kinds
+            and watch.jobs.has_new_job(line)
+            and not is_in_a_loop(line.task)
+        )
 
     @property
     def _has_queued_jobs(self) -> bool:
@@ -382,4 +410,5 @@ class TaskOrder:
     async def _refuse(self, recorded: str) -> NoReturn:
         if self._swaps.is_possible:
             self._refusals.refuse_swap(recorded)
-        await self._refusals.refuse_change(next(iter(self._held)).agent.name, recorded)
+        may_be_new = not any(self._held.values())
+        await self._refusals.refuse_change(next(iter(self._held)), recorded, may_be_new=may_be_new)

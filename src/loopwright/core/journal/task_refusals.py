@@ -9,10 +9,13 @@ from __future__ import annotations
 
 from typing import NoReturn
 
+from ..kernel.call import Call
 from ..values.errors import ReplayError
 from .questions import listing_of_new_jobs
 from .record import CallRecord
 from .task_log import TaskLog
+
+STEADY_MESSAGES = "Take the time and random values from a step, and sort a set before you use it"
 
 
 class Refusals:
@@ -55,25 +58,28 @@ class Refusals:
             ReplayError(
                 f"{self._record.call.path!r} may have swapped the results of equal calls in run "
                 f"{self._journal.run_id!r}: {_no_longer_calls(recorded)}. If its code is "
-                "unchanged, timing has given its tasks other jobs, so resume again. To rule that "
-                "out, add something plain to each message, such as an id, or use a MapFlow."
+                "unchanged, timing or a set's order has given its tasks other jobs, so resume "
+                "again. To rule that out, add something plain to each message, such as an id, or "
+                "use a MapFlow."
             )
         )
 
-    async def refuse_change(self, new: str, recorded: str) -> NoReturn:
+    async def refuse_change(self, new: Call, recorded: str, *, may_be_new: bool) -> NoReturn:
         journal = self._journal
         record = self._record
-        refusal = journal.replay_error(record.call, _no_longer_calls(recorded))
-        if record.has_ended or record.is_in_the_past:  # it has no jobs left
+        why = f"{_no_longer_calls(recorded)}. {STEADY_MESSAGES}"
+        refusal = journal.replay_error(record.call, why)
+        if not may_be_new or record.has_ended or record.is_in_the_past:
             journal.fail(refusal)
         question_id = record.question_id(self._log.position)
-        listing = listing_of_new_jobs(question_id, record.call.path, new, recorded)
+        listing = listing_of_new_jobs(question_id, record.call.path, new.agent.name, recorded)
         await journal.answers.expect(listing)
         journal.fail(
             ReplayError(
-                f"{refusal} A message can hold the time or a random value only if a step gave it. "
-                "If the jobs merely come in another order, as from a set, resume with "
-                f"answers={{{question_id!r}: loopwright.RUN_AGAIN}}, and sort them in future."
+                f"{refusal} If the jobs merely come in another order, and no message holds the "
+                "time, a random value or a count of jobs, resume with "
+                f"answers={{{question_id!r}: loopwright.RUN_AGAIN}}. Otherwise that answer would "
+                "do the finished jobs again."
             )
         )
 

@@ -13,6 +13,7 @@ from enum import Enum
 from functools import lru_cache
 from itertools import islice
 from pathlib import PurePath
+from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any
 from uuid import UUID
@@ -38,20 +39,33 @@ def frame_of(task: Any) -> FrameType | None:
 
 
 def frames_of(task: Any) -> Iterator[FrameType]:
-    """Yield the frames that a suspended task is in, from the outermost."""
+    """Yield the frames that a task is in. Those of a suspended one come from the outermost."""
     coroutine = coroutine_of(task)
+    if getattr(coroutine, "cr_running", False):  # so it is the current task, and has the stack
+        for running, _ in walk_stack(sys._getframe(1)):
+            yield running
+            if running is coroutine.cr_frame:
+                return
+        return
     while (frame := getattr(coroutine, "cr_frame", None)) is not None:
         yield frame
         coroutine = coroutine.cr_await
 
 
 def is_of_event_loop(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] in EVENT_LOOPS
+    return _package_of(frame) in EVENT_LOOPS
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
 def is_in_a_loop(task: Any) -> bool:
-    """Say whether a suspended task may be inside a `for` or a `while` of its own code."""
-    frames = (frame for frame in frames_of(task) if not is_of_event_loop(frame))
+    """Say whether a task may be inside a `for` or a `while` of the user's code."""
+    if task is None:  # it has ended, or is a thread
+        return True
+    libraries = (*EVENT_LOOPS, "loopwright")
+    frames = (frame for frame in frames_of(task) if _package_of(frame) not in libraries)
     return any(frame.f_lineno in lines for frame in frames for lines in _loops_in(frame.f_code))
 
 
