@@ -107,3 +107,17 @@ async def test_the_turns_of_a_task_beside_it_are_neither_doubled_nor_lost(kind, 
     plain, resumed, waiting = await plain_and_resumed(build, run, has_memory=True)
     assert plain == resumed
     assert (kind, beside) != ("guard", "another agent") or CARD not in waiting
+
+
+async def test_a_skipped_step_does_not_take_over_the_conversation_of_another_context(run):
+    def build():
+        agent = counter("agent")
+
+        async def for_ann(message):
+            return (await agent.call(message, context="ann")).output
+
+        once = skipped("at most once", agent, anyio.lowlevel.checkpoint)
+        return as_agent(for_ann) >> once >> ask >> agent
+
+    plain, resumed, _ = await plain_and_resumed(build, run, has_memory=False)
+    assert plain == resumed == "3"

@@ -224,6 +224,8 @@ class SkippedTurns:
             if not messages:
                 continue
             history = fork.read(key) or NO_HISTORY
+            if history.context is not None:  # the step spoke for someone else, and so began anew
+                history = NO_HISTORY
             said = history.added + messages if isinstance(fork.home, Memory) else None
             fork.write(key, History(history.origin, history.messages + messages, said))
 
