@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from itertools import count
 
 import anyio
@@ -373,3 +374,24 @@ async def test_a_new_job_that_holds_the_lock_takes_nothing_of_a_recorded_one(ste
     await pause(flow(["ann"]), run)
     await flow(["ann", "bob"]).call(None, human=str, **run)
     assert sent == [["ann", 1], ["bob", 2]]
+
+
+async def test_a_task_may_be_given_objects_that_only_look_like_records(steps, run):
+    class Form:
+        model_fields = None
+
+    @dataclass
+    class Lazy:
+        rows: list = field(init=False)
+
+        def __getattr__(self, name):
+            raise RuntimeError("This would read from a server.")
+
+    async def serve(_):
+        await steps("work").call("x")
+
+    async def serve_all(_):
+        await each(serve, [Form(), Lazy()])
+
+    await as_agent(serve_all).call(None, **run)
+    assert steps.runs["work"] == 2

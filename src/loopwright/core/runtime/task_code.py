@@ -7,7 +7,7 @@ import asyncio
 import inspect
 import sys
 from collections.abc import Iterator
-from dataclasses import is_dataclass
+from contextlib import suppress
 from datetime import date
 from enum import Enum
 from functools import lru_cache
@@ -105,12 +105,21 @@ def outline(value: Any, depth: int = 0) -> Any:
     elif kind is FrameType:
         names, rest, keywords, values = inspect.getargvalues(value)
         items = (values.get(name) for name in (*names, rest, keywords) if name)
-    elif is_dataclass(kind) or hasattr(kind, "model_fields"):
-        items = (getattr(value, name, None) for name in _fields_of(kind))
+    elif fields := _fields_of(kind):
+        items = (_field(value, name) for name in fields)
     if depth == _DEEPEST:
         return None
     return [outline(each, depth + 1) for each in islice(items, _MOST_ITEMS)]
 
 
-def _fields_of(kind: Any) -> Any:
-    return kind.__dataclass_fields__ if is_dataclass(kind) else kind.model_fields
+def _fields_of(kind: type) -> Any:
+    return getattr(kind, "__dataclass_fields__", None) or getattr(kind, "__pydantic_fields__", None)
+
+
+def _field(record: Any, name: str) -> Any:
+    """Read a field as it is stored, since a property or a `__getattr__` may load it, or raise."""
+    found = inspect.getattr_static(record, name, None)
+    if inspect.ismemberdescriptor(found):  # a slot
+        with suppress(AttributeError):
+            return found.__get__(record)
+    return found
