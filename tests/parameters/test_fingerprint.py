@@ -300,6 +300,8 @@ def in_a_client(text):
         lambda text: ElementTree.ElementTree(ElementTree.fromstring(f"<a><b>{text}</b></a>")),
         lambda text: minidom.parseString(f"<a>{'<b/>' * 150}{text}</a>"),  # each leads to the next
         lambda text: re.compile("".join(long_column(text))),
+        lambda text: re.compile("".join(sorted("onetw", key=text.find))).search,  # the same letters
+        lambda text: re.Scanner([(text, None)]),
         lambda text: Decimal(ord(text[0])),
         lambda text: httpx2.Headers({"style": text}),
         settings_file,

@@ -122,7 +122,7 @@ class Survey:
             self._adopt(value.__func__)
             self.state.read(value)
             return [self._method(value.__func__), self._hash(value.__self__)]
-        if kind is BuiltinMethodType:
+        if issubclass(kind, BuiltinMethodType):  # a pattern's methods are of a subclass
             self.state.read(value)
             return [value.__name__, self._hash(value.__self__)]
         if issubclass(kind, partial):
@@ -162,7 +162,7 @@ class Survey:
         if issubclass(kind, dict) or kind.__name__ == "mappingproxy":
             return self._named(value, list(value.items()))
         if self._depth and kind is re.Pattern:  # joined from a set, its order would be a process's
-            return ["pattern", repr(sorted(value.pattern)), str(value.flags)]
+            return ["pattern", repr(sorted(value.pattern or "")), str(value.flags)]
         if self._depth and is_header_with_key(value):
             return ["key"]
         if issubclass(kind, list | tuple | deque):
