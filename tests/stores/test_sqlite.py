@@ -1,15 +1,28 @@
 """The file, and what can go wrong with it."""
 
+import math
 import os
 import sqlite3
 import tempfile
+from contextlib import closing, suppress
 from pathlib import Path
 
 import anyio
 import pytest
 
-from loopwright import ConfigError, StoreError
-from loopwright.stores import SQLiteStore
+from loopwright import (
+    ConfigError,
+    CycleFlow,
+    Guard,
+    Paused,
+    SequentialFlow,
+    StoreError,
+    as_agent,
+    ask,
+    current_cycle,
+)
+from loopwright.stores import SQLiteStore, sqlite
+from tests.support.one_loop import one_loop
 from tests.support.stores import locked, pairs, process, sql
 
 pytestmark = pytest.mark.anyio
@@ -199,3 +212,72 @@ async def test_appends_share_a_renewal_only_while_it_is_fresh(location):
         sql(location, "UPDATE loopwright_runs SET expires = expires - 5000")
         await store.append(lease, [("b", "{}")])
         assert sql(location, "SELECT expires FROM loopwright_runs")[0][0] >= claimed
+
+
+CARD = "4111111111111111"
+
+
+def fetch(_):
+    return f"card {CARD}"
+
+
+async def confirm(_):
+    return await ask("Send it?")
+
+
+def guard():
+    return Guard(as_agent(str.upper), input=[lambda text: text.replace(CARD, "[card]")])
+
+
+async def own_code(_):
+    return (await guard().call((await as_agent(fetch).call(None)).output)).output
+
+
+async def own_code_that_waits(_):
+    return await confirm(await own_code(None))
+
+
+def has_card(location):
+    return CARD.encode() in Path(f"{location}-wal").read_bytes()
+
+
+@one_loop
+@pytest.mark.parametrize(
+    "flow",
+    [
+        SequentialFlow([fetch, guard(), confirm]),
+        CycleFlow([own_code, lambda text: current_cycle().number == 1 or 1 / 0], cycles=math.inf),
+        as_agent(own_code),
+        as_agent(own_code_that_waits),
+    ],
+    ids=["steps", "cycles", "run", "abort"],
+)
+async def test_emptied_text_leaves_the_log_that_another_process_keeps(flow, store, location):
+    await store.runs()
+    with closing(sqlite3.connect(location)) as worker:
+        worker.execute("SELECT * FROM loopwright_runs").fetchall()
+        with suppress(Paused, ZeroDivisionError):
+            await flow.call(None, store=store, run_id="r")
+        if flow.name == "own_code_that_waits":
+            await store.aclose()  # so that no earlier write has a truncation pending
+            await store.abort("r")
+        await store.aclose()
+        assert Path(f"{location}-wal").stat().st_size < 10_000
+
+
+@one_loop
+async def test_a_reader_delays_the_truncation_of_the_log_but_no_run(store, location, monkeypatch):
+    monkeypatch.setattr(sqlite, "_TRUNCATION_DELAY", 0.01)
+    await store.runs()
+    with closing(sqlite3.connect(location)) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM loopwright_runs").fetchall()
+        await as_agent(own_code).call(None, store=store, run_id="r")
+        await anyio.sleep(0.05)  # for some tries that fail
+        assert has_card(location)
+        reader.rollback()
+        with anyio.fail_after(20):
+            while has_card(location):
+                await store.runs()  # as a worker does, so that the store stays open
+        assert CARD.encode() not in location.read_bytes()
+        assert reader.execute("PRAGMA integrity_check").fetchall() == [("ok",)]

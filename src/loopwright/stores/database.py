@@ -45,6 +45,9 @@ class Connection(ABC):
     def after_commit(self) -> None:  # noqa: B027
         """Do any housekeeping that a commit has made due."""
 
+    def drop_old_copies(self) -> None:  # noqa: B027
+        """See to it that what this transaction overwrites is soon gone from the disk."""
+
     @abstractmethod
     def close(self) -> None:
         """Close the connection, which rolls back what was not committed."""

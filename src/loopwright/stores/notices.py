@@ -49,4 +49,5 @@ _FILERS: dict[str, Callable[..., object]] = {
         "UPDATE loopwright_runs SET inside = ? WHERE number = ?", (escape(outer), run)
     ),
     "memory": lambda db, run, _, memory_id: link_memory(db, run, memory_id),
+    "emptied": lambda db, run, _: db.drop_old_copies(),
 }

@@ -192,6 +192,7 @@ class Retention:
                 body = dump(entry)
                 sql = f"UPDATE {entries} SET body = ?, checksum = ? WHERE {same_key}"
                 db.execute(sql, (body, checksum(key, body), number, key))
+                db.drop_old_copies()
 
         with suppress(OwnershipError):
             await self._pool.write(work)

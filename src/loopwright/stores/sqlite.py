@@ -6,9 +6,9 @@ import os
 import sqlite3
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from threading import Lock
+from threading import Lock, Timer
 from typing import Any
 from urllib.parse import quote
 
@@ -17,12 +17,15 @@ from ..core.values.errors import ConfigError, StoreError
 from .backfill import index_batch
 from .database import FORMAT, Connection, Database, EventRow, Pair, check_format
 from .encoding import checksum
+from .pool import Pool
 from .schema import version_3
 from .sql import SQLStore
 
 APPLICATION_ID = int.from_bytes(b"LOOP")
 _LOG_BYTES = 2 << 20  # of write-ahead log, between checkpoints
 _COMMITS_A_LOOK = 8  # at the size of the log
+_TRUNCATION_DELAY = 1.0  # seconds from emptying entries to truncating the log, and between tries
+_TRIES_AT_CLOSE = 3
 _RENEWAL_GAP = 0.01  # as a share of the lease
 _VERSION_1 = (
     """CREATE TABLE loopwright_runs (
@@ -114,17 +117,21 @@ class SQLiteStore(SQLStore):
         if "://" in os.fspath(path):  # not shown: a URL can hold a password
             raise ConfigError("SQLiteStore takes a path. For a URL, use open_store(url).")
         self.path = Path(path).expanduser().absolute()
-        super().__init__(_File(self.path, create), 1, timeout, lease)
+        file = _File(self.path, create)
+        super().__init__(file, 1, timeout, lease)
+        file.pool = self._pool
 
 
 class _Connection(Connection):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, pool: Pool) -> None:
         # Since Python 3.14, `as_uri` imports an HTTP client, which a fork could cut short.
         self._uri = f"file:{quote(os.fsencode(path), safe='')}?mode=rw"
         self._log = f"{os.path.realpath(path)}-wal"
         self._native = _open(self._uri)
         self._commits = 0
         self._second: sqlite3.Connection | None = None  # for checkpoints
+        self._pool = pool
+        self._truncation: Timer | None = None  # while the log may hold emptied text
 
     def execute(self, sql: str, values: Sequence[object] = ()) -> Any:
         return self._native.execute(_translate(sql), values)
@@ -151,17 +158,50 @@ class _Connection(Connection):
             return
         with suppress(OSError, sqlite3.Error):  # the next look tries again
             if os.path.getsize(self._log) > _LOG_BYTES:
-                self.begin()
-                try:
-                    self._checkpoint()
-                finally:
-                    self.rollback()
+                self._checkpoint()
 
     def _checkpoint(self) -> None:
-        # It stays open, because reading the schema costs as much as the checkpoint.
-        self._second = self._second or _open(self._uri)
-        self._second.execute("PRAGMA synchronous = FULL")
-        self._second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        self.begin()
+        try:
+            # It stays open, because reading the schema costs as much as the checkpoint.
+            self._second = self._second or _open(self._uri)
+            self._second.execute("PRAGMA synchronous = FULL")
+            self._second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        finally:
+            self.rollback()
+
+    def drop_old_copies(self) -> None:
+        def truncate(db: Connection) -> None:
+            if db is self and self._truncation:  # one that has closed has tried then
+                self._truncation.cancel()
+                self._truncation = None
+                if not self._truncate_log():
+                    self.drop_old_copies()
+
+        # The job of a timer that has rung may have been given up, if the file stayed locked.
+        if self._truncation is None or not self._truncation.is_alive():
+            submit = partial(self._pool.submit, truncate, transaction=False)
+            self._truncation = Timer(_TRUNCATION_DELAY, submit)
+            self._truncation.daemon = True
+            self._truncation.start()
+
+    def _truncate_log(self) -> bool:
+        """Cut the log down to one harmless page, and say whether that worked. It awaits no reader.
+
+        A TRUNCATE checkpoint that cannot get the write lock goes on without it, into the race of
+        `after_commit`. But the first write after a whole checkpoint starts the log afresh, unless
+        someone is reading it, and cuts it to the limit.
+        """
+        with suppress(OSError, sqlite3.Error):
+            self._checkpoint()
+            self.execute("PRAGMA journal_size_limit = 0")
+            try:
+                self.execute(f"PRAGMA application_id = {APPLICATION_ID}")  # as it was
+            finally:
+                self.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
+            page_size: int = self.execute("PRAGMA page_size").fetchall()[0][0]
+            return os.path.getsize(self._log) < 2 * page_size
+        return False
 
     def switch_to_copy(self) -> None:
         """Go on with a private copy of the file, which disappears when the connection closes."""
@@ -171,6 +211,9 @@ class _Connection(Connection):
 
     def close(self) -> None:
         with closing(self._native):
+            if self._truncation is not None:  # another process may keep the log in being
+                self._truncation.cancel()
+                any(self._truncate_log() for _ in range(_TRIES_AT_CLOSE))
             if self._second is not None:
                 self._second.close()
 
@@ -190,6 +233,7 @@ class _File(Database):
     appends_in_transaction = True
     fork_patience = None  # a connection that crosses a fork can corrupt the file
     same_key = "key = ?"
+    pool: Pool  # that connects to it
 
     def __init__(self, path: Path, create: bool) -> None:
         self.name = str(path)
@@ -205,7 +249,7 @@ class _File(Database):
                     os.close(os.open(os.path.realpath(self._path), flags, 0o600))
             elif not self._path.exists():
                 raise StoreError(f"There is no store at {self.name}. Check the path.")
-        db = _Connection(self._path)
+        db = _Connection(self._path, self.pool)
         try:
             db.execute("PRAGMA synchronous = FULL")
             db.execute("PRAGMA wal_autocheckpoint = 0")  # see after_commit

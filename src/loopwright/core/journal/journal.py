@@ -16,6 +16,7 @@ from .checkpoints import LATEST, Checkpoint, is_pruned, read_checkpoint
 from .fields import KnownFields
 from .format.entries import HEADER, OUTCOME, QUESTION, ROOT, Entry, dump, load, usage_of
 from .idle import IdleDetector
+from .notices import notice_key
 from .reader import Reader
 from .redactions import Redactions
 from .requests import MARK, RequestLog
@@ -212,6 +213,10 @@ class Journal:
             entry = self.redactions.hide(entry)
         self.writer.put(key, dump(entry))
         self.changed = True
+
+    def note_emptied(self) -> None:
+        """Tell the store that the entries just noted take the place of unchecked text."""
+        self.writer.put(notice_key("emptied"), "{}")
 
     async def write(self, key: str, entry: Entry) -> None:
         """Write an entry, and wait until it is stored."""

@@ -257,6 +257,7 @@ class LoopCheckpoints:
             entries[f"{LATEST}-{latest.number}"] = bare.to_json()
         for key, entry in (entries | reports).items():
             journal.note(key, entry)
+        journal.note_emptied()
         firsts = [*latest.emptied[:1], *([found.first] if found else [])]
         return replace(checkpoint, emptied=(min(firsts, default=0), checkpoint.number))
 

@@ -60,6 +60,7 @@ class _Sealing:
         journal.requests.forget(self.emptied)
         for key, entry in self.emptied.items():
             journal.note(key, entry)
+        journal.note_emptied()
         journal.note(f"{self.start.key}{SEAL}steps", self.seal | {"check": self.start.check})
         record.forget_outputs()
 

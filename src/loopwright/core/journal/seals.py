@@ -135,6 +135,7 @@ async def sealed(
     seal["ending"] = ending_to_json(call.result) if call.has_ending else None
     for row in rows:
         journal.note(row.key, emptied(load(journal.run_id, row.key, row.body)))
+        journal.note_emptied()
     record.forget_outputs()
     if is_outermost:
         replace_message(journal, _stand_in(given, value))
@@ -312,6 +313,7 @@ def replace_message(journal: Journal, passed: Any) -> None:
     header["screens"] = message_hash(header, header["message"]["value"])
     header["message"] = {"value": passed}
     journal.note(HEADER, header)
+    journal.note_emptied()
 
 
 def sealing(files_of: FindFiles, proceed: Handler) -> Handler:
@@ -385,3 +387,4 @@ def _replace(journal: Journal, entries: dict[str, Entry]) -> None:
     journal.header = entries[HEADER]
     for key, entry in entries.items():
         journal.note(key, entry)
+    journal.note_emptied()
