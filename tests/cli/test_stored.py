@@ -191,3 +191,53 @@ def test_runs_are_listed_by_tag(command):
     assert [run["run_id"] for run in listed] == ["a=b"]
     code, _, err = command("runs", *STORE, "--tag", "acme")
     assert (code, "--tag tenant=acme" in err) == (2, True)
+
+
+JOBS = """
+import asyncio, os
+from loopwright import as_agent, ask
+
+@as_agent
+async def mail(name):
+    if name in os.environ.get("DOWN", ""):
+        raise ConnectionError("down")
+
+async def collect(_):
+    try:
+        await mail.call("a")
+    except ConnectionError:
+        await mail.call("b")
+    else:
+        return "sent"
+    raise RuntimeError("one failed")
+
+async def pool(_):
+    jobs = list(os.environ["JOBS"])
+    async def work():
+        while jobs:
+            await mail.call(jobs.pop(0))
+            await ask("Go on?")
+    await asyncio.gather(work(), work())
+"""
+
+
+def test_the_way_on_retries_caught_failures_if_a_plain_resume_would_not(
+    command, folder, monkeypatch
+):
+    (folder / "jobs.py").write_text(JOBS, encoding="utf-8")
+    monkeypatch.setenv("DOWN", "a")
+    err = command("run", "jobs.py:collect", "x", *JOB).err
+    monkeypatch.delenv("DOWN")
+    assert command(*suggested(err))[:2] == (0, "sent\n")
+
+
+def test_a_refused_resume_is_not_suggested_again(command, folder, monkeypatch):
+    (folder / "jobs.py").write_text(JOBS, encoding="utf-8")
+    monkeypatch.setenv("JOBS", "abcd")
+    command("run", "jobs.py:pool", "x", *JOB)
+    monkeypatch.setenv("JOBS", "dcba")
+    code, _, err = command("resume", "jobs.py:pool", "job", *STORE)
+    assert (code, "To continue" in err) == (2, False)
+    other = command("resume", "jobs.py:collect", "job", *STORE)  # a refusal that no answer lifts
+    assert (other.code, "loopwright resume" in other.err) == (2, False)
+    assert command(*suggested(err, "--run-again")).code == 3

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import shlex
 import traceback
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..core.kernel.failure import mark_of
 from ..core.values.changes import changes_to_json
@@ -17,6 +18,7 @@ from ..core.values.errors import (
     LoopwrightError,
     OutcomeUnknown,
     Paused,
+    ReplayError,
 )
 from ..core.values.question import Question
 from ..core.values.redaction import redact
@@ -29,6 +31,9 @@ from ..observe.status import ending
 from .exits import FAILURE, CommandError, echo_stderr
 from .loading import user_frames
 from .parameters import parameter_arguments
+
+if TYPE_CHECKING:
+    from ..core.journal.questions import StoredQuestion
 
 
 def as_json(result: Result[Any], status: str) -> dict[str, Any]:
@@ -67,7 +72,7 @@ def resume_command(target: str, run_id: str, store: str) -> str:
 
 
 def explain_error(error: Exception | None, resume: str | None) -> None:
-    """Print what went wrong and, for a stored run, the command that continues it."""
+    """Print what went wrong or, if the run waits for answers, the commands that give them."""
     if isinstance(error, Paused):
         from rich.console import Console
 
@@ -88,9 +93,26 @@ def explain_error(error: Exception | None, resume: str | None) -> None:
         echo_stderr(
             "".join(traceback.format_list(user_frames(error))) + redact(format_error(error))
         )
-    if resume:
-        larger = f" --max-{error.resource} <more>" if isinstance(error, BudgetExceeded) else ""
-        echo_stderr(f"To continue: {resume}{larger}")
+
+
+def explain_way_on(error: Exception | None, resume: str, listed: Sequence[StoredQuestion]) -> None:
+    """Print the command that continues a failed or interrupted run, which has `listed` open."""
+    if isinstance(error, Paused | OutcomeUnknown):  # `explain_error` has given their commands
+        return
+    if isinstance(error, ReplayError):  # the same command would be refused again
+        for question in listed:
+            # The run may list others too, such as an effect that a kill has left in doubt.
+            if question.kind == "unknown_outcome" and question.id in str(error):
+                echo_stderr(
+                    "Only in the case for which the error gives RUN_AGAIN: "
+                    f"{resume} --run-again {question.id}"
+                )
+        return
+    if isinstance(error, BudgetExceeded):
+        resume += f" --max-{error.resource} <more>"
+    if error is not None and mark_of(error).needs_retry_failed:
+        resume += " --retry-failed"
+    echo_stderr(f"To continue: {resume}")
 
 
 def write_report(result: Result[Any] | Reportable, path: Path) -> None:

@@ -22,7 +22,7 @@ from ...core.journal.format.entries import HEADER
 from ...core.journal.stored import find_entry
 from ...core.kernel.failure import partial_result
 from ...core.values.changes import some_of
-from ...core.values.errors import AnswerError, LoopwrightError, OutcomeUnknown
+from ...core.values.errors import AnswerError, LoopwrightError, OutcomeUnknown, ReplayError
 from ...core.values.result import Result
 from ...observe import Progress, ask_terminal
 from ...observe.formatting import displaced_lines, one_line
@@ -51,7 +51,14 @@ from ..options import (
     use_store,
     with_options,
 )
-from ..outcome import as_json, explain_error, refuse_question, resume_command, write_report
+from ..outcome import (
+    as_json,
+    explain_error,
+    explain_way_on,
+    refuse_question,
+    resume_command,
+    write_report,
+)
 from ..streams import print_json, print_result, redirect_user_output
 from ..workspace import workspace_arguments, workspace_of, workspace_options
 
@@ -264,6 +271,11 @@ class _RunJob:
             # The last line of progress has already given a short message in full.
             told = status == "failed" and not self.quiet and len(str(error)) < 300
             explain_error(None if told and isinstance(error, LoopwrightError) else error, resume)
+            if self.store and resume:
+                listed = []
+                if isinstance(error, ReplayError):
+                    listed = use_store(self.store, lambda s: s.questions(run_id=self.run_id))
+                explain_way_on(error, resume, listed)
         elif self.store and not self.quiet:
             echo_stderr(f"It is stored as run {self.run_id}")
         if self.html is not None:

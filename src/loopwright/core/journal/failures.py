@@ -38,6 +38,7 @@ def reopen_failure(journal: Journal, result: Result[Any], error: BaseException) 
         link_to_failed_caller(call, late)
     reclassify(journal, error, "failed", "open")
     if _reopen_caught(journal, result):
+        mark_of(error).needs_retry_failed = True
         error.add_note(
             "A resume replays the failures that this step caught before it did other work. To try "
             "those again too, pass retry_failed=True."

@@ -39,6 +39,7 @@ class Mark:
         self.heading_for: Result[Any] | None = None  # the result of the call it will pass next
         self.entries: dict[str, dict[str, Any]] = {}  # journal entries that record it, by key
         self.is_replayed = False
+        self.needs_retry_failed = False  # whether a resume without that would raise it again
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mark, ()  # results may hold anything, and must not make an exception unpicklable
