@@ -28,6 +28,7 @@ from loopwright.core.agents import supervisor
 from loopwright.stores import read_run
 from loopwright.testing import ScriptedModel, tool_call
 from tests.support.clocks import move_clock
+from tests.support.one_loop import one_loop
 from tests.support.stores import process, sql, together
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("empty_store_file")]
@@ -493,3 +494,19 @@ async def test_only_picks_the_runs_to_take(store):
     only = {"only": lambda run: run.tags["tenant"] == "c", "concurrency": 1}
     await supervise([flow], store=store, once=True, **only)
     assert seen == [("step", "c")]
+
+
+@one_loop
+async def test_an_answer_ends_the_wait_of_a_killed_run_that_was_put_off(store, location):
+    async def confirm(_):
+        return await ask("Go on?")
+
+    flow = SequentialFlow([str.upper, confirm], name="job")
+    with pytest.raises(Paused) as paused:
+        await flow.call("x", store=store, run_id="r")
+    kill(location, "r")
+    await supervise([SequentialFlow([str.lower, confirm], name="job")], store=store, once=True)
+    assert (await store.run("r")).due > datetime.now(UTC)
+    await store.answer("r", {paused.value.questions[0].id: "yes"})
+    await supervise([flow], store=store, once=True)
+    assert await status(store, "r") == "finished"

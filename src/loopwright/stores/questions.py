@@ -112,10 +112,11 @@ class Questions:
                     "answered = {now}, answered_by = ? WHERE run = ? AND id = ?",
                     (texts[key], who, number, key),
                 )
-            if new:
+            if new:  # a run that was cancelled on purpose has no `due`, and gets none
                 db.execute(
                     "UPDATE loopwright_runs SET pings = pings + 1, updated = {now}, "
-                    "due = CASE status WHEN 'cancelled' THEN due ELSE {now} END WHERE number = ?",
+                    "due = CASE WHEN status = 'cancelled' AND due IS NULL THEN due ELSE {now} END "
+                    "WHERE number = ?",
                     (number,),
                 )
 
