@@ -216,8 +216,9 @@ async def test_a_fork_begins_before_or_after_the_emptied_cycles(store, run):
     for point in ("cycle 2", "cycle 5", "cycle 6/reply"):
         fork = await flow.fork("run", store=store, before=point, human=bool)
         assert (fork.output, fork.usage) == (plain.output, plain.usage)
-    with pytest.raises(ConfigError, match="a guard had not passed"):
-        await flow.fork("run", store=store, before="cycle 3")
+    for point in ("cycle 3", "cycle 3/any step"):
+        with pytest.raises(ConfigError, match="a guard had not passed"):
+            await flow.fork("run", store=store, before=point)
 
 
 class Renumbered(Wrapped):

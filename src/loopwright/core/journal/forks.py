@@ -125,7 +125,10 @@ class _Calls:
                 f"Run {run_id!r} came to {before!r} {len(found)} times. Say which, such as "
                 f"before={found[0]!r} or before={found[-1]!r}."
             )
-        if any(f"/{point}".endswith(f"/{before}") for point in self.emptied):
+        first = before.removeprefix(f"{root}/").partition("/")[0]
+        has_any_left = any(point.startswith(f"{first}/") for point in self.points)
+        is_all_gone = first in self.emptied and not has_any_left  # so no other spelling would help
+        if is_all_gone or any(f"/{point}".endswith(f"/{before}") for point in self.emptied):
             raise ConfigError(
                 f"Run {run_id!r} no longer has the steps that led to {before!r}: they held text "
                 "that a guard had not passed. Fork at one of its fork_points, or start a new run."
