@@ -13,6 +13,7 @@ from ..core.agents.functions import as_agent, awaitable
 from ..core.agents.structure import input_hint, unwrapped
 from ..core.journal.format.codec import PLAIN, Codec
 from ..core.kernel.call import CURRENT
+from ..core.runtime.abandoned import finish_if_abandoned
 from ..core.values import text
 from ..core.values.checks import nearest
 from ..core.values.hints import resolve, return_hint
@@ -251,7 +252,14 @@ class _FunctionNode(BaseAgent[dict[str, Any], Any]):
             self._codec = PLAIN
 
     async def handle(self, arguments: dict[str, Any], /) -> Any:
-        returned = await self._function(**arguments)
+        try:
+            returned = await self._function(**arguments)
+        except BaseException as error:
+            finish_if_abandoned(error, self._output_of)
+            raise
+        return self._output_of(returned)
+
+    def _output_of(self, returned: Any) -> Any:
         spec = self._spec
         if spec.single_output:
             return returned

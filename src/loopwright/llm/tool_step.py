@@ -21,6 +21,7 @@ from ..core.kernel.series import Start
 from ..core.layers import events
 from ..core.layers.events.channels import publish
 from ..core.layers.memory.session import starting_clean
+from ..core.runtime.abandoned import finish_if_abandoned
 from ..core.values import checks
 from ..core.values.approval import Allow, Deny
 from ..core.values.errors import AnswerError, ConfigError
@@ -281,9 +282,17 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
             outcome = ToolOutcome.of(call.unwrap(returned), limit, self.name)
         except ToolError as error:
             outcome = ToolOutcome(cut(error_text(error) or "The tool failed.", limit), True)
+        except BaseException as error:
+            finish_if_abandoned(error, partial(self._late_outcome, limit, changes))
+            raise
         # Kept here, because a cancellation that waited for this tool arrives before its value.
         outcome.changes = changes
         self.outcome = outcome
+        return outcome
+
+    def _late_outcome(self, limit: int, changes: Changes, returned: Any) -> ToolOutcome:
+        outcome = ToolOutcome.of(returned, limit, self.name)
+        outcome.changes = changes
         return outcome
 
     async def _prepare(self, call: Call, judged: Any) -> tuple[Usable, Arguments]:

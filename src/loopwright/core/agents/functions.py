@@ -8,6 +8,7 @@ from inspect import isasyncgenfunction, isawaitable, iscoroutinefunction
 from typing import Any, Protocol, TypeVar, overload
 
 from ..journal.format.codec import Codec
+from ..runtime.abandoned import finish_if_abandoned
 from ..runtime.threads import in_thread
 from ..values import checks
 from ..values.errors import ConfigError
@@ -24,14 +25,24 @@ def is_async(function: Any) -> bool:
     return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
 
 
-def awaitable(function: Callable[..., Any], *, blocking: bool = True) -> Callable[..., Any]:
-    """Return an async form of any function. A plain one runs in a thread if it is `blocking`."""
+def awaitable(
+    function: Callable[..., Any], *, blocking: bool = True, is_step: bool = False
+) -> Callable[..., Any]:
+    """Return an async form of any function. A plain one runs in a thread if it is `blocking`.
+
+    `is_step` says that its value is a step's, just as it comes.
+    """
     if is_async(function):
         return function
 
     async def run(*args: Any, **kwargs: Any) -> Any:
         if blocking:
-            outcome = await in_thread(partial(function, *args, **kwargs))
+            try:
+                outcome = await in_thread(partial(function, *args, **kwargs))
+            except BaseException as error:
+                if is_step:
+                    finish_if_abandoned(error, lambda value: value)
+                raise
         else:
             outcome = function(*args, **kwargs)
         return await outcome if isawaitable(outcome) else outcome  # as from a lambda
@@ -71,7 +82,7 @@ class FunctionAgent(BaseAgent[Any, Any]):
             at_most_once = at_most_once or once
         super().__init__(name=usual if name is None else name)
         self.__doc__ = getattr(source, "__doc__", None)
-        self.handle = awaitable(function, blocking=blocking)  # type: ignore[method-assign]
+        self.handle = awaitable(function, blocking=blocking, is_step=True)  # type: ignore[method-assign]
         self._source = source
         self._function: Callable[..., Any] = function
         self._codec = Codec.returned_by(function)

@@ -20,6 +20,7 @@ Where to look:
     sealed_steps.py           the same for the steps that made a guard's message
     unchecked.py              the text that guards have had to leave, for the end of their run or,
                               in `emptied_rounds.py`, for their loop's next checkpoint
+    leftovers.py              the work that is still under way when a run fails
     forks.py                  the entries before a point, as a new run
     timers.py, idle.py        deadlines, and pausing a run in which nothing else can go on
     notices.py, event_log.py  what other processes are told; `news.py` fetches what they have left

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import anyio
 
 from ..kernel.call import Call
-from ..kernel.effects import Work, begin_once
+from ..kernel.effects import AROUND_EFFECTS, Work, begin_once
 from ..kernel.failure import mark_of
 from ..kernel.idempotency import idempotency_key
 from ..kernel.once import Claim, Once, StartWatcher, handed_on, take_over
@@ -18,6 +18,7 @@ from ..layers.budget import METERS
 from ..layers.memory.conversation import SkippedTurns
 from ..layers.memory.saved import conversations_from_json, conversations_to_json
 from ..layers.withholding import WITHHELD
+from ..runtime.abandoned import take_abandoned
 from ..values.checks import MAY_HOLD_COROUTINES, refuse_coroutines
 from ..values.errors import RUN_ERRORS, AnswerError, OutcomeUnknown, Paused, StoreError
 from ..values.messages import ToolCall
@@ -307,6 +308,10 @@ class RecordedEffect(Working):
                 self._leave_open()
             elif self._once or not self.children:
                 await self._record_failure(error, skipped)
+            # What it did to files has been rolled back.
+            thread = take_abandoned(error)
+            if thread and not (self._tag or self.children or AROUND_EFFECTS in call.scope):
+                self._journal.leftovers.add_thread(call, thread, self._record_late)
             raise
         finally:
             WORKING.reset(token)
@@ -385,6 +390,11 @@ class RecordedEffect(Working):
         if self._effect.wait or "usage" in entry:
             await self._journal.writer.flush()
         return value
+
+    def _record_late(self, value: Any) -> None:
+        """Record the value of a step that was cancelled, but has finished all the same."""
+        fields, _ = self._codec.encode(value, self._base)
+        self._journal.note(self.key, self._entry("done") | fields)
 
     def _refuse(self, why: str) -> NoReturn:
         self._record_spending()

@@ -39,6 +39,8 @@ def close_record(record: CallRecord, call: Call) -> None:
         return
     if record.span.interrupted:
         _prepare_to_resume(record)
+        if record.activity.running:
+            record.journal.leftovers.add_children(record.activity)
         if parent is not None:
             note_failure(call)
     elif record.journal.answers.offered:

@@ -175,6 +175,14 @@ class IdleDetector:
             del self._waiting[activity]
             activity.wake()
 
+    def is_at_work(self, activity: Activity) -> bool:
+        """Say whether anything in a call goes on without a person or a timer."""
+        if activity in self._waiting or activity in self._sleepers:
+            return False
+        if activity.running:
+            return any(map(self.is_at_work, activity.running))
+        return not activity.idle_children
+
     async def close(self) -> None:
         if self._watcher is not None:
             await self._watcher.stop()

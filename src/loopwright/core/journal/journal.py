@@ -16,6 +16,7 @@ from .checkpoints import LATEST, Checkpoint, is_pruned, read_checkpoint
 from .fields import KnownFields
 from .format.entries import HEADER, OUTCOME, QUESTION, ROOT, Entry, dump, load, usage_of
 from .idle import IdleDetector
+from .leftovers import Leftovers
 from .notices import notice_key
 from .reader import Reader
 from .redactions import Redactions
@@ -82,6 +83,7 @@ class Journal:
         self.redactions = Redactions()
         self.answers = Answers(self.note, self.write)
         self.idle = IdleDetector(lease.run_id, stop)
+        self.leftovers = Leftovers(self)
         self.writer = BatchWriter(store, lease, stop)
         self.recorded = NOTHING_SPENT  # by the effects of earlier runs
         self.counted = NOTHING_SPENT  # the part of that which this run's results have

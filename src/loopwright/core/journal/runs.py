@@ -198,7 +198,10 @@ async def _owned(call: Call, message_hint: Callable[[], Any]) -> AsyncIterator[N
     except BaseException as error:
         # A step may have turned the run's own error into another, as its task group would.
         ended = (journal.fault if isinstance(error, Exception) else None) or error
-        await _close(call, journal, lease, ended)
+        try:
+            await journal.leftovers.keep(call, ended)
+        finally:
+            await _close(call, journal, lease, ended)
         if ended is not error:
             raise ended from None
         if isinstance(error, Paused) and error.run_id != run_id:  # raised by one of its steps

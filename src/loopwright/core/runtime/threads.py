@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import anyio.to_thread
 
+from .abandoned import Abandoned
 from .semaphore import Semaphore
 from .tasks import Task, TaskStopped, scheduler, uninterrupted
 
@@ -128,26 +129,34 @@ async def in_thread(function: Callable[[], T]) -> T:
     await _pool.acquire()
     bridge = Bridge()
     at_work = Lock()
+    returned: list[T] = []  # trio refuses a bare coroutine, which a lambda may return
 
-    def run() -> tuple[T]:
+    def run() -> None:
         BRIDGE.set(bridge)
         bridge.thread = get_ident()
         with at_work:
             if bridge.abandoned:
                 raise TaskStopped
-            return (function(),)  # trio refuses a bare coroutine, which a lambda may return
+            returned.append(function())
+
+    def wait() -> None:
+        with at_work:
+            pass
 
     try:
-        return (await in_own_thread(run, abandon_on_cancel=True))[0]
+        await in_own_thread(run, abandon_on_cancel=True)
+        return returned.pop()
     except anyio.get_cancelled_exc_class() as cancellation:
         bridge.abandoned = True
         if bridge.must_finish:
             bridge.cancel()  # or it might wait for a child that nothing stops
             await uninterrupted(lambda: in_own_thread(at_work.acquire))
-        elif isinstance(cancellation, CancelledError) and at_work.locked():
+            raise
+        Abandoned(at_work.locked, returned).travel_with(cancellation)
+        if isinstance(cancellation, CancelledError) and at_work.locked():
             # From anyio 4.17 the worker is a daemon, which an exit would cut off halfway.
             with suppress(RuntimeError):  # a failed start must not replace the cancellation
-                Thread(target=at_work.acquire, name=EXIT_WAITER, daemon=False).start()
+                Thread(target=wait, name=EXIT_WAITER, daemon=False).start()
         raise
     finally:
         await bridge.close()
