@@ -6,7 +6,7 @@ from contextlib import suppress
 import anyio
 import pytest
 
-from loopwright import Paused, as_agent, ask
+from loopwright import OutcomeUnknown, Paused, as_agent, ask
 
 pytestmark = pytest.mark.anyio
 
@@ -101,3 +101,19 @@ async def test_a_bug_in_a_deploy_reopens_no_failure_that_the_run_got_over(steps,
         await flow(has_bug=True).call("", **run)
     await flow(has_bug=False).call("", human=str, **run)
     assert steps.runs == {"mail": 1, "call_instead": 1}
+
+
+async def test_a_fallback_that_may_have_paid_is_not_passed_over(steps, run):
+    async def pay(order):
+        try:
+            return await steps("card").call(order)
+        except ConnectionError:
+            return await steps("bank", at_most_once=True).call(order)
+
+    steps.down |= {"card", "bank"}
+    with pytest.raises(ConnectionError):
+        await as_agent(pay).call("x", **run)
+    steps.down.clear()
+    with pytest.raises(OutcomeUnknown, match="bank"):
+        await as_agent(pay).call("x", **run)
+    assert steps.runs == {"card": 1, "bank": 1}

@@ -56,7 +56,7 @@ def _reopen_caught(journal: Journal, result: Result[Any], *, is_built_on: bool =
     if error is None or not is_catchable(error):
         return False
     is_own = not is_recorded(journal, error)
-    starts = (step.span.started for step in result.steps if _has_done_work(step))
+    starts = (step.span.started for step in result.steps if _has_done_work(journal, step))
     latest_work = max(starts, default=-math.inf)
     must_wait = False
     for step in result.steps:
@@ -82,8 +82,11 @@ def _must_stay(journal: Journal, error: BaseException) -> bool:
     )
 
 
-def _has_done_work(result: Result[Any]) -> bool:
-    return result.error is None or any(map(_has_done_work, result.steps))
+def _has_done_work(journal: Journal, result: Result[Any]) -> bool:
+    """A step that runs at most once may have had its effect, although it has raised."""
+    if result.error is None or any("once" in entry for _, entry in _entries(journal, result.error)):
+        return True
+    return any(_has_done_work(journal, step) for step in result.steps)
 
 
 def link_to_failed_caller(call: Call, error: Exception) -> None:
