@@ -165,17 +165,20 @@ async def test_a_retry_at_work_keeps_the_message_that_it_sends_again(store, run,
     assert (await flow.resume("run", store=store, human=bool)).output == "+ticket [card] send"
 
 
-async def test_a_retried_failure_before_sealed_steps_runs_them_on_its_new_output(store, run, steps):
+@pytest.mark.parametrize(("summary", "fetches"), [(str, 2), (len, 1)])
+async def test_a_retried_failure_repeats_only_the_steps_whose_message_it_changes(
+    summary, fetches, store, run, steps
+):
     desk = Desk()
     collecting = MapFlow(steps("look"), errors="collect")
-    flow = as_agent(str.split) >> collecting >> str >> desk.fetch >> desk.waiting
+    flow = as_agent(str.split) >> collecting >> summary >> desk.fetch >> desk.waiting
     steps.down.add("look")
     with pytest.raises(Paused):
         await flow.call("a", **run)
-    assert CARD not in await kept(store)
     steps.down.clear()
     assert (await flow.resume("run", store=store, retry_failed=True, human=bool)).completed
-    assert desk.fetched[1:] == ["['a look']"]
+    assert len(desk.fetched) == fetches
+    assert CARD not in await kept(store)
 
 
 async def test_a_fork_or_a_deploy_cannot_reach_into_sealed_steps(store, run):

@@ -148,6 +148,8 @@ class SealedSteps:
         journal = record.journal
         if hooks_of(record.call.interceptor).keys() & {"before_step", "after_step"}:
             return None  # a replay must show them each message and output again
+        if journal.may_reopen:
+            return None  # a resume may give the first a new message, and must repeat no later one
         makers = list(self._results)[:-1]
         has_ended = end is not self.starts[-1]
         keys = list(self._results) if has_ended else makers
