@@ -14,6 +14,7 @@ from loopwright import (
     ConfigError,
     CycleFlow,
     Guard,
+    Message,
     Paused,
     SequentialFlow,
     StoreError,
@@ -261,6 +262,22 @@ async def test_emptied_text_leaves_the_log_that_another_process_keeps(flow, stor
         if flow.name == "own_code_that_waits":
             await store.aclose()  # so that no earlier write has a truncation pending
             await store.abort("r")
+        await store.aclose()
+        assert Path(f"{location}-wal").stat().st_size < 10_000
+
+
+@one_loop
+@pytest.mark.parametrize("kept_in", ["a run", "a memory"])
+async def test_what_is_erased_leaves_that_log_too(kept_in, store, location):
+    await store.runs()
+    with closing(sqlite3.connect(location)) as worker:
+        worker.execute("SELECT * FROM loopwright_runs").fetchall()
+        if kept_in == "a run":
+            await as_agent(len).call(CARD, store=store, run_id="r", tags={"user": "ann"})
+            await store.erase(tags={"user": "ann"})
+        else:
+            await store.memory("ann").extend("chat", [Message("user", CARD)])
+            await store.memory("ann").clear()
         await store.aclose()
         assert Path(f"{location}-wal").stat().st_size < 10_000
 

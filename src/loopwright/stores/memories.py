@@ -70,6 +70,8 @@ class Memories:
             for position in remove:
                 sql = "DELETE FROM loopwright_log WHERE memory = ? AND position = ?"
                 db.execute(sql, (key, position))
+            if remove and lease is None:  # it is being cleared, and no run takes back a turn
+                db.drop_old_copies()
             for position, body in enumerate(rows, seen.revision + 1):
                 db.execute(
                     "INSERT INTO loopwright_log (memory, position, body, checksum) "
@@ -113,6 +115,7 @@ def remove_memory(db: Connection, memory_id: str) -> None:
     """Delete a memory, or raise `OwnershipError` if a live caller has its lock."""
     refuse_if_in_use(db, memory_id)
     db.execute("DELETE FROM loopwright_memories WHERE id = ?", (escape(memory_id),))
+    db.drop_old_copies()
     for table in "loopwright_log", "loopwright_memory_runs", "loopwright_memory_tags":
         db.execute(f"DELETE FROM {table} WHERE memory = ?", (digest(memory_id),))
 

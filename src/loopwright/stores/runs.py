@@ -315,6 +315,7 @@ def remove_run(db: Connection, info: RunInfo) -> None:
     for table in TABLES_OF_A_RUN:
         db.execute(f"DELETE FROM {table} WHERE run = ?", (info.position,))
     db.execute("DELETE FROM loopwright_runs WHERE number = ?", (info.position,))
+    db.drop_old_copies()
 
 
 def _untag(db: Connection, info: RunInfo) -> None:
