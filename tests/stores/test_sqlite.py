@@ -276,8 +276,10 @@ async def test_what_is_erased_leaves_that_log_too(kept_in, store, location):
             await as_agent(len).call(CARD, store=store, run_id="r", tags={"user": "ann"})
             await store.erase(tags={"user": "ann"})
         else:
-            await store.memory("ann").extend("chat", [Message("user", CARD)])
-            await store.memory("ann").clear()
+            memory = store.memory("ann")
+            await memory.extend("chat", [Message("user", CARD)])
+            memory.clear()
+            await memory.save()
         await store.aclose()
         assert Path(f"{location}-wal").stat().st_size < 10_000
 
