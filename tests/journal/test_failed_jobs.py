@@ -6,7 +6,7 @@ from contextlib import suppress
 import anyio
 import pytest
 
-from loopwright import OutcomeUnknown, Paused, as_agent, ask
+from loopwright import Fallback, OutcomeUnknown, Paused, as_agent, ask
 
 pytestmark = pytest.mark.anyio
 
@@ -117,3 +117,18 @@ async def test_a_fallback_that_may_have_paid_is_not_passed_over(steps, run):
     with pytest.raises(OutcomeUnknown, match="bank"):
         await as_agent(pay).call("x", **run)
     assert steps.runs == {"card": 1, "bank": 1}
+
+
+@pytest.mark.parametrize("fails", ["bank", "receipt"])
+async def test_a_fallback_does_not_go_back_behind_a_payment(fails, steps, run):
+    flow = Fallback([steps("card"), steps("bank", at_most_once=True) >> steps("receipt")])
+    steps.down |= {"card", fails}
+    with pytest.raises(ConnectionError):
+        await flow.call("", **run)
+    steps.down.remove("card")
+    with pytest.raises(OutcomeUnknown if fails == "bank" else ConnectionError):
+        await flow.call("", **run)
+    steps.down.clear()
+    if fails == "receipt":
+        assert (await flow.call("", **run)).output == " bank receipt"
+    assert (steps.runs["card"], steps.runs["bank"]) == (1, 1)

@@ -90,6 +90,8 @@ class RecordedEffect(Working):
             journal.advance_revision(entry)
             self._count(entry, "usage")
             self._tries = entry.get("once", 0)
+            if self._tries:
+                record.note_start()
         clash = self._stake_claim(self._once, entry) if self._once else None
         action = decide(Case(record, entry, self.check, self._once is not None, not self._tag))
         if action is Action.REFUSE_NEW and self._tag and await self._may_have_left_no_entry():
@@ -199,6 +201,7 @@ class RecordedEffect(Working):
             if isinstance(each.agent, StartWatcher):
                 await each.agent.before_start()
         self._tries += 1
+        self.record.note_start()
         start.question_id = self._unknown_id = self.record.question_id(self._tries)
         unknown = OutcomeUnknown(
             journal.run_id, call.path, start.question_id, idempotency_key(call)

@@ -79,8 +79,9 @@ def _prepare_to_resume(record: CallRecord) -> None:
         return
     rivals = [span.rivals_since for span in causes if span.rivals_since]
     if rivals and not isinstance(error, BudgetExceeded):
-        # The flow gave up on its attempts or candidates, so each deserves another try.
-        link_failures(result, error, min(rivals))
+        # The flow gave up on its attempts or candidates, so each deserves another try. But
+        # if the bank may have paid, the card that failed before it must not be tried again.
+        link_failures(result, error, max(min(rivals), record.latest_start))
         reclassify(record.journal, error, "collected", "failed")
     else:
         link_failures(result, error, since)

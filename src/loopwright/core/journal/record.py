@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -63,6 +64,7 @@ class CallRecord:
     has_new_rounds = False  # whether its loop has come past all that were recorded
     snapshot: Callable[[], str] | None = None  # names its files, in the run's own workspace
     line: SealedSteps | None = None  # if it is a sequence or a loop with a guard in it
+    latest_start = -math.inf  # when an effect beneath it last came to a start that is its own
     insides = ""  # a hash of what the objects in its message hold, if no JSON shows that
 
     def __init__(
@@ -215,6 +217,12 @@ class CallRecord:
     def forget_outputs(self) -> None:
         """Have the call's entry hold its own output, since its children's have been emptied."""
         self.latest = _NO_CHILDREN
+
+    def note_start(self) -> None:
+        """Note that it has started an effect that starts only once, now or in an earlier run."""
+        now = time.perf_counter()
+        for above, _ in self.links():
+            above.latest_start = now
 
     def effect_key(self, tag: str) -> str:
         """Return the key of the call's next effect or decision with this tag."""

@@ -76,6 +76,8 @@ def note_starts_elsewhere(call: Call, run_id: str, names: Iterable[str]) -> None
     A resume does not meet that call again once a checkpoint covers it.
     """
     for name in names:
+        if (record := record_of(call)) is not None:
+            record.note_start()
         for journal, key, number in _places_of_start(call, name):
             journal.note(key, {"alternative": number, "run": run_id})
 
