@@ -5,7 +5,16 @@ import re
 import anyio
 import pytest
 
-from loopwright import CycleFlow, Guard, LLMAgent, Paused, as_agent, ask, current_call
+from loopwright import (
+    CycleFlow,
+    Guard,
+    LLMAgent,
+    Paused,
+    SequentialFlow,
+    as_agent,
+    ask,
+    current_call,
+)
 from loopwright.testing import ScriptedModel
 from tests.support.journals import contents
 
@@ -121,3 +130,37 @@ async def test_a_skipped_step_does_not_take_over_the_conversation_of_another_con
 
     plain, resumed, _ = await plain_and_resumed(build, run, has_memory=False)
     assert plain == resumed == "3"
+
+
+@pytest.mark.parametrize(
+    ("steps", "last", "heard"),
+    [
+        ([["Bob"]], "Ann", "1"),
+        ([["Bob"]], "Bob", "3"),
+        ([["Ann"], ["Ann"]], "Ann", "7"),
+        ([["Bob", "Ann"]], "Ann", "3"),
+    ],
+)
+async def test_a_skipped_step_leaves_a_conversation_with_its_context(steps, last, heard, run):
+    def build():
+        agent = counter("agent")
+
+        def speak_for(user):
+            async def speak(message):
+                return (await agent.call(message, context=f"user {user}")).output
+
+            return as_agent(speak)
+
+        def once(users):
+            flow = SequentialFlow(list(map(speak_for, users)))
+
+            async def step(message):
+                return (await flow.call(message)).output
+
+            return as_agent(step, at_most_once=True)
+
+        return SequentialFlow([speak_for("Ann"), *map(once, steps), ask, speak_for(last)])
+
+    plain, resumed, waiting = await plain_and_resumed(build, run, has_memory=False)
+    assert plain == resumed == heard
+    assert "user Ann" not in waiting and "user Bob" not in waiting

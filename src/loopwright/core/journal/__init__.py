@@ -16,6 +16,7 @@ Where to look:
     checkpoints.py            the positions that a resume may skip; `loop_checkpoints.py` saves a
                               loop's state, and `window.py` reads some cycles by them
     loop_conversations.py     the conversations in such a state; `whereabouts.py` finds their agents
+    context_hashes.py         whose a stored conversation is
     seals.py                  what a guard has passed, in place of the entries beneath it
     sealed_steps.py           the same for the steps that made a guard's message
     unchecked.py              the text that guards have had to leave, for the end of their run or,

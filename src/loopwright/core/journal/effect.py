@@ -16,7 +16,6 @@ from ..kernel.protocols import Codec, Effect
 from ..kernel.series import Start
 from ..layers.budget import METERS
 from ..layers.memory.conversation import SkippedTurns
-from ..layers.memory.saved import conversations_from_json, conversations_to_json
 from ..layers.withholding import WITHHELD
 from ..runtime.abandoned import take_abandoned
 from ..values.checks import MAY_HOLD_COROUTINES, refuse_coroutines
@@ -37,7 +36,7 @@ from .record import WORKING, CallRecord, Working
 from .replay import Action, Case, decide
 from .rivals import refuse_if_noted, take_start
 from .set_order import has_loose_order, with_recorded_order
-from .skipped import SkippedCode, replay_skipped
+from .skipped import SkippedCode, fields_of_turns, replay_skipped, replay_turns
 
 _MOST_LISTED = 2000  # characters of what a step was given, in the listing of its unknown outcome
 
@@ -246,7 +245,7 @@ class RecordedEffect(Working):
     def _replay_skipped(self, entry: Entry) -> None:
         self._count(entry, "skipped")
         if "turns" in entry:
-            SkippedTurns.replay(self._call, conversations_from_json(entry["turns"]))
+            replay_turns(self._call, entry)
 
     def _replay(self, entry: Entry) -> Any:
         if not self._tag:
@@ -366,7 +365,7 @@ class RecordedEffect(Working):
         if turns and turns.must_be_replayed:
             entry["delegated"] = True
         if said:
-            entry["turns"] = conversations_to_json(said)
+            entry |= fields_of_turns(self._call, said)
         return entry
 
     async def _record_value(self, value: Any, more: Entry) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import os
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any
@@ -18,18 +17,15 @@ from ..layers.memory.conversation import (
     numbered_name,
     own_memory,
 )
-from ..layers.memory.forks import NO_HISTORY, ConversationKey, History, is_same_context
+from ..layers.memory.forks import NO_HISTORY, ConversationKey, History
 from ..layers.memory.log import Messages
 from ..layers.memory.memory import Memory
 from ..layers.memory.own_writes import OwnWrites
 from ..layers.memory.session import conversations_of, opener_of, outermost_session
 from ..values.messages import Message, message_from_json, message_to_json
-from ..values.snapshot import fingerprint, snapshot
 from ..values.span import UNPLANNED
-from .format.classes import class_name
-from .format.codec import Unstorable
+from .context_hashes import context_from_json, context_to_json
 from .format.entries import Entry
-from .format.untyped import UntypedSeries
 from .record import CallRecord
 from .stored_memory import StoredMemory, find_memory
 from .whereabouts import agents_of
@@ -84,7 +80,7 @@ class LoopConversations:
             if (address := self._address(key)) is None:
                 return None
             if history.context is not None:
-                address["context"] = _context_to_json(history.context, self._call)
+                address["context"] = context_to_json(history.context, self._call)
                 if address["context"] is None:
                     return None
             saved.append(address | _history_to_json(history, before))
@@ -229,58 +225,12 @@ class LoopConversations:
         ):
             history = _appended(entry, current)
         if history is not None and "context" in entry:
-            history = history._replace(context=_context_from_json(entry["context"], self._call))
+            history = history._replace(context=context_from_json(entry["context"], self._call))
         return history
 
 
 def is_in_user_code(call: Call) -> bool:
     return any(each.parent and each.span.place[2] == UNPLANNED for each in call.lineage())
-
-
-class _HashedContext:
-    """Stands for a `context=`, which a store does not keep. It is equal to those of its hash."""
-
-    def __init__(self, salt: str, digest: str) -> None:
-        self.salt = salt
-        self.digest = digest
-
-    def __eq__(self, other: object) -> bool:
-        return self.digest == _hash_of(other, self.salt)
-
-    __hash__ = None  # type: ignore[assignment]
-
-
-def _hash_of(context: Any, salt: str) -> str | None:
-    """Hash a context that is equal to its copies. No hash can tell who another stands for."""
-    try:
-        copy = UntypedSeries().decode(UntypedSeries().encode(context))
-    except (Unstorable, TypeError, ValueError):
-        return None
-    if not is_same_context(copy, context):
-        return None
-    return fingerprint([salt, class_name(type(context)), snapshot(context)])[:32]
-
-
-def _context_to_json(context: Any, flow: Call) -> list[str] | None:
-    """Return a salt and a hash, nothing for the flow's own context, or `None` if neither fits."""
-    if isinstance(context, _HashedContext):
-        return [context.salt, context.digest]
-    salt = os.urandom(8).hex()
-    if (digest := _hash_of(context, salt)) is not None:
-        return [salt, digest]
-    return [] if context is _context_of(flow) else None
-
-
-def _context_from_json(saved: list[str], flow: Call) -> Any:
-    if saved:
-        return _HashedContext(*saved)
-    context = _context_of(flow)
-    return object() if context is None else context  # which no call without one may go on with
-
-
-def _context_of(flow: Call) -> Any:
-    given = (call.options["context"] for call in flow.lineage() if "context" in call.options)
-    return next(given, None)
 
 
 def _memory_of(agent: Any, name: str) -> Memory | None:

@@ -6,19 +6,19 @@ once such code has finished, its entry holds all else that its children have lef
 numbers, their usage and their turns.
 
 An `at_most_once` step is skipped too, but as a whole call, whose children's numbers nothing else
-uses. It needs only its turns, which memory's `SkippedTurns` keeps, in the form of format 2.
+uses. It needs only its turns, which memory's `SkippedTurns` gathers.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 from ..kernel.call import Call, Callee
 from ..kernel.effects import Work
-from ..layers.memory.conversation import own_memory
+from ..layers.memory.conversation import SkippedTurns, Turns, own_memory
 from ..layers.memory.forks import (
     ConversationFork,
     ConversationKey,
@@ -27,6 +27,7 @@ from ..layers.memory.forks import (
 )
 from ..layers.memory.log import Messages
 from ..layers.memory.memory import Memory
+from ..layers.memory.saved import conversations_from_json, conversations_to_json
 from ..layers.memory.session import (
     CONVERSATIONS,
     RUN_MEMORIES,
@@ -36,6 +37,7 @@ from ..layers.memory.session import (
 )
 from ..values.messages import message_from_json, message_to_json
 from ..values.usage import NOTHING_SPENT
+from .context_hashes import context_from_json, context_to_json
 from .format.entries import Entry, usage_of, usage_to_json
 from .lines import LINE, Line
 from .record import CallRecord
@@ -147,6 +149,29 @@ async def replay_skipped(record: CallRecord, entry: Entry) -> None:
     for turns in entry.get("said", ()):
         if (memory := _find_memory(record, turns)) is not None:
             await _say_again(record.call, memory, turns)
+
+
+def fields_of_turns(call: Call, turns: Mapping[str, Turns]) -> Entry:
+    """Return the fields that hold an `at_most_once` step's turns. Format 2 has only `turns`."""
+    messages = {name: each.messages for name, each in turns.items()}
+    contexts = {
+        name: context_to_json(each.context, call)
+        for name, each in turns.items()
+        if each.context is not None
+    }
+    anew = [name for name, each in turns.items() if each.is_anew]
+    fields = {"turns": conversations_to_json(messages), "contexts": contexts, "anew": anew}
+    return {name: value for name, value in fields.items() if value}
+
+
+def replay_turns(call: Call, entry: Entry) -> None:
+    """Leave the conversations as the `at_most_once` step of this entry left them."""
+    hashes = entry.get("contexts", {})
+    turns = {}
+    for name, messages in conversations_from_json(entry["turns"]).items():
+        context = context_from_json(hashes[name], call) if name in hashes else None
+        turns[name] = Turns(messages, context, name in entry.get("anew", ()))
+    SkippedTurns.replay(call, turns)
 
 
 def _find_memory(record: CallRecord, address: Entry) -> Memory | None:

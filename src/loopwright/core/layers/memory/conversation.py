@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from ...kernel.call import Call
@@ -173,6 +173,14 @@ class Conversation:
         return History(self._origin, messages, said, self._context)
 
 
+class Turns(NamedTuple):
+    """What a step has done to one conversation. By default it used it, and left it as it was."""
+
+    messages: Messages = ()
+    context: Any = None  # the `context=` that the conversation now belongs to
+    is_anew: bool = False  # whether the messages replace the earlier ones
+
+
 class SkippedTurns:
     """The turns of a step's agents, for a step that a replay skips, as it does `at_most_once` ones.
 
@@ -200,34 +208,45 @@ class SkippedTurns:
             )
         self.must_be_replayed = True
 
-    def finish(self) -> dict[str, Messages]:
+    def finish(self) -> dict[str, Turns]:
         """Pass the turns on as the step's work ends, and return them by conversation."""
         undone = _FirstUses.of(self._call).repeated
-        turns: dict[str, Messages] = {}
+        turns: dict[str, Turns] = {}
         for key, history in self._fork.written.items():
-            # A journal can name neither an agent's own memory nor a `context`.
+            # A journal cannot name an agent's own memory.
             if not has_default_home(self._call, key, self._outer):
                 continue
-            turns.setdefault(key[1], ())  # a replay must know of the use, if not of its turns
-            if key not in undone and history.context is None:
-                before = self._outer.read(key)
-                turns[key[1]] = messages_added(before.added if before else (), history.added)
+            turns.setdefault(key[1], Turns())  # a replay must know of the use, if not of its turns
+            if key not in undone:
+                turns[key[1]] = self._turns_in(key, history)
         CONVERSATIONS.set(self._call, self._outer)
         self._outer.absorb(self._fork)
         return turns
 
+    def _turns_in(self, key: ConversationKey, history: History) -> Turns:
+        before = self._outer.read(key)
+        if before is None:
+            return Turns(history.added, history.context)
+        is_anew = not is_same_context(before.context, history.context)
+        if not isinstance(key[0], Memory) and before is self._fork.base_of(key):
+            # The step may have spoken for someone else in between.
+            is_anew |= history.messages[: len(before.messages)] != before.messages
+        messages = history.added if is_anew else messages_added(before.added, history.added)
+        return Turns(messages, history.context, is_anew)
+
     @staticmethod
-    def replay(call: Call, turns: Mapping[str, Messages]) -> None:
+    def replay(call: Call, turns: Mapping[str, Turns]) -> None:
         fork = conversations_of(call)
-        for name, messages in turns.items():
+        for name, (messages, context, is_anew) in turns.items():
             key = key_for_skipped(call, name)
-            if not messages:
+            if not (messages or is_anew):
                 continue
             history = fork.read(key) or NO_HISTORY
-            if history.context is not None:  # the step spoke for someone else, and so began anew
+            # Format 2 does not say so when a step with no context follows one that had one.
+            if is_anew or (context is None and history.context is not None):
                 history = NO_HISTORY
             said = history.added + messages if isinstance(fork.home, Memory) else None
-            fork.write(key, History(history.origin, history.messages + messages, said))
+            fork.write(key, History(history.origin, history.messages + messages, said, context))
 
 
 # With no memory, a flow's steps and rounds carry a conversation on. User code is another matter: a
