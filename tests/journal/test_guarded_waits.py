@@ -192,6 +192,8 @@ async def test_a_fork_or_a_deploy_cannot_reach_into_sealed_steps(store, run):
         await flow.fork("run", store=store, before="upper")
     with pytest.raises(ReplayError, match="its place held 'upper'"):
         await (desk.fetch >> str.lower >> desk.guard >> wait).call("go", **run)
+    with pytest.raises(ReplayError, match=r"fetch' no longer fits .* a guard emptied its entry"):
+        await (desk.fetch >> str.upper >> desk.agent >> wait).call("go", **run)
 
 
 async def test_a_message_that_was_sent_to_a_loop_round_a_guard_is_kept_as_checked(store, run):

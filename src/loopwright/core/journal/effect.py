@@ -37,6 +37,7 @@ from .replay import Action, Case, decide
 from .rivals import refuse_if_noted, take_start
 from .set_order import has_loose_order, with_recorded_order
 from .skipped import SkippedCode, fields_of_turns, replay_skipped, replay_turns
+from .unchecked import why_it_differs
 
 _MOST_LISTED = 2000  # characters of what a step was given, in the listing of its unknown outcome
 
@@ -113,7 +114,7 @@ class RecordedEffect(Working):
                     self._share_replayed(entry, None)
                 raise self._replay_failure(entry)
             case Action.REFUSE_CHANGED:
-                journal.fail(journal.replay_error(call, "it was given another message"))
+                journal.fail(journal.replay_error(call, why_it_differs(entry)))
             case Action.REFUSE_NEW:
                 why = "it is new, in a part of the run that has finished without it"
                 journal.fail(journal.replay_error(call, why))

@@ -32,7 +32,7 @@ from .loop_conversations import LoopConversations, is_in_user_code
 from .record import CallRecord
 from .seals import CANNOT_ENCODE, can_empty, noted, replace_message, replay, rows_of, seal_of
 from .store import Row
-from .unchecked import GAP, SEAL, UncheckedText, is_left
+from .unchecked import GAP, SEAL, UncheckedText, is_left, why_it_differs
 
 
 @dataclass(slots=True)
@@ -121,7 +121,7 @@ class SealedSteps:
             return
         journal.advance_revision(seal)
         if seal["check"] != start.check:
-            journal.raise_if_binding(start.step, seal, "it was given another message")
+            journal.raise_if_binding(start.step, seal, why_it_differs(seal))
             return
         self._skipped = list(seal["names"])
         self._output = await replay(self._record, seal, start.conversations, self.notes)

@@ -60,6 +60,7 @@ from .unchecked import (
     keys_above,
     may_go_on,
     message_hash,
+    why_it_differs,
 )
 
 _OF_THE_RUN = f"{ROOT}{SEAL}run"
@@ -84,7 +85,7 @@ async def sealed(
         journal.advance_revision(entry)
         if entry["check"] == check:
             return await replay(record, entry, conversations, notes)
-        journal.raise_if_binding(call, entry, "it was given another message")
+        journal.raise_if_binding(call, entry, why_it_differs(entry))
     is_withheld = WITHHELD.of(call)  # so the guard above will seal it
     if record.has_ended or (is_withheld and not is_input):
         return await work()

@@ -78,6 +78,13 @@ def emptied(entry: Entry) -> Entry:
     return kept
 
 
+def why_it_differs(entry: Entry) -> str:
+    """Return the cause for a `ReplayError`, where an entry's `check` is not that of the message."""
+    if entry["check"] == "":  # which no message has: the replay should have skipped this entry
+        return "a guard emptied its entry, and that guard has since been removed or changed"
+    return "it was given another message"
+
+
 def may_go_on(run_id: str, rows: Sequence[Row], *, is_completed: bool) -> bool:
     """Say whether `retry_failed` or a larger budget could still do more with this ended work."""
     if not is_completed and any('"refusal":[' in row.body for row in rows):
