@@ -112,7 +112,7 @@ class CycleFlow(Flow[In, Out]):
         keeps_time=True,
         hooks=_CYCLE_HOOKS,
     )
-    _is_line = True
+    _is_sequential = True
 
     # A list's type says nothing of its order, so only a tuple's last step can type the output.
     @overload

@@ -26,7 +26,7 @@ class SequentialFlow(Flow[In, Out]):
     """
 
     traits = Traits(kind="sequence", fixed_parts=True)
-    _is_line = True
+    _is_sequential = True
 
     # A list's type says nothing of its order, so only a tuple's last step can type the output.
     @overload

@@ -119,7 +119,7 @@ async def _replace_task(
 def replace_drafts(guard: Call, given: Any, checked: Any) -> None:
     """Have the loops that handed a guard their draft or feedback keep only what it has passed."""
     for call, child in with_children(guard):
-        if call.hands_work_to_guard:
+        if call.starts_rounds_with_guard:
             for loop in loops_round(call, child):
                 loop.note_checked(given, checked)
 

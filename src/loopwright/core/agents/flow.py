@@ -40,7 +40,7 @@ class Flow(BaseAgent[In, Out]):
     traits: ClassVar[Traits] = Traits()
     parts: tuple[BaseAgent[Any, Any], ...] = ()
     _call_traits = traits
-    _is_line = False  # whether it hands each step's output to its next step, and to no other
+    _is_sequential = False  # whether it hands each step's output to its next step, and to no other
 
     def __init__(
         self, parts: Iterable[AgentLike] | EllipsisType = ..., *, name: str | None = None
@@ -103,7 +103,7 @@ class Flow(BaseAgent[In, Out]):
         keeps_going = False
         if call.recorder is not None:
             keeps_going = went_on(call)
-            if self._holds_guard and self._is_line and not self._may_retry_steps:
+            if self._holds_guard and self._is_sequential and not self._may_retry_steps:
                 _let_steps_be_sealed(call)
         unfinished = call.held = UnfinishedWork(call.result, keeps_going=keeps_going)
         call.given = message
@@ -152,7 +152,7 @@ def _let_steps_be_sealed(call: Call) -> None:
 
     # Beneath a guard with output checks, that guard needs every step.
     if (record := features.record_of(call)) is not None and not WITHHELD.of(call):
-        record.line = SealedSteps(record, notes_round)
+        record.sealed_steps = SealedSteps(record, notes_round)
 
 
 def _leave_draft(call: Call) -> None:

@@ -123,10 +123,10 @@ class RoundsText:
         return [row for row in rows if row.position > start]
 
     def _without_later_steps(self, rows: list[Row], mark: Row) -> list[Row]:
-        """In a line of steps, those after the last guard were given only what it passed."""
+        """In a sequence of steps, those after the last guard were given only what it passed."""
         record = self._record
-        is_a_line = record.span.shape is Shape.LOOP and record.call.traits.fixed_parts
-        if not (is_a_line and self._round_of(mark)):
+        is_sequential = record.span.shape is Shape.LOOP and record.call.traits.fixed_parts
+        if not (is_sequential and self._round_of(mark)):
             return rows
         step = self._step_of(mark)
         end = max(row.position for row in rows if self._step_of(row) == step)

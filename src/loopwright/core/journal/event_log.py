@@ -110,7 +110,7 @@ class EventLog:
             return
         elif (values := fields_to_json(event)) is not None:
             # No event can be emptied later, so it leaves out what a guard is about to check.
-            if type(event) is CycleFinished and call.record.call.hands_work_to_guard:
+            if type(event) is CycleFinished and call.record.call.starts_rounds_with_guard:
                 values["feedback" if "feedback" in values else "draft"] = None
             self._add(call, event, values)
             if event.type not in _MARKS:  # no replay would bring it back

@@ -63,7 +63,7 @@ class CallRecord:
     has_gained_steps = False  # see `added_steps.py`
     has_new_rounds = False  # whether its loop has come past all that were recorded
     snapshot: Callable[[], str] | None = None  # names its files, in the run's own workspace
-    line: SealedSteps | None = None  # if it is a sequence or a loop with a guard in it
+    sealed_steps: SealedSteps | None = None  # if it is a sequence or a loop with a guard in it
     latest_start = -math.inf  # when an effect beneath it last came to a start that is its own
     insides = ""  # a hash of what the objects in its message hold, if no JSON shows that
 

@@ -1,8 +1,8 @@
 """Sealing the finished steps of a sequence or a cycle, so that a run waits with no unchecked text.
 
 The problem is that the steps which made a guard's message have stored it, and that a replay runs
-over them to get to where the run waits. But a *line* hands each output to its next step alone. So
-all that is needed of its steps so far is the next one's message, and what they said and spent. A
+over them to get to where the run waits. But such a flow hands each output to its next step alone.
+So all that is needed of its steps so far is the next one's message, and what they said and spent. A
 seal records that, their entries are emptied in the same write, and a replay skips them.
 
 That is done at two moments. When a step has ended in which a guard has left text, the seal gives
@@ -37,7 +37,7 @@ from .unchecked import GAP, SEAL, UncheckedText, is_left, why_it_differs
 
 @dataclass(slots=True)
 class _Start:
-    """A step of a line, and the state of that line when the step began."""
+    """A step of a sequential flow, and the state of that flow when the step began."""
 
     step: Call
     key: str
@@ -66,7 +66,7 @@ class _Sealing:
 
 
 class SealedSteps:
-    """The layer round the steps of one call of a line. `notes_round` gives its loops' notes."""
+    """The layer round a sequential flow's steps. `notes_round` gives its loops' notes."""
 
     def __init__(self, record: CallRecord, notes_round: Callable[[Call], Iterable[Entry]]) -> None:
         self.unsealed = 0  # how many guards in its latest step may have left text
@@ -190,15 +190,15 @@ async def seal_makers(guard: CallRecord, stand_in: Any, *, is_shown: bool) -> in
     road: list[tuple[CallRecord, _Sealing | None]] = [(guard, None)]  # the innermost first
     is_spent = True  # whether the message of the last call on that road has no other use
     while is_spent and (flow := (below := road[-1][0]).parent) is not None:
-        line = flow.line
+        steps = flow.sealed_steps
         if below.call.interceptor is not None:  # its hooks are given the message too
             is_spent = False
-        elif line is not None and line.starts and line.starts[-1].step is below.call:
-            sealing = await line.prepare(line.starts[-1], stand_in, is_made_here=True)
+        elif steps is not None and steps.starts and steps.starts[-1].step is below.call:
+            sealing = await steps.prepare(steps.starts[-1], stand_in, is_made_here=True)
             road.append((flow, sealing))
-            is_spent = (sealing.start if sealing else line.starts[-1]) is line.starts[0]
+            is_spent = (sealing.start if sealing else steps.starts[-1]) is steps.starts[0]
             if flow.span.shape is Shape.LOOP:  # whose steps can read its draft and its task
-                is_spent &= below.span.place[1] == 1 and "checked 0" in line.notes[0]
+                is_spent &= below.span.place[1] == 1 and "checked 0" in steps.notes[0]
         elif _only_wraps(flow, below):
             road.append((flow, None))
         else:
@@ -214,8 +214,8 @@ async def seal_makers(guard: CallRecord, stand_in: Any, *, is_shown: bool) -> in
     for record, sealing in reversed(road):
         if check and record.parent is not None:
             record.known_hash = check
-        if check and record.line is not None:
-            record.line.starts[0].check = check
+        if check and record.sealed_steps is not None:
+            record.sealed_steps.starts[0].check = check
         if sealing is not None:
             sealing.write(record)
             check = fingerprint(stand_in, journal.redactions.rewrite)

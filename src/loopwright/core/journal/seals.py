@@ -162,8 +162,8 @@ def _count_unsealed(record: CallRecord, change: int) -> None:
     for loop in _loops_round(record):
         loop.unsealed += change
     for above, _ in record.links():
-        if above.line is not None:
-            above.line.unsealed += change
+        if above.sealed_steps is not None:
+            above.sealed_steps.unsealed += change
 
 
 def _loops_round(record: CallRecord) -> list[RoundsText]:

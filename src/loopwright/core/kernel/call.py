@@ -293,8 +293,11 @@ class Call:
         return self.agent._holds_guard or self.traits.hides_message
 
     @property
-    def hands_work_to_guard(self) -> bool:
-        """For a loop, whether it is ours, and each round begins with a check of its message."""
+    def starts_rounds_with_guard(self) -> bool:
+        """For a loop, whether a guard checks each round's message before any step is given it.
+
+        That cannot be known of a user's loop, whose code may run its steps in any order.
+        """
         return self.traits.hides_message and not self.may_retry_steps
 
     @property
