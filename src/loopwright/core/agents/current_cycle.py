@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..journal.basics import CHECKS
+from ..journal.checked_notes import as_checked, count_task_change, note_checked
 from ..kernel.call import CURRENT, Call
 from ..values.assignment import Assignment, is_same
 from ..values.errors import LoopwrightError
@@ -14,7 +14,6 @@ from ..values.history import CycleRecord
 from ..values.traits import Shape
 from ..values.value import Value
 from ..values.withheld import TakenOut, with_both_changes
-from .checked_notes import as_checked, note_checked
 from .loop_tree import loops_round, with_children
 
 Change = Callable[[Any], Awaitable[Any]]
@@ -113,7 +112,7 @@ async def _replace_task(
             return
         new = with_both_changes(old, new, latest)
     note_checked(notes, number, new)
-    notes[CHECKS] = notes.get(CHECKS, 0) + 1
+    count_task_change(notes)
 
 
 def replace_drafts(guard: Call, given: Any, checked: Any) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..journal.basics import recorded_ending
+from ..journal.checked_notes import note_checked
 from ..kernel.call import Call
 from ..values.assignment import Assignment, is_same
 from ..values.changes import FileChanges
@@ -13,7 +14,6 @@ from ..values.history import KEPT_CYCLES
 from ..values.loop_rules import add_reply, looks_like_verdict, unclear_reply
 from ..values.result import Result, is_denied
 from ..values.withheld import TakenOut
-from .checked_notes import note_checked
 from .loop_tree import is_planned, round_of
 from .rounds import FIRST_MESSAGE, Round, Rounds
 from .start import START_PLACE

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from typing_extensions import TypeVar
 
 from ..journal.basics import WANTS_HISTORY
+from ..journal.checked_notes import as_checked
 from ..kernel.call import Call, Lane
 from ..kernel.results import TRIM_ABOVE, trim
 from ..layers import events
@@ -39,7 +40,6 @@ from ..values.stops import (
 from ..values.usage import NOTHING_SPENT, spent_since
 from ..workspace import files_of
 from . import features
-from .checked_notes import as_checked
 from .held import rejection_of
 from .loop_tree import (
     cut_off_source,

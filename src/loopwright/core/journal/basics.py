@@ -17,7 +17,6 @@ STORE: Key[Store | None] = Key(None)
 CLIENT: Key[Client | None] = Key(None)
 # Whether the loops beneath a call are to keep all their records, and queued runs to store them.
 WANTS_HISTORY: Key[bool] = Key(False)
-CHECKS = "checked times"  # in a loop's notes: how often guards have changed its task
 
 STORED_MESSAGE: Any = type("StoredMessage", (), {"__repr__": lambda _: "STORED_MESSAGE"})()
 

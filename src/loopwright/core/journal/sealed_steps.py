@@ -25,6 +25,7 @@ from ..values.result import Result
 from ..values.snapshot import fingerprint
 from ..values.traits import Shape
 from ..values.usage import Usage
+from .checked_notes import has_checked_task
 from .format.entries import ROOT, Entry, load
 from .format.shapes import shape_of
 from .format.untyped import UntypedSeries
@@ -198,7 +199,7 @@ async def seal_makers(guard: CallRecord, stand_in: Any, *, is_shown: bool) -> in
             road.append((flow, sealing))
             is_spent = (sealing.start if sealing else steps.starts[-1]) is steps.starts[0]
             if flow.span.shape is Shape.LOOP:  # whose steps can read its draft and its task
-                is_spent &= below.span.place[1] == 1 and "checked 0" in steps.notes[0]
+                is_spent &= below.span.place[1] == 1 and has_checked_task(steps.notes[0])
         elif _only_wraps(flow, below):
             road.append((flow, None))
         else:

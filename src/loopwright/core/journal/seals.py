@@ -30,7 +30,7 @@ from ..values.text import to_plain, to_text
 from ..values.traits import Shape
 from ..values.usage import Usage, spent_since
 from ..values.withheld import TakenOut
-from .basics import CHECKS
+from .checked_notes import changed_notes, restore_notes
 from .emptied_rounds import RoundsText
 from .format.codec import Unstorable
 from .format.entries import (
@@ -248,14 +248,8 @@ def seal_of(
 
 
 def noted(before: list[Entry], after: list[Entry]) -> Entry:
-    """Return the field of a seal that has the changes to its loops' notes.
-
-    What guards have checked is there in any case: a rival that a replay skips may have noted it.
-    """
-    changes = [
-        {name: new[name] for name in new if new[name] != old.get(name) or "checked" in name}
-        for old, new in zip(before, after, strict=True)
-    ]
+    """Return the field of a seal that has the changes to its loops' notes."""
+    changes = [changed_notes(old, new) for old, new in zip(before, after, strict=True)]
     return {"notes": to_plain(changes)} if any(changes) else {}
 
 
@@ -267,8 +261,7 @@ async def replay(
     journal = record.journal
     series = UntypedSeries()
     for own, changes in zip(notes, entry.get("notes", ()), strict=False):
-        is_outdated = changes.get(CHECKS, 0) < own.get(CHECKS, 0)  # by a guard in another branch
-        own.update(each for each in changes.items() if not (is_outdated and "checked" in each[0]))
+        restore_notes(own, changes)
     try:
         value = series.decode(entry["value"])
         if "cycles" in entry:
