@@ -86,66 +86,150 @@ async def sealed(
         if entry["check"] == check:
             return await replay(record, entry, conversations, notes)
         journal.raise_if_binding(call, entry, why_it_differs(entry))
-    is_withheld = WITHHELD.of(call)  # so the guard above will seal it
-    if record.has_ended or (is_withheld and not is_input):
+    # Beneath a guard with output checks, that guard will seal the output.
+    if record.has_ended or (WITHHELD.of(call) and not is_input):
         return await work()
 
     source = _source_of_message(record) if is_input else {}
-    if entry is None or "check" in entry:
-        _note_in_header(journal, "steps")
-        record.announce()  # so that no entry of a call comes before its own
-        journal.note(key, {"open": True} | source)
-    _count_unsealed(record, 1)
-    given = call.given
-    usage = call.result.usage
-    first = len(call.result.steps)
-    notes_before = deepcopy(notes)
+    _mark_open(record, key, entry, source)
+    guard = _GuardWork(record, key, entry, notes)
     value = await work()
-    if is_input and is_same(value, given):  # so all that is stored has passed as it is
-        _note_passed(record, key, entry)
-        return value
-    is_outermost = is_input and record.parent is None and "screens" in journal.header
-    is_outermost &= call.traits.hides_message
-    if source and not is_outermost:
-        source = _narrowed(record, given, value)
-    if is_withheld and not source:  # the guard above empties its steps, and nothing else is to go
-        _note_passed(record, key, entry)
-        return value
-    if is_input and not is_outermost:
-        journal.note(key, {"open": True} | source)
-    if is_withheld:
-        return value
-
-    steps = [step.span for step in call.result.steps[first:] if step.span.place[2] != UNPLANNED]
-    rows = await rows_of(journal, [f"{record.key}/{record.segment_at(span)}" for span in steps])
-    rows = [row for row in rows if "#" not in row.key]
-    # A denial is final too.
-    if not can_empty(record, rows, is_completed=call.result.completed or value is None):
-        return value
-    try:
-        said = [] if is_input else conversations.to_json()  # checks leave no turns
-        seal = seal_of(value, usage, call.usage, said, UntypedSeries())
-    except CANNOT_ENCODE:
-        return value
-    if source.get("source", SENT) != SENT and not is_outermost:
-        from .sealed_steps import seal_makers
-
-        stand_in = _stand_in(given, value)
-        seal["reach"] = await seal_makers(record, stand_in, is_shown="shown" in source)
-    seal |= noted(notes_before, notes) | {"check": record.given_hash}
-    seal["ending"] = ending_to_json(call.result) if call.has_ending else None
-    for row in rows:
-        journal.note(row.key, emptied(load(journal.run_id, row.key, row.body)))
-        journal.note_emptied()
-    record.forget_outputs()
-    if is_outermost:
-        replace_message(journal, _stand_in(given, value))
-    if is_outermost or not source:
-        _count_unsealed(record, -1)
+    if is_input:
+        await guard.seal_input(value, source)
     else:
-        seal |= source
-    journal.note(key, seal)
+        await guard.seal_output(value, conversations)
     return value
+
+
+def _mark_open(record: CallRecord, key: str, earlier: Entry | None, source: Entry) -> None:
+    """Note that a guard is at work, unless an earlier run has left its mark."""
+    if earlier is None or "check" in earlier:
+        _note_in_header(record.journal, "steps")
+        record.announce()  # so that no entry of a call comes before its own
+        record.journal.note(key, {"open": True} | source)
+    _count_unsealed(record, 1)
+
+
+class _GuardWork:
+    """The work that a guard is about to do, and how to seal it once that has given its value."""
+
+    def __init__(
+        self, record: CallRecord, key: str, earlier: Entry | None, notes: list[Entry]
+    ) -> None:
+        call = record.call
+        self._record = record
+        self._key = key
+        self._earlier = earlier  # what an earlier run has left under that key
+        self._notes = notes
+        self._is_withheld = WITHHELD.of(call)
+        self._given = call.given
+        self._usage_before = call.result.usage
+        self._steps_before = len(call.result.steps)
+        self._notes_before = deepcopy(notes)
+
+    async def seal_output(self, value: Any, conversations: LoopConversations) -> None:
+        rows = await self._rows()
+        if (seal := self._seal_of(value, rows, conversations)) is None:
+            return
+        seal |= self._closing_fields()
+        self._empty(rows)
+        _count_unsealed(self._record, -1)
+        self._record.journal.note(self._key, seal)
+
+    async def seal_input(self, value: Any, source: Entry) -> None:
+        """Seal the checks of a message. `source` says where that was made, if it must go too."""
+        record = self._record
+        if is_same(value, self._given):  # so all that is stored has passed as it is
+            self._note_passed()
+            return
+        is_outermost = _checks_the_runs_message(record)
+        if source and not is_outermost:
+            source = _narrowed(record, self._given, value)
+        if self._is_withheld and not source:  # the guard above empties its steps, and that is all
+            self._note_passed()
+            return
+        if not is_outermost:
+            record.journal.note(self._key, {"open": True} | source)
+        if self._is_withheld:
+            return
+
+        rows = await self._rows()
+        if (seal := self._seal_of(value, rows, None)) is None:  # checks leave no turns
+            return
+        if is_outermost:
+            self._seal_with_runs_message(seal, rows, value)
+        else:
+            await self._seal_with_makers(seal, rows, value, source)
+
+    def _seal_with_runs_message(self, seal: Entry, rows: list[Row], value: Any) -> None:
+        """No step made the message, so nothing is left of it once the header has lost it."""
+        journal = self._record.journal
+        seal |= self._closing_fields()
+        self._empty(rows)
+        replace_message(journal, _stand_in(self._given, value))
+        _count_unsealed(self._record, -1)
+        journal.note(self._key, seal)
+
+    async def _seal_with_makers(
+        self, seal: Entry, rows: list[Row], value: Any, source: Entry
+    ) -> None:
+        """Seal the steps that made the message too. With a `source`, the seal remains a mark."""
+        record = self._record
+        if source.get("source", SENT) != SENT:
+            from .sealed_steps import seal_makers
+
+            stand_in = _stand_in(self._given, value)
+            seal["reach"] = await seal_makers(record, stand_in, is_shown="shown" in source)
+        seal |= self._closing_fields()  # only now, as that may have changed the message's hash
+        self._empty(rows)
+        if not source:
+            _count_unsealed(record, -1)
+        record.journal.note(self._key, seal | source)
+
+    def _note_passed(self) -> None:
+        if self._earlier is None or "passed" not in self._earlier:
+            self._record.journal.note(self._key, {"passed": True})
+        _count_unsealed(self._record, -1)
+
+    async def _rows(self) -> list[Row]:
+        """Return the entries of the calls and effects that the work has made."""
+        record = self._record
+        spans = [step.span for step in record.call.result.steps[self._steps_before :]]
+        planned = [span for span in spans if span.place[2] != UNPLANNED]
+        keys = [f"{record.key}/{record.segment_at(span)}" for span in planned]
+        return [row for row in await rows_of(record.journal, keys) if "#" not in row.key]
+
+    def _seal_of(
+        self, value: Any, rows: list[Row], conversations: LoopConversations | None
+    ) -> Entry | None:
+        """Return the seal, unless a resume may need the rows or the seal cannot be stored."""
+        call = self._record.call
+        is_final = call.result.completed or value is None  # a denial is final too
+        if not can_empty(self._record, rows, is_completed=is_final):
+            return None
+        try:
+            said = [] if conversations is None else conversations.to_json()
+            return seal_of(value, self._usage_before, call.usage, said, UntypedSeries())
+        except CANNOT_ENCODE:
+            return None
+
+    def _closing_fields(self) -> Entry:
+        call = self._record.call
+        ending = ending_to_json(call.result) if call.has_ending else None
+        changes = noted(self._notes_before, self._notes)
+        return changes | {"check": self._record.given_hash, "ending": ending}
+
+    def _empty(self, rows: list[Row]) -> None:
+        journal = self._record.journal
+        for row in rows:
+            journal.note(row.key, emptied(load(journal.run_id, row.key, row.body)))
+            journal.note_emptied()
+        self._record.forget_outputs()
+
+
+def _checks_the_runs_message(record: CallRecord) -> bool:
+    is_root = record.parent is None
+    return is_root and "screens" in record.journal.header and record.call.traits.hides_message
 
 
 def _stand_in(given: Any, checked: Any) -> Any:
@@ -169,12 +253,6 @@ def _count_unsealed(record: CallRecord, change: int) -> None:
 def _loops_round(record: CallRecord) -> list[RoundsText]:
     loops = record.journal.loops
     return [loops[key] for key in keys_above(record.key) if key in loops] if loops else []
-
-
-def _note_passed(record: CallRecord, key: str, earlier: Entry | None) -> None:
-    if earlier is None or "passed" not in earlier:
-        record.journal.note(key, {"passed": True})
-    _count_unsealed(record, -1)
 
 
 def _source_of_message(record: CallRecord, taken_out: TakenOut | None = None) -> Entry:
