@@ -14,7 +14,7 @@ from typing import Any
 
 from ..core.agents.base import BaseAgent
 from ..core.journal.store import RunInfo
-from ..core.values.snapshot import fingerprint, snapshot
+from ..core.values.snapshot import fingerprint, is_pydantic_model, snapshot
 
 # Release 0.2 gave a run the row's name alone. The first version that meets such a run takes it for
 # its own, and leaves this tag, so that a later edit is noticed there too.
@@ -35,8 +35,7 @@ def _data_in(context: Any) -> Any:
     """
     if isinstance(context, SimpleNamespace):
         return snapshot(vars(context))
-    is_record = is_dataclass(context) or hasattr(type(context), "model_fields")
-    if is_record or not hasattr(context, "__dict__"):
+    if is_dataclass(context) or is_pydantic_model(context) or not hasattr(context, "__dict__"):
         return snapshot(context)
     telling = {
         name: value

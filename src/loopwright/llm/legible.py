@@ -14,6 +14,7 @@ from typing import Any, cast
 from ..core.values.errors import ConfigError
 from ..core.values.messages import File, Image, Message
 from ..core.values.result import Result
+from ..core.values.snapshot import is_pydantic_model
 from ..core.values.tables import exported, is_table
 
 _DEEPEST = 60  # as for `to_plain`, which writes "..." below that
@@ -130,7 +131,7 @@ def _named_dump(model: Any) -> dict[str, Any]:
 
 
 def _has_attachment(value: Any) -> bool:
-    if hasattr(type(value), "model_fields"):
+    if is_pydantic_model(value):
         value = vars(value)
     if isinstance(value, Mapping):
         value = list(value.values())

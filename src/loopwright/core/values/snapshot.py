@@ -246,6 +246,16 @@ def same(a: Any, b: Any) -> bool:
     return repr(a) == repr(b) if type(a) is float else bool(a == b)  # JSON tells 0.0 from -0.0
 
 
+def is_pydantic_model(value: Any) -> bool:
+    """Say whether it is an instance of one, without importing pydantic."""
+    return hasattr(type(value), "model_fields")
+
+
+def is_record(value: Any) -> bool:
+    """Say whether it is an instance of a dataclass or of a pydantic model."""
+    return is_pydantic_model(value) or (is_dataclass(value) and not isinstance(value, type))
+
+
 def are_equal(one: Any, other: Any) -> bool:
     """Compare any two values of the user's, without raising."""
     try:

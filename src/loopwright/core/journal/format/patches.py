@@ -25,12 +25,12 @@ from __future__ import annotations
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from datetime import datetime, time, timedelta, timezone
 from enum import Enum
 from typing import Any
 
-from ...values.snapshot import SCALARS, same
+from ...values.snapshot import SCALARS, is_pydantic_model, is_record, same
 from .classes import class_name, loaded_class
 from .sets import kind_of, label_of, ordered_set
 
@@ -70,7 +70,7 @@ def patch_for(value: Any, back: Any, *, for_replay: bool = True) -> Patch:
     if isinstance(value, Enum):
         _require(value == back, value)
         return patch
-    if _is_record(value):
+    if is_record(value):
         patch |= _record_patches(value, back, for_replay)
     elif isinstance(value, list | tuple | deque):
         _require(len(value) == len(back), value)
@@ -89,7 +89,7 @@ def patch_for(value: Any, back: Any, *, for_replay: bool = True) -> Patch:
         from decimal import Decimal
 
         _require(str(value) == str(back) if kind is Decimal else value == back, value)
-    if "class" not in patch and (_is_record(value) or _family(value)):
+    if "class" not in patch and (is_record(value) or _family(value)):
         _compare_attributes(value, back)
     return patch
 
@@ -100,7 +100,7 @@ def patched(back: Any, patch: Patch) -> Any:
         return back
     if "is" in patch:
         return patch["is"] if patch["is"] == back else back
-    if _is_record(back):
+    if is_record(back):
         return _patched_record(back, patch)
     if "zone" in patch and isinstance(back, datetime | time):
         return back.replace(tzinfo=_tzinfo(patch["zone"]), fold=patch["fold"])
@@ -141,16 +141,8 @@ def _parts(name: str, pairs: Iterable[tuple[str, Any, Any]], for_replay: bool) -
     return {name: found} if found else {}
 
 
-def _is_model(value: Any) -> bool:
-    return hasattr(type(value), "model_fields")
-
-
-def _is_record(value: Any) -> bool:
-    return _is_model(value) or (is_dataclass(value) and not isinstance(value, type))
-
-
 def _fields(record: Any) -> dict[str, Any]:
-    if not _is_model(record):
+    if not is_pydantic_model(record):
         return {field.name: getattr(record, field.name, None) for field in fields(record)}
     declared = {name: vars(record).get(name) for name in type(record).model_fields}
     return declared | (record.model_extra or {})
@@ -162,9 +154,11 @@ def _record_patches(value: Any, back: Any, for_replay: bool) -> Patch:
     _require(ours.keys() == theirs.keys(), value)
     patch = _parts("fields", ((name, ours[name], theirs[name]) for name in ours), for_replay)
     # pydantic 2.12 can take an aliased field's name for an extra, as it does inside a deque.
-    if _is_model(value) and (stray := set(back.model_extra or ()) - set(value.model_extra or ())):
+    if is_pydantic_model(value) and (
+        stray := set(back.model_extra or ()) - set(value.model_extra or ())
+    ):
         patch["declared"] = sorted(stray)
-    if _is_model(value) and value.model_fields_set != back.model_fields_set:
+    if is_pydantic_model(value) and value.model_fields_set != back.model_fields_set:
         patch["set"] = sorted(value.model_fields_set)
     return patch
 
@@ -180,7 +174,7 @@ def _patched_record(record: Any, patch: Patch) -> Any:
             extra[name] = value
         else:
             object.__setattr__(record, name, value)
-    if "set" in patch and _is_model(record):
+    if "set" in patch and is_pydantic_model(record):
         record.model_fields_set.clear()
         record.model_fields_set.update(values.keys() & patch["set"])
     return record
@@ -201,7 +195,7 @@ def _compare_attributes(value: Any, back: Any) -> None:
 def _attributes(value: Any) -> dict[str, Any]:
     if kind_of(value) is not type(value):
         return {}
-    known = _fields(value) if _is_record(value) else ()
+    known = _fields(value) if is_record(value) else ()
     own = getattr(value, "__dict__", {}) | (getattr(value, "__pydantic_private__", None) or {})
     return {
         name: item
