@@ -134,7 +134,7 @@ class _Reader:
         effect = dis.stack_effect(each.opcode, each.arg, jump=False)
         if verb in ("LOAD", "STORE") and noun.startswith(_VARIABLES):
             self._variables(name, value, effect)
-        elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        elif name in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"):
             stack.append(Item(value))
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
             self._push(_longer(self._pop(), value), beside=effect)
