@@ -9,12 +9,14 @@ import queue
 import random
 import re
 import shutil
+import struct
 import subprocess
 import sys
 import threading
 from decimal import Decimal
 from importlib import import_module
 from types import ModuleType
+from typing import Annotated
 from xml.dom import minidom
 from xml.etree import ElementTree
 
@@ -285,6 +287,11 @@ def templates(text):
     return jinja2.Environment(loader=jinja2.DictLoader(pages))
 
 
+def in_a_pattern(text):
+    pattern = re.compile({"one": "[0-5]x{1,9}", "two": "[0-9]x{1,5}"}[text])  # the same characters
+    return pydantic.TypeAdapter(Annotated[str, pydantic.Field(pattern=pattern)])
+
+
 def in_a_client(text):
     client = httpx2.BaseTransport()  # any live object of another library
     client._instructions = [f"Say {text}"]
@@ -302,6 +309,9 @@ def in_a_client(text):
         lambda text: re.compile("".join(long_column(text))),
         lambda text: re.compile("".join(sorted("onetw", key=text.find))).search,  # the same letters
         lambda text: re.Scanner([(text, None)]),
+        lambda text: httpx2.Client(base_url=f"http://localhost/{text}", verify=False),
+        lambda text: struct.Struct(f"{ord(text[0])}s"),
+        in_a_pattern,
         lambda text: Decimal(ord(text[0])),
         lambda text: httpx2.Headers({"style": text}),
         settings_file,
@@ -333,6 +343,7 @@ def using_libraries(key):
     done = threading.Event()
     logger = logging.getLogger(key)
     keys = httpx2.Headers({"x-api-key": key}), httpx2.BasicAuth("me", key), pydantic.SecretStr(key)
+    keys += (httpx2.Client(base_url=f"http://{key}@localhost/?sig={key}", verify=False),)
 
     def step(task):
         print(pages.get_template("page").render(), page.module, file=log)

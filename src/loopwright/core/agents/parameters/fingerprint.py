@@ -161,8 +161,6 @@ class Survey:
             return self._named(value, [(key, item) for key, item in value.items() if item])
         if issubclass(kind, dict) or kind.__name__ == "mappingproxy":
             return self._named(value, list(value.items()))
-        if self._depth and kind is re.Pattern:  # joined from a set, its order would be a process's
-            return ["pattern", repr(sorted(value.pattern or "")), str(value.flags)]
         if self._depth and is_header_with_key(value):
             return ["key"]
         if issubclass(kind, list | tuple | deque):

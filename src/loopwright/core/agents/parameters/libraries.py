@@ -25,6 +25,7 @@ Attributes = list[tuple[str, Any]]
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _CACHE = re.compile(r"cache|memo(?!ry)|lazy", re.IGNORECASE)
+_LOGIN_OR_QUERY = re.compile(r"(?<=://)[^/]*@|\?.*")  # where an address may have a key
 _LIVE_METHODS = ("close", "aclose", "acquire", "release", "__aenter__", "__next__", "__anext__")
 _LIVE_NAMES = ("Client", "Session", "Connection", "Pool")
 # Modules, in any package, whose objects are live although they may have none of those methods.
@@ -112,7 +113,17 @@ def content_of(value: Any) -> tuple[list[Any], Attributes]:
             if type(state) is dict and all(type(name) is str for name in state):
                 return parts, _lasting(sorted(state.items()))
             return [*parts, state], []
-    return [], _lasting(attributes_of(value))
+    return [], _lasting(attributes_of(value) or _texts_in_c(value))
+
+
+def _texts_in_c(value: Any) -> Attributes:
+    """Return the texts that an object of a type in C shows, such as the format of a `Struct`."""
+    found = []
+    for name, member in vars(type(value)).items():
+        with suppress(Exception):  # it has no value at present
+            if inspect.isgetsetdescriptor(member) and type(text := getattr(value, name)) is str:
+                found.append((name, text))
+    return found
 
 
 def has_hidden_content(cls: type) -> bool:
@@ -146,7 +157,8 @@ def buffer_of(value: Any) -> Any:
 def prose_in(live: Any, is_state: Callable[..., bool]) -> Iterator[str]:
     """Yield a live object's texts of several words, such as the prompts of another library's agent.
 
-    Ids, addresses and keys are single words. So is a model's name, which counts all the same.
+    Ids, addresses and keys are single words. A model's name and a client's `base_url` count all
+    the same, since they say who answers.
     """
     seen = {id(live): live}
     waiting: list[tuple[Any, Any]] = [(live, _lasting(attributes_of(live)))]
@@ -154,6 +166,9 @@ def prose_in(live: Any, is_state: Callable[..., bool]) -> Iterator[str]:
         owner, items = waiting.pop()
         for name, item in items:
             if id(item) in seen or is_state(owner, name) or is_state(item):
+                continue
+            if str(name).endswith("base_url"):
+                yield redact(_LOGIN_OR_QUERY.sub("", str(item)))
                 continue
             if isinstance(item, str):
                 is_telling = len(item.split()) > 1 or "model" in str(name)
