@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+import anyio
 import pytest
 
 from loopwright import (
@@ -89,6 +90,58 @@ async def test_a_run_inside_another_lasts_as_long_as_that_one(store, location):
     assert paid == ["x"]
     age(location)
     assert (await store.prune(older_than=DAY)).runs == 2
+
+
+async def statuses(store):
+    return {run.run_id: run.status for run in await store.runs()}
+
+
+def inside(run_id, flow):
+    async def step(message):
+        return (await flow.call(message, run_id=run_id)).output
+
+    return as_agent(step)
+
+
+async def test_an_abort_ends_the_unfinished_runs_inside_at_any_depth(store):
+    middle = inside("done", as_agent(str)) >> inside("inner", as_agent(approve))
+    for run_id, flow in ("outer", inside("middle", middle)), ("other", as_agent(approve)):
+        with pytest.raises(Paused):
+            await flow.call("x", store=store, run_id=run_id)
+    await store.abort("outer")
+    ended = dict.fromkeys(["outer", "middle", "inner"], "aborted")
+    assert await statuses(store) == ended | {"done": "finished", "other": "paused"}
+    await store.prune(older_than=0)
+    assert await ids(store) == ["other"]
+
+
+async def test_an_abort_in_the_runs_own_process_ends_a_run_that_waits_inside(store):
+    resumed = []
+
+    async def outer(message):
+        for run in resumed:
+            run.abort()
+            await anyio.sleep_forever()
+        await as_agent(approve).call(message, run_id="inner")
+
+    with pytest.raises(Paused):
+        await as_agent(outer).call("x", store=store, run_id="outer")
+    async with as_agent(outer).start(store=store, run_id="outer") as run:
+        resumed.append(run)
+        await run.result()
+    assert await statuses(store) == {"outer": "aborted", "inner": "aborted"}
+
+
+async def test_an_aborted_step_does_not_go_on_with_its_inner_runs_work_so_far(store):
+    published = []
+
+    async def outer(message):
+        inner = SequentialFlow([lambda _: "outer", store.abort, str])
+        published.append(await inner.call(message, run_id="inner"))
+
+    await as_agent(outer).call("x", store=store, run_id="outer")
+    assert await statuses(store) == {"outer": "aborted", "inner": "aborted"}
+    assert published == []
 
 
 async def test_old_cycles_go_and_their_run_resumes(store, location):

@@ -77,6 +77,16 @@ async def test_a_supervised_caller_pauses_while_its_remote_flow_sleeps(site, fle
     assert steps == ["once"]
 
 
+async def test_aborting_a_paused_caller_ends_its_sleeping_remote_run(site, fleet, store):
+    outer = SequentialFlow([fleet.flow("nap")], name="outer")
+    async with Worker([nap, outer], **site):
+        await fleet.start("outer", 3600, run_id="outer")
+        await until_status(store, "outer", "paused")
+        await fleet.abort("outer")
+    assert [run.status for run in await store.runs()] == ["aborted", "aborted"]
+    assert (await store.prune(older_than=0)).runs == 2
+
+
 async def test_a_question_expires_and_another_is_answered_through_the_store(site, fleet, store):
     async with Worker([decide], **site):
         await fleet.start("decide", 3600, run_id="answered")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,7 @@ from .database import Connection
 from .encoding import checksum, digest, escape, unescape
 from .memories import link_memory, refuse_if_in_use, remove_memory
 from .pool import Pool
-from .runs import LockedRun, lock, remove_run
+from .runs import LockedRun, lock, lock_all, remove_run
 
 _BATCH = 200  # runs or memories in one transaction, so that live runs get their turn
 
@@ -206,7 +206,7 @@ class Retention:
         def work(db: Connection) -> bool:
             sql = "SELECT 1 FROM loopwright_memories WHERE id = ?"
             exists = bool(db.execute(sql, (name,)).fetchall())
-            runs = _locked(db, _runs_of(db, memory_id))
+            runs = lock_all(db, _runs_of(db, memory_id))
             _remove_all(db, runs, [memory_id])
             return exists or bool(runs)
 
@@ -230,10 +230,10 @@ class Retention:
             names = with_all_tags(runs_with_tag)
             # The other turns of those conversations go too, unless they are tagged as another's.
             for memory_id in memories:
-                for run in _locked(db, _runs_of(db, memory_id), with_inner=False):
+                for run in lock_all(db, _runs_of(db, memory_id), with_inner=False):
                     if all(run.info.tags.get(name, value) == value for name, value in tags.items()):
                         names.add(escape(run.info.run_id))
-            runs = _locked(db, names)
+            runs = lock_all(db, names)
             _remove_all(db, runs, memories)
             return bool(runs or memories), memories
 
@@ -252,7 +252,7 @@ class Retention:
         run_ids = {entry.run_id for entry in entries if entry.run_id}
 
         def work(db: Connection) -> None:
-            for run in _locked(db, map(escape, run_ids), with_inner=False):
+            for run in lock_all(db, map(escape, run_ids), with_inner=False):
                 link_memory(db, run.info.position, memory_id)
             sql = (
                 "UPDATE loopwright_memories SET indexed = 1, updated = coalesce(updated, {now}) "
@@ -272,19 +272,6 @@ def _runs_of(db: Connection, memory_id: str) -> list[str]:
         "WHERE memory = ?"
     )
     return [name for (name,) in db.execute(sql, (digest(memory_id),)).fetchall()]
-
-
-def _locked(db: Connection, names: Iterable[str], *, with_inner: bool = True) -> list[LockedRun]:
-    """Lock those of the runs that exist, and the runs inside them."""
-    found: dict[str, LockedRun | None] = {}
-    waiting = sorted(names, reverse=True)
-    while waiting:
-        if (name := waiting.pop()) not in found:
-            found[name] = lock(db, name)
-            if with_inner:
-                sql = "SELECT id FROM loopwright_runs WHERE inside = ?"
-                waiting += [inner for (inner,) in db.execute(sql, (name,)).fetchall()]
-    return list(filter(None, found.values()))
 
 
 def _remove_all(db: Connection, runs: Sequence[LockedRun], memories: Sequence[str]) -> None:

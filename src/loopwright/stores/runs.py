@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
@@ -185,26 +185,42 @@ class Runs:
 
         return self._pool.submit(work, transaction=True)
 
-    async def abort(self, run_id: str) -> None:
-        await self._update(
-            run_id,
-            "UPDATE loopwright_runs SET status = 'aborted', due = NULL, updated = {now} "
-            "WHERE number = ? AND status NOT IN ('finished', 'aborted')",
-            "UPDATE loopwright_questions SET state = 'withdrawn' "
-            "WHERE run = ? AND state IN ('open', 'answered')",
-        )
+    async def abort(self, run_id: str) -> list[str]:
+        """Abort a run and the unfinished runs inside it, which nothing else would resume.
+
+        Returns its id, and then theirs.
+        """
+        name = escape(run_id)
+
+        def work(db: Connection) -> list[str]:
+            runs = [run.info for run in lock_all(db, [name])]
+            if not runs or runs[0].run_id != run_id:
+                raise self.unknown(run_id)
+            # Aborting a finished run is too late to stop anything inside it.
+            ending = runs[:1] if runs[0].status == "finished" else runs
+            for run in ending:
+                db.execute(
+                    "UPDATE loopwright_runs SET status = 'aborted', due = NULL, updated = {now} "
+                    "WHERE number = ? AND status NOT IN ('finished', 'aborted')",
+                    (run.position,),
+                )
+                db.execute(
+                    "UPDATE loopwright_questions SET state = 'withdrawn' "
+                    "WHERE run = ? AND state IN ('open', 'answered')",
+                    (run.position,),
+                )
+            return [run_id, *(run.run_id for run in ending[1:] if run.status != "finished")]
+
+        return await self._pool.write(work)
 
     async def ping(self, run_id: str) -> None:
-        await self._update(run_id, "UPDATE loopwright_runs SET pings = pings + 1 WHERE number = ?")
-
-    async def _update(self, run_id: str, *statements: str) -> None:
         name = escape(run_id)
 
         def work(db: Connection) -> None:
             if (found := lock(db, name)) is None:
                 raise self.unknown(run_id)
-            for sql in statements:
-                db.execute(sql, (found.info.position,))
+            sql = "UPDATE loopwright_runs SET pings = pings + 1 WHERE number = ?"
+            db.execute(sql, (found.info.position,))
 
         await self._pool.write(work)
 
@@ -261,6 +277,19 @@ def lock(db: Connection, name: str) -> LockedRun | None:
     with decoding("The row of a run"):
         signals = Signals(int(sent), int(pings))
         return LockedRun(info_of(info), int(claims), holder, left or 0, signals, int(taken))
+
+
+def lock_all(db: Connection, names: Iterable[str], *, with_inner: bool = True) -> list[LockedRun]:
+    """Lock those of the runs that exist, and the runs inside them."""
+    found: dict[str, LockedRun | None] = {}
+    waiting = sorted(names, reverse=True)
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found[name] = lock(db, name)
+            if with_inner:
+                sql = "SELECT id FROM loopwright_runs WHERE inside = ?"
+                waiting += [inner for (inner,) in db.execute(sql, (name,)).fetchall()]
+    return list(filter(None, found.values()))
 
 
 def _is_due(db: Connection, info: RunInfo) -> bool:

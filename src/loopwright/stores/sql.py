@@ -161,12 +161,12 @@ class SQLStore(ThreadedStore):
     async def abort(self, run_id: str) -> None:
         """End a run for good, even one that is live in another process. A finished one stays so.
 
-        Raises `UnknownRunError`.
+        The unfinished runs inside it end too. Raises `UnknownRunError`.
         """
-        await self._runs.abort(run_id)
-        if displaced := await end_killed_run(await find_entry(self, run_id, HEADER)):
-            await self._entries.note_displaced(run_id, displaced)
-        await self._retention.empty_aborted(run_id)
+        for each in await self._runs.abort(run_id):
+            if displaced := await end_killed_run(await find_entry(self, each, HEADER)):
+                await self._entries.note_displaced(each, displaced)
+            await self._retention.empty_aborted(each)
 
     async def delete(self, run_id: str) -> None:
         """Remove a run, with its journal, tags and messages.

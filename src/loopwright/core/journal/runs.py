@@ -174,11 +174,12 @@ async def _owned(call: Call, message_hint: Callable[[], Any]) -> AsyncIterator[N
     assert store is not None
     run_id = checked_run_id(options["run_id"])
     inbox = own_inbox(call)
+    outer = JOURNAL.of(call)
     header = None
     stop = own_controller(call).fire
     if call.message is not STORED_MESSAGE:
         header, call.message = new_header(call.agent.name, call.message, message_hint())
-        if JOURNAL.of(call) is not None:
+        if outer is not None:
             header["nested"] = True  # so that a supervisor leaves it to the run round it
     supervised = SUPERVISED.get()
     if supervised is not None and supervised.run_id != run_id:
@@ -209,6 +210,10 @@ async def _owned(call: Call, message_hint: Callable[[], Any]) -> AsyncIterator[N
         raise
     if await _close(call, journal, lease, None):  # only now does the store refuse messages
         call.span.leave_unread(await left_in_store(store, run_id, inbox.position))
+    if outer is not None and is_aborted(call):
+        # The run round it may be aborted too, and must hear so before its step uses this output.
+        with suppress(StoreError):
+            await outer.writer.flush()
 
 
 async def claim(store: Store, run_id: str, flow: str | None, *, if_due: bool = False) -> Lease:
@@ -369,17 +374,22 @@ async def _close(call: Call, journal: Journal, lease: Lease, error: BaseExceptio
             else:
                 due = _due(call, journal, status, error)
                 await release(journal, status, due, error, again=_is_ours_to_resume(journal))
-                if status not in ("finished", "aborted") and "guards" in journal.header:
-                    await _finish_unheard_abort(journal)
+                may_be_unheard = status != "finished" and "guards" in journal.header
+                if is_aborted(call) or may_be_unheard:
+                    await _finish_abort(journal)
 
     return await close_in_time(call, journal, error, close)
 
 
-async def _finish_unheard_abort(journal: Journal) -> None:
-    """An abort leaves a guard's text to the live owner, which may end before the news comes."""
+async def _finish_abort(journal: Journal) -> None:
+    """Have the store do what is left of an abort, now that the run has no owner.
+
+    `run.abort()` has not reached the runs that wait inside this one. And `store.abort` leaves a
+    guard's text to the live owner, which may end before the news comes.
+    """
     with suppress(StoreError, UnknownRunError):
         if (await journal.store.run(journal.run_id)).status == "aborted":
-            await journal.store.abort(journal.run_id)  # with no owner, this one empties it
+            await journal.store.abort(journal.run_id)
 
 
 def _returns_to_supervisor(call: Call, lease: Lease, error: BaseException | None) -> bool:
