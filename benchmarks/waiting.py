@@ -3,7 +3,8 @@
 import asyncio
 import sqlite3
 import time
-from contextlib import closing, suppress
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 
 from loopwright import Budget, Result, Usage, as_agent, sleep, supervise
@@ -48,8 +49,8 @@ async def sleeping(path: Path, count: int, seconds: float) -> tuple[int, float]:
     return held, 100 * share
 
 
-async def spending(path: Path, count: int) -> float:
-    """Return the CPU seconds of a look at one account. Of `count` runs, ten have really run."""
+async def fill(path: Path, count: int) -> None:
+    """Make a store with so many runs and accounts. Ten of the runs have really run."""
     async with SQLiteStore(path) as store:
         for _ in range(10):
             await spend.call(1, store=store, budget=Budget(usd=1, account="acme"))
@@ -61,20 +62,31 @@ async def spending(path: Path, count: int) -> float:
             others,
         )
         db.executemany("INSERT INTO loopwright_accounts VALUES (?, '', '{}')", others)
-    async with SQLiteStore(path) as store:
-        samples = []
+
+
+async def spending(folder: Path, counts: Sequence[int]) -> list[float]:
+    """Return the CPU seconds of a look at one account, in a store of each size.
+
+    The stores take turns, since a machine's speed can halve from one second to the next.
+    """
+    samples: dict[SQLiteStore, list[float]] = {}
+    async with AsyncExitStack() as stack:
+        for count in counts:
+            await fill(path := folder / f"spending {count}.db", count)
+            samples[await stack.enter_async_context(SQLiteStore(path))] = []
         for _ in range(SAMPLES):
-            began = time.process_time()
-            spent = await store.spending("acme")
-            samples.append(time.process_time() - began)
-    if spent.cost != 0.1:
-        raise AssertionError(f"the account has spent {spent}")
-    return min(samples)
+            for store, own in samples.items():
+                began = time.process_time()
+                spent = await store.spending("acme")
+                own.append(time.process_time() - began)
+                if spent.cost != 0.1:
+                    raise AssertionError(f"the account has spent {spent}")
+    return [min(own) for own in samples.values()]
 
 
 def measure(scratch: str) -> list[Bar]:
     tasks, percent = asyncio.run(sleeping(Path(scratch, "sleeping.db"), SLEEPERS, WATCHED))
-    few, many = (asyncio.run(spending(Path(scratch, f"spending {n}.db"), n)) * 1e6 for n in RUNS)
+    few, many = (seconds * 1e6 for seconds in asyncio.run(spending(Path(scratch), RUNS)))
     return [
         Bar(f"{SLEEPERS:,} sleeping runs: tasks", tasks, 0, ""),
         Bar("their supervisor's share of a core", percent, 1, "%"),

@@ -168,7 +168,7 @@ def test_the_command_measures_what_it_is_asked_for():
 def test_the_workloads_of_waiting_give_the_right_result(tmp_path):
     tasks, _ = asyncio.run(sleeping(tmp_path / "sleeping.db", 5, 0.01))
     assert tasks == 0
-    assert asyncio.run(spending(tmp_path / "spending.db", 20)) >= 0
+    assert len(asyncio.run(spending(tmp_path, [20]))) == 1  # it checks the sum itself
 
 
 def test_a_tiny_soak_holds():
