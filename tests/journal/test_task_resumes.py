@@ -395,3 +395,19 @@ async def test_a_task_may_be_given_objects_that_only_look_like_records(steps, ru
 
     await as_agent(serve_all).call(None, **run)
     assert steps.runs["work"] == 2
+
+
+async def test_a_known_task_does_not_repeat_its_clean_up(steps, run):
+    async def serve(item):
+        try:
+            await steps("open").call(item)
+            await ask(f"Is {item} done?")
+        finally:
+            with anyio.CancelScope(shield=True):
+                await steps("close").call(item)
+
+    flow = as_agent(lambda _: each(serve, "ab"), name="all", blocking=False)
+    await pause(flow, run)
+    closed = steps.runs["close"]
+    await flow.call(None, human=str, **run)
+    assert (closed, steps.runs["close"]) == (2, 2)

@@ -98,7 +98,7 @@ class TaskKeys:
         order.recognise(line)
         self._recipients.refuse_if_mistakable(call, name, line)
 
-        if (line.is_fresh and order.is_sequel(claim)) or order.is_past_its_children(line):
+        if (line.is_fresh and order.is_sequel(claim)) or order.is_past_its_children(claim):
             claim.segment = ""  # an equal child is part of another job, so this call is a new one
         elif self._journal.current_task() is self._record.task or line.has_called:
             self._settle(claim)

@@ -174,9 +174,13 @@ class TaskOrder:
             line.is_known = watch.is_on and watch.jobs.has_recorded_job(line)
         line.is_known = line.is_known and not is_in_a_loop(line.task)
 
-    def is_past_its_children(self, line: Line) -> bool:
+    def is_past_its_children(self, claim: Claim) -> bool:
         """Say whether a known task has had all that were recorded for it."""
-        return line.is_known and not self._unmet.has_one_from(line.origin)
+        line = claim.line
+        if not line.is_known or self._unmet.has_one_from(line.origin):
+            return False
+        origin = claim.origin_of_match
+        return origin is None or self._unmet.has_one_from(origin)  # nobody expects a clean-up
 
     def starts_afresh(self, claim: Claim) -> bool:
         """Say whether a task's first call shows that no earlier run has begun its job."""
