@@ -7,7 +7,16 @@ import time
 import anyio
 import pytest
 
-from loopwright import Fallback, LLMAgent, MapFlow, Timeout, as_agent
+from loopwright import (
+    BroadcastFlow,
+    Budget,
+    CycleFlow,
+    Fallback,
+    LLMAgent,
+    MapFlow,
+    Timeout,
+    as_agent,
+)
 from loopwright.core.journal import leftovers
 from loopwright.graph import Graph, node
 from loopwright.testing import ScriptedModel, tool_call
@@ -87,6 +96,21 @@ async def test_a_job_that_gather_leaves_ends_its_step_and_starts_no_other(steps,
 
     await resumed_after_an_outage(as_agent(jobs), post, run)
     assert (post.sent, steps.runs["log"]) == (["ann", "bad"], 2)
+
+
+async def test_a_loop_that_its_budget_stops_keeps_the_mail_that_was_under_way(run):
+    post = Post()
+
+    def until_mailing(_):
+        post.has_begun.wait(5)
+        post.has_begun.clear()
+        return "Write."
+
+    writer = LLMAgent(model=ScriptedModel(lambda _: "Done."))
+    flow = CycleFlow([BroadcastFlow([post.mail, until_mailing >> writer >> writer]), len], cycles=2)
+    for requests in (3, 9):
+        await flow.call("ann", budget=Budget(requests=requests), **run)
+    assert len(post.sent) == 2
 
 
 async def test_a_timeout_that_the_run_got_over_stands(steps, run):

@@ -20,6 +20,7 @@ from ..kernel.call import DEADLINE, Call
 from ..runtime.abandoned import Abandoned
 from ..values.errors import RUN_ERRORS, BudgetExceeded, StoreError
 from ..values.result import Result
+from ..values.stops import StoppedByBudget
 
 if TYPE_CHECKING:
     from .idle import Activity
@@ -63,17 +64,19 @@ class Leftovers:
         until = anyio.current_time() + PATIENCE
         self._left.append(_Leftover(activity.call, until, is_at_work, lambda: None))
 
-    async def keep(self, root: Call, error: BaseException) -> None:
-        """Wait for the work that this failure of the run has left, and record it."""
+    async def keep(self, root: Call, error: BaseException | None) -> None:
+        """Wait for the work that the run's failure or spent budget has left, and record it."""
         journal = self._journal
-        if not isinstance(error, Exception) or isinstance(error, RUN_ERRORS):
-            return
         # What the run has got over, such as a timeout, must be replayed as it went.
-        left = [each for each in self._left if _never_recovered(each.call)]
+        left = []
+        if isinstance(error, Exception) and not isinstance(error, RUN_ERRORS):
+            left = [each for each in self._left if _never_recovered(each.call)]
+        elif error is None and isinstance(root.result.stopped, StoppedByBudget):
+            left = [each for each in self._left if _was_cut_off_by_budget(each.call)]
         if not left:
             return
         journal.broken = journal.broken or StoreError(
-            f"Run {journal.run_id!r} has failed, so its other steps start no new work."
+            f"Run {journal.run_id!r} has stopped, so its other steps start no new work."
         )
         try:
             in_time = [each for each in left if not _has_run_out_of_time(each.call)]
@@ -85,6 +88,10 @@ class Leftovers:
 
 def _never_recovered(call: Call) -> bool:
     return all(each.span.interrupted or not each.done for each in call.lineage())
+
+
+def _was_cut_off_by_budget(call: Call) -> bool:
+    return any(isinstance(each.result.error, BudgetExceeded) for each in call.lineage())
 
 
 def _has_run_out_of_time(call: Call) -> bool:

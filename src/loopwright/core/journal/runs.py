@@ -196,6 +196,7 @@ async def _owned(call: Call, message_hint: Callable[[], Any]) -> AsyncIterator[N
         await _open(call, journal, lease, header, message_hint)
         yield
         journal.check()
+        await journal.leftovers.keep(call, None)
     except BaseException as error:
         # A step may have turned the run's own error into another, as its task group would.
         ended = (journal.fault if isinstance(error, Exception) else None) or error
