@@ -120,8 +120,9 @@ def _texts_in_c(value: Any) -> Attributes:
     """Return the texts that an object of a type in C shows, such as the format of a `Struct`."""
     found = []
     for name, member in vars(type(value)).items():
+        is_field = inspect.isgetsetdescriptor(member) or inspect.ismemberdescriptor(member)
         with suppress(Exception):  # it has no value at present
-            if inspect.isgetsetdescriptor(member) and type(text := getattr(value, name)) is str:
+            if is_field and type(text := getattr(value, name)) is str:
                 found.append((name, text))
     return found
 
