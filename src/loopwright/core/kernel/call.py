@@ -82,9 +82,6 @@ class Callee:
         """Return a hash of its code and its settings, or nothing if it has none."""
         return ""
 
-    def _holds_at_most_once(self) -> bool:
-        return self._at_most_once or any(part._holds_at_most_once() for part in self._parts)
-
     def _run(self, call: Call, message: Any) -> Awaitable[Any]:
         """Return the output, or a child's `Result` to end as that child did."""
         raise NotImplementedError
@@ -282,11 +279,6 @@ class Call:
     @property
     def at_most_once(self) -> bool:
         return self.agent._at_most_once
-
-    @property
-    def holds_at_most_once(self) -> bool:
-        """Whether its agent, or a part of that at any depth, runs at most once."""
-        return self.agent._holds_at_most_once()
 
     @property
     def holds_guard(self) -> bool:
