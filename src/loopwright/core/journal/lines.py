@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from weakref import ref
 
 from ..kernel.call import Call
-from ..runtime.tasks import EVENT_LOOPS, has_ended
+from ..runtime.tasks import EVENT_LOOPS, has_ended, package_of
 from ..values.errors import is_catchable
 
 if TYPE_CHECKING:
@@ -150,7 +150,7 @@ def way_of_starting(frame: FrameType | None) -> str | None:
     """
     how = ""
     while frame is not None:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        package = package_of(frame)
         if package not in EVENT_LOOPS:
             if package == "loopwright" or how in _CONNECTING:
                 return None

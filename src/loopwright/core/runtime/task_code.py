@@ -18,7 +18,7 @@ from types import CodeType, FrameType
 from typing import Any
 from uuid import UUID
 
-from .tasks import EVENT_LOOPS
+from .tasks import EVENT_LOOPS, package_of
 
 _DEEPEST = 4
 _MOST_ITEMS = 16
@@ -53,11 +53,7 @@ def frames_of(task: Any) -> Iterator[FrameType]:
 
 
 def is_of_event_loop(frame: FrameType) -> bool:
-    return _package_of(frame) in EVENT_LOOPS
-
-
-def _package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+    return package_of(frame) in EVENT_LOOPS
 
 
 def is_in_a_loop(task: Any) -> bool:
@@ -65,7 +61,7 @@ def is_in_a_loop(task: Any) -> bool:
     if task is None:  # it has ended, or is a thread
         return True
     libraries = (*EVENT_LOOPS, "loopwright")
-    frames = (frame for frame in frames_of(task) if _package_of(frame) not in libraries)
+    frames = (frame for frame in frames_of(task) if package_of(frame) not in libraries)
     return any(frame.f_lineno in lines for frame in frames for lines in _loops_in(frame.f_code))
 
 

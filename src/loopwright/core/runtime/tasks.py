@@ -10,12 +10,18 @@ from contextvars import Context, copy_context
 from functools import partial
 from threading import Lock, active_count, get_ident
 from time import perf_counter, sleep
+from types import FrameType
 from typing import Any, Generic, Protocol, TypeVar
 
 import anyio
 
 T = TypeVar("T")
 EVENT_LOOPS = ("asyncio", "anyio", "trio", "uvloop")  # their packages
+
+
+def package_of(frame: FrameType) -> str:
+    name: str = frame.f_globals.get("__name__", "")
+    return name.partition(".")[0]
 
 
 def running_trio() -> Any:
