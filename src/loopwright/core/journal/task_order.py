@@ -415,4 +415,5 @@ class TaskOrder:
         if self._swaps.is_possible:
             self._refusals.refuse_swap(recorded)
         may_be_new = not any(self._held.values())
-        await self._refusals.refuse_change(next(iter(self._held)), recorded, may_be_new=may_be_new)
+        new = next(iter(self._held)).agent.name
+        await self._refusals.refuse_change(new, recorded, may_be_new=may_be_new)

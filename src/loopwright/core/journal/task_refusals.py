@@ -9,13 +9,10 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from ..kernel.call import Call
 from ..values.errors import ReplayError
 from .questions import listing_of_new_jobs
 from .record import CallRecord
 from .task_log import TaskLog
-
-STEADY_MESSAGES = "Take the time and random values from a step, and sort a set before you use it"
 
 
 class Refusals:
@@ -64,15 +61,18 @@ class Refusals:
             )
         )
 
-    async def refuse_change(self, new: Call, recorded: str, *, may_be_new: bool) -> NoReturn:
+    async def refuse_change(self, new: str, recorded: str, *, may_be_new: bool) -> NoReturn:
         journal = self._journal
         record = self._record
-        why = f"{_no_longer_calls(recorded)}. {STEADY_MESSAGES}"
+        why = (
+            f"{_no_longer_calls(recorded)}. Take the time and random values from a step, and sort "
+            "a set before you use it"
+        )
         refusal = journal.replay_error(record.call, why)
         if not may_be_new or record.has_ended or record.is_in_the_past:
             journal.fail(refusal)
         question_id = record.question_id(self._log.position)
-        listing = listing_of_new_jobs(question_id, record.call.path, new.agent.name, recorded)
+        listing = listing_of_new_jobs(question_id, record.call.path, new, recorded)
         await journal.answers.expect(listing)
         journal.fail(
             ReplayError(
