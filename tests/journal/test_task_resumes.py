@@ -121,6 +121,49 @@ async def test_a_connection_is_no_task_so_a_context_counts_for_nothing(steps, ru
     assert steps.runs["poll"] == 2
 
 
+async def read_all(events):
+    return [event async for event in events]
+
+
+def calling_by(way, work, request):
+    """Return a flow that calls `work` in this way with what `request` gives, and then asks."""
+
+    def call_sync(_=None):
+        message, context = request()
+        work.call_sync(message, context=context)
+
+    def from_its_thread(_):
+        call_sync()
+        as_agent(ask).call_sync("Go on?")
+
+    async def flow(_):
+        if way == "bind":
+            await anyio.to_thread.run_sync(current_call().bind(call_sync))
+        else:
+            message, context = request()
+            for _ in range(1):  # so that this code might be a pool's worker
+                async with getattr(work, way)(message, context=context) as started:
+                    await (started.result() if way == "start" else read_all(started))
+        await ask("Go on?")
+
+    return as_agent(from_its_thread if way == "call_sync" else flow)
+
+
+@pytest.mark.parametrize("way", ["call_sync", "bind", "start", "stream"])
+async def test_every_way_of_calling_takes_a_request_id_and_refuses_the_time(way, steps, run):
+    work, times = steps("work"), count()
+    timed = calling_by(way, work, lambda: (f"It is {next(times)}", None))
+    await pause(timed, run)
+    with pytest.raises(ReplayError):
+        await timed.call(None, human=str, **run)
+    assert steps.runs["work"] == 1
+
+    flow = calling_by(way, work, lambda: ("It is 0", f"request {next(times)}"))
+    await pause(flow, run | {"run_id": "other"})
+    await flow.call(None, human=str, **run | {"run_id": "other"})
+    assert steps.runs["work"] == 2
+
+
 def jobs_flow(work, kind, message="Hello {}".format):
     """Return a flow that does its jobs in the order of `ITEMS`, and pauses at "b"."""
 

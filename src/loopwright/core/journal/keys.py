@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import count
 from typing import TYPE_CHECKING
 
 from ..kernel.call import Call
@@ -10,6 +12,7 @@ from ..values.snapshot import fingerprint
 
 if TYPE_CHECKING:
     from .journal import Journal
+    from .loop_items import RecordedItems
     from .record import CallRecord
     from .task_keys import TaskKeys
 
@@ -18,7 +21,8 @@ class ChildKeys:
     """Hands out the numbered segments beneath one call.
 
     An awaited child is keyed by its name and its message. Those that agree in both are told apart
-    by a number, which is the order of their coming unless the call has several tasks.
+    by a number, which is the order of their coming unless the call has several tasks, or their loop
+    now has its items in another order.
     """
 
     def __init__(self, record: CallRecord) -> None:
@@ -36,6 +40,11 @@ class ChildKeys:
             segment = f"{name}-{number}"
         return segment
 
+    def upcoming(self, name: str) -> Iterator[str]:
+        """Yield the segments that `numbered` is yet to give."""
+        segments = (f"{name}-{number}" for number in count(self.counts.get(name, 0) + 1))
+        return (segment for segment in segments if segment not in self._passed_over)
+
     def pass_over(self, segment: str) -> None:
         """Count a segment as given, because the code that would ask for it is skipped."""
         if not self._is_counted(segment):
@@ -52,13 +61,21 @@ class ChildKeys:
         name, _, number = segment.rpartition("-")
         return self.counts.get(name, 0) >= int(number)
 
-    async def next_segment(self, call: Call, given_hash: str) -> str:
+    async def next_segment(self, call: Call, given_hash: str, item: str = "") -> str:
         """Return the segment of a child that user code awaits, perhaps in a task of its own."""
         record = self._record
         name = _child_hash(record.journal, call, given_hash)
-        if not self.has_tasks and record.journal.current_task() is record.task:
-            return self.numbered(name)
-        return await self.tasks.segment_for(call, name)
+        if self.has_tasks or not record.is_in_its_own_code:
+            return await self.tasks.segment_for(call, name, item)
+        if item and not record.journal.is_new:
+            return await self._items.segment_for(call, name, item)
+        return self.numbered(name)
+
+    @cached_property
+    def _items(self) -> RecordedItems:
+        from .loop_items import RecordedItems
+
+        return RecordedItems(self._record, self)
 
     @cached_property
     def tasks(self) -> TaskKeys:

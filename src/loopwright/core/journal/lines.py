@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Sequence
 from contextvars import ContextVar
 from itertools import count
 from time import monotonic
@@ -18,6 +19,7 @@ from weakref import ref
 
 from ..kernel.call import Call
 from ..runtime.tasks import EVENT_LOOPS, has_ended, package_of
+from ..runtime.user_loops import Item
 from ..values.errors import is_catchable
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ Cause = Literal["failure", "stop"]  # the second is a pause or a cancellation, f
 UNSEEN = "?"  # the origin of a task whose start was not seen
 _NAMES = re.compile(r"/[^ /]+ [a-z_]* (?=\d)")  # as `way_of_starting` gives them
 _CONNECTING = ("connect_tcp", "open_tcp_stream")  # anyio's and trio's
+_OF_START = ("Task.__init__", "Run.__aenter__")  # `start` and `stream` make a task for their caller
 _serials = count()
 
 
@@ -43,10 +46,12 @@ class Line:
         order: That of its root's children, and of those of the tasks which that has started.
         since: When its own code last took over from a child, or its starter's did.
         job: What its task was started to do.
+        items: Those of the loops in which it was started.
     """
 
     has_called = False
     job: Job | None = None
+    items: Sequence[Item] = ()
     wanted = ""  # the hash of the call that waits for its segment
     group = ""  # the same with whom it is for, and kept: calls of one group can change places
     is_held = False  # that call is new, and waits for the recorded ones
@@ -151,7 +156,8 @@ def way_of_starting(frame: FrameType | None) -> str | None:
     how = ""
     while frame is not None:
         package = package_of(frame)
-        if package not in EVENT_LOOPS:
+        is_for_user = package == "loopwright" and frame.f_code.co_qualname in _OF_START
+        if not (package in EVENT_LOOPS or is_for_user):
             if package == "loopwright" or how in _CONNECTING:
                 return None
             return f"{frame.f_code.co_qualname} {how}"

@@ -10,6 +10,7 @@ from ..values.result import Result
 from ..values.span import UNPLANNED
 from .format.entries import Entry, is_replaceable
 from .keys import ChildKeys
+from .lines import name_in
 
 if TYPE_CHECKING:
     from .journal import Journal
@@ -43,6 +44,9 @@ class ChildOrder:
         key = self._marker_key(child.result)
         marker = await journal.find(key) or {}
         if (earlier := marker.get("child")) == segment:
+            return True
+        is_equal = earlier and name_in(earlier) == name_in(segment)
+        if is_equal and await journal.look(record.key) is not None:  # they have changed places
             return True
         recorded = earlier and await journal.peek(f"{self._key}/{earlier}")
         if earlier and recorded and not is_replaceable(recorded):

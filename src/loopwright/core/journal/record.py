@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from ..kernel.call import Call
 from ..layers.budget import METERS, Meter
 from ..layers.withholding import WITHHELD
+from ..runtime.threads import errand_of
 from ..values.cached import cached_property
 from ..values.snapshot import fingerprint
 from ..values.span import UNPLANNED, Span
@@ -66,6 +67,7 @@ class CallRecord:
     sealed_steps: SealedSteps | None = None  # if it is a sequence or a loop with a guard in it
     latest_start = -math.inf  # when an effect beneath it last came to a start that is its own
     insides = ""  # a hash of what the objects in its message hold, if no JSON shows that
+    item_fields: Entry | None = None  # see `loop_items.py`
 
     def __init__(
         self, call: Call, journal: Journal, parent: CallRecord | None, segment: str
@@ -129,6 +131,13 @@ class CallRecord:
         noted = shape_of(entry), entry.get("returns", "steps")
         if noted != (self.span.shape, self.span.returns):
             self._note_begun(entry | {"shape": self.span.shape.value, "returns": self.span.returns})
+
+    @property
+    def is_in_its_own_code(self) -> bool:
+        """Whether the code in progress is this call's own task, or the thread that it waits for."""
+        task = self.journal.current_task()
+        errand = None if task is self.task else errand_of(task)
+        return (task if errand is None else errand.for_task) is self.task
 
     @cached_property
     def keys(self) -> ChildKeys:
@@ -267,6 +276,8 @@ class CallRecord:
             entry["model"] = span.model
         if self.insides:
             entry["insides"] = self.insides
+        if self.item_fields:
+            entry |= self.item_fields
         if span.returns != "steps":
             entry["returns"] = span.returns
         if self.calls_agents:

@@ -25,6 +25,7 @@ from .format.entries import HEADER, ROOT, Entry, is_replaceable
 from .hook_markers import fire_once
 from .journal import Journal
 from .lines import Line, way_of_starting
+from .loop_items import ANOTHER_ITEM, is_for_another, item_fields, items_of_starter
 from .moves import check_move
 from .order import ChildOrder
 from .reader import IN_STORE
@@ -89,7 +90,9 @@ def line_of_new_task(frame: FrameType | None) -> Line | None:
     record = record_of(call := CURRENT.get())
     if record is None or call is None or call.done or (how := way_of_starting(frame)) is None:
         return None
-    return record.keys.tasks.start_line(how)
+    line = record.keys.tasks.start_line(how)
+    line.items = items_of_starter(record.journal.current_task())
+    return line
 
 
 async def _awaited_child(call: Call, parent: CallRecord) -> CallRecorder:
@@ -98,15 +101,16 @@ async def _awaited_child(call: Call, parent: CallRecord) -> CallRecorder:
     given_hash = fingerprint(call.message, journal.redactions.rewrite)
     parent.order = parent.order or ChildOrder(journal, parent.call, parent.key, parent.keys)
     parent.admit()  # first, or a refusal here would be recorded as the failure of a leaf
-    segment = await parent.keys.next_segment(call, given_hash)
+    fields = item_fields(parent, call)
+    segment = await parent.keys.next_segment(call, given_hash, fields.get("item", ""))
     admit_if_skipped(parent, call, segment)
     recorder = CallRecorder(call, journal, parent, segment)
     recorder.known_hash = given_hash
+    recorder.item_fields = fields
     if type(call.message) not in SCALARS:
         recorder.insides = hash_of_insides(call.message)
     recorder.attach()
-    same_task = recorder.task is parent.task
-    recorder.was_begun = await parent.order.check(recorder, same_task=same_task)
+    recorder.was_begun = await parent.order.check(recorder, same_task=parent.is_in_its_own_code)
     return recorder
 
 
@@ -139,6 +143,10 @@ class CallRecorder(CallRecord):
             return
         if entry.get("insides", self.insides) != self.insides and not is_replaceable(entry):
             journal.raise_if_binding(call, entry, "it was given an object with other attributes")
+            return
+        if self.item_fields and is_for_another(entry, self.item_fields):
+            if not is_replaceable(entry):
+                journal.raise_if_binding(call, entry, ANOTHER_ITEM)
             return
         if "parts" in entry and entry["parts"] != self.parts_hash:
             refuse_other_parts(self, entry)

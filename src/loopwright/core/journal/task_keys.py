@@ -87,10 +87,10 @@ class TaskKeys:
         if cause == "stop" or (cause == "failure" and error is not None and is_catchable(error)):
             self._journal.note(key, {})
 
-    async def segment_for(self, call: Call, name: str) -> str:
+    async def segment_for(self, call: Call, name: str, item: str) -> str:
         line = self._line_of_caller()
         order = self.order_of(line)
-        claim = self._claim_of(call, name, line)
+        claim = self._claim_of(call, name, item, line)
         order.note_wanted(line)
         async with self._loading:
             await self._load(call, name)
@@ -123,7 +123,7 @@ class TaskKeys:
     def _line_of_caller(self) -> Line:
         line = self.current_line()
         task = self._journal.current_task()
-        # A task of ours, such as that of `start` or `call_sync`, works for the line that made it.
+        # A task of ours, such as that of `call_sync`, works for the line that made it.
         if task is self._record.task or is_own_task(task) or line.is_run_by(task):
             return line
         self.order_of(line)  # for the new line to share
@@ -132,12 +132,13 @@ class TaskKeys:
         LINE.set(unseen)
         return unseen
 
-    def _claim_of(self, call: Call, name: str, line: Line) -> Claim:
+    def _claim_of(self, call: Call, name: str, item: str, line: Line) -> Claim:
         order = self.order_of(line)
-        marks = self._recipients.of(call)
+        # With no context or memory of its own, it is for whatever item its loop has come to.
+        marks = self._recipients.of(call) or frozenset({("item", item)} if item else ())
         equals = self._equals_of(call, name, order.label)
         if not equals.disregarded.isdisjoint(marks):
-            why = "its recorded result has gone to an equal call with another context or memory"
+            why = "its recorded result has gone to an equal call for another item or context"
             self._journal.fail(self._journal.replay_error(call, why))
         equals.note_call(marks)
         self._seen.add(marks)

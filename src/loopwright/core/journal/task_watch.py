@@ -101,7 +101,10 @@ class TaskWatch:
         for task, call in self.running.items():
             if (record := record_of(call)) is not None and record.activity.is_idle:
                 ours.add(task)
-        others = (line for line in self._live if line.task not in ours)
+        # A thread's line has no task to look at, but is known to wait while it wants a child.
+        others = (
+            line for line in self._live if (line.task not in ours if line.task else not line.wanted)
+        )
         waits = {line: wait_of(line.task) if line.task else Wait.OTHER for line in others}
         self.kinds = set(waits.values())
         if self._has_unseen_work():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import asyncio
 import inspect
 import sys
@@ -10,15 +9,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import date
 from enum import Enum
-from functools import lru_cache
 from itertools import islice
 from pathlib import PurePath
 from traceback import walk_stack
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 from uuid import UUID
 
 from .tasks import EVENT_LOOPS, package_of
+from .user_loops import may_be_in_a_loop
 
 _DEEPEST = 4
 _MOST_ITEMS = 16
@@ -62,20 +61,7 @@ def is_in_a_loop(task: Any) -> bool:
         return True
     libraries = (*EVENT_LOOPS, "loopwright")
     frames = (frame for frame in frames_of(task) if package_of(frame) not in libraries)
-    return any(frame.f_lineno in lines for frame in frames for lines in _loops_in(frame.f_code))
-
-
-@lru_cache(maxsize=256)
-def _loops_in(code: CodeType) -> list[range]:
-    """Return the lines of each loop from a function on. With no source, any line may be one."""
-    try:
-        source, _ = inspect.findsource(code)
-        nodes = ast.walk(ast.parse("".join(source)))
-    except (OSError, SyntaxError):
-        return [range(sys.maxsize)]
-    loops = (node for node in nodes if isinstance(node, ast.For | ast.AsyncFor | ast.While))
-    own = (loop for loop in loops if loop.lineno > code.co_firstlineno)
-    return [range(loop.lineno, (loop.end_lineno or loop.lineno) + 1) for loop in own]
+    return any(map(may_be_in_a_loop, frames))
 
 
 def outline(value: Any, depth: int = 0) -> Any:

@@ -266,8 +266,8 @@ class Task(Running[T]):
         super().__init__()
         self._scope: anyio.CancelScope | None = None
         self._cancelled = False
-        context = copy_context() if context is None else context
         if trio := running_trio():
+            context = copy_context() if context is None else context
             self._native = trio.lowlevel.spawn_system_task(self._main, work, context=context)
         else:
             self._native = asyncio.get_running_loop().create_task(self._main(work), context=context)

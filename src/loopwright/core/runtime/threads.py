@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
+import sys
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable
 from concurrent import futures
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from threading import Lock, Thread, get_ident
-from typing import TypeVar
+from types import FrameType
+from typing import NamedTuple, TypeVar
 
 import anyio.to_thread
 
 from .abandoned import Abandoned
 from .semaphore import Semaphore
-from .tasks import Task, TaskStopped, scheduler, uninterrupted
+from .tasks import Task, TaskStopped, current_task, scheduler, uninterrupted
 
 T = TypeVar("T")
 
@@ -23,6 +25,27 @@ MAX_THREADS = 128
 EXIT_WAITER = "loopwright-abandoned"  # the name of a thread that holds up Python's exit
 _pool = Semaphore(MAX_THREADS)
 BRIDGE: ContextVar[Bridge | None] = ContextVar("loopwright.bridge", default=None)
+_ERRAND: ContextVar[Errand | None] = ContextVar("loopwright.errand", default=None)
+
+
+class Errand(NamedTuple):
+    """Work that a thread has handed to the event loop, and waits for.
+
+    Attributes:
+        task: The one that does the work.
+        frame: Where the thread stands meanwhile.
+        for_task: The one that waits for the thread in turn, unless the thread is the user's own.
+    """
+
+    task: object
+    frame: FrameType
+    for_task: object
+
+
+def errand_of(task: object) -> Errand | None:
+    """Return what the current task does for a thread, if that is why it was started."""
+    errand = _ERRAND.get()
+    return errand if errand is not None and errand.task is task else None
 
 
 class Bridge:
@@ -30,6 +53,7 @@ class Bridge:
 
     def __init__(self, *, in_pool: bool = True) -> None:
         self._schedule = scheduler()
+        self._task = current_task()
         self._tasks: set[Task[None]] = set()
         self._has_left = Lock()
         if not in_pool:  # the thread is the application's
@@ -48,8 +72,11 @@ class Bridge:
         """Run `work` on the loop and wait for it. Raises `TaskStopped` once cancelled."""
         outcome: futures.Future[T] = futures.Future()
         context = copy_context()
+        frame = sys._getframe(1)
+        for_task = self._task if self.thread == get_ident() else None
 
         async def perform() -> None:
+            _ERRAND.set(Errand(current_task(), frame, for_task))
             try:
                 outcome.set_result(await work())
             except Exception as error:

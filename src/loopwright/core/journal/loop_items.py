@@ -1,0 +1,133 @@
+"""Knowing which item of a user's loop a call was for.
+
+`for user in users: await issue.call("voucher", context=user)` makes equal calls, which only their
+order tells apart. If `users` is a set, another process has another order. The context alone does
+not show that, since it may hold a request id that changes with every process. So a call's entry has
+a hash of its loop's variables too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from datetime import datetime
+from traceback import walk_stack
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from ..kernel.call import Call
+from ..runtime.task_code import frames_of
+from ..runtime.tasks import EVENT_LOOPS, package_of
+from ..runtime.threads import errand_of
+from ..runtime.user_loops import Item, items_of_loops
+from ..values.redaction import redact_plain
+from ..values.snapshot import fingerprint, hash_of_insides
+from .format.entries import Entry, load
+from .journal import salt_of
+from .lines import LINE
+from .recipients import Recipients
+
+if TYPE_CHECKING:
+    from .keys import ChildKeys
+    from .record import CallRecord
+
+ANOTHER_ITEM = (
+    "its recorded result was for another item of the loop round it. Sort a set before you loop "
+    "over it, or use a MapFlow"
+)
+_INVOKE = Call.invoke.__code__
+
+
+def item_fields(parent: CallRecord, call: Call) -> Entry:
+    """Return, for the entry of the call that is beginning, hashes of its item and its recipient."""
+    journal = parent.journal
+    items = _items_of_caller(parent, journal.current_task())
+    if not (items := [each for each in items if _may_be_in_a_set(each.value)]):
+        return {}
+    values = [each.value for each in items]
+    salted = [salt_of(journal.header), values, hash_of_insides(values)]
+    fields = {"item": fingerprint(salted, redact_plain)[:12]}
+    if any(each.is_of_a_set for each in items):  # so another item is surely another job
+        fields["for"] = fields["item"]
+    elif marks := Recipients(parent).of(call):
+        fields["for"] = fingerprint(sorted(marks))[:12]
+    return fields
+
+
+def is_for_another(entry: Entry, fields: Entry) -> bool:
+    """Say whether an entry's item and its recipient both differ. Either alone may mean nothing."""
+    return all(
+        name in fields and entry.get(name, fields[name]) != fields[name] for name in ("item", "for")
+    )
+
+
+def items_of_starter(task: object) -> list[Item]:
+    """Return the items of the loops in which this running task is starting another."""
+    return list(items_of_loops(_user_frames(frames_of(task)))) if task else []
+
+
+def _items_of_caller(parent: CallRecord, task: object) -> Iterable[Item]:
+    frames = frames_of(task)
+    next((frame for frame in frames if frame.f_code is _INVOKE), None)  # the call's own
+    if (own := _user_frames(frames)) or task is parent.task:
+        return items_of_loops(own)
+    # The call is all that its task does: `call_sync`, `start` or `wait_for` has started it.
+    if (errand := errand_of(task)) is not None:
+        return items_of_loops(_user_frames(frame for frame, _ in walk_stack(errand.frame)))
+    line = LINE.get()
+    return line.items if line is not None and line.call is parent.call else []
+
+
+def _user_frames(frames: Iterable[FrameType]) -> list[FrameType]:
+    """Return the innermost run of frames that are not ours, within one call."""
+    found: list[FrameType] = []
+    for frame in frames:
+        package = package_of(frame)
+        if package == "loopwright" and (found or frame.f_code is _INVOKE):
+            break
+        if package != "loopwright" and package not in EVENT_LOOPS:
+            found.append(frame)
+    return found
+
+
+def _may_be_in_a_set(item: Any) -> bool:
+    """A list or a dict may be changed by a step that a replay skips, and a time always differs."""
+    is_ours = type(item).__module__.startswith("loopwright.")
+    return isinstance(item, Hashable) and not (is_ours or isinstance(item, float | datetime))
+
+
+class RecordedItems:
+    """Gives the equal calls of one task, in a resume, the segments that their items had."""
+
+    def __init__(self, record: CallRecord, keys: ChildKeys) -> None:
+        self._record = record
+        self._journal = record.journal
+        self._keys = keys
+        self._by_item: dict[str, dict[str, list[str]]] = {}  # by name, once its order has changed
+        self._displaced: dict[tuple[str, str], Entry] = {}  # by the name and the item that it had
+
+    async def segment_for(self, call: Call, name: str, item: str) -> str:
+        if (displaced := self._displaced.pop((name, item), None)) is not None:
+            self._journal.raise_if_binding(call, displaced, ANOTHER_ITEM)
+        upcoming = self._keys.upcoming(name)
+        entry = await self._entry_of(next(upcoming))
+        if entry is not None and entry.get("item", item) != item:
+            if name not in self._by_item:
+                self._by_item[name] = await self._index(upcoming)
+            for segment in self._by_item[name].get(item, ()):
+                if not self._keys.has_given(segment):
+                    self._keys.pass_over(segment)
+                    return segment
+            # A deploy may have changed the item. If the recorded one still comes, it has not.
+            self._displaced[name, entry["item"]] = entry
+        return self._keys.numbered(name)
+
+    async def _index(self, segments: Iterator[str]) -> dict[str, list[str]]:
+        index: dict[str, list[str]] = {}
+        while (entry := await self._entry_of(segment := next(segments))) is not None:
+            index.setdefault(entry.get("item", ""), []).append(segment)
+        return index
+
+    async def _entry_of(self, segment: str) -> Entry | None:
+        key = f"{self._record.key}/{segment}"
+        body = await self._journal.look(key)
+        return None if body is None else load(self._journal.run_id, key, body)

@@ -1,0 +1,120 @@
+"""Reading from a user's source which loops a frame is in, and which item each has come to."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+_TAKERS = ("get", "get_nowait", "pop", "popleft", "receive", "receive_nowait")
+_Taking = tuple[ast.expr, ast.expr]  # what is given a loop's next item, and where that comes from
+
+
+class Item(NamedTuple):
+    value: Any
+    is_of_a_set: bool  # as far as the loop's own line shows
+
+
+class _Variable(NamedTuple):
+    name: str
+    sources: list[str]  # the names in the expression that gives it its items
+
+
+class _Loop(NamedTuple):
+    line: int
+    start: tuple[int, int]  # the line and the column at which its repeated part begins
+    end: tuple[int, int]
+    variables: list[_Variable]
+
+
+def may_be_in_a_loop(frame: FrameType) -> bool:
+    return _variables_at(frame.f_code, frame.f_lasti) is not None
+
+
+def items_of_loops(frames: Iterable[FrameType]) -> Iterator[Item]:
+    """Yield what the variables of the loops round these frames now hold."""
+    for frame in frames:
+        for name, sources in _variables_at(frame.f_code, frame.f_lasti) or ():
+            if name in (known := frame.f_locals):
+                values = (known.get(each, frame.f_globals.get(each)) for each in sources)
+                is_of_a_set = "set" in sources or any(type(v) in (set, frozenset) for v in values)
+                yield Item(known[name], is_of_a_set)
+
+
+@lru_cache(maxsize=1024)
+def _variables_at(code: CodeType, offset: int) -> list[_Variable] | None:
+    """Return the variables of the loops round an instruction, or `None` if it is in none."""
+    try:
+        source, _ = inspect.findsource(code)
+        loops = _loops_of_module("".join(source))
+    except (OSError, SyntaxError):  # with no source, any line may be in one
+        return []
+    line, _, column, _ = next(islice(code.co_positions(), max(offset, 0) // 2, None))
+    position = line or 0, column or 0
+    own = (loop for loop in loops if loop.line >= code.co_firstlineno)
+    around = [loop for loop in own if loop.start <= position < loop.end]
+    return [each for loop in around for each in loop.variables] if around else None
+
+
+@lru_cache(maxsize=16)
+def _loops_of_module(source: str) -> list[_Loop]:
+    loops = []
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.For() | ast.AsyncFor():
+                loops.append(_loop(node.lineno, node.body, _taken_by([node])))
+            case ast.While():
+                loops.append(_loop(node.lineno, [node.test, *node.body], _taken_in(node)))
+            case ast.ListComp() | ast.SetComp() | ast.GeneratorExp():
+                loops.append(_loop(node.lineno, [node.elt], _taken_by(node.generators)))
+            case ast.DictComp():
+                loops.append(_loop(node.lineno, [node.key, node.value], _taken_by(node.generators)))
+    return loops
+
+
+def _loop(line: int, body: Sequence[ast.stmt | ast.expr], takings: Iterable[_Taking]) -> _Loop:
+    start = body[0].lineno, body[0].col_offset
+    end = body[-1].end_lineno or 0, body[-1].end_col_offset or 0
+    variables = [
+        _Variable(name, _names_in(source))
+        for target, source in takings
+        for name in _names_in(target)
+    ]
+    return _Loop(line, start, end, variables)
+
+
+def _names_in(expression: ast.expr) -> list[str]:
+    """Return the names in an expression. A set that is written with braces counts as "set"."""
+    return [
+        node.id if isinstance(node, ast.Name) else "set"
+        for node in ast.walk(expression)
+        if isinstance(node, ast.Name | ast.Set | ast.SetComp)
+    ]
+
+
+def _taken_by(loops: Iterable[ast.For | ast.AsyncFor | ast.comprehension]) -> Iterator[_Taking]:
+    """A count says only how far a `for` has come, and is left out."""
+    for loop in loops:
+        match loop.iter, loop.target:
+            case ast.Call(ast.Name("range")), _:
+                continue
+            case ast.Call(ast.Name("enumerate")), ast.Tuple([_, item]):
+                yield item, loop.iter
+            case _:
+                yield loop.target, loop.iter
+
+
+def _taken_in(loop: ast.While) -> Iterator[_Taking]:
+    """Find such statements as `user = await queue.get()`."""
+    for node in ast.walk(loop):
+        match node:
+            case ast.Assign([target], value) | ast.NamedExpr(target, value):
+                match value.value if isinstance(value, ast.Await) else value:
+                    case ast.Call(ast.Attribute(attr=method), []) if method in _TAKERS:
+                        yield target, value
+                    case ast.Call(ast.Name("next")):
+                        yield target, value

@@ -1,0 +1,144 @@
+"""Equal calls keep their own results when a loop has its items in another order, as from a set."""
+
+import asyncio
+from contextvars import ContextVar
+from itertools import count
+
+import anyio
+import pytest
+
+from loopwright import Paused, ReplayError, as_agent, ask, current_call
+from loopwright.core.journal import task_order
+
+pytestmark = pytest.mark.anyio
+USERS = ContextVar("users")  # no part of the code, and in any order
+
+
+@pytest.fixture(autouse=True)
+def little_patience(monkeypatch):
+    monkeypatch.setattr(task_order, "_SHORT_PATIENCE", 0.02)
+    monkeypatch.setattr(task_order, "PATIENCE", 0.1)
+
+
+class Desk:
+    """Each user gets the same message. `told_by` says how its step knows whose it is."""
+
+    def __init__(self, told_by, pauses_after=None):
+        self.told_by = told_by
+        self.pauses_after = pauses_after
+        self.made = []
+        self.got = {}
+        self.requests = count()
+
+    def request(self, user):
+        @as_agent
+        async def report(_):
+            self.made.append(user)
+            return (current_call().context or {"user": user})["user"]
+
+        context = {"user": user, "request": next(self.requests)}
+        return report, {"context": context} if self.told_by == "context" else {}
+
+    async def serve(self, user, call=lambda work: work):
+        report, options = self.request(user)
+        self.got[user] = (await call(report.call("weekly", **options))).output
+        if len(self.got) == self.pauses_after:
+            await ask("Go on?")
+
+    async def loop(self, _):
+        for _, user in enumerate(USERS.get()):
+            await self.serve(user)
+
+    async def comprehension(self, _):
+        return len([await self.serve(user) for user in USERS.get()])
+
+    async def queue(self, _):
+        waiting = USERS.get()[::-1]
+        while waiting:
+            user = waiting.pop()
+            await self.serve(user)
+
+    async def worker(self, _):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self.queue, None)
+
+    async def wait_for(self, _):
+        for user in USERS.get():
+            await self.serve(user, lambda work: asyncio.wait_for(work, 60))
+
+    def thread(self, _):
+        for user in USERS.get():
+            report, options = self.request(user)
+            self.got[user] = report.call_sync("weekly", **options).output
+            if len(self.got) == self.pauses_after:
+                as_agent(ask).call_sync("Go on?")
+
+    async def run(self, shape, users, **options):
+        USERS.set(users)
+        self.got = {}
+        await as_agent(getattr(self, shape)).call(None, **options)
+
+
+@pytest.fixture(params=["loop", "comprehension", "queue", "worker", "wait_for", "thread"])
+def shape(request, anyio_backend):
+    return "loop" if (request.param, anyio_backend) == ("wait_for", "trio") else request.param
+
+
+async def pause(desk, shape, users, run):
+    with pytest.raises(Paused):
+        await desk.run(shape, users, **run)
+
+
+@pytest.mark.either_loop
+async def test_each_item_has_its_own_result_again(shape, run):
+    desk = Desk("closure", pauses_after=3)
+    await pause(desk, shape, ["ann", "bob", "cat"], run)
+    await desk.run(shape, ["cat", "ann", "bob", "dan"], human=str, **run)
+    assert desk.got == {user: user for user in ("ann", "bob", "cat", "dan")}
+    assert desk.made == ["ann", "bob", "cat", "dan"]
+
+
+@pytest.mark.either_loop
+async def test_one_who_comes_first_is_not_given_the_only_recorded_result(shape, run):
+    desk = Desk("context", pauses_after=1)
+    await pause(desk, shape, ["ann", "bob"], run)
+    with pytest.raises(ReplayError, match="another item"):
+        await desk.run(shape, ["bob", "ann"], human=str, **run)
+    assert (desk.got, desk.made) == ({}, ["ann"])
+
+    await desk.run(shape, ["ann", "bob"], human=str, **run)  # with other request ids
+    assert (desk.got, desk.made) == ({"ann": "ann", "bob": "bob"}, ["ann", "bob"])
+
+
+@pytest.mark.parametrize("shape", ["loop", "worker"])
+async def test_a_run_is_refused_once_an_item_comes_whose_result_has_gone(shape, run):
+    desk = Desk("closure", pauses_after=1)
+    await pause(desk, shape, ["ann", "bob"], run)
+    with pytest.raises(ReplayError, match="item"):
+        await desk.run(shape, ["bob", "ann"], human=str, **run)
+    assert desk.made == ["ann"]
+
+
+async def test_an_item_of_a_set_is_never_given_anothers_result(run):
+    desk = Desk("closure", pauses_after=1)
+
+    @as_agent
+    async def flow(_):
+        users = set(USERS.get())
+        for user in users:
+            await desk.serve(user)
+
+    USERS.set([0, 8])  # they share a slot, so the set has them in the order of their coming
+    with pytest.raises(Paused):
+        await flow.call(None, **run)
+    USERS.set([8, 0])
+    with pytest.raises(ReplayError, match="Sort a set"):
+        await flow.call(None, human=str, **run)
+    assert desk.got == {0: 0}
+
+
+async def test_a_deploy_may_change_the_items_of_finished_calls(run):
+    desk = Desk("closure", pauses_after=2)
+    await pause(desk, "loop", ["old model", "other model"], run)
+    await desk.run("loop", ["new model", "other model"], human=str, **run)
+    assert desk.made == ["old model", "other model"]
