@@ -18,7 +18,7 @@ from loopwright.core.journal.record import record_of
 from loopwright.core.kernel.call import CURRENT
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
-from loopwright.workspace import file_tools
+from loopwright.workspace import file_tools, passes
 from tests.support.folders import four_tests, here, make, writes
 
 
@@ -51,6 +51,10 @@ def build(repo, when=None):
         make(here(), {"by 2": ""})
         os.kill(os.getpid(), signal.SIGKILL)
 
+    if when == "in a judge":
+        person = f"echo theirs > notes; kill -KILL {os.getpid()}; sleep 60"
+        judge = passes(f"touch cache; [ $PWD != {repo} ] || {{ {person}; }}")
+        return CycleFlow([writes({"by 2": ""})], observer=judge)
     if when == "after a rollback":
         return Fallback([writes({"whose": ""}, then=OSError()), write_and_die])
     if when == "cycle 3/die":

@@ -129,3 +129,9 @@ async def test_what_a_person_wrote_just_before_a_kill_stays(repo, store, ender):
     else:
         await build(repo).resume("job", store=store, workspace=repo)
     assert texts(repo) == BEST | {"text": "edited in cycle 3"}
+
+
+async def test_a_killed_judges_files_are_told_from_a_persons(repo):
+    kill(repo, "in a judge")
+    await writes({}).call("", workspace=repo)
+    assert texts(repo) == START | {"by 2": "", "notes": "theirs\n"}

@@ -20,6 +20,7 @@ from loopwright import (
     current_cycle,
     partial_result,
 )
+from loopwright.core.workspace import judges
 from loopwright.core.workspace.recovery import Recovery
 from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
@@ -116,7 +117,8 @@ async def test_tests_that_rewrite_a_file_are_undone_and_the_result_says_so(tmp_p
 
 
 @pytest.mark.parametrize("why", ["an abort", "a copy lacks what they need"])
-async def test_where_tests_cannot_be_repeated_a_persons_files_stay(repo, why):
+async def test_where_tests_cannot_be_repeated_a_persons_files_stay(repo, monkeypatch, why):
+    monkeypatch.setattr(judges, "_MARGIN", 0.2)
     ignored = {".gitignore": "deps", "deps": ""}
     make(repo, ignored)
     theirs = {"text": "mine", "new": "mine"}
@@ -131,7 +133,44 @@ async def test_where_tests_cannot_be_repeated_a_persons_files_stay(repo, why):
     assert (result.changes.files, result.changes.displaced) == (("code",), {})
 
 
-async def test_tests_that_are_late_leave_no_file_and_take_none_of_a_persons(repo):
+async def stop_at(sign, flow, repo, how="abort"):
+    async with flow.start("fix", workspace=repo) as run:
+        while not sign.exists():
+            await anyio.sleep(0.01)
+        if how == "abort":
+            run.abort()
+            await run.result()
+
+
+@pytest.mark.parametrize("how", ["abort", "cancel"])
+@pytest.mark.parametrize("run", ["first", "second"])
+@pytest.mark.either_loop
+async def test_tests_that_are_stopped_leave_no_file(tmp_path, repo, monkeypatch, run, how):
+    monkeypatch.setattr(judges, "_MARGIN", 600)  # so it must end because all is explained
+    sign = tmp_path / "waits"
+    write = "touch cache run-$$.log; mkdir out; echo x >> text"
+    command = f"{write}; [ $PWD = {repo} ] || touch out/more; touch {sign}; sleep 600"
+    if run == "second":
+        command = f"[ $PWD = {repo} ] || {{ touch {sign}; sleep 0.2; }}; {write}"
+    before = texts(repo)
+    await stop_at(sign, CycleFlow([writes({})], observer=passes(command)), repo, how)
+    assert texts(repo) == before
+    assert not (repo / "out").exists()
+
+
+@pytest.mark.parametrize("why", ["nothing has changed", "a branch has shown what they write"])
+@pytest.mark.either_loop
+async def test_tests_that_are_stopped_run_no_more_if_all_is_explained(tmp_path, repo, why):
+    sign = tmp_path / "waits"
+    write = "true" if why == "nothing has changed" else "touch cache"
+    wait = f"[ $PWD != {repo} ] || {{ touch {sign}; sleep 600; }}"
+    judge = passes(f"echo >> {tmp_path}/runs; {write}; {wait}")
+    await stop_at(sign, CycleFlow([BestOf(writes({}), 1, judge=judge)], observer=judge), repo)
+    assert (texts(repo).keys(), (tmp_path / "runs").read_text()) == ({"code", "text"}, "\n\n")
+
+
+async def test_tests_that_are_late_leave_no_file_and_take_none_of_a_persons(repo, monkeypatch):
+    monkeypatch.setattr(judges, "_MARGIN", 0.5)
     person = f"[ $PWD != {repo} ] || echo mine > new"
     judge = passes(f"touch lock; {person}; sleep 60", timeout=0.5)
     await CycleFlow([writes({})], observer=judge).call("fix", workspace=repo)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
-from threading import Event
 from typing import Any
 
 from ..core.agents.current import current_call
@@ -13,8 +11,8 @@ from ..core.kernel.call import CURRENT
 from ..core.runtime.threads import insist_on_finishing
 from ..core.values.errors import ConfigError
 from ..core.workspace import files_of
-from ..core.workspace.commands import Ran, environment_for, run_command, stoppable
-from ..core.workspace.judges import expect_known_writes, find_writes
+from ..core.workspace.commands import Command, Ran, off_loop, stoppable
+from ..core.workspace.judges import judge_in_users_folder, learn_from_copy
 from ..core.workspace.tree import WorkingTree
 
 
@@ -35,37 +33,23 @@ def declare_writes(*paths: str) -> None:
     current_files().declare(CURRENT.get(), *paths)
 
 
-async def run_here(command: str, seconds: float, variables: Mapping[str, str]) -> Ran:
-    return await stoppable(partial(_runner(command, seconds, variables), current_call().workspace))
+async def run_here(text: str, seconds: float, variables: Mapping[str, str]) -> Ran:
+    command = Command(text, current_files().project.workspace.path, seconds, variables)
+    return await stoppable(partial(command.run, current_call().workspace))
 
 
-async def run_to_judge(command: str, seconds: float, variables: Mapping[str, str]) -> Ran:
+async def run_to_judge(text: str, seconds: float, variables: Mapping[str, str]) -> Ran:
     """Like `run_here`, but keep what a person saves meanwhile."""
     files = current_files()
     use = files.use_by(CURRENT.get())
-    if use is None or not (use.judges and files.is_users_folder):
-        return await run_here(command, seconds, variables)
-    run = _runner(command, seconds, variables)
-    expect_known_writes(files, use)
-
-    def judge(stop: Event) -> Ran:
-        ran = run(files.project.workspace.path, stop)
-        find_writes(files, use, lambda copy: run(copy, stop), stop)
-        return ran
-
-    return await stoppable(judge)
-
-
-def _runner(
-    command: str, seconds: float, variables: Mapping[str, str]
-) -> Callable[[Path, Event], Ran]:
-    original = current_files().project.workspace.path
-
-    def run(folder: Path, stop: Event) -> Ran:
-        environment = environment_for(folder, original, variables)
-        return run_command(command, folder, environment, seconds, stop)
-
-    return run
+    if use is None or not use.judges or files.project.top is None:
+        return await run_here(text, seconds, variables)
+    if files.is_users_folder:
+        command = Command(text, files.project.workspace.path, seconds, variables)
+        return await stoppable(partial(judge_in_users_folder, files, use, command))
+    ran = await run_here(text, seconds, variables)
+    await off_loop(lambda: learn_from_copy(files, use))
+    return ran
 
 
 def checked_variables(given: Any) -> dict[str, str]:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 from threading import Event
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, NamedTuple, Protocol, TypeVar
 
 from ..runtime.tasks import Task, uninterrupted
 from ..runtime.threads import in_own_thread
@@ -47,6 +47,25 @@ exec /bin/sh -c "$0" 3<&-
 class Ran(NamedTuple):
     status: int | None  # `None` if it was stopped
     output: str
+
+
+class Stop(Protocol):
+    """Like an `Event`, it says when work is to end."""
+
+    def is_set(self) -> bool: ...
+
+
+class Command(NamedTuple):
+    """A shell command, for the workspace at `original` or for a copy of it."""
+
+    text: str
+    original: Path
+    seconds: float
+    variables: Mapping[str, str] = {}
+
+    def run(self, folder: Path, stop: Stop) -> Ran:
+        environment = environment_for(folder, self.original, self.variables)
+        return _run(self.text, folder, environment, self.seconds, stop)
 
 
 async def off_loop(work: Callable[[], T]) -> T:
@@ -89,8 +108,8 @@ def environment_for(folder: Path, original: Path, extra: Mapping[str, str]) -> d
     return environment
 
 
-def run_command(
-    command: str, folder: Path, environment: Mapping[str, str], seconds: float | None, stop: Event
+def _run(
+    command: str, folder: Path, environment: Mapping[str, str], seconds: float, stop: Stop
 ) -> Ran:
     """Run a shell command until it ends, is late or is told to `stop`. Then end its whole group."""
     deadline = time.monotonic() + (seconds or math.inf)

@@ -402,6 +402,14 @@ class Folder:
 _IGNORED_PATHS = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
 
 
+def last_change(folder: Path, path: str) -> float:
+    """Return when a file last changed or, if it has gone, when the folder round it did."""
+    for each in (path, *parents_of(path)):
+        with suppress(OSError):
+            return (folder / each).lstat().st_ctime
+    return folder.lstat().st_ctime
+
+
 def rule_for(path: str) -> str:
     """Return the line of a `.gitignore` that matches this one path."""
     return "/" + re.sub(r"[\r\n]", "?", re.sub(r"([\\*?\[ ])", r"\\\1", path))

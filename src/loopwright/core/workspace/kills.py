@@ -19,10 +19,11 @@ from threading import Event, Lock, Thread
 from typing import Any
 
 from ..values.changes import Displaced, some_of
-from .folder import Folder
+from .folder import Folder, last_change
+from .judges import writes_of_killed_judge
 from .locks import open_store, try_turn
 from .others import OthersWork, Writes
-from .snapshots import END, Snapshot, SnapshotStore, parents_of
+from .snapshots import END, Snapshot, SnapshotStore
 from .tree import WorkingTree
 
 logger = logging.getLogger("loopwright")
@@ -50,12 +51,11 @@ class KillNote:
                 "draft": tree.fallback.id,
                 "seen": tree.seen.id,
                 "writes": [sorted(writes.paths), sorted(writes.patterns), writes.anything],
+                "judges": [use.rerun for use in list(tree.uses) if use.rerun],
                 "others": [f"{old.id} {new.id}" for old, new in tree.project.others.edits],
             }
             if note != self._written and not self._has_ended:
-                whole = self._path.with_suffix(".new")
-                whole.write_text(json.dumps(note))
-                whole.replace(self._path)
+                _write(self._path, note)
                 self._written = note
 
     @contextmanager
@@ -90,16 +90,29 @@ def clean_up_after_kill(store: SnapshotStore, others: OthersWork, reported: str 
         return []
     draft = Snapshot.parse(reported or note["draft"])
     seen = Snapshot.parse(note["seen"])
-    killed = store.kill_note.stat().st_mtime + _AFTER_LAST_BEAT
+    last_beat = store.kill_note.stat().st_mtime
+    killed = last_beat + _AFTER_LAST_BEAT
     folder = Folder(store, store.path, store.home, store.last_ignored())
     folder.scan(never=note["never"])
     folder.add(store.paths(seen))  # a half-done `.gitignore` may hide some
     found = folder.snapshot
+    paths, patterns, anything = note["writes"]
+    writes = Writes(set(paths), set(patterns), anything)
+
+    def changed_later(now: Snapshot) -> set[str]:
+        changes = store.changed_entries(seen, now)
+        return {path for path in changes if last_change(store.path, path) > killed}
+
+    for rerun in note.get("judges", ()):
+        # It may be what killed the process, and must not kill each one that cleans up.
+        _write(store.kill_note, note | {"judges": []}, last_beat)
+        at_the_kill = store.apply(found, seen, found, only=changed_later(found))
+        writes = writes_of_killed_judge(store, folder, rerun, seen, at_the_kill, writes)
+        found = folder.look()  # someone may have written meanwhile
 
     changed = store.changed_entries(seen, found)
-    later = {path for path in changed if _changed_at(store.path, path) > killed}
-    paths, patterns, anything = note["writes"]
-    half_done = Writes(set(paths), set(patterns), anything).among(store, seen, found) - later
+    later = changed_later(found)
+    half_done = writes.among(store, seen, found) - later
     during = OthersWork(store)
     during.load(note["others"])
     during.log = note["run"] and outside_log(store.home / note["run"])
@@ -165,15 +178,17 @@ def outside_log(run: Path) -> Path:
     return run.with_name(f"{run.name}-outside")
 
 
+def _write(path: Path, note: dict[str, Any], beat: float | None = None) -> None:
+    whole = path.with_suffix(".new")
+    whole.write_text(json.dumps(note))
+    if beat is not None:
+        os.utime(whole, (beat, beat))
+    whole.replace(path)
+
+
 def _read(store: SnapshotStore) -> dict[str, Any]:
     try:
         note: dict[str, Any] = json.loads(store.kill_note.read_text())
     except (FileNotFoundError, ValueError):  # a power cut may leave it empty
         return {}
     return note if note.get("version") == VERSION else {}  # and the files stay as they are
-
-
-def _changed_at(folder: Path, path: str) -> float:
-    """Return when a file last changed or, if it has gone, when the folder round it did."""
-    there = (each for each in (path, *parents_of(path), ".") if os.path.lexists(folder / each))
-    return (folder / next(there)).lstat().st_ctime

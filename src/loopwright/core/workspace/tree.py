@@ -24,7 +24,7 @@ from ..values.changes import FileChanges, some_of
 from ..values.errors import WorkspaceError
 from ..values.span import Role
 from . import files_of
-from .commands import environment_for, off_loop, run_command, stoppable
+from .commands import Command, Stop, off_loop, stoppable
 from .folder import Folder
 from .others import OthersWork, Writes
 from .settings import Workspace
@@ -76,6 +76,7 @@ class Use:
         has_path: Whether code that does not tell of its writes has taken the folder's path.
         work_so_far: The files as the latest agent that it has called left them, if it has.
         is_alone: Whether no other step has written there meanwhile, except those that it called.
+        rerun: For a judge's command, what the clean-up after a kill needs to run it again.
     """
 
     call: Call
@@ -86,6 +87,7 @@ class Use:
     has_path: bool = False
     work_so_far: Snapshot | None = None
     is_alone: bool = True
+    rerun: dict[str, Any] | None = None
 
 
 class WorkingTree:
@@ -343,7 +345,7 @@ class WorkingTree:
             return self._folder.snapshot == self.draft
         return self._laid_over == (self.draft, self._folder.snapshot)
 
-    def prepare(self, stop: Event | None = None) -> Folder:
+    def prepare(self, stop: Stop | None = None) -> Folder:
         """Return the folder, holding the draft."""
         with self._working():
             if self._is_closed:
@@ -430,7 +432,7 @@ class WorkingTree:
             use.writes.paths = use.writes.paths.union(paths)  # a look may be reading the old set
             self.on_change()
 
-    def _make_copy(self, stop: Event) -> Folder:
+    def _make_copy(self, stop: Stop) -> Folder:
         project = self.project
         notes = Path(mkdtemp(dir=project.copies))
         path = notes / "copy" / (project.workspace.path.name or "root")
@@ -441,8 +443,7 @@ class WorkingTree:
                 raise WorkspaceError("The branch was cancelled before its copy was made.")
             folder.fill(self.draft)
         if (setup := project.workspace.setup) is not None:
-            environment = environment_for(path, project.workspace.path, {})
-            ran = run_command(setup, path, environment, _SETUP_SECONDS, stop)
+            ran = Command(setup, project.workspace.path, _SETUP_SECONDS).run(path, stop)
             if ran.status != 0:
                 ending = "was stopped" if ran.status is None else f"ended with status {ran.status}"
                 raise WorkspaceError(
