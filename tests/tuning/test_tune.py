@@ -254,6 +254,62 @@ async def test_the_budget_keeps_enough_back_for_the_whole_test(budget):
     assert "The budget cut the search short" in str(tuning)
 
 
+@pytest.mark.parametrize(
+    ("where", "account"), [("round it", None), ("round it", "acme"), ("its own", "acme")]
+)
+@one_loop
+async def test_a_shared_budget_keeps_enough_back_also_after_a_resume(tmp_path, where, account):
+    budget = Budget(requests=360, account=account)
+    earlier = as_agent(lambda _: Result("", usage=Usage(requests=100)), name="earlier")
+    expected = await tuned(World(), budget=Budget(requests=260))
+
+    async def interrupt(_):
+        if len(world.requests) == 70:
+            scope.cancel()
+
+    async def job(_):
+        await earlier.call("")
+        found.append(await tuned(world, store=store))
+
+    found = []
+    world = World(interrupt)
+    async with SQLiteStore(tmp_path / "runs.db") as store:
+        options = {"budget": budget, "store": store}
+        for _ in range(2):
+            with anyio.CancelScope() as scope:
+                if account is None:
+                    await as_agent(job).call("", budget=budget)
+                elif where == "round it":
+                    await as_agent(job).call("", run_id="job", **options)
+                else:
+                    await earlier.call("", run_id="earlier", **options)
+                    found.append(await tuned(world, **options))
+    [tuning] = found
+    assert tuning.name != "baseline" and "cut the search short" in str(tuning)
+    assert (tuning.name, tuning.comparison) == (expected.name, expected.comparison)
+    assert list(map(repr, tuning.candidates)) == list(map(repr, expected.candidates))
+
+
+@one_loop
+async def test_the_search_gives_way_to_what_other_work_spends_meanwhile():
+    rivals = {f"r{k}": step(lambda n, k=k: (n + k) % 5 > 0) for k in range(30)}
+    other = as_agent(lambda _: Result("", usage=Usage(requests=100)))
+    seen = []
+
+    async def spend_later():
+        while not seen:
+            await anyio.lowlevel.checkpoint()
+        await other.call("")
+
+    async def job(_):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(spend_later)
+            return await race(step(lambda n: n % 5 == 0, seen=seen), 100, rivals=rivals)
+
+    found = (await as_agent(job).call("", budget=Budget(requests=330))).output.comparison
+    assert found.wins + found.losses + found.ties == 50
+
+
 @pytest.mark.parametrize("steps", [1, 10])
 async def test_a_budget_that_ends_in_the_test_shortens_it(steps):
     hidden = await held_out()

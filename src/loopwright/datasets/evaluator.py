@@ -215,7 +215,7 @@ class Evaluator:
     ) -> Iterator[_Job]:
         # Flows that start on a row together mostly wait for one request, so each takes a block of
         # rows in turn. But a budget that runs out should leave few rows half done.
-        size = 1 if cap or self.runner.budget else self._concurrency
+        size = 1 if cap or self.runner.budget or self.runner.shared_meters else self._concurrency
         for start in range(0, len(numbers), size):
             for repeat in range(self.repeats):
                 for name in names:

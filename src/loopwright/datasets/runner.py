@@ -20,7 +20,8 @@ from ..core.journal.stored import read_run
 from ..core.kernel.call import CURRENT, USAGE_LISTENERS, Call
 from ..core.kernel.failure import partial_result, unless_stray
 from ..core.kernel.results import met_budget, trim
-from ..core.layers.budget import METERS, open_meter
+from ..core.layers.accounts import BOOKKEEPER, Bookkeeper
+from ..core.layers.budget import METERS, Meter, budgeting, open_meter
 from ..core.layers.cache import CACHE, Cache
 from ..core.layers.memory.memory import NO_MEMORY
 from ..core.layers.replies import RowReplies, RunReplies, row_sample
@@ -106,6 +107,8 @@ class Runner(BaseAgent[Any, Any]):
         self._versions: dict[BaseAgent[Any, Any], str] = {}
         self.refusal: BudgetExceeded | None = None  # why rows are no longer started
         self._deadline: float | None = None
+        # Of the budgets that other work spends from too: those round this call, and an account's.
+        self.shared_meters: Sequence[Meter] = METERS.of(caller) if (caller := CURRENT.get()) else ()
         self.model_marks: dict[Any, str] = {}  # see `RowReplies`
         self.total = 0  # jobs, once the rows have been read
         self.ended = self.failed = 0
@@ -130,8 +133,12 @@ class Runner(BaseAgent[Any, Any]):
         self.total += total
         if self._store is not None:
             await self._stored("-")  # a store that is down is one error, not one for each row
+        options = self._options_for_now()
+        self._account_budget = None
+        if self._store is not None and getattr(self.budget, "account", None):
+            self._account_budget = options.pop("budget")
         try:
-            await self.call(None, **self._options_for_now())
+            await self.call(None, **options)
         except BudgetExceeded as error:
             self.refusal = error
             for job in jobs:
@@ -222,11 +229,11 @@ class Runner(BaseAgent[Any, Any]):
         """Return the options, with only those seconds that earlier calls have left."""
         budget = self.budget
         if not isinstance(budget, Budget) or budget.seconds is None:
-            return self._options
+            return dict(self._options)
         now = anyio.current_time()
         if self._deadline is None:
             self._deadline = now + budget.seconds
-            return self._options
+            return dict(self._options)
         return self._options | {"budget": replace(budget, seconds=max(self._deadline - now, 1e-9))}
 
     def charge(self, usage: Usage, reporter: object | None) -> None:
@@ -284,7 +291,22 @@ class Runner(BaseAgent[Any, Any]):
             return None
 
     async def _run(self, call: Call, message: Any) -> None:
+        if self._account_budget is None or self._store is None:
+            await self._run_rows(call)
+            return
+        # The account is in the rows' store, which this call is not given: it is no run itself.
+        bookkeeper = Bookkeeper(self._store.reservation)
+        BOOKKEEPER.set(call, bookkeeper)
+        try:
+            await budgeting(self._account_budget, self._run_rows)(call)
+        finally:
+            await bookkeeper.close()
+
+    async def _run_rows(self, call: Call) -> None:
         self._call = call
+        self.shared_meters = [
+            meter for meter in METERS.of(call) if meter.depth < call.depth or meter.budget.account
+        ]
         call.held = IndependentWork()  # or each row would be searched for the others' drafts
         call.has_separate_children = True
         WANTS_HISTORY.set(call, self._evaluates)
@@ -296,7 +318,7 @@ class Runner(BaseAgent[Any, Any]):
             open_meter(call, self._cap)
         for meter in METERS.of(call):
             if meter.depth == call.depth:  # a stored run round the batch remembers its spending
-                meter.is_renewed = meter.recorder is None
+                meter.is_renewed |= meter.recorder is None
         try:
             async with anyio.create_task_group() as tasks:
                 for _ in range(min(self._concurrency, self.total)):

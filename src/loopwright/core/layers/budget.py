@@ -66,6 +66,11 @@ class Meter:
             self.spenders[id(reporter)] = reporter
 
     @property
+    def used(self) -> Amounts:
+        """All that counts against the limits."""
+        return Amounts.of(self.spent)
+
+    @property
     def left(self) -> Amounts:
         """What is not yet spent. A thing that the budget does not count is infinite."""
         if self.spent.cost is None and self.budget.usd is not None:
@@ -144,10 +149,13 @@ class AccountMeter(Meter):
         self.is_renewed = True  # a resume may name another account, with the same limits
 
     @property
+    def used(self) -> Amounts:
+        return Amounts.of(self.account.balance.spent).plus(self.account.unwritten)
+
+    @property
     def left(self) -> Amounts:
         _ = super().left  # which refuses a cost that is unknown
-        spent = Amounts.of(self.account.balance.spent).plus(self.account.unwritten)
-        return self._limits.plus(spent, -1)
+        return self._limits.plus(self.used, -1)
 
     @property
     def free(self) -> Amounts:

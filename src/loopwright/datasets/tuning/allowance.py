@@ -2,6 +2,8 @@
 
 It counts what the work would have cost with no store and no cache. Otherwise a resumed tuning,
 whose earlier work is free, would search further than the first and might choose another winner.
+For the same reason it goes by what an account, or a stored run round it, had spent when the tuning
+first began, and not by their totals, which a resume finds raised by its own earlier work.
 """
 
 from __future__ import annotations
@@ -14,11 +16,13 @@ from typing import TypeVar
 
 import anyio
 
-from ...core.layers.budget import NOTHING, Amounts
-from ...core.values.budget import Budget
+from ...core.agents.functions import as_agent
+from ...core.kernel.call import CURRENT
+from ...core.layers.budget import METERS, NOTHING, Amounts, Meter
+from ...core.values.budget import Budget, checked_budget
 from ...core.values.errors import BudgetExceeded, ConfigError
-from ...core.values.usage import Usage
 from ...observe.formatting import format_cost
+from ..evaluator import Evaluator
 
 T = TypeVar("T")
 
@@ -32,49 +36,82 @@ class OutOfRoom(Exception):
 
 
 class Allowance:
-    """A tuning's budget. `reserve` is what is now kept back for the final test."""
+    """All the budgets that bind a tuning. `reserve` is what is now kept back for the final test."""
 
-    def __init__(self, budget: Budget | None, spent: Callable[[], Usage]) -> None:
-        self.budget = budget
+    def __init__(self, evaluator: Evaluator) -> None:
         self.reserve = NOTHING
-        self._total = spent
-        self._limits = Amounts(*(getattr(budget, n, None) or math.inf for n in Amounts._fields))
+        self._evaluator = evaluator
+        self._runner = evaluator.runner
+        self._budget = budget = checked_budget(evaluator.runner.budget)
+        self._own = Amounts(*(getattr(budget, n, None) or math.inf for n in Amounts._fields))
+        self._at_first = self._own  # the limits when the tuning first began
         self._ceiling = _UNLIMITED  # on `spent`, for the present part of the search
         self._correction = NOTHING
-        seconds = budget.seconds if budget and budget.seconds else math.inf
-        self._deadline = anyio.current_time() + seconds * _SHARE_OF_SECONDS
+        now = anyio.current_time()
+        seconds = [each.deadline - now for each in self._runner.shared_meters if each.deadline]
+        seconds.append(budget.seconds if budget and budget.seconds else math.inf)
+        self._deadline = now + min(seconds) * _SHARE_OF_SECONDS
+
+    async def open(self, identity: Callable[[], Awaitable[str]]) -> None:
+        """Find out what other work has left of the budgets that it shares."""
+        runner = self._runner
+        before: dict[str, list[float]] = {}
+        if (self._budget and self._budget.account) or any(map(_lasting_name, runner.shared_meters)):
+            # It is a step, so that a resume is given the first answer.
+            reading = await self._evaluator.call(as_agent(spent_before_tuning), await identity())
+            before = reading.output or {}
+        for meter in runner.shared_meters:
+            at_first = _least(meter.used, Amounts(*before.get(_lasting_name(meter), meter.used)))
+            self._at_first = _least(self._at_first, meter.left.plus(meter.used.minus(at_first)))
 
     @property
     def spent(self) -> Amounts:
-        return Amounts.of(self._total()).plus(self._correction)
+        return Amounts.of(self._evaluator.spent_from_scratch).plus(self._correction)
+
+    @property
+    def left(self) -> Amounts:
+        """What the budgets themselves have left, which in the end is all the final test's."""
+        own = self._own.minus(Amounts.of(self._evaluator.spent))
+        return _least(own, *(meter.left for meter in self._runner.shared_meters))
+
+    @property
+    def limits(self) -> Amounts:
+        """What `spent` may come to."""
+        if not self._runner.shared_meters or Amounts.of(self._evaluator.spent) == NOTHING:
+            return self._at_first
+        # It has begun to pay, so any replay is over. What else has gone, other work has spent.
+        now = self.left.plus(Amounts.of(self._evaluator.spent_from_scratch))
+        return _least(self._at_first, now)
 
     @property
     def room(self) -> Amounts:
         """What the present part of the search may still spend."""
-        ceiling = Amounts(*map(min, self._ceiling, self._limits.minus(self.reserve)))
-        return ceiling.minus(self.spent)
+        return _least(self._ceiling, self.limits.minus(self.reserve)).minus(self.spent)
 
     @property
     def limits_amounts(self) -> bool:
         """Whether there is a limit on dollars, tokens or requests."""
-        return self._limits != _UNLIMITED
+        return self._at_first != _UNLIMITED
 
-    def left_after(self, paid: Usage) -> Amounts:
-        """Return what the budget itself has left, which is all the final test's."""
-        return self._limits.minus(Amounts.of(paid))
+    @property
+    def is_limited(self) -> bool:
+        return self.limits_amounts or self._deadline < math.inf
 
     def can_keep(self, reserve: Amounts) -> bool:
-        return not _passed(self._limits, self.spent.plus(reserve))
+        return not (self.limits_amounts and _passed(self.limits, self.spent.plus(reserve)))
 
     def require(self, reserve: Amounts, rows: int, how_much: str) -> None:
         """Raise `ConfigError` unless the budget has so much left for the final test."""
         needed = self.spent.plus(reserve)
-        if (resource := _passed(self._limits, needed)) is None:
+        if (resource := _passed(self.limits, needed)) is None:
             return
         amount = getattr(needed, resource)
         shown = format_cost(amount) if resource == "usd" else f"{math.ceil(amount):,} {resource}"
+        limit = f"{resource}={getattr(self.limits, resource):g}"
+        if self._runner.shared_meters:
+            limit += ", after what other work has spent"
         raise ConfigError(
-            f"The budget ({resource}={getattr(self.budget, resource):g}) is too small for the "
+            f"The budget ({limit}) is too small for the "
             f"final test. With {rows:,} held-out rows it takes {how_much} {shown}, and the search "
             "needs more. Raise the budget, or give fewer rows."
         )
@@ -93,7 +130,7 @@ class Allowance:
 
     async def spend(self, work: Callable[[Budget | None], Awaitable[T]]) -> T:
         """Run `work` under a cap. Raises `OutOfRoom` if it did not fit."""
-        if self.budget is None:
+        if not self.is_limited:
             return await work(None)
         room = self.room
         before = self.spent
@@ -101,10 +138,10 @@ class Allowance:
         if min(room.requests, room.tokens) < 1 or min(room.usd, seconds) <= 0:
             raise OutOfRoom
         cap = Budget(
-            requests=int(room.requests) if self.budget.requests else None,
-            tokens=int(room.tokens) if self.budget.tokens else None,
-            usd=room.usd if self.budget.usd else None,
-            seconds=seconds if self.budget.seconds else None,
+            requests=int(room.requests) if room.requests < math.inf else None,
+            tokens=int(room.tokens) if room.tokens < math.inf else None,
+            usd=room.usd if room.usd < math.inf else None,
+            seconds=seconds if seconds < math.inf else None,
         )
         try:
             outcome = await work(cap)
@@ -129,6 +166,23 @@ def most_for(usages: Sequence[Amounts], runs: int) -> Amounts:
         return (fmean(values) + error) * runs * _MARGIN
 
     return Amounts(*map(most, zip(*usages, strict=True)))
+
+
+async def spent_before_tuning(identity: str) -> dict[str, list[float]]:
+    call = CURRENT.get()
+    assert call is not None
+    return {name: list(meter.used) for meter in METERS.of(call) if (name := _lasting_name(meter))}
+
+
+def _lasting_name(meter: Meter) -> str:
+    """Return the name of a budget whose spending outlasts the process, or "" for any other."""
+    if meter.budget.account:
+        return f"account {meter.budget.account}"
+    return meter.path if meter.recorder else ""
+
+
+def _least(*several: Amounts) -> Amounts:
+    return Amounts(*map(min, zip(*several, strict=True)))
 
 
 def _passed(limits: Amounts, amounts: Amounts) -> str | None:

@@ -134,7 +134,7 @@ class CandidateRace:
         return baseline.plus(own).plus(self.scorer_cost, 2 * self._test_runs)
 
     def keep_back_for(self, field: Sequence[Variant]) -> None:
-        if self.allowance.budget is not None:
+        if self.allowance.is_limited:
             costs = [self.test_cost(each) for each in field or [self._baseline]]
             self.allowance.reserve = Amounts(*map(max, zip(*costs, strict=True)))
 
@@ -142,7 +142,7 @@ class CandidateRace:
         """Bring the field to so many rows, in order, and return those that the budget allowed."""
         rows = self.rows[:count]
         live = [each for each in field if not each.is_recorded]
-        size = _AT_ONCE if self.allowance.budget else max(len(live), 1)
+        size = _AT_ONCE if self.allowance.is_limited else max(len(live), 1)
         teams = [[self._baseline], *(live[n : n + size] for n in range(0, len(live), size))]
         ran: set[Variant] = set()
         try:
@@ -165,7 +165,7 @@ class CandidateRace:
             if crash := self.board.crash(variant, self.rows[:count]):
                 self.crashes[variant] = crash
                 self.dropped[variant] = "crashed"
-            elif self.allowance.budget and not self.allowance.can_keep(self.test_cost(variant)):
+            elif not self.allowance.can_keep(self.test_cost(variant)):
                 self.dropped[variant] = "its final test would pass the budget"
         field = [each for each in field if each not in self.dropped]
         if not field or field[0].is_recorded:  # stop rules cost nothing to keep

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any, Unpack, get_args
 
@@ -12,8 +13,8 @@ from ...core.agents.base import AgentLike
 from ...core.agents.functions import as_agent
 from ...core.layers.budget import NOTHING, Amounts
 from ...core.values import checks
-from ...core.values.budget import checked_budget
 from ...core.values.errors import BudgetExceeded, ConfigError
+from ...core.values.snapshot import fingerprint
 from ...core.values.warnings import warn
 from ...observe.formatting import format_count, one_line
 from ..cases import Column, Rows, cell
@@ -133,8 +134,7 @@ class Tuner:
         self._baseline = space.baseline
         self._need = CHEAPEST if goal.aim == "cheapest" else MAX_COST if goal.max_cost else None
         self._board = Scoreboard(evaluator, space.baseline, self._need)
-        budget = checked_budget(evaluator.runner.budget)
-        self._allowance = Allowance(budget, lambda: evaluator.spent_from_scratch)
+        self._allowance = Allowance(evaluator)
 
     async def run(self, rows: Rows) -> Tuning:
         await self._evaluator.load(rows)
@@ -145,6 +145,7 @@ class Tuner:
         race = CandidateRace(
             self._board, self._goal, self._allowance, search[:raced], test_runs, self._announce
         )
+        await self._allowance.open(partial(self._identity, held_out))
         await self._refuse_what_cannot_work(search, held_out)
         await self._try_the_baseline(race, test_runs, len(held_out))
         winner = await self._search(race, search[raced:])
@@ -156,13 +157,19 @@ class Tuner:
             )
         return self._result(race, winner, test, len(search))
 
+    async def _identity(self, held_out: list[Group]) -> str:
+        """Return what tells a resume of this tuning from another tuning."""
+        evaluator = self._evaluator
+        flows = [each.flow for each in (self._baseline, *self._space.variants)]
+        rows = [(await evaluator.cases.case(group[0])).digest for group in held_out]
+        return fingerprint([list(map(evaluator.runner.version_of, flows)), rows])
+
     async def _refuse_what_cannot_work(self, search: list[Group], held_out: list[Group]) -> None:
         cases = self._evaluator.cases
-        budget = self._allowance.budget
         flows = [each.flow for each in (self._baseline, *self._space.variants)]
         if self._need is not None:
             await require_prices(flows, self._need)
-        if budget and budget.usd:
+        if self._allowance.limits.usd < math.inf:
             flows += [each.agent for each in self._space.rewrites.values()]
             await require_prices(flows, DOLLAR_BUDGET)
         columns = [name for each in self._space.rewrites.values() for name in each.columns]
@@ -171,7 +178,7 @@ class Tuner:
                 row = (await cases.case(number)).row
                 for name in columns:
                     cell(row, name)
-        if budget and starts_with_model(self._baseline.flow):
+        if self._allowance.is_limited and starts_with_model(self._baseline.flow):
             models = await models_of(self._baseline.flow)
             least = NOTHING
             for group in (*held_out, *search[: next(stages(len(search)))]):
@@ -247,7 +254,7 @@ class Tuner:
         with suppress(BudgetExceeded):
             while missing := board.lacks(pair, held_out):
                 if self._allowance.limits_amounts:
-                    left = self._allowance.left_after(self._evaluator.spent)
+                    left = self._allowance.left
                     # One is spare, since a request needs more room than it turns out to cost.
                     size = min(race.rows_within(left, pair) - 1, len(held_out) - len(missing))
                     missing = missing[: max(int(size), 1)]
