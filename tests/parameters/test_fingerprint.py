@@ -2,8 +2,11 @@
 
 import array
 import configparser
+import functools
 import io
+import itertools
 import logging
+import operator
 import os
 import queue
 import random
@@ -13,6 +16,7 @@ import struct
 import subprocess
 import sys
 import threading
+from collections import defaultdict, deque
 from decimal import Decimal
 from importlib import import_module
 from types import ModuleType
@@ -292,6 +296,12 @@ def in_a_pattern(text):
     return pydantic.TypeAdapter(Annotated[str, pydantic.Field(pattern=pattern)])
 
 
+def dispatching(text):
+    show = functools.singledispatch(lambda value: "")
+    show.register(int, lambda value: text)
+    return show
+
+
 def in_a_client(text):
     client = httpx2.BaseTransport()  # any live object of another library
     client._instructions = [f"Say {text}"]
@@ -311,6 +321,12 @@ def in_a_client(text):
         lambda text: re.Scanner([(text, None)]),
         lambda text: httpx2.Client(base_url=f"http://localhost/{text}", verify=False),
         lambda text: struct.Struct(f"{ord(text[0])}s"),
+        lambda text: functools.cmp_to_key(lambda a, b: text),
+        lambda text: operator.methodcaller("split", sep=text),
+        lambda text: compile(text, "rule", "eval"),
+        lambda text: defaultdict(lambda: text),
+        lambda text: deque(maxlen=ord(text[0])),
+        dispatching,
         in_a_pattern,
         lambda text: Decimal(ord(text[0])),
         lambda text: httpx2.Headers({"style": text}),
@@ -332,6 +348,40 @@ def test_another_librarys_values_count_by_their_content(holding):
         return as_agent(lambda task: f"{examples} {task}").fingerprint()
 
     assert version("one") == version("one") != version("two")
+
+
+def numbered(texts, number):
+    while True:
+        number += 1
+        yield f"{number}. {texts[0]}"
+
+
+@pytest.mark.parametrize(
+    "giving",
+    [
+        lambda text: itertools.cycle(["a", "b", text]),
+        lambda text: itertools.cycle(sorted({"one": 1, "two": 2}, key=text.find)),
+        lambda text: itertools.cycle({"a": text, "b": ""}.items()),
+        lambda text: itertools.count(0, ord(text[0])),
+        lambda text: itertools.chain([text], itertools.repeat("")),
+        lambda text: zip(itertools.count(), itertools.cycle(text)),
+        lambda text: map(text.format, range(9)),
+        lambda text: filter(None, [text] * 9),
+        lambda text: (text for _ in range(9)),
+        lambda text: numbered([text], 0),
+    ],
+)
+def test_an_iterator_counts_by_what_it_gives_and_not_by_its_position(giving):
+    def step_with(texts):
+        return lambda task: next(texts)
+
+    step = step_with(giving("one"))
+    versions = {as_agent(step_with(giving("one"))).fingerprint()}
+    for _ in range(5):
+        step("")
+        versions.add(as_agent(step).fingerprint())
+    assert len(versions) == 1
+    assert as_agent(step_with(giving("two"))).fingerprint() not in versions
 
 
 def using_libraries(key):

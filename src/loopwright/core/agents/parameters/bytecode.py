@@ -43,6 +43,7 @@ class Accesses:
     writes: list[Path] = field(default_factory=list)
     calls: list[tuple[Path, dict[int | str, Path]]] = field(default_factory=list)
     blanks: set[str] = field(default_factory=set)  # attributes set to a constant, `[]` or `{}`
+    rebound: set[str] = field(default_factory=set)  # local variables that are assigned to
     imports: list[str] = field(default_factory=list)
     globals: set[str] = field(default_factory=set)
 
@@ -187,6 +188,7 @@ class _Reader:
                 self.found.writes.append((name,))
             else:
                 given = self._pop()
+                self.found.rebound.add(name)
                 self.aliases[name] = given if type(given) is tuple else None
 
     def _call(self, count: int) -> None:

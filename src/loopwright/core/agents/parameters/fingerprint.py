@@ -18,7 +18,7 @@ from enum import Enum
 from functools import cached_property, lru_cache, partial  # noqa: TID251
 from importlib.util import find_spec
 from pathlib import Path, PurePath
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, get_args, get_origin
 
 from ...layers.hooks import hooks_of
@@ -37,6 +37,7 @@ from ...values.tables import exported, is_table
 from ..base import BaseAgent
 from ..structure import Extras, extras_of, outline
 from .bytecode import accesses_of, digest_of
+from .iterators import sources_of
 from .libraries import (
     attributes_of,
     buffer_of,
@@ -111,7 +112,9 @@ class Survey:
     def _describe(self, value: Any) -> Iterable[str]:
         kind = type(value)
         if self.state.changes(value):
-            return ["state"]
+            return ["state", repr(value.maxlen)] if kind is deque else ["state"]
+        if kind is CodeType:
+            return [digest_of(value)]
         if issubclass(kind, Built):
             return self._built(value)
         if kind is FunctionType:
@@ -158,12 +161,15 @@ class Survey:
         if issubclass(kind, PurePath):
             return ["path", self._hash(str(value))]
         if issubclass(kind, defaultdict):  # merely reading a key adds it
-            return self._named(value, [(key, item) for key, item in value.items() if item])
+            items = [(key, item) for key, item in value.items() if item]
+            return [self._hash(value.default_factory), *self._named(value, items)]
         if issubclass(kind, dict) or kind.__name__ == "mappingproxy":
             return self._named(value, list(value.items()))
         if self._depth and is_header_with_key(value):
             return ["key"]
-        if issubclass(kind, list | tuple | deque):
+        if issubclass(kind, deque):
+            return [repr(value.maxlen), *self._named(value, enumerate(list(value)))]
+        if issubclass(kind, list | tuple):
             names = getattr(kind, "_fields", None) or range(len(value))
             return self._named(value, zip(names, list(value), strict=False))
         if issubclass(kind, Set):
@@ -250,6 +256,7 @@ class Survey:
             yield from self._content(value)
         else:
             yield self._hash(buffer_of(value))
+            yield from map(self._hash, sources_of(value))
             if is_installed:
                 yield from dict.fromkeys(prose_in(value, self.state.changes))
 
@@ -324,6 +331,7 @@ class Survey:
             if hasattr(function, "__wrapped__"):  # a decorator's own variables are its state
                 self._folder = outer
                 pieces.append(self._method(function.__wrapped__))
+                pieces.append(self._hash(vars(function).get("registry")))  # of `singledispatch`
             else:
                 pieces += self._named(None, [(n, scope.outer_value(n)) for n in code.co_freevars])
         self._folder = outer

@@ -8,6 +8,7 @@ hold differs between processes and changes with use, so only their settings and 
 from __future__ import annotations
 
 import copyreg
+import gc
 import inspect
 import re
 import sys
@@ -35,6 +36,7 @@ _LIVE_MODULES = frozenset(
     | {"sched", "subprocess", "tempfile", "contextlib", "cachetools"}
 )
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
+_IMMUTABLE_TYPE = 1 << 8  # a flag that only types in C have
 
 
 def origin_of(module: str) -> str:
@@ -108,12 +110,22 @@ def content_of(value: Any) -> tuple[list[Any], Attributes]:
             reduced = reduce(value) if reduce else cls.__reduce_ex__(value, 4)
             if isinstance(reduced, str):  # the name of a constant
                 return [reduced], []
-            _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
-            parts = [arguments, list(items or ()), dict(pairs or ())]
+            build, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+            parts = [build, arguments, list(items or ()), dict(pairs or ())]
             if type(state) is dict and all(type(name) is str for name in state):
                 return parts, _lasting(sorted(state.items()))
             return [*parts, state], []
-    return [], _lasting(attributes_of(value) or _texts_in_c(value))
+    if attributes := attributes_of(value):
+        return [], _lasting(attributes)
+    return held_in_c(value), _lasting(_texts_in_c(value))
+
+
+def held_in_c(value: Any) -> list[Any]:
+    """Return the objects that one of a type in C holds, such as the function of a `cmp_to_key`."""
+    if not type(value).__flags__ & _IMMUTABLE_TYPE:
+        return []
+    own = (type(value), getattr(value, "__dict__", value))
+    return [each for each in gc.get_referents(value) if all(each is not other for other in own)]
 
 
 def _texts_in_c(value: Any) -> Attributes:
