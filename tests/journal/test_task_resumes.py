@@ -339,6 +339,46 @@ async def test_a_worker_that_had_no_job_before_does_not_repeat_anothers(steps, r
     assert steps.runs["work"] == 1
 
 
+async def test_a_named_worker_does_not_repeat_a_job_that_another_had(steps, run):
+    work, times = steps("work"), count()
+
+    def pool(is_resume):
+        jobs, lock, has_first, has_last = (
+            ["c", "b", "a"],
+            anyio.Lock(),
+            anyio.Event(),
+            anyio.Event(),
+        )
+
+        async def serve(job):
+            if job == "b":
+                await (has_last if is_resume else has_first).wait()
+            async with lock:
+                if job == "c":
+                    has_last.set()
+                await work.call(f"c at {next(times)}" if job == "c" else job)
+            if job == "a":
+                has_first.set()
+                await (anyio.wait_all_tasks_blocked() if is_resume else has_last.wait())
+
+        async def worker(name):
+            if name == "west":
+                await has_first.wait()
+            while jobs:
+                await serve(jobs.pop())
+
+        async def flow(_):
+            await each(worker, ["east", "west"])
+            await ask("Go on?")
+
+        return as_agent(flow)
+
+    await pause(pool(is_resume=False), run)
+    with pytest.raises(ReplayError):
+        await pool(is_resume=True).call(None, human=str, **run)
+    assert steps.runs["work"] == 3
+
+
 async def test_bob_is_not_given_anns_result_for_having_her_worker(run):
     served = {}
 

@@ -49,10 +49,12 @@ class TaskJobs:
         self._started: list[Line] = []  # since the last exchange
         self._by_job: dict[str, list[Line]] = {}
         self._misplaced: dict[Line, None] = {}  # they have the origin of another job
+        self._has_each_once: bool | None = None  # of the recorded jobs, until either side grows
 
     def note_recorded(self, entry: Entry) -> None:
         if "job" in entry:
             self._recorded[entry["from"]] = entry["job"]
+            self._has_each_once = None
 
     def note_started(self, line: Line) -> None:
         self._started.append(line)
@@ -66,6 +68,7 @@ class TaskJobs:
             self._by_job.setdefault(line.job.hash, []).append(line)
         self._misplaced |= dict.fromkeys(filter(self._is_misplaced, self._started))
         self._started.clear()
+        self._has_each_once = None
         for line in list(self._misplaced):
             while self._is_misplaced(line) and (owner := self._owner_of(line.origin)):
                 line.origin, owner.origin = owner.origin, line.origin
@@ -83,7 +86,10 @@ class TaskJobs:
         """Say whether a task has arguments of its own, while others have all the recorded ones."""
         if line.job is None or line.origin in self._recorded or not self._recorded:
             return False
-        return all(len(self._by_job.get(job, ())) == 1 for job in self._recorded.values())
+        if self._has_each_once is None:
+            lines = (self._by_job.get(job, ()) for job in self._recorded.values())
+            self._has_each_once = all(len(each) == 1 for each in lines)
+        return self._has_each_once
 
     def _is_misplaced(self, line: Line) -> bool:
         if line.has_called or line.job is None:

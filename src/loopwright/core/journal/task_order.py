@@ -379,7 +379,7 @@ class TaskOrder:
             return []
         watch = self.watch
         # A worker that has yet to call may have any job, unless each task is seen to keep its own.
-        may_be_pool = not self._keeps_its_places or watch.has_tasks_alike()
+        may_be_pool = not self._keeps_its_places or watch.has_workers()
         if may_be_pool and watch.has_worker_on_its_way():
             return list(self._unmet.entries)
         return self._unmet.given_up(watch)

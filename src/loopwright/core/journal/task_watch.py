@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ..kernel.call import Call
-from ..runtime.task_code import is_in_a_loop
+from ..runtime.task_code import is_a_worker, is_in_a_loop
 from ..runtime.task_waits import Wait, wait_of
 from .lines import Line
 from .record import record_of
@@ -70,10 +70,12 @@ class TaskWatch:
         """Say whether the line with this origin was still on its way, at the latest look."""
         return self.wait_at(origin) in (Wait.LOCK, Wait.OTHER)
 
-    def has_tasks_alike(self) -> bool:
-        """Say whether several live tasks were started with the same arguments, as workers are."""
-        jobs = [line.job.unnumbered for line in self._live if line.job]
-        return len(set(jobs)) < len(jobs)
+    def has_workers(self) -> bool:
+        """Say whether a live task reads a queue, or several were started with equal arguments."""
+        lines = [line for line in self._live if line.job]
+        if any(is_a_worker(line.task) for line in lines if line.task):
+            return True
+        return len({line.job.unnumbered for line in lines if line.job}) < len(lines)
 
     def has_worker_on_its_way(self) -> bool:
         """Say whether a line was on its way inside a loop, and so may come with any job."""

@@ -17,7 +17,7 @@ from typing import Any
 from uuid import UUID
 
 from .tasks import EVENT_LOOPS, package_of
-from .user_loops import may_be_in_a_loop
+from .user_loops import may_be_in_a_loop, takes_from_a_queue
 
 _DEEPEST = 4
 _MOST_ITEMS = 16
@@ -59,9 +59,17 @@ def is_in_a_loop(task: Any) -> bool:
     """Say whether a task may be inside a `for` or a `while` of the user's code."""
     if task is None:  # it has ended, or is a thread
         return True
+    return any(map(may_be_in_a_loop, _frames_of_user(task)))
+
+
+def is_a_worker(task: Any) -> bool:
+    """Say whether a task is seen to take its jobs from a queue, a stream or an iterator."""
+    return any(map(takes_from_a_queue, _frames_of_user(task)))
+
+
+def _frames_of_user(task: Any) -> Iterator[FrameType]:
     libraries = (*EVENT_LOOPS, "loopwright")
-    frames = (frame for frame in frames_of(task) if package_of(frame) not in libraries)
-    return any(map(may_be_in_a_loop, frames))
+    return (frame for frame in frames_of(task) if package_of(frame) not in libraries)
 
 
 def outline(value: Any, depth: int = 0) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType
@@ -29,35 +29,54 @@ class _Loop(NamedTuple):
     start: tuple[int, int]  # the line and the column at which its repeated part begins
     end: tuple[int, int]
     variables: list[_Variable]
+    has_taker: bool  # such as `queue.pop()`, whether or not a variable is given its item
 
 
 def may_be_in_a_loop(frame: FrameType) -> bool:
-    return _variables_at(frame.f_code, frame.f_lasti) is not None
+    return _loops_at(frame.f_code, frame.f_lasti) != []
+
+
+def takes_from_a_queue(frame: FrameType) -> bool:
+    """Say whether a frame is in a loop whose items other tasks could take too."""
+    return any(
+        loop.has_taker
+        or any(
+            isinstance(source, Iterator | AsyncIterator)
+            for variable in loop.variables
+            for source in _sources_of(variable, frame)
+        )
+        for loop in _loops_at(frame.f_code, frame.f_lasti) or ()
+    )
 
 
 def items_of_loops(frames: Iterable[FrameType]) -> Iterator[Item]:
     """Yield what the variables of the loops round these frames now hold."""
     for frame in frames:
-        for name, sources in _variables_at(frame.f_code, frame.f_lasti) or ():
-            if name in (known := frame.f_locals):
-                values = (known.get(each, frame.f_globals.get(each)) for each in sources)
-                is_of_a_set = "set" in sources or any(type(v) in (set, frozenset) for v in values)
-                yield Item(known[name], is_of_a_set)
+        loops = _loops_at(frame.f_code, frame.f_lasti) or ()
+        for variable in (each for loop in loops for each in loop.variables):
+            if variable.name in frame.f_locals:
+                kinds = set(map(type, _sources_of(variable, frame)))
+                is_of_a_set = "set" in variable.sources or not kinds.isdisjoint((set, frozenset))
+                yield Item(frame.f_locals[variable.name], is_of_a_set)
+
+
+def _sources_of(variable: _Variable, frame: FrameType) -> list[object]:
+    known = frame.f_locals
+    return [known.get(name, frame.f_globals.get(name)) for name in variable.sources]
 
 
 @lru_cache(maxsize=1024)
-def _variables_at(code: CodeType, offset: int) -> list[_Variable] | None:
-    """Return the variables of the loops round an instruction, or `None` if it is in none."""
+def _loops_at(code: CodeType, offset: int) -> list[_Loop] | None:
+    """Return the loops round an instruction, or `None` if there is no source to tell."""
     try:
         source, _ = inspect.findsource(code)
         loops = _loops_of_module("".join(source))
-    except (OSError, SyntaxError):  # with no source, any line may be in one
-        return []
+    except (OSError, SyntaxError):
+        return None
     line, _, column, _ = next(islice(code.co_positions(), max(offset, 0) // 2, None))
     position = line or 0, column or 0
     own = (loop for loop in loops if loop.line >= code.co_firstlineno)
-    around = [loop for loop in own if loop.start <= position < loop.end]
-    return [each for loop in around for each in loop.variables] if around else None
+    return [loop for loop in own if loop.start <= position < loop.end]
 
 
 @lru_cache(maxsize=16)
@@ -84,7 +103,8 @@ def _loop(line: int, body: Sequence[ast.stmt | ast.expr], takings: Iterable[_Tak
         for target, source in takings
         for name in _names_in(target)
     ]
-    return _Loop(line, start, end, variables)
+    has_taker = any(_is_taker(node) for part in body for node in ast.walk(part))
+    return _Loop(line, start, end, variables, has_taker)
 
 
 def _names_in(expression: ast.expr) -> list[str]:
@@ -113,8 +133,14 @@ def _taken_in(loop: ast.While) -> Iterator[_Taking]:
     for node in ast.walk(loop):
         match node:
             case ast.Assign([target], value) | ast.NamedExpr(target, value):
-                match value.value if isinstance(value, ast.Await) else value:
-                    case ast.Call(ast.Attribute(attr=method), []) if method in _TAKERS:
-                        yield target, value
-                    case ast.Call(ast.Name("next")):
-                        yield target, value
+                if _is_taker(value.value if isinstance(value, ast.Await) else value):
+                    yield target, value
+
+
+def _is_taker(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Attribute(attr=method), [] | [ast.Constant(0)]):
+            return method in _TAKERS
+        case ast.Call(ast.Name(function)):
+            return function in ("next", "anext")
+    return False
