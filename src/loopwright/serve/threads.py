@@ -10,7 +10,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from hashlib import sha256
@@ -177,8 +177,11 @@ class Thread:
         last = self.last
         answered = await self.store.questions(run_id=last.run_id, answered=True) if last else []
         for question in filter(self.service.is_for_client, answered):
-            if question.id == entry.interrupt_id and answer_of(question, entry) == question.answer:
-                return
+            if question.id == entry.interrupt_id:
+                # Only the store can still tell an answer that a guard has emptied.
+                with suppress(AnswerError, RunAbortedError, RunFinishedError):
+                    answers = {question.id: answer_of(question, entry)}
+                    return await self.store.answer(question.run_id, answers, by=self.user)
         message = (
             f"This thread has no open interrupt {entry.interrupt_id[:100]!r}. "
             "It may have expired, or have had another answer."

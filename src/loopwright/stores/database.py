@@ -25,6 +25,8 @@ class EventRow(NamedTuple):
 class Connection(ABC):
     """One connection, used by one thread. SQL has `?` parameters, `{now}` and `{lock}`."""
 
+    same_key: str  # as its database's
+
     @abstractmethod
     def execute(self, sql: str, values: Sequence[object] = ()) -> Any:
         """Run one statement and return its cursor."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..core.journal.format.entries import dump
 from ..core.journal.notices import fields_of
+from .copies import empty_copies
 from .database import Connection, EventRow
 from .encoding import checksum, escape
 from .memories import link_memory
@@ -49,5 +50,5 @@ _FILERS: dict[str, Callable[..., object]] = {
         "UPDATE loopwright_runs SET inside = ? WHERE number = ?", (escape(outer), run)
     ),
     "memory": lambda db, run, _, memory_id: link_memory(db, run, memory_id),
-    "emptied": lambda db, run, _: db.drop_old_copies(),
+    "emptied": lambda db, run, body, *_: empty_copies(db, run, body),
 }

@@ -151,6 +151,8 @@ class PostgresStore(SQLStore):
 
 
 class _Connection(Connection):
+    same_key = "digest = sha256(convert_to(?, 'UTF8'))"
+
     def __init__(self, parameters: dict[str, Any]) -> None:
         import psycopg
 
@@ -215,7 +217,7 @@ class _Server(Database):
     groups_writes = False  # the server groups commits itself
     appends_in_transaction = False
     fork_patience = 2.0  # a child never uses an inherited socket, so a hung server can be left
-    same_key = "digest = sha256(convert_to(?, 'UTF8'))"
+    same_key = _Connection.same_key
 
     def __init__(self, dsn: str, create: bool, timeout: float) -> None:
         given = parse_dsn(dsn)

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from ..core.journal.answers import RUN_AGAIN, check_listed, offer_of
+from ..core.journal.answers import RUN_AGAIN, check_listed, emptied_offer, offer_of
 from ..core.journal.format.entries import Entry, dump
 from ..core.journal.questions import StoredQuestion, question_from_json
 from ..core.journal.store import News
@@ -140,8 +140,8 @@ def _needs_answer(db: Connection, run: LockedRun, key: str, text: str) -> bool:
         "FROM loopwright_questions WHERE run = ? AND id = ?",
         (run.info.position, key),
     ).fetchall()
-    if rows and rows[0][3] == text:  # a second click, or a write that is repeated
-        return False
+    if rows and rows[0][3] in (text, dump(emptied_offer(json.loads(text)))):
+        return False  # a second click, or a write that is repeated
     if run.info.status == "aborted":
         raise aborted(run_id)
     what = f"The question {unescape(key)!r} of run {run_id!r}"

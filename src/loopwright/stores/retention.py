@@ -15,6 +15,7 @@ from ..core.journal.stored_log import StoredLog
 from ..core.journal.unchecked import UncheckedText
 from ..core.values.errors import OwnershipError
 from .backfill import index_old_runs
+from .copies import empty_copies
 from .database import Connection
 from .encoding import checksum, digest, escape, unescape
 from .memories import link_memory, refuse_if_in_use, remove_memory
@@ -187,12 +188,13 @@ class Retention:
             run.refuse_if_owned()
             sql = f"SELECT position, key, body FROM {entries} WHERE run = ? ORDER BY position"
             rows = [Row(*row) for row in db.execute(sql, (number,)).fetchall()]
-            unchecked = UncheckedText(run_id, header, rows)
-            for key, entry in unchecked.replacements(is_aborted=True).items() if unchecked else ():
+            if not (unchecked := UncheckedText(run_id, header, rows)):
+                return
+            for key, entry in unchecked.replacements(is_aborted=True).items():
                 body = dump(entry)
                 sql = f"UPDATE {entries} SET body = ?, checksum = ? WHERE {same_key}"
                 db.execute(sql, (body, checksum(key, body), number, key))
-                db.drop_old_copies()
+            empty_copies(db, number, dump(unchecked.copies()))
 
         with suppress(OwnershipError):
             await self._pool.write(work)

@@ -123,6 +123,8 @@ class SQLiteStore(SQLStore):
 
 
 class _Connection(Connection):
+    same_key = "key = ?"
+
     def __init__(self, path: Path, pool: Pool) -> None:
         # Since Python 3.14, `as_uri` imports an HTTP client, which a fork could cut short.
         self._uri = f"file:{quote(os.fsencode(path), safe='')}?mode=rw"
@@ -232,7 +234,7 @@ class _File(Database):
     groups_writes = True
     appends_in_transaction = True
     fork_patience = None  # a connection that crosses a fork can corrupt the file
-    same_key = "key = ?"
+    same_key = _Connection.same_key
     pool: Pool  # that connects to it
 
     def __init__(self, path: Path, create: bool) -> None:

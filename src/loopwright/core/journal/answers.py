@@ -14,6 +14,7 @@ import anyio
 from ..values.approval import Approval
 from ..values.errors import AnswerError
 from ..values.question import answer_type
+from ..values.snapshot import fingerprint
 from ..values.text import shorten, to_plain
 from .format.codec import adapter_for, complaints, is_plain
 from .format.entries import Entry, load
@@ -67,6 +68,16 @@ def validated(question_id: str, answer: Any, hint: Any) -> Any:
 def offer_of(question_id: str, answer: Any) -> Entry:
     """Return an answer's stored form."""
     return {"again": True} if answer is RUN_AGAIN else {"answer": as_json(question_id, answer)}
+
+
+def emptied_offer(offer: Entry) -> Entry:
+    """Return what stays of an answer that may hold a guard's unchecked text.
+
+    One byte of its hash tells a repeated answer from nearly any other, and gives no secret away.
+    """
+    if isinstance(offer.get("answer"), bool | None):
+        return offer
+    return offer | {"answer": None, "hint": fingerprint(offer["answer"])[:2]}
 
 
 def _value_of(question_id: str, offer: Entry) -> Any:
@@ -127,7 +138,7 @@ async def offers(
             )
         if known["state"] != "answered":
             entries[question_id] = {"state": "offered", **offer}
-        elif known != {"state": "answered", **offer}:
+        elif known not in ({"state": "answered", **each} for each in (offer, emptied_offer(offer))):
             raise AnswerError(
                 f"The question {question_id!r} of run {run_id!r} already has another answer, "
                 "which the run has acted on. Leave it out."

@@ -37,7 +37,7 @@ from .replay import Action, Case, decide
 from .rivals import refuse_if_noted, take_start
 from .set_order import has_loose_order, with_recorded_order
 from .skipped import SkippedCode, fields_of_turns, replay_skipped, replay_turns
-from .unchecked import why_it_differs
+from .unchecked import UNKNOWN, why_it_differs
 
 _MOST_LISTED = 2000  # characters of what a step was given, in the listing of its unknown outcome
 
@@ -283,6 +283,7 @@ class RecordedEffect(Working):
             value = journal.answers.take(question_id, self._codec.hint)
         except (OutcomeUnknown, AnswerError) as error:
             listing = listing_of_unknown(unknown, self._what_it_was_given(), self._codec.hint)
+            journal.note(f"{self.key}{UNKNOWN}{question_id}", {"id": question_id})
             await journal.answers.expect(listing)
             journal.fail(error)
         self.record.go_live()

@@ -30,6 +30,7 @@ class Found(NamedTuple):
 
     entries: dict[str, Entry]
     first: int
+    copies: Entry
 
 
 class RoundsText:
@@ -84,10 +85,11 @@ class RoundsText:
             first_round = self._round_at(rows, marks[0]) - max(age or 0 for age in ages)
             rows = self._from_round(rows, first_round)
         rows = self._without_later_steps(rows, marks[-1])
-        emptied = UncheckedText(run_id, None, rows).emptied_rows()
+        text = UncheckedText(run_id, None, rows)
+        emptied = text.emptied_rows()
         first = min(row.position for row in (*emptied, marks[0]))
         entries = {row.key: blank | self._claim_of(row) for row, blank in emptied.items()}
-        return Found(entries, first)
+        return Found(entries, first, text.copies())
 
     def _claim_of(self, row: Row) -> Entry:
         """Return what must stay of an entry, lest another attempt at the loop repeat its start."""

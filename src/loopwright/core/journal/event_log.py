@@ -164,6 +164,9 @@ class EventLog:
         if self._writer.is_followed:
             self._writer.write_soon()
 
+    def hurry(self) -> None:
+        self._due = 0.0
+
     def take(self, *, at_once: bool, is_last: bool = False) -> tuple[str, str] | None:
         """Return the notice of the events that wait, if it is time for one."""
         # Spending goes with the entry that records it, so that a killed run's cost is whole.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NoReturn
 
 from ..kernel.call import Call
@@ -108,6 +108,8 @@ class Journal:
         self.has_failed = False  # so a job that is still at work fails with it
         self.may_reopen = False  # whether `retry_failed` or a larger budget could change its past
         self.calls = 0  # that this run has made or replayed
+        self.outer: Journal | None = None  # of the run of which this is a step
+        self._emptyings = 0  # so that each has a notice of its own
         self._revised = False
         self._passed = 0  # the latest revision that the replay has come past
         self._spent: dict[str, Usage] = {}
@@ -216,9 +218,23 @@ class Journal:
         self.writer.put(key, dump(entry))
         self.changed = True
 
-    def note_emptied(self) -> None:
-        """Tell the store that the entries just noted take the place of unchecked text."""
-        self.writer.put(notice_key("emptied"), "{}")
+    def empty(self, entries: Mapping[str, Entry], copies: Entry | None = None) -> None:
+        """Put entries in the place of unchecked text, and have the store empty its `copies`."""
+        self.requests.forget(entries)
+        for key, entry in entries.items():
+            self.note(key, entry)
+        self._note_emptied(copies or {})
+        outer = self.outer
+        while copies and outer is not None:  # which has this run's events and questions too
+            calls = [f"{self.run_id} {key}" for key in copies["calls"]]
+            outer._note_emptied(copies | {"calls": calls})
+            outer = outer.outer
+
+    def _note_emptied(self, copies: Entry) -> None:
+        if copies and self.writer.events is not None:
+            self.writer.events.hurry()
+        self._emptyings += 1
+        self.writer.put_last(notice_key("emptied", self._emptyings), dump(copies))
 
     async def write(self, key: str, entry: Entry) -> None:
         """Write an entry, and wait until it is stored."""

@@ -247,7 +247,6 @@ class LoopCheckpoints:
         journal = self._journal
         latest = journal.checkpoint
         entries = dict(found.entries) if found else {}
-        journal.requests.forget(entries)
         self._text.replace_sent_messages()
         # That state may hold the text too, and one for each round would outweigh the entries.
         if self._name in latest.loops:
@@ -255,9 +254,7 @@ class LoopCheckpoints:
         if latest.interim:
             bare = replace(latest, covered=(), spent={}, requests={})
             entries[f"{LATEST}-{latest.number}"] = bare.to_json()
-        for key, entry in (entries | reports).items():
-            journal.note(key, entry)
-        journal.note_emptied()
+        journal.empty(entries | reports, found and found.copies)
         firsts = [*latest.emptied[:1], *([found.first] if found else [])]
         return replace(checkpoint, emptied=(min(firsts, default=0), checkpoint.number))
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from ..kernel.call import Call
 from ..layers.events.channels import add_channel
 from ..values.errors import StoreError
+from . import JOURNAL
 from .event_log import EventLog
 from .format.entries import Entry, dump
 from .journal import Journal
@@ -22,6 +23,7 @@ class Correspondent:
     async def open(self, call: Call, *, is_nested: bool) -> None:
         """Begin, for a run whose journal has been read and not yet written to."""
         journal = self._journal
+        journal.outer = JOURNAL.of(call)
         if not is_nested:
             journal.answers.notify = self.notify
             journal.answers.has_caller = "nested" in journal.header

@@ -15,7 +15,7 @@ index is in the key, which is `#` and a JSON list. All that was said is in the b
 | `["waiting", ids]` | | the run has paused, and waits for no other questions |
 | `["inside", id]` | | the run is a step of this one |
 | `["memory", id]` | | the run was given this memory |
-| `["emptied"]` | | this write overwrites unchecked text, of which no copy should stay |
+| `["emptied", n]` | its copies | this write overwrites unchecked text, and they must go too |
 """
 
 from __future__ import annotations

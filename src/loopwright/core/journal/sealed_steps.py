@@ -55,13 +55,11 @@ class _Sealing:
     start: _Start
     seal: Entry
     emptied: dict[str, Entry]
+    copies: Entry
 
     def write(self, record: CallRecord) -> None:
         journal = record.journal
-        journal.requests.forget(self.emptied)
-        for key, entry in self.emptied.items():
-            journal.note(key, entry)
-        journal.note_emptied()
+        journal.empty(self.emptied, self.copies)
         journal.note(f"{self.start.key}{SEAL}steps", self.seal | {"check": self.start.check})
         record.forget_outputs()
 
@@ -167,7 +165,8 @@ class SealedSteps:
                 continue
             seal |= noted(start.notes, end.notes) | {"names": [step.name for step in steps]}
             text = UncheckedText(journal.run_id, None, rows, makers if is_made_here else ())
-            return _Sealing(start, seal, {row.key: new for row, new in text.emptied_rows().items()})
+            emptied = {row.key: new for row, new in text.emptied_rows().items()}
+            return _Sealing(start, seal, emptied, text.copies())
         return None
 
     def _said(self, start: _Start, end: _Start, rows: list[Row]) -> list[Entry] | None:

@@ -24,6 +24,7 @@ from ..layers.memory.session import conversations_of
 from ..layers.withholding import IN_CHECK, WITHHELD
 from ..values.approval import Deny
 from ..values.assignment import CheckedInput, is_same
+from ..values.errors import ReplayError
 from ..values.messages import Message
 from ..values.span import UNPLANNED
 from ..values.text import to_plain, to_text
@@ -39,7 +40,6 @@ from .format.entries import (
     Entry,
     dump,
     ending_to_json,
-    load,
     restore_ending,
     usage_of,
     usage_to_json,
@@ -56,7 +56,6 @@ from .unchecked import (
     SEAL,
     SENT,
     UncheckedText,
-    emptied,
     keys_above,
     may_go_on,
     message_hash,
@@ -126,10 +125,13 @@ class _GuardWork:
         self._usage_before = call.result.usage
         self._steps_before = len(call.result.steps)
         self._notes_before = deepcopy(notes)
+        call.span.note_screened_out(is_changed=False)
 
     async def seal_output(self, value: Any, conversations: LoopConversations) -> None:
         rows = await self._rows()
         if (seal := self._seal_of(value, rows, conversations)) is None:
+            if not self._record.span.is_screened_out:
+                self._record.journal.note(self._key, {"open": True, "passed": True})
             return
         seal |= self._closing_fields()
         self._empty(rows)
@@ -197,7 +199,7 @@ class _GuardWork:
         spans = [step.span for step in record.call.result.steps[self._steps_before :]]
         planned = [span for span in spans if span.place[2] != UNPLANNED]
         keys = [f"{record.key}/{record.segment_at(span)}" for span in planned]
-        return [row for row in await rows_of(record.journal, keys) if "#" not in row.key]
+        return await rows_of(record.journal, keys)
 
     def _seal_of(
         self, value: Any, rows: list[Row], conversations: LoopConversations | None
@@ -220,11 +222,11 @@ class _GuardWork:
         return changes | {"check": self._record.given_hash, "ending": ending}
 
     def _empty(self, rows: list[Row]) -> None:
-        journal = self._record.journal
-        for row in rows:
-            journal.note(row.key, emptied(load(journal.run_id, row.key, row.body)))
-            journal.note_emptied()
-        self._record.forget_outputs()
+        record = self._record
+        text = UncheckedText(record.journal.run_id, None, rows, makers=[record.key])
+        emptied = {row.key: blank for row, blank in text.emptied_rows().items()}
+        record.journal.empty(emptied, text.copies() if record.span.is_screened_out else None)
+        record.forget_outputs()
 
 
 def _checks_the_runs_message(record: CallRecord) -> bool:
@@ -384,8 +386,7 @@ def replace_message(journal: Journal, passed: Any) -> None:
     header = journal.header
     header["screens"] = message_hash(header, header["message"]["value"])
     header["message"] = {"value": passed}
-    journal.note(HEADER, header)
-    journal.note_emptied()
+    journal.empty({HEADER: header})
 
 
 def sealing(files_of: FindFiles, proceed: Handler) -> Handler:
@@ -396,7 +397,9 @@ def sealing(files_of: FindFiles, proceed: Handler) -> Handler:
         assert record is not None
         journal = record.journal
         conversations = LoopConversations(record)
-        if "emptied" in journal.header and (seal := await journal.find(_OF_THE_RUN)):
+        if "emptied" in journal.header and (seal := await journal.find(_OF_THE_RUN)) is not None:
+            if "value" not in seal:
+                journal.fail(_no_replay(journal.run_id))
             if seal["files"] is not None:
                 await files_of(call).load(seal["files"])
             return await replay(record, seal, conversations)
@@ -418,35 +421,57 @@ async def _seal_run(
 ) -> None:
     call = record.call
     journal = record.journal
-    result = record.call.result
     rows = await _all_rows(journal)
     unchecked = UncheckedText(journal.run_id, journal.header, rows)
-    if not unchecked or may_go_on(journal.run_id, rows, is_completed=result.completed):
+    if not unchecked or may_go_on(journal.run_id, rows, is_completed=call.result.completed):
         return
+
+    def write(seal: Entry) -> None:
+        if not call.span.interrupted:
+            journal.note(_OF_THE_RUN, seal)
+            record.forget_outputs()
+            _replace(journal, unchecked, is_aborted=False)
+
+    try:
+        write(await _seal_of_run(call, output, usage, conversations, files))
+    except CANNOT_ENCODE:
+        # No replay can follow, so this waits for the memory and the files, which may yet fail. A
+        # run round this one must be able to replay it.
+        if unchecked.is_in_a_value() and "nested" not in journal.header:
+            call.on_end = (lambda _: write({}), *call.on_end)
+
+
+async def _seal_of_run(
+    call: Call, output: Any, usage: Usage, conversations: LoopConversations, files: Any
+) -> Entry:
+    result = call.result
     homes = (home for home, _ in conversations_of(call).written)
     outlasts_call = call.parent is not None or any(isinstance(home, Memory) for home in homes)
     series = UntypedSeries()
-    try:
-        said = conversations.to_json() if outlasts_call else []
-        seal = seal_of(output, usage, call.usage, said, series)
-        seal["feedback"] = series.encode(result.feedback)
-        seal["cycles"] = records_to_json(list(result.history), series.encode)
-    except CANNOT_ENCODE:
-        return
+    said = conversations.to_json() if outlasts_call else []
+    seal = seal_of(output, usage, call.usage, said, series)
+    seal["feedback"] = series.encode(result.feedback)
+    seal["cycles"] = records_to_json(list(result.history), series.encode)
     seal |= {"returns": result.returns, "ending": ending_to_json(result), "files": None}
     if files is not None:
         seal["files"] = await files.save(each.changes for each in result.history)
-        if seal["files"] is None:  # they are too large
-            return
-    journal.note(_OF_THE_RUN, seal)
-    record.forget_outputs()
-    _replace(journal, unchecked.replacements(is_aborted=False))
+        if seal["files"] is None:
+            raise Unstorable("its files are too large")
+    return seal
+
+
+def _no_replay(run_id: str) -> ReplayError:
+    return ReplayError(
+        f"Run {run_id!r} has finished, and cannot be replayed: its steps held text that a guard "
+        "had not passed, and its output, conversations or files have no stored form. read_run has "
+        "its outcome. To replay such runs, have the flow return a value that a step could."
+    )
 
 
 async def empty_aborted_run(journal: Journal) -> None:
     """Empty what the guards of a run have left, now that nothing can resume it."""
     if unchecked := UncheckedText(journal.run_id, journal.header, await _all_rows(journal)):
-        _replace(journal, unchecked.replacements(is_aborted=True))
+        _replace(journal, unchecked, is_aborted=True)
 
 
 async def _all_rows(journal: Journal) -> list[Row]:
@@ -454,9 +479,8 @@ async def _all_rows(journal: Journal) -> list[Row]:
     return await all_rows(journal.store, journal.run_id)
 
 
-def _replace(journal: Journal, entries: dict[str, Entry]) -> None:
+def _replace(journal: Journal, unchecked: UncheckedText, *, is_aborted: bool) -> None:
     """Queue them with no `await` between, nor after a seal, so that one write has all or none."""
+    entries = unchecked.replacements(is_aborted=is_aborted)
     journal.header = entries[HEADER]
-    for key, entry in entries.items():
-        journal.note(key, entry)
-    journal.note_emptied()
+    journal.empty(entries, unchecked.copies())

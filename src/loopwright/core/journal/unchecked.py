@@ -4,7 +4,7 @@ A guard cannot always do that when it ends: a resume may need its steps, or the 
 made its message. So it leaves a mark under the key of its seal:
 
     {"open": true}      it is at work, or has ended and left its steps as they were
-    {"passed": true}    nothing was taken out of its message, so there is nothing to hide
+    {"passed": true}    nothing was taken out of its message or, if it is open, of its output
     "source": KEY       its message has not passed as it was, and was made beneath that call
     "steps": KEYS       with that, the steps of sequences in which the guard lies
     "age": N            with that, no loop round it has carried the text for more than N rounds
@@ -23,14 +23,16 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
+from ..values.cached import cached_property
 from ..values.snapshot import fingerprint
 from ..values.traits import Shape
-from .format.entries import HEADER, OUTCOME, ROOT, Entry, load
+from .format.entries import HEADER, OUTCOME, QUESTION, ROOT, Entry, load
 from .format.shapes import shape_of
 from .requests import MARK
 from .store import Row
 
 SEAL = "#seal-"
+UNKNOWN = "#unknown-"  # and an id: an effect's outcome was a question
 GAP = "#gap-"  # no fork can begin between the entry that this is `after` and itself
 OUTSIDE = ""
 SENT = "sent"
@@ -138,21 +140,65 @@ class UncheckedText:
 
     def emptied_rows(self) -> dict[Row, Entry]:
         """Return the rows that may hold it, in order, each with the entry that takes its place."""
-        withheld = {key for _, key, body in self._rows if '"withheld":true' in body}
         changed = {}
+        for row, _, _ in self._suspects:
+            entry = load(self._run_id, row.key, row.body)
+            if (blank := self._blanked(row.key, entry)) != entry:
+                changed[row] = blank
+        return changed
+
+    def copies(self) -> Entry:
+        """Return the calls whose events may hold it, since when, and their questions' ids."""
+        rows = [row for row, _, is_copied in self._suspects if is_copied]
+        calls = {call for _, call, is_copied in self._suspects if is_copied} - {ROOT}
+        if not calls:
+            return {}
+        starts = (load(self._run_id, key, body)["at"] for _, key, body in rows if key in calls)
+        asked = (row for row in rows if row.key.endswith(QUESTION) or UNKNOWN in row.key)
+        return {
+            "calls": sorted(calls),
+            "since": 0 if self._header else min(starts, default=0),
+            "questions": [load(self._run_id, key, body)["id"] for _, key, body in asked],
+        }
+
+    def is_in_a_value(self) -> bool:
+        """Say whether the run's message or what a step gave may still hold it."""
+        rows = (row for row, _, is_copied in self._suspects if is_copied and "#" not in row.key)
+        return self._new_header() != self._header or any('"value":' in row.body for row in rows)
+
+    @cached_property
+    def _suspects(self) -> list[tuple[Row, str, bool]]:
+        """The rows that may hold it, each with its call, and whether that call's events may too.
+
+        Those of a call after the last guard do not, nor those beneath one that has changed nothing.
+        """
+        withheld = {key for _, key, body in self._rows if '"withheld":true' in body}
+        left = {key for key, mark in self._marks.items() if mark.get("source", SENT) != SENT}
+        last = max((row for row in self._rows if row.key in left), default=Row(0, "", ""))
+        # What these guards have streamed has passed it.
+        round_it = {key for key in keys_above(last.key) if f"{key}{SEAL}output" in self._marks}
+        passed = round_it | self._screened
+        in_doubt = {
+            key.partition("#")[0]
+            for key, mark in self._marks.items()
+            if "open" in mark and "passed" not in mark
+        }
+        found = []
         for row in self._rows:
-            _, key, body = row
+            position, key, _ = row
             call = _AFTER_A_CALL.split(key, 1)[0]
             is_maker = f"{call}/".startswith(self._makers)
             is_screened = key in self._screened and not is_maker
             if call.partition("/")[0] != ROOT or key == ROOT or is_screened:
                 continue
-            is_sent = "#sent-" in key and SENT in self._sources
-            if is_maker or is_sent or call in withheld or self._is_in_a_source(call):
-                entry = load(self._run_id, key, body)
-                if (blank := self._blanked(key, entry)) != entry:
-                    changed[row] = blank
-        return changed
+            is_in_source = self._is_in_a_source(call)
+            if is_maker or (is_in_source and position < last.position and call not in passed):
+                found.append((row, call, True))
+            elif call in withheld:
+                found.append((row, call, not in_doubt.isdisjoint(keys_above(call))))
+            elif is_in_source or ("#sent-" in key and SENT in self._sources):
+                found.append((row, call, False))
+        return found
 
     def replacements(self, *, is_aborted: bool) -> dict[str, Entry]:
         """Return the entries that take the place of those which may hold it, the header too."""

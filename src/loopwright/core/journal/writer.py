@@ -31,6 +31,9 @@ class EventSource(Protocol):
     def take(self, *, at_once: bool, is_last: bool = False) -> tuple[str, str] | None:
         """Return the notice of the events that wait, if it is time for one."""
 
+    def hurry(self) -> None:
+        """Have the events that wait go with the next write."""
+
 
 class ThreadedStore:
     """The base of stores that write on threads of their own, so that a write needs no task."""

@@ -125,6 +125,8 @@ class Withholding:
 
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
         self._lane.scope = self._scope
+        if not self._has_passed:
+            self._lane.call.span.note_screened_out(is_changed=True)
         for write in self._writes if self._has_passed and failure is None else ():
             once_passed(self._lane, write)
         if self._keeps_turns:

@@ -77,6 +77,7 @@ class Span:
     unread: Sequence[Any] = ()
     is_unchecked = False  # its output holds what a later guard has taken out
     has_unchecked_task = False  # likewise
+    is_screened_out = False  # whether its latest checks have changed or stopped anything
     passed: Any = None  # what that guard made of the output, if it was given just that
     last_said: Message | None = None  # the last message that its `withhold` block let through
     is_kept = False  # whether the result's output is the work so far, even if it is None
@@ -240,6 +241,9 @@ class Span:
     def note_unchecked(self, passed: Any) -> None:
         self.is_unchecked = True
         self.passed = passed
+
+    def note_screened_out(self, *, is_changed: bool) -> None:
+        self.is_screened_out = is_changed
 
     def note_unchecked_task(self) -> None:
         self.has_unchecked_task = True
