@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from copy import deepcopy
-from itertools import chain
 from typing import Any
 
 from .messages import File, Image, Message
-from .snapshot import SCALARS, fingerprint
+from .snapshot import LONG_LIST, SCALARS, are_flat, fingerprint
 
 _IMMUTABLE = SCALARS | {bytes, Message, Image, File}
 
@@ -34,19 +33,17 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
     if id(value) in memo:
         return memo[id(value)]
     made = memo[id(value)] = value.copy()
-    kinds = set(map(type, value if kind is list else value.values()))
-    if kind is list and kinds == {dict} and _are_flat(value):
-        # With no Python call for each. The memo keeps a dict that is there twice as one.
-        made[:] = map(memo.setdefault, map(id, value), map(dict.copy, value))
-    elif not kinds <= _IMMUTABLE:
-        for key, item in enumerate(value) if kind is list else value.items():
-            if type(item) not in _IMMUTABLE:
-                made[key] = _copied(item, memo)
+    if len(value) >= LONG_LIST:  # these take no Python call for each item
+        if _IMMUTABLE.issuperset(map(type, value if kind is list else value.values())):
+            return made
+        if kind is list and are_flat(value, _IMMUTABLE):
+            # The memo keeps a dict that is there twice as one.
+            made[:] = map(memo.setdefault, map(id, value), map(dict.copy, value))
+            return made
+    for key, item in enumerate(value) if kind is list else value.items():
+        if type(item) not in _IMMUTABLE:
+            made[key] = _copied(item, memo)
     return made
-
-
-def _are_flat(dicts: list[dict[Any, Any]]) -> bool:
-    return _IMMUTABLE.issuperset(map(type, chain.from_iterable(map(dict.values, dicts))))
 
 
 def can_be_copied(draft: Any) -> bool:

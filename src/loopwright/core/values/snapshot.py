@@ -15,12 +15,13 @@ keys and no spaces. In that JSON:
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cache, lru_cache
-from operator import is_
+from itertools import chain, compress
+from operator import is_, is_not
 from typing import Any
 
 from .compact_json import compact_encoder
@@ -30,6 +31,7 @@ SCALARS = frozenset({str, int, float, bool, type(None)})
 LONG_LIST = 16  # items in a list whose hash is worth resuming
 _DEEPEST = 100
 _dumps = compact_encoder(sort_keys=True)
+_flat = chain.from_iterable
 
 # Hashing all of a growing list at every step would take quadratic time, so the hashers of the
 # latest long lists are kept, to be continued by a list that extends one. With each goes whether
@@ -133,7 +135,12 @@ class _Copier:
     def _convert(self, value: Any) -> Any:
         copy = self.copy
         if isinstance(value, (list, tuple)):
-            return list(value if SCALARS.issuperset(map(type, value)) else map(copy, value))
+            if SCALARS.issuperset(map(type, value)):
+                return list(value)
+            is_shallow = len(value) >= LONG_LIST and len(self._holders) <= _DEEPEST
+            if is_shallow and are_flat(value) and {str}.issuperset(map(type, _flat(value))):
+                return list(map(dict.copy, value))
+            return list(map(copy, value))
         kind: Any = type(value)
         if (names := _fields_of(kind)) is not None:
             return self._record(value, names)
@@ -229,6 +236,13 @@ def _is_flat(table: dict[Any, Any]) -> bool:
     return SCALARS.issuperset(map(type, table.values())) and {str}.issuperset(map(type, table))
 
 
+def are_flat(items: Sequence[Any], leaves: frozenset[Any] = SCALARS) -> bool:
+    """Say whether all these are dicts that hold only `leaves`, with no Python call for each."""
+    if not {dict}.issuperset(map(type, items)):
+        return False
+    return leaves.issuperset(map(type, _flat(map(dict.values, items))))
+
+
 def _key(tree: Any) -> str:
     return tree if type(tree) is str else _dumps(tree)
 
@@ -265,9 +279,26 @@ def are_equal(one: Any, other: Any) -> bool:
 
 
 def starts_with(items: list[Any], start: list[Any]) -> bool:
-    return len(items) >= len(start) and (
-        all(map(is_, items, start)) or all(map(same, items, start))
-    )
+    if len(items) < len(start):
+        return False
+    if all(map(is_, items, start)):
+        return True
+    if len(start) < LONG_LIST:
+        return all(map(same, items, start))
+    # A stored step compares a whole history with its copy. So that this takes no Python call for
+    # each item, their contents are compared all together, a level at a time.
+    differ = list(map(is_not, items, start))
+    ours = list(compress(items, differ))
+    theirs = list(compress(start, differ))
+    kinds = set(map(type, ours + theirs))
+    if kinds not in ({dict}, {list}) or not same(ours[0], theirs[0]):
+        return all(map(same, ours, theirs))
+    if list(map(len, ours)) != list(map(len, theirs)):
+        return False
+    if kinds == {list}:
+        return starts_with(list(_flat(ours)), list(_flat(theirs)))
+    values = (list(_flat(map(dict.values, each))) for each in (ours, theirs))
+    return list(_flat(ours)) == list(_flat(theirs)) and starts_with(*values)
 
 
 @cache
