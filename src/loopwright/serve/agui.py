@@ -166,8 +166,7 @@ class _ChatEndpoint:
     async def _size_of_thread(self, user: str, name: str) -> int:
         thread = self._thread(user, name)
         await thread.load()
-        messages, _ = await self.chat.reader.read(thread, None)
-        return len(to_json(messages))
+        return len(to_json((await self.chat.reader.read(thread)).messages))
 
 
 def _runtime_info() -> dict[str, Any]:

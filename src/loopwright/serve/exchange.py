@@ -30,13 +30,13 @@ from loopwright import (
 )
 from loopwright.stores import RunInfo, StoredRun
 
-from .history import ThreadReader, reply_id
+from .history import History, ThreadReader, reply_id
 from .inputs import ChatRequest
 from .interrupts import ELSEWHERE, Pause
 from .live import DRAFT, RETRACTED, Events, Show, Translator
 from .responders import Responder
 from .service import STOPPED_BY_GUARD, Refusal, Service, failure, summary, text_of
-from .sse import EventStream
+from .sse import EventStream, encoded_snapshot
 from .threads import Thread, is_due
 
 LOOK = 0.5  # seconds between looks at a run that waits for someone else
@@ -131,7 +131,7 @@ class Exchange:
             self._run_id = last.run_id
 
     async def _history(self) -> list[ui.Message]:
-        return (await self._chat.reader.read(self._thread, None))[0]
+        return (await self._chat.reader.read(self._thread)).messages
 
     async def _wait(self, run: RunInfo) -> RunInfo:
         """Keep the client until something happens to a run that it can do nothing about."""
@@ -226,13 +226,14 @@ class Exchange:
     async def _follow(self, run: RunInfo) -> None:
         """Show the thread up to this run's message, and then all the run's events."""
         self._run_id = run.run_id
-        messages = await self._history()
+        history = await self._chat.reader.read(self._thread)
+        messages = history.messages
         ids = [each.id for each in messages]
         if (message_id := run.tags["message"]) in ids:
             *earlier, own = messages[: ids.index(message_id) + 1]
             messages = [*earlier, own.model_copy(update={"metadata": None})]
         self._begin()
-        self._stream.put(self._snapshots(messages))
+        self._stream.put(self._snapshots(messages, history))
         async with anyio.create_task_group() as tasks:
             heard = 0
 
@@ -274,7 +275,9 @@ class Exchange:
         await thread.load()
         # By now, another request may have begun a later run.
         run_id = self._run_id or (thread.last.run_id if thread.last else None)
-        messages, run = await self._chat.reader.read(thread, run_id)
+        history = await self._chat.reader.read(thread, run_id)
+        messages = history.messages
+        run = history.run
         if (pause := await thread.pause()) is not None:
             messages = pause.shown_in(messages)
         if problem is not None and problem.code in _STREAMED_REFUSALS:
@@ -287,7 +290,7 @@ class Exchange:
             if text and not (self._live.has_said(text) or message_id in self._client_ids):
                 self._stream.put(_whole_text(message_id, text))
                 self._client_ids.append(message_id)
-        self._stream.put(self._snapshots(messages))
+        self._stream.put(self._snapshots(messages, history))
 
         ending = _ending(run, pause)
         if isinstance(ending, Refusal):
@@ -300,14 +303,14 @@ class Exchange:
         if problem is not None:
             self._stream.put([_error(problem)])
 
-    def _snapshots(self, messages: list[ui.Message]) -> Events:
+    def _snapshots(self, messages: list[ui.Message], history: History) -> Events:
         """A client appends the messages that it lacks, so if it lacks an early one, empty it."""
         ids = [message.id for message in messages]
         kept = list(filter(set(ids).__contains__, self._client_ids))
         self._client_ids = ids
         if kept != ids[: len(kept)]:
-            yield ui.MessagesSnapshotEvent(messages=[], metadata=_OUR_ACTIVITIES)
-        yield ui.MessagesSnapshotEvent(messages=messages, metadata=_OUR_ACTIVITIES)
+            yield encoded_snapshot([], _OUR_ACTIVITIES)
+        yield encoded_snapshot(map(history.json_of, messages), _OUR_ACTIVITIES)
 
 
 async def stop(thread: Thread) -> bool:

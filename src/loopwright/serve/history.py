@@ -16,6 +16,7 @@ from .inputs import ANSWERED, IMPORTED, picture_tag
 from .interrupts import tool_call
 from .responders import Responder, Voice
 from .service import CALL_FAILED, stored_message, text_of
+from .sse import as_json
 from .threads import Thread
 
 _WITHHELD = "(A guardrail withheld this message.)"
@@ -27,7 +28,19 @@ _ENDED = ("finished", "failed", "cancelled")
 class _Rendered(NamedTuple):
     source: tuple[RunInfo, list[str]]  # the run, and the ids of its entries in the transcript
     messages: list[ui.Message]
+    encoded: dict[int, str]  # the JSON of each of those, by its `id()`
     size: int
+
+
+class History(NamedTuple):
+    """A thread's messages, and the run that was asked for if it is one of the thread's."""
+
+    messages: list[ui.Message]
+    run: StoredRun | None
+    encoded: Mapping[int, str]  # as in `_Rendered`, since encoding them all is most of a reply
+
+    def json_of(self, message: ui.Message) -> str:
+        return self.encoded.get(id(message)) or as_json(message)
 
 
 class ThreadReader:
@@ -44,10 +57,7 @@ class ThreadReader:
         self._size = 0
         self._lock = Lock()  # an application may serve on several event loops
 
-    async def read(
-        self, thread: Thread, run_id: str | None
-    ) -> tuple[list[ui.Message], StoredRun | None]:
-        """Return the thread's messages, and the run with this id if it is one of the thread's."""
+    async def read(self, thread: Thread, run_id: str | None = None) -> History:
         said = defaultdict(list)
         imported = deque[TranscriptEntry]()
         voices = self._responder.speakers()
@@ -57,6 +67,7 @@ class ThreadReader:
             elif entry.agent in voices and entry.message.role != "notice":
                 imported.append(entry)
         messages = list[ui.Message]()
+        encoded: dict[int, str] = {}
         wanted = None
         for info in thread.runs:
             entries = said[info.run_id]
@@ -69,11 +80,15 @@ class ThreadReader:
                 run = await self._read_run(thread, info, entries)
                 wanted = run if info.run_id == run_id else wanted
                 own = list(_messages_of(run, entries, self._responder))
-                kept = _Rendered(source, own, len(repr(own)) + len(repr(source)))
+                texts = {id(each): as_json(each) for each in own}
+                size = len(repr(own)) + len(repr(source)) + sum(map(len, texts.values()))
+                kept = _Rendered(source, own, texts, size)
             if info.status in _ENDED:
                 self._keep(info.run_id, kept)
             messages += kept.messages
-        return [*messages, *(_imported(entry, voices) for entry in imported)], wanted
+            encoded |= kept.encoded
+        messages += (_imported(entry, voices) for entry in imported)
+        return History(messages, wanted, encoded)
 
     async def _read_run(
         self, thread: Thread, info: RunInfo, entries: list[TranscriptEntry]

@@ -8,15 +8,14 @@ from contextlib import contextmanager
 
 import anyio
 from ag_ui.core import BaseEvent
-from ag_ui.encoder import EventEncoder
+from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError
 from starlette.types import Message, Receive, Scope, Send
 
 KEEP_ALIVE = 15.0  # seconds; proxies drop a connection that is silent for long
 PATIENCE = 4  # keep-alives for which one write may hang, before its client counts as gone
-_ENCODER = EventEncoder()
 _HEADERS = [
-    (b"content-type", _ENCODER.get_content_type().encode()),
+    (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-store"),
     (b"x-accel-buffering", b"no"),
 ]
@@ -73,7 +72,7 @@ class EventStream:
             return
         was_empty = not self._waiting
         for event in events:
-            self._waiting.append(event if isinstance(event, str) else _encode(event))
+            self._waiting.append(event if isinstance(event, str) else f"data: {as_json(event)}\n\n")
         if was_empty and self._waiting:
             self.has_begun = True
             self._change.set()
@@ -132,8 +131,14 @@ def encoded_text(message_id: str, text: str) -> str:
     return f"data: {{{fields}}}\n\n"
 
 
-def _encode(event: BaseEvent) -> str:
+def encoded_snapshot(messages: Iterable[str], metadata: object) -> str:
+    """Encode a `MessagesSnapshotEvent` whose messages are JSON already."""
+    fields = f'"metadata":{json.dumps(metadata)},"messages":[{",".join(messages)}]'
+    return f'data: {{"type":"MESSAGES_SNAPSHOT",{fields}}}\n\n'
+
+
+def as_json(model: BaseModel) -> str:
     try:
-        return _ENCODER.encode(event)
+        return model.model_dump_json(by_alias=True)
     except PydanticSerializationError:  # half of a surrogate pair, which only an escape can carry
-        return f"data: {json.dumps(event.model_dump(by_alias=True))}\n\n"
+        return json.dumps(model.model_dump(by_alias=True))
