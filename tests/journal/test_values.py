@@ -201,6 +201,21 @@ def test_the_hash_is_the_documented_one(value, canonical):
     assert fingerprint(value) == sha256(canonical.encode()).hexdigest()[:32]
 
 
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"a": [True], "b": 0.0},
+        {"a": [1], "b": -0.0},
+        {"a": [1], "c": 0.0},
+        {"a": [1, 1], "b": 0.0},
+        {"a": [1], "b": 0.0, "c": 0},
+    ],
+)
+def test_a_long_list_of_dicts_is_not_taken_for_one_that_is_nearly_the_same(other):
+    items = [{"a": [1], "b": 0.0} for _ in range(20)]
+    assert fingerprint(items) != fingerprint([*items[:-1], other])
+
+
 def test_a_long_list_hashes_the_same_whatever_was_hashed_before():
     items = [str(n) for n in range(40)]
     fresh = fingerprint(items)

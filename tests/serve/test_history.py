@@ -93,6 +93,28 @@ async def test_a_reply_reads_no_earlier_run_again(app, store, monkeypatch):
     assert (len(read), len(chat.said)) == (4, 8)
 
 
+async def test_a_reply_lists_the_earlier_runs_once_and_survives_their_deletion(
+    app, store, monkeypatch
+):
+    async def echo(text):
+        if text == "e":
+            await store.delete("echo/ada/t/1")
+        return text
+
+    async def listing(**filters):
+        found = await runs(**filters)
+        listed.extend(run.run_id for run in found)
+        return found
+
+    monkeypatch.setattr(history, "_MOST_KEPT", 0)
+    chat, listed, runs = Chat(app(echo)), [], store.runs
+    for text in "abcd":
+        await chat.say(text)
+    monkeypatch.setattr(store, "runs", listing)
+    await chat.say("e")
+    assert (listed.count("echo/ada/t/2"), "".join(chat.said)) == (1, "bbccddee")
+
+
 async def test_what_another_process_changes_shows_at_once(app, elsewhere, store):
     here, there = Chat(app(parrot())), Chat(elsewhere(parrot()))
     await here.say("one")

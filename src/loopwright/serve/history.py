@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 
 from ag_ui import core as ui
 
-from loopwright import File, HandoffFlow, Image, Message, StoppedByGuard, TranscriptEntry
+from loopwright import (
+    File,
+    HandoffFlow,
+    Image,
+    Message,
+    StoppedByGuard,
+    TranscriptEntry,
+    UnknownRunError,
+)
 from loopwright.stores import RunInfo, StoredRun
 
 from .inputs import ANSWERED, IMPORTED, picture_tag
@@ -77,7 +85,10 @@ class ThreadReader:
             source = info, [entry.id for entry in entries]
             kept = self._take(info.run_id)
             if kept is None or kept.source != source or info.run_id == run_id:
-                run = await self._read_run(thread, info, entries)
+                try:
+                    run = await self._read_run(thread, info, entries)
+                except UnknownRunError:  # deleted since the request began
+                    continue
                 wanted = run if info.run_id == run_id else wanted
                 own = list(_messages_of(run, entries, self._responder))
                 texts = {id(each): as_json(each) for each in own}

@@ -74,7 +74,11 @@ class ChatRequest:
 
     def unsent(self, known: Container[str]) -> list[ui.UserMessage]:
         """Return the user's last messages that the thread lacks. An earlier one was refused."""
-        return list(takewhile(lambda each: each.id not in known, self._latest_first))[::-1]
+
+        def is_new(message: ui.UserMessage) -> bool:
+            return message.id not in known and not message.id.startswith(IMPORTED)
+
+        return list(takewhile(is_new, self._latest_first))[::-1]
 
     def content_of(self, messages: Sequence[ui.UserMessage]) -> Message:
         """Join messages into one."""

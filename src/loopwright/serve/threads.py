@@ -14,7 +14,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from hashlib import sha256
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 from urllib.parse import quote
 
@@ -36,13 +36,14 @@ from loopwright import (
 )
 from loopwright.stores import RunInfo, StoredRun, read_run
 
-from .inputs import IMPORTED, ChatRequest, joined, picture_names, words_of
+from .inputs import ChatRequest, joined, picture_names, words_of
 from .interrupts import ELSEWHERE, Pause, answer_of
 from .responders import Responder
 from .service import Refusal, Service, is_approval, stored_message
 
 _NO_RESULT = ClientResult("The application sent no result. It may have run.", is_error=True)
 _UNCHECKED_RESULT = ClientResult("It has run. A guardrail left its result out.")
+_identity = attrgetter("run_id", "created")  # a deleted run's id may be used again
 ReadHistory = Callable[[], Awaitable[list[ui.Message]]]
 
 
@@ -81,24 +82,28 @@ class Thread:
         self.runs: list[RunInfo] = []  # the runs that no edit has replaced
         self._responder = responder
         self._all_runs: list[RunInfo] = []
+        self._numbered: list[tuple[int, RunInfo]] = []
+        self._message_ids: set[str] = set()
 
     async def load(self) -> None:
-        tagged = await self.store.runs(tags={"thread": self.id})
+        """Read the runs. Only the last goes on, so a request that reads again begins with that."""
+        last = self.last
+        earlier = [pair for pair in self._numbered if last and pair[1].position < last.position]
+        after = earlier[-1][1] if earlier else None
+        tagged = await self.store.runs(tags={"thread": self.id}, after=after)
+        if last and after and (last.run_id, last.created) not in map(_identity, tagged):
+            self.runs = []  # it has been deleted, and so the earlier ones may have been too
+            await self.load()
+            return
         # An operator's fork of a run has its tags too, but is no part of the user's chat.
-        numbered = [(number, run) for run in tagged if (number := self._number_of(run.run_id))]
-        runs = [run for _, run in sorted(numbered, key=itemgetter(0))]
+        later = [(number, run) for run in tagged if (number := self._number_of(run.run_id))]
+        self._numbered = earlier + later
+        runs = [run for _, run in sorted(self._numbered, key=itemgetter(0))]
         replaced = {run.tags.get("replaces") for run in runs}
         # A run gets this tag before its message, so without it, its id is free for any message.
         self._all_runs = [run for run in runs if "message" in run.tags]
         self.runs = [run for run in self._all_runs if run.run_id not in replaced]
-
-    async def _catch_up(self) -> None:
-        """Load again, unless the last run is still the newest and is as it was."""
-        if self.last is not None:
-            newest = await self.store.runs(tags={"thread": self.id}, newest_first=True, limit=1)
-            if newest == [self.last]:
-                return
-        await self.load()
+        self._message_ids = {run.tags["message"] for run in self._all_runs}
 
     def _number_of(self, run_id: str | None) -> int:
         """Return the number of the thread's run that has this id, or 0 for any other."""
@@ -126,9 +131,7 @@ class Thread:
 
     def unsent(self, asked: ChatRequest) -> list[ui.UserMessage]:
         """Return the request's last messages that are new to the thread."""
-        known = {run.tags["message"] for run in self._all_runs}
-        known.update(each.id for each in asked.messages if each.id.startswith(IMPORTED))
-        return asked.unsent(known)
+        return asked.unsent(self._message_ids)
 
     def is_retry(self, asked: ChatRequest) -> bool:
         """Say whether this very request started the last run."""
@@ -222,7 +225,7 @@ class Thread:
 
     async def next_run(self, asked: ChatRequest, history: ReadHistory) -> NewRun | None:
         """Settle the last run, and return that of the request's message. Hold the lock."""
-        await self._catch_up()
+        await self.load()
         if (sent := asked.sent) is None or not await self.wants_run(asked, history):
             return None
         last = self.last
