@@ -104,6 +104,7 @@ class Contents:
     def __init__(self, changes: Iterable[Change] = ()) -> None:
         self.conversations: dict[str, list[LogEntry]] = {}
         self.transcript: list[LogEntry] = []  # with what summaries have replaced
+        self.shown: list[Any] = []  # the start of that, as `Memory.transcript` has given it out
         self.marks: dict[str, list[Mark]] = {}
         self.receipts: dict[str, Receipt] = {}
         self.legacy_receipts: dict[str, Sequence[Any]] = {}
@@ -140,6 +141,7 @@ class Contents:
             entries = self.conversations.get(change.agent, [])
             self._replace(change.agent, [entry for entry in entries if entry.id not in gone])
             self.transcript = [entry for entry in self.transcript if entry.id not in gone]
+            self.shown = []
             self._unmark(change.writer, gone)
         elif isinstance(change, Selection):
             known = {entry.id: entry for entry in self.conversations.get(change.agent, [])}
@@ -151,6 +153,7 @@ class Contents:
         """Forget one conversation or all, ahead of the log itself."""
         self.measured.clear()
         self.transcript = [entry for entry in self.transcript if agent not in (None, entry.agent)]
+        self.shown = []
         gone: set[str] = set()
         for name in list(self.conversations):
             if agent in (None, name):

@@ -82,7 +82,10 @@ class Memory:
         That includes what has been summarised, and the finished turns of calls still at work.
         """
         await self._log.load()
-        return list(map(_shown, self._log.contents.transcript))
+        contents = self._log.contents
+        known = len(contents.shown)  # a server reads a thread's transcript in every request
+        contents.shown[known:] = map(_shown, contents.transcript[known:])
+        return list(contents.shown)
 
     async def extend(self, name: str, messages: Iterable[Message]) -> None:
         """Add messages to the conversation of the agent with this name, as when importing a chat.
