@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 import shlex
@@ -76,11 +77,46 @@ def test_an_interrupt_prints_the_work_so_far_and_can_resume(spawn, command, fold
     process = spawn("run", "app.py:slow", "hi", *JOB)
     assert "waiting\n" in process.stderr
     process.send_signal(number)
-    out, err = process.stdout.read(), process.stderr.read()
-    assert (process.wait(), out) == (code, "hi drafted\n")
+    out = process.stdout.readline()
     (folder / "go").touch()
+    err = process.stderr.read()
+    assert (process.wait(), out) == (code, "hi drafted\n")
     assert command(*suggested(err))[:2] == (0, "hi drafted done\n")
     assert (folder / "first.log").read_text() == "ran\n"
+
+
+MAIL = """
+import pathlib, sys, time
+
+def mail(to):
+    with open("sent", "a") as sent:
+        print(to, file=sent)
+    print("sending", file=sys.stderr)
+    while not pathlib.Path("go").exists():
+        time.sleep(0.01)
+    return "sent"
+"""
+
+
+@pytest.mark.parametrize("second", [None, signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("name", ["run", "worker"])
+def test_only_a_second_signal_leaves_a_plain_function_behind(spawn, command, folder, name, second):
+    (folder / "post.py").write_text(MAIL)
+    if name == "worker":
+        flow = as_agent(str, name="mail")
+        asyncio.run(flow.submit("ann", store=SQLiteStore("runs.db"), run_id="job"))
+    given = ["ann", *JOB] if name == "run" else ["--grace", "0", *STORE]
+    process = spawn(name, "post.py:mail", *given)
+    assert "sending\n" in process.stderr
+    process.terminate()
+    assert any("still at work" in line for line in process.stderr)
+    if second:
+        process.send_signal(second)
+        process.wait(20)
+    (folder / "go").touch()
+    process.wait(20)
+    assert command("resume", "post.py:mail", "job", *STORE).out == "sent\n"
+    assert (folder / "sent").read_text() == "ann\n" * (2 if second else 1)
 
 
 @pytest.mark.parametrize(

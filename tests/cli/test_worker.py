@@ -21,7 +21,7 @@ def test_a_missing_extra_is_named(command, monkeypatch):
 
 
 @pytest.mark.services
-def test_a_worker_serves_its_flows_until_it_is_told_to_stop(spawn, command):
+def test_a_worker_serves_its_flows_until_it_is_told_to_stop(spawn, command, folder):
     url, address, queue = empty_database(), setting("TEMPORAL_ADDRESS"), secrets.token_hex(6)
     where = ["--store", url, "--temporal", address, "--task-queue", queue]
     worker = spawn("worker", "app.py:shout", "app.py:slow", *where, "--grace", "0.1")
@@ -36,8 +36,9 @@ def test_a_worker_serves_its_flows_until_it_is_told_to_stop(spawn, command):
     assert asyncio.run(use()).output == "HI"
     assert "waiting\n" in worker.stderr
     worker.terminate()
+    assert "Stopped\n" in worker.stderr
+    (folder / "go").touch()
     assert worker.wait() == 0
-    assert worker.stderr.read().endswith("Stopped\n")
     assert "shout  finished" in command("runs", "--store", url).out
 
 
@@ -113,12 +114,14 @@ def test_a_worker_shows_a_failure_without_the_librarys_frames(spawn, folder, mon
     assert "no answer from" in err and "hunter2" not in err
 
 
-def test_a_supervising_worker_hands_its_runs_on_when_it_is_stopped(spawn, monkeypatch):
+def test_a_supervising_worker_hands_its_runs_on_when_it_is_stopped(spawn, folder, monkeypatch):
     monkeypatch.delenv("TEMPORAL_ADDRESS", raising=False)
     store = SQLiteStore("runs.db")
     asyncio.run(as_agent(str.upper, name="slow").submit("hi", store=store, run_id="r"))
     worker = spawn("worker", "app.py:slow", "--store", "runs.db", "--grace", "0.1")
     assert "waiting\n" in worker.stderr
     worker.terminate()
-    assert worker.wait() == 0
+    assert "Stopped\n" in worker.stderr
     assert [info.run_id for info in asyncio.run(store.due_runs(["slow"], 10))] == ["r"]
+    (folder / "go").touch()
+    assert worker.wait() == 0

@@ -9,7 +9,11 @@ import pytest
 from loopwright import (
     AnswerError,
     BroadcastFlow,
+    Budget,
+    BudgetExceeded,
     ConfigError,
+    CycleFlow,
+    Fallback,
     Flow,
     LLMAgent,
     MapFlow,
@@ -18,6 +22,7 @@ from loopwright import (
     Race,
     Retry,
     SequentialFlow,
+    StoppedByBudget,
     Timeout,
     as_agent,
     ask,
@@ -161,10 +166,95 @@ async def test_overdue_timers_ring_in_their_order(store, monkeypatch):
     assert (await flow.resume("r", store=store)).output == "early"
 
 
-async def test_a_pause_does_not_let_a_sleep_outlast_its_timeout(store):
-    flow = BroadcastFlow([Timeout(napping(HOUR), 0.2), ask])
+async def test_a_pause_does_not_let_a_sleep_outlast_its_timeout(store, monkeypatch):
+    flow = BroadcastFlow([Timeout(napping(2 * HOUR), HOUR), ask])
+    paused = await pause_of(flow.call("Go?", store=store, run_id="r"))
+    assert hours_until(paused.due) == 1
+    move_clock(monkeypatch, days=1)
     with pytest.raises(TimeoutError):
-        await flow.call("Go?", store=store)
+        await flow.resume("r", store=store, answers={paused.questions[0].id: "yes"})
+    assert (await flow.resume("r", store=store)).output == ["nap", "yes"]  # with new seconds
+
+
+async def test_a_deadline_round_a_question_starts_afresh(store, monkeypatch):
+    flow = Timeout(BroadcastFlow([napping(2 * HOUR), ask]), HOUR)
+    paused = await pause_of(flow.call("Go?", store=store, run_id="r"))
+    assert hours_until(paused.due) == 2
+    move_clock(monkeypatch, days=1)
+    result = await flow.resume("r", store=store, answers={paused.questions[0].id: "yes"})
+    assert result.output == ["nap", "yes"]
+
+
+def hours_until(due):
+    return round((due.timestamp() - time.time()) / HOUR, 1)
+
+
+async def sleeps_of(flow, store, monkeypatch, late=0, **options):
+    """Supervise a run to its end, `late` hours after each pause is due. Return those pauses."""
+    await flow.submit(1, store=store, run_id="r", **options)
+    with anyio.fail_after(60):
+        await supervise([flow], store=store, once=True)
+        hours = []
+        while (run := await store.run("r")).status == "paused":
+            hours.append(hours_until(run.due))
+            assert len(hours) < 9
+            move_clock(monkeypatch, seconds=run.due.timestamp() - time.time() + late * HOUR)
+            await flow.submit_resume("r", store=store)  # the database's clock has not moved
+            await supervise([flow], store=store, once=True)
+    return hours, await read_result("r", store=store)
+
+
+def in_a_run_of_its_own(flow):
+    return as_agent(lambda message: flow.call(message, run_id="inner"), name="outer")
+
+
+TIMED = {
+    "budget": lambda flow, seconds: (flow, {"budget": Budget(seconds=seconds)}),
+    "timeout": lambda flow, seconds: (Timeout(flow, seconds), {}),
+    "both": lambda flow, seconds: (Timeout(flow, 4 * HOUR), {"budget": Budget(seconds=seconds)}),
+    "outer run": lambda flow, seconds: (Timeout(in_a_run_of_its_own(flow), seconds), {}),
+}
+
+
+@pytest.mark.either_loop
+@pytest.mark.parametrize("late", [0, 24])
+@pytest.mark.parametrize(("limit", "pauses"), [(2.5, [1, 1]), (1.5, [1, 0.5])])
+@pytest.mark.parametrize("kind", TIMED)
+async def test_sleeps_pause_under_a_deadline_and_count_towards_it(
+    store, monkeypatch, kind, limit, pauses, late
+):
+    flow, options = TIMED[kind](SequentialFlow([napping(HOUR), Nap()]), limit * HOUR)
+    hours, result = await sleeps_of(flow, store, monkeypatch, late, **options)
+    assert hours == pauses
+    assert isinstance(result.error, TimeoutError | BudgetExceeded) == (limit < 2)
+    assert result.completed == (limit > 2)
+
+
+async def test_a_loop_that_sleeps_through_its_seconds_returns_its_draft(store, monkeypatch):
+    async def grow(number):
+        await sleep(HOUR)
+        return number + 1
+
+    flow = CycleFlow([grow], cycles=9, budget=Budget(seconds=2.5 * HOUR))
+    hours, result = await sleeps_of(flow, store, monkeypatch)
+    assert (hours, result.output, type(result.stopped)) == ([1, 1, 0.5], 3, StoppedByBudget)
+
+
+@pytest.mark.parametrize(("fan_out", "output"), [(Race, "early"), (BroadcastFlow, "late")])
+async def test_a_late_resume_meets_a_deadline_in_its_turn(store, monkeypatch, fan_out, output):
+    naps = fan_out([napping(3 * HOUR, "long"), napping(HOUR, "early")])
+    flow = Fallback([Timeout(naps, 2 * HOUR), napping(0, "late")])
+    assert (await sleeps_of(flow, store, monkeypatch, late=24))[1].output == output
+
+
+async def test_a_sleep_under_a_scope_of_ones_own_keeps_its_task(store):
+    async def bounded(_):
+        with anyio.move_on_after(2 * HOUR):
+            return await Timeout(napping(HOUR / 2), HOUR).call(1)
+
+    async with BroadcastFlow([bounded, ask]).start("Go?", store=store, run_id="r"):
+        await anyio.sleep(0.2)
+        assert (await store.run("r")).status == "running"
 
 
 async def test_sleeping_items_keep_their_places_in_a_map(store):

@@ -14,6 +14,7 @@ Where to look:
 from __future__ import annotations
 
 import signal
+import threading
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -22,7 +23,7 @@ import click
 
 from ..core.values.errors import LoopwrightError
 from ..core.values.redaction import redact
-from .exits import CommandError, exit_code_for
+from .exits import CommandError, exit_code_for, exit_process
 from .parameters import add_parameter_options
 
 __all__ = ["main"]
@@ -75,12 +76,13 @@ class _Commands(click.Group):
         return super().get_command(ctx, cmd_name)
 
     def invoke(self, ctx: click.Context) -> Any:
+        threads = set(threading.enumerate())
         try:
             return super().invoke(ctx)
         except LoopwrightError as error:
             raise CommandError(str(error), exit_code_for(error)) from None
-        except KeyboardInterrupt:  # before a run began; click would call it a failure
-            ctx.exit(128 + signal.SIGINT)
+        except KeyboardInterrupt:  # before or after a run; click would call it a failure
+            exit_process(128 + signal.SIGINT, threads, [signal.SIGINT] * 2)  # wait for nothing
         except click.UsageError as error:  # it may quote a misplaced URL
             if (text := error.format_message()) == redact(text):
                 raise

@@ -8,8 +8,9 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NoReturn
 
 import click
@@ -19,6 +20,7 @@ from ..core.values.errors import AnswerError, ConfigError, ReplayError, UnknownR
 from ..core.values.redaction import redact
 from ..observe.formatting import escape_controls
 from ..observe.status import Status
+from .streams import show_warnings
 
 FAILURE, MISUSE = 1, 2
 CODES: dict[Status, int] = {"finished": 0, "paused": 3, "incomplete": 4}
@@ -46,9 +48,21 @@ def echo_stderr(text: str = "") -> None:
     click.echo(escape_controls(text), err=True)
 
 
-def exit_process(code: int, earlier_threads: set[threading.Thread]) -> NoReturn:
-    """Exit, even if an abandoned plain step is still running, for which Python would wait."""
-    for thread in set(threading.enumerate()) - earlier_threads:
+def exit_process(
+    code: int, earlier_threads: set[threading.Thread], signals: Sequence[int] = ()
+) -> NoReturn:
+    """Exit, even if an abandoned plain step is still running, for which Python would wait.
+
+    But one whose result a stored run can keep is waited for, until the second of the `signals`.
+    """
+    threads = set(threading.enumerate()) - earlier_threads
+    if len(signals) < 2 and any(thread.name == EXIT_WAITER for thread in threads):
+        from ..core.journal.late_values import wait_for_late_writes
+
+        sys.stdout.flush()
+        with on_signals(partial(note_signal, list(signals))), show_warnings():
+            wait_for_late_writes()
+    for thread in threads:
         if thread.name in (EXIT_WAITER, "AnyIO worker thread") and not thread.daemon:
             thread.join(0.5)
             if thread.is_alive():
@@ -74,6 +88,14 @@ def on_signals(handler: Callable[[int], None]) -> Iterator[None]:
             signal.signal(number, previous)
 
 
+def note_signal(signals: list[int], number: int) -> None:
+    """Add a first signal to `signals`, and end the process at any other."""
+    if signals:  # a step is blocking the loop, or will not let go
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+    signals.append(number)
+
+
 @contextmanager
 def cancelled_by_signals(signals: list[int]) -> Iterator[None]:
     """Cancel this task at the first Ctrl-C or SIGTERM, and add its number to `signals`."""
@@ -82,10 +104,7 @@ def cancelled_by_signals(signals: list[int]) -> Iterator[None]:
 
     def interrupt(number: int) -> None:
         assert task is not None
-        if signals:  # a step is blocking the loop, or will not let go
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-        signals.append(number)
+        note_signal(signals, number)
         loop.call_soon_threadsafe(task.cancel)  # not abort(), which is final
 
     with on_signals(interrupt):

@@ -9,6 +9,7 @@ from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
+import anyio
 import click
 
 from ..core.journal.store import Store
@@ -100,8 +101,12 @@ async def opened_store(location: str | None) -> AsyncIterator[Store | None]:
         return
     from ..stores import open_store
 
-    async with open_store(location) as store:
+    store = open_store(location)
+    try:
         yield store
+    finally:
+        with anyio.move_on_after(0):  # plain functions are waited for once the result is printed
+            await store.aclose()
 
 
 def store_file(location: str) -> Path | None:

@@ -102,7 +102,7 @@ class RowsJob:
             return asyncio.run(self._execute(start, noun, knows_total))
 
     def exit(self, code: int) -> NoReturn:
-        exit_process(128 + self.signals[0] if self.signals else code, self._threads)
+        exit_process(128 + self.signals[0] if self.signals else code, self._threads, self.signals)
 
     def exit_interrupted(self) -> NoReturn:
         is_kept = self.store or self.spending["cache"]

@@ -12,8 +12,8 @@ from ..core.agents.base import Agent, BaseAgent
 from ..core.agents.functions import as_agent, awaitable
 from ..core.agents.structure import input_hint, unwrapped
 from ..core.journal.format.codec import PLAIN, Codec
-from ..core.kernel.call import CURRENT
-from ..core.runtime.abandoned import finish_if_abandoned
+from ..core.kernel.call import CURRENT, Call
+from ..core.kernel.protocols import RunsFunction
 from ..core.values import text
 from ..core.values.checks import nearest
 from ..core.values.hints import resolve, return_hint
@@ -128,7 +128,7 @@ def _make(source: Any, output_name: Names, targets: tuple[str, ...], options: No
         name = text.name_of(source) if name is None else name
         spec = _new_spec(source, name, output_name, targets, options)
         _take_function(spec, source)
-        spec.agent = _FunctionNode(spec, awaitable(source, blocking=blocking), once)
+        spec.agent = _FunctionNode(spec, awaitable(source, blocking=blocking, is_step=True), once)
     else:
         agent = as_agent(source, name=name, blocking=blocking, at_most_once=once)
         if isinstance(agent, Graph):
@@ -236,7 +236,7 @@ def _take_agent(spec: NodeSpec, agent: BaseAgent[Any, Any], input_name: Names) -
         spec.hints = lambda: {input_name: input_hint(agent)}
 
 
-class _FunctionNode(BaseAgent[dict[str, Any], Any]):
+class _FunctionNode(BaseAgent[dict[str, Any], Any], RunsFunction):
     """A function whose message is its keyword arguments."""
 
     def __init__(self, spec: NodeSpec, run: Callable[..., Awaitable[Any]], once: bool) -> None:
@@ -252,18 +252,13 @@ class _FunctionNode(BaseAgent[dict[str, Any], Any]):
             self._codec = PLAIN
 
     async def handle(self, arguments: dict[str, Any], /) -> Any:
-        try:
-            returned = await self._function(**arguments)
-        except BaseException as error:
-            finish_if_abandoned(error, self._output_of)
-            raise
-        return self._output_of(returned)
+        return self.value_of(CURRENT.get(), await self._function(**arguments))
 
-    def _output_of(self, returned: Any) -> Any:
+    def value_of(self, call: Call | None, returned: Any) -> Any:
         spec = self._spec
         if spec.single_output:
             return returned
-        if isinstance(returned, Result) and (call := CURRENT.get()):
+        if isinstance(returned, Result) and call:
             returned = call.adopt(returned)
         # A wrong value fails here, before it is recorded, so that a mended function can resume.
         if spec.targets:

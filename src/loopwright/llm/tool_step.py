@@ -17,11 +17,11 @@ from ..core.journal.format.codec import PLAIN
 from ..core.kernel.call import Call
 from ..core.kernel.effects import effect
 from ..core.kernel.once import Claim, Once, StartWatcher
+from ..core.kernel.protocols import RunsFunction
 from ..core.kernel.series import Start
 from ..core.layers import events
 from ..core.layers.events.channels import publish
 from ..core.layers.memory.session import starting_clean
-from ..core.runtime.abandoned import finish_if_abandoned
 from ..core.values import checks
 from ..core.values.approval import Allow, Deny
 from ..core.values.errors import AnswerError, ConfigError
@@ -50,11 +50,13 @@ class _CallAgain(ToolError):
     """The tool still takes the allowed arguments, but would now do more than they show."""
 
 
-class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
+class ToolStep(BaseAgent[ToolCall, str], StartWatcher, RunsFunction):
     """Runs one tool call. At every moment, `outcome` is what to tell the model if it ends then."""
 
     _call_traits = Traits(kind="tool", shape=Shape.TOOL)
     _keeps_arguments = False
+    _changes: Changes  # that the tool has asked for, once it has started
+    _limit: int  # on the characters of its result
 
     def __init__(self, config: Config, state: State, asked: ToolCall) -> None:
         dialogue = dialogue_of(state)
@@ -273,7 +275,8 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
         return tool
 
     async def _use(self, call: Call, judged: Any, limit: int, _: ToolCall) -> ToolOutcome:
-        changes = call.local = Changes()
+        changes = self._changes = call.local = Changes()
+        self._limit = limit
         try:
             tool, arguments = await self._prepare(call, judged)
             self.outcome = ToolOutcome(_CANCELLED, True)
@@ -282,17 +285,14 @@ class ToolStep(BaseAgent[ToolCall, str], StartWatcher):
             outcome = ToolOutcome.of(call.unwrap(returned), limit, self.name)
         except ToolError as error:
             outcome = ToolOutcome(cut(error_text(error) or "The tool failed.", limit), True)
-        except BaseException as error:
-            finish_if_abandoned(error, partial(self._late_outcome, limit, changes))
-            raise
         # Kept here, because a cancellation that waited for this tool arrives before its value.
         outcome.changes = changes
         self.outcome = outcome
         return outcome
 
-    def _late_outcome(self, limit: int, changes: Changes, returned: Any) -> ToolOutcome:
-        outcome = ToolOutcome.of(returned, limit, self.name)
-        outcome.changes = changes
+    def value_of(self, call: Call, returned: Any) -> ToolOutcome:
+        outcome = ToolOutcome.of(returned, self._limit, self.name)
+        outcome.changes = self._changes
         return outcome
 
     async def _prepare(self, call: Call, judged: Any) -> tuple[Usable, Arguments]:

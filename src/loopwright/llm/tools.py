@@ -189,7 +189,8 @@ class _LocalTool(Usable):
 
 class _FunctionTool(_LocalTool):
     def __init__(self, made: Tool) -> None:
-        self._function = awaitable(made._source, blocking=made._options.get("blocking", True))
+        blocking = made._options.get("blocking", True)
+        self._function = awaitable(made._source, blocking=blocking, is_step=True)
         self._signature = Signature(made.name, made._source)
         self.may_finish = State in self._signature.supplied.values()
         self.contexts = self._signature.contexts

@@ -65,6 +65,19 @@ class Entries:
             shortcut=shortcut if len(entries) == 1 and latest else None,
         )
 
+    async def amend(self, run_id: str, key: str, old: str, new: str) -> None:
+        check_ascii("The journal entry {!r}", key, new)
+        sql = (
+            "UPDATE loopwright_entries SET body = ?, checksum = ? "
+            f"WHERE run = ? AND {self._database.same_key} AND body = ?"
+        )
+
+        def work(db: Connection) -> None:
+            if (run := lock(db, escape(run_id))) and run.info.status != "aborted":
+                db.execute(sql, (new, checksum(key, new), run.info.position, key, old))
+
+        await self._pool.write(work)
+
     async def read(self, run_id: str, after: int, limit: int) -> list[Row]:
         sql = f"{_SELECT} AND position > ? ORDER BY position LIMIT ?"
         rows = await self._pool.select(sql, escape(run_id), after, limit)

@@ -7,8 +7,11 @@ from datetime import datetime, timedelta
 from threading import Thread
 from typing import Any, Literal, Self, get_args
 
+import anyio.lowlevel
+
 from ..core.journal.format.entries import HEADER
 from ..core.journal.inbox import send_to
+from ..core.journal.late_values import late_writes, wait_for_late_writes
 from ..core.journal.questions import StoredQuestion
 from ..core.journal.store import (
     Lease,
@@ -26,7 +29,7 @@ from ..core.journal.stored_memory import stored_memory, unload_memories
 from ..core.journal.writer import ThreadedStore
 from ..core.layers.accounts import Reservation
 from ..core.layers.memory.memory import Memory
-from ..core.runtime.tasks import Future, Running
+from ..core.runtime.tasks import Future, Running, in_event_loop
 from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..core.values.events import Event
@@ -226,23 +229,40 @@ class SQLStore(ThreadedStore):
         return await spending(self._pool, account)
 
     def close(self) -> None:
-        """Finish the writes under way and disconnect. Using the store again reconnects."""
+        """Finish the writes under way and disconnect. Using the store again reconnects.
+
+        Outside an event loop, it first waits as `aclose` does.
+        """
+        if not in_event_loop():  # which such a function may be waiting for
+            wait_for_late_writes(self)
+        self._disconnect()
+
+    def _disconnect(self) -> None:
         self._pool.close()
         unload_memories(self)
 
     async def aclose(self) -> None:
-        """Close the store without blocking the event loop. Cancellation waits for it."""
+        """Close the store without blocking the event loop.
+
+        It first waits to record the plain functions that cancelled or failed runs have left at
+        work. A cancellation ends that wait, but not the one for the writes under way.
+        """
         closed: Future[None] = Future()
 
         def close() -> None:
             try:
-                self.close()
+                self._disconnect()
             finally:
                 closed.resolve(None)
 
-        # Not one of anyio's threads: started while a loop is torn down, they block exit for ever.
-        Thread(target=close, name="loopwright-close", daemon=True).start()
-        await closed.wait_shielded()
+        try:
+            await anyio.lowlevel.checkpoint_if_cancelled()  # before it logs that it waits
+            for write in late_writes(self):
+                await write.wait()
+        finally:
+            # Not one of anyio's: started while a loop is torn down, they block exit for ever.
+            Thread(target=close, name="loopwright-close", daemon=True).start()
+            await closed.wait_shielded()
 
     def __enter__(self) -> Self:
         return self
@@ -280,6 +300,9 @@ class SQLStore(ThreadedStore):
     ) -> None:
         checks.choice("status", status, get_args(RunStatus))
         await self._runs.release(SQLLease.of(lease), status, due)
+
+    async def amend(self, run_id: str, key: str, old: str, new: str) -> None:
+        await self._entries.amend(run_id, key, old, new)
 
     async def read(self, run_id: str, *, after: int = 0, limit: int = 500) -> list[Row]:
         return await self._entries.read(run_id, after, checks.count("limit", limit))

@@ -9,6 +9,18 @@ from ..core.journal.notices import is_notice
 from ..core.journal.store import Lease, Row, RunInfo, RunStatus, Signals
 
 
+class _FreeLock:
+    """A run resumes in a copy of the store, where no thread will leave a value."""
+
+    seconds = 60.0
+
+    async def acquire(self) -> bool:
+        return True
+
+    async def release(self) -> None:
+        pass
+
+
 class ScratchStore:
     """The part of the `Store` protocol that running and resuming one run needs."""
 
@@ -53,6 +65,13 @@ class ScratchStore:
         self, lease: Lease, status: RunStatus, *, due: datetime | None = None
     ) -> None:
         self._status = status
+
+    async def amend(self, run_id: str, key: str, old: str, new: str) -> None:
+        if self._rows[key].body == old:
+            self._rows[key] = self._rows[key]._replace(body=new)
+
+    def memory_lock(self, memory_id: str) -> _FreeLock:
+        return _FreeLock()
 
     async def read(self, run_id: str, *, after: int = 0, limit: int = 500) -> list[Row]:
         return list(self._rows.values())[after : after + limit]

@@ -280,4 +280,4 @@ class _RunJob:
             echo_stderr(f"It is stored as run {self.run_id}")
         if self.html is not None:
             write_report(result, self.html)
-        exit_process(code, self._threads)
+        exit_process(code, self._threads, [interrupted_by] if interrupted_by else [])

@@ -118,4 +118,5 @@ def serve(
                 if site.is_made_up:
                     echo_stderr(f"Clients must send the header  Authorization: Bearer {site.token}")
                 site.run(app, origins=origins)
+                opened.close()  # here, where it can say what it waits for
     exit_process(0, threads)

@@ -81,6 +81,7 @@ def ui(
             if opens:
                 _open_in_browser(site.url, site.token)
             site.run(app, for_browsers=True)
+            opened.close()  # here, where it can say what it waits for
     exit_process(0, threads)
 
 

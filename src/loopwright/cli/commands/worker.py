@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import math
 import os
 import threading
 from typing import Any
@@ -14,7 +13,7 @@ import click
 from ...core.agents.base import BaseAgent
 from ..exits import CommandError, echo_stderr, exit_process, on_signals
 from ..loading import load_flows, load_function
-from ..options import check_store_folder, store_option
+from ..options import check_store_folder, opened_store, store_option
 from ..streams import redirect_user_output
 from ..workspace import workspace_of, workspace_options
 
@@ -60,6 +59,7 @@ def worker(targets: tuple[str, ...], store: str, **settings: Any) -> None:
     Ctrl-C or SIGTERM shuts it down gracefully, and a second one skips the grace period.
     """
     threads = set(threading.enumerate())
+    signals: list[int] = []
     once, function = settings.pop("once"), settings.pop("options")
     workspace = workspace_of(*map(settings.pop, ("workspace", "protect", "setup")))
     if function and workspace:
@@ -70,14 +70,14 @@ def worker(targets: tuple[str, ...], store: str, **settings: Any) -> None:
             check_store_folder(store)
             limits = settings["concurrency"], settings["grace"]
             options = load_function(function, "function") if function else {"workspace": workspace}
-            asyncio.run(_supervise(flows, store, *limits, once, options))
+            asyncio.run(_supervise(flows, store, *limits, once, options, signals))
         elif once or workspace or function:
             option = "--once" if once else "--workspace" if workspace else "--options"
             raise CommandError(f"{option} is for a worker without Temporal. Leave out one of them.")
         else:
             settings["task_queue"] = settings["task_queue"] or "loopwright"
-            asyncio.run(_serve(flows, store, settings))
-    exit_process(0, threads)
+            asyncio.run(_serve(flows, store, settings, signals))
+    exit_process(0, threads, signals)
 
 
 def _is_temporal_configured() -> bool:
@@ -98,21 +98,22 @@ async def _supervise(
     grace: float,
     once: bool,
     options: Any,
+    signals: list[int],
 ) -> None:
     from ...core.agents.supervisor import Supervisor
-    from ...stores import open_store
 
-    async with open_store(location) as store:
+    async with opened_store(location) as store:
+        assert store is not None
         supervisor = Supervisor(flows, store=store, options=options, concurrency=concurrency)
         loop = asyncio.get_running_loop()
         scope = anyio.CancelScope()
 
         def stop() -> None:
             supervisor.stop()
-            is_first = scope.deadline == math.inf
-            scope.deadline = loop.time() + (grace if is_first else 0)
+            scope.deadline = loop.time() + (grace if len(signals) == 1 else 0)
 
-        def on_signal(_: int) -> None:
+        def on_signal(number: int) -> None:
+            signals.append(number)
             loop.call_soon_threadsafe(stop)
 
         with on_signals(on_signal), scope:
@@ -121,13 +122,20 @@ async def _supervise(
     echo_stderr("Stopped")
 
 
-async def _serve(flows: list[BaseAgent[Any, Any]], location: str, settings: dict[str, Any]) -> None:
-    from ...stores import open_store
+async def _serve(
+    flows: list[BaseAgent[Any, Any]], location: str, settings: dict[str, Any], signals: list[int]
+) -> None:
     from ...temporal import Worker
 
-    async with open_store(location) as store:
+    async with opened_store(location) as store:
+        assert store is not None
         server = Worker(flows, store=store, **settings)
-        with on_signals(lambda _: server.stop()):
+
+        def on_signal(number: int) -> None:
+            signals.append(number)
+            server.stop()
+
+        with on_signals(on_signal):
             async with server:
                 names = ", ".join(flow.name for flow in flows)
                 echo_stderr(f"Serving {names} on the task queue {settings['task_queue']}")

@@ -11,7 +11,8 @@ from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple
 import anyio
 
 from ..journal.basics import CLIENT, recorded_ending
-from ..kernel.call import DEADLINE, Callee, new_call
+from ..kernel.call import Callee, new_call
+from ..kernel.deadlines import BUDGET_DEADLINES
 from ..kernel.effects import effect
 from ..layers import budget, events, hooks
 from ..layers.events.channels import publish
@@ -410,7 +411,7 @@ class FlowContext(Cursor):
 
     def timed(self, work: Callable[[*Args], Awaitable[T]]) -> Callable[[*Args], Awaitable[T]]:
         """Return a function that runs `within_budget` each time that it is called."""
-        if DEADLINE not in self._lane.scope:  # no budget has seconds
+        if BUDGET_DEADLINES not in self._lane.scope:  # no budget has seconds
             return work
         return lambda *args: self.within_budget(partial(work, *args))
 

@@ -13,9 +13,8 @@ from itertools import count
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import anyio
-
 from ..kernel.call import Call, Lane, new_call
+from ..kernel.deadlines import Deadline
 from ..layers import deadline
 from ..values import checks
 from ..values.errors import ConfigError
@@ -124,7 +123,7 @@ class Cursor:
 
         return deadline.within(
             self._lane,
-            anyio.current_time() + checks.amount("timeout", seconds),
+            Deadline(self._call, "timeout", checks.amount("timeout", seconds)),
             partial(self._begin, late, message, place, is_work),
             expired,
         )

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Set
+from contextlib import nullcontext
 from functools import partial
 from inspect import isasyncgenfunction, isawaitable, iscoroutinefunction
 from typing import Any, Protocol, TypeVar, overload
 
+from ..journal import JOURNAL
 from ..journal.format.codec import Codec
-from ..runtime.abandoned import finish_if_abandoned
+from ..kernel.call import CURRENT
+from ..kernel.protocols import RunsFunction
 from ..runtime.threads import in_thread
 from ..values import checks
 from ..values.errors import ConfigError
@@ -30,19 +33,17 @@ def awaitable(
 ) -> Callable[..., Any]:
     """Return an async form of any function. A plain one runs in a thread if it is `blocking`.
 
-    `is_step` says that its value is a step's, just as it comes.
+    `is_step` says that it is the work of an agent that `RunsFunction`.
     """
     if is_async(function):
         return function
 
     async def run(*args: Any, **kwargs: Any) -> Any:
         if blocking:
-            try:
-                outcome = await in_thread(partial(function, *args, **kwargs))
-            except BaseException as error:
-                if is_step:
-                    finish_if_abandoned(error, lambda value: value)
-                raise
+            call = CURRENT.get()
+            journal = JOURNAL.of(call) if is_step and call and call.recorder else None
+            watching = nullcontext if journal is None else journal.leftovers.watching
+            outcome = await in_thread(partial(function, *args, **kwargs), watching)
         else:
             outcome = function(*args, **kwargs)
         return await outcome if isawaitable(outcome) else outcome  # as from a lambda
@@ -50,7 +51,7 @@ def awaitable(
     return run
 
 
-class FunctionAgent(BaseAgent[Any, Any]):
+class FunctionAgent(BaseAgent[Any, Any], RunsFunction):
     _not_parameters = ("name", "source", "blocking", "at_most_once")
 
     def __init__(self, source: Any, name: str | None, blocking: bool, at_most_once: bool) -> None:

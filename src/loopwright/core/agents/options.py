@@ -13,11 +13,11 @@ import anyio
 from ..journal import JOURNAL
 from ..journal.basics import CLIENT, STORE, STORED_MESSAGE
 from ..kernel.call import Call
+from ..kernel.deadlines import budget_deadline
 from ..kernel.failure import attach
 from ..kernel.scope import Key
 from ..layers import events
 from ..layers.abort import controller_of
-from ..layers.budget import METERS
 from ..layers.cache import CACHE, Cache
 from ..layers.events.channels import add_channel
 from ..layers.events.listeners import Listener
@@ -184,8 +184,7 @@ def _keep_work(call: Call, _: object, error: BaseException | None, __: object) -
 
 
 def _is_cut_short(call: Call) -> bool:
-    now = anyio.current_time()
     controller = controller_of(call)
-    late = any(meter.deadline is not None and meter.deadline <= now for meter in METERS.of(call))
+    late = budget_deadline(call) <= anyio.current_time()
     cancelled = call.span.interrupted and call.result.error is None
     return late or cancelled or (controller is not None and controller.fired)

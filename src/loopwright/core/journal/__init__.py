@@ -22,7 +22,8 @@ Where to look:
     checked_notes.py          what guards have made of a loop's task, draft and feedback
     unchecked.py              the text that guards have had to leave, for the end of their run or,
                               in `emptied_rounds.py`, for their loop's next checkpoint
-    leftovers.py              the work that is still under way when a run fails
+    leftovers.py              the work that is still under way when a run fails or is cancelled;
+                              `late_values.py` records it after the run has been released
     forks.py                  the entries before a point, as a new run
     timers.py, idle.py        deadlines, and pausing a run in which nothing else can go on
     notices.py, event_log.py  what other processes are told; `news.py` fetches what they have left

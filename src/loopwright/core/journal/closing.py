@@ -21,7 +21,8 @@ from time import process_time
 
 import anyio
 
-from ..kernel.call import DEADLINE, Call
+from ..kernel.call import Call
+from ..kernel.deadlines import budget_deadline
 from ..kernel.failure import attach
 from ..runtime.tasks import Task, pace, uninterrupted
 from ..values.errors import StoreError
@@ -66,7 +67,7 @@ async def close_in_time(
     is_late = is_cancelled or journal.writer.is_overdue
     task = Task(close)
     try:
-        deadline = -math.inf if is_late else DEADLINE.of(call) or math.inf
+        deadline = -math.inf if is_late else budget_deadline(call)
         with anyio.CancelScope(deadline=deadline):
             await task.wait()
     finally:

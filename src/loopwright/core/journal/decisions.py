@@ -7,7 +7,7 @@ from typing import Any, Self
 from ..kernel.call import Call
 from ..kernel.protocols import Decision
 from ..values.errors import RUN_ERRORS, BudgetExceeded, holder_depth
-from ..values.usage import Usage
+from ..values.usage import NOTHING_SPENT, Usage
 from .failures import link_entry
 from .format.entries import Entry, usage_of, usage_to_json
 from .record import CallRecord
@@ -51,6 +51,9 @@ class RecordedDecision(Decision):
     def record_soon(self, error: Exception, cut: Usage) -> None:
         self._note(error, cut, {})
         self._record.journal.writer.hurry()
+
+    def revise(self, **fields: Any) -> None:
+        self._note(None, NOTHING_SPENT, fields)
 
     def _note(self, error: Exception | None, cut: Usage, fields: Entry) -> None:
         record = self._record

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import anyio
 
 from ..kernel.call import Call
-from ..kernel.effects import AROUND_EFFECTS, Work, begin_once
+from ..kernel.effects import Work, begin_once
 from ..kernel.failure import mark_of
 from ..kernel.idempotency import idempotency_key
 from ..kernel.once import Claim, Once, StartWatcher, handed_on, take_over
@@ -17,7 +17,6 @@ from ..kernel.series import Start
 from ..layers.budget import METERS
 from ..layers.memory.conversation import SkippedTurns
 from ..layers.withholding import WITHHELD
-from ..runtime.abandoned import take_abandoned
 from ..values.checks import MAY_HOLD_COROUTINES, refuse_coroutines
 from ..values.errors import RUN_ERRORS, AnswerError, OutcomeUnknown, Paused, StoreError
 from ..values.messages import ToolCall
@@ -31,6 +30,7 @@ from .format.codec import PLAIN, Unstorable
 from .format.entries import TOO_WIDE, Entry, ending_to_json, restore_ending, usage_of, usage_to_json
 from .format.errors import error_from_json
 from .journal import Journal
+from .late_values import AT_WORK, settled_entry
 from .questions import listing_of_unknown
 from .record import WORKING, CallRecord, Working
 from .replay import Action, Case, decide
@@ -86,6 +86,9 @@ class RecordedEffect(Working):
         found = self._earlier = await journal.find(self.key) if self._tag else record.entry
         if journal.is_new and not (self._once or (found and "check" in found)):  # nothing to decide
             return await self._perform(self._effect.work)
+        if found and AT_WORK in found:
+            found = await settled_entry(journal, self.key, call.path, found[AT_WORK])
+            record.entry = self._earlier = found
         if entry := found if found and "check" in found else {}:
             journal.advance_revision(entry)
             self._count(entry, "usage")
@@ -312,10 +315,6 @@ class RecordedEffect(Working):
                 self._leave_open()
             elif self._once or not self.children:
                 await self._record_failure(error, skipped)
-            # What it did to files has been rolled back.
-            thread = take_abandoned(error)
-            if thread and not (self._tag or self.children or AROUND_EFFECTS in call.scope):
-                self._journal.leftovers.add_thread(call, thread, self._record_late)
             raise
         finally:
             WORKING.reset(token)
@@ -395,10 +394,18 @@ class RecordedEffect(Working):
             await self._journal.writer.flush()
         return value
 
-    def _record_late(self, value: Any) -> None:
-        """Record the value of a step that was cancelled, but has finished all the same."""
+    def leave_to_thread(self) -> Entry:
+        """Return the entry of a step with no value yet, whose function may still give one."""
+        if self._unknown_id:  # a resume lists it again, if the outcome stays unknown
+            self._journal.answers.note_end(self._unknown_id)
+        return self._entry("started" if self._once else "open")
+
+    def late_fields(self, value: Any) -> Entry:
+        """Return what such an entry gains with its value. Any thread may ask."""
         fields, _ = self._codec.encode(value, self._base)
-        self._journal.note(self.key, self._entry("done") | fields)
+        if self._journal.redactions.rewrite is not None:
+            self._journal.redactions.follow(self._call, fields["value"])
+        return {"state": "done", "took": self.record.describe("done")["took"]} | fields
 
     def _refuse(self, why: str) -> NoReturn:
         self._record_spending()

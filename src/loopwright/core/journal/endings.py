@@ -16,6 +16,7 @@ from ..values.usage import spent_since
 from ..values.verdict import Verdict
 from .failures import interrupting_steps, link_failures, reclassify
 from .format.entries import Entry, ending_to_json
+from .late_values import AT_WORK
 from .record import CallRecord
 
 _LONGEST_TEXT = 20_000  # characters of a flow's own output that its entry keeps
@@ -97,7 +98,8 @@ def _record_ending(record: CallRecord) -> None:
     failure = None if error is None else record.journal.redactions.record(error, call)
     if earlier is None and call.span.interrupted and not result.error:
         return  # cancelled before it did anything
-    if earlier and call.span.interrupted and ("once" in earlier or earlier["state"] == "done"):
+    is_binding = earlier and ("once" in earlier or AT_WORK in earlier or earlier["state"] == "done")
+    if is_binding and call.span.interrupted:
         return  # cancelled before it came to its effect, whose entry must stand
     if record.replaying and earlier and earlier["state"] in (state, "ended"):
         return

@@ -15,6 +15,7 @@ from typing import Any
 import anyio
 
 from ..kernel.call import Call
+from ..kernel.deadlines import Deadline, enforced_deadlines, foreign_deadline
 from ..runtime.tasks import Task
 from ..values.errors import AnswerError, Paused
 from ..values.question import Question
@@ -76,8 +77,15 @@ class Sleeper:
 
     due: float
     short: float  # so many seconds are not worth putting the run down for
+    deadline: float  # of a scope round it that a resume would start afresh, on anyio's clock
+    ends: dict[Deadline, float] = field(default_factory=dict)  # of those that it would carry on
     may_ring: anyio.Event | None = None  # if it is overdue, set when no earlier one is left
-    deadline: float = field(default_factory=anyio.current_effective_deadline)  # of a scope round it
+
+    @property
+    def wakes(self) -> float:
+        """When it is due or, before that, timed out."""
+        ends = (end for deadline, end in self.ends.items() if not deadline.starts_afresh)
+        return min([self.due, *ends])
 
 
 _Look = dict[Activity, tuple[int, int]]  # for each idle call, its children so far and at present
@@ -91,8 +99,8 @@ class IdleDetector:
     between two steps of a sibling, so two looks in a row must agree.
 
     A sleeping call is idle too. But only a supervised run pauses for timers alone, since nobody
-    would wake any other. A timer under a deadline of its own counts as work: a resume starts
-    deadlines afresh, so a pause could let it outsleep one.
+    would wake any other. A timer carries our deadlines over a pause (see `timers.py`). Under any
+    other cancel scope it counts as work: a resume starts that afresh, so it could be outslept.
 
     A run inside another never pauses for timers alone either. While it has only those, it is one
     sleeper of the outer run, whose pause cancels it and whose resume takes it up again.
@@ -110,6 +118,7 @@ class IdleDetector:
         self._asleep_outside = ExitStack()
         self._outer_deadline = anyio.current_effective_deadline()
         self._question_deadlines: set[float] = set()
+        self._round_questions: dict[Activity, list[Deadline]] = {}
         self._sleepers: dict[Activity, Sleeper] = {}
         self._inner_dues: list[datetime] = []
         self._stop = stop
@@ -130,9 +139,14 @@ class IdleDetector:
         if due is not None:
             self._inner_dues.append(due)
         self._question_deadlines.add(anyio.current_effective_deadline())
-        with self.waiting(activity, questions):
-            self._start_watching()
-            await until()
+        self._question_deadlines.add(foreign_deadline(activity.call))
+        self._round_questions[activity] = enforced_deadlines(activity.call)
+        try:
+            with self.waiting(activity, questions):
+                self._start_watching()
+                await until()
+        finally:
+            del self._round_questions[activity]
 
     @contextmanager
     def sleeping(self, parent: Activity, sleeper: Sleeper) -> Iterator[None]:
@@ -157,7 +171,7 @@ class IdleDetector:
 
     def _needs_watching(self, sleeper: Sleeper) -> bool:
         is_free = sleeper.deadline >= self._outer_deadline
-        is_long = sleeper.due - time.time() > sleeper.short
+        is_long = sleeper.wakes - time.time() > sleeper.short
         will_be_woken = self.is_supervised or self._outer is not None
         return sleeper.may_ring is not None or (will_be_woken and is_free and is_long)
 
@@ -213,7 +227,7 @@ class IdleDetector:
     def _ring_overdue(self) -> bool:
         """Let the earliest overdue timer go on, and say whether there was one."""
         overdue = (each for each in self._sleepers.values() if each.may_ring is not None)
-        first = min(overdue, key=lambda sleeper: sleeper.due, default=None)
+        first = min(overdue, key=lambda sleeper: sleeper.wakes, default=None)
         if first is not None and first.may_ring is not None:
             first.may_ring.set()
         return first is not None
@@ -227,13 +241,16 @@ class IdleDetector:
         return all(sleeper.deadline in shared for sleeper in sleepers)
 
     def _sleep_outside(self, outer: IdleDetector, place: Activity) -> None:
-        first = min(self._sleepers.values(), key=lambda sleeper: sleeper.due)
+        first = min(self._sleepers.values(), key=lambda sleeper: sleeper.wakes)
         self._asleep_outside.enter_context(outer.sleeping(place, replace(first)))
 
     def _pause(self) -> None:
         in_order = sorted(self._waiting, key=_listed_order)
         self.questions = [each for asker in in_order for each in self._waiting[asker]]
-        dues = [moment_at(sleeper.due) for sleeper in self._sleepers.values()]
+        for deadlines in self._round_questions.values():
+            for deadline in deadlines:
+                deadline.starts_afresh = True
+        dues = [moment_at(sleeper.wakes) for sleeper in self._sleepers.values()]
         dues += [question.expires for question in self.questions]
         self.due = min(filter(None, [*dues, *self._inner_dues]), default=None)
         self.has_paused = True

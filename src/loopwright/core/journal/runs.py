@@ -196,12 +196,12 @@ async def _owned(call: Call, message_hint: Callable[[], Any]) -> AsyncIterator[N
         await _open(call, journal, lease, header, message_hint)
         yield
         journal.check()
-        await journal.leftovers.keep(call, None)
+        await journal.leftovers.wait_for_jobs(call, None)
     except BaseException as error:
         # A step may have turned the run's own error into another, as its task group would.
         ended = (journal.fault if isinstance(error, Exception) else None) or error
         try:
-            await journal.leftovers.keep(call, ended)
+            await journal.leftovers.wait_for_jobs(call, ended)
         finally:
             await _close(call, journal, lease, ended)
         if ended is not error:
@@ -364,6 +364,7 @@ async def _close(call: Call, journal: Journal, lease: Lease, error: BaseExceptio
         status: RunStatus = "failed"
         try:
             await journal.idle.close()
+            await journal.leftovers.keep_threads(call, error)
             status = _status(call, journal, lease, error)
             if call.recorder is not None and not isinstance(error, ReplayError):
                 await _conclude(call, journal, lease, status, error)

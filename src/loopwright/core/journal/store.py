@@ -152,6 +152,14 @@ class Store(Protocol):
         """
         ...
 
+    async def amend(self, run_id: str, key: str, old: str, new: str) -> None:
+        """Give an entry a `new` body, if it has the `old` one and its run is not aborted.
+
+        It needs no lease: it records what a plain function has returned after its run's release.
+        So it is called on another event loop, as is the `memory_lock` that is held meanwhile.
+        """
+        ...
+
     async def due_runs(self, flows: Collection[str], limit: int) -> list[RunInfo]:
         """List these flows' runs that are running with a dead owner, or are due and have none."""
         ...

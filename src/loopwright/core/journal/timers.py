@@ -1,13 +1,20 @@
-"""Waits that outlast a process: their deadlines are recorded, so a resume waits for the rest."""
+"""Waits that outlast a process: their deadlines are recorded, so a resume waits for the rest.
+
+A resume starts timeouts and budgets' seconds afresh, so a sleep that pauses could outlast them.
+Each sleep therefore records when those round it began, and the resume that comes back to it has
+them count from then. A resume that is late adds its delay, which the plain run would not have had.
+"""
 
 from __future__ import annotations
 
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import anyio.lowlevel
 
 from ..kernel.call import Call, Lane
+from ..kernel.deadlines import BUDGET_DEADLINES, Deadline, enforced_deadlines, foreign_deadline
 from ..kernel.effects import decision
 from ..kernel.protocols import Decision
 from ..values.usage import NOTHING_SPENT
@@ -50,7 +57,7 @@ class Wait:
             await anyio.sleep(max(_LOOK_AT_CLOCK, left / 16))
 
 
-async def recorded_due(timer: Decision, wait: Wait) -> float:
+async def recorded_due(timer: Decision, wait: Wait, **more: Any) -> float:
     """Return the deadline that an earlier run recorded for a wait, or record it now."""
     due = wait.due()
     if timer.made is not None:
@@ -60,7 +67,7 @@ async def recorded_due(timer: Decision, wait: Wait) -> float:
             return float(timer.made["due"])
         wait = Wait(seconds)
         due = wait.due()
-    await timer.record(None, NOTHING_SPENT, due=due, seconds=wait.seconds)
+    await timer.record(None, NOTHING_SPENT, due=due, seconds=wait.seconds, **more)
     return due
 
 
@@ -83,12 +90,13 @@ async def sleep_in(lane: Lane, wait: Wait, *, is_flow: bool = False) -> None:
         return
     if timer.made is not None and "over" in timer.made:
         return
-    due = await recorded_due(timer, wait)
+    deadlines = _deadlines_round(lane)
+    due = await recorded_due(timer, wait, **_beginnings(deadlines))
     record.go_live()
     if _must_not_stop(record):
         await wait.elapse(due)
     else:
-        await _sleep_idly(record, wait, due, is_resumed=timer.made is not None)
+        await _sleep_under(deadlines, record, timer, wait, due)
     await timer.record(None, NOTHING_SPENT, due=due, seconds=wait.seconds, over=True)
 
 
@@ -99,21 +107,77 @@ async def sleep_unrecorded(call: Call, due: float) -> None:
     if record is None or _must_not_stop(record):
         await wait.elapse(due)
     else:
-        await _sleep_idly(record, wait, due, is_resumed=False)
+        sleeper = Sleeper(due, _short_wait(record), anyio.current_effective_deadline())
+        with record.journal.idle.sleeping(record.activity, sleeper):
+            await wait.elapse(due)
 
 
-async def _sleep_idly(record: CallRecord, wait: Wait, due: float, *, is_resumed: bool) -> None:
-    is_beneath_function = any(each.calls_agents for each in _records_above(record.call))
-    sleeper = Sleeper(due, _SHORT_BENEATH_A_FUNCTION if is_beneath_function else SHORT_WAIT)
-    if is_resumed and due <= time.time():
+async def _sleep_under(
+    deadlines: dict[str, Deadline], record: CallRecord, timer: Decision, wait: Wait, due: float
+) -> None:
+    """Sleep so that the run may pause, and leave the deadlines as the plain run would."""
+    earlier = {} if timer.made is None else timer.made.get("began", {})
+    began = {each: earlier.get(name, each.began) for name, each in deadlines.items()}
+    carried = [each for name, each in deadlines.items() if name in earlier]
+    for each in began:
+        each.starts_afresh = False
+    enforced = (each for each in enforced_deadlines(record.call) if each in began)
+    ends = {each: began[each] + each.seconds for each in enforced}
+    sleeper = Sleeper(due, _short_wait(record), foreign_deadline(record.call), ends)
+    wakes = sleeper.wakes
+
+    def note(kept: list[Deadline]) -> None:
+        names = {name: began[each] for name, each in deadlines.items() if each in kept}
+        seconds = wait.seconds if timer.made is None else timer.made["seconds"]
+        timer.revise(due=due, seconds=seconds, began=names)
+
+    if timer.made is not None and len(carried) < len(deadlines):
+        note(list(began))
+    if timer.made is not None and wakes <= time.time():
         # Timers that ran out while the run was down ring in order, so a race keeps its winner.
         sleeper.may_ring = anyio.Event()
-    with record.journal.idle.sleeping(record.activity, sleeper):
-        if sleeper.may_ring is None:
-            await wait.elapse(due)
-        else:
-            with anyio.move_on_after(_OVERDUE_WAIT):
-                await sleeper.may_ring.wait()
+    try:
+        with record.journal.idle.sleeping(record.activity, sleeper):
+            if sleeper.may_ring is not None:
+                with anyio.move_on_after(_OVERDUE_WAIT):
+                    await sleeper.may_ring.wait()
+            delay = max(time.time() - wakes, 0)
+            for each in carried:
+                each.carry_on(began[each] + delay)
+            if carried and wakes < due:  # however much another sleep's delay has added
+                await anyio.sleep(max(wakes - time.time(), 0))
+                min(ends, key=ends.__getitem__).expire()
+                await anyio.lowlevel.checkpoint()
+            if sleeper.may_ring is None or wakes < due:
+                await wait.elapse(due)
+    except anyio.get_cancelled_exc_class():
+        if any(each.at <= anyio.current_time() for each in ends):
+            note([])  # if that fails the run, a resume tries again with new seconds
+        elif any(each.starts_afresh for each in began):
+            note([each for each in began if not each.starts_afresh])
+        raise
+
+
+def _deadlines_round(lane: Lane) -> dict[str, Deadline]:
+    """Return the lane's deadlines, by names that say how many calls above it each one is."""
+    named: dict[str, Deadline] = {}
+    for each in dict.fromkeys([*BUDGET_DEADLINES.of(lane), *enforced_deadlines(lane.call)]):
+        if not each.is_stored:  # such as a batch's, which no resume of this run begins again
+            continue
+        name = f"{each.kind} {lane.call.depth - each.depth}"
+        while name in named:  # a call may have several budgets
+            name += "+"
+        named[name] = each
+    return named
+
+
+def _beginnings(deadlines: dict[str, Deadline]) -> dict[str, Any]:
+    return {"began": {name: each.began for name, each in deadlines.items()}} if deadlines else {}
+
+
+def _short_wait(record: CallRecord) -> float:
+    is_beneath_function = any(each.calls_agents for each in _records_above(record.call))
+    return _SHORT_BENEATH_A_FUNCTION if is_beneath_function else SHORT_WAIT
 
 
 def _has_more_to_replay(record: CallRecord) -> bool:

@@ -34,7 +34,6 @@ IN_HOOK: ContextVar[tuple[Call | None, Any]] = ContextVar("loopwright.hook", def
 
 USAGE_LISTENERS: Key[tuple[UsageListener, ...]] = Key(())
 CANCELLER: Key[Canceller | None] = Key(None)
-DEADLINE: Key[float | None] = Key(None)  # on anyio's clock; nothing waits for outsiders beyond it
 
 _ROOT_SCOPE = Scope()
 _ids = count(1)

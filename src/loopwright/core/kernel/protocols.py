@@ -54,6 +54,14 @@ class Trigger:
     number: int  # of the hook among those of its name, from 1
 
 
+class RunsFunction:
+    """An agent whose work is one function, which a cancellation may leave running in its thread."""
+
+    def value_of(self, call: Call, returned: Any) -> Any:
+        """Return the value of the call's own work, given what that function has returned."""
+        return returned
+
+
 class Decision:
     """An outcome that depends on timing, such as that a deadline passed or who won a race.
 
@@ -68,6 +76,9 @@ class Decision:
 
     def record_soon(self, error: Exception, cut: Usage) -> None:
         """Like `record`, for a deadline, which cannot wait. It goes with the next write."""
+
+    def revise(self, **fields: Any) -> None:
+        """Give the decision these fields in place of its own, with the next write."""
 
     def replay(self, error: Exception | None) -> None:
         """Count the skipped usage, and make the decision the cause of `error`."""

@@ -17,7 +17,8 @@ from weakref import WeakValueDictionary
 
 import anyio.lowlevel
 
-from ..kernel.call import DEADLINE, USAGE_LISTENERS, Call, Lane
+from ..kernel.call import USAGE_LISTENERS, Call, Lane
+from ..kernel.deadlines import BUDGET_DEADLINES, Deadline
 from ..kernel.scope import Handler, Key
 from ..runtime.semaphore import Semaphore
 from ..runtime.tasks import Future
@@ -48,7 +49,7 @@ class Meter:
         self.path = call.path
         self.recorder = call.recorder
         self.spent = call.recorder.spent_earlier if call.recorder else NOTHING_SPENT
-        self.deadline = None if budget.seconds is None else anyio.current_time() + budget.seconds
+        self.deadline = None if budget.seconds is None else Deadline(call, "budget", budget.seconds)
         self.spenders: MutableMapping[int, object] = {}  # agents that report usage, by id
         self.has_refused = False
         self.is_renewed = False  # in each call, so that what it once refused may be tried again
@@ -193,7 +194,7 @@ def open_meter(call: Call, budget: Budget) -> Meter:
     METERS.set(call, (*METERS.of(call), meter))
     USAGE_LISTENERS.set(call, (*USAGE_LISTENERS.of(call), meter))
     if meter.deadline is not None:
-        DEADLINE.set(call, min(meter.deadline, DEADLINE.of(call) or meter.deadline))
+        BUDGET_DEADLINES.set(call, (*BUDGET_DEADLINES.of(call), meter.deadline))
     return meter
 
 
@@ -241,7 +242,7 @@ def within_budget(lane: Lane, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
     timed = [(m.deadline, m) for m in METERS.of(lane) if m.deadline and m.depth == depth]
     if not timed:
         return work()
-    deadline, meter = min(timed, key=lambda pair: pair[0])
+    deadline, meter = min(timed, key=lambda pair: pair[0].at)
     return within(lane, deadline, work, lambda: meter.exceeded("seconds"))
 
 

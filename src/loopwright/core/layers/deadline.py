@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import TypeVar
 
 import anyio.lowlevel
 
 from ..kernel.call import Call, Lane
+from ..kernel.deadlines import Deadline
 from ..kernel.effects import decision
 from ..runtime.tasks import undoing_cancel_requests
 from ..values.usage import spent_since
@@ -21,7 +21,10 @@ T = TypeVar("T")
 
 
 async def within(
-    lane: Lane, deadline: float, work: Callable[[], Awaitable[T]], expired: Callable[[], Exception]
+    lane: Lane,
+    deadline: Deadline,
+    work: Callable[[], Awaitable[T]],
+    expired: Callable[[], Exception],
 ) -> T:
     """Run `work`, or cancel it at the deadline and raise `expired()`, leaving no conversation."""
     lateness = await decision(lane, "deadline")
@@ -31,7 +34,8 @@ async def within(
     before = lane.usage
     with protecting_cancel(lane):
         async with Attempt(lane, undone_by_failure=False) as attempt:
-            with _cancel_scope(lane.call, deadline):
+            scope = _cancel_scope(lane.call, deadline)
+            with scope, deadline.enforced_by(scope, lane.call):
                 await anyio.lowlevel.checkpoint_if_cancelled()
                 return await work()
             attempt.reject()
@@ -48,9 +52,9 @@ def protecting_cancel(lane: Lane) -> AbstractContextManager[None]:
     return undoing_cancel_requests()
 
 
-def _cancel_scope(call: Call, deadline: float) -> anyio.CancelScope:
+def _cancel_scope(call: Call, deadline: Deadline) -> anyio.CancelScope:
     if (recorder := call.recorder) is None or not (recorder.replaying and recorder.has_ended):
-        return anyio.CancelScope(deadline=deadline)
+        return anyio.CancelScope(deadline=deadline.at)
     scope = anyio.CancelScope()  # the call was in time once, and a slow replay must not undo that
-    recorder.when_live(partial(setattr, scope, "deadline", deadline))
+    recorder.when_live(lambda: setattr(scope, "deadline", deadline.at))
     return scope

@@ -7,17 +7,16 @@ import sys
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable
 from concurrent import futures
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar, copy_context
 from threading import Lock, Thread, get_ident
 from types import FrameType
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import anyio.to_thread
 
-from .abandoned import Abandoned
 from .semaphore import Semaphore
-from .tasks import Task, TaskStopped, current_task, scheduler, uninterrupted
+from .tasks import Future, Task, TaskStopped, current_task, scheduler, uninterrupted
 
 T = TypeVar("T")
 
@@ -116,6 +115,22 @@ class Bridge:
             await next(iter(self._tasks)).wait_shielded()
 
 
+class PlainCall(Bridge):
+    """One call of a plain function, whose thread may outlast the wait for it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.at_work = Lock()
+        self.returned: list[Any] = []  # trio refuses a bare coroutine, which a lambda may return
+        self.ended: Future[None] = Future()
+
+    def abandon(self) -> bool:
+        """Let it start no agent, nor itself if it has not yet. Say whether it is at work."""
+        self.abandoned = True
+        self.cancel()
+        return self.at_work.locked()
+
+
 def _start_afresh() -> None:
     """A forked child has none of its parent's threads, and no way back to their event loop."""
     global _pool
@@ -149,37 +164,42 @@ async def in_own_thread(function: Callable[[], T], *, abandon_on_cancel: bool = 
     )
 
 
-async def in_thread(function: Callable[[], T]) -> T:
+async def in_thread(
+    function: Callable[[], T],
+    watching: Callable[[PlainCall], AbstractContextManager[object]] = nullcontext,
+) -> T:
     """Run a plain function in a worker thread. A cancellation abandons it, unless it insists."""
     if (outer := BRIDGE.get()) is not None:
         outer.leave_pool()
     await _pool.acquire()
-    bridge = Bridge()
-    at_work = Lock()
-    returned: list[T] = []  # trio refuses a bare coroutine, which a lambda may return
+    bridge = PlainCall()
+    at_work = bridge.at_work
 
     def run() -> None:
         BRIDGE.set(bridge)
         bridge.thread = get_ident()
         with at_work:
-            if bridge.abandoned:
-                raise TaskStopped
-            returned.append(function())
+            try:
+                if bridge.abandoned:
+                    raise TaskStopped
+                bridge.returned.append(function())
+            finally:
+                bridge.ended.resolve(None)
 
     def wait() -> None:
         with at_work:
             pass
 
     try:
-        await in_own_thread(run, abandon_on_cancel=True)
-        return returned.pop()
+        with watching(bridge):
+            await in_own_thread(run, abandon_on_cancel=True)
+        value: T = bridge.returned[0] if bridge.abandoned else bridge.returned.pop()
+        return value
     except anyio.get_cancelled_exc_class() as cancellation:
-        bridge.abandoned = True
+        bridge.abandon()  # first, or it might wait for a child that nothing stops
         if bridge.must_finish:
-            bridge.cancel()  # or it might wait for a child that nothing stops
             await uninterrupted(lambda: in_own_thread(at_work.acquire))
             raise
-        Abandoned(at_work.locked, returned).travel_with(cancellation)
         if isinstance(cancellation, CancelledError) and at_work.locked():
             # From anyio 4.17 the worker is a daemon, which an exit would cut off halfway.
             with suppress(RuntimeError):  # a failed start must not replace the cancellation

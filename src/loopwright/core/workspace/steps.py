@@ -22,7 +22,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-from ..journal.format.codec import PLAIN
+from ..journal.format.codec import PLAIN, Unstorable
 from ..journal.record import record_of
 from ..kernel.call import Call
 from ..kernel.protocols import Effect
@@ -122,6 +122,7 @@ class _TrackedEffect:
         self._edit: Edit | None = None
         self._has_run = False
         self._is_replayed = False
+        self._may_lack_files = False  # whether its code may have written what no edit holds
         self._judges_files = False  # whether it has used the folder for a judge
         self._is_shared = False  # whether the edit was made by another attempt's start
 
@@ -135,16 +136,18 @@ class _TrackedEffect:
         # While a question waits, it is people who write.
         is_idle = self._effect.tag or self._call.traits.shape is Shape.QUESTION
         use = None if is_idle else await tree.enter(self._call)
+        self._may_lack_files = True
         try:
             value = await self._effect.work(given)
         except BaseException:
             if use is not None:
                 tree.uses.remove(use)
-                await off_loop(tree.look)
+                self._may_lack_files = await off_loop(tree.look) != old
                 if use.is_alone:
                     # A replay skips the children of what starts once, so their work must go too.
                     await tree.undo(old if self._effect.once else use.work_so_far or old)
             raise
+        self._may_lack_files = False
         if use is not None:
             tree.uses.remove(use)
             if use.has_looked and use.judges:
@@ -199,6 +202,8 @@ class _TrackedEffect:
         return self._codec.hint
 
     def encode(self, value: Any, given: Any) -> tuple[dict[str, Any], Any]:
+        if self._may_lack_files:  # its thread has returned after all
+            raise Unstorable("what it wrote has been rolled back")
         fields, value = self._codec.encode(value, given)
         self._take_over()
         if self._judges_files:

@@ -48,7 +48,7 @@ class Allowance:
         self._ceiling = _UNLIMITED  # on `spent`, for the present part of the search
         self._correction = NOTHING
         now = anyio.current_time()
-        seconds = [each.deadline - now for each in self._runner.shared_meters if each.deadline]
+        seconds = [each.deadline.at - now for each in self._runner.shared_meters if each.deadline]
         seconds.append(budget.seconds if budget and budget.seconds else math.inf)
         self._deadline = now + min(seconds) * _SHARE_OF_SECONDS
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
 
-from ...kernel.call import DEADLINE, Call
+from ...kernel.call import Call
+from ...kernel.deadlines import BUDGET_DEADLINES, budget_deadline
 from ...kernel.scope import Handler, Key, Scoped
 from .listeners import Listener
 
@@ -103,10 +104,10 @@ async def room(call: Call) -> None:
     """Wait for slow readers, but no longer than the call's budgets have seconds."""
     for channel in CHANNELS.of(call):
         if channel.is_full:
-            if (deadline := DEADLINE.of(call)) is None:
+            if not BUDGET_DEADLINES.of(call):
                 await channel.room()
             else:
-                with anyio.CancelScope(deadline=deadline):
+                with anyio.CancelScope(deadline=budget_deadline(call)):
                     await channel.room()
 
 

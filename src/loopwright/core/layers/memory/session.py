@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
 
-from ...kernel.call import DEADLINE, Call, Lane
+from ...kernel.call import Call, Lane
+from ...kernel.deadlines import budget_deadline
 from ...kernel.scope import Handler, Key
 from ...runtime.semaphore import Semaphore
 from ...runtime.tasks import Future, Task, uninterrupted
@@ -97,8 +98,7 @@ def _stage_when_cut_short(call: Call) -> Stage:
 
 
 def _is_out_of_time(call: Call) -> bool:
-    deadline = DEADLINE.of(call)
-    return deadline is not None and deadline <= anyio.current_time()
+    return budget_deadline(call) <= anyio.current_time()
 
 
 class Session(ConversationFork):
