@@ -8,12 +8,16 @@ import anyio
 import pytest
 
 from loopwright import (
+    BranchFlow,
+    BroadcastFlow,
     Budget,
     ConfigError,
     CycleFlow,
+    Graph,
     Guard,
     LLMAgent,
     MapFlow,
+    Memory,
     Paused,
     ReplayError,
     Retry,
@@ -24,6 +28,8 @@ from loopwright import (
     as_agent,
     ask,
     current_cycle,
+    node,
+    partial_result,
 )
 from loopwright.stores import fork_points
 from loopwright.testing import ScriptedModel
@@ -53,6 +59,7 @@ class Desk:
 
     def __init__(self):
         self.fetched = []
+        self.hooked = []
         self.model = ScriptedModel(lambda request: f"heard {len(request.messages)}")
         self.agent = LLMAgent(name="agent", model=self.model)
         self.guard = Guard(self.agent, input=hide)
@@ -69,9 +76,21 @@ class Desk:
     async def object(self, draft):
         return Verdict(False, await self.fetch_first(draft))
 
+    def note(self, step):
+        self.hooked.append((step.name, step.message))
+
     @property
     def seen(self):
-        return self.fetched, self.model.requests
+        return self.fetched, self.hooked, self.model.requests
+
+
+def wired(agent, reads, makes):
+    return node(agent, input_name=reads, output_name=makes, name=makes)
+
+
+def graph(desk, guard, *more):
+    makers = [wired(desk.fetch, "go", "ticket"), wired(str.upper, "ticket", "upper")]
+    return Graph([*makers, wired(guard, "upper", "reply"), *more], output="reply")
 
 
 AFTER_A_FETCH = {
@@ -84,6 +103,16 @@ AFTER_A_FETCH = {
     "into a loop": lambda it: it.fetch >> CycleFlow([it.guard, wait], cycles=2),
     "retry": lambda it: it.fetch >> Retry(it.guard) >> wait,
     "map": lambda it: it.fetch >> str.split >> MapFlow(it.guard, concurrency=1) >> wait,
+    "map at work": lambda it: it.fetch >> str.split >> MapFlow(it.waiting, concurrency=1),
+    "broadcast": lambda it: it.fetch >> BroadcastFlow([it.waiting, len]),
+    "branch": lambda it: it.fetch >> BranchFlow(bool, {True: it.waiting}),
+    "graph": lambda it: graph(it, it.waiting),
+    "into a graph": lambda it: it.fetch >> Graph([wired(it.waiting, "a", "b")], output="b"),
+    "hooked": lambda it: it.fetch >> it.waiting.hook(before_call=it.hooked.append),
+    "before_step": lambda it: (it.fetch >> it.waiting).hook(before_step=it.note),
+    "after_step": lambda it: (it.fetch >> it.guard >> wait).hook(after_step=it.note),
+    "beneath output checks": lambda it: Guard(it.fetch >> it.waiting, output=hide),
+    "output twice": lambda it: Guard(Guard(it.fetch, output=hide) >> wait, output=hide),
     "from a guard": lambda it: Guard(it.fetch, input=str.upper) >> it.waiting,
     "draft": lambda it: CycleFlow([it.guard, wait_late, it.fetch_first], cycles=4),
     "feedback": lambda it: CycleFlow([it.guard, wait_late], observer=it.object, cycles=4),
@@ -91,6 +120,7 @@ AFTER_A_FETCH = {
 IN_THE_MESSAGE = {
     "first step": lambda it: it.guard >> wait,
     "reshaped": lambda it: as_agent(str.strip) >> it.waiting,
+    "a graph's input": lambda it: Graph([wired(it.waiting, "a", "b")], output="b"),
     "task": lambda it: CycleFlow([it.guard, wait], cycles=3),
 }
 
@@ -179,6 +209,103 @@ async def test_a_retried_failure_repeats_only_the_steps_whose_message_it_changes
     assert (await flow.resume("run", store=store, retry_failed=True, human=bool)).completed
     assert len(desk.fetched) == fetches
     assert CARD not in await kept(store)
+
+
+async def test_a_map_keeps_only_the_items_that_retry_failed_will_check_again(store, run, steps):
+    desk = Desk()
+    other = CARD.replace("4", "5")
+    seen = []
+
+    async def check(text):
+        seen.append(text)
+        if text == other and steps.down:
+            raise ConnectionError
+        return hide(text)
+
+    async def fetch_all(_):
+        return [other, CARD]
+
+    flow = as_agent(fetch_all) >> MapFlow(Guard(desk.agent, input=check), errors="collect")
+    steps.down.add("check")
+    assert not (await flow.call("go", **run)).completed
+    assert CARD not in await kept(store)
+    steps.down.clear()
+    result = await flow.resume("run", store=store, retry_failed=True)
+    assert (result.output, seen) == (["heard 1", "heard 1"], [other, CARD, other])
+
+
+async def test_a_graph_keeps_a_value_that_a_node_has_yet_to_read(store, run):
+    desk = Desk()
+
+    async def join(ticket, reply):
+        desk.hooked.append(ticket)
+
+    flow = graph(desk, desk.waiting, node(join))
+    with pytest.raises(Paused):
+        await flow.call("go", **run)
+    assert f"TICKET {CARD}" not in await kept(store)
+    await flow.resume("run", store=store, human=bool)
+    assert desk.hooked == [f"ticket {CARD}"]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda it, *more: graph(it, it.waiting, *(wired(each, "ticket", "new") for each in more)),
+        lambda it, *more: it.fetch >> BroadcastFlow([it.waiting, *more]),
+    ],
+)
+async def test_a_new_step_is_refused_a_value_that_has_gone(build, run, steps):
+    with pytest.raises(Paused):
+        await build(Desk()).call("go", **run)
+    with pytest.raises(ReplayError):
+        await build(Desk(), steps("new")).call("go", human=bool, **run)
+    assert not steps.runs
+
+
+async def test_a_skipped_node_leaves_its_loop_the_task_that_it_checked(run):
+    async def task(reply):
+        await wait(reply)
+        return current_cycle().task
+
+    inner = Graph(
+        [
+            wired(Guard(str, input=hide) >> Desk().fetch, "card", "ticket"),
+            wired(Guard(task, input=hide), "ticket", "reply"),
+        ],
+        output="reply",
+    )
+    flow = CycleFlow([inner], cycles=1)
+    with pytest.raises(Paused):
+        await flow.call(CARD, **run)
+    assert (await flow.call(CARD, human=bool, **run)).output == "+[card]"
+
+
+async def test_a_failed_graph_has_the_same_work_so_far_after_a_resume(store, run, steps):
+    desk = Desk()
+    flow = graph(desk, desk.guard, wired(steps("send"), "reply", "sent"))
+    steps.down.add("send")
+    for options in ({}, run, run):
+        with pytest.raises(ConnectionError) as failure:
+            await flow.call("go", **options)
+        work = partial_result(failure.value).output
+        assert work == {"go": "go", "ticket": None, "upper": None, "reply": "heard 1"}
+    assert CARD not in await kept(store)
+
+
+async def test_a_guard_round_another_finds_its_reply_after_a_resume(store, run):
+    def build():
+        agent = LLMAgent(name="agent", model=ScriptedModel([f"card {CARD}"]))
+        return Guard(Guard(agent, output=hide) >> wait, output=str.upper)
+
+    plain = Memory()
+    await build().call("go", human=bool, memory=plain)
+    with pytest.raises(Paused):
+        await build().call("go", memory=store.memory("ann"), **run)
+    assert CARD not in await kept(store)
+    await build().resume("run", store=store, human=bool)
+    said = [await memory.transcript() for memory in (plain, store.memory("ann"))]
+    assert [[each.message.text for each in one] for one in said] == [["go", "+CARD [CARD]"]] * 2
 
 
 async def test_a_fork_or_a_deploy_cannot_reach_into_sealed_steps(store, run):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Set
 from typing import Any
 
 from ..core.agents.base import AgentLike, In, Out
@@ -11,6 +11,7 @@ from ..core.agents.flow import Flow
 from ..core.values import checks
 from ..core.values.errors import ConfigError, LoopwrightError
 from ..core.values.result import is_usable
+from ..core.values.span import Place
 from ..core.values.text import shorten
 from ..core.values.traits import Arrow, Traits
 
@@ -23,6 +24,7 @@ class BranchFlow(Flow[In, Out]):
     """
 
     traits = Traits(kind="branch", one_branch=True)
+    _shares_message = True
 
     def __init__(
         self,
@@ -46,6 +48,9 @@ class BranchFlow(Flow[In, Out]):
             return None
         index = self._index(choice.output)
         return await context.step(self.parts[index], message, index=index)
+
+    def _message_without(self, message: Any, spent: Set[Place]) -> Any:
+        return None if len(spent) == 2 else message  # the selector and its choice
 
     def _index(self, key: Any) -> int:
         if isinstance(key, Hashable) and key in self._indexes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sized
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Set, Sized
 from typing import Any, Literal, get_args
 
 from ..core.agents.base import AgentLike, BaseAgent, In, Out
@@ -14,6 +14,7 @@ from ..core.agents.rounds import Rounds
 from ..core.values import checks
 from ..core.values.errors import BudgetExceeded, ConfigError
 from ..core.values.result import Result, is_usable
+from ..core.values.span import Place
 from ..core.values.stops import Stopped, StoppedByBudget, StoppedByError
 from ..core.values.text import to_text
 from ..core.values.traits import Shape, Traits
@@ -22,6 +23,8 @@ Errors = Literal["raise", "collect"]
 
 
 class _Parallel(Flow[In, Out]):
+    _shares_message = True
+
     def __init__(
         self, steps: Iterable[AgentLike], name: str | None, concurrency: int | None, errors: Errors
     ) -> None:
@@ -126,6 +129,9 @@ class BroadcastFlow(_Parallel[In, Out]):
             for x in outputs
         )
 
+    def _message_without(self, message: Any, spent: Set[Place]) -> Any:
+        return None if len(spent) == len(self.parts) else message
+
 
 class MapFlow(_Parallel[Iterable[Any] | AsyncIterable[Any], list[Any]]):
     """Runs one step on each item of an iterable, read lazily, and returns a list in order.
@@ -161,6 +167,12 @@ class MapFlow(_Parallel[Iterable[Any] | AsyncIterable[Any], list[Any]]):
             return branch.step(self.parts[0], item, label="item", keep_going=True)
 
         return await self._gather(context, message, send, fresh=True)
+
+    def _message_without(self, message: Any, spent: Set[Place]) -> Any:
+        if type(message) not in (list, tuple):
+            return message
+        numbers = {number for _, number, _ in spent}
+        return [None if number in numbers else item for number, item in enumerate(message, 1)]
 
     def message_type(self) -> Any:
         item = super().message_type()

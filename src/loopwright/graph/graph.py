@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
+from ..core.agents import features
 from ..core.agents.base import BaseAgent, In, Out
 from ..core.agents.structure import checks_message
 from ..core.journal.basics import went_on
 from ..core.kernel.call import Call
 from ..core.kernel.results import trim
+from ..core.layers.hooks import has_step_hooks
 from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..core.values.result import work_steps
@@ -83,7 +86,7 @@ class Graph(BaseAgent[In, Out]):
         """The wiring. Print it to see what feeds each node, what is carried and what goes back."""
         return Plan(self._schedule)
 
-    async def _run(self, call: Call, message: Any) -> Any:
+    def _run(self, call: Call, message: Any) -> Awaitable[Any]:
         limit = self._max_iterations
         if "max_iterations" in (call.options or ()):
             limit = _checked_limit(call.options["max_iterations"])
@@ -101,6 +104,18 @@ class Graph(BaseAgent[In, Out]):
             if began_in_an_old_format(call):  # whose later steps expect those inputs
                 hidden = frozenset()
         scheduler = call.local = Scheduler(self._schedule, values, keeps_going, hidden)
+        if self._holds_guard and not self._schedule.loops:
+            scheduler.output = self._interface.output
+            is_stored = call.recorder is not None and not has_step_hooks(call)
+            if is_stored and (record := features.record_of(call)) is not None:
+                from .unchecked import SharedValues
+
+                passes = partial(self._run_passes, call, limit)
+                return SharedValues(record, scheduler).run_graph(passes)
+        return self._run_passes(call, limit)
+
+    async def _run_passes(self, call: Call, limit: float) -> Any:
+        scheduler: Scheduler = call.local
         checkpoints = None
         if call.recorder is not None and self._schedule.loops:
             from .checkpoints import PassCheckpoints
@@ -166,7 +181,7 @@ class Graph(BaseAgent[In, Out]):
     def _work_so_far(self, call: Call) -> Any:
         has_work = any(not step.span.interrupted for step in work_steps(call.result))
         has_passes = call.local is not None and call.local.number > 1  # which a resume may skip
-        return call.local.values() if has_work or has_passes else None
+        return call.local.checked_values() if has_work or has_passes else None
 
     def _input_hint(self) -> Any:
         return self._interface.input_hint()

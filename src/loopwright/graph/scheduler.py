@@ -7,20 +7,31 @@ from typing import Any
 
 from ..core.values.result import Result, is_denied, is_usable
 from ..core.values.verdict import Verdict
+from ..core.values.withheld import HoldsValues, TakenOut
 from .errors import GraphError
 from .order import members
 from .rejections import Rejection, Rejections
 from .schedule import PassStart, PlannedNode, Schedule
 
 Job = tuple[PlannedNode, Any]  # a node that is due, and its message
+Value = tuple[int, str]  # the node that made it, and its name
+INPUT = -1  # stands for the node of a value that the graph was given
 
 
-class Scheduler:
+class Scheduler(HoldsValues):
     """The state of one call of a graph.
 
     A node sees what its feeders made in this pass, and otherwise what was there when the pass
     began. So no node can tell when an unrelated one finished.
+
+    Attributes:
+        output: The graph's output, if its other values can go once a guard has changed them.
+        unchecked: The values that hold what a guard has taken out. `on_unchecked` hears of more.
     """
+
+    output: str | None = None
+    unchecked: frozenset[Value] = frozenset()
+    on_unchecked: Callable[[], object] | None = None
 
     def __init__(
         self,
@@ -178,6 +189,50 @@ class Scheduler:
         for name in self._hidden.difference(*self._made.values()) if self._hidden else ():
             values.pop(name, None)
         return values
+
+    def checked_values(self) -> dict[str, Any]:
+        """Return `values`, with `None` for those that hold what a guard has taken out."""
+        values = self.values()
+        for maker, name in self.unchecked:
+            if name in values and values[name] is self._made_by(maker).get(name):
+                values[name] = None
+        return values
+
+    def _made_by(self, maker: int) -> dict[str, Any]:
+        return self._values if maker == INPUT else self._made.get(maker, {})
+
+    def note_taken_out(self, taken_out: TakenOut) -> None:
+        found = {
+            (maker, name)
+            for maker in ((INPUT, *self._made) if self.output else ())
+            for name, value in self._made_by(maker).items()
+            if name != self.output and not isinstance(value, Verdict) and taken_out.is_in(value)
+        }
+        if not found <= self.unchecked:
+            self.unchecked |= found
+            if self.on_unchecked is not None:
+                self.on_unchecked()
+
+    def unchecked_values(self) -> list[Value]:
+        """Return those that are still there. A larger budget may undo a stop, so none after one."""
+        if self.stops or self.cut_short or self._lacking:
+            return []
+        return [each for each in self.unchecked if not self.is_gone(each)]
+
+    def is_gone(self, value: Value) -> bool:
+        maker, name = value
+        return self._made_by(maker).get(name, ...) is None
+
+    def readers_of(self, value: Value) -> set[int]:
+        """Return the nodes that have been given a value, or may yet be."""
+        maker, name = value
+        return {
+            step.index
+            for step in self.steps
+            if step.bit & (self.unfinished | self._done)
+            for read, feeders in step.reads
+            if read == name and (maker == INPUT or feeders >> maker & 1)
+        }
 
     def final_rejection(self, output: str | None) -> Rejection | None:
         """Return what stands against the graph's output, once the last pass has ended."""

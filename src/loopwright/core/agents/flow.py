@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
+from functools import partial
 from inspect import iscoroutinefunction
 from types import EllipsisType
 from typing import Any, ClassVar
 
 from ..journal.basics import went_on
 from ..kernel.call import Call
-from ..layers.hooks import HOOK_OWNERS
-from ..layers.withholding import WITHHELD
+from ..layers.hooks import HOOK_OWNERS, has_step_hooks
 from ..values.errors import ConfigError
 from ..values.result import Result, is_denied, is_unfinished_work
+from ..values.span import Place
 from ..values.traits import Arrow, Traits
 from . import features
 from .base import AgentLike, BaseAgent, In, Out
@@ -41,6 +42,7 @@ class Flow(BaseAgent[In, Out]):
     parts: tuple[BaseAgent[Any, Any], ...] = ()
     _call_traits = traits
     _is_sequential = False  # whether it hands each step's output to its next step, and to no other
+    _shares_message = False  # whether it hands that or its items to its steps, and keeps none
 
     def __init__(
         self, parts: Iterable[AgentLike] | EllipsisType = ..., *, name: str | None = None
@@ -101,14 +103,15 @@ class Flow(BaseAgent[In, Out]):
 
     async def _run(self, call: Call, message: Any) -> Any:
         keeps_going = False
+        orchestrate = self.orchestrate
         if call.recorder is not None:
             keeps_going = went_on(call)
-            if self._holds_guard and self._is_sequential and not self._may_retry_steps:
-                _let_steps_be_sealed(call)
+            if self._holds_guard and not self._may_retry_steps:
+                orchestrate = self._with_sealing(call)
         unfinished = call.held = UnfinishedWork(call.result, keeps_going=keeps_going)
         call.given = message
         try:
-            returned = await self.orchestrate(at_start(FlowContext, call, unfinished), message)
+            returned = await orchestrate(at_start(FlowContext, call, unfinished), message)
         except FlowEnded as ending:
             _leave_draft(call)
             return _end_at(call, ending.step)
@@ -134,6 +137,25 @@ class Flow(BaseAgent[In, Out]):
             return await with_recorded_output(call, output)
         return output
 
+    def _with_sealing(self, call: Call) -> Callable[..., Any]:
+        """Return `orchestrate` for a stored run, whose steps may make a guard's message."""
+        from ..journal.sealed_steps import SealedSteps
+        from ..journal.shared_messages import SharedMessage
+
+        record = features.record_of(call)
+        if record is not None and self._is_sequential:
+            record.sealed_steps = SealedSteps(record, notes_round)
+        # Step hooks know a branch by its message.
+        if record is None or not self._shares_message or has_step_hooks(call):
+            return self.orchestrate
+        rest = partial(self._message_without, call.message)
+        shared = SharedMessage(record, rest, list(notes_round(call)))
+        return partial(shared.around, self.orchestrate)
+
+    def _message_without(self, message: Any, spent: Set[Place]) -> Any:
+        """Return what is needed of a message that it shares out, by the steps at other places."""
+        return message
+
     def _arrows(self) -> Iterable[Arrow]:
         return type(self).arrows(self)
 
@@ -145,14 +167,6 @@ class Flow(BaseAgent[In, Out]):
 
     def _input_hint(self) -> Any:
         return self.message_type()
-
-
-def _let_steps_be_sealed(call: Call) -> None:
-    from ..journal.sealed_steps import SealedSteps
-
-    # Beneath a guard with output checks, that guard needs every step.
-    if (record := features.record_of(call)) is not None and not WITHHELD.of(call):
-        record.sealed_steps = SealedSteps(record, notes_round)
 
 
 def _leave_draft(call: Call) -> None:

@@ -18,7 +18,8 @@ from .journal import Journal
 def link_entry(journal: Journal, error: Exception, key: str, entry: Entry) -> None:
     """Tie an entry to the exception that it records."""
     mark_of(error).entries[f"{journal.nonce} {key}"] = entry
-    journal.may_reopen |= entry["state"] == "collected" or "refusal" in entry
+    if entry["state"] == "collected" or "refusal" in entry:
+        journal.note_reopenable(key)
 
 
 def reclassify(journal: Journal, error: BaseException, old: str, new: str) -> None:
@@ -27,7 +28,8 @@ def reclassify(journal: Journal, error: BaseException, old: str, new: str) -> No
         for key, entry in _entries(journal, cause):
             if entry["state"] == old:
                 entry["state"] = new
-                journal.may_reopen |= new == "collected"
+                if new == "collected":
+                    journal.note_reopenable(key)
                 journal.note(key, entry)
 
 

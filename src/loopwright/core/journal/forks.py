@@ -159,7 +159,8 @@ def _among_sealed_steps(run_id: str, rows: list[Row]) -> Iterator[str]:
     for end, (_, key, body) in enumerate(rows):
         if GAP in key:
             start = indexes.get(load(run_id, key, body)["after"], end)
-            yield from (row.key for row in rows[start + 1 : end])
+            # A step begins with its hook, which may come before the seal of the steps so far.
+            yield from (row.key.removesuffix("#hook-before_step") for row in rows[start + 1 : end])
 
 
 async def fork_points(run_id: str, *, store: Store) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import TYPE_CHECKING, NoReturn
 
 from ..kernel.call import Call
@@ -27,11 +27,14 @@ from .writer import BatchWriter
 
 if TYPE_CHECKING:
     from .emptied_rounds import RoundsText
+    from .record import CallRecord
+    from .shared_messages import SharedMessage
 
 FORMAT = 3
 OWN_MEMORY = "#memory-"  # and a hash, for each memory that an agent of the run has as its own
 EMPTIED = "its early cycles have been emptied of text that a guard had not passed"
 _READABLE = (1, 2, 3)
+_INDEPENDENT = (Shape.MAP, Shape.PARALLEL)  # of which no step is given what another made
 
 
 def checked_header(run_id: str, header: Entry) -> Entry:
@@ -103,10 +106,13 @@ class Journal:
         self.is_pruned = False
         self.unsealed = 0  # how many of this owner's guards may have left unchecked text
         self.loops: dict[str, RoundsText] = {}  # those at work that save themselves, by flow's key
+        self.sharing: dict[str, SharedMessage] = {}  # the maps and the like at work, by key
         self.above_marks: set[str] = set()  # the calls in which earlier owners' guards left text
         self.failing: dict[Call, Exception] = {}  # whose failures are on their way to the store
         self.has_failed = False  # so a job that is still at work fails with it
         self.may_reopen = False  # whether `retry_failed` or a larger budget could change its past
+        # By each call above such a failure, its children on the way there, while that is known.
+        self._reopenable: dict[str, set[str]] | None = {}
         self.calls = 0  # that this run has made or replayed
         self.outer: Journal | None = None  # of the run of which this is a step
         self._emptyings = 0  # so that each has a notice of its own
@@ -145,6 +151,8 @@ class Journal:
 
     def note_checkpoint(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+        if self.may_reopen:  # so that an endless run's memory does not grow
+            self.note_reopenable(None)
         self.note(f"{LATEST}-{checkpoint.number}", checkpoint.to_json())
         self.note(LATEST, checkpoint.to_json())
 
@@ -286,6 +294,28 @@ class Journal:
             f"{call.path!r} no longer fits the journal of run {self.run_id!r}: {why}. Resume with "
             "the flow and message that started the run, or start again under a new run_id, which "
             f"repeats all its effects.{way_on}"
+        )
+
+    def note_reopenable(self, key: str | None) -> None:
+        """Note that a resume may try the failure under this key again, or one that is anywhere."""
+        self.may_reopen = True
+        if key is None or self._reopenable is None:
+            self._reopenable = None
+            return
+        below = key.replace(":", "/")
+        for above in keys_above(below):
+            self._reopenable.setdefault(above, set()).add(below)
+            below = above
+
+    def may_change(self, flow: CallRecord, children: Set[str] = frozenset()) -> bool:
+        """Say whether a reopened failure, outside these children, may change what a flow has."""
+        if self._reopenable is None:
+            return True
+        road = [(flow, children), *((above, {below.key}) for above, below in flow.links())]
+        return any(
+            not self._reopenable.get(above.key, set()) <= own
+            for above, own in road
+            if above.key not in self.sharing or above.span.shape not in _INDEPENDENT
         )
 
     def reopen(self, key: str, entry: Entry) -> None:

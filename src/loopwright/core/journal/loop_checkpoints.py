@@ -127,7 +127,8 @@ class LoopCheckpoints:
         self._calls -= calls
         self._interval = entry["interval"]
         self._has_collected = entry["collected"]
-        journal.may_reopen |= self._has_collected
+        if self._has_collected:
+            journal.note_reopenable(None)
         self._carries_text = "carries_text" in entry
         if "text" in entry:
             self._text.restore(entry["text"])

@@ -14,26 +14,38 @@ or a user's code in between might hand the message on again, and so it stays unt
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Awaitable, Callable, Iterable
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..kernel.call import Call, run_agent
-from ..layers.hooks import hooks_of
+from ..layers.hooks import has_step_hooks, hooks_of
+from ..layers.withholding import WITHHELD
 from ..values.result import Result
 from ..values.snapshot import fingerprint
 from ..values.traits import Shape
 from ..values.usage import Usage
+from ..values.withheld import TakenOut
 from .checked_notes import has_checked_task
+from .format.codec import is_plain
 from .format.entries import ROOT, Entry, load
 from .format.shapes import shape_of
 from .format.untyped import UntypedSeries
+from .journal import Journal
 from .loop_conversations import LoopConversations, is_in_user_code
 from .record import CallRecord
 from .seals import CANNOT_ENCODE, can_empty, noted, replace_message, replay, rows_of, seal_of
 from .store import Row
 from .unchecked import GAP, SEAL, UncheckedText, is_left, why_it_differs
+
+# The hooks that are not shown a call's message, or not again once it has begun.
+_NEED_NO_MESSAGE = frozenset(
+    {"before_call", "before_step", "after_call", "alter_message_after_call", "on_error"}
+)
+_OF_A_MODEL = ('"usage":[', '"skipped":[', '"turns":')
 
 
 @dataclass(slots=True)
@@ -76,13 +88,26 @@ class SealedSteps:
         self._results: dict[str, Result[Any]] = {}  # by key, also of those that were skipped
         self._skipped: list[str] = []  # the names of the sealed steps that the replay has ahead
         self._output: Any = None  # of the last of those
+        self._is_partial = False  # whether that is only what is left of its output
+        self._due: Callable[[], Awaitable[None]] | None = None  # once its hooks have seen a step
         call = record.call
         self._proceed = call.scope.handler or run_agent
         call.scope = call.scope.handled_by(self._run)
 
     def _run(self, call: Call) -> Awaitable[Any]:
-        is_step = call.parent is self._record.call and call.span.is_work
-        return self._run_step(call) if is_step and call.span.place[2] >= 0 else self._proceed(call)
+        if call.parent is not self._record.call:
+            return self._proceed(call)
+        if self._due is not None:
+            return self._seal_and_run(call)
+        is_step = call.span.is_work and call.span.place[2] >= 0
+        return self._run_step(call) if is_step else self._proceed(call)
+
+    async def _seal_and_run(self, call: Call) -> Any:
+        due, self._due = self._due, None
+        # A round that has ended is left to its loop's checkpoint.
+        if due is not None and call.span.place[1] == self.starts[0].step.span.place[1]:
+            await due()
+        return await self._run(call)
 
     async def _run_step(self, step: Call) -> Any:
         record = self._record
@@ -100,12 +125,18 @@ class SealedSteps:
             if (name := self._skipped.pop(0)) != step.agent.name:
                 journal.fail(journal.replay_error(step, f"its place held {name!r}"))
             journal.find_at_hand(key)  # the replay has now reached it
+            if self._is_partial:
+                step.span.note_unchecked(None)
             return None if self._skipped else self._output
         self.unsealed = 0
         output = await self._proceed(step)
         if self.unsealed or key in journal.above_marks:
             output = step.unwrap(output)
-            await self._seal_through(step, key, output)
+            seal = partial(self._seal_through, self._start_of(step, key), output)
+            if "after_step" in hooks_of(record.call.interceptor):
+                self._due = seal
+            else:
+                await seal()
         return output
 
     def _start_of(self, step: Call, key: str) -> _Start:
@@ -123,16 +154,17 @@ class SealedSteps:
             journal.raise_if_binding(start.step, seal, why_it_differs(seal))
             return
         self._skipped = list(seal["names"])
+        self._is_partial = "partial" in seal
         self._output = await replay(self._record, seal, start.conversations, self.notes)
 
-    async def _seal_through(self, step: Call, key: str, output: Any) -> None:
+    async def _seal_through(self, end: _Start, output: Any) -> None:
         """Seal the steps up to one that has ended, unless its guards have seen to their text."""
         record = self._record
+        key = end.key
         rows = await rows_of(record.journal, [key])
         marks = [load("", row.key, row.body) for row in rows if is_left(row.key, row.body)]
         marks = [mark for mark in marks if mark.get("reach", math.inf) > record.key.count("/")]
         is_made_here = any(record.key.startswith(mark.get("source", key)) for mark in marks)
-        end = self._start_of(step, key)
         if marks and (sealing := await self.prepare(end, output, is_made_here=is_made_here)):
             sealing.write(record)
             record.journal.note(f"{key}{GAP}step", {"after": next(iter(sealing.emptied), key)})
@@ -145,12 +177,12 @@ class SealedSteps:
         """
         record = self._record
         journal = record.journal
-        if hooks_of(record.call.interceptor).keys() & {"before_step", "after_step"}:
-            return None  # a replay must show them each message and output again
-        if journal.may_reopen:
+        has_ended = end is not self.starts[-1]
+        if has_step_hooks(record.call) and await record.has_awaited():
+            return None  # a replay knows the agents that they awaited by their messages
+        if journal.may_change(record, set() if has_ended else {end.key}):
             return None  # a resume may give the first a new message, and must repeat no later one
         makers = list(self._results)[:-1]
-        has_ended = end is not self.starts[-1]
         keys = list(self._results) if has_ended else makers
         for start in self.starts if has_ended else self.starts[:-1]:
             sealed = keys[keys.index(start.key) :]
@@ -171,46 +203,73 @@ class SealedSteps:
 
     def _said(self, start: _Start, end: _Start, rows: list[Row]) -> list[Entry] | None:
         """Return what some steps have changed in the conversations, if that can be told."""
-        calls = (load("", key, body) for _, key, body in rows if not {":", "#"} & set(key))
-        if start.usage == end.usage and all(shape_of(each) is not Shape.MODEL for each in calls):
+        if start.usage == end.usage and not has_a_model(rows):
             return []
-        # Beneath user code, other tasks may write to the same conversations meanwhile.
-        if is_in_user_code(self._record.call):
+        # Beneath user code, other tasks may write to the same conversations meanwhile. A guard with
+        # output checks reads the models' results, to tell which of their turns it may keep.
+        if is_in_user_code(self._record.call) or WITHHELD.of(self._record.call):
             return None
         return start.conversations.to_json(until=end.conversations)
 
 
-async def seal_makers(guard: CallRecord, stand_in: Any, *, is_shown: bool) -> int:
+def has_a_model(rows: list[Row]) -> bool:
+    """Say whether any of these entries is of a model agent, or has spent or said anything."""
+    calls = (load("", key, body) for _, key, body in rows if not {":", "#"} & set(key))
+    if any(shape_of(each) is Shape.MODEL for each in calls):
+        return True
+    return any(field in row.body for row in rows for field in _OF_A_MODEL)
+
+
+def note_gap(record: CallRecord, *, after: str) -> None:
+    """Let no fork begin between that entry and now. A key that exists would keep its position."""
+    record.journal.note(f"{record.key}{GAP}{os.urandom(4).hex()}", {"after": after})
+
+
+async def seal_makers(
+    guard: CallRecord, stand_in: Any, *, is_shown: bool, is_late: bool = False
+) -> int:
     """Seal the steps that made a guard's message, and return the depth up to which that is done.
 
     A replay gives the guard the `stand_in`, which `is_shown` if it can stand for the run's message.
+    With `is_late`, the guard is a flow that has shared its message out, and is ending.
     No `await` follows the first entry, so one write has them all, with the guard's own seal.
     """
     journal = guard.journal
     road: list[tuple[CallRecord, _Sealing | None]] = [(guard, None)]  # the innermost first
     is_spent = True  # whether the message of the last call on that road has no other use
+    shared = None
     while is_spent and (flow := (below := road[-1][0]).parent) is not None:
         steps = flow.sealed_steps
-        if below.call.interceptor is not None:  # its hooks are given the message too
+        if await _hooks_need_message(below) or "after_step" in hooks_of(flow.call.interceptor):
             is_spent = False
         elif steps is not None and steps.starts and steps.starts[-1].step is below.call:
             sealing = await steps.prepare(steps.starts[-1], stand_in, is_made_here=True)
             road.append((flow, sealing))
+            if sealing is not None and is_late:
+                sealing.seal["partial"] = True
             is_spent = (sealing.start if sealing else steps.starts[-1]) is steps.starts[0]
             if flow.span.shape is Shape.LOOP:  # whose steps can read its draft and its task
                 is_spent &= below.span.place[1] == 1 and has_checked_task(steps.notes[0])
+                is_spent &= not is_late
         elif _only_wraps(flow, below):
             road.append((flow, None))
+        elif (shared := journal.sharing.get(flow.key)) is not None:
+            break
         else:
             is_spent = False
 
     check = ""  # the hash of what a replay will give the next call down, if that is new
     gap = None
-    if is_spent and journal.header["guards"] == "message" and journal.header.get("screens") == "":
-        shown = stand_in if is_shown or not any(sealing for _, sealing in road) else None
+    top = road[-1][0]
+    shown = stand_in if is_shown or not any(sealing for _, sealing in road) else None
+    if shared is not None:
+        holds_text = TakenOut(guard.call.message, stand_in).is_in(top.call.message)
+        gap = top.key if holds_text and shared.give(top, shown) else None
+    elif is_spent and _can_replace_message(journal, shown, is_late=is_late):
         replace_message(journal, shown)
-        check = fingerprint(shown, journal.redactions.rewrite)
         gap = ROOT
+    if gap is not None:
+        check = fingerprint(shown, journal.redactions.rewrite)
     for record, sealing in reversed(road):
         if check and record.parent is not None:
             record.known_hash = check
@@ -221,8 +280,20 @@ async def seal_makers(guard: CallRecord, stand_in: Any, *, is_shown: bool) -> in
             check = fingerprint(stand_in, journal.redactions.rewrite)
             gap = gap or sealing.start.key
     if gap is not None:
-        journal.note(f"{guard.key}{GAP}input", {"after": gap})
-    return road[-1][0].key.count("/")
+        note_gap(guard, after=gap)
+    return top.key.count("/")
+
+
+async def _hooks_need_message(record: CallRecord) -> bool:
+    hooks = hooks_of(record.call.interceptor).keys()
+    return bool(hooks - _NEED_NO_MESSAGE or (hooks and await record.has_awaited()))
+
+
+def _can_replace_message(journal: Journal, shown: Any, *, is_late: bool) -> bool:
+    header = journal.header
+    if header["guards"] != "message" or "screens" not in header:
+        return False
+    return is_plain(shown) if is_late else not header["screens"]
 
 
 def _only_wraps(flow: CallRecord, child: CallRecord) -> bool:

@@ -25,7 +25,8 @@ from ..layers.withholding import IN_CHECK, WITHHELD
 from ..values.approval import Deny
 from ..values.assignment import CheckedInput, is_same
 from ..values.errors import ReplayError
-from ..values.messages import Message
+from ..values.messages import Message, message_to_json
+from ..values.snapshot import fingerprint
 from ..values.span import UNPLANNED
 from ..values.text import to_plain, to_text
 from ..values.traits import Shape
@@ -85,8 +86,7 @@ async def sealed(
         if entry["check"] == check:
             return await replay(record, entry, conversations, notes)
         journal.raise_if_binding(call, entry, why_it_differs(entry))
-    # Beneath a guard with output checks, that guard will seal the output.
-    if record.has_ended or (WITHHELD.of(call) and not is_input):
+    if record.has_ended:
         return await work()
 
     source = _source_of_message(record) if is_input else {}
@@ -120,7 +120,6 @@ class _GuardWork:
         self._key = key
         self._earlier = earlier  # what an earlier run has left under that key
         self._notes = notes
-        self._is_withheld = WITHHELD.of(call)
         self._given = call.given
         self._usage_before = call.result.usage
         self._steps_before = len(call.result.steps)
@@ -134,6 +133,8 @@ class _GuardWork:
                 self._record.journal.note(self._key, {"open": True, "passed": True})
             return
         seal |= self._closing_fields()
+        if (reply := self._record.span.last_said) is not None and WITHHELD.of(self._record.call):
+            seal["reply"] = fingerprint(message_to_json(reply))  # which the guard above looks for
         self._empty(rows)
         _count_unsealed(self._record, -1)
         self._record.journal.note(self._key, seal)
@@ -147,13 +148,8 @@ class _GuardWork:
         is_outermost = _checks_the_runs_message(record)
         if source and not is_outermost:
             source = _narrowed(record, self._given, value)
-        if self._is_withheld and not source:  # the guard above empties its steps, and that is all
-            self._note_passed()
-            return
         if not is_outermost:
             record.journal.note(self._key, {"open": True} | source)
-        if self._is_withheld:
-            return
 
         rows = await self._rows()
         if (seal := self._seal_of(value, rows, None)) is None:  # checks leave no turns
@@ -351,7 +347,12 @@ async def replay(
     except Unstorable as problem:
         journal.fail(journal.replay_error(call, str(problem)))
     if (restore := conversations.restoring(entry["said"])) is not None:  # unless it was erased
+        before = dict(conversations_of(call).written)
         await restore()
+        for key, history in conversations_of(call).written.items() if "reply" in entry else ():
+            ends = history.messages[-1:] if history is not before.get(key) else ()
+            if ends and fingerprint(message_to_json(ends[0])) == entry["reply"]:
+                call.span.note_last_said(ends[0])
     record.count(usage_of(entry, "spent"))
     if entry["ending"] is not None:
         restore_ending(call.result, entry["ending"])
@@ -362,15 +363,19 @@ async def replay(
 async def rows_of(journal: Journal, steps: list[str]) -> list[Row]:
     """Return the entries of these steps, which are in order, and of all beneath them."""
     await journal.writer.flush()
-    beneath = tuple(f"{step}{mark}" for step in steps for mark in "/:#")
     found: list[Row] = []
 
     def take(rows: list[Row]) -> None:
-        found.extend(row for row in rows if row.key in steps or row.key.startswith(beneath))
+        found.extend(rows_in(rows, steps))
 
     if steps and (first := await journal.store.find(journal.run_id, steps[0])) is not None:
         await each_page(journal.store, journal.run_id, take, after=first.position - 1)
     return found
+
+
+def rows_in(rows: list[Row], steps: list[str]) -> list[Row]:
+    beneath = tuple(f"{step}{mark}" for step in steps for mark in "/:#")
+    return [row for row in rows if row.key in steps or row.key.startswith(beneath)]
 
 
 def can_empty(record: CallRecord, rows: list[Row], *, is_completed: bool = True) -> bool:
@@ -384,7 +389,7 @@ def can_empty(record: CallRecord, rows: list[Row], *, is_completed: bool = True)
 
 def replace_message(journal: Journal, passed: Any) -> None:
     header = journal.header
-    header["screens"] = message_hash(header, header["message"]["value"])
+    header["screens"] = header["screens"] or message_hash(header, header["message"]["value"])
     header["message"] = {"value": passed}
     journal.empty({HEADER: header})
 

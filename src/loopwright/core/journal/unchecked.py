@@ -237,10 +237,12 @@ class UncheckedText:
         if "#sent-" in key:  # one that is unread goes back to its sender
             taken = {"value": None, "taker": entry["taker"], "position": entry["position"]}
             return taken if entry["taker"] else entry
+        if "#hook" in key:
+            return entry | {"check": ""}
         if "#loop" in key:
             return {}
         if SEAL in key and "check" in entry:  # what one guard has passed, a later one may not
-            return entry | {"check": "", "value": None, "said": [], "notes": []}
+            return entry | {"check": "", "value": None, "said": [], "notes": [], "reply": ""}
         return entry
 
     def _without_work_so_far(self) -> dict[str, Entry]:

@@ -91,6 +91,10 @@ def hooks_of(chains: Interceptor | None) -> dict[str, list[Callable[[Any], Any]]
     return {name: [hook.function for hook in chain] for name, chain in known.items()}
 
 
+def has_step_hooks(call: Call) -> bool:
+    return bool(_chain(call, "before_step") or _chain(call, "after_step"))
+
+
 async def notify(
     call: Call,
     name: str,

@@ -19,7 +19,7 @@ from ..values.assignment import is_same
 from ..values.messages import ToolCall
 from ..values.result import Result
 from ..values.traits import Shape
-from ..values.withheld import TakenOut, emptied, empty, without_arguments, without_text
+from ..values.withheld import HoldsValues, TakenOut, emptied, empty, without_arguments, without_text
 from . import events
 from .events.channels import filter_events
 from .memory.forks import ConversationFork
@@ -53,6 +53,8 @@ def hide_sources(guard: Call, taken_out: TakenOut, checked: Any) -> None:
     passed = None if isinstance(checked, Deny) else checked
     below = guard
     while (flow := below.parent) is not None and flow.span.shape is not Shape.TOOL:
+        if isinstance(flow.local, HoldsValues):
+            flow.local.note_taken_out(taken_out)
         for step in reversed(flow.result.steps):
             if step.span.place[1] != below.span.place[1]:  # of another round or branch
                 break
@@ -63,6 +65,8 @@ def hide_sources(guard: Call, taken_out: TakenOut, checked: Any) -> None:
             flow.span.note_unchecked_task()
         if _drop_unchecked not in flow.on_end:
             flow.on_end += (_drop_unchecked,)
+        if flow.traits.shape in (Shape.PARALLEL, Shape.GRAPH) or flow.traits.one_branch:
+            passed = None  # its other steps may make something else of the message
         below = flow
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -39,6 +40,13 @@ class TakenOut:
             return True
         letters = "".join(_words(value))
         return any(word in letters for word in self._words)
+
+
+class HoldsValues(ABC):
+    """A call's own state, in which there are values that a guard beneath it may be given."""
+
+    @abstractmethod
+    def note_taken_out(self, taken_out: TakenOut) -> None: ...
 
 
 def with_both_changes(original: Any, one: Any, other: Any) -> Any:
