@@ -4,6 +4,8 @@ import pytest
 
 from loopwright import (
     AnswerError,
+    Client,
+    ClientResult,
     Guard,
     LLMAgent,
     Paused,
@@ -14,6 +16,7 @@ from loopwright import (
     ask,
     current_call,
 )
+from loopwright.models import ToolSpec
 from loopwright.stores import read_run
 from loopwright.testing import ScriptedModel
 from tests.journal.test_guarded_waits import CARD, Desk, hide, kept, wait
@@ -114,3 +117,14 @@ async def test_a_result_with_no_stored_form_keeps_no_card_and_is_not_replayed(st
         await own_code.call("go", **run)
     assert (await read_run("run", store=store)).info.status == "finished"
     assert len(desk.fetched) == 1
+
+
+async def test_a_front_ends_result_stays_only_as_it_has_passed(store, run):
+    model = ScriptedModel([ToolCall("read_form", {}, "c1"), "Thanks."])
+    flow = Guard(LLMAgent(model=model), input=hide)
+    client = Client(tools=[ToolSpec("read_form", "Read the form.", {"type": "object"})])
+    with pytest.raises(Paused) as paused:
+        await flow.call("go", client=client, **run)
+    await store.answer("run", {paused.value.questions[0].id: ClientResult(CARD)})
+    assert (await flow.resume("run", store=store)).output == "Thanks."
+    assert CARD not in await everything(store)

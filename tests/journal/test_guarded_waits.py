@@ -225,7 +225,7 @@ async def test_a_map_keeps_only_the_items_that_retry_failed_will_check_again(sto
     async def fetch_all(_):
         return [other, CARD]
 
-    flow = as_agent(fetch_all) >> MapFlow(Guard(desk.agent, input=check), errors="collect")
+    flow = as_agent(fetch_all) >> MapFlow(Guard(desk.agent, input=check), 1, "collect")
     steps.down.add("check")
     assert not (await flow.call("go", **run)).completed
     assert CARD not in await kept(store)
