@@ -19,6 +19,7 @@ Where to look:
     context_hashes.py         whose a stored conversation is
     seals.py                  what a guard has passed, in place of the entries beneath it
     sealed_steps.py           the same for the steps that made a guard's message
+    shared_messages.py        when those may be sealed, if a map or a graph shares that message out
     checked_notes.py          what guards have made of a loop's task, draft and feedback
     unchecked.py              the text that guards have had to leave, for the end of their run or,
                               in `emptied_rounds.py`, for their loop's next checkpoint

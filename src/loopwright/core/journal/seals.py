@@ -5,8 +5,8 @@ came of them. A *seal* records that: the checked value, the conversations and th
 of the withheld steps are emptied in the same write, and a replay skips those steps.
 
 What a guard must leave (see `unchecked.py`) goes when its run can do no more. The outermost call is
-then sealed in the same way, unless the run is aborted, and so will never be replayed. Sequences and
-loops do not wait for that: see `sealed_steps.py` and `emptied_rounds.py`.
+then sealed in the same way, unless the run is aborted, and so will never be replayed. Most flows do
+not wait for that: see `sealed_steps.py`, `shared_messages.py` and `emptied_rounds.py`.
 """
 
 from __future__ import annotations
