@@ -13,6 +13,7 @@ from loopwright import (
     Budget,
     ConfigError,
     CycleFlow,
+    Fallback,
     Graph,
     Guard,
     LLMAgent,
@@ -193,6 +194,20 @@ async def test_a_retry_at_work_keeps_the_message_that_it_sends_again(store, run,
         await flow.call("go", answers={paused.value.questions[0].id: True}, **run)
     steps.down.clear()
     assert (await flow.resume("run", store=store, human=bool)).output == "+ticket [card] send"
+
+
+@pytest.mark.parametrize("recover", [lambda a: Retry(a, 2, wait=0), lambda a: Fallback([a, a])])
+async def test_a_run_that_has_used_up_its_attempts_fails_with_no_card(recover, store, run, steps):
+    desk = Desk()
+    flow = desk.fetch >> recover(Guard(steps("send"), input=hide))
+    steps.down.add("send")
+    for _ in range(2):
+        with pytest.raises(ConnectionError):
+            await flow.call("go", **run)
+        assert CARD not in await kept(store)
+    steps.down.clear()
+    assert (await flow.call("go", **run)).output == "+ticket [card] send"
+    assert (steps.runs["send"], desk.fetched) == (5, ["go"])
 
 
 @pytest.mark.parametrize(("summary", "fetches"), [(str, 2), (len, 1)])

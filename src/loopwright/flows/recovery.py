@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Set
 from datetime import timedelta
 from functools import partial
 from typing import Any, cast, overload
@@ -13,6 +13,7 @@ from ..core.agents.flow import Flow
 from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..core.values.result import Result
+from ..core.values.span import Place
 from ..core.values.traits import Arrow, Traits
 
 On = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], bool]
@@ -40,6 +41,7 @@ class Retry(Flow[In, Out]):
     """
 
     traits = Traits(kind="retry", wraps=True)
+    _shares_message = True
 
     @overload
     def __init__(
@@ -135,6 +137,9 @@ class Retry(Flow[In, Out]):
         retry = retry_if_exception(partial(context.catches, on=self._on))
         return await self._policy.copy(sleep=rest, retry=retry)(attempt)
 
+    def _message_without(self, message: Any, spent: Set[Place]) -> Any:
+        return None if len(spent) == self._attempts else message
+
     def caption(self) -> str:
         return f"up to {self._attempts} attempts"
 
@@ -147,6 +152,7 @@ class Fallback(Flow[In, Out]):
     """
 
     traits = Traits(kind="fallback", wraps=True)
+    _shares_message = True
 
     def __init__(
         self, agents: Iterable[AgentLike], on: On = Exception, *, name: str | None = None
@@ -163,6 +169,9 @@ class Fallback(Flow[In, Out]):
                     raise
                 await _announce(context, number, error)
         return await context.attempt(self.parts[-1], message, same_key=False)
+
+    def _message_without(self, message: Any, spent: Set[Place]) -> Any:
+        return None if len(spent) == len(self.parts) else message
 
     def arrows(self) -> Iterable[Arrow]:
         for index in range(len(self.parts)):

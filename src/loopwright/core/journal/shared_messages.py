@@ -62,7 +62,7 @@ class SharedMessage:
 
     Attributes:
         spent: The places of the steps that are.
-        state: The flow's own entry, with the hash of its `parts` once its message has been cut.
+        state: The flow's own entry, which says whether its message `is_cut`.
     """
 
     def __init__(
@@ -127,8 +127,7 @@ class SharedMessage:
 
     def needs_what_has_gone(self, step: Call) -> bool:
         """Say whether a step with no seal, as a deploy may add, is handed only what is left."""
-        parts = self.record.parts_hash
-        return step.message is None and bool(self.state.get("parts", parts) != parts)
+        return "is_cut" in self.state and self.record.call.message is None
 
     def _run(self, call: Call) -> Awaitable[Any]:
         is_step = call.parent is self.record.call and call.span.place[2] >= 0
@@ -211,7 +210,7 @@ class SharedMessage:
         # A step may have changed the message in place, and a replay must begin with the old one.
         is_intact = self._hash(record.call.message) == self._check
         if is_intact and self._hash(needed := self._rest(self.spent)) != self._check:
-            self.note_state(parts=record.parts_hash)
+            self.note_state(is_cut=True)
             await seal_makers(record, needed, is_shown=False, is_late=True)
 
     async def _seal_finished_steps(self) -> None:
