@@ -8,6 +8,7 @@ import anyio
 import pytest
 
 from loopwright import (
+    BestOf,
     BranchFlow,
     BroadcastFlow,
     Budget,
@@ -77,6 +78,10 @@ class Desk:
     async def object(self, draft):
         return Verdict(False, await self.fetch_first(draft))
 
+    async def judge(self, draft):
+        self.hooked.append(current_cycle().task)
+        return 1
+
     def note(self, step):
         self.hooked.append((step.name, step.message))
 
@@ -106,6 +111,7 @@ AFTER_A_FETCH = {
     "map": lambda it: it.fetch >> str.split >> MapFlow(it.guard, concurrency=1) >> wait,
     "map at work": lambda it: it.fetch >> str.split >> MapFlow(it.waiting, concurrency=1),
     "broadcast": lambda it: it.fetch >> BroadcastFlow([it.waiting, len]),
+    "best of": lambda it: it.fetch >> BestOf(it.waiting, 2, judge=it.judge, concurrency=1),
     "branch": lambda it: it.fetch >> BranchFlow(bool, {True: it.waiting}),
     "graph": lambda it: graph(it, it.waiting),
     "into a graph": lambda it: it.fetch >> Graph([wired(it.waiting, "a", "b")], output="b"),

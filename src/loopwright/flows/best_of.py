@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
@@ -21,6 +21,7 @@ from ..core.values.assignment import Assignment
 from ..core.values.errors import BudgetExceeded, ConfigError
 from ..core.values.provenance import judgement_in
 from ..core.values.result import Result
+from ..core.values.span import Place
 from ..core.values.stops import StoppedByBudget, StoppedByLimit, StoppedByVerdict
 from ..core.values.traits import Arrow, Shape, Traits
 from ..core.values.verdict import Verdict, standing
@@ -72,6 +73,7 @@ class BestOf(Flow[In, Out]):
     """
 
     traits = Traits(kind="best_of", shape=Shape.CONTEST, keeps_time=True)
+    _shares_message = True
 
     def __init__(
         self,
@@ -140,6 +142,9 @@ class BestOf(Flow[In, Out]):
             if winner:
                 self._keep(context, winner)
         return self._end(context, winner, errors)
+
+    def _message_without(self, message: Any, spent: Set[Place]) -> Any:
+        return None if len(spent) == self._n else message
 
     def _is_rival(self, start: Start, winner: _Candidate) -> bool:
         """Say whether the winner has edited files, and may have made them worse."""

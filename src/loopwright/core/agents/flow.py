@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from ..journal.basics import went_on
 from ..kernel.call import Call
 from ..layers.hooks import HOOK_OWNERS, has_step_hooks
+from ..values.assignment import Assignment
 from ..values.errors import ConfigError
 from ..values.result import Result, is_denied, is_unfinished_work
 from ..values.span import Place
@@ -139,6 +140,7 @@ class Flow(BaseAgent[In, Out]):
 
     def _with_sealing(self, call: Call) -> Callable[..., Any]:
         """Return `orchestrate` for a stored run, whose steps may make a guard's message."""
+        from ..journal.checked_notes import has_checked_task
         from ..journal.sealed_steps import SealedSteps
         from ..journal.shared_messages import SharedMessage
 
@@ -148,7 +150,11 @@ class Flow(BaseAgent[In, Out]):
         # Step hooks know a branch by its message.
         if record is None or not self._shares_message or has_step_hooks(call):
             return self.orchestrate
-        rest = partial(self._message_without, call.message)
+
+        def rest(spent: Set[Place]) -> Any:
+            is_task = isinstance(call.local, Assignment) and not has_checked_task(call.local.notes)
+            return call.message if is_task else self._message_without(call.message, spent)
+
         shared = SharedMessage(record, rest, list(notes_round(call)))
         return partial(shared.around, self.orchestrate)
 

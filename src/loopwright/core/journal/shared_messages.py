@@ -72,8 +72,10 @@ class SharedMessage:
         self.spent: set[Place] = set()
         self.state: Entry = {}
         self._rest = rest
-        self._notes = [] if record.span.shape is Shape.MAP else notes
-        self._steps: dict[str, Step] = {}  # by key; a map forgets those that have finished
+        # A map's items may be countless, and skipping a candidate would lose its contest's notes.
+        self._may_skip = record.span.shape not in (Shape.MAP, Shape.CONTEST)
+        self._notes = notes if self._may_skip else []
+        self._steps: dict[str, Step] = {}  # by key; the finished only if it may skip them
         call = record.call
         self._check = self._hash(call.message)
         self._proceed = call.scope.handler or run_agent
@@ -156,12 +158,12 @@ class SharedMessage:
             hide_sources(record.call, TakenOut(call.message, stand_in), None)
             call.message = stand_in
             output = await self._proceed(call)
-        if record.span.shape is Shape.MAP:
-            del self._steps[key]
-        else:
+        if self._may_skip:
             output = call.unwrap(output)
             step.output_hash = self._hash(output)
             step.changes = noted(notes_before, self._notes)
+        else:
+            del self._steps[key]
         return output
 
     def _fits(self, step: Step, seal: Entry) -> bool:
