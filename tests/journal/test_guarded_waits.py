@@ -329,6 +329,22 @@ async def test_a_guard_round_another_finds_its_reply_after_a_resume(store, run):
     assert [[each.message.text for each in one] for one in said] == [["go", "+CARD [CARD]"]] * 2
 
 
+@pytest.mark.parametrize(
+    "build",
+    [lambda it: it.fetch >> str.split >> MapFlow(it.guard >> wait), AFTER_A_FETCH["after_step"]],
+)
+async def test_each_fork_point_that_is_left_leads_to_the_same_output(store, run, build):
+    flow = SequentialFlow([build(Desk()), wait])
+    expected = await flow.call("go", human=bool)
+    with pytest.raises(Paused) as paused:
+        await flow.call("go", **run)
+    with pytest.raises(Paused):
+        await flow.call("go", answers={paused.value.questions[-1].id: True}, **run)
+    for point in await fork_points("run", store=store):
+        fork = await flow.fork("run", store=store, before=point, human=bool)
+        assert fork.output == expected.output
+
+
 async def test_a_fork_or_a_deploy_cannot_reach_into_sealed_steps(store, run):
     desk = Desk()
     flow = desk.fetch >> str.upper >> desk.guard >> wait

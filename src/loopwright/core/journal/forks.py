@@ -156,11 +156,13 @@ def _among_emptied_rounds(rows: list[Row], first: int, number: int) -> Iterator[
 def _among_sealed_steps(run_id: str, rows: list[Row]) -> Iterator[str]:
     """Yield the keys before which some steps have been emptied, and not yet sealed."""
     indexes = {row.key: index for index, row in enumerate(rows)}
+    # A call begins with its first row, which may be that of its hook or of its question.
+    begins = {row.key.partition("#")[0]: index for index, row in reversed(list(enumerate(rows)))}
     for end, (_, key, body) in enumerate(rows):
         if GAP in key:
             start = indexes.get(load(run_id, key, body)["after"], end)
-            # A step begins with its hook, which may come before the seal of the steps so far.
-            yield from (row.key.removesuffix("#hook-before_step") for row in rows[start + 1 : end])
+            calls = (row.key.partition("#")[0] for row in rows[start + 1 : end])
+            yield from (call for call in calls if begins[call] > start)
 
 
 async def fork_points(run_id: str, *, store: Store) -> list[str]:
