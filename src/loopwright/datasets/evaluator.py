@@ -17,12 +17,12 @@ from ..core.runtime.semaphore import Semaphore
 from ..core.values import checks
 from ..core.values.budget import Budget
 from ..core.values.changes import FileChanges
-from ..core.values.errors import ConfigError, ReplayError
+from ..core.values.errors import BudgetExceeded, ConfigError, ReplayError
 from ..core.values.result import Result
 from ..core.values.snapshot import fingerprint
 from ..core.values.text import shorten, to_text
 from ..core.values.traits import Shape
-from ..core.values.usage import Usage, spent_since
+from ..core.values.usage import NOTHING_SPENT, Usage, spent_since
 from .cases import Case, Cases, Column, Rows
 from .results import FlowEvaluation, total_usage
 from .runner import Runner
@@ -239,7 +239,7 @@ class Evaluator:
                 raise results[0].error
             case = await self.cases.case(job.number)  # the flow may have changed its own copy
             scoring = TrialScoring(
-                _RunScorer(self._scorer, case, shared, replies), self._failure_score
+                _RunScorer(self._scorer, self.runner, case, shared, replies), self._failure_score
             )
             self._trials[job] = await scoring.trial(results[0], self._loops[job.flow])
         except BaseException:  # the budget's seconds may have run out, which ends no evaluation
@@ -309,7 +309,10 @@ class Evaluator:
 class _RunScorer:
     """Scores the outputs of one run. Equal outputs of other flows get the same model replies."""
 
-    def __init__(self, scorer: Scorer, case: Case, shared: _SharedRow, run: RunReplies) -> None:
+    def __init__(
+        self, scorer: Scorer, runner: Runner, case: Case, shared: _SharedRow, run: RunReplies
+    ) -> None:
+        self._runner = runner
         self._scorer = scorer
         self._case = case
         self._shared = shared
@@ -327,7 +330,10 @@ class _RunScorer:
         replies.stored_in = self._run.stored_in
         parent = CURRENT.get()
         assert parent is not None
-        with replies.in_force(parent):
+        if (scoring := await self._runner.scoring(self._scorer, replies, output)) is None:
+            late = BudgetExceeded("The time ran out before the row was scored.", "seconds", 0)
+            return late, NOTHING_SPENT
+        with scoring, replies.in_force(parent):
             return await self._scorer.score(output, self._case, changes)
 
 

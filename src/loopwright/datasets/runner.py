@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, TypedDict, TypeVar
 
 import anyio.lowlevel
@@ -14,14 +15,15 @@ from ..core.agents.awaited import IndependentWork
 from ..core.agents.base import BaseAgent
 from ..core.agents.options import CONTEXT
 from ..core.journal.basics import WANTS_HISTORY
-from ..core.journal.replies import recall_replies
+from ..core.journal.replies import recall_from_stage, recall_replies
+from ..core.journal.stages import Stage, Standing, naming
 from ..core.journal.store import RunInfo, Store, checked_store, checked_tags
 from ..core.journal.stored import read_run
 from ..core.kernel.call import CURRENT, USAGE_LISTENERS, Call
 from ..core.kernel.failure import partial_result, unless_stray
 from ..core.kernel.results import met_budget, trim
 from ..core.layers.accounts import BOOKKEEPER, Bookkeeper
-from ..core.layers.budget import METERS, Meter, budgeting, open_meter
+from ..core.layers.budget import METERS, Meter, budgeting, open_meter, within_budget
 from ..core.layers.cache import CACHE, Cache
 from ..core.layers.memory.memory import NO_MEMORY
 from ..core.layers.replies import RowReplies, RunReplies, row_sample
@@ -32,8 +34,9 @@ from ..core.values.errors import BudgetExceeded, ConfigError, OutcomeUnknown, Un
 from ..core.values.events import Event
 from ..core.values.question import Question
 from ..core.values.result import Result
+from ..core.values.snapshot import fingerprint
 from ..core.values.traits import Traits
-from ..core.values.usage import NOTHING_SPENT, Usage
+from ..core.values.usage import NOTHING_SPENT, Usage, spent_since
 from ..observe.status import ending
 from .cases import Case
 from .versions import ADOPTED_BY, can_adopt, run_id_of, version_of
@@ -81,7 +84,7 @@ def status_of(result: Result[Any]) -> RowStatus:
 class Runner(BaseAgent[Any, Any]):
     """The call above all the rows. Unlike a `MapFlow`, it keeps nothing of a row that has ended."""
 
-    _call_traits = Traits(kind="rows")
+    _call_traits = Traits(kind="rows", keeps_time=True)
 
     def __init__(
         self, concurrency: int, options: Mapping[str, Any], *, evaluates: bool = False
@@ -113,7 +116,15 @@ class Runner(BaseAgent[Any, Any]):
         self.total = 0  # jobs, once the rows have been read
         self.ended = self.failed = 0
         self.convert: Callable[[BaseAgent[Any, Any], Any], Any] = lambda _, message: message
-        self.spent = NOTHING_SPENT  # not counting what was replayed from the store
+        # Not counting what was replayed from the store. A stored run round it remembers this.
+        self.spent = NOTHING_SPENT
+        self.has_paid = False  # in this process, or by this point of a replay
+        self.plans_by_budget = False  # whether other limits would lead to other stages
+        self.standing: Standing | None = None  # in a stored run, after the latest stage
+        self._stage: Stage | None = None
+        self._stages = 0
+        self._began = anyio.current_time()
+        self._replayed_seconds = 0.0
 
     async def work_through(
         self,
@@ -137,8 +148,12 @@ class Runner(BaseAgent[Any, Any]):
         self._account_budget = None
         if self._store is not None and getattr(self.budget, "account", None):
             self._account_budget = options.pop("budget")
+        self._stages += 1
+        # A larger budget may lead to more stages, which must not move the caller's other children.
+        name = self._stage and f"{self._stage.job} {self._stages}"
         try:
-            await self.call(None, **options)
+            with naming(CURRENT.get(), self, name) if name else nullcontext():
+                await self.call(None, **options)
         except BudgetExceeded as error:
             self.refusal = error
             for job in jobs:
@@ -181,7 +196,8 @@ class Runner(BaseAgent[Any, Any]):
             options = await self._options_for(name, version, replies)
             if case.workspace is not None:
                 options["workspace"] = case.workspace
-            with replies.in_force(self._call) if replies else nullcontext():
+            in_force = replies.in_force(self._call) if replies else nullcontext()
+            with in_force, self._naming(flow, name):
                 result = await flow.call(message, **options)
             if not result.completed and self._is_out_of_budget(result):
                 result.error = BudgetExceeded("The budget was spent.", "", 0)
@@ -214,12 +230,35 @@ class Runner(BaseAgent[Any, Any]):
             run = await self._run_in_store(name, version or self.version_of(flow))
             replies.stored_in = self._store, run["run_id"]
             await recall_replies(replies, scorer)
+        elif self._stage is not None:
+            recall_from_stage(replies, self._stage)
         return replies
+
+    async def scoring(
+        self, scorer: BaseAgent[Any, Any], replies: RunReplies, output: Any
+    ) -> AbstractContextManager[None] | None:
+        """Return the context for a call of the scorer, or `None` if a replay has no time for it."""
+        if (stage := self._stage) is None:
+            return nullcontext()
+        recall_from_stage(replies, stage)
+        name = f"{replies.name} {fingerprint(output)}"
+        if stage.was_late and not await stage.has_finished(name):
+            return None
+        if self._store is not None and not await stage.has_begun(name):
+            stage.reopen()  # a row with a run of its own may have got further since
+        return self._naming(scorer, name)
+
+    def _naming(self, agent: BaseAgent[Any, Any], name: str) -> AbstractContextManager[None]:
+        return nullcontext() if self._stage is None else naming(self._call, agent, name)
+
+    def now(self) -> float:
+        """Return the time, as if the replayed stages had taken as long as they first did."""
+        return anyio.current_time() + self._replayed_seconds
 
     @property
     def keeps_replies(self) -> bool:
         """Whether the rows under way have a store or a cache."""
-        return self._store is not None or CACHE.of(self._call) is not None
+        return (self._store or self._stage) is not None or CACHE.of(self._call) is not None
 
     @property
     def budget(self) -> Budget | None:
@@ -230,7 +269,7 @@ class Runner(BaseAgent[Any, Any]):
         budget = self.budget
         if not isinstance(budget, Budget) or budget.seconds is None:
             return dict(self._options)
-        now = anyio.current_time()
+        now = self.now()
         if self._deadline is None:
             self._deadline = now + budget.seconds
             return dict(self._options)
@@ -238,6 +277,10 @@ class Runner(BaseAgent[Any, Any]):
 
     def charge(self, usage: Usage, reporter: object | None) -> None:
         self.spent += usage
+        if usage != NOTHING_SPENT:
+            self.has_paid = True
+            if self._stage is not None:
+                self._stage.note_paid(usage)
 
     def _is_out_of_budget(self, result: Result[Any]) -> bool:
         """Say whether the budget of all the rows stopped a loop in this one.
@@ -254,15 +297,25 @@ class Runner(BaseAgent[Any, Any]):
         if self._store is not None and version is not None:
             options |= await self._run_in_store(name, version)
             options["answers"] = await self._answers_for(self._store, options["run_id"])
+        if self._stage is not None and self._stage.was_late:
+            run = await self._stored(options.get("run_id", name))
+            if not (run.status == "finished" if run else await self._stage.has_finished(name)):
+                raise BudgetExceeded("The time ran out before this row ended.", "seconds", 0)
+        stage = self._stage if self._store is None else None
+        if stage is not None and not self._call.done and await stage.has_begun(name):
+            return options  # its replay needs no money
         for meter in METERS.of(self._call):
             if self.refusal is None and (resource := meter.shortfall()):
                 self.refusal = meter.exceeded(resource)
         if (refusal := self.refusal) is None:
+            if stage is not None and stage.has_refused_rows:
+                stage.reopen()
             return options
         # A row that is stored, or has replies to share, may need no more money. But once the call
         # has ended, nothing would bind it.
         is_shared = replies is not None and bool(replies.row.replies)
-        if not self._call.done and (is_shared or await self._stored(options.get("run_id", name))):
+        has_ended = self._call.done or (stage is not None and stage.record.has_ended)
+        if not has_ended and (is_shared or await self._stored(options.get("run_id", name))):
             return options
         raise BudgetExceeded(
             "The budget was spent before this row began.", refusal.resource, refusal.limit
@@ -292,15 +345,47 @@ class Runner(BaseAgent[Any, Any]):
 
     async def _run(self, call: Call, message: Any) -> None:
         if self._account_budget is None or self._store is None:
-            await self._run_rows(call)
+            await self._run_stage(call)
             return
         # The account is in the rows' store, which this call is not given: it is no run itself.
         bookkeeper = Bookkeeper(self._store.reservation)
         BOOKKEEPER.set(call, bookkeeper)
         try:
-            await budgeting(self._account_budget, self._run_rows)(call)
+            await budgeting(self._account_budget, self._run_stage)(call)
         finally:
             await bookkeeper.close()
+
+    async def _run_stage(self, call: Call) -> None:
+        previous = self._stage
+        seconds = None if self.budget is None else self.budget.seconds
+        stage = self._stage = await Stage.open(call, previous, seconds)
+        run_rows = partial(self._run_rows, call)
+        if stage is None:
+            await within_budget(call, run_rows)
+            return
+        if previous is None:
+            self.spent = stage.paid_earlier
+        if stage.has_other_limits and self.plans_by_budget:
+            stage.reopen()
+        try:
+            if stage.was_late:  # a replay of its deadline would skip the rows that were in time
+                refusal = self.refusal = METERS.of(call)[-1].exceeded("seconds")
+                await run_rows()
+                raise refusal
+            await within_budget(call, run_rows)
+        except BudgetExceeded as error:
+            self._close_stage(stage, is_late=error.resource == "seconds")
+            raise
+        self._close_stage(stage, is_late=False)
+
+    def _close_stage(self, stage: Stage, *, is_late: bool) -> None:
+        seconds = self.now() - self._began
+        has_refused = self.refusal is not None
+        self.standing = stage.close(
+            has_paid=self.has_paid, seconds=seconds, has_refused=has_refused, is_late=is_late
+        )
+        self.has_paid = self.standing.has_paid
+        self._replayed_seconds += self.standing.seconds - seconds
 
     async def _run_rows(self, call: Call) -> None:
         self._call = call
@@ -312,8 +397,8 @@ class Runner(BaseAgent[Any, Any]):
         WANTS_HISTORY.set(call, self._evaluates)
         USAGE_LISTENERS.set(call, (*USAGE_LISTENERS.of(call), self))
         for meter in METERS.of(call):
-            if meter.depth == call.depth and meter.recorder is None:
-                meter.charge(self.spent, None)  # by earlier calls
+            if meter.depth == call.depth and (meter.recorder is None or self._stage is not None):
+                meter.charge(spent_since(meter.spent, self.spent), None)  # by other calls
         if self._cap is not None:
             open_meter(call, self._cap)
         for meter in METERS.of(call):

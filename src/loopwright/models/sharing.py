@@ -126,7 +126,7 @@ class _NumberedRequest:
     async def _note(self, shared: SharedReply, reply: Reply, *, is_new: bool) -> None:
         run = self._run
         shared.takers.add(run.name)
-        if run.stored_in is None or not self._is_worth_keeping(reply):
+        if not (run.stored_in or run.stage) or not self._is_worth_keeping(reply):
             return
         if not holds_key(self._keys[0].exchange, reply):
             await keep_reply(run, self._call, self._request, self._number, shared, is_new=is_new)

@@ -30,6 +30,7 @@ Where to look:
     notices.py, event_log.py  what other processes are told; `news.py` fetches what they have left
     stored_log.py             a memory's log as rows
     replies.py                the replies that the runs of a row share
+    stages.py                 the rows of a dataset that is a step of the run
     tree.py, stored.py        a run's `Result`s from its entries, with its outcome over the root
 """
 

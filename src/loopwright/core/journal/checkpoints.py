@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..values.usage import NOTHING_SPENT, Usage
-from .format.entries import ROOT, Entry, load, usage_of, usage_to_json
+from .format.entries import PAID, Entry, holders_of, load, usage_of, usage_to_json
 from .reader import Range, each_page
 from .store import Row, Store
 
@@ -170,10 +170,10 @@ class Sweep:
         self._keys[key] = None
         self.size += 0 if "#" in key else len(body)
         self.has_collected |= body.startswith('{"state":"collected"')
-        if '"usage":' in body and "#" not in key:
+        if '"usage":' in body and ("#" not in key or PAID in key):
             entry = load(run_id, key, body)
             usage = usage_of(entry)
-            for holder in {ROOT, *entry.get("budgets", ())}:
+            for holder in holders_of(entry):
                 self._spent[holder] = self._spent.get(holder, NOTHING_SPENT) + usage
             if "check" in entry:
                 self._recorded += usage

@@ -270,6 +270,9 @@ class RecordedEffect(Working):
     def _replay_failure(self, entry: Entry) -> Exception:
         self._replay_skipped(entry)
         self.record.is_leaf |= not self._tag
+        if "refusal" in entry:  # a dataset asks its budgets whether they cut a row short
+            for meter in METERS.of(self._call):
+                meter.has_refused |= meter.depth == self._call.depth - entry["refusal"][2]
         error = error_from_json(entry["error"])
         link_entry(self._journal, error, self.key, entry)
         mark_of(error).is_replayed = True

@@ -12,7 +12,7 @@ from ..values.result import Result
 from ..values.span import UNPLANNED
 from ..values.text import describe_task, shorten, to_plain, to_text
 from ..values.traits import Shape
-from ..values.usage import spent_since
+from ..values.usage import Usage, spent_since
 from ..values.verdict import Verdict
 from .failures import interrupting_steps, link_failures, reclassify
 from .format.entries import Entry, ending_to_json
@@ -60,10 +60,17 @@ def close_record(record: CallRecord, call: Call) -> None:
 def _count_the_rest(root: CallRecord) -> None:
     """Count recorded spending that the replay did not come past, such as a cut branch's."""
     rest = spent_since(root.journal.counted, root.journal.recorded)
-    amounts = (rest.requests, rest.total_tokens, rest.cost or 0)
-    if min(amounts) >= 0 and any(amounts):
+    if _is_positive(rest):
         root.call.result.usage += rest
-        root.count(rest)  # which passes over a call that has ended
+        root.call.add_usage(rest)  # which passes over a call that has ended
+        root.journal.counted += rest
+        if _is_positive(uncharged := spent_since(root.journal.left_in_rows, rest)):
+            root.charge_outer_runs(uncharged)
+
+
+def _is_positive(usage: Usage) -> bool:
+    amounts = (usage.requests, usage.total_tokens, usage.cost or 0)
+    return min(amounts) >= 0 and any(amounts)
 
 
 def _prepare_to_resume(record: CallRecord) -> None:

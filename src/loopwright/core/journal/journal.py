@@ -14,7 +14,19 @@ from ..values.usage import NOTHING_SPENT, Usage
 from .answers import Answers
 from .checkpoints import LATEST, Checkpoint, is_pruned, read_checkpoint
 from .fields import KnownFields
-from .format.entries import HEADER, OUTCOME, QUESTION, ROOT, Entry, dump, load, usage_of
+from .format.entries import (
+    HEADER,
+    OUTCOME,
+    PAID,
+    QUESTION,
+    REPLY,
+    ROOT,
+    Entry,
+    dump,
+    holders_of,
+    load,
+    usage_of,
+)
 from .idle import IdleDetector
 from .leftovers import Leftovers
 from .notices import notice_key
@@ -83,6 +95,7 @@ class Journal:
         self.retry_failed = retry_failed
         self.claims: dict[str, list[Entry]] = {}  # of earlier runs, by series: see `kernel/once.py`
         self.own_memories: dict[str, list[str]] = {}  # the addresses of earlier runs', by key
+        self.replies: dict[str, list[tuple[str, str]]] = {}  # by row: see `replies.py`
         self.redactions = Redactions()
         self.answers = Answers(self.note, self.write)
         self.idle = IdleDetector(lease.run_id, stop)
@@ -90,6 +103,7 @@ class Journal:
         self.writer = BatchWriter(store, lease, stop)
         self.recorded = NOTHING_SPENT  # by the effects of earlier runs
         self.counted = NOTHING_SPENT  # the part of that which this run's results have
+        self.left_in_rows = NOTHING_SPENT  # the part of the rest that stages answer for
         self._reader = Reader(store, lease.run_id)
         self.find = self._reader.find
         self.look = self._reader.look
@@ -176,6 +190,11 @@ class Journal:
                     self.answers.note_asker(load(self.run_id, key, body)["id"], asker)
                 elif key.startswith(OWN_MEMORY):
                     self.own_memories[key] = load(self.run_id, key, body)["address"]
+                elif PAID in key:
+                    self._take_in(key, body)
+                elif REPLY in key and not key.startswith(f"{ROOT}#"):
+                    row = key.partition(REPLY)[2].partition("-")[0]
+                    self.replies.setdefault(row, []).append((key, body))
                 elif is_left(key, body):
                     self.above_marks.update(keys_above(key))
             elif '"usage":' in body or '"claim":' in body or key[0] == "?" or key == HEADER:
@@ -194,10 +213,12 @@ class Journal:
             for series_id in entry["claim"]["route"] if "claim" in entry else ():
                 self.claims.setdefault(series_id, []).append(entry)
             usage = usage_of(entry)
-            for holder in {ROOT, *entry.get("budgets", ())}:
+            for holder in holders_of(entry):
                 self._spent[holder] = self.spent_under(holder) + usage
             if "check" in entry:
                 self.recorded += usage
+                if "in_row" in entry:
+                    self.left_in_rows += usage
 
     async def peek(self, key: str) -> Entry | None:
         """Return an entry as it is stored now, and leave it for `find`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextvars import ContextVar
 from itertools import count
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,17 @@ if TYPE_CHECKING:
     from .loop_items import RecordedItems
     from .record import CallRecord
     from .task_keys import TaskKeys
+
+# A parent, an agent that it is about to call, and the segment for that call: see `stages.py`.
+NAMED_CHILD: ContextVar[tuple[Call | None, object, str] | None] = ContextVar(
+    "loopwright.named_child", default=None
+)
+
+
+def named_segment(call: Call) -> str | None:
+    """Return the segment that the call's caller has chosen for it, if it has."""
+    named = NAMED_CHILD.get()
+    return named[2] if named and named[0] is call.parent and named[1] is call.agent else None
 
 
 class ChildKeys:
@@ -63,6 +75,8 @@ class ChildKeys:
 
     async def next_segment(self, call: Call, given_hash: str, item: str = "") -> str:
         """Return the segment of a child that user code awaits, perhaps in a task of its own."""
+        if (segment := named_segment(call)) is not None:
+            return segment
         record = self._record
         name = _child_hash(record.journal, call, given_hash)
         if self.has_tasks or not record.is_in_its_own_code:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from ..kernel.call import Call
+from ..kernel.scope import Key
 from ..layers.budget import METERS, Meter
 from ..layers.withholding import WITHHELD
 from ..runtime.threads import errand_of
@@ -16,7 +17,7 @@ from ..values.cached import cached_property
 from ..values.snapshot import fingerprint
 from ..values.span import UNPLANNED, Span
 from ..values.traits import Shape
-from ..values.usage import NOTHING_SPENT, Usage
+from ..values.usage import NOTHING_SPENT, Usage, spent_since
 from .format.entries import ROOT, Entry, round_of, segment_of, usage_of, usage_to_json
 from .format.shapes import add_shape_and_role, shape_of
 from .idle import Activity
@@ -39,6 +40,7 @@ class Working:
 
 
 WORKING: ContextVar[Working | None] = ContextVar("loopwright.effect", default=None)
+STAGE: Key[CallRecord | None] = Key(None)  # the nearest call above rows: see `stages.py`
 _OUTCOMES = ("done", "failed", "collected")
 _NO_CHILDREN = (("", None), ("", None))
 
@@ -306,17 +308,34 @@ class CallRecord:
             usage += usage_of(earlier)
         if usage is NOTHING_SPENT:
             return {}
-        holders = (meter.recorder for meter in METERS.of(self.call) if self._has(meter))
+        return {"usage": usage_to_json(usage)} | self.holders(STAGE.of(self.call))
+
+    def holders(self, stage: CallRecord | None) -> Entry:
+        """Return the fields that say which of this run's budgets an entry counts against."""
+        holders = (meter.recorder for meter in self._meters_beneath(stage) if self._has(meter))
         budgets = [holder.key for holder in holders if holder]
-        return {"usage": usage_to_json(usage)} | ({"budgets": budgets} if budgets else {})
+        fields: Entry = {"budgets": budgets} if budgets else {}
+        if stage is not None and stage.journal is self.journal:
+            fields["in_row"] = True
+        return fields
 
     def count(self, usage: Usage) -> None:
         """Count recorded spending in the call's result. This run's budgets know of it already."""
         self.call.add_usage(usage)
         self.journal.counted += usage
-        for meter in METERS.of(self.call):
-            if meter.recorder is not None and not self._has(meter):  # of a run round this one
+        if (stage := STAGE.of(self.call)) is not None and stage.journal is self.journal:
+            self.journal.left_in_rows = spent_since(usage, self.journal.left_in_rows)
+        self.charge_outer_runs(usage)
+
+    def charge_outer_runs(self, usage: Usage) -> None:
+        for meter in self._meters_beneath(STAGE.of(self.call)):
+            if meter.recorder is not None and not self._has(meter):
                 meter.charge(usage, None)
+
+    def _meters_beneath(self, stage: CallRecord | None) -> Sequence[Meter]:
+        """A stage keeps the accounts of its own budgets, and of those round it."""
+        meters = METERS.of(self.call)
+        return meters if stage is None else [m for m in meters if m.depth > stage.call.depth]
 
     def _has(self, meter: Meter) -> bool:
         return isinstance(meter.recorder, CallRecord) and meter.recorder.journal is self.journal

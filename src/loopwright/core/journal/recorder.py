@@ -24,6 +24,7 @@ from .endings import close_record
 from .format.entries import HEADER, ROOT, Entry, is_replaceable
 from .hook_markers import fire_once
 from .journal import Journal
+from .keys import named_segment
 from .lines import Line, way_of_starting
 from .loop_items import ANOTHER_ITEM, is_for_another, item_fields, items_of_starter
 from .moves import check_move
@@ -59,7 +60,7 @@ def recording(journal: Journal, proceed: Handler) -> Handler:
 
     async def wait_for_key(call: Call, parent: CallRecord) -> Any:
         recorder = await _awaited_child(call, parent)
-        if not parent.keys.has_tasks:
+        if not parent.keys.has_tasks or named_segment(call):
             return await look_up_first(call, recorder)
         line = parent.keys.tasks.current_line()
         work = partial(look_up_first, call, recorder)
@@ -101,7 +102,8 @@ async def _awaited_child(call: Call, parent: CallRecord) -> CallRecorder:
     given_hash = fingerprint(call.message, journal.redactions.rewrite)
     parent.order = parent.order or ChildOrder(journal, parent.call, parent.key, parent.keys)
     parent.admit()  # first, or a refusal here would be recorded as the failure of a leaf
-    fields = item_fields(parent, call)
+    is_named = named_segment(call) is not None  # so neither its order nor its task matters
+    fields = {} if is_named else item_fields(parent, call)
     segment = await parent.keys.next_segment(call, given_hash, fields.get("item", ""))
     admit_if_skipped(parent, call, segment)
     recorder = CallRecorder(call, journal, parent, segment)
@@ -110,7 +112,9 @@ async def _awaited_child(call: Call, parent: CallRecord) -> CallRecorder:
     if type(call.message) not in SCALARS:
         recorder.insides = hash_of_insides(call.message)
     recorder.attach()
-    recorder.was_begun = await parent.order.check(recorder, same_task=parent.is_in_its_own_code)
+    if not is_named:
+        same_task = parent.is_in_its_own_code
+        recorder.was_begun = await parent.order.check(recorder, same_task=same_task)
     return recorder
 
 

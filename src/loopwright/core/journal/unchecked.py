@@ -26,7 +26,7 @@ from collections.abc import Iterator, Sequence
 from ..values.cached import cached_property
 from ..values.snapshot import fingerprint
 from ..values.traits import Shape
-from .format.entries import HEADER, OUTCOME, QUESTION, ROOT, Entry, load
+from .format.entries import HEADER, OUTCOME, QUESTION, REPLY, ROOT, Entry, load
 from .format.shapes import shape_of
 from .requests import MARK
 from .store import Row
@@ -42,7 +42,7 @@ SCREENED = "screened"  # stands for the hash of a run's message that may be repl
 _SAYS_NOTHING = (
     *("state", "name", "kind", "at", "took", "shape", "role", "label", "outer", "model", "calls"),
     *("withheld", "usage", "budgets", "once", "revision", "completed", "rejected", "cycles"),
-    "score",
+    *("score", "in_row"),
 )
 _MAY_QUOTE = ("StoppedByFinish", "StoppedByError", "StoppedByPermission")
 _OPENS_THE_RUN = (f"{ROOT}:memory-", f"{ROOT}:workspace")  # read even if all steps are skipped
@@ -237,6 +237,8 @@ class UncheckedText:
         if "#sent-" in key:  # one that is unread goes back to its sender
             taken = {"value": None, "taker": entry["taker"], "position": entry["position"]}
             return taken if entry["taker"] else entry
+        if REPLY in key:
+            return {name: value for name, value in entry.items() if name != "answer"}
         if "#hook" in key:
             return entry | {"check": ""}
         if "#loop" in key:

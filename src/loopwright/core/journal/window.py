@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from ..values.errors import ConfigError
 from ..values.usage import NOTHING_SPENT, Usage, spent_since
 from .checkpoints import Checkpoint, last_checkpoint, read_checkpoint
-from .format.entries import ROOT, load, round_of, usage_of
+from .format.entries import PAID, ROOT, holders_of, load, round_of, usage_of
 from .reader import Range, each_page
 from .store import Row, Store
 
@@ -52,7 +52,7 @@ class Window:
         def take(rows: Iterable[Row]) -> None:
             for position, key, body in rows:
                 if '"usage":' in body and self._latest.covers(position):
-                    self._covered_and_read += self._usage(key, body)
+                    self._covered_and_read += self._paid(key, body)
                 visit(key, body)
 
         self._latest = await read_checkpoint(self._store, self._run_id) or self._latest
@@ -152,6 +152,13 @@ class Window:
     def _usage(self, key: str, body: str) -> Usage:
         is_spending = key.startswith(ROOT) and "#" not in key
         return usage_of(load(self._run_id, key, body)) if is_spending else NOTHING_SPENT
+
+    def _paid(self, key: str, body: str) -> Usage:
+        """Return an entry's part in what a checkpoint has as the run's spending."""
+        if PAID in key or '"in_row":' in body:
+            entry = load(self._run_id, key, body)
+            return usage_of(entry) if ROOT in holders_of(entry) else NOTHING_SPENT
+        return self._usage(key, body)
 
     def _leave_unread(self, loop: str, usage: Usage) -> None:
         self.unread[loop] = self.unread.get(loop, NOTHING_SPENT) + usage

@@ -72,6 +72,7 @@ class RunReplies:
         old_sample: What release 0.2 called the run in a cache, whose entries still answer.
         counts_hits: Whether a reply that costs nothing now counts in results at its first price.
         stored_in: The store and the id of the run whose journal keeps the replies.
+        stage: In place of that, the `Stage` of a stored run of which this run is a step.
         resumed: The number that each request had before a resume, by its hash and its effect.
     """
 
@@ -81,6 +82,7 @@ class RunReplies:
         self.old_sample = old_sample
         self.counts_hits = counts_hits
         self.stored_in: tuple[Any, str] | None = None
+        self.stage: Any = None
         self.writing = Semaphore(1)
         self.resumed: dict[tuple[str, str], int] = {}
         self._taken: dict[str, set[int]] = defaultdict(set)

@@ -14,8 +14,6 @@ from contextlib import contextmanager
 from statistics import fmean, stdev
 from typing import TypeVar
 
-import anyio
-
 from ...core.agents.functions import as_agent
 from ...core.kernel.call import CURRENT
 from ...core.layers.budget import METERS, NOTHING, Amounts, Meter
@@ -42,12 +40,13 @@ class Allowance:
         self.reserve = NOTHING
         self._evaluator = evaluator
         self._runner = evaluator.runner
+        self._runner.plans_by_budget = True
         self._budget = budget = checked_budget(evaluator.runner.budget)
         self._own = Amounts(*(getattr(budget, n, None) or math.inf for n in Amounts._fields))
         self._at_first = self._own  # the limits when the tuning first began
         self._ceiling = _UNLIMITED  # on `spent`, for the present part of the search
         self._correction = NOTHING
-        now = anyio.current_time()
+        now = self._runner.now()
         seconds = [each.deadline.at - now for each in self._runner.shared_meters if each.deadline]
         seconds.append(budget.seconds if budget and budget.seconds else math.inf)
         self._deadline = now + min(seconds) * _SHARE_OF_SECONDS
@@ -71,13 +70,15 @@ class Allowance:
     @property
     def left(self) -> Amounts:
         """What the budgets themselves have left, which in the end is all the final test's."""
+        if (standing := self._runner.standing) is not None:
+            return standing.left
         own = self._own.minus(Amounts.of(self._evaluator.spent))
         return _least(own, *(meter.left for meter in self._runner.shared_meters))
 
     @property
     def limits(self) -> Amounts:
         """What `spent` may come to."""
-        if not self._runner.shared_meters or Amounts.of(self._evaluator.spent) == NOTHING:
+        if not self._runner.shared_meters or not self._runner.has_paid:
             return self._at_first
         # It has begun to pay, so any replay is over. What else has gone, other work has spent.
         now = self.left.plus(Amounts.of(self._evaluator.spent_from_scratch))
@@ -120,7 +121,7 @@ class Allowance:
     def part(self, share: float) -> Iterator[None]:
         """Let the block spend only this share of the room, and of the search's time."""
         outer = self._ceiling, self._deadline
-        now = anyio.current_time()
+        now = self._runner.now()
         self._ceiling = self.spent.plus(self.room, share)
         self._deadline = now + (self._deadline - now) * share
         try:
@@ -134,7 +135,7 @@ class Allowance:
             return await work(None)
         room = self.room
         before = self.spent
-        seconds = self._deadline - anyio.current_time()
+        seconds = self._deadline - self._runner.now()
         if min(room.requests, room.tokens) < 1 or min(room.usd, seconds) <= 0:
             raise OutOfRoom
         cap = Budget(

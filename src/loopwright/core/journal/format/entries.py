@@ -22,6 +22,8 @@ ROOT = "r"
 HEADER = "run"
 OUTCOME = "outcome"
 QUESTION = "#question"  # after the key of a call that waits for a person, for its question's id
+PAID = "#paid-"  # after the key of a stage, for one payment: see `stages.py`
+REPLY = "#reply-"  # after the key of a call, for a reply that rows share: see `replies.py`
 
 TOO_WIDE = "it holds a whole number of thousands of digits. Pass that as text"
 
@@ -97,6 +99,12 @@ def usage_to_json(usage: Usage) -> list[Any]:
 
 def usage_of(entry: Mapping[str, Any], field: str = "usage") -> Usage:
     return Usage(*entry[field]) if field in entry else NOTHING_SPENT
+
+
+def holders_of(entry: Mapping[str, Any]) -> set[str]:
+    """Return the keys of the calls whose budgets an entry's usage counts against."""
+    holders = set(entry.get("budgets", ()))
+    return holders if "in_row" in entry else holders | {ROOT}
 
 
 def stopped_to_json(stopped: Stopped) -> Entry:
