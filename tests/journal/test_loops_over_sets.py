@@ -2,13 +2,16 @@
 
 import asyncio
 from contextvars import ContextVar
-from itertools import count
+from itertools import count, cycle
+from uuid import uuid4
+from weakref import WeakSet
 
 import anyio
 import pytest
 
 from loopwright import Paused, ReplayError, as_agent, ask, current_call
 from loopwright.core.journal import task_order
+from tests.support.one_loop import one_loop
 
 pytestmark = pytest.mark.anyio
 USERS = ContextVar("users")  # no part of the code, and in any order
@@ -142,3 +145,94 @@ async def test_a_deploy_may_change_the_items_of_finished_calls(run):
     await pause(desk, "loop", ["old model", "other model"], run)
     await desk.run("loop", ["new model", "other model"], human=str, **run)
     assert desk.made == ["old model", "other model"]
+
+
+class Job:
+    def __init__(self, number, status="new"):
+        self.number = number
+        self.status = status
+
+
+class LazyRow:
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+async def resumes(run, flow):
+    """Pause after the flow's loop, and resume. Its steps must run only once."""
+    made = []
+
+    @as_agent
+    async def step(message):
+        made.append(message)
+        if isinstance(job := current_call().context, Job):
+            job.status = "paid"
+        return len(made)
+
+    @as_agent
+    async def outer(_):
+        await step.call(await flow(step))
+        await ask("Go on?")
+
+    with pytest.raises(Paused):
+        await outer.call(None, **run)
+    before = list(made)
+    await outer.call(None, human=str, **run)
+    return made == before
+
+
+@one_loop
+async def test_a_step_may_change_its_item(run):
+    async def flow(step):
+        for job in [Job(1), Job(2)]:
+            await step.call("charge", context=job)
+            await step.call("thank", context=job)
+
+    assert await resumes(run, flow)
+
+
+@one_loop
+async def test_an_item_is_not_asked_for_attributes(run):
+    async def flow(step):
+        for _row in [LazyRow(), (1, LazyRow())]:
+            await step.call("charge")
+
+    assert await resumes(run, flow)
+
+
+@one_loop
+async def test_a_sorted_set_is_as_a_list(run):
+    async def flow(step):
+        users = {"ann", "bob"}
+        for user, _file in [(each, uuid4()) for each in sorted(users) if each in users]:
+            await step.call(user)
+
+    assert await resumes(run, flow)
+
+
+@one_loop
+async def test_a_rotation_may_have_moved_on(run):
+    servers = cycle("abcd")
+
+    async def flow(step):
+        outputs = []
+        while len(outputs) < 3:
+            server = next(servers)
+            outputs.append((await step.call("sample", context=server)).output)
+        return outputs
+
+    assert await resumes(run, flow)
+
+
+@one_loop
+async def test_a_task_keeps_no_item_alive(run):
+    alive = WeakSet()
+
+    async def flow(step):
+        for job in map(Job, range(5)):
+            alive.add(job)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(step.call, job.number)
+        assert len(alive) == 1
+
+    assert await resumes(run, flow)

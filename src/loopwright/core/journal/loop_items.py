@@ -8,49 +8,60 @@ a hash of its loop's variables too.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import datetime
+from enum import Enum
+from hashlib import sha256
 from traceback import walk_stack
 from types import FrameType
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, ref
 
-from ..kernel.call import Call
-from ..runtime.task_code import frames_of
+from ..kernel.call import CURRENT, Call
+from ..runtime.task_code import frames_of, stored_fields
 from ..runtime.tasks import EVENT_LOOPS, package_of
 from ..runtime.threads import errand_of
 from ..runtime.user_loops import Item, items_of_loops
 from ..values.redaction import redact_plain
-from ..values.snapshot import fingerprint, hash_of_insides
+from ..values.snapshot import SCALARS, fingerprint, hash_of_insides, snapshot
 from .format.entries import Entry, load
-from .journal import salt_of
+from .journal import Journal, salt_of
 from .lines import LINE
 from .recipients import Recipients
+from .record import CallRecord, record_of
 
 if TYPE_CHECKING:
     from .keys import ChildKeys
-    from .record import CallRecord
 
 ANOTHER_ITEM = (
     "its recorded result was for another item of the loop round it. Sort a set before you loop "
     "over it, or use a MapFlow"
 )
 _INVOKE = Call.invoke.__code__
+_DEEPEST = 4
+_MOST_PARTS = 32
+_LONGEST = 500  # characters that are worth searching for keys
+# For each run, the summaries of the items that are still alive, by their `id()`.
+_summaries: WeakKeyDictionary[Journal, dict[int, tuple[ref[Any], Any]]] = WeakKeyDictionary()
 
 
 def item_fields(parent: CallRecord, call: Call) -> Entry:
     """Return, for the entry of the call that is beginning, hashes of its item and its recipient."""
     journal = parent.journal
-    items = _items_of_caller(parent, journal.current_task())
-    if not (items := [each for each in items if _may_be_in_a_set(each.value)]):
+    if not (items := _items_of_caller(parent, journal.current_task())):
         return {}
-    values = [each.value for each in items]
-    salted = [salt_of(journal.header), values, hash_of_insides(values)]
-    fields = {"item": fingerprint(salted, redact_plain)[:12]}
-    if any(each.is_of_a_set for each in items):  # so another item is surely another job
-        fields["for"] = fields["item"]
+    fields = {"item": _hash_of(items, journal)}
+    if of_sets := [each for each in items if each.is_of_a_set]:  # another is surely another job
+        fields["for"] = _hash_of(of_sets, journal)
     elif marks := Recipients(parent).of(call):
         fields["for"] = fingerprint(sorted(marks))[:12]
     return fields
+
+
+def _hash_of(items: list[Item], journal: Journal) -> str:
+    salted = [salt_of(journal.header), [each.value for each in items]]
+    return fingerprint(salted, redact_plain)[:12]
 
 
 def is_for_another(entry: Entry, fields: Entry) -> bool:
@@ -62,19 +73,21 @@ def is_for_another(entry: Entry, fields: Entry) -> bool:
 
 def items_of_starter(task: object) -> list[Item]:
     """Return the items of the loops in which this running task is starting another."""
-    return list(items_of_loops(_user_frames(frames_of(task)))) if task else []
+    record = record_of(CURRENT.get())
+    return _items_in(_user_frames(frames_of(task)), record.journal) if task and record else []
 
 
-def _items_of_caller(parent: CallRecord, task: object) -> Iterable[Item]:
+def _items_of_caller(parent: CallRecord, task: object) -> list[Item]:
     frames = frames_of(task)
     next((frame for frame in frames if frame.f_code is _INVOKE), None)  # the call's own
     if (own := _user_frames(frames)) or task is parent.task:
-        return items_of_loops(own)
+        return _items_in(own, parent.journal)
     # The call is all that its task does: `call_sync`, `start` or `wait_for` has started it.
     if (errand := errand_of(task)) is not None:
-        return items_of_loops(_user_frames(frame for frame, _ in walk_stack(errand.frame)))
+        of_thread = _user_frames(frame for frame, _ in walk_stack(errand.frame))
+        return _items_in(of_thread, parent.journal)
     line = LINE.get()
-    return line.items if line is not None and line.call is parent.call else []
+    return list(line.items) if line is not None and line.call is parent.call else []
 
 
 def _user_frames(frames: Iterable[FrameType]) -> list[FrameType]:
@@ -89,10 +102,50 @@ def _user_frames(frames: Iterable[FrameType]) -> list[FrameType]:
     return found
 
 
-def _may_be_in_a_set(item: Any) -> bool:
+def _items_in(frames: list[FrameType], journal: Journal) -> list[Item]:
+    """Return the items that count, as summaries: a task's line must not keep its item alive."""
+    items = (each for each in items_of_loops(frames) if _may_be_in_a_set(type(each.value)))
+    return [Item(_first_summary(value, journal), is_of_a_set) for value, is_of_a_set in items]
+
+
+def _may_be_in_a_set(kind: type) -> bool:
     """A list or a dict may be changed by a step that a replay skips, and a time always differs."""
-    is_ours = type(item).__module__.startswith("loopwright.")
-    return isinstance(item, Hashable) and not (is_ours or isinstance(item, float | datetime))
+    is_ours = kind.__module__.startswith("loopwright.")
+    return kind.__hash__ is not None and not (is_ours or issubclass(kind, float | datetime))
+
+
+def _first_summary(item: Any, journal: Journal) -> Any:
+    """An object counts as the run first saw it, since a step may change it and a replay not."""
+    if type(item) in SCALARS:
+        return _summary(item)
+    known = _summaries.setdefault(journal, {})
+    if (key := id(item)) in known:
+        return known[key][1]
+    summary = _summary(item)
+    with suppress(TypeError):  # such as a tuple
+        known[key] = ref(item, lambda _: known.pop(key, None)), summary
+    return summary
+
+
+def _summary(item: Any, depth: int = 0) -> Any:
+    """Return little plain data that tells an item from others, and load nothing that is lazy.
+
+    Nobody has handed the item to us. It may be a whole file, or a row that reads from a server.
+    """
+    kind = type(item)
+    if kind is bytes or (kind is str and len(item) > _LONGEST):
+        data = item if kind is bytes else item.encode(errors="replace")
+        return sha256(data).hexdigest()
+    if kind in SCALARS:
+        return item
+    if kind.__hash__ is None or depth == _DEEPEST:
+        return None
+    if parts := (item if issubclass(kind, tuple) else stored_fields(item)):
+        return [_summary(part, depth + 1) for part in parts[:_MOST_PARTS]]
+    if issubclass(kind, Enum) or not hasattr(kind, "__getattr__"):
+        with suppress(Exception):  # no call may fail for what it was never given
+            return [snapshot(item), hash_of_insides(item)]
+    return None
 
 
 class RecordedItems:

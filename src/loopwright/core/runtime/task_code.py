@@ -95,15 +95,18 @@ def outline(value: Any, depth: int = 0) -> Any:
     elif kind is FrameType:
         names, rest, keywords, values = inspect.getargvalues(value)
         items = (values.get(name) for name in (*names, rest, keywords) if name)
-    elif fields := _fields_of(kind):
-        items = (_field(value, name) for name in fields)
+    else:
+        items = stored_fields(value)
     if depth == _DEEPEST:
         return None
     return [outline(each, depth + 1) for each in islice(items, _MOST_ITEMS)]
 
 
-def _fields_of(kind: type) -> Any:
-    return getattr(kind, "__dataclass_fields__", None) or getattr(kind, "__pydantic_fields__", None)
+def stored_fields(value: Any) -> list[Any]:
+    """Return what the fields of a dataclass or a pydantic model hold. Others have none."""
+    kind = type(value)
+    names = getattr(kind, "__dataclass_fields__", None) or getattr(kind, "__pydantic_fields__", ())
+    return [_field(value, name) for name in names]
 
 
 def _field(record: Any, name: str) -> Any:

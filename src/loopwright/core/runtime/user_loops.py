@@ -6,11 +6,12 @@ import ast
 import inspect
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import islice
-from types import CodeType, FrameType
+from itertools import count, cycle, islice
+from types import CodeType, FrameType, NoneType
 from typing import Any, NamedTuple
 
 _TAKERS = ("get", "get_nowait", "pop", "popleft", "receive", "receive_nowait")
+_COUNTERS = {count, cycle}  # what these give says only how far this process has come
 _Taking = tuple[ast.expr, ast.expr]  # what is given a loop's next item, and where that comes from
 
 
@@ -21,7 +22,7 @@ class Item(NamedTuple):
 
 class _Variable(NamedTuple):
     name: str
-    sources: list[str]  # the names in the expression that gives it its items
+    sources: list[str]  # the names of what gives it its items, in their order
 
 
 class _Loop(NamedTuple):
@@ -54,8 +55,8 @@ def items_of_loops(frames: Iterable[FrameType]) -> Iterator[Item]:
     for frame in frames:
         loops = _loops_at(frame.f_code, frame.f_lasti) or ()
         for variable in (each for loop in loops for each in loop.variables):
-            if variable.name in frame.f_locals:
-                kinds = set(map(type, _sources_of(variable, frame)))
+            kinds = set(map(type, _sources_of(variable, frame))) - {NoneType}
+            if variable.name in frame.f_locals and not (kinds and kinds <= _COUNTERS):
                 is_of_a_set = "set" in variable.sources or not kinds.isdisjoint((set, frozenset))
                 yield Item(frame.f_locals[variable.name], is_of_a_set)
 
@@ -99,7 +100,7 @@ def _loop(line: int, body: Sequence[ast.stmt | ast.expr], takings: Iterable[_Tak
     start = body[0].lineno, body[0].col_offset
     end = body[-1].end_lineno or 0, body[-1].end_col_offset or 0
     variables = [
-        _Variable(name, _names_in(source))
+        _Variable(name, list(_names_in(source)))
         for target, source in takings
         for name in _names_in(target)
     ]
@@ -107,13 +108,17 @@ def _loop(line: int, body: Sequence[ast.stmt | ast.expr], takings: Iterable[_Tak
     return _Loop(line, start, end, variables, has_taker)
 
 
-def _names_in(expression: ast.expr) -> list[str]:
-    """Return the names in an expression. A set that is written with braces counts as "set"."""
-    return [
-        node.id if isinstance(node, ast.Name) else "set"
-        for node in ast.walk(expression)
-        if isinstance(node, ast.Name | ast.Set | ast.SetComp)
-    ]
+def _names_in(expression: ast.AST) -> Iterator[str]:
+    """Yield the names in an expression. A set that is written with braces counts as "set"."""
+    match expression:
+        case ast.Call(ast.Name("sorted")) | ast.Compare():  # a set in these decides no order
+            return
+        case ast.Name(name):
+            yield name
+        case ast.Set() | ast.SetComp():
+            yield "set"
+    for part in ast.iter_child_nodes(expression):
+        yield from _names_in(part)
 
 
 def _taken_by(loops: Iterable[ast.For | ast.AsyncFor | ast.comprehension]) -> Iterator[_Taking]:
