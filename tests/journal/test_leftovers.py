@@ -294,6 +294,18 @@ async def test_closing_the_store_waits_for_the_value(post, run):
         assert "sent to ann" in await journal_of(run)
 
 
+async def test_a_function_that_closes_the_store_does_not_wait_for_itself(post, run):
+    closed = []
+
+    def mail(to):
+        post.mail(to)
+        closed.append(run["store"].close())
+
+    await cancel(as_agent(mail).call("ann", **run), lambda: post.begun)
+    post.may_end.set()
+    await until(lambda: closed)
+
+
 async def journal_of(run):
     return "".join(row.body for row in await run["store"].read("run"))
 

@@ -24,7 +24,7 @@ import anyio
 
 from ..runtime.background import start_in_background
 from ..runtime.tasks import Future
-from ..runtime.threads import EXIT_WAITER
+from ..runtime.threads import BRIDGE, EXIT_WAITER
 from ..values.errors import StoreError
 from .format.entries import Entry, dump
 from .store import Store
@@ -140,6 +140,8 @@ def late_writes(store: Store | None) -> list[Future[None]]:
 
 
 def wait_for_late_writes(store: Store | None = None) -> None:
+    if BRIDGE.get() is not None:  # a plain function, which might wait for itself
+        return
     for write in late_writes(store):
         _block_on(write)
 
