@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from loopwright import (
+    CycleFlow,
     as_agent,
     read_result,
     supervise,
@@ -17,6 +18,7 @@ from loopwright.core.workspace import kills
 from loopwright.core.workspace.recovery import Recovery
 from loopwright.core.workspace.snapshots import SnapshotStore
 from loopwright.stores import SQLiteStore
+from loopwright.workspace import passes
 from tests.support.folders import here, make, texts, writes
 from tests.support.fork_server import PYTHON
 from tests.support.killed_loops import build
@@ -135,3 +137,9 @@ async def test_a_killed_judges_files_are_told_from_a_persons(repo):
     kill(repo, "in a judge")
     await writes({}).call("", workspace=repo)
     assert texts(repo) == START | {"by 2": "", "notes": "theirs\n"}
+
+
+async def test_a_key_in_a_judges_command_is_not_noted(repo, tmp_path):
+    judge = passes(f"KEY=sk-0123456789 cp {SnapshotStore(repo).kill_note} {tmp_path}/note")
+    await CycleFlow([writes({})], observer=judge).call("fix", workspace=repo)
+    assert "sk-0123456789" not in (tmp_path / "note").read_text()

@@ -16,6 +16,7 @@ from threading import Event
 from typing import Any
 
 from ..values.errors import WorkspaceError
+from ..values.redaction import redact_plain
 from .commands import Command, Ran, environment_for
 from .folder import Folder, last_change
 from .others import OthersWork, Writes
@@ -35,14 +36,15 @@ def judge_in_users_folder(tree: WorkingTree, use: Use, command: Command, stop: E
     project = tree.project
     store = project.store
     began = time.time()
-    # The values of `env=` may be keys, so they are not noted. Without them, it is another command.
-    if not command.variables:
-        use.rerun = {
-            "command": command.text,
-            "inherited": environment_for(command.original, command.original, {}),
-            "setup": project.workspace.setup,
-            "began": began,
-        }
+    rerun = {
+        "command": command.text,
+        "inherited": environment_for(command.original, command.original, {}),
+        "setup": project.workspace.setup,
+        "began": began,
+    }
+    # No key is noted, and any value of `env=` may be one. Without them, it is another command.
+    if not command.variables and redact_plain(rerun) == rerun:
+        use.rerun = rerun
     use.writes.patterns = project.judges_writes.patterns
     tree.declare(use.call, *project.judges_writes.paths)
     ran = command.run(command.original, stop)
