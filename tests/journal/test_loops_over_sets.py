@@ -9,7 +9,7 @@ from weakref import WeakSet
 import anyio
 import pytest
 
-from loopwright import Paused, ReplayError, as_agent, ask, current_call
+from loopwright import CycleFlow, Paused, ReplayError, as_agent, ask, current_call
 from loopwright.core.journal import task_order
 from tests.support.one_loop import one_loop
 
@@ -236,3 +236,13 @@ async def test_a_task_keeps_no_item_alive(run):
         assert len(alive) == 1
 
     assert await resumes(run, flow)
+
+
+@one_loop
+async def test_a_fork_knows_the_items_of_its_original(run):
+    desk = Desk("context")
+    USERS.set({"ann", "bob"})
+    flow = CycleFlow([desk.loop, str], cycles=2)
+    await flow.call(None, **run)
+    await flow.fork(run["run_id"], store=run["store"], before="cycle 2", new_id="fork")
+    assert sorted(desk.made) == ["ann"] * 3 + ["bob"] * 3

@@ -322,8 +322,7 @@ class _Copy:
     def _header(self, header: Entry) -> Entry:
         checked_header(self._run_id, header)
         own = {name: value for name, value in header.items() if name not in _OF_THE_ORIGINAL}
-        if "context" in own:
-            own.setdefault("context_salt", own["nonce"])
+        own.setdefault("context_salt", own["nonce"])  # of the hashes in the entries that it copies
         # With a new nonce, a service takes what the fork does for new requests, as they are.
         return own | in_current_format(own) | {"nonce": os.urandom(16).hex()}
 
