@@ -1,6 +1,7 @@
 """Guards in parallel branches each take their own text out of a loop's task."""
 
 import re
+from itertools import permutations
 
 import anyio
 import pytest
@@ -12,11 +13,11 @@ pytestmark = pytest.mark.anyio
 TASK = "refund 4111 to ann@shop"
 
 
-def hiding(pattern, turns):
+def hiding(pattern, turns, mask="_"):
     async def hide(text):
         for _ in range(turns):
             await anyio.lowlevel.checkpoint()
-        return re.sub(pattern, "_", text)
+        return re.sub(pattern, mask, text)
 
     return hide
 
@@ -51,3 +52,21 @@ async def test_neither_undoes_the_other(first_step, turns, is_resumed, empty_sto
     assert "4111" not in seen["no cards"] + seen["after"]
     assert "ann" not in seen["no mail"] + seen["after"]
     assert all(task.startswith("refund") for task in seen.values())
+
+
+@pytest.mark.parametrize(
+    ("patterns", "task"),
+    [
+        ([r"\d+", r"\d+"], "refund mask0 to ann@shop"),
+        ([r"\d+", "ann", r"\d+|ann"], "refund mask2 to mask2@shop"),
+        ([r"\d+", "ann", r"\d+"], "refund [withheld] to [withheld]@shop"),
+    ],
+)
+async def test_the_task_is_the_same_whichever_ends_first(patterns, task):
+    async def read(_):
+        return current_cycle().task
+
+    for order in permutations(range(len(patterns))):
+        checks = [hiding(each, 9 * order[n], f"mask{n}") for n, each in enumerate(patterns)]
+        guards = BroadcastFlow([Guard(read, input=check) for check in checks])
+        assert (await CycleFlow([guards, read], cycles=1).call(TASK)).output == task

@@ -108,9 +108,9 @@ async def _replace_task(
     if is_same(new, old):
         return
     if not is_same(latest := as_checked(notes, number, original), old):
-        if is_same(with_both_changes(old, latest, new), latest):  # it has nothing to add
+        new = with_both_changes(old, latest, new)
+        if is_same(new, latest):  # it has nothing to add
             return
-        new = with_both_changes(old, new, latest)
     note_checked(notes, number, new)
     count_task_change(notes)
 

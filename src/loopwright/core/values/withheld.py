@@ -15,6 +15,7 @@ from .result import Result
 from .stops import StoppedByError, StoppedByFinish, StoppedByPermission
 from .text import to_plain, to_text
 
+_GAP = "[withheld]"
 _OF_A_RESULT = frozenset(
     {"_started", "duration", "usage", "stopped", "rejected", "error", "cycles", "score", "run_id"}
 )
@@ -29,17 +30,17 @@ class TakenOut:
 
     def __init__(self, given: Any, checked: Any) -> None:
         kept = [] if isinstance(checked, Deny) else _words(checked)
-        self._words = set(Counter(_words(given)) - Counter(kept))
+        self.words = set(Counter(_words(given)) - Counter(kept))
 
     def __bool__(self) -> bool:
-        return bool(self._words)
+        return bool(self.words)
 
     def is_in(self, value: Any) -> bool:
         """Say whether a value may hold any of them, however it is spaced or capitalised."""
         if isinstance(value, list) and len(value) > 100:  # each of its items may have a guard
             return True
         letters = "".join(_words(value))
-        return any(word in letters for word in self._words)
+        return any(word in letters for word in self.words)
 
 
 class HoldsValues(ABC):
@@ -50,11 +51,18 @@ class HoldsValues(ABC):
 
 
 def with_both_changes(original: Any, one: Any, other: Any) -> Any:
-    """Return `one` guard's version of a value, less the words that the `other` has taken out."""
-    gone = set(_words(original)) - set(_words(other))
+    """Return a value less the words that either of two guards' versions of it has lost.
+
+    That is a version which has lost them all, or else the original with gaps. So the order in
+    which any number of guards come makes no difference.
+    """
+    lost = [TakenOut(original, version).words for version in (one, other)]
+    gone = lost[0] | lost[1]
+    if whole := [each for each, words in zip((one, other), lost, strict=True) if words == gone]:
+        return min(whole, key=lambda each: (to_text(each).count(_GAP), to_text(each)))
 
     def hide(word: re.Match[str]) -> str:
-        return "[withheld]" if word[0].casefold() in gone else word[0]
+        return _GAP if word[0].casefold() in gone else word[0]
 
     def cleaned(value: Any) -> Any:
         if gone.isdisjoint(_words(value)):
@@ -65,7 +73,7 @@ def with_both_changes(original: Any, one: Any, other: Any) -> Any:
             return type(value)(map(cleaned, value))
         return re.sub(r"\w+", hide, to_text(value))
 
-    return cleaned(one)
+    return cleaned(original)
 
 
 def _words(value: Any) -> list[str]:
