@@ -118,6 +118,15 @@ AFTER_A_FETCH = {
     "hooked": lambda it: it.fetch >> it.waiting.hook(before_call=it.hooked.append),
     "before_step": lambda it: (it.fetch >> it.waiting).hook(before_step=it.note),
     "after_step": lambda it: (it.fetch >> it.guard >> wait).hook(after_step=it.note),
+    "a map's step hook": lambda it: (
+        it.fetch >> str.split >> MapFlow(it.waiting, concurrency=1).hook(before_step=it.note)
+    ),
+    "a graph's step hooks": lambda it: graph(it, it.guard, wired(wait, "reply", "seen")).hook(
+        before_step=it.note, after_step=it.note
+    ),
+    "a node with a model": lambda it: Graph(
+        [wired(it.agent >> it.fetch, "go", "a"), wired(it.waiting, "a", "b")], output="b"
+    ),
     "beneath output checks": lambda it: Guard(it.fetch >> it.waiting, output=hide),
     "output twice": lambda it: Guard(Guard(it.fetch, output=hide) >> wait, output=hide),
     "from a guard": lambda it: Guard(it.fetch, input=str.upper) >> it.waiting,
@@ -129,6 +138,14 @@ IN_THE_MESSAGE = {
     "reshaped": lambda it: as_agent(str.strip) >> it.waiting,
     "a graph's input": lambda it: Graph([wired(it.waiting, "a", "b")], output="b"),
     "task": lambda it: CycleFlow([it.guard, wait], cycles=3),
+    "a hooked guard": lambda it: it.waiting.hook(before_call=it.hooked.append),
+    "after each step": lambda it: (it.guard >> wait).hook(after_step=it.note),
+    # So long that the second hook's entry refers to the first's.
+    "altered": lambda it: CycleFlow([it.guard, wait], cycles=2).hook(
+        alter_message_before_call=lambda text: text + " please" * 40,
+        alter_message_before_cycle=lambda text: f"{text}!",
+        before_cycle=it.hooked.append,
+    ),
 }
 
 
@@ -253,6 +270,58 @@ async def test_a_map_keeps_only_the_items_that_retry_failed_will_check_again(sto
     steps.down.clear()
     result = await flow.resume("run", store=store, retry_failed=True)
     assert (result.output, seen) == (["heard 1", "heard 1"], [other, CARD, other])
+
+
+async def test_a_map_keeps_an_item_until_after_step_has_seen_it(store, run):
+    desk = Desk()
+    other = CARD.replace("4", "5")
+    guard = Guard(BranchFlow(len, {7: str, 1: wait}), input=lambda text: hide(text) or "?")
+    flow = MapFlow(guard, concurrency=1).hook(after_step=desk.note)
+    with pytest.raises(Paused):
+        await flow.call([CARD, other], **run)
+    assert CARD not in await kept(store)
+    await flow.resume("run", store=store, human=bool)
+    assert desk.hooked == [("guard", CARD), ("guard", other)]
+
+
+async def test_after_step_gets_the_item_again_when_a_larger_budget_goes_on_with_it(run):
+    desk = Desk()
+    guard = Guard(CycleFlow([desk.agent], cycles=2), input=hide)
+    flow = MapFlow(guard).hook(after_step=desk.note)
+    for requests in (1, 2):
+        await flow.call([CARD], budget=Budget(requests=requests), **run)
+    assert desk.hooked == [("guard", CARD)] * 2
+
+
+async def test_a_guard_whose_step_hook_asks_can_be_resumed(store, run):
+    guard = Desk().guard.hook(before_step=wait)
+    with pytest.raises(Paused) as paused:
+        await guard.call(CARD, **run)
+    with pytest.raises(Paused):
+        await guard.call(CARD, answers={paused.value.questions[0].id: True}, **run)
+    assert (await guard.resume("run", store=store, human=bool)).output == "heard 1"
+    assert CARD not in await kept(store)
+
+
+@pytest.mark.parametrize("is_in_a_flow", [False, True])
+async def test_a_nested_run_keeps_only_turns_that_a_flow_can_go_on_with(is_in_a_flow, store, run):
+    desk = Desk()
+
+    @as_agent
+    async def wrapper(message):
+        inner = desk.fetch >> desk.agent >> desk.fetch >> Guard(str, input=hide)
+        return (await inner.call(message, **run)).output
+
+    @as_agent
+    async def own_code(message):
+        return await desk.agent.call(await wait((await wrapper.call(message)).output))
+
+    outer = wrapper >> wait >> desk.agent if is_in_a_flow else own_code
+    with pytest.raises(Paused):
+        await outer.call("go", store=store, run_id="outer")
+    result = await outer.resume("outer", store=store, human=bool)
+    assert result.output == ("heard 3" if is_in_a_flow else "heard 1")
+    assert (CARD in await kept(store)) is is_in_a_flow
 
 
 async def test_a_graph_keeps_a_value_that_a_node_has_yet_to_read(store, run):

@@ -13,7 +13,6 @@ from ..core.agents.structure import checks_message
 from ..core.journal.basics import went_on
 from ..core.kernel.call import Call
 from ..core.kernel.results import trim
-from ..core.layers.hooks import has_step_hooks
 from ..core.values import checks
 from ..core.values.errors import ConfigError
 from ..core.values.result import work_steps
@@ -106,8 +105,7 @@ class Graph(BaseAgent[In, Out]):
         scheduler = call.local = Scheduler(self._schedule, values, keeps_going, hidden)
         if self._holds_guard and not self._schedule.loops:
             scheduler.output = self._interface.output
-            is_stored = call.recorder is not None and not has_step_hooks(call)
-            if is_stored and (record := features.record_of(call)) is not None:
+            if call.recorder is not None and (record := features.record_of(call)) is not None:
                 from .unchecked import SharedValues
 
                 passes = partial(self._run_passes, call, limit)

@@ -44,7 +44,7 @@ class SharedValues(SharedMessage):
         chosen: dict[int, Any] = {}
         for value in scheduler.unchecked_values():
             maker, name = value
-            users = self._readers(value, self.spent) | ({maker} - {INPUT})
+            users = self._readers(value, self.spent.keys()) | ({maker} - {INPUT})
             if not users <= places.keys():
                 continue
             chosen |= {index: outputs[places[index]] for index in users - chosen.keys()}

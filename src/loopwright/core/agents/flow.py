@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from ..journal.basics import went_on
 from ..kernel.call import Call
-from ..layers.hooks import HOOK_OWNERS, has_step_hooks
+from ..layers.hooks import HOOK_OWNERS
 from ..values.assignment import Assignment
 from ..values.errors import ConfigError
 from ..values.result import Result, is_denied, is_unfinished_work
@@ -147,8 +147,7 @@ class Flow(BaseAgent[In, Out]):
         record = features.record_of(call)
         if record is not None and self._is_sequential:
             record.sealed_steps = SealedSteps(record, notes_round)
-        # Step hooks know a branch by its message.
-        if record is None or not self._shares_message or has_step_hooks(call):
+        if record is None or not self._shares_message:
             return self.orchestrate
 
         def rest(spent: Set[Place]) -> Any:

@@ -7,13 +7,14 @@ entry beside the marker. A hook that only passed on another's failure runs again
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 
 from ..kernel.call import Call
 from ..kernel.effects import AROUND_EFFECTS, Perform
 from ..kernel.protocols import Effect, Trigger
+from ..layers.hooks import hooks_of
 from ..values.errors import RUN_ERRORS
 from ..values.snapshot import fingerprint
 from ..values.span import UNPLANNED
@@ -37,6 +38,8 @@ async def fire_once(
     check = fingerprint(trigger.about, journal.redactions.rewrite)[:16]
     key = _key(record, trigger, check)
     marker = await journal.find(key)
+    if await _is_for_a_spent_step(record, trigger, marker):
+        return
     if marker is None:
         if await _came_before_markers(record, trigger):
             return
@@ -118,15 +121,42 @@ def _entry_key(marker_key: str) -> str:
     return marker_key.replace("#", ":")
 
 
+def _name(hook: str, number: int) -> str:
+    return f"hook{number if number > 1 else ''}-{hook}"
+
+
 def _key(record: CallRecord, trigger: Trigger, check: str) -> str:
     """Key a step's hook by the step, since a count would depend on the timing of branches."""
-    name = f"hook{trigger.number if trigger.number > 1 else ''}-{trigger.name}"
+    name = _name(trigger.name, trigger.number)
     if trigger.step is None:
         return f"{record.key}#{record.keys.numbered(trigger.prefix + name)}"
     span = trigger.step.span
     if span.place[2] == UNPLANNED:
         return f"{record.key}#{record.keys.numbered(f'{name}-{check}')}"
     return f"{record.key}/{record.segment_at(span)}#{name}"
+
+
+def have_seen(record: CallRecord, step_key: str, markers: Mapping[str, Entry]) -> bool:
+    """Say whether a flow's step hooks are through with a step, and have left only markers."""
+    hooks = hooks_of(record.call.interceptor)
+    for name in ("before_step", "after_step"):
+        for number in range(1, len(hooks.get(name, ())) + 1):
+            marker = markers.get(f"{step_key}#{_name(name, number)}")
+            if marker is None or not _is_bare(marker):
+                return False
+    return True
+
+
+def _is_bare(marker: Entry) -> bool:
+    return "again" not in marker and "entry" not in marker
+
+
+async def _is_for_a_spent_step(record: CallRecord, trigger: Trigger, marker: Entry | None) -> bool:
+    """Say whether it would be shown only what is left of a step, which no marker's hash fits."""
+    shared = record.journal.sharing.get(record.key)
+    if shared is None or trigger.step is None or (marker and not _is_bare(marker)):
+        return False
+    return await shared.hides_from(trigger.name, trigger.step)
 
 
 def _is_the_same(record: CallRecord, trigger: Trigger, marker: Entry, check: str) -> bool:

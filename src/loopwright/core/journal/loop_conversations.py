@@ -41,9 +41,12 @@ class LoopConversations:
     so only the flow's `own` writes are stored.
     """
 
-    def __init__(self, record: CallRecord, own: OwnWrites | None = None) -> None:
+    def __init__(
+        self, record: CallRecord, own: OwnWrites | None = None, *, step: Call | None = None
+    ) -> None:
+        """With a `step`, they are only that one's, which may have a branch to itself."""
         self._own = own
-        self._call = call = record.call
+        self._call = call = step or record.call
         self._store = record.journal.store
         self._fork = fork = conversations_of(call)
         self._before: dict[ConversationKey, History] = {}

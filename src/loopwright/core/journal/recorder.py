@@ -49,7 +49,7 @@ def recording(journal: Journal, proceed: Handler) -> Handler:
             root = CallRecorder(call, journal, None, ROOT).attach()
             if (entry := await journal.find(ROOT)) is not None:
                 root.resume_from(entry)
-            elif call.holds_guard and call.interceptor is None:
+            elif call.holds_guard:
                 journal.header.setdefault("screens", "")
                 journal.note(HEADER, journal.header)
             if "screens" in journal.header:  # its message may be replaced, so no entry rests on it

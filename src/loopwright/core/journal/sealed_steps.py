@@ -41,10 +41,12 @@ from .seals import CANNOT_ENCODE, can_empty, noted, replace_message, replay, row
 from .store import Row
 from .unchecked import GAP, SEAL, UncheckedText, is_left, why_it_differs
 
-# The hooks that are not shown a call's message, or not again once it has begun.
+# The hooks that are not shown a call's message, or not again once its steps are through with it.
 _NEED_NO_MESSAGE = frozenset(
-    {"before_call", "before_step", "after_call", "alter_message_after_call", "on_error"}
+    {"before_call", "before_step", "before_cycle", "after_call", "after_step", "after_cycle"}
+    | {"alter_message_after_call", "alter_message_after_cycle", "on_error"}
 )
+_ALTER_MESSAGE = ("alter_message_before_call", "alter_message_before_cycle")  # in that order
 _OF_A_MODEL = ('"usage":[', '"skipped":[', '"turns":')
 
 
@@ -166,8 +168,20 @@ class SealedSteps:
         marks = [mark for mark in marks if mark.get("reach", math.inf) > record.key.count("/")]
         is_made_here = any(record.key.startswith(mark.get("source", key)) for mark in marks)
         if marks and (sealing := await self.prepare(end, output, is_made_here=is_made_here)):
+            if record.parent is None and self.frees_message(sealing):
+                shown = next((mark["shown"] for mark in marks if "shown" in mark), None)
+                await seal_makers(record, shown, is_shown=True, is_late=True)
             sealing.write(record)
             record.journal.note(f"{key}{GAP}step", {"after": next(iter(sealing.emptied), key)})
+
+    def frees_message(self, sealing: _Sealing | None) -> bool:
+        """Say whether the flow needs its message no more, with this seal or at its first step."""
+        start = sealing.start if sealing else self.starts[-1]
+        if start is not self.starts[0]:
+            return False
+        if self._record.span.shape is Shape.LOOP:  # whose steps can read its draft and its task
+            return start.step.span.place[1] == 1 and has_checked_task(self.notes[0])
+        return True
 
     async def prepare(self, end: _Start, output: Any, *, is_made_here: bool) -> _Sealing | None:
         """Return the seal of as many steps as possible, up to the moment `end`.
@@ -191,7 +205,8 @@ class SealedSteps:
             if not (all(step.completed for step in steps) and can_empty(record, rows)):
                 continue
             try:
-                said = self._said(start, end, rows)
+                has_spoken = start.usage != end.usage or has_a_model(rows)
+                said = said_in(record, start.conversations, end.conversations) if has_spoken else []
                 seal = seal_of(output, start.usage, end.usage, said, UntypedSeries())
             except CANNOT_ENCODE:
                 continue
@@ -201,15 +216,16 @@ class SealedSteps:
             return _Sealing(start, seal, emptied, text.copies())
         return None
 
-    def _said(self, start: _Start, end: _Start, rows: list[Row]) -> list[Entry] | None:
-        """Return what some steps have changed in the conversations, if that can be told."""
-        if start.usage == end.usage and not has_a_model(rows):
-            return []
-        # Beneath user code, other tasks may write to the same conversations meanwhile. A guard with
-        # output checks reads the models' results, to tell which of their turns it may keep.
-        if is_in_user_code(self._record.call) or WITHHELD.of(self._record.call):
-            return None
-        return start.conversations.to_json(until=end.conversations)
+
+def said_in(
+    flow: CallRecord, start: LoopConversations, end: LoopConversations
+) -> list[Entry] | None:
+    """Return what some steps have changed in the conversations, if that can be told."""
+    # Beneath user code, other tasks may write to the same conversations meanwhile. A guard with
+    # output checks reads the models' results, to tell which of their turns it may keep.
+    if is_in_user_code(flow.call) or WITHHELD.of(flow.call):
+        return None
+    return start.to_json(until=end)
 
 
 def has_a_model(rows: list[Row]) -> bool:
@@ -237,24 +253,28 @@ async def seal_makers(
     journal = guard.journal
     road: list[tuple[CallRecord, _Sealing | None]] = [(guard, None)]  # the innermost first
     is_spent = True  # whether the message of the last call on that road has no other use
+    altered: dict[str, dict[str, Entry] | None] = {}  # by the keys of the calls on that road
     shared = None
-    while is_spent and (flow := (below := road[-1][0]).parent) is not None:
+    while is_spent:
+        below = road[-1][0]
+        altered[below.key] = await _altered_messages(below, None if is_late else stand_in)
+        is_spent = altered[below.key] is not None
+        if not is_spent or (flow := below.parent) is None:
+            break
         steps = flow.sealed_steps
-        if await _hooks_need_message(below) or "after_step" in hooks_of(flow.call.interceptor):
+        if (shared := journal.sharing.get(flow.key)) is not None:
+            break
+        if "after_step" in hooks_of(flow.call.interceptor):
             is_spent = False
         elif steps is not None and steps.starts and steps.starts[-1].step is below.call:
             sealing = await steps.prepare(steps.starts[-1], stand_in, is_made_here=True)
             road.append((flow, sealing))
             if sealing is not None and is_late:
                 sealing.seal["partial"] = True
-            is_spent = (sealing.start if sealing else steps.starts[-1]) is steps.starts[0]
-            if flow.span.shape is Shape.LOOP:  # whose steps can read its draft and its task
-                is_spent &= below.span.place[1] == 1 and has_checked_task(steps.notes[0])
-                is_spent &= not is_late
+            is_spent = steps.frees_message(sealing)
+            is_spent &= not (is_late and flow.span.shape is Shape.LOOP)
         elif _only_wraps(flow, below):
             road.append((flow, None))
-        elif (shared := journal.sharing.get(flow.key)) is not None:
-            break
         else:
             is_spent = False
 
@@ -273,6 +293,10 @@ async def seal_makers(
     for record, sealing in reversed(road):
         if check and record.parent is not None:
             record.known_hash = check
+        for key, entry in (altered.get(record.key) or {}).items():
+            journal.empty({key: entry | {"check": check or entry["check"], "value": stand_in}})
+            check = fingerprint(stand_in, journal.redactions.rewrite)
+            gap = gap or record.key
         if check and record.sealed_steps is not None:
             record.sealed_steps.starts[0].check = check
         if sealing is not None:
@@ -284,9 +308,22 @@ async def seal_makers(
     return top.key.count("/")
 
 
-async def _hooks_need_message(record: CallRecord) -> bool:
-    hooks = hooks_of(record.call.interceptor).keys()
-    return bool(hooks - _NEED_NO_MESSAGE or (hooks and await record.has_awaited()))
+async def _altered_messages(record: CallRecord, stand_in: Any) -> dict[str, Entry] | None:
+    """Return the entries of the hooks that altered a call's message, or `None` if it must stay."""
+    hooks = hooks_of(record.call.interceptor)
+    unknown = hooks.keys() - {*_NEED_NO_MESSAGE, *_ALTER_MESSAGE}
+    if unknown or (hooks and await record.has_awaited()):
+        return None
+    entries = {}
+    for name in _ALTER_MESSAGE:
+        for number in range(1, len(hooks.get(name, ())) + 1):
+            key = f"{record.key}:{name}-{number}"
+            entry = entries[key] = await record.journal.peek(key) or {}
+            # Only one text for another is sure to fit the hook's annotation.
+            if "form" in entry or not type(entry.get("value")) is type(stand_in) is str:
+                return None
+            entry.pop("shared", None)  # the part of its value that was the old message
+    return entries
 
 
 def _can_replace_message(journal: Journal, shown: Any, *, is_late: bool) -> bool:

@@ -19,6 +19,8 @@ from typing import Any
 from ..kernel.call import Call
 from ..kernel.once import is_shared_outside
 from ..kernel.scope import Handler
+from ..layers.hooks import has_step_hooks
+from ..layers.memory.conversation import may_pass_turns_on
 from ..layers.memory.memory import Memory
 from ..layers.memory.session import conversations_of
 from ..layers.withholding import IN_CHECK, WITHHELD
@@ -205,6 +207,8 @@ class _GuardWork:
         is_final = call.result.completed or value is None  # a denial is final too
         if not can_empty(self._record, rows, is_completed=is_final):
             return None
+        if call.unplanned and has_step_hooks(call):
+            return None  # a replay must pass its steps' hooks, to number the agents that they await
         try:
             said = [] if conversations is None else conversations.to_json()
             return seal_of(value, self._usage_before, call.usage, said, UntypedSeries())
@@ -226,8 +230,9 @@ class _GuardWork:
 
 
 def _checks_the_runs_message(record: CallRecord) -> bool:
-    is_root = record.parent is None
-    return is_root and "screens" in record.journal.header and record.call.traits.hides_message
+    """With hooks, it is left to `seal_makers`, which knows those that need the message."""
+    is_bare = record.parent is None and record.call.interceptor is None
+    return is_bare and "screens" in record.journal.header and record.call.traits.hides_message
 
 
 def _stand_in(given: Any, checked: Any) -> Any:
@@ -451,7 +456,7 @@ async def _seal_of_run(
 ) -> Entry:
     result = call.result
     homes = (home for home, _ in conversations_of(call).written)
-    outlasts_call = call.parent is not None or any(isinstance(home, Memory) for home in homes)
+    outlasts_call = may_pass_turns_on(call) or any(isinstance(home, Memory) for home in homes)
     series = UntypedSeries()
     said = conversations.to_json() if outlasts_call else []
     seal = seal_of(output, usage, call.usage, said, series)

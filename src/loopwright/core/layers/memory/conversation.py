@@ -328,11 +328,25 @@ class _FirstUses:
         return uses
 
 
+def may_pass_turns_on(call: Call) -> bool:
+    """Say whether a flow round a call may go on with the conversations that have no memory."""
+    while (step := call.parent) is not None and call.span.place[2] == UNPLANNED:
+        if not _may_wrap(step, call):
+            return False
+        call = step
+    return step is not None
+
+
+def _may_wrap(step: Call, made: Call) -> bool:
+    """Neither a flow's own code nor a hook does."""
+    return step.traits.shape is Shape.FUNCTION and not made.hook_trigger
+
+
 def _is_wrapped(made: Call, key: ConversationKey) -> bool:
     """Say whether a call of user code may go on with the conversation of the step that made it."""
     step = made.parent
     assert step is not None
-    if step.traits.shape is not Shape.FUNCTION or made.hook_trigger:  # as from a flow's own code
+    if not _may_wrap(step, made):
         return False
     uses = _FirstUses.of(step)
     first, before = uses.first.setdefault(key, (made.id, conversations_of(step).read(key)))
