@@ -26,6 +26,7 @@ from loopwright.stores import SQLiteStore
 from loopwright.testing import ScriptedModel, tool_call
 from loopwright.workspace import file_tools, files, passes, shell_tool
 from tests.support.folders import coder, four_tests, make, texts, writes
+from tests.support.one_loop import one_loop
 
 pytestmark = pytest.mark.anyio
 
@@ -158,15 +159,20 @@ async def test_tests_that_are_stopped_leave_no_file(tmp_path, repo, monkeypatch,
     assert not (repo / "out").exists()
 
 
-@pytest.mark.parametrize("why", ["nothing has changed", "a branch has shown what they write"])
-@pytest.mark.either_loop
-async def test_tests_that_are_stopped_run_no_more_if_all_is_explained(tmp_path, repo, why):
+@one_loop
+async def test_tests_that_are_stopped_run_no_more_if_nothing_has_changed(tmp_path, repo):
     sign = tmp_path / "waits"
-    write = "true" if why == "nothing has changed" else "touch cache"
-    wait = f"[ $PWD != {repo} ] || {{ touch {sign}; sleep 600; }}"
-    judge = passes(f"echo >> {tmp_path}/runs; {write}; {wait}")
-    await stop_at(sign, CycleFlow([BestOf(writes({}), 1, judge=judge)], observer=judge), repo)
-    assert (texts(repo).keys(), (tmp_path / "runs").read_text()) == ({"code", "text"}, "\n\n")
+    judge = passes(f"echo >> {tmp_path}/runs; touch {sign}; sleep 600")
+    await stop_at(sign, CycleFlow([writes({})], observer=judge), repo)
+    assert (tmp_path / "runs").read_text() == "\n"
+
+
+@one_loop
+async def test_what_tests_once_wrote_in_a_branch_may_be_a_persons_in_the_folder(tmp_path, repo):
+    in_a_branch = f"[ -e {tmp_path}/once ] || touch {tmp_path}/once notes"
+    judge = passes(f"if [ $PWD = {repo} ]; then echo theirs > notes; else {in_a_branch}; fi")
+    await CycleFlow([BestOf(writes({}), 1, judge=judge)], observer=judge).call("", workspace=repo)
+    assert texts(repo)["notes"] == "theirs\n"
 
 
 async def test_tests_that_are_late_leave_no_file_and_take_none_of_a_persons(repo, monkeypatch):

@@ -11,8 +11,8 @@ from ..core.kernel.call import CURRENT
 from ..core.runtime.threads import insist_on_finishing
 from ..core.values.errors import ConfigError
 from ..core.workspace import files_of
-from ..core.workspace.commands import Command, Ran, off_loop, stoppable
-from ..core.workspace.judges import judge_in_users_folder, learn_from_copy
+from ..core.workspace.commands import Command, Ran, stoppable
+from ..core.workspace.judges import judge_in_users_folder
 from ..core.workspace.tree import WorkingTree
 
 
@@ -42,14 +42,10 @@ async def run_to_judge(text: str, seconds: float, variables: Mapping[str, str]) 
     """Like `run_here`, but keep what a person saves meanwhile."""
     files = current_files()
     use = files.use_by(CURRENT.get())
-    if use is None or not use.judges or files.project.top is None:
+    if use is None or not (use.judges and files.is_users_folder):
         return await run_here(text, seconds, variables)
-    if files.is_users_folder:
-        command = Command(text, files.project.workspace.path, seconds, variables)
-        return await stoppable(partial(judge_in_users_folder, files, use, command))
-    ran = await run_here(text, seconds, variables)
-    await off_loop(lambda: learn_from_copy(files, use))
-    return ran
+    command = Command(text, files.project.workspace.path, seconds, variables)
+    return await stoppable(partial(judge_in_users_folder, files, use, command))
 
 
 def checked_variables(given: Any) -> dict[str, str]:

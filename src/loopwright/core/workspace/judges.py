@@ -59,14 +59,6 @@ def judge_in_users_folder(tree: WorkingTree, use: Use, command: Command, stop: E
     return ran
 
 
-def learn_from_copy(tree: WorkingTree, use: Use) -> None:
-    """Note what a judge's command has written in a branch's copy, where no person works."""
-    project = tree.project
-    if use.is_alone:
-        written = Writes(project.store.changed_entries(use.start, tree.look()))
-        project.judges_writes = Writes.of_all([project.judges_writes, written])
-
-
 def writes_of_killed_judge(
     store: SnapshotStore, folder: Folder, rerun: Any, seen: Snapshot, found: Snapshot, known: Writes
 ) -> Writes:
