@@ -192,17 +192,20 @@ async def test_bad_answers_lose_nothing(store, run):
     assert (await flow.resume("run", store=store, answers={a.id: False})).output == [False, True]
 
 
-async def test_an_answer_does_not_carry_over_to_a_changed_question(run):
-    amounts = iter([10, 1000, 1000])
+@pytest.mark.parametrize("expires", [None, 3600])
+async def test_an_answer_does_not_carry_over_to_a_changed_question(expires, run):
+    amounts = iter([10, 1000, 1000, 1000])
 
     @as_agent
     async def flow(_):
-        return await approve(f"Pay {next(amounts)}?")
+        return await ask(f"Pay {next(amounts)}?", bool, expires=expires)
 
     [small] = await paused(flow.call("x", **run))
     with pytest.raises(AnswerError, match="was not used"):
         await flow.call("x", **run, answers={small.id: True})
-    assert texts(await paused(flow.call("x", **run))) == ["Pay 1000?"]
+    [large] = await paused(flow.call("x", **run))
+    assert large.text == "Pay 1000?"
+    assert (await flow.call("x", **run, answers={large.id: True})).output is True
 
 
 async def test_a_deploy_may_change_prompts_models_and_settings(store, run):

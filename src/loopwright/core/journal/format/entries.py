@@ -84,6 +84,8 @@ def round_of(segment: str) -> tuple[str, int]:
 
 def is_replaceable(entry: Entry) -> bool:
     """A step that failed its run, or never finished, may change: that is how a bug gets fixed."""
+    if entry.get("kind") == "ask" and entry["state"] in ("begun", "open") and "calls" not in entry:
+        return True  # an open question, which has an entry only for the sake of its expiry
     return (
         entry["state"] == "open" and ("error" in entry or "check" in entry) and "once" not in entry
     )
