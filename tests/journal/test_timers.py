@@ -373,3 +373,19 @@ async def test_an_approval_that_expires_is_a_denial(store, monkeypatch):
     await agent.resume("r", store=store)
     assert paid == []
     assert "Nobody approved this call in time" in model.requests[-1].messages[-1].text
+
+
+async def test_a_step_does_what_lies_between_its_sleeps_only_once(store, monkeypatch):
+    monkeypatch.setattr(timers, "SHORT_WAIT", 0)
+    sent = []
+
+    @as_agent
+    async def remind(_):
+        for number in (1, 2, 3):
+            await sleep(0.05)
+            sent.append(number)
+
+    await remind.submit(None, store=store, run_id="r")
+    while (await store.run("r")).status != "finished":
+        await supervise([remind], store=store, once=True)
+    assert sent == [1, 2, 3]

@@ -93,7 +93,10 @@ async def sleep_in(lane: Lane, wait: Wait, *, is_flow: bool = False) -> None:
     deadlines = _deadlines_round(lane)
     due = await recorded_due(timer, wait, **_beginnings(deadlines))
     record.go_live()
-    if _must_not_stop(record):
+    # A step with no agents that has slept before does its own work in between, such as a reminder
+    # after each sleep. A pause would have it do all that again.
+    has_own_effects = not (is_flow or record.calls_agents) and record.keys.counts["timer"] > 1
+    if has_own_effects or _must_not_stop(record):
         await wait.elapse(due)
     else:
         await _sleep_under(deadlines, record, timer, wait, due)
