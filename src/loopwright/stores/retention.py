@@ -34,13 +34,13 @@ _ENDED = _HAS_ENDED.format(run="r")
 # A run inside another stays as long as its step does, whose replay would otherwise repeat it.
 # Earlier releases did not note which run that was, so theirs stay if any may have been.
 _IS_OLD = f"""
-    r.updated < ? AND {_ENDED}
+    r.updated <= ? AND {_ENDED}
     AND NOT EXISTS (SELECT 1 FROM loopwright_runs o WHERE o.id = r.inside)
     AND (r.indexed = 1 OR NOT EXISTS (
         SELECT 1 FROM loopwright_runs o
         WHERE o.status IN ('running', 'paused', 'failed', 'cancelled') AND o.number < r.number
         AND o.indexed = 2 AND o.updated >= r.created
-        AND NOT (o.updated < ? AND {_HAS_ENDED.format(run="o")})))
+        AND NOT (o.updated <= ? AND {_HAS_ENDED.format(run="o")})))
 """
 
 
@@ -146,7 +146,7 @@ class Retention:
         def remove(db: Connection, names: list[str]) -> list[str]:
             removed = []
             for name in names:
-                sql = "SELECT 1 FROM loopwright_memories WHERE id = ? AND updated < ? {lock}"
+                sql = "SELECT 1 FROM loopwright_memories WHERE id = ? AND updated <= ? {lock}"
                 if db.execute(sql, (name, before)).fetchall() and not _runs_of(db, unescape(name)):
                     try:
                         remove_memory(db, unescape(name))
@@ -156,7 +156,7 @@ class Retention:
             return removed
 
         rows = await self._pool.select(
-            "SELECT id FROM loopwright_memories WHERE updated < ?", before
+            "SELECT id FROM loopwright_memories WHERE updated <= ?", before
         )
         removed: list[str] = []
         for start in range(0, len(rows), _BATCH):
