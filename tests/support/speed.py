@@ -23,6 +23,7 @@ _USE_LITELLM = (
     "tests/models/",
     "tests/test_benchmarks.py::test_our_workloads",
 )
+_LONGEST = "tests/test_benchmarks.py::test_a_tiny_soak"  # it waits long, so must not be last
 _frozen_modules = 0
 
 
@@ -67,8 +68,8 @@ def pytest_collection(session):
 
 
 def pytest_collection_modifyitems(items):
-    """Put litellm's tests first. One worker gets them all, since others steal from the end."""
-    items.sort(key=lambda item: not item.nodeid.startswith(_USE_LITELLM))
+    """Put these tests first. One worker gets them all, since others steal from the end."""
+    items.sort(key=lambda item: not item.nodeid.startswith((*_USE_LITELLM, _LONGEST)))
 
 
 @pytest.hookimpl(wrapper=True)
