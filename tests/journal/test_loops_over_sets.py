@@ -217,11 +217,87 @@ async def test_a_rotation_may_have_moved_on(run):
     async def flow(step):
         outputs = []
         while len(outputs) < 3:
-            server = next(servers)
-            outputs.append((await step.call("sample", context=server)).output)
+            _server = next(servers)
+            outputs.append((await step.call("sample")).output)
         return outputs
 
     assert await resumes(run, flow)
+
+
+@one_loop
+async def test_a_context_variable_is_no_queue(run):
+    async def flow(step):
+        USERS.set(uuid4())
+        outputs = []
+        while len(outputs) < 2:
+            request = USERS.get()
+            outputs.append((await step.call(len(outputs), context=request)).output)
+        return outputs
+
+    assert await resumes(run, flow)
+
+
+class Private:
+    def __init__(self, tenant):
+        self._tenant = tenant
+        self.session = uuid4().hex
+
+    def whose(self):
+        return self._tenant
+
+
+class Enclosed:
+    def __init__(self, tenant):
+        self.whose = lambda: tenant
+
+
+@as_agent
+async def whose(_):
+    return current_call().context.whose()
+
+
+async def over_clients(got):
+    for client in map(Private, USERS.get()):
+        got[client.whose()] = (await whose.call("report", context=client)).output
+
+
+async def by_index(got):
+    for number in range(2):
+        client = Private(USERS.get()[number])
+        got[client.whose()] = (await whose.call("report", context=client)).output
+
+
+async def over_a_set(got):
+    tenants = set(USERS.get())
+    for client in [Enclosed(tenant) for tenant in tenants]:
+        got[client.whose()] = (await whose.call("report", context=client)).output
+
+
+@one_loop
+@pytest.mark.parametrize("loop", [over_clients, by_index, over_a_set])
+async def test_a_client_for_each_tenant_has_its_own_result_again(loop, run):
+    got = {}
+
+    @as_agent
+    async def flow(_):
+        await loop(got)
+        await ask("Go on?")
+
+    USERS.set([0, 8])
+    with pytest.raises(Paused):
+        await flow.call(None, **run)
+    USERS.set([8, 0])
+    await flow.call(None, human=str, **run)
+    assert got == {0: 0, 8: 8}
+
+
+async def test_streams_one_after_another_may_have_contexts_that_look_alike(run):
+    async def flow(_):
+        for tenant in "ab":
+            async with whose.stream("report", context=Enclosed(tenant)) as started:
+                assert (await started.result()).output == tenant
+
+    await as_agent(flow).call(None, **run)
 
 
 @one_loop

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ..kernel.call import Call
 from ..values.cached import cached_property
 from ..values.snapshot import fingerprint
+from .format.entries import Entry
 
 if TYPE_CHECKING:
     from .journal import Journal
@@ -73,16 +74,16 @@ class ChildKeys:
         name, _, number = segment.rpartition("-")
         return self.counts.get(name, 0) >= int(number)
 
-    async def next_segment(self, call: Call, given_hash: str, item: str = "") -> str:
+    async def next_segment(self, call: Call, given_hash: str, fields: Entry | None = None) -> str:
         """Return the segment of a child that user code awaits, perhaps in a task of its own."""
         if (segment := named_segment(call)) is not None:
             return segment
         record = self._record
         name = _child_hash(record.journal, call, given_hash)
         if self.has_tasks or not record.is_in_its_own_code:
-            return await self.tasks.segment_for(call, name, item)
-        if item and not record.journal.is_new:
-            return await self._items.segment_for(call, name, item)
+            return await self.tasks.segment_for(call, name, (fields or {}).get("item", ""))
+        if fields and not record.journal.is_new:
+            return await self._items.segment_for(call, name, fields)
         return self.numbered(name)
 
     @cached_property

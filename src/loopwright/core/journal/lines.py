@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from contextvars import ContextVar
 from itertools import count
-from time import monotonic
+from time import monotonic, perf_counter
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal
 from weakref import ref
@@ -66,6 +66,7 @@ class Line:
         self.call = call
         self.origin = origin
         self.serial = next(_serials)
+        self.started = perf_counter()
         self.is_root = starter is None
         self.order: TaskOrder | None = starter.order if starter else None
         self.since: float = starter.since if starter else monotonic()

@@ -8,13 +8,14 @@ a hash of its loop's variables too.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from enum import Enum
 from hashlib import sha256
 from traceback import walk_stack
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, ref
 
@@ -23,7 +24,6 @@ from ..runtime.task_code import frames_of, stored_fields
 from ..runtime.tasks import EVENT_LOOPS, package_of
 from ..runtime.threads import errand_of
 from ..runtime.user_loops import Item, items_of_loops
-from ..values.redaction import redact_plain
 from ..values.snapshot import SCALARS, fingerprint, hash_of_insides, snapshot
 from .format.entries import Entry, load
 from .journal import Journal, salt_of
@@ -36,12 +36,13 @@ if TYPE_CHECKING:
 
 ANOTHER_ITEM = (
     "its recorded result was for another item of the loop round it. Sort a set before you loop "
-    "over it, or use a MapFlow"
+    "over it, and take items that change, such as rows or random ids, from a step"
 )
 _INVOKE = Call.invoke.__code__
+_Sign = tuple[str | None, str | None]  # hashes of an item and of a recipient
 _DEEPEST = 4
 _MOST_PARTS = 32
-_LONGEST = 500  # characters that are worth searching for keys
+_LONGEST = 500  # characters that a summary keeps as they are
 # For each run, the summaries of the items that are still alive, by their `id()`.
 _summaries: WeakKeyDictionary[Journal, dict[int, tuple[ref[Any], Any]]] = WeakKeyDictionary()
 
@@ -49,19 +50,18 @@ _summaries: WeakKeyDictionary[Journal, dict[int, tuple[ref[Any], Any]]] = WeakKe
 def item_fields(parent: CallRecord, call: Call) -> Entry:
     """Return, for the entry of the call that is beginning, hashes of its item and its recipient."""
     journal = parent.journal
-    if not (items := _items_of_caller(parent, journal.current_task())):
-        return {}
-    fields = {"item": _hash_of(items, journal)}
+    fields = {}
+    if items := _items_of_caller(parent, journal.current_task()):
+        fields["item"] = _hash_of(items, journal)
     if of_sets := [each for each in items if each.is_of_a_set]:  # another is surely another job
         fields["for"] = _hash_of(of_sets, journal)
-    elif marks := Recipients(parent).of(call):
-        fields["for"] = fingerprint(sorted(marks))[:12]
+    elif call.options and (recipient := Recipients(parent).hash_of(call)):
+        fields["for"] = recipient
     return fields
 
 
 def _hash_of(items: list[Item], journal: Journal) -> str:
-    salted = [salt_of(journal.header), [each.value for each in items]]
-    return fingerprint(salted, redact_plain)[:12]
+    return fingerprint([salt_of(journal.header), *(each.value for each in items)])[:12]
 
 
 def is_for_another(entry: Entry, fields: Entry) -> bool:
@@ -105,7 +105,7 @@ def _user_frames(frames: Iterable[FrameType]) -> list[FrameType]:
 def _items_in(frames: list[FrameType], journal: Journal) -> list[Item]:
     """Return the items that count, as summaries: a task's line must not keep its item alive."""
     items = (each for each in items_of_loops(frames) if _may_be_in_a_set(type(each.value)))
-    return [Item(_first_summary(value, journal), is_of_a_set) for value, is_of_a_set in items]
+    return [each._replace(value=_first_summary(each, journal)) for each in items]
 
 
 def _may_be_in_a_set(kind: type) -> bool:
@@ -114,17 +114,32 @@ def _may_be_in_a_set(kind: type) -> bool:
     return kind.__hash__ is not None and not (is_ours or issubclass(kind, float | datetime))
 
 
-def _first_summary(item: Any, journal: Journal) -> Any:
+def _first_summary(taken: Item, journal: Journal) -> Any:
     """An object counts as the run first saw it, since a step may change it and a replay not."""
+    item = taken.value
     if type(item) in SCALARS:
         return _summary(item)
     known = _summaries.setdefault(journal, {})
     if (key := id(item)) in known:
         return known[key][1]
     summary = _summary(item)
+    if taken.is_of_a_set:  # where a swap is likelier than an attribute that means nothing
+        summary = [summary, _all_names_in(item)]
     with suppress(TypeError):  # such as a tuple
         known[key] = ref(item, lambda _: known.pop(key, None)), summary
     return summary
+
+
+def _all_names_in(item: Any) -> list[Any]:
+    """Return the texts and whole numbers in an object's attributes, and in their closures."""
+    try:
+        held = list(object.__getattribute__(item, "__dict__").values())
+    except AttributeError:
+        return []
+    for function in [each for each in (item, *held) if type(each) is FunctionType]:
+        with suppress(ValueError):  # an empty cell
+            held += [cell.cell_contents for cell in function.__closure__ or ()]
+    return [_summary(each) for each in held if type(each) in (str, int)][:_MOST_PARTS]
 
 
 def _summary(item: Any, depth: int = 0) -> Any:
@@ -148,6 +163,12 @@ def _summary(item: Any, depth: int = 0) -> Any:
     return None
 
 
+def _signs_of(entry: Entry) -> list[_Sign]:
+    """Return what a call is known by, the surest first. A recipient may change with the process."""
+    item, recipient = entry.get("item"), entry.get("for")
+    return [(item, recipient), (item, None)] if item else [(None, recipient)]
+
+
 class RecordedItems:
     """Gives the equal calls of one task, in a resume, the segments that their items had."""
 
@@ -155,30 +176,37 @@ class RecordedItems:
         self._record = record
         self._journal = record.journal
         self._keys = keys
-        self._by_item: dict[str, dict[str, list[str]]] = {}  # by name, once its order has changed
-        self._displaced: dict[tuple[str, str], Entry] = {}  # by the name and the item that it had
+        self._indexes: dict[str, dict[_Sign, deque[str]]] = {}  # by name, once an order has changed
+        self._displaced: dict[tuple[str, _Sign], Entry] = {}  # by the name and a sign that it had
 
-    async def segment_for(self, call: Call, name: str, item: str) -> str:
-        if (displaced := self._displaced.pop((name, item), None)) is not None:
-            self._journal.raise_if_binding(call, displaced, ANOTHER_ITEM)
-        upcoming = self._keys.upcoming(name)
-        entry = await self._entry_of(next(upcoming))
-        if entry is not None and entry.get("item", item) != item:
-            if name not in self._by_item:
-                self._by_item[name] = await self._index(upcoming)
-            for segment in self._by_item[name].get(item, ()):
-                if not self._keys.has_given(segment):
-                    self._keys.pass_over(segment)
-                    return segment
+    async def segment_for(self, call: Call, name: str, fields: Entry) -> str:
+        signs = _signs_of(fields)
+        entry = await self._entry_of(next(self._keys.upcoming(name)))
+        recorded = _signs_of(entry or {})
+        for sign in signs:
+            if sign in recorded:
+                break
+            if entry is not None and (segment := await self._find(name, sign)):
+                self._keys.pass_over(segment)
+                return segment
+            if (displaced := self._displaced.get((name, sign))) is not None:
+                self._journal.raise_if_binding(call, displaced, ANOTHER_ITEM)
+        if entry is not None:
             # A deploy may have changed the item. If the recorded one still comes, it has not.
-            self._displaced[name, entry["item"]] = entry
+            self._displaced |= {(name, sign): entry for sign in recorded if sign not in signs}
         return self._keys.numbered(name)
 
-    async def _index(self, segments: Iterator[str]) -> dict[str, list[str]]:
-        index: dict[str, list[str]] = {}
-        while (entry := await self._entry_of(segment := next(segments))) is not None:
-            index.setdefault(entry.get("item", ""), []).append(segment)
-        return index
+    async def _find(self, name: str, sign: _Sign) -> str | None:
+        if name not in self._indexes:
+            index = self._indexes[name] = {}
+            segments = self._keys.upcoming(name)
+            while (entry := await self._entry_of(segment := next(segments))) is not None:
+                for each in _signs_of(entry):
+                    index.setdefault(each, deque()).append(segment)
+        found = self._indexes[name].get(sign)
+        while found and self._keys.has_given(found[0]):
+            found.popleft()
+        return found[0] if found else None
 
     async def _entry_of(self, segment: str) -> Entry | None:
         key = f"{self._record.key}/{segment}"

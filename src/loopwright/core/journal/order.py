@@ -56,6 +56,8 @@ class ChildOrder:
             why = f"its parent called {recorded['name']!r} at this point"
             if recorded["name"] == child.agent.name:
                 why = "it was given another message"
+                if record.item_fields and recorded.get("item") != record.item_fields.get("item"):
+                    why += ", for another item of its loop. Sort a set before you loop over it"
             journal.raise_if_binding(child, recorded, why)
         was_begun = bool(marker) and not in_order
         # One that is too late will be refused, but with a marker the next resume would run it.

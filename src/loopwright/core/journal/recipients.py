@@ -6,6 +6,9 @@ has a result that is someone else's, and so has one with another object in its m
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..kernel.call import Call
@@ -32,6 +35,17 @@ class _Hashes(NamedTuple):
     given: Any  # kept, lest another object get its address
 
 
+@dataclass(slots=True)
+class _Given:
+    """A call's own options, and when it ended."""
+
+    options: dict[str, Any]
+    ended: float = math.inf
+
+    def note_end(self, _: Call) -> None:
+        self.ended = perf_counter()
+
+
 class Recipients:
     """Whom the children of one call are for."""
 
@@ -41,11 +55,18 @@ class Recipients:
         self._hashes: dict[tuple[str, int], _Hashes] = {}  # by the option and the object's id
         # The first of some equal calls. With its line go its message and that one's identity.
         self._first_message: dict[str, tuple[Line, str, Any]] = {}
-        self._first_options: dict[str, dict[str, Any]] = {}
+        self._latest: dict[str, _Given] = {}  # by group
 
     def of(self, call: Call) -> Marks:
         options = _own_options(call).items()
         return frozenset().union(*(self._hashes_of(*each).marks for each in options))
+
+    def hash_of(self, call: Call) -> str:
+        """Return one hash for all the marks, which costs much less than they do, or "" for none."""
+        fields = [self._fields_of(given)[0] for given in _own_options(call).values()]
+        if not fields:
+            return ""
+        return fingerprint([salt_of(self._journal.header), *map(redact_plain, fields)])[:12]
 
     def refuse_if_mistakable(self, call: Call, name: str, line: Line) -> None:
         """Refuse a call that differs from an equal one only in what no journal can see."""
@@ -56,7 +77,13 @@ class Recipients:
                 self._refuse(call, "messages")
         if line.is_root or not (options := _own_options(call)):
             return
-        first = self._first_options.setdefault(line.group, options)
+        given = _Given(options)
+        call.on_end += (given.note_end,)
+        earlier = self._latest.get(line.group, given)
+        self._latest[line.group] = given
+        if earlier.ended < line.started:  # one task followed the other, which tells them apart
+            return
+        first = earlier.options
         are_alike = all(self._are_alike(each, first[each], options[each]) for each in options)
         # An earlier release has let such calls through, and its run must still resume.
         if not are_alike and not began_in_an_old_format(self._record.call):
@@ -71,12 +98,7 @@ class Recipients:
         """They are taken once, since the children may change the object, and a replay does not."""
         if (hashes := self._hashes.get((option, id(given)))) is not None:
             return hashes
-        if isinstance(given, Memory):
-            beginning, exact = self._beginning_of(given)
-            fields = {"": beginning}
-        else:
-            fields = _fields_of(given)
-            exact = given
+        fields, exact = self._fields_of(given)
         salt = salt_of(self._journal.header)
         marks = frozenset(
             (
@@ -90,15 +112,18 @@ class Recipients:
             self._hashes[option, id(given)] = hashes
         return hashes
 
-    def _beginning_of(self, memory: Memory) -> tuple[Any, Any]:
-        """A `Memory()` is known by how it began before this run, which no turn changes."""
+    def _fields_of(self, given: Any) -> tuple[dict[str, Any], Any]:
+        """Return what a journal knows an option by, and what this process does."""
+        if not isinstance(given, Memory):
+            return _fields_of_context(given), given
+        # A `Memory()` is known by how it began before this run, which no turn changes.
         earlier = {}
-        for name, entries in log_of(memory).contents.conversations.items():
+        for name, entries in log_of(given).contents.conversations.items():
             if messages := [
                 each.message for each in entries if each.run_id != self._journal.run_id
             ]:
                 earlier[name] = messages
-        return [messages[0] for messages in earlier.values()][:1], earlier
+        return {"": snapshot([messages[0] for messages in earlier.values()][:1])}, earlier
 
     def _refuse(self, call: Call, what: str) -> None:
         self._journal.fail(
@@ -110,7 +135,7 @@ class Recipients:
         )
 
 
-def _fields_of(context: Any) -> dict[str, Any]:
+def _fields_of_context(context: Any) -> dict[str, Any]:
     plain = snapshot(context)
     if isinstance(plain, dict) and 0 < len(plain) <= _MOST_FIELDS:
         return plain  # the settings of a client that it holds may change, and are not in this

@@ -104,7 +104,7 @@ async def _awaited_child(call: Call, parent: CallRecord) -> CallRecorder:
     parent.admit()  # first, or a refusal here would be recorded as the failure of a leaf
     is_named = named_segment(call) is not None  # so neither its order nor its task matters
     fields = {} if is_named else item_fields(parent, call)
-    segment = await parent.keys.next_segment(call, given_hash, fields.get("item", ""))
+    segment = await parent.keys.next_segment(call, given_hash, fields)
     admit_if_skipped(parent, call, segment)
     recorder = CallRecorder(call, journal, parent, segment)
     recorder.known_hash = given_hash

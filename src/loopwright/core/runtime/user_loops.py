@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import lru_cache
 from itertools import count, cycle, islice
 from types import CodeType, FrameType, NoneType
@@ -53,12 +54,14 @@ def takes_from_a_queue(frame: FrameType) -> bool:
 def items_of_loops(frames: Iterable[FrameType]) -> Iterator[Item]:
     """Yield what the variables of the loops round these frames now hold."""
     for frame in frames:
-        loops = _loops_at(frame.f_code, frame.f_lasti) or ()
-        for variable in (each for loop in loops for each in loop.variables):
-            kinds = set(map(type, _sources_of(variable, frame))) - {NoneType}
-            if variable.name in frame.f_locals and not (kinds and kinds <= _COUNTERS):
-                is_of_a_set = "set" in variable.sources or not kinds.isdisjoint((set, frozenset))
-                yield Item(frame.f_locals[variable.name], is_of_a_set)
+        for loop in _loops_at(frame.f_code, frame.f_lasti) or ():
+            for variable in loop.variables:
+                kinds = set(map(type, _sources_of(variable, frame))) - {NoneType}
+                is_a_count = bool(kinds) and kinds <= _COUNTERS
+                is_a_setting = loop.has_taker and kinds == {ContextVar}  # its `get` takes nothing
+                if variable.name in frame.f_locals and not (is_a_count or is_a_setting):
+                    is_of_a_set = "set" in variable.sources or bool(kinds & {set, frozenset})
+                    yield Item(frame.f_locals[variable.name], is_of_a_set)
 
 
 def _sources_of(variable: _Variable, frame: FrameType) -> list[object]:

@@ -82,8 +82,8 @@ def identity(value: Any) -> str:
 def hash_of_insides(value: Any) -> str:
     """Hash what the objects with no JSON form in a value were built with, if it has any.
 
-    Only attributes that are named as a parameter of the constructor count, and no secret. Others
-    tend to change as an object is used, which a replay does not repeat.
+    Only attributes that are named after a parameter of the constructor count, and no secret.
+    Others tend to change as an object is used, which a replay does not repeat.
     """
     copier = _Insides(lean=True)
     copier.copy(value)
@@ -203,8 +203,10 @@ class _Insides(_Copier):
     def _opaque(self, value: Any, word: str = "") -> str:
         code = getattr(type(value).__init__, "__code__", None)
         if code is not None and not word:
+            attributes = getattr(value, "__dict__", {})
             for name in code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]:
-                held = getattr(value, "__dict__", {}).get(name)
+                spellings = (name, f"_{name}", f"{name}_id", f"_{name}_id")
+                held = next((attributes[each] for each in spellings if each in attributes), None)
                 if held and type(held) in SCALARS and not names_a_secret(name, held):
                     self.found.append(_digest([name, held]))
         return super()._opaque(value, word)
