@@ -250,9 +250,12 @@ def test_an_application_that_uses_litellm_keeps_its_settings(fake, tmp_path):
             )
 
         async def main():
+            await agent.call("Load it")
+            # As happens if two threads come to its first use at once.
+            litellm.in_memory_llm_clients_cache = type(litellm.in_memory_llm_clients_cache)()
             for n in range(10):
                 await asyncio.gather(direct(f"own {n}"), agent.call(f"agent {n}"))
-            while len(loops) < 20:
+            while len(loops) < 21:
                 await asyncio.sleep(0.01)
             assert {loops[f"own {n}"] for n in range(10)} == {asyncio.get_running_loop()}
             with contextlib.suppress(ModelError):
@@ -269,7 +272,7 @@ def test_an_application_that_uses_litellm_keeps_its_settings(fake, tmp_path):
         assert not litellm.disable_hf_tokenizer_download
     """
     run(code, fake, tmp_path)
-    assert fake.count == 23
+    assert fake.count == 24
 
 
 def test_litellm_loads_when_all_its_internals_have_moved(monkeypatch, caplog):

@@ -18,7 +18,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache, partial, partialmethod
 from importlib import import_module
 from itertools import dropwhile, takewhile
 from pathlib import Path
@@ -264,17 +264,18 @@ def _separate_callbacks() -> None:
         os.register_at_fork(after_in_child=partial(atexit.unregister, worker._flush_on_exit))
         return worker
 
-    ours = _divert(shared, new_worker, "ensure_initialized_and_enqueue")
+    ours = _divert(type(shared), new_worker, "ensure_initialized_and_enqueue")
     background.close_at_exit(lambda: ours().flush())
 
 
 def _separate_clients(litellm: Any) -> None:
     """Keep our connections out of the cache that litellm and the application close at will."""
-    shared = litellm.in_memory_llm_clients_cache
+    kind = type(litellm.in_memory_llm_clients_cache)
     close_cached = litellm.close_litellm_async_clients
-    ours = _divert(shared, type(shared), "get_cache", "set_cache")
+    ours = _divert(kind, kind, "get_cache", "set_cache")
 
     async def close() -> None:
+        shared = litellm.in_memory_llm_clients_cache
         theirs = shared.cache_dict
         shared.cache_dict = ours().cache_dict
         try:
@@ -285,8 +286,12 @@ def _separate_clients(litellm: Any) -> None:
     background.close_at_exit(close)
 
 
-def _divert(shared: Any, make: Callable[[], Any], *methods: str) -> Callable[[], Any]:
-    """Send our requests' calls on `shared` to a twin, and return a way to get that twin."""
+def _divert(kind: type, make: Callable[[], Any], *methods: str) -> Callable[[], Any]:
+    """Send our requests' calls on a shared object to a twin, and return a way to get that twin.
+
+    It is the class that is changed. litellm makes such an object at its first use, with no lock, so
+    a request of the application's may yet replace the one that is there now.
+    """
     twins = {os.getpid(): make()}  # a fork must leave its parent's alone
 
     def ours() -> Any:
@@ -295,8 +300,9 @@ def _divert(shared: Any, make: Callable[[], Any], *methods: str) -> Callable[[],
             stop_at_exit()
         return twins[os.getpid()]
 
-    def diverted(method: str, theirs: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return (getattr(ours(), method) if background.inside.get() else theirs)(*args, **kwargs)
+    def diverted(shared: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return method(ours() if background.inside.get() else shared, *args, **kwargs)
 
-    vars(shared).update({name: partial(diverted, name, getattr(shared, name)) for name in methods})
+    for name in methods:
+        setattr(kind, name, partialmethod(diverted, getattr(kind, name)))
     return ours
