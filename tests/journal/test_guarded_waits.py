@@ -8,6 +8,7 @@ import anyio
 import pytest
 
 from loopwright import (
+    END,
     BestOf,
     BranchFlow,
     BroadcastFlow,
@@ -32,6 +33,7 @@ from loopwright import (
     current_cycle,
     node,
     partial_result,
+    route,
 )
 from loopwright.stores import fork_points
 from loopwright.testing import ScriptedModel
@@ -72,6 +74,12 @@ class Desk:
         self.fetched.append(message)
         return f"ticket {CARD}"
 
+    async def intake(self, message):
+        return await self.hand_over((await self.fetch.call(message)).output)
+
+    async def hand_over(self, ticket):
+        return (await self.guard.call(ticket)).output
+
     async def fetch_first(self, message):
         return await self._fetch(message) if current_cycle().number == 1 else "clean"
 
@@ -94,9 +102,9 @@ def wired(agent, reads, makes):
     return node(agent, input_name=reads, output_name=makes, name=makes)
 
 
-def graph(desk, guard, *more):
+def graph(desk, guard, *more, output="reply"):
     makers = [wired(desk.fetch, "go", "ticket"), wired(str.upper, "ticket", "upper")]
-    return Graph([*makers, wired(guard, "upper", "reply"), *more], output="reply")
+    return Graph([*makers, wired(guard, "upper", "reply"), *more], output=output)
 
 
 AFTER_A_FETCH = {
@@ -114,6 +122,12 @@ AFTER_A_FETCH = {
     "best of": lambda it: it.fetch >> BestOf(it.waiting, 2, judge=it.judge, concurrency=1),
     "branch": lambda it: it.fetch >> BranchFlow(bool, {True: it.waiting}),
     "graph": lambda it: graph(it, it.waiting),
+    "all of a graph's values": lambda it: graph(it, it.waiting, output=None),
+    "a value that is rewritten": lambda it: Graph(
+        [wired(it.fetch, "go", "a"), node(it.waiting, input_name="a", output_name="a")]
+    ),
+    "own step": lambda it: SequentialFlow([it.intake, wait, wait]),
+    "own step after others": lambda it: it.agent >> it.fetch >> it.hand_over >> wait,
     "into a graph": lambda it: it.fetch >> Graph([wired(it.waiting, "a", "b")], output="b"),
     "hooked": lambda it: it.fetch >> it.waiting.hook(before_call=it.hooked.append),
     "before_step": lambda it: (it.fetch >> it.waiting).hook(before_step=it.note),
@@ -322,6 +336,45 @@ async def test_a_nested_run_keeps_only_turns_that_a_flow_can_go_on_with(is_in_a_
     result = await outer.resume("outer", store=store, human=bool)
     assert result.output == ("heard 3" if is_in_a_flow else "heard 1")
     assert (CARD in await kept(store)) is is_in_a_flow
+
+
+async def test_a_graph_leaves_out_only_the_values_that_led_to_a_guard_with_its_words():
+    guard = Guard(str, input=lambda text: text.replace("1 555", "[phone]"))
+    nodes = [wired(lambda order: "call 1 555", "order", "ticket"), wired(guard, "ticket", "reply")]
+    flow = Graph([wired(lambda order: 1, "order", "count"), *nodes])
+    for message in ("T1", (await flow.call("T1")).output):
+        values = (await flow.call(message)).output
+        assert values == {"order": "T1", "count": 1, "reply": "call [phone]"}
+
+
+@pytest.mark.parametrize("name", ["own node", "loop", "after a loop"])
+async def test_a_graph_returns_no_card_with_or_without_a_store(store, run, name):
+    def build(desk):
+        checked = desk.guard >> wait >> wait  # which a replay skips, guard and all
+
+        async def own(ticket):
+            return (await checked.call(ticket)).output
+
+        def again(reply):
+            return END if reply == "heard 3" else "reply" if name == "after a loop" else "ticket"
+
+        fetch = wired(desk.fetch, "go", "ticket")
+        if name == "own node":
+            return Graph([fetch, node(own, output_name="reply")])
+        targets = ["reply" if name == "after a loop" else "ticket", END]
+        return Graph([fetch, wired(checked, "ticket", "reply"), route(again, targets=targets)])
+
+    expected = (await build(Desk()).call("go", human=bool)).output
+    assert expected.keys() == {"go", "reply"}
+    answers = {}
+    while True:
+        try:
+            result = await build(Desk()).call("go", answers=answers, **run)
+            break
+        except Paused as paused:
+            answers = {paused.questions[0].id: True}
+    assert result.output == expected
+    assert CARD not in await kept(store)
 
 
 async def test_a_graph_keeps_a_value_that_a_node_has_yet_to_read(store, run):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Awaitable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core.agents import features
 from ..core.agents.base import BaseAgent, In, Out
@@ -25,6 +25,9 @@ from .plan import Plan, arrows
 from .rejections import Rejection
 from .schedule import Schedule
 from .scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from ..core.journal.record import CallRecord
 
 _End = str | AnyNode
 
@@ -96,23 +99,24 @@ class Graph(BaseAgent[In, Out]):
         def keeps_going() -> bool:
             return self._keep_going or went_on(call)
 
-        hidden = self._guarded
-        if hidden and call.recorder is not None:
-            from ..core.journal.history import began_in_an_old_format
+        scheduler = call.local = Scheduler(self._schedule, values, keeps_going, self._guarded)
+        output = scheduler.output = self._interface.output
+        if output is not None and self._schedule.loops:
+            scheduler.drops_unchecked = False
+        if call.recorder is None or (record := features.record_of(call)) is None:
+            return self._run_passes(call, limit, None)
 
-            if began_in_an_old_format(call):  # whose later steps expect those inputs
-                hidden = frozenset()
-        scheduler = call.local = Scheduler(self._schedule, values, keeps_going, hidden)
+        from ..core.journal.history import began_in_an_old_format
+        from .unchecked import SharedValues, note_unchecked
+
+        if began_in_an_old_format(call):  # whose later steps expect all its values
+            scheduler.hide_nothing()
+        scheduler.on_unchecked = partial(note_unchecked, record)
         if self._holds_guard and not self._schedule.loops:
-            scheduler.output = self._interface.output
-            if call.recorder is not None and (record := features.record_of(call)) is not None:
-                from .unchecked import SharedValues
+            return SharedValues(record, scheduler).around(self._run_passes, call, limit, record)
+        return self._run_passes(call, limit, record)
 
-                passes = partial(self._run_passes, call, limit)
-                return SharedValues(record, scheduler).run_graph(passes)
-        return self._run_passes(call, limit)
-
-    async def _run_passes(self, call: Call, limit: float) -> Any:
+    async def _run_passes(self, call: Call, limit: float, record: CallRecord | None) -> Any:
         scheduler: Scheduler = call.local
         checkpoints = None
         if call.recorder is not None and self._schedule.loops:
@@ -123,6 +127,10 @@ class Graph(BaseAgent[In, Out]):
             if scheduler.number >= limit:
                 raise self._endless(scheduler)
             jobs = scheduler.begin()
+            if record is not None and "guards" in record.journal.header:
+                from .unchecked import recall_unchecked
+
+                await recall_unchecked(record, scheduler)
             while jobs:
                 if len(jobs) == 1:
                     step, given = jobs[0]
@@ -145,7 +153,7 @@ class Graph(BaseAgent[In, Out]):
             _end_with(call, rejection)
             call.result.rejected = True
             self._note_good_values(call, scheduler)
-        return self._interface.result(self.name, scheduler.values())
+        return self._interface.result(self.name, scheduler.final_values())
 
     def _end_early(self, call: Call, scheduler: Scheduler) -> Any:
         """End the call for the reason of its first stop, and return the work that there is."""
@@ -157,7 +165,7 @@ class Graph(BaseAgent[In, Out]):
             return None  # The values may hold what the guard denied.
         _end_with(call, stops[0])
         self._note_good_values(call, scheduler)
-        values = scheduler.values()
+        values = scheduler.final_values()
         if self._interface.output is None:
             return values
         return values.get(self._interface.output, stops[0].work)

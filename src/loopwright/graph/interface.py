@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, get_origin
 
+from ..core.agents.structure import holds_guard
 from ..core.values.checks import nearest
 from ..core.values.value import Value
 from .errors import GraphError, GraphInputError
@@ -173,4 +174,7 @@ class Interface:
         used = {self.output, *(name for node in order.nodes for name in node.defaults)}
         used.update(name for index in members(targets) for name in order.nodes[index].inputs)
         taken = {*self.inputs.required, *self.inputs.optional, *(used - always)}
-        return self.producers.keys() - taken, always
+        guards = (step for step in self._schedule.steps if holds_guard(step.node.agent))
+        checked = union(step.earlier for step in guards)  # whose values a result may leave out
+        kept = {name for name in always if order.producers[name] & ~checked}
+        return self.producers.keys() - taken, kept

@@ -25,13 +25,16 @@ class Scheduler(HoldsValues):
     began. So no node can tell when an unrelated one finished.
 
     Attributes:
-        output: The graph's output, if its other values can go once a guard has changed them.
-        unchecked: The values that hold what a guard has taken out. `on_unchecked` hears of more.
+        drops_unchecked: Whether values can go once a guard has changed them.
+        output: The name of the graph's output, which never does.
+        unchecked: The values of this pass that hold what a guard has taken out.
+        on_unchecked: Hears of more.
     """
 
+    drops_unchecked = True
     output: str | None = None
     unchecked: frozenset[Value] = frozenset()
-    on_unchecked: Callable[[], object] | None = None
+    on_unchecked: Callable[[Scheduler], object] | None = None
 
     def __init__(
         self,
@@ -42,7 +45,7 @@ class Scheduler(HoldsValues):
     ) -> None:
         self.steps = schedule.steps
         self._keeps_going = keeps_going  # whether rejected work may go on to any node
-        self._hidden = hidden  # inputs that stay out of `values`, until a node replaces them
+        self._hidden = hidden  # names that stay out of `values`, until a node replaces them
         self._schedule = schedule
         self._rejections: Rejections | None = None  # most calls never need one
         self._inputs = dict(values) if schedule.omissible else values
@@ -79,7 +82,15 @@ class Scheduler(HoldsValues):
             self._rejections.end_pass(self._made)
         if self._hidden:
             self._hidden = self._hidden.difference(*self._made.values())
+        if self.unchecked:
+            self._hidden |= self._unchecked_names()
+            self.unchecked = frozenset()
         self._made.clear()
+
+    def hide_nothing(self) -> None:
+        """Have the result hold all values, whatever guards do."""
+        self._hidden = frozenset()
+        self.drops_unchecked &= self.output is not None
 
     @property
     def carried(self) -> dict[str, Any]:
@@ -182,7 +193,7 @@ class Scheduler(HoldsValues):
             self.cut_short &= ~step.bit
 
     def values(self) -> dict[str, Any]:
-        """Return every value so far, but for the hidden inputs."""
+        """Return every value so far, but for the hidden ones."""
         values = dict(self._values)
         for index in sorted(self._made):
             values.update(self._made[index])
@@ -193,25 +204,49 @@ class Scheduler(HoldsValues):
     def checked_values(self) -> dict[str, Any]:
         """Return `values`, with `None` for those that hold what a guard has taken out."""
         values = self.values()
-        for maker, name in self.unchecked:
-            if name in values and values[name] is self._made_by(maker).get(name):
-                values[name] = None
+        return values | dict.fromkeys(self._unchecked_names() & values.keys())
+
+    def final_values(self) -> dict[str, Any]:
+        """Return `values` without those, so that no later step takes a `None` for one of them."""
+        values = self.values()
+        for name in self._unchecked_names() if self.unchecked else ():
+            values.pop(name, None)
         return values
+
+    def _unchecked_names(self) -> set[str]:
+        latest = {name: index for index in sorted(self._made) for name in self._made[index]}
+        return {name for maker, name in self.unchecked if latest.get(name, INPUT) == maker}
 
     def _made_by(self, maker: int) -> dict[str, Any]:
         return self._values if maker == INPUT else self._made.get(maker, {})
 
-    def note_taken_out(self, taken_out: TakenOut) -> None:
+    def _leading_to(self, index: int | None) -> set[Value]:
+        """Return the values that a node, or any before it, has made or been given."""
+        if index is None or not 0 <= index < len(self.steps):  # as for a guard in a hook
+            return set()
+        earlier = list(members(self.steps[index].earlier))
+        read = (name for each in (*earlier, index) for name, _ in self.steps[each].reads)
+        made = {(each, name) for each in earlier for name in self._made_by(each)}
+        return made | {(INPUT, name) for name in read if name in self._values}
+
+    def note_taken_out(self, taken_out: TakenOut, step: int | None) -> None:
+        if not self.drops_unchecked:
+            return
+        if self.output is None:  # They are its result, which must not depend on timing or a replay.
+            suspects, holds_text = self._leading_to(step), taken_out.is_quoted_in
+        else:
+            suspects = {(by, name) for by in (INPUT, *self._made) for name in self._made_by(by)}
+            holds_text = taken_out.is_in
+        values = {(maker, name): self._made_by(maker)[name] for maker, name in suspects}
         found = {
             (maker, name)
-            for maker in ((INPUT, *self._made) if self.output else ())
-            for name, value in self._made_by(maker).items()
-            if name != self.output and not isinstance(value, Verdict) and taken_out.is_in(value)
+            for (maker, name), value in values.items()
+            if name != self.output and not isinstance(value, Verdict) and holds_text(value)
         }
         if not found <= self.unchecked:
             self.unchecked |= found
             if self.on_unchecked is not None:
-                self.on_unchecked()
+                self.on_unchecked(self)
 
     def unchecked_values(self) -> list[Value]:
         """Return those that are still there. A larger budget may undo a stop, so none after one."""
@@ -244,7 +279,7 @@ class Scheduler(HoldsValues):
     def good_values(self) -> set[str]:
         """Return the names of the values that are no rejected work. A verdict is none."""
         at_fault = self._open_rejections().names_at_fault(self._made, self._done)
-        values = self.values().items()
+        values = self.final_values().items()
         return {
             name for name, value in values if name not in at_fault or isinstance(value, Verdict)
         }

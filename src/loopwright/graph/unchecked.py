@@ -1,20 +1,34 @@
 """Dropping the values that hold what a guard has taken out, once no node is left to read them.
 
-This is for a graph with an `output`, since any other returns all its values, and with no loop,
-whose passes are emptied at its checkpoints.
+`SharedValues` is for a graph with no loop. The passes of any other are emptied at its checkpoints.
 """
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Set
+from collections.abc import Mapping, Set
 from typing import Any
 
 from ..core.agents.current_cycle import notes_round
 from ..core.journal.record import CallRecord
 from ..core.journal.shared_messages import SharedMessage
+from ..core.journal.unchecked import SEAL
 from ..core.kernel.call import Call
 from ..core.values.span import Place
 from .scheduler import INPUT, Scheduler, Value
+
+
+def note_unchecked(record: CallRecord, scheduler: Scheduler) -> None:
+    """Store which values those are. In a replay, guards may be skipped or see only stand-ins."""
+    record.journal.note(_key(record, scheduler), {"unchecked": sorted(scheduler.unchecked)})
+
+
+async def recall_unchecked(record: CallRecord, scheduler: Scheduler) -> None:
+    entry = await record.journal.find(_key(record, scheduler)) or {}
+    scheduler.unchecked = frozenset(map(tuple, entry.get("unchecked", ())))
+
+
+def _key(record: CallRecord, scheduler: Scheduler) -> str:
+    return f"{record.key}{SEAL}values-{scheduler.number}"
 
 
 class SharedValues(SharedMessage):
@@ -23,16 +37,6 @@ class SharedValues(SharedMessage):
     def __init__(self, record: CallRecord, scheduler: Scheduler) -> None:
         super().__init__(record, self._inputs_without, list(notes_round(record.call)))
         self._scheduler = scheduler
-
-    def run_graph(self, passes: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
-        def begin() -> Awaitable[Any]:
-            # In a replay, guards see only their stand-ins, and so cannot find these again.
-            scheduler.unchecked = frozenset(map(tuple, self.state.get("unchecked", ())))
-            scheduler.on_unchecked = lambda: self.note_state(unchecked=sorted(scheduler.unchecked))
-            return passes()
-
-        scheduler = self._scheduler
-        return self.around(begin)
 
     def has_text(self) -> bool:
         return bool(self._scheduler.unchecked_values())

@@ -109,6 +109,8 @@ class Flow(BaseAgent[In, Out]):
             keeps_going = went_on(call)
             if self._holds_guard and not self._may_retry_steps:
                 orchestrate = self._with_sealing(call)
+            elif (record := features.record_of(call)) and "called_guards" in record.journal.header:
+                self._seal_steps(call)
         unfinished = call.held = UnfinishedWork(call.result, keeps_going=keeps_going)
         call.given = message
         try:
@@ -138,15 +140,24 @@ class Flow(BaseAgent[In, Out]):
             return await with_recorded_output(call, output)
         return output
 
+    def _seal_steps(self, call: Call, begun: Call | None = None) -> None:
+        from ..journal.sealed_steps import SealedSteps
+
+        record = features.record_of(call)
+        if record is None or not self._is_sequential or self._may_retry_steps:
+            return
+        if begun is None:
+            record.sealed_steps = SealedSteps(record, notes_round)
+        else:
+            SealedSteps.join(record, notes_round, begun)
+
     def _with_sealing(self, call: Call) -> Callable[..., Any]:
         """Return `orchestrate` for a stored run, whose steps may make a guard's message."""
         from ..journal.checked_notes import has_checked_task
-        from ..journal.sealed_steps import SealedSteps
         from ..journal.shared_messages import SharedMessage
 
         record = features.record_of(call)
-        if record is not None and self._is_sequential:
-            record.sealed_steps = SealedSteps(record, notes_round)
+        self._seal_steps(call)
         if record is None or not self._shares_message:
             return self.orchestrate
 

@@ -158,6 +158,11 @@ def checks_message(agent: BaseAgent[Any, Any]) -> bool:
     return agent._checks_message()
 
 
+def holds_guard(agent: BaseAgent[Any, Any]) -> bool:
+    """Say whether an agent is a guard, or has one among its parts."""
+    return agent._holds_guard or agent._call_traits.hides_message
+
+
 def judges_files(agent: BaseAgent[Any, Any]) -> bool:
     """Say whether an agent scores the workspace's files, and ignores its message."""
     return agent._judges_files()

@@ -19,6 +19,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from ..kernel.call import Call, run_agent
@@ -26,12 +27,13 @@ from ..layers.hooks import has_step_hooks, hooks_of
 from ..layers.withholding import WITHHELD
 from ..values.result import Result
 from ..values.snapshot import fingerprint
+from ..values.span import Span
 from ..values.traits import Shape
-from ..values.usage import Usage
+from ..values.usage import NOTHING_SPENT, Usage
 from ..values.withheld import TakenOut
 from .checked_notes import has_checked_task
 from .format.codec import is_plain
-from .format.entries import ROOT, Entry, load
+from .format.entries import HEADER, ROOT, Entry, load
 from .format.shapes import shape_of
 from .format.untyped import UntypedSeries
 from .journal import Journal
@@ -54,9 +56,9 @@ _OF_A_MODEL = ('"usage":[', '"skipped":[', '"turns":')
 class _Start:
     """A step of a sequential flow, and the state of that flow when the step began."""
 
-    step: Call
+    span: Span
     key: str
-    check: str  # the hash of the message that a replay will give it
+    check: str | None  # the hash of the message that a replay will give it, if that is known
     usage: Usage
     conversations: LoopConversations
     notes: list[Entry]
@@ -96,6 +98,42 @@ class SealedSteps:
         self._proceed = call.scope.handler or run_agent
         call.scope = call.scope.handled_by(self._run)
 
+    @classmethod
+    def join(
+        cls, record: CallRecord, notes_round: Callable[[Call], Iterable[Entry]], step: Call
+    ) -> None:
+        """Join a sequence in mid-step, when the user's code in that step calls a guard.
+
+        The flow's state at a step's start is known only if nothing has been said or spent since.
+        """
+        call = record.call
+        journal = record.journal
+        is_plain_sequence = record.span.shape is Shape.FLOW and call.interceptor is None
+        if not is_plain_sequence or list(notes_round(step)) or step.usage != NOTHING_SPENT:
+            return
+        steps = [each for each in call.result.steps if each is not step.result] + [step.result]
+        messages = [call.given, *(each.output for each in steps)]
+        silent = list(takewhile(_is_silent, reversed(steps)))[::-1]
+        if not silent or [each.span.place[2] for each in steps] != list(range(len(steps))):
+            return
+        self = record.sealed_steps = cls(record, notes_round)
+        conversations = LoopConversations(record)
+        for each in silent:
+            key = f"{record.key}/{record.segment_at(each.span)}"
+            given = messages[each.span.place[2]]
+            # A step may have changed any other message in place.
+            check = fingerprint(given, journal.redactions.rewrite) if type(given) is str else None
+            self.starts.append(_Start(each.span, key, check, call.usage, conversations, []))
+            self._results[key] = each
+
+        async def seal() -> None:
+            if step.done:
+                await self._seal_through(self._start_of(step, key), step.result.output)
+
+        self._due = seal
+        journal.header["called_guards"] = True  # so that a replay looks for the seal
+        journal.note(HEADER, journal.header)
+
     def _run(self, call: Call) -> Awaitable[Any]:
         if call.parent is not self._record.call:
             return self._proceed(call)
@@ -107,7 +145,7 @@ class SealedSteps:
     async def _seal_and_run(self, call: Call) -> Any:
         due, self._due = self._due, None
         # A round that has ended is left to its loop's checkpoint.
-        if due is not None and call.span.place[1] == self.starts[0].step.span.place[1]:
+        if due is not None and call.span.place[1] == self.starts[0].span.place[1]:
             await due()
         return await self._run(call)
 
@@ -122,7 +160,7 @@ class SealedSteps:
         self._results[key] = step.result
         if not self._skipped:
             self.starts.append(start := self._start_of(step, key))
-            await self._take_up_seal(start)
+            await self._take_up_seal(step, start)
         if self._skipped:
             if (name := self._skipped.pop(0)) != step.agent.name:
                 journal.fail(journal.replay_error(step, f"its place held {name!r}"))
@@ -145,15 +183,15 @@ class SealedSteps:
         record = self._record
         check = fingerprint(step.message, record.journal.redactions.rewrite)
         conversations = LoopConversations(record)
-        return _Start(step, key, check, record.call.usage, conversations, deepcopy(self.notes))
+        return _Start(step.span, key, check, record.call.usage, conversations, deepcopy(self.notes))
 
-    async def _take_up_seal(self, start: _Start) -> None:
+    async def _take_up_seal(self, step: Call, start: _Start) -> None:
         journal = self._record.journal
         if (seal := await journal.find(f"{start.key}{SEAL}steps")) is None:
             return
         journal.advance_revision(seal)
-        if seal["check"] != start.check:
-            journal.raise_if_binding(start.step, seal, why_it_differs(seal))
+        if seal["check"] not in (start.check, None):
+            journal.raise_if_binding(step, seal, why_it_differs(seal))
             return
         self._skipped = list(seal["names"])
         self._is_partial = "partial" in seal
@@ -177,10 +215,10 @@ class SealedSteps:
     def frees_message(self, sealing: _Sealing | None) -> bool:
         """Say whether the flow needs its message no more, with this seal or at its first step."""
         start = sealing.start if sealing else self.starts[-1]
-        if start is not self.starts[0]:
+        if start.span.place[2] != 0:
             return False
         if self._record.span.shape is Shape.LOOP:  # whose steps can read its draft and its task
-            return start.step.span.place[1] == 1 and has_checked_task(self.notes[0])
+            return start.span.place[1] == 1 and has_checked_task(self.notes[0])
         return True
 
     async def prepare(self, end: _Start, output: Any, *, is_made_here: bool) -> _Sealing | None:
@@ -215,6 +253,11 @@ class SealedSteps:
             emptied = {row.key: new for row, new in text.emptied_rows().items()}
             return _Sealing(start, seal, emptied, text.copies())
         return None
+
+
+def _is_silent(step: Result[Any]) -> bool:
+    is_model = (each.span.shape is Shape.MODEL for _, each in step.walk())
+    return step.usage == NOTHING_SPENT and not any(is_model)
 
 
 def said_in(
@@ -266,7 +309,7 @@ async def seal_makers(
             break
         if "after_step" in hooks_of(flow.call.interceptor):
             is_spent = False
-        elif steps is not None and steps.starts and steps.starts[-1].step is below.call:
+        elif steps is not None and steps.starts and steps.starts[-1].span is below.span:
             sealing = await steps.prepare(steps.starts[-1], stand_in, is_made_here=True)
             road.append((flow, sealing))
             if sealing is not None and is_late:

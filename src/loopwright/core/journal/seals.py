@@ -92,6 +92,9 @@ async def sealed(
         return await work()
 
     source = _source_of_message(record) if is_input else {}
+    for above, below in record.links() if is_input else ():
+        if above.sealed_steps is None and hasattr(flow := above.call.agent, "_seal_steps"):
+            flow._seal_steps(above.call, below.call)  # which could not see this guard in its parts
     _mark_open(record, key, entry, source)
     guard = _GuardWork(record, key, entry, notes)
     value = await work()

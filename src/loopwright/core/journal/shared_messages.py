@@ -176,7 +176,7 @@ class SharedMessage:
         else:
             stand_in = self._take_up(step, seal)
             # Its guard can no longer tell what it took out.
-            hide_sources(record.call, TakenOut(call.message, stand_in), None)
+            hide_sources(record.call, TakenOut(call.message, stand_in), None, is_exact=False)
             call.message = stand_in
             output = await self._proceed(call)
         if before is not None:

@@ -45,7 +45,7 @@ def once_passed(lane: Lane, write: Callable[[], object]) -> None:
         waiting.append(write)
 
 
-def hide_sources(guard: Call, taken_out: TakenOut, checked: Any) -> None:
+def hide_sources(guard: Call, taken_out: TakenOut, checked: Any, *, is_exact: bool = True) -> None:
     """Have the steps that led to a guard lose the outputs that hold what it has taken out.
 
     Their flow may still read them, so that waits until it has ended.
@@ -54,7 +54,7 @@ def hide_sources(guard: Call, taken_out: TakenOut, checked: Any) -> None:
     below = guard
     while (flow := below.parent) is not None and flow.span.shape is not Shape.TOOL:
         if isinstance(flow.local, HoldsValues):
-            flow.local.note_taken_out(taken_out)
+            flow.local.note_taken_out(taken_out, below.span.place[2] if is_exact else None)
         for step in reversed(flow.result.steps):
             if step.span.place[1] != below.span.place[1]:  # of another round or branch
                 break

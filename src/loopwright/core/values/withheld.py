@@ -16,6 +16,7 @@ from .stops import StoppedByError, StoppedByFinish, StoppedByPermission
 from .text import to_plain, to_text
 
 _GAP = "[withheld]"
+_SHORT = 5  # letters, which longer words and numbers often hold by chance
 _OF_A_RESULT = frozenset(
     {"_started", "duration", "usage", "stopped", "rejected", "error", "cycles", "score", "run_id"}
 )
@@ -42,12 +43,19 @@ class TakenOut:
         letters = "".join(_words(value))
         return any(word in letters for word in self.words)
 
+    def is_quoted_in(self, value: Any) -> bool:
+        """Like `is_in`, for a value that would be missed: a short word must stand by itself."""
+        words = _words(value)
+        letters = "".join(words)
+        return any(word in (letters if len(word) > _SHORT else words) for word in self.words)
+
 
 class HoldsValues(ABC):
     """A call's own state, in which there are values that a guard beneath it may be given."""
 
     @abstractmethod
-    def note_taken_out(self, taken_out: TakenOut) -> None: ...
+    def note_taken_out(self, taken_out: TakenOut, step: int | None) -> None:
+        """Hear of a guard in the step with this index. It is `None` for a replay's estimate."""
 
 
 def with_both_changes(original: Any, one: Any, other: Any) -> Any:
