@@ -294,6 +294,14 @@ async def test_closing_the_store_waits_for_the_value(post, run):
         assert "sent to ann" in await journal_of(run)
 
 
+async def test_aclose_calls_a_subclasss_close(store, monkeypatch):
+    closed = []
+    monkeypatch.setattr(store, "close", lambda: closed.append(True))
+    await store.aclose()
+    monkeypatch.undo()
+    assert closed
+
+
 async def test_a_function_that_closes_the_store_does_not_wait_for_itself(post, run):
     closed = []
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from datetime import datetime, timedelta
-from threading import Thread
+from threading import Thread, current_thread
 from typing import Any, Literal, Self, get_args
 
 import anyio.lowlevel
@@ -50,6 +50,8 @@ from .pool import Pool
 from .questions import Questions
 from .retention import Pruned, Retention
 from .runs import Runs, SQLLease
+
+_CLOSER = "loopwright-close"  # the thread in which `aclose` disconnects
 
 
 class SQLStore(ThreadedStore):
@@ -233,11 +235,9 @@ class SQLStore(ThreadedStore):
 
         Outside an event loop, it first waits as `aclose` does.
         """
-        if not in_event_loop():  # which such a function may be waiting for
+        # Such a function may itself be waiting for the loop, and `aclose` has done its waiting.
+        if not in_event_loop() and current_thread().name != _CLOSER:
             wait_for_late_writes(self)
-        self._disconnect()
-
-    def _disconnect(self) -> None:
         self._pool.close()
         unload_memories(self)
 
@@ -251,7 +251,7 @@ class SQLStore(ThreadedStore):
 
         def close() -> None:
             try:
-                self._disconnect()
+                self.close()
             finally:
                 closed.resolve(None)
 
@@ -261,7 +261,7 @@ class SQLStore(ThreadedStore):
                 await write.wait()
         finally:
             # Not one of anyio's: started while a loop is torn down, they block exit for ever.
-            Thread(target=close, name="loopwright-close", daemon=True).start()
+            Thread(target=close, name=_CLOSER, daemon=True).start()
             await closed.wait_shielded()
 
     def __enter__(self) -> Self:
