@@ -19,7 +19,7 @@ from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, ref
 
-from ..kernel.call import CURRENT, Call
+from ..kernel.call import Call
 from ..runtime.task_code import frames_of, stored_fields
 from ..runtime.tasks import EVENT_LOOPS, package_of
 from ..runtime.threads import errand_of
@@ -29,7 +29,7 @@ from .format.entries import Entry, load
 from .journal import Journal, salt_of
 from .lines import LINE
 from .recipients import Recipients
-from .record import CallRecord, record_of
+from .record import CallRecord
 
 if TYPE_CHECKING:
     from .keys import ChildKeys
@@ -71,10 +71,10 @@ def is_for_another(entry: Entry, fields: Entry) -> bool:
     )
 
 
-def items_of_starter(task: object) -> list[Item]:
-    """Return the items of the loops in which this running task is starting another."""
-    record = record_of(CURRENT.get())
-    return _items_in(_user_frames(frames_of(task)), record.journal) if task and record else []
+def items_of_starter(journal: Journal) -> list[Item]:
+    """Return the items of the loops in which the running task is starting another."""
+    task = journal.current_task()  # a callback of the event loop has none
+    return _items_in(_user_frames(frames_of(task)), journal) if task else []
 
 
 def _items_of_caller(parent: CallRecord, task: object) -> list[Item]:

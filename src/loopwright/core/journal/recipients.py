@@ -83,8 +83,8 @@ class Recipients:
         self._latest[line.group] = given
         if earlier.ended < line.started:  # one task followed the other, which tells them apart
             return
-        first = earlier.options
-        are_alike = all(self._are_alike(each, first[each], options[each]) for each in options)
+        others = earlier.options
+        are_alike = all(self._are_alike(each, others[each], options[each]) for each in options)
         # An earlier release has let such calls through, and its run must still resume.
         if not are_alike and not began_in_an_old_format(self._record.call):
             self._refuse(call, "contexts or memories")

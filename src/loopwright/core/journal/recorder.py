@@ -92,7 +92,7 @@ def line_of_new_task(frame: FrameType | None) -> Line | None:
     if record is None or call is None or call.done or (how := way_of_starting(frame)) is None:
         return None
     line = record.keys.tasks.start_line(how)
-    line.items = items_of_starter(record.journal.current_task())
+    line.items = items_of_starter(record.journal)
     return line
 
 
